@@ -1,0 +1,1 @@
+"""Networks, the stochastic encoder, its losses and the training methods."""

@@ -1,0 +1,79 @@
+"""The client's half: any backbone, and the heads that decide what leaves the device."""
+
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor, nn
+
+Release = Literal["sample", "mean", "label"]
+
+# Keeps 1 / variance and its products inside float32.
+LOG_VARIANCE_LIMIT = 20.0
+
+
+class Gaussian(NamedTuple):
+    """p(z|x) for a batch: one diagonal Gaussian per row."""
+
+    mean: Tensor
+    log_variance: Tensor
+
+    @property
+    def scale(self) -> Tensor:
+        return torch.exp(0.5 * self.log_variance)
+
+    def sample(self) -> Tensor:
+        return self.mean + self.scale * torch.randn_like(self.mean)
+
+
+class Censor(nn.Module):
+    """Wraps a backbone that maps a batch to `(rows, features)`.
+
+    Calling it returns what is released, noise included, in training and eval mode alike.
+    Sending `distribution(x).mean` instead voids the protection and its certificate.
+
+    `release` is "sample" for a draw from p(z|x). The baselines use "mean", a deterministic
+    vector, and "label", the one-hot position of the mean's largest entry.
+    """
+
+    def __init__(
+        self, backbone: nn.Module, features: int, dim: int = 128, *, release: Release = "sample"
+    ) -> None:
+        super().__init__()
+        if release not in get_args(Release):
+            raise ValueError(f"release must be one of {get_args(Release)}, not {release!r}.")
+        self.backbone = backbone
+        self.mean = nn.Linear(features, dim)
+        self.log_variance = nn.Linear(features, dim)
+        self.release: Release = release
+
+    @property
+    def dim(self) -> int:
+        return self.mean.out_features
+
+    @property
+    def stochastic(self) -> bool:
+        return self.release == "sample"
+
+    def distribution(self, *inputs: Tensor) -> Gaussian:
+        features = self._features(*inputs)
+        log_variance = self.log_variance(features).clamp(-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT)
+        return Gaussian(self.mean(features), log_variance)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        if self.stochastic:
+            return self.distribution(*inputs).sample()
+        mean: Tensor = self.mean(self._features(*inputs))
+        if self.release == "label":
+            return nn.functional.one_hot(mean.argmax(1), self.dim).to(mean.dtype)
+        return mean
+
+    def _features(self, *inputs: Tensor) -> Tensor:
+        features = self.backbone(*inputs)
+        expected = self.mean.in_features
+        if not isinstance(features, Tensor) or features.shape[1:] != (expected,):
+            found = tuple(features.shape) if isinstance(features, Tensor) else type(features)
+            raise ValueError(
+                f"The backbone returned {found}, but Censor needs one (rows, {expected}) tensor. "
+                "Pool or flatten its output, and pass its width as `features`."
+            )
+        return features

@@ -1,0 +1,64 @@
+"""Building blocks that the networks share."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+MASK_OFFSETS = 1 << 16
+
+
+@cache
+def mask_pool(size: int, rate: float) -> Tensor:
+    """A long dropout mask, already scaled. Any window of `size` entries is a mask of its own."""
+    uniform = torch.rand(size + MASK_OFFSETS, generator=torch.Generator().manual_seed(size))
+    return (uniform >= rate) / (1 - rate)
+
+
+def mask_window(pool: Tensor) -> Tensor:
+    """A window at a random offset along the last axis of one or more mask pools."""
+    offset = int(torch.randint(MASK_OFFSETS, (), device="cpu"))
+    return pool.narrow(-1, offset, pool.shape[-1] - MASK_OFFSETS)
+
+
+class Dropout(nn.Dropout):
+    """Dropout that reads its CPU masks from a pool: drawing them took a fifth of a CNN step."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        dense = input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last)
+        if not (self.training and self.p and input.is_cpu and dense):
+            return super().forward(input)
+        # Sizes are rounded up so that batches of many shapes share a few pools.
+        pool = mask_pool(1 << input.numel().bit_length(), self.p)
+        return input * mask_window(pool).as_strided(input.shape, input.stride())
+
+
+def dense_blocks(widths: Sequence[int], dropout: float, *, normalise: bool = True) -> nn.Sequential:
+    """Linear, batch norm, ReLU and dropout between each pair of widths."""
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in pairwise(widths):
+        layers.append(nn.Linear(fan_in, fan_out))
+        if normalise:
+            layers.append(nn.BatchNorm1d(fan_out))
+        layers += [nn.ReLU(inplace=True), Dropout(dropout)]
+    return nn.Sequential(*layers)
+
+
+def mlp(inputs: int, hidden: Sequence[int], outputs: int, dropout: float = 0.0) -> nn.Sequential:
+    widths = [inputs, *hidden]
+    return nn.Sequential(dense_blocks(widths, dropout), nn.Linear(widths[-1], outputs))
+
+
+class Head(nn.Module):
+    """The server's half: one linear layer from the representation to class scores."""
+
+    def __init__(self, dim: int, classes: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.dropout = Dropout(dropout)
+        self.linear = nn.Linear(dim, classes)
+
+    def forward(self, released: Tensor) -> Tensor:
+        logits: Tensor = self.linear(self.dropout(released))
+        return logits

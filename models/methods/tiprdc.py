@@ -1,0 +1,56 @@
+"""TIPRDC (Li et al., 2020): adversarial training plus a term that keeps the rest of x in z."""
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, softplus
+
+from infocensor.models.layers import mlp
+from infocensor.models.methods.adversarial import Discriminator
+from infocensor.models.methods.base import Batch, Losses, Method, Problem
+from infocensor.models.spec import Spec
+
+
+class TiprdcConfig(Spec):
+    gamma: NonNegativeFloat = 0.1
+    lambda_: float = Field(default=0.9, ge=0, le=1, alias="lambda")
+    hidden: tuple[PositiveInt, ...] = (256, 256)
+    critic_hidden: tuple[PositiveInt, ...] = (128, 128)
+
+
+class Tiprdc(Method[TiprdcConfig]):
+    Config = TiprdcConfig
+
+    def __init__(self, config: TiprdcConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
+        self.discriminator = Discriminator(problem, config.hidden)
+        self.view, width = problem.network.critic_view(problem.input_size)
+        joint = width + problem.network.dim + sum(problem.sensitive_classes)
+        self.critic = mlp(joint, config.critic_hidden, 1)
+
+    def players(self) -> dict[str, list[nn.Module]]:
+        helpers = [self.discriminator, self.view, self.critic]
+        return {"model": [self.censor, self.head], "adversary": helpers}
+
+    def jensen_shannon(self, viewed: Tensor, released: Tensor, one_hot: Tensor) -> Tensor:
+        """How well the critic tells a row's own input from its neighbour's, given (z, s)."""
+        # One pass for both halves: batch norm would otherwise treat them differently.
+        inputs = torch.cat([viewed, viewed.roll(1, 0)])
+        codes = torch.cat([released, one_hot], 1).repeat(2, 1)
+        own, other = self.critic(torch.cat([inputs, codes], 1)).chunk(2)
+        return -softplus(-own).mean() - softplus(other).mean()
+
+    def step(self, batch: Batch) -> Losses:
+        released, viewed = self.censor(batch.inputs), self.view(batch.inputs)
+        one_hot, fixed = self.one_hot_sensitive(batch), released.detach()
+        self.descend(
+            self.discriminator(fixed, batch.sensitive)
+            - self.jensen_shannon(viewed, fixed, one_hot),
+            "adversary",
+        )
+        task = cross_entropy(self.head(released), batch.target)
+        confusion = self.discriminator(released, batch.sensitive)
+        retained = self.jensen_shannon(viewed.detach(), released, one_hot)
+        share = self.config.lambda_
+        self.descend(task - self.config.gamma * (share * confusion + (1 - share) * retained))
+        return {"task_loss": task, "discriminator_loss": confusion, "jensen_shannon": retained}

@@ -1,0 +1,33 @@
+"""The variational method of Moyer et al. (2018). It samples in training and releases the mean."""
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch.nn.functional import cross_entropy
+
+from infocensor.models.estimators import input_information
+from infocensor.models.methods.base import Batch, Losses, Method, Problem
+from infocensor.models.spec import Spec
+
+
+class VaeConfig(Spec):
+    lambda_: NonNegativeFloat = Field(default=1e-5, alias="lambda")
+    beta: NonNegativeFloat = 1e-3
+
+
+class Vae(Method[VaeConfig]):
+    Config = VaeConfig
+
+    def __init__(self, config: VaeConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
+        code = problem.network.dim + sum(problem.sensitive_classes)
+        self.decoder = problem.network.decoder(problem.input_size, code)
+
+    def step(self, batch: Batch) -> Losses:
+        gaussian = self.censor.distribution(batch.inputs)
+        sample = gaussian.sample()
+        task = cross_entropy(self.head(sample), batch.target)
+        information = input_information(gaussian)
+        error = self.decoder(torch.cat([sample, self.one_hot_sensitive(batch)], 1), batch.inputs)
+        beta, lambda_ = self.config.beta, self.config.lambda_
+        self.descend(task + (beta + lambda_) * information + lambda_ * error)
+        return {"task_loss": task, "input_information": information, "reconstruction_loss": error}

@@ -1,0 +1,34 @@
+"""What an architecture provides to the training methods."""
+
+from abc import abstractmethod
+
+from pydantic import Field, PositiveInt
+from torch import nn
+
+from infocensor.models.censor import Censor, Release
+from infocensor.models.layers import Head
+from infocensor.models.spec import Spec
+
+
+class Architecture(Spec):
+    dim: PositiveInt = 128
+    hidden: tuple[PositiveInt, ...] = Field(default=(256, 128), min_length=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+
+    @abstractmethod
+    def backbone(self, size: int) -> nn.Module:
+        """Maps inputs to `hidden[-1]` features."""
+
+    @abstractmethod
+    def decoder(self, size: int, code: int) -> nn.Module:
+        """Maps (code, inputs) to the reconstruction loss: summed in a row, averaged over rows."""
+
+    @abstractmethod
+    def critic_view(self, size: int) -> tuple[nn.Module, int]:
+        """The part of TIPRDC's critic that reads the raw input, and its output width."""
+
+    def censor(self, size: int, release: Release) -> Censor:
+        return Censor(self.backbone(size), self.hidden[-1], self.dim, release=release)
+
+    def head(self, classes: int) -> Head:
+        return Head(self.dim, classes, self.dropout)

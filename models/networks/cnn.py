@@ -1,0 +1,83 @@
+"""Networks for square RGB images, given as bytes of shape (rows, side, side, 3)."""
+
+from itertools import pairwise
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from infocensor.models.layers import Dropout, dense_blocks
+from infocensor.models.networks.base import Architecture
+
+
+class Pixels(nn.Module):
+    """Bytes to floats. The permutation leaves them channels-last, the CPU's fast layout."""
+
+    def __init__(self, centred: bool) -> None:
+        super().__init__()
+        self.centred = centred
+
+    def forward(self, images: Tensor) -> Tensor:
+        pixels = images.permute(0, 3, 1, 2).float()
+        return (pixels - 128) / 64 if self.centred else pixels / 255
+
+
+class ImageDecoder(nn.Module):
+    """One linear layer and three transposed convolutions, each of which doubles the side."""
+
+    def __init__(self, side: int, code: int) -> None:
+        super().__init__()
+        self.start = -(-side // 8)
+        self.linear = nn.Linear(code, 32 * self.start**2)
+        self.layers = nn.Sequential(
+            nn.ReLU(),
+            nn.ConvTranspose2d(32, 16, 2, stride=2),
+            nn.ReLU(inplace=True),
+            nn.ConvTranspose2d(16, 16, 2, stride=2),
+            nn.ReLU(inplace=True),
+            nn.ConvTranspose2d(16, 3, 2, stride=2),
+        )
+        self.pixels = Pixels(centred=False)
+
+    def forward(self, code: Tensor, images: Tensor) -> Tensor:
+        rows, side = images.shape[:2]
+        grid = self.linear(code).view(rows, self.start, self.start, -1).permute(0, 3, 1, 2)
+        drawn = self.layers(grid).sigmoid()[:, :, :side, :side]
+        return nn.functional.mse_loss(drawn, self.pixels(images), reduction="sum") / rows
+
+
+class Cnn(Architecture):
+    kind: Literal["cnn"] = "cnn"
+    hidden: tuple[PositiveInt, ...] = Field(default=(128,), min_length=1)
+    channels: tuple[PositiveInt, ...] = Field(default=(16, 32, 64), min_length=1)
+    centre_pixels: bool = True
+
+    def output_side(self, side: int) -> int:
+        for _ in self.channels:
+            side = (side - 2) // 2
+        return side
+
+    def backbone(self, size: int) -> nn.Module:
+        layers: list[nn.Module] = [Pixels(self.centre_pixels)]
+        for fan_in, fan_out in pairwise([3, *self.channels]):
+            # Pooling commutes with ReLU, and going first leaves it a quarter of the work.
+            layers += [nn.Conv2d(fan_in, fan_out, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True)]
+            layers.append(Dropout(self.dropout))
+        flat = self.channels[-1] * self.output_side(size) ** 2
+        top = dense_blocks([flat, *self.hidden], self.dropout, normalise=False)
+        return nn.Sequential(*layers, nn.Flatten(), top)
+
+    def decoder(self, size: int, code: int) -> nn.Module:
+        return ImageDecoder(size, code)
+
+    def critic_view(self, size: int) -> tuple[nn.Module, int]:
+        view = nn.Sequential(
+            Pixels(centred=True),
+            nn.Conv2d(3, 16, 5, stride=3, padding=2),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(16, 32, 3, stride=2, padding=1),
+            nn.ReLU(inplace=True),
+            nn.Flatten(),
+            nn.Linear(32 * (-(-size // 6)) ** 2, 128),
+        )
+        return view, 128

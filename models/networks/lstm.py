@@ -1,0 +1,95 @@
+"""Networks for token ids of shape (rows, length), padded on the right."""
+
+from typing import Literal
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from infocensor.models.layers import dense_blocks
+from infocensor.models.networks.base import Architecture
+
+PADDING, UNKNOWN = 0, 1
+
+
+def _pool(states: Tensor, tokens: Tensor, pooling: str) -> Tensor:
+    present = tokens != PADDING
+    length = present.sum(1, keepdim=True).clamp_min(1)
+    if pooling == "last":
+        weights = torch.arange(tokens.shape[1], device=tokens.device) == length - 1
+    else:
+        weights = present / length
+    return (states * weights[:, :, None]).sum(1)
+
+
+class TextBackbone(nn.Module):
+    """The LSTM runs forwards and nothing is normalised by batch, so a row's output depends on
+    neither its padding nor its neighbours."""
+
+    def __init__(self, size: int, network: "Lstm") -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(size, network.embedding)
+        nn.init.normal_(self.embedding.weight, std=network.embedding_scale)
+        self.lstm = nn.LSTM(network.embedding, network.recurrent, batch_first=True)
+        self.pooling = network.pooling
+        widths = [network.recurrent, *network.hidden]
+        self.top = dense_blocks(widths, network.dropout, normalise=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        states, _ = self.lstm(self.embedding(tokens))
+        features: Tensor = self.top(_pool(states, tokens, self.pooling))
+        return features
+
+
+class TextDecoder(nn.Module):
+    """Predicts each token from the code and the tokens before it."""
+
+    WIDTH = 64
+
+    def __init__(self, vocabulary: int, code: int, embedding: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, embedding)
+        self.project = nn.Linear(code, embedding)
+        self.lstm = nn.LSTM(2 * embedding, self.WIDTH, batch_first=True)
+        self.top = nn.Sequential(
+            nn.Linear(self.WIDTH, self.WIDTH), nn.ReLU(), nn.Linear(self.WIDTH, vocabulary)
+        )
+
+    def forward(self, code: Tensor, tokens: Tensor) -> Tensor:
+        # Ids are ordered by frequency, so the cap keeps the commonest words.
+        wanted = tokens.masked_fill(tokens >= self.embedding.num_embeddings, UNKNOWN).long()
+        before = self.embedding(nn.functional.pad(wanted[:, :-1], (1, 0), value=PADDING))
+        context = self.project(code)[:, None].expand_as(before)
+        logits = self.top(self.lstm(torch.cat([before, context], 2))[0])
+        total = nn.functional.cross_entropy(
+            logits.flatten(0, 1), wanted.flatten(), ignore_index=PADDING, reduction="sum"
+        )
+        return total / len(tokens)
+
+
+class BagOfWords(nn.Module):
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(size, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return _pool(self.embedding(tokens), tokens, "mean")
+
+
+class Lstm(Architecture):
+    kind: Literal["lstm"] = "lstm"
+    embedding: PositiveInt = 32
+    embedding_scale: PositiveFloat = 0.1
+    recurrent: PositiveInt = 512
+    pooling: Literal["last", "mean"] = "last"
+    decoder_vocabulary: PositiveInt = 1000
+
+    def backbone(self, size: int) -> nn.Module:
+        return TextBackbone(size, self)
+
+    def decoder(self, size: int, code: int) -> nn.Module:
+        vocabulary = max(min(size, self.decoder_vocabulary), UNKNOWN + 1)
+        return TextDecoder(vocabulary, code, self.embedding)
+
+    def critic_view(self, size: int) -> tuple[nn.Module, int]:
+        return BagOfWords(size, self.embedding), self.embedding

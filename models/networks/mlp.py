@@ -1,0 +1,30 @@
+"""Networks for rows of numbers."""
+
+from typing import Literal
+
+from torch import Tensor, nn
+
+from infocensor.models.layers import dense_blocks, mlp
+from infocensor.models.networks.base import Architecture
+
+
+class VectorDecoder(nn.Module):
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, code: Tensor, inputs: Tensor) -> Tensor:
+        return nn.functional.mse_loss(self.layers(code), inputs, reduction="sum") / len(inputs)
+
+
+class Mlp(Architecture):
+    kind: Literal["mlp"] = "mlp"
+
+    def backbone(self, size: int) -> nn.Module:
+        return dense_blocks([size, *self.hidden], self.dropout)
+
+    def decoder(self, size: int, code: int) -> nn.Module:
+        return VectorDecoder(mlp(code, self.hidden[::-1], size))
+
+    def critic_view(self, size: int) -> tuple[nn.Module, int]:
+        return nn.Identity(), size

@@ -1,0 +1,1 @@
+"""Datasets: reading their sources, splitting them and storing them as Parquet."""

@@ -1,0 +1,76 @@
+"""A dataset in memory: inputs, a target, named sensitive attributes and its splits."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infocensor.models.networks.lstm import PADDING
+
+InputKind = Literal["vector", "image", "tokens"]
+AuxiliarySplit = Literal["whole", "train"]
+
+
+class Labels(NamedTuple):
+    codes: Tensor
+    classes: tuple[str, ...]
+
+    def to(self, device: torch.device | str) -> "Labels":
+        return Labels(self.codes.to(device), self.classes)
+
+
+class AttackRows(NamedTuple):
+    """The attacker fits on `fit`, stops and chooses on `stop`, and is scored on `score`."""
+
+    fit: Tensor
+    stop: Tensor
+    score: Tensor
+
+
+@dataclass(frozen=True)
+class Dataset:
+    kind: InputKind
+    inputs: Tensor
+    input_size: int
+    target: Labels
+    sensitive: Mapping[str, Labels]
+    row_ids: NDArray[np.str_]
+    # A role for each row under "split", "aux_whole" and "aux_train".
+    roles: Mapping[str, NDArray[np.str_]]
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def rows(self, role: str, column: str = "split") -> Tensor:
+        return torch.from_numpy(np.flatnonzero(self.roles[column] == role))
+
+    def attack_rows(self, split: AuxiliarySplit) -> AttackRows:
+        return AttackRows(*(self.rows(role, f"aux_{split}") for role in AttackRows._fields))
+
+    def hiding(self, attributes: Sequence[str]) -> "Dataset":
+        return replace(self, sensitive={name: self.sensitive[name] for name in attributes})
+
+    def to(self, device: torch.device | str) -> "Dataset":
+        return replace(
+            self,
+            inputs=self.inputs.to(device),
+            target=self.target.to(device),
+            sensitive={name: labels.to(device) for name, labels in self.sensitive.items()},
+        )
+
+    def batches(self, batches: Tensor | Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each batch's inputs and row numbers. Tokens lose the padding that no row needs.
+
+        Row numbers and lengths cross between host and device once, not once a batch.
+        """
+        sizes = [len(rows) for rows in batches]
+        placed = torch.cat(list(batches)).to(self.inputs.device).split(sizes)
+        if self.kind != "tokens":
+            return ((self.inputs[rows], rows) for rows in placed)
+        lengths = (self.inputs != PADDING).sum(1).clamp_min(1)
+        longest = torch.stack([lengths[rows].max() for rows in placed]).tolist()
+        return ((self.inputs[rows, :n], rows) for rows, n in zip(placed, longest, strict=True))

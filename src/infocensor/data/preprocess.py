@@ -1,0 +1,63 @@
+"""From a source to its Parquet file: sample, split, fit on the training rows, write."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from infocensor.data.recipes.base import Recipe
+from infocensor.data.splits import draw_splits
+from infocensor.data.storage import DatasetRecord, write_dataset
+from infocensor.errors import InputError
+from infocensor.files import write_json
+from infocensor.tables.labels import check_classes, sort_classes
+
+
+def preprocess(recipe: Recipe, source: Path, destination: Path) -> DatasetRecord:
+    """Writes `destination`, and beside it a JSON record of what was kept and dropped."""
+    records = recipe.read(source)
+    rows = np.arange(len(records.raw))
+    dropped = Counter(records.dropped)
+    if recipe.sample is not None and recipe.sample < len(rows):
+        dropped["not_sampled"] = len(rows) - recipe.sample
+        rows = np.sort(np.random.default_rng(recipe.split.seed).permutation(rows)[: recipe.sample])
+    raw, labels = records.raw.iloc[rows], records.labels.iloc[rows]
+    for _, column in labels.items():
+        check_classes(column, str(source))
+    groups = rows if records.groups is None else pd.factorize(records.groups.iloc[rows])[0]
+    roles = draw_splits(groups, recipe.split)
+    inputs, features = recipe.featurise(raw, raw[roles["split"] == "train"], str(source))
+
+    names = {str(name): sort_classes(column.unique()) for name, column in labels.items()}
+    columns = {"row_id": raw.index.to_numpy(str), **roles}
+    for added in ({name: labels[name].to_numpy(str) for name in names}, features):
+        if clashes := sorted(columns.keys() & added.keys()):
+            raise InputError(
+                f"{source}: the name '{clashes[0]}' is taken in the processed file. "
+                "Rename that column or attribute, or list the column under `drop`."
+            )
+        columns |= added
+    record = DatasetRecord(
+        rows=len(raw),
+        features=inputs.size if inputs.kind == "vector" else None,
+        target=next(iter(names)),
+        sensitive=recipe.attributes(),
+        identifying=recipe.identifying,
+        classes={name: len(classes) for name, classes in names.items()},
+        class_names=names,
+        dropped=dict(sorted((+dropped).items())),
+        published=records.published,
+        inputs=inputs,
+    )
+    write_dataset(destination, columns, record)
+    write_json(destination.with_suffix(".json"), record.model_dump(mode="json", exclude={"inputs"}))
+    return record
+
+
+def describe(name: str, record: DatasetRecord) -> str:
+    features = f", {record.features} features" if record.features else ""
+    classes = ", ".join(f"{label} {count}" for label, count in record.classes.items())
+    lines = [f"{name}: kept {record.rows:,} rows{features}. Classes: {classes}."]
+    lines += [f"  dropped {count:>7,}  {reason}" for reason, count in record.dropped.items()]
+    return "\n".join(lines)

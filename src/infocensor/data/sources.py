@@ -1,0 +1,124 @@
+"""Reading the files of a download, be it a folder, a zip or tar archive, or a folder of those.
+
+Nothing is ever extracted to disk.
+"""
+
+import io
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from gzip import BadGzipFile
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import pandas as pd
+
+from infocensor.errors import InputError
+from infocensor.tables.reader import join_chunks, read_table, text_chunks
+
+MAX_FILE_BYTES = 512 << 20
+MAX_TOTAL_BYTES = 20 << 30
+TABLE_SUFFIXES = (".csv", ".tsv")
+
+_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
+_SYSTEM_FILE = re.compile(r"(^|/)(\.[^/]*|__MACOSX|Thumbs\.db|desktop\.ini)(/|$)", re.IGNORECASE)
+
+
+class SourceFile(NamedTuple):
+    """`read` works until the next file is asked for."""
+
+    path: PurePosixPath
+    size: int
+    read: Callable[[], bytes]
+
+    def has_suffix(self, *suffixes: str) -> bool:
+        return self.path.suffix.lower() in suffixes and not _SYSTEM_FILE.search(str(self.path))
+
+
+def _inside(archive: Path, name: str) -> PurePosixPath:
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or re.match(r"[A-Za-z]:[/\\]", name):
+        raise InputError(f"{archive} holds '{name}', which points outside it. Do not trust it.")
+    return path
+
+
+def _damaged(archive: Path, error: Exception) -> InputError:
+    return InputError(f"{archive} is damaged or cut short ({error}). Download it again.")
+
+
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, BadGzipFile, zlib.error, EOFError, RuntimeError)
+
+
+def _guarded(archive: Path, read: Callable[[], bytes]) -> bytes:
+    try:
+        return read()
+    except _DAMAGE as error:
+        raise _damaged(archive, error) from None
+
+
+def _zip_files(path: Path) -> Iterator[SourceFile]:
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            inside = _inside(path, member.filename)
+            if not member.is_dir():
+                yield SourceFile(inside, member.file_size, partial(archive.read, member))
+
+
+def _tar_files(path: Path) -> Iterator[SourceFile]:
+    with tarfile.open(path) as archive:
+        for member in archive:
+            inside = _inside(path, member.name)
+            if member.issym() or member.islnk():
+                _inside(path, member.linkname)
+            elif (file := archive.extractfile(member)) is not None:
+                yield SourceFile(inside, member.size, file.read)
+        # tarfile takes a file cut between two members for a whole one.
+        archive.fileobj.seek(archive.offset)
+        if len(archive.fileobj.read(1 << 20)) < tarfile.BLOCKSIZE:
+            raise EOFError("no end-of-archive mark")
+
+
+def _files(path: Path, root: Path) -> Iterator[SourceFile]:
+    name = path.relative_to(root).as_posix()
+    if path.is_dir():
+        for child in sorted(path.rglob("*")):
+            if child.is_file():
+                yield from _files(child, path)
+    elif _ARCHIVE.search(name) and not _SYSTEM_FILE.search(name):
+        try:
+            for file in _zip_files(path) if path.suffix.lower() == ".zip" else _tar_files(path):
+                yield file._replace(read=partial(_guarded, path, file.read))
+        except _DAMAGE as error:
+            raise _damaged(path, error) from None
+    else:
+        yield SourceFile(PurePosixPath(name), path.stat().st_size, path.read_bytes)
+
+
+def source_files(source: Path) -> Iterator[SourceFile]:
+    if not source.exists():
+        raise InputError(f"{source} does not exist.")
+    total = 0
+    for file in _files(source, source.parent):
+        total += file.size
+        if file.size > MAX_FILE_BYTES or total > MAX_TOTAL_BYTES:
+            raise InputError(
+                f"{source} is too large at '{file.path}': the limits are {MAX_FILE_BYTES >> 20} "
+                "MiB "
+                f"a file and {MAX_TOTAL_BYTES >> 30} GiB in all."
+            )
+        yield file
+
+
+def read_source_table(source: Path, text: Sequence[str]) -> pd.DataFrame:
+    """The table that `source` is, or the only CSV or TSV file inside it."""
+    if source.is_file() and not _ARCHIVE.search(source.name):
+        return read_table(source, text=text)
+    found = [(f.path, f.read()) for f in source_files(source) if f.has_suffix(*TABLE_SUFFIXES)]
+    if len(found) != 1:
+        names = ", ".join(str(path) for path, _ in found[:5]) or "none"
+        raise InputError(f"{source} must hold exactly one CSV or TSV table, and it holds: {names}.")
+    name = f"{source}/{found[0][0]}"
+    return join_chunks(text_chunks(io.BytesIO(found[0][1]), name, text, None), name)

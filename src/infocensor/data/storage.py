@@ -1,0 +1,112 @@
+"""The processed dataset on disk: one Parquet file that describes itself."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from infocensor.data.dataset import Dataset
+from infocensor.data.inputs import InputFormat
+from infocensor.data.splits import ROLE_COLUMNS
+from infocensor.errors import InputError
+from infocensor.files import atomic, json_bytes, parse_versioned
+from infocensor.models.networks.lstm import PADDING
+from infocensor.models.spec import Spec
+from infocensor.tables.labels import encode_labels
+
+FORMAT_VERSION = 1
+_METADATA_KEY = b"infocensor"
+
+
+class DatasetRecord(Spec):
+    """What a dataset holds and what was left out of it."""
+
+    format_version: int = FORMAT_VERSION
+    rows: int
+    features: int | None
+    target: str
+    sensitive: tuple[str, ...]
+    # Attributes that fix the target, such as identity, for which fairness means nothing.
+    identifying: tuple[str, ...]
+    classes: dict[str, int]
+    class_names: dict[str, tuple[str, ...]]
+    dropped: dict[str, int]
+    # Whether the source has the known size of the dataset that the paper used.
+    published: bool
+    inputs: InputFormat
+
+
+def input_columns(inputs: InputFormat) -> list[str]:
+    if inputs.table is not None:
+        return inputs.table.features()
+    return ["pixels" if inputs.kind == "image" else "tokens"]
+
+
+def write_dataset(path: Path, columns: dict[str, Any], record: DatasetRecord) -> None:
+    metadata = {_METADATA_KEY: json_bytes(record.model_dump(mode="json"))}
+    with atomic(path) as scratch:
+        pq.write_table(pa.table(columns, metadata=metadata), scratch, compression="zstd")
+
+
+def find_record(path: Path | pa.Buffer) -> DatasetRecord | None:
+    """The record inside a Parquet file, if `preprocess` wrote that file."""
+    try:
+        content = (pq.read_schema(path).metadata or {}).get(_METADATA_KEY)
+    except pa.ArrowException:
+        return None
+    if content is None:
+        return None
+    return DatasetRecord.model_validate(parse_versioned(content, FORMAT_VERSION, path))
+
+
+def read_record(path: Path) -> DatasetRecord:
+    record = find_record(path) if path.is_file() else None
+    if record is None:
+        raise InputError(f"{path} is missing or damaged. Run `dvc repro preprocess` to make it.")
+    return record
+
+
+def pad_tokens(documents: Any) -> Tensor:
+    rows = [torch.tensor(np.asarray(ids), dtype=torch.int32) for ids in documents]
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
+
+
+def stack_images(images: Any, side: int) -> Tensor:
+    return torch.frombuffer(bytearray().join(images), dtype=torch.uint8).view(-1, side, side, 3)
+
+
+def stored_inputs(frame: pd.DataFrame, inputs: InputFormat) -> Tensor:
+    if inputs.kind == "image":
+        return stack_images(frame["pixels"], inputs.size)
+    if inputs.kind == "tokens":
+        return pad_tokens(frame["tokens"])
+    return torch.from_numpy(frame[input_columns(inputs)].to_numpy(np.float32).copy(order="C"))
+
+
+def read_dataset(path: Path) -> Dataset:
+    return _dataset(read_record(path), pq.read_table(path).to_pandas())
+
+
+def parse_dataset(content: bytes) -> tuple[Dataset, DatasetRecord]:
+    record = find_record(pa.py_buffer(content))
+    if record is None:
+        raise InputError("The stored dataset is not one that `preprocess` wrote.")
+    return _dataset(record, pq.read_table(pa.py_buffer(content)).to_pandas()), record
+
+
+def _dataset(record: DatasetRecord, frame: pd.DataFrame) -> Dataset:
+    labels = {name: encode_labels(frame[name], names) for name, names in record.class_names.items()}
+    return Dataset(
+        kind=record.inputs.kind,
+        inputs=stored_inputs(frame, record.inputs),
+        input_size=record.inputs.size,
+        target=labels[record.target],
+        sensitive={name: labels[name] for name in record.sensitive},
+        row_ids=frame["row_id"].to_numpy(str),
+        roles={column: frame[column].to_numpy(str) for column in ROLE_COLUMNS},
+    )

@@ -1,0 +1,22 @@
+"""The vocabulary. The only module that uses torchtext; its result is stored as plain data."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from infocensor.models.networks.lstm import UNKNOWN
+
+SPECIALS = ["<pad>", "<unk>"]
+
+
+def build_vocabulary(documents: Iterable[Sequence[str]], min_count: int) -> tuple[str, ...]:
+    """The two special tokens, then the words from commonest to rarest."""
+    from torchtext.vocab import Vocab  # Slow to import, and only text needs it.
+
+    counts = Counter(token for document in documents for token in document)
+    return tuple(Vocab(counts, min_freq=min_count, specials=SPECIALS).itos)
+
+
+def token_ids(documents: Iterable[Sequence[str]], vocabulary: Sequence[str]) -> list[list[int]]:
+    # Padding is left out of the table, so that typing "<pad>" cannot produce it.
+    ids = {token: position for position, token in enumerate(vocabulary) if position}
+    return [[ids.get(token, UNKNOWN) for token in document] for document in documents]

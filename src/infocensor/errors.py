@@ -1,0 +1,21 @@
+"""The errors that a user can cure. Commands show them as one message, without a traceback."""
+
+from pydantic import ValidationError
+
+
+class InputError(ValueError):
+    """Bad input. The message names the file, row or key, and the cure."""
+
+
+class JobsFailedError(RuntimeError):
+    """Some jobs did not finish. The message names them; the rest are kept."""
+
+
+def explain(error: ValidationError, source: str) -> InputError:
+    """One line per wrong key, with its dotted path."""
+    lines = []
+    for problem in error.errors():
+        key = ".".join(str(part) for part in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ")
+        lines.append(f"{source}: {key}: {message}" if key else f"{source}: {message}")
+    return InputError("\n".join(lines))

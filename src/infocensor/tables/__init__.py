@@ -1,0 +1,1 @@
+"""Users' tables, as people really save them. Every command reads through this package."""

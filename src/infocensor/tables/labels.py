@@ -1,0 +1,72 @@
+"""Class labels, whatever their type, case or spacing."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+import torch
+
+from infocensor.data.dataset import Labels
+from infocensor.errors import InputError
+from infocensor.tables.numbers import MISSING
+
+MAX_CLASSES = 1000
+
+_MISSING = {marker.casefold() for marker in MISSING}
+_WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}")
+
+
+def _clean(value: object) -> str | None:
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    text = " ".join(unicodedata.normalize("NFKC", text).split())
+    whole = _WHOLE_NUMBER.fullmatch(text)
+    return None if text.casefold() in _MISSING else whole[1] if whole else text
+
+
+def label_keys(column: pd.Series) -> pd.Series:
+    """What makes two labels the same: 'Male ', 'male' and 'MALE' agree, as do 1 and 1.0."""
+    keys = {value: (_clean(value) or "").casefold() or None for value in column.dropna().unique()}
+    return column.astype(object).map(keys)
+
+
+def clean_labels(column: pd.Series) -> pd.Series:
+    """Each label in its commonest spelling, and missing where the row has none."""
+    keys = label_keys(column)
+    spellings: dict[str, str] = {}
+    for value in column.astype(object).value_counts().index:
+        if (text := _clean(value)) is not None:
+            spellings.setdefault(text.casefold(), text)
+    return keys.map(spellings)
+
+
+def sort_classes(names: Iterable[str]) -> tuple[str, ...]:
+    """Alphabetical whatever the case, with numbers in order of size."""
+
+    def natural(name: str) -> list[tuple[int, str]]:
+        parts = re.findall(r"\d{1,18}|\D+", name.casefold())
+        return [(int(part), "") if part.isdecimal() else (-1, part) for part in parts]
+
+    return tuple(sorted(set(names), key=lambda name: (natural(name), name)))
+
+
+def encode_labels(column: pd.Series, classes: tuple[str, ...] | None = None) -> Labels:
+    """Codes for clean labels. One that is not among the given `classes` gets -1."""
+    classes = classes or sort_classes(column.unique())
+    positions = {name.casefold(): code for code, name in enumerate(classes)}
+    codes = column.astype(str).str.casefold().map(positions).fillna(-1)
+    return Labels(torch.tensor(codes.to_numpy(np.int64)), classes)
+
+
+def check_classes(column: pd.Series, source: str) -> None:
+    """Refuses a label column that nobody could learn: one class, or a class for each row."""
+    count, name = column.nunique(), column.name
+    if count < 2:
+        raise InputError(f"{source}: '{name}' has {count} class, and at least two are needed.")
+    if count > MAX_CLASSES or count > len(column) / 2:
+        raise InputError(
+            f"{source}: '{name}' has {count:,} different values in {len(column):,} rows, so it is "
+            f"an id or a measurement, not a class (the limit is {MAX_CLASSES:,} classes). "
+            "Pass an id as --group, and bin a measurement with --bins."
+        )

@@ -1,0 +1,108 @@
+"""Working out a delimited text file's encoding, delimiter, header row and decimal mark."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain, islice
+from typing import IO, NamedTuple
+
+import charset_normalizer
+
+from infocensor.errors import InputError
+from infocensor.tables.numbers import DecimalMark, evident_mark
+
+# In order of preference: a comma is the likeliest of these to stand inside a value.
+DELIMITERS = "\t;|,"
+BLOCK_BYTES = 1 << 20
+SAMPLE_ROWS = 200
+
+
+class Layout(NamedTuple):
+    encoding: str
+    delimiter: str
+    names: list[str]
+    # Lines up to and including the header.
+    header_lines: int
+    decimal: DecimalMark | None
+
+
+def detect_encoding(content: bytes, source: str) -> str:
+    match = charset_normalizer.from_bytes(
+        content, threshold=1.0, cp_isolation=["ascii", "utf_8", "utf_16", "cp1252"], steps=1
+    ).best()
+    if match is None or "\0" in str(match):
+        raise InputError(f"{source} is not a text file that can be read. Save it as UTF-8 CSV.")
+    return "utf-8-sig" if match.encoding in ("ascii", "utf_8") else match.encoding
+
+
+def _telling_block(file: IO[bytes]) -> bytes:
+    """The first stretch of whole lines with more than ASCII in it, or else the start."""
+    first = file.read(BLOCK_BYTES)
+    if first.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return first[:4096]
+    first += file.readline(BLOCK_BYTES)
+    later = iter(lambda: file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES), b"")
+    return next((block for block in chain([first], later) if not block.isascii()), first)
+
+
+def _records(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the number of its last line."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error:
+        return []
+    return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _header(records: list[tuple[int, list[str]]], wanted: Sequence[str]) -> tuple[int, int]:
+    """The header's position among the records, and the width of the rows under it."""
+    widths = Counter(len(cells) for _, cells in records)
+    width = max(widths, key=lambda w: (w > 1 and widths[w] > 1, widths[w], w))
+    fullest = max(_filled(cells) for _, cells in records if len(cells) == width)
+    names = {name.strip().casefold() for name in wanted}
+
+    def rank(position: int) -> tuple[bool, bool, int]:
+        cells = records[position][1]
+        # One name short is a saved row index; a title fills only a cell or two.
+        full = _filled(cells) >= max(fullest - 1, min(fullest, 2))
+        return full, not names.isdisjoint(cell.casefold() for cell in cells), -position
+
+    return max(range(min(len(records), 50)), key=rank), width
+
+
+def detect_layout(file: IO[bytes], source: str, wanted: Sequence[str]) -> Layout:
+    encoding = detect_encoding(_telling_block(file), source)
+    file.seek(0)
+    text = io.TextIOWrapper(file, encoding=encoding, newline="")
+    lines = list(islice(text, SAMPLE_ROWS))
+    text.detach().seek(0)
+
+    def fit(delimiter: str) -> float:
+        records = _records(lines, delimiter)
+        if not records:
+            return -1.0
+        position, width = _header(records, wanted)
+        under = [len(cells) for _, cells in records[position:]]
+        return under.count(width) / len(records) if width > 1 else 0.0
+
+    best = max(map(fit, DELIMITERS))
+    # A row or two of slack: a title with a comma in it must not outvote a better delimiter.
+    slack = 3 / max(len(lines), 12)
+    delimiter = next(d for d in DELIMITERS if fit(d) > max(best - slack, 0)) if best > 0 else ","
+    records = _records(lines, delimiter)
+    if not records:
+        raise InputError(f"{source} is empty. It needs a header row and data.")
+    position, width = _header(records, wanted)
+    header_lines, names = records[position]
+    body = [cells for _, cells in records[position + 1 :]]
+    if len(names) == width - 1 and any(cells[-1] for cells in body if len(cells) == width):
+        names = ["", *names]
+    names += [""] * (width - len(names))
+    decimal = evident_mark(cell for cells in body for cell in cells)
+    return Layout(encoding, delimiter, names, header_lines, decimal)

@@ -1,0 +1,112 @@
+"""Dividing a user's table into its target, attributes, groups and remaining columns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+
+from infocensor.errors import InputError
+from infocensor.tables.labels import check_classes, clean_labels, label_keys
+from infocensor.tables.numbers import to_numbers
+from infocensor.tables.reader import find_column
+from infocensor.tables.transform import numeric_values
+
+# An attribute's bins: how many of equal size, or their inner edges.
+Bins = Mapping[str, int | Sequence[float]]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows that have every label. `unlabelled` counts the others."""
+
+    source: str
+    rest: pd.DataFrame
+    target: pd.Series | None
+    sensitive: dict[str, pd.Series]
+    groups: pd.Series | None
+    unlabelled: int
+    bin_edges: dict[str, tuple[float, ...]]
+
+    def column(self, name: str) -> pd.Series:
+        return self.rest[find_column(self.rest, name, self.source)]
+
+    def group_numbers(self) -> np.ndarray:
+        """Equal for rows of one group, and different for all others."""
+        return np.arange(len(self.rest)) if self.groups is None else pd.factorize(self.groups)[0]
+
+
+def _bin(
+    column: pd.Series, bins: int | Sequence[float], source: str
+) -> tuple[pd.Series, tuple[float, ...]]:
+    numbers = None if pd.api.types.is_numeric_dtype(column) else to_numbers(column, None, source)
+    values = numeric_values(column if numbers is None else numbers, source, missing=True)
+    known = values[~np.isnan(values)]
+    if isinstance(bins, int):
+        if bins < 2 or not len(known):
+            raise InputError(
+                f"{source}: binning '{column.name}' needs numbers and two bins or more."
+            )
+        quantiles = np.quantile(known, np.arange(1, bins) / bins, method="higher")
+        bins = quantiles[quantiles > known.min()].tolist() or [known.max()]
+    edges = tuple(sorted({float(edge) for edge in bins}))
+    shown = [f"{edge:.10g}" for edge in edges]
+    names = [f"under {shown[0]}"]
+    names += [f"{low} to under {high}" for low, high in pairwise(shown)]
+    names += [f"{shown[-1]} or more"]
+    binned = pd.Series(np.array(names)[np.digitize(values, edges)], column.index, name=column.name)
+    return binned.where(~np.isnan(values)), edges
+
+
+def select_columns(
+    frame: pd.DataFrame,
+    source: str,
+    *,
+    sensitive: Sequence[str],
+    target: str | None = None,
+    group: str | None = None,
+    drop: Sequence[str] = (),
+    bins: Bins | None = None,
+) -> Selection:
+    def find(name: str) -> str:
+        return find_column(frame, name, source)
+
+    attributes = list(dict.fromkeys(map(find, sensitive)))
+    target, group = target and find(target), group and find(group)
+    if not attributes:
+        raise InputError("Name at least one sensitive column.")
+    if target in attributes:
+        raise InputError(f"'{target}' cannot be both the target and a sensitive attribute.")
+    if group in attributes:
+        raise InputError(
+            f"'{group}' cannot be both the group and a sensitive attribute: "
+            "the attacker would never have seen the classes that it is scored on."
+        )
+    columns = {name: frame[name] for name in [*attributes, *([target] if target else [])]}
+    edges = {}
+    for name, wanted in (bins or {}).items():
+        if (binned := find(name)) not in columns:
+            raise InputError(f"Only the target or a sensitive column can be binned, not '{name}'.")
+        columns[binned], edges[binned] = _bin(columns[binned], wanted, source)
+    labels = pd.DataFrame({name: clean_labels(column) for name, column in columns.items()})
+    keys = label_keys(frame[group]) if group else None
+    kept = labels.notna().all(axis=1) & (True if keys is None else keys.notna())
+    for name in columns:
+        check_classes(labels.loc[kept, name], source)
+
+    unused = {*labels, *([group] if group else [])}
+    for name in drop:
+        # A list column was spread into name_0, name_1 and so on.
+        spread = [c for c in frame if str(c).removeprefix(f"{name}_").isdecimal() and c != name]
+        unused.update(spread if name not in frame and f"{name}_0" in frame else [find(name)])
+    rest = frame.drop(columns=list(unused))
+    return Selection(
+        source=source,
+        rest=rest if kept.all() else rest[kept],
+        target=labels.loc[kept, target] if target else None,
+        sensitive={name: labels.loc[kept, name] for name in attributes},
+        groups=None if keys is None else keys[kept],
+        unlabelled=int((~kept).sum()),
+        bin_edges=edges,
+    )

@@ -1,0 +1,133 @@
+"""Turning a table's columns into network inputs. Fitted on training rows; stored as plain data."""
+
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from infocensor.errors import InputError
+from infocensor.models.spec import Spec
+from infocensor.tables.labels import label_keys, sort_classes
+from infocensor.tables.numbers import MISSING, is_number, to_numbers
+from infocensor.tables.reader import find_column
+
+MAX_CATEGORIES = 100
+# One wild value must not throw an encoder far outside what it was trained on.
+CLIP = 10.0
+
+
+def numeric_values(column: pd.Series, source: str, *, missing: bool) -> NDArray[np.float64]:
+    """The column as floats, or an error that names its first bad cell."""
+    numbers = column if pd.api.types.is_numeric_dtype(column) else to_numbers(column, ".", source)
+    if numbers is None:
+        bad = column.dropna().astype(str).map(lambda c: not (is_number(c) or c.strip() in MISSING))
+        row = bad.index[bad.to_numpy()][0]
+        raise InputError(
+            f"{source}, row {row}, column '{column.name}': '{str(column[row])[:40]}' is not a "
+            "number. Correct it, or leave the column out with --drop."
+        )
+    values = numbers.to_numpy(np.float64, na_value=np.nan)
+    wrong = np.isinf(values) if missing else ~np.isfinite(values)
+    if wrong.any():
+        what = "infinite" if np.isinf(values[wrong][0]) else "missing or NaN"
+        raise InputError(
+            f"{source}, row {column.index[wrong][0]}, column '{column.name}': the value is {what} "
+            f"({wrong.sum():,} such rows). Remove those rows, or the column with --drop."
+        )
+    return values
+
+
+class NumericColumn(Spec):
+    kind: Literal["numeric"] = "numeric"
+    name: str
+    offset: float
+    scale: float
+    fill: float
+    # Whether training rows had gaps, which then get an indicator of their own.
+    flag_missing: bool
+
+    def features(self) -> list[str]:
+        return [self.name, f"{self.name}=(missing)"] if self.flag_missing else [self.name]
+
+    def apply(self, column: pd.Series, source: str) -> NDArray[np.float32]:
+        values = numeric_values(column, source, missing=True)
+        gaps = np.isnan(values)
+        scaled = np.clip(
+            (np.where(gaps, self.fill, values) - self.offset) / self.scale, -CLIP, CLIP
+        )
+        return np.stack([scaled, gaps] if self.flag_missing else [scaled], 1).astype(np.float32)
+
+
+class CategoricalColumn(Spec):
+    """One indicator per category. Rare, missing and unseen values set none of them."""
+
+    kind: Literal["categorical"] = "categorical"
+    name: str
+    categories: tuple[str, ...]
+
+    def features(self) -> list[str]:
+        return [f"{self.name}={category}" for category in self.categories]
+
+    def apply(self, column: pd.Series, source: str) -> NDArray[np.float32]:
+        codes = pd.Index(self.categories, dtype=object).get_indexer(pd.Index(label_keys(column)))
+        return np.asarray(codes[:, None] == np.arange(len(self.categories)), dtype=np.float32)
+
+
+def _holds_numbers(column: pd.Series) -> bool:
+    """A column of numbers with a few typing errors is numeric, so that they get reported."""
+    if pd.api.types.is_numeric_dtype(column):
+        return True
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return False
+    distinct = [str(cell) for cell in column.dropna().unique()[:1000]]
+    numbers = sum(is_number(cell) or cell.strip() in MISSING for cell in distinct)
+    return numbers >= 0.95 * len(distinct)
+
+
+def _fit_column(
+    column: pd.Series, source: str, unit_range: bool
+) -> NumericColumn | CategoricalColumn:
+    name = str(column.name)
+    if not _holds_numbers(column):
+        counts = label_keys(column).value_counts().sort_index().sort_values(kind="stable")
+        return CategoricalColumn(
+            name=name, categories=sort_classes(counts[counts > 1].index[-MAX_CATEGORIES:])
+        )
+    values = numeric_values(column, source, missing=True)
+    gaps = np.isnan(values)
+    known = values[~gaps] if not gaps.all() else np.zeros(1)
+    # Indicators keep their range: standardising a rare one would blow it up.
+    if unit_range or len(np.unique(known)) <= 2:
+        offset, scale = known.min(), np.ptp(known)
+    else:
+        offset, scale = known.mean(), known.std()
+    return NumericColumn(
+        name=name,
+        offset=float(offset),
+        scale=float(scale) or 1.0,
+        fill=float(np.median(known)),
+        flag_missing=bool(gaps.any()),
+    )
+
+
+class TableTransform(Spec):
+    columns: tuple[NumericColumn | CategoricalColumn, ...]
+
+    @classmethod
+    def fit(cls, frame: pd.DataFrame, source: str, *, unit_range: bool = False) -> "TableTransform":
+        """Standardises numbers, or with `unit_range` scales them to [0, 1]."""
+        fitted = cls(columns=tuple(_fit_column(c, source, unit_range) for _, c in frame.items()))
+        if not fitted.features():
+            raise InputError(f"{source} has no usable feature columns beside its labels.")
+        return fitted
+
+    def features(self) -> list[str]:
+        return [feature for column in self.columns for feature in column.features()]
+
+    def text_columns(self) -> list[str]:
+        return [column.name for column in self.columns if column.kind == "categorical"]
+
+    def apply(self, frame: pd.DataFrame, source: str) -> NDArray[np.float32]:
+        used = [column for column in self.columns if column.features()]
+        return np.hstack([c.apply(frame[find_column(frame, c.name, source)], source) for c in used])
