@@ -1,0 +1,1 @@
+"""Attacks that read a sensitive attribute from released representations."""

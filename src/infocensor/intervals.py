@@ -1,0 +1,32 @@
+"""Confidence intervals for an accuracy."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def wilson_interval(rate: float, rows: float, confidence: float = 0.95) -> tuple[float, float]:
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    centre = (rate + z**2 / (2 * rows)) / (1 + z**2 / rows)
+    half = z * math.sqrt(rate * (1 - rate) / rows + z**2 / (4 * rows**2)) / (1 + z**2 / rows)
+    return max(0.0, min(rate, centre - half)), min(1.0, max(rate, centre + half))
+
+
+def grouped_interval(
+    hits: NDArray[np.bool_], groups: NDArray[np.intp], confidence: float = 0.95
+) -> tuple[float, float]:
+    """Wilson's interval for as many independent rows as the groups are worth.
+
+    That number comes from the cluster-robust variance, and never exceeds the number of rows.
+    """
+    _, member, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    rate, rows = float(hits.mean()), float(len(hits))
+    if len(sizes) < len(hits):
+        residuals = np.bincount(member, hits) - rate * sizes
+        variance = (residuals**2).sum() / rows**2 * len(sizes) / max(len(sizes) - 1, 1)
+        # Without any variation to go by, assume that a group's rows stand or fall together.
+        worth = rate * (1 - rate) / variance if variance > 1e-12 else rows**2 / (sizes**2).sum()
+        rows = min(rows, float(worth))
+    return wilson_interval(rate, rows, confidence)
