@@ -1,0 +1,1 @@
+"""The job plan, and the Prefect flows and deployments that run it."""

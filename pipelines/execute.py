@@ -1,0 +1,52 @@
+"""Computing a list of jobs: on this machine's devices, or on a Prefect work pool."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from infocensor.jobs.base import Job, cached_results
+from infocensor.jobs.plan import Arrived
+from infocensor.pipelines.server import prefect_server, use_local_settings
+from infocensor.pipelines.slots import Slots
+from infocensor.progress import say
+from infocensor.project import Project
+
+# Jobs that may wait on a pool at once. Each costs the driver a thread and a poll every few seconds.
+POOL_WIDTH = 256
+
+
+@contextmanager
+def orchestration(project: Project, pool: str | None) -> Iterator[None]:
+    if pool is None:
+        use_local_settings(project.state)
+    with prefect_server(required=pool is not None):
+        yield
+
+
+def execute(project: Project, pool: str | None, jobs: list[Job], arrived: Arrived) -> None:
+    """Jobs that are stored already cost nothing, and if all are, Prefect is not even started."""
+    cached = cached_results(jobs, project.store)
+    pending = [job for job in jobs if job.key not in cached]
+    say(f"{len(jobs)} jobs: {len(cached)} cached, {len(pending)} to compute")
+    arrived(cached)
+    if not pending:
+        return
+    compute = project.params.compute
+    with orchestration(project, pool), ExitStack() as stack:
+        from infocensor.pipelines.flows import fan_out
+        from infocensor.pipelines.remote import Pool
+
+        runner: Slots | Pool
+        if pool is None:
+            runner = stack.enter_context(Slots(compute, project.store))
+            # Spare threads keep the slots busy while a finished job's thread writes to MLflow.
+            width = 2 * len(runner) + 2
+        else:
+            runner, width = Pool(pool, project.store, compute.threads), POOL_WIDTH
+        fan_out(
+            pending,
+            runner.run,
+            arrived,
+            width=width,
+            resubmissions=compute.resubmissions,
+            stop=runner.close,
+        )

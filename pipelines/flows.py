@@ -1,0 +1,90 @@
+"""The Prefect flow that fans jobs out, each as soon as the jobs that it needs are done."""
+
+import errno
+from collections.abc import Callable
+from typing import Any
+
+from prefect import flow, task
+from prefect.cache_policies import NO_CACHE
+from prefect.futures import PrefectFuture
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from infocensor.errors import InputError, JobsFailedError
+from infocensor.jobs.base import Job
+from infocensor.jobs.plan import Arrived
+from infocensor.jobs.result import Result
+from infocensor.pipelines.slots import CrashError
+from infocensor.progress import progress_bar, say
+
+
+def _crashed(_task: Any, _run: Any, state: Any) -> bool:
+    return isinstance(state.result(raise_on_failure=False), CrashError)
+
+
+def fan_out(
+    jobs: list[Job],
+    run: Callable[[Job], Result],
+    arrived: Arrived,
+    *,
+    width: int,
+    resubmissions: int,
+    stop: Callable[[], None],
+) -> None:
+    """Runs `width` jobs at a time. One that fails holds back only the jobs that need it.
+
+    `jobs` come after their needs. `stop` ends the running ones if we are interrupted.
+    """
+    by_key = {job.key: job for job in jobs}
+    errors: dict[str, Exception] = {}
+    bar = progress_bar("jobs", len(jobs), "job")
+
+    @task(name="job", retries=resubmissions, retry_condition_fn=_crashed, cache_policy=NO_CACHE)
+    def job_task(key: str) -> None:
+        try:
+            result = run(by_key[key])
+        except Exception as error:
+            errors[key] = error
+            if isinstance(error, CrashError):
+                say(f"Warning: {by_key[key].label()} crashed: {error}.")
+            raise
+        errors.pop(key, None)
+        bar.update()
+        arrived({key: result})
+
+    @flow(name="infocensor-jobs", task_runner=ThreadPoolTaskRunner(max_workers=width))
+    def jobs_flow() -> None:
+        futures: dict[str, PrefectFuture[None]] = {}
+        try:
+            for key, job in by_key.items():
+                needs = [futures[need.key] for need in job.needs() if need.key in futures]
+                futures[key] = job_task.with_options(task_run_name=job.label()).submit(
+                    key, return_state=False, wait_for=needs
+                )
+            for future in futures.values():
+                future.wait()
+        except BaseException:
+            stop()
+            raise
+        unfinished = [key for key, future in futures.items() if not future.state.is_completed()]
+        if unfinished:
+            raise _failure(
+                {by_key[key].label(): error for key, error in errors.items()}, len(unfinished)
+            )
+
+    with bar:
+        jobs_flow()
+
+
+def _failure(errors: dict[str, Exception], unfinished: int) -> Exception:
+    for error in errors.values():
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return error
+    explained = (InputError, CrashError, JobsFailedError)
+    lines = [
+        f"  {label}: {error if isinstance(error, explained) else repr(error)}"
+        for label, error in errors.items()
+    ]
+    return JobsFailedError(
+        f"{len(errors)} failed, and {unfinished - len(errors)} more could not start. "
+        "All other jobs are stored, and running again retries only these.\n" + "\n".join(lines)
+    )

@@ -1,0 +1,87 @@
+"""The Prefect server that a flow reports to: the user's, or a temporary one of our own."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from infocensor.errors import InputError
+
+_LOCAL_SETTINGS = {
+    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",
+    "PREFECT_LOGGING_LEVEL": "CRITICAL",
+}
+
+
+def use_local_settings(state: Path) -> None:
+    """Call before Prefect is imported. A server named in PREFECT_API_URL is still used."""
+    for name, value in {"PREFECT_HOME": str(state / "prefect"), **_LOCAL_SETTINGS}.items():
+        os.environ.setdefault(name, value)
+    Path(os.environ["PREFECT_HOME"]).mkdir(parents=True, exist_ok=True)
+
+
+def check_server() -> None:
+    """Fails at once, where Prefect's client would retry or end in a traceback."""
+    import httpx
+    from prefect.client.orchestration import get_client
+    from prefect.settings import get_current_settings
+
+    if not get_current_settings().api.url:
+        raise InputError("A work pool needs a Prefect server. Set PREFECT_API_URL to its address.")
+    try:
+        with get_client(sync_client=True) as client:
+            client.read_work_pools(limit=1)
+    except (httpx.HTTPError, RuntimeError) as error:
+        status = (
+            f"status {error.response.status_code}"
+            if isinstance(error, httpx.HTTPStatusError)
+            else "no answer"
+        )
+        raise InputError(
+            f"The Prefect server in PREFECT_API_URL gave {status}. Check that it runs, "
+            "and that PREFECT_API_AUTH_STRING is set if it asks for a password."
+        ) from None
+
+
+@contextmanager
+def prefect_server(*, required: bool) -> Iterator[None]:
+    from prefect.server.api.server import SubprocessASGIServer
+    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+    settings = get_current_settings()
+    if required or settings.api.url:
+        check_server()
+        yield
+        return
+    server = SubprocessASGIServer()
+    # Two servers that create one database at the same time both fail.
+    with FileLock(settings.home / "start.lock"):
+        server.start()
+    assert server.server_process is not None
+    # If we are killed, this pipe closes and the server does not outlive us.
+    reap = "import os, sys; sys.stdin.read() or os.kill(int(sys.argv[1]), 15)"
+    reaper = subprocess.Popen(
+        [sys.executable, "-S", "-c", reap, str(server.server_process.pid)],
+        stdin=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        with temporary_settings({PREFECT_API_URL: server.api_url}):
+            yield
+            _flush()
+    finally:
+        server.stop()
+        reaper.communicate(b"stopped")
+
+
+def _flush() -> None:
+    """Task states and logs are sent in the background, and need the server until they are out."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    for worker in (EventsWorker, APILogWorker):
+        worker.drain_all(timeout=10)

@@ -1,0 +1,112 @@
+"""Worker processes on this machine: one pinned to each GPU, or one for each CPU core."""
+
+import multiprocessing
+import os
+import queue
+import signal
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from typing import Any, Self
+
+from infocensor.jobs.base import Job, run_job
+from infocensor.jobs.result import Result
+from infocensor.jobs.store import Store
+from infocensor.jobs.wire import parse_job
+from infocensor.params import Compute
+from infocensor.runtime import become_worker, worker_devices
+
+
+class CrashError(RuntimeError):
+    """A job's process died. Unlike an error raised by the job, this is worth another try."""
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _start(gpu: str, threads: int) -> None:
+    # CUDA reads this on first use, which comes later.
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    become_worker(threads)
+
+
+def _run(description: dict[str, Any], store_url: str, progress: bool) -> str:
+    return run_job(parse_job(description), Store(store_url), progress=progress).model_dump_json()
+
+
+class _Slot:
+    """A pool of one process, so that a crash takes down no other job."""
+
+    def __init__(self, gpu: str, threads: int) -> None:
+        self.gpu, self.threads = gpu, threads
+        self.pool: ProcessPoolExecutor | None = None
+
+    def open(self) -> ProcessPoolExecutor:
+        if self.pool is None:
+            context = multiprocessing.get_context("spawn")
+            self.pool = ProcessPoolExecutor(1, context, _start, (self.gpu, self.threads))
+        return self.pool
+
+    def close(self) -> None:
+        pool, self.pool = self.pool, None
+        if pool is not None:
+            # Results and checkpoints are written atomically, so a kill loses an epoch at most.
+            # There is no public way to stop a busy pool before Python 3.14.
+            for process in list((pool._processes or {}).values()):
+                with suppress(ValueError):
+                    process.kill()
+            pool.shutdown(cancel_futures=True)
+
+
+class Slots:
+    def __init__(self, compute: Compute, store: Store) -> None:
+        self._store = store
+        self._slots = [
+            _Slot(gpu, compute.threads)
+            for gpu in worker_devices(compute.device, compute.workers, compute.threads)
+        ]
+        # The slot that was used last is warm, so it goes first.
+        self._free: queue.LifoQueue[_Slot] = queue.LifoQueue()
+        for slot in self._slots:
+            self._free.put(slot)
+        self._lock, self._closed = threading.Lock(), False
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for slot in self._slots:
+                slot.close()
+
+    def run(self, job: Job, progress: bool = False) -> Result:
+        """Waits for a free slot and runs the job there. Safe to call from many threads."""
+        slot = self._free.get()
+        try:
+            with self._lock:
+                if self._closed:
+                    raise InterruptedError("the run was stopped")
+                future = slot.open().submit(
+                    _run, job.model_dump(mode="json"), self._store.url, progress
+                )
+            return Result.model_validate_json(future.result())
+        except BrokenProcessPool:
+            with self._lock:
+                slot.close()
+            raise CrashError("its process died, perhaps for lack of memory") from None
+        finally:
+            self._free.put(slot)

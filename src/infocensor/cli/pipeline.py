@@ -1,0 +1,66 @@
+"""The commands that dvc.yaml runs."""
+
+from functools import partial
+from pathlib import Path
+
+import click
+
+from infocensor.project import Project
+
+
+@click.group(hidden=True)
+@click.pass_context
+def stage(context: click.Context) -> None:
+    """Run one stage of dvc.yaml. Use `dvc repro`, which knows which ones are due."""
+    context.obj = Project.find(Path.cwd())
+
+
+@stage.command()
+@click.pass_obj
+def fetch(project: Project) -> None:
+    from infocensor.stages.fetch import run
+
+    run(project)
+
+
+@stage.command()
+@click.argument("dataset")
+@click.pass_obj
+def preprocess(project: Project, dataset: str) -> None:
+    from infocensor.stages.preprocess import run
+
+    click.echo(run(project, dataset))
+
+
+@stage.command()
+@click.argument("task")
+@click.argument("method")
+@click.pass_obj
+def train(project: Project, task: str, method: str) -> None:
+    from infocensor.pipelines.ahead import train_with_lookahead
+    from infocensor.pipelines.plan import project_plan
+    from infocensor.stages.train import run
+
+    plan = project_plan(project)
+    run(project, plan, task, method, partial(train_with_lookahead, project, plan))
+
+
+@stage.command()
+@click.pass_obj
+def attack(project: Project) -> None:
+    from infocensor.pipelines.execute import execute
+    from infocensor.pipelines.plan import project_plan
+    from infocensor.stages.attack import run
+
+    run(project, project_plan(project), partial(execute, project, project.params.compute.pool))
+
+
+@stage.command()
+@click.pass_obj
+def aggregate(project: Project) -> None:
+    from infocensor.stages.aggregate import run
+
+    click.echo(run(project))
+
+
+COMMANDS = (stage,)

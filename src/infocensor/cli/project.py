@@ -1,0 +1,91 @@
+"""Commands that set a project up and look after it."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from infocensor.profiles import PROFILES, apply_profile
+from infocensor.project import Project
+from infocensor.scaffold import create_project, upgrade_project
+
+
+@click.command()
+@click.argument("directory", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--profile", type=click.Choice(PROFILES), default="cpu", show_default=True)
+def init(directory: Path, profile: str) -> None:
+    """Make a DVC project in DIR, ready for `dvc repro`."""
+    create_project(directory, profile)
+    click.echo(
+        f"Made a project with the {profile} profile. "
+        f"Next: cd {shlex.quote(str(directory))} && dvc repro"
+    )
+
+
+@click.command()
+def upgrade() -> None:
+    """Bring a project made by `init` up to the installed release."""
+    kept = upgrade_project(Project.find(Path.cwd()))
+    click.echo(
+        "The pipeline files are current."
+        + (f" Your dvc.yaml is kept as {kept.name}." if kept else "")
+    )
+
+
+@click.command()
+@click.argument("name", type=click.Choice(PROFILES))
+def profile(name: str) -> None:
+    """Rewrite the schedules in params.yaml, keeping its comments."""
+    apply_profile(Project.find(Path.cwd()).params_file, name)
+    click.echo(f"params.yaml now has the {name} schedules.")
+
+
+@click.group()
+def data() -> None:
+    """Manage a project's datasets."""
+
+
+@data.command()
+@click.argument("name")
+@click.argument(
+    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path)
+)
+def add(name: str, paths: tuple[Path, ...]) -> None:
+    """Check a download, register it with DVC and switch its tasks on.
+
+    NAME is health, utkface, twitter or a dataset of your own under `preprocess` in params.yaml.
+    Each PATH is a file, a folder, or a zip or tar archive.
+    """
+    from infocensor.data.preprocess import describe
+    from infocensor.registration import add_dataset
+
+    project = Project.find(Path.cwd())
+    click.echo(f"Checking {name}…", err=True)
+    record, tasks = add_dataset(project, name, paths)
+    click.echo(f"{describe(name, record)}\nSwitched on: {', '.join(tasks)}. Next: dvc repro")
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(1, 65535), default=5000, show_default=True)
+def ui(port: int) -> None:
+    """Serve the project's MLflow UI on loopback."""
+    from infocensor.tracking.client import server_command
+
+    command = server_command(Project.find(Path.cwd()).home, port)
+    click.echo(
+        f"The MLflow UI is starting at http://127.0.0.1:{port}. Stop it with Ctrl-C.", err=True
+    )
+    os.execv(sys.executable, command)
+
+
+@click.command()
+def sync() -> None:
+    """Rebuild the MLflow mirror from the result files, also after the folder has moved."""
+    from infocensor.tracking.sync import sync_project
+
+    click.echo(f"MLflow holds all {sync_project(Project.find(Path.cwd()))} models of this project.")
+
+
+COMMANDS = (init, upgrade, profile, data, ui, sync)

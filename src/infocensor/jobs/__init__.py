@@ -1,0 +1,1 @@
+"""Units of work. DVC stages and Prefect workers run the same jobs through the same functions."""

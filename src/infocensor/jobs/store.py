@@ -1,0 +1,113 @@
+"""The job cache, in a folder or an S3 bucket. Data, models and results all travel through it.
+
+blobs/<sha256>       file contents, checked against their name on every read
+results/<key>.json   written last, so a result that exists is whole
+checkpoints/<key>    unfinished training
+"""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+from pydantic import ValidationError
+
+from infocensor.errors import InputError
+from infocensor.files import atomic, json_bytes, parse_versioned, write_bytes
+from infocensor.jobs.result import FORMAT_VERSION, Result
+
+RESULT_FILE = "result.json"
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        try:
+            # Other machines write here too, so a cached listing would go stale.
+            self._fs, self._root = url_to_fs(url, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise InputError(
+                f"The store '{url}' cannot be opened ({error}). Give a folder, or an s3:// URL "
+                "with infocensor's `cluster` extra installed."
+            ) from None
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            content: bytes = self._fs.cat_file(f"{self._root}/{name}")
+        except FileNotFoundError:
+            return None
+        return content
+
+    def write(self, name: str, content: bytes) -> None:
+        if isinstance(self._fs, LocalFileSystem):
+            write_bytes(Path(self._root, name), content)
+        else:
+            self._fs.pipe_file(f"{self._root}/{name}", content)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(f"{self._root}/{name}")
+
+    def names(self, folder: str) -> list[str]:
+        return sorted(
+            p.removeprefix(f"{self._root}/") for p in self._fs.find(f"{self._root}/{folder}")
+        )
+
+    def has_blob(self, digest: str) -> bool:
+        return bool(self._fs.isfile(f"{self._root}/blobs/{digest}"))
+
+    def put_blob(self, content: bytes) -> str:
+        digest = hashlib.sha256(content).hexdigest()
+        if not self.has_blob(digest):
+            self.write(f"blobs/{digest}", content)
+        return digest
+
+    def blob(self, digest: str) -> bytes:
+        content = self.read(f"blobs/{digest}")
+        if content is None or hashlib.sha256(content).hexdigest() != digest:
+            self.remove(f"blobs/{digest}")
+            raise InputError(
+                f"The file {digest[:12]} in the store {self.url} is missing or fails its hash. "
+                "Check that every machine sees this store, and run again to remake the file."
+            )
+        return content
+
+    def result(self, key: str) -> Result | None:
+        """A damaged result counts as absent, and is computed again."""
+        content = self.read(f"results/{key}.json")
+        try:
+            result = None if content is None else Result.model_validate_json(content)
+        except ValidationError:
+            return None
+        return result if result and all(map(self.has_blob, result.files.values())) else None
+
+    def put_result(self, result: Result) -> None:
+        self.write(f"results/{result.key}.json", json_bytes(result.model_dump(mode="json")))
+
+    def checkpoint(self, key: str) -> bytes | None:
+        stored = self.read(f"checkpoints/{key}") or b""
+        return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
+
+    def put_checkpoint(self, key: str, content: bytes) -> None:
+        self.write(f"checkpoints/{key}", hashlib.sha256(content).digest() + content)
+
+    def export(self, result: Result, folder: Path) -> None:
+        """Copies a result and its files out, as a folder that `adopt` can take back."""
+        with atomic(folder, folder=True) as scratch:
+            for name, digest in result.files.items():
+                (scratch / name).write_bytes(self.blob(digest))
+            (scratch / RESULT_FILE).write_bytes(json_bytes(result.model_dump(mode="json")))
+
+    def adopt(self, folder: Path) -> None:
+        """Takes in an exported result, such as one that `dvc pull` brought."""
+        path = folder / RESULT_FILE
+        if not path.is_file():
+            raise InputError(f"{path} is missing. Run `dvc repro` to train that model.")
+        result = Result.model_validate(parse_versioned(path.read_bytes(), FORMAT_VERSION, path))
+        if self.result(result.key) == result:
+            return
+        for name, digest in result.files.items():
+            if self.put_blob((folder / name).read_bytes()) != digest:
+                raise InputError(f"{folder / name} is damaged. Run `dvc checkout --force`.")
+        self.put_result(result)

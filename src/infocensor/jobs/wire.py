@@ -1,0 +1,21 @@
+"""Jobs as JSON, for another process or machine."""
+
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
+
+from infocensor.jobs.attacks import AuxiliaryJob, CertifyJob, ClassicalJob, GridJob
+from infocensor.jobs.base import Job
+from infocensor.jobs.encoders import BaselineJob, EncodeJob, TrainJob
+
+_AnyJob = TrainJob | BaselineJob | EncodeJob | AuxiliaryJob | GridJob | ClassicalJob | CertifyJob
+
+
+@cache
+def _adapter() -> TypeAdapter[Job]:
+    return TypeAdapter(Annotated[_AnyJob, Field(discriminator="kind")])
+
+
+def parse_job(description: dict[str, Any]) -> Job:
+    return _adapter().validate_python(description)

@@ -1,0 +1,47 @@
+"""All the files of a report, made in memory so that a failure writes none of them."""
+
+from pathlib import Path
+
+from infocensor.files import json_bytes, write_bytes
+from infocensor.ledger import Ledger
+from infocensor.report.summary import attacks_frame, summary_frame
+from infocensor.report.tables import TABLE_OF_SPLIT, results_table
+from infocensor.report.tradeoff import tradeoff_figure
+
+_METRICS = ["accuracy", "basic", "decensor", "strongest", "certified", "majority"]
+
+
+def report_files(ledger: Ledger) -> dict[str, bytes]:
+    summary = summary_frame(ledger)
+    files = {
+        "summary.csv": summary.to_csv(
+            index=False, float_format="%.6g", lineterminator="\n"
+        ).encode(),
+        "attacks.parquet": attacks_frame(ledger).to_parquet(index=False),
+        "tradeoff.png": tradeoff_figure(summary),
+    }
+    for split, number in TABLE_OF_SPLIT.items():
+        ran = (summary["split"] == split).any()
+        table = results_table(summary, split) if ran else f"The `{split}` split was not run.\n"
+        files[f"table{number}.md"] = table.encode()
+    # A file per model gives `dvc metrics show` a row per model.
+    first = summary[summary["split"] == summary["split"].iloc[0]]
+    for (task, method), runs in first[first["variant"] == ""].groupby(["task", "method"]):
+        broken = runs.loc[runs["status"] != "ok", "status"]
+        figures = runs[_METRICS[:1] if len(broken) else _METRICS].mean().dropna().round(4)
+        status = {"status": broken.iloc[0] if len(broken) else "ok"}
+        files[f"metrics/{task}-{method}.json"] = json_bytes(status | figures.to_dict())
+    return files
+
+
+def write_report(ledger: Ledger, folder: Path) -> dict[str, bytes]:
+    files = report_files(ledger)
+    for name, content in files.items():
+        write_bytes(folder / name, content)
+    return files
+
+
+def headline_table(ledger: Ledger, files: dict[str, bytes]) -> str:
+    """Table 1, or Table 4 if only its split was run."""
+    number = min(TABLE_OF_SPLIT[split] for entry in ledger.entries for split in entry.splits)
+    return files[f"table{number}.md"].decode()

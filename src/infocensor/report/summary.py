@@ -1,0 +1,126 @@
+"""From a ledger to its two data frames: a row per model and split, and a row per attack."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from infocensor.errors import InputError
+from infocensor.intervals import wilson_interval
+from infocensor.ledger import Entry, Ledger
+
+FORMAT_VERSION = 1
+PAPER_ATTACKS = ("basic", "decensor")
+_CELL_COLUMNS = ["attack", "lr", "dropout", "weight_decay", "accuracy", "stop_accuracy", "epochs"]
+_FIGURES = [
+    "accuracy",
+    "basic",
+    "decensor",
+    "majority",
+    "mi_prediction",
+    "avg_spd",
+    "certified",
+    "status",
+    "task_majority",
+    "label_only",
+    "raw_input",
+    "basic_chosen",
+    "decensor_chosen",
+    "strongest",
+    "strongest_attack",
+    "chosen",
+    "chosen_attack",
+    "chosen_low",
+    "chosen_high",
+    "scored_rows",
+]
+
+Cell = dict[str, Any]
+
+
+def _identity(entry: Entry, split: str) -> dict[str, Any]:
+    return {"task": entry.task, "method": entry.method, "seed": entry.seed, "split": split}
+
+
+def _variant(entry: Entry) -> dict[str, Any]:
+    return {
+        key: v if isinstance(v, int | float | str) else str(v) for key, v in entry.variant.items()
+    }
+
+
+def attack_cells(ledger: Ledger, entry: Entry, split: str) -> list[Cell]:
+    """Every planned cell, or an error: a maximum over fewer would flatter the defence."""
+    diverged = (
+        entry.encoding in ledger.results
+        and ledger.results[entry.encoding].summary["status"] == "diverged"
+    )
+    cells: list[Cell] = []
+    for key in entry.job_keys():
+        result = ledger.results.get(key)
+        if result is None or (
+            not diverged
+            and len(result.summary.get("cells", ())) < len(result.job.get("settings", ()))
+        ):
+            raise InputError(
+                f"Results are missing for {entry.name} (job {key}). "
+                "Run `dvc repro --force attack`, or the sweep, again to compute them."
+            )
+        if key in entry.splits[split].attacks:
+            cells += result.summary["cells"]
+    return cells
+
+
+def _chosen(cells: list[Cell]) -> Cell:
+    """The attacker that does best on the stop rows, and so is scored without hindsight."""
+    candidates = [cell for cell in cells if cell["stop_accuracy"] is not None]
+    return max(candidates, key=lambda cell: cell["stop_accuracy"], default={})
+
+
+def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
+    cells = attack_cells(ledger, entry, split)
+    model = dict(ledger.results[entry.encoding].summary)
+    fairness = model.pop("fairness", {}).get(entry.attribute, {})
+    row = model | fairness | ledger.results[entry.splits[split].auxiliary].summary
+    if entry.certificate:
+        row["certified"] = ledger.results[entry.certificate].summary.get("upper_bound")
+    for attack in PAPER_ATTACKS:
+        own = [cell for cell in cells if cell["attack"] == attack]
+        row[attack] = max((cell["accuracy"] for cell in own), default=None)
+        row[f"{attack}_chosen"] = _chosen(own).get("accuracy")
+    if cells:
+        strongest = max(cells, key=lambda cell: cell["accuracy"])
+        row |= {"strongest": strongest["accuracy"], "strongest_attack": strongest["attack"]}
+    if chosen := _chosen(cells):
+        low, high = wilson_interval(chosen["accuracy"], row["scored_rows"])
+        row |= {"chosen": chosen["accuracy"], "chosen_attack": chosen["attack"]}
+        row |= {"chosen_low": low, "chosen_high": high}
+    return {name: math.nan if row.get(name) is None else row[name] for name in _FIGURES}
+
+
+def summary_frame(ledger: Ledger) -> pd.DataFrame:
+    return pd.DataFrame(
+        _identity(entry, split)
+        | summary_row(ledger, entry, split)
+        | {"profile": ledger.profile, "data_rows": entry.data_rows}
+        | {"published_data": entry.published_data, "data_sha256": entry.data_sha256}
+        | {"variant": entry.variant_label, "format_version": FORMAT_VERSION}
+        | _variant(entry)
+        for entry in ledger.entries
+        for split in entry.splits
+    )
+
+
+def attacks_frame(ledger: Ledger) -> pd.DataFrame:
+    rows = [
+        _identity(entry, split)
+        | {name: cell.get(name) for name in _CELL_COLUMNS}
+        | {"variant": entry.variant_label}
+        for entry in ledger.entries
+        for split in entry.splits
+        for cell in attack_cells(ledger, entry, split)
+    ]
+    frame = pd.DataFrame(
+        rows, columns=["task", "method", "seed", "split", *_CELL_COLUMNS, "variant"]
+    )
+    frame.attrs["format_version"] = FORMAT_VERSION
+    return frame

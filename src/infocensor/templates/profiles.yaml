@@ -1,0 +1,41 @@
+# How each profile differs from params.yaml as shipped, which is `cpu`.
+quick:
+  preprocess.health.sample: 6000
+  preprocess.utkface.sample: 2000
+  preprocess.twitter.sample: 3000
+  train.health.schedule.epochs: 12
+  train.health.auxiliary.epochs: 6
+  train.utkface.schedule.epochs: 8
+  train.utkface.auxiliary.epochs: 6
+  train.twitter.schedule.epochs: 8
+  train.twitter.auxiliary.epochs: 6
+  attack.schedule.epochs: 6
+  attack.schedule.patience_steps: 0
+
+paper:
+  preprocess.health.split.validation: 0.0
+  preprocess.health.split.stop: 0.0
+  preprocess.utkface.split.validation: 0.0
+  preprocess.utkface.split.stop: 0.0
+  preprocess.utkface.keep_repeats: true
+  preprocess.twitter.split.validation: 0.0
+  preprocess.twitter.split.stop: 0.0
+  train.health.schedule.epochs: 50
+  train.health.auxiliary.epochs: 100
+  train.utkface.network.centre_pixels: false
+  train.utkface.schedule.epochs: 100
+  train.utkface.schedule.lr_cuts: [0.5, 0.75]
+  train.utkface.auxiliary.epochs: 100
+  train.utkface.auxiliary.lr_cuts: [0.5, 0.75]
+  train.twitter.network.recurrent: 512
+  train.twitter.network.pooling: last
+  train.twitter.network.embedding_scale: 1.0
+  train.twitter.schedule.epochs: 50
+  train.twitter.schedule.lr: 0.001
+  train.twitter.schedule.weight_decay: 0.0005
+  train.twitter.schedule.lr_cuts: [0.5, 0.75]
+  train.twitter.auxiliary.epochs: 100
+  train.twitter.auxiliary.lr_cuts: [0.5, 0.75]
+  attack.schedule.whiten: false
+  attack.schedule.patience: null
+  attack.auxiliary_patience: null

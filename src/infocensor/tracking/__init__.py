@@ -1,0 +1,1 @@
+"""Everything that touches MLflow. Result files are the truth, and MLflow mirrors them."""

@@ -1,0 +1,190 @@
+"""Copying a ledger into MLflow, any number of times, without duplicates."""
+
+import hashlib
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+
+from infocensor.errors import InputError
+from infocensor.files import write_bytes
+from infocensor.fingerprints import content_hash
+from infocensor.jobs.store import Store
+from infocensor.ledger import Entry, Ledger
+from infocensor.progress import say
+from infocensor.tracking.client import local_artifacts, open_client
+from infocensor.tracking.runs import RunContent, attack_run, headline, model_run
+
+IDENTITY_TAG = "infocensor.id"
+REPORTS = "reports"
+RETRY_SECONDS = 30
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
+class Mirror:
+    """An experiment per task, a run per model, and under it a run per attack job."""
+
+    def __init__(self, uri: str | None, home: Path, store: Store) -> None:
+        self.uri, self.home, self.store = uri, home, store
+        self._experiments: dict[str, tuple[str, dict[str, Run]]] = {}
+        self._finished: set[str] = set()
+        self._lock = threading.Lock()
+        self._failed_at: float | None = None
+
+    @cached_property
+    def client(self) -> MlflowClient:
+        return open_client(self.uri, self.home)
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Turns any failure of MLflow, its database or its network into one message."""
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            self._experiments.clear()
+            reason = " ".join(str(error).split())[:200]
+            message = (
+                f"MLflow at {self.uri or self.home} could not be updated ({reason}). The results "
+                "are safe in their files: run `infocensor sync` once it works again."
+            )
+            raise InputError(without_credentials(message)) from None
+
+    def try_update(
+        self, ledger: Ledger, report: dict[str, bytes] | None = None, *, last: bool = True
+    ) -> None:
+        """Updates, or warns. After a failure, all but the `last` call are skipped for a while."""
+        with self._lock:
+            if not last and self._failed_at and time.monotonic() - self._failed_at < RETRY_SECONDS:
+                return
+            try:
+                self.update(ledger, report)
+            except InputError as error:
+                if last or self._failed_at is None:
+                    say(f"Warning: {error}")
+                self._failed_at = time.monotonic()
+
+    def update(self, ledger: Ledger, report: dict[str, bytes] | None = None) -> None:
+        with self.reaching():
+            for entry in ledger.entries:
+                if entry.model in ledger.results and entry.model_dump_json() not in self._finished:
+                    self._mirror_entry(ledger, entry)
+            if report is not None:
+                self._mirror_report(ledger, report)
+
+    def link(self, ledger: Ledger, entry: Entry) -> str | None:
+        """The address of the model's run, if it is mirrored. A local one needs `infocensor ui`."""
+        experiment, runs = self._experiments.get(entry.task, ("", {}))
+        run = runs.get(model_run(ledger, entry).identity)
+        base = self.uri if self.uri and self.uri.startswith("http") else "http://127.0.0.1:5000"
+        page = (
+            f"{base.rstrip('/')}/#/experiments/{experiment}/runs/{run.info.run_id}" if run else None
+        )
+        return page and without_credentials(page)
+
+    def _mirror_entry(self, ledger: Ledger, entry: Entry) -> None:
+        stored = ledger.results[entry.model].files
+        content = model_run(ledger, entry)
+        model = self._ensure_run(
+            entry.task,
+            content,
+            lambda: {f"model/{n}": self.store.blob(d) for n, d in stored.items()},
+        )
+        for split, keys in entry.splits.items():
+            for key in keys.attacks:
+                if key in ledger.results:
+                    child = attack_run(entry, split, ledger.results[key], content.identity)
+                    child.tags["mlflow.parentRunId"] = model.info.run_id
+                    self._ensure_run(entry.task, child, dict)
+        if not ledger.is_complete(entry):
+            return
+        status, figures = headline(ledger, entry)
+        now = int(time.time() * 1000)
+        changed = [
+            Metric(n, v, now, 0) for n, v in figures.items() if model.data.metrics.get(n) != v
+        ]
+        if changed or model.data.tags.get("status") != status:
+            self.client.log_batch(model.info.run_id, changed, tags=[RunTag("status", status)])
+        self._finished.add(entry.model_dump_json())
+
+    def _mirror_report(self, ledger: Ledger, report: dict[str, bytes]) -> None:
+        results = [result.digest for result in ledger.results.values()]
+        tasks = ", ".join(dict.fromkeys(entry.task for entry in ledger.entries))
+        content = RunContent(
+            identity=content_hash(
+                [sorted(results), hashlib.sha256(report["summary.csv"]).hexdigest()]
+            ),
+            name=f"{tasks} ({ledger.profile})",
+            tags={"kind": "report", "profile": ledger.profile},
+            started=time.time(),
+        )
+        self._ensure_run(REPORTS, content, lambda: report | {"results.json": ledger.dump()})
+
+    def _experiment(self, name: str) -> tuple[str, dict[str, Run]]:
+        """Its id, and its runs by identity."""
+        if name not in self._experiments:
+            found = self.client.get_experiment_by_name(f"infocensor/{name}")
+            if found is None:
+                location = None if self.uri else f"{local_artifacts(self.home)}/{name}"
+                # Without this tag the UI opens on its pages for language models.
+                tags = {"mlflow.experimentKind": "custom_model_development"}
+                experiment = self.client.create_experiment(f"infocensor/{name}", location, tags)
+            else:
+                experiment = found.experiment_id
+                if found.lifecycle_stage == "deleted":
+                    self.client.restore_experiment(experiment)
+            page = self.client.search_runs([experiment])
+            runs = list(page)
+            while page.token:
+                page = self.client.search_runs([experiment], page_token=page.token)
+                runs += page
+            self._experiments[name] = (
+                experiment,
+                {r.data.tags.get(IDENTITY_TAG, ""): r for r in runs},
+            )
+        return self._experiments[name]
+
+    def _ensure_run(
+        self, name: str, content: RunContent, artifacts: Callable[[], dict[str, bytes]]
+    ) -> Run:
+        """A run is marked finished last, so one that was cut short is completed next time."""
+        experiment, runs = self._experiment(name)
+        run = runs.get(content.identity)
+        if run is not None and (
+            run.info.status == "FINISHED" or content.identity in self._finished
+        ):
+            return run
+        started = int(content.started * 1000)
+        if run is None:
+            tags = content.tags | {IDENTITY_TAG: content.identity}
+            run = runs[content.identity] = self.client.create_run(
+                experiment, started, tags, content.name
+            )
+        # Fixed timestamps make logging a point again a no-op.
+        points = [
+            Metric(metric, value, started, step)
+            for metric, values in content.metrics.items()
+            for step, value in enumerate(values, 1 if len(values) > 1 else 0)
+        ]
+        self.client.log_batch(
+            run.info.run_id, points, [Param(*pair) for pair in content.params.items()]
+        )
+        if files := artifacts():
+            with tempfile.TemporaryDirectory() as folder:
+                for path, data in files.items():
+                    write_bytes(Path(folder, path), data)
+                self.client.log_artifacts(run.info.run_id, folder)
+        self.client.set_terminated(run.info.run_id, end_time=started + int(content.seconds * 1000))
+        self._finished.add(content.identity)
+        return run

@@ -1,0 +1,110 @@
+"""What the MLflow runs of a ledger hold, as plain data."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from infocensor.attacks.config import Setting
+from infocensor.fingerprints import content_hash
+from infocensor.jobs.result import Result
+from infocensor.ledger import Entry, Ledger
+from infocensor.report.summary import summary_row
+
+_MODEL_METRICS = ("accuracy", "mi_prediction", "avg_spd", "certified")
+_SPLIT_METRICS = ("basic", "decensor", "strongest", "chosen", "majority", "label_only", "raw_input")
+
+
+@dataclass(frozen=True)
+class RunContent:
+    # The same content always gets the same identity, which is what prevents duplicates.
+    identity: str
+    name: str
+    tags: dict[str, str]
+    params: dict[str, str] = field(default_factory=dict)
+    # A metric's values, by step.
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    started: float = 0.0
+    seconds: float = 0.0
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for name, value in values.items():
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = str(value)
+    return flat
+
+
+def _tags(entry: Entry, result: Result, kind: str) -> dict[str, str]:
+    tags = {"kind": kind, "task": entry.task, "method": entry.method, "seed": str(entry.seed)}
+    return tags | {"job": result.key, "device": result.device}
+
+
+def model_run(ledger: Ledger, entry: Entry) -> RunContent:
+    result = ledger.results[entry.model]
+    job = dict(result.job)
+    del job["kind"]
+    job[entry.method] = job.pop("config", None) or job.pop("baseline", {})
+    metrics: dict[str, list[float]] = {}
+    for epoch in result.summary["history"]:
+        for name, value in epoch.items():
+            metrics.setdefault(f"epoch/{name}", []).append(value)
+    return RunContent(
+        identity=content_hash([entry.task, entry.method, result.digest]),
+        name=" ".join(
+            filter(
+                None,
+                [entry.method, entry.variant_label, (entry.seed and f"seed {entry.seed}") or ""],
+            )
+        ),
+        tags=_tags(entry, result, "model") | {"profile": ledger.profile},
+        params=_flatten(job | {"task": entry.task, "method": entry.method, "seed": entry.seed}),
+        metrics=metrics,
+        started=result.started,
+        seconds=result.seconds,
+    )
+
+
+def attack_run(entry: Entry, split: str, result: Result, parent: str) -> RunContent:
+    attack, cells = result.summary["attack"], result.summary["cells"]
+    metrics = {"attack_accuracy": [max(cell["accuracy"] for cell in cells)]} if cells else {}
+    names = [
+        str(Setting(**{name: cell[name] for name in Setting.model_fields}))
+        if "lr" in cell
+        else cell["attack"]
+        for cell in cells
+    ]
+    for name, cell in zip(names, cells, strict=True):
+        metrics[f"attack_accuracy/{name}"] = [cell["accuracy"]]
+        metrics[f"stop_loss/{name}"] = cell["curve"]
+    job = {
+        name: value
+        for name, value in result.job.items()
+        if name not in ("kind", "settings", "auxiliary")
+    }
+    return RunContent(
+        identity=content_hash([parent, result.digest]),
+        name=f"{entry.method} {attack} {split}",
+        tags=_tags(entry, result, "attack") | {"attack": attack, "split": split},
+        params=_flatten(job | {"settings": ", ".join(names)}, "attack."),
+        metrics=metrics,
+        started=result.started,
+        seconds=result.seconds,
+    )
+
+
+def headline(ledger: Ledger, entry: Entry) -> tuple[str, dict[str, float]]:
+    """The model's status, and the figures that are compared across methods."""
+    rows = {split: summary_row(ledger, entry, split) for split in entry.splits}
+    first = next(iter(rows.values()))
+    figures = {"accuracy": first["accuracy"]}
+    # A broken model leaks little, and must not top a list sorted by leak.
+    if first["status"] == "ok":
+        figures = {name: first[name] for name in _MODEL_METRICS}
+        for split, row in rows.items():
+            figures |= {f"{name}_{split}": row[name] for name in _SPLIT_METRICS}
+    return first["status"], {
+        name: value for name, value in figures.items() if not math.isnan(value)
+    }

@@ -1,0 +1,32 @@
+"""Attacks and certifies every model under every split, after deriving the extra baselines."""
+
+from infocensor.files import atomic, write_bytes
+from infocensor.jobs.plan import Execute, Plan
+from infocensor.jobs.result import Result
+from infocensor.ledger import Ledger
+from infocensor.project import Project
+
+
+def measure(project: Project, plan: Plan, execute: Execute) -> Ledger:
+    """Runs the whole plan, mirroring each result to MLflow as it arrives."""
+    results: dict[str, Result] = {}
+
+    def arrived(fresh: dict[str, Result]) -> None:
+        results.update(fresh)
+        project.mirror.try_update(plan.ledger(results), last=False)
+
+    execute(list(plan.jobs.values()), arrived)
+    return plan.ledger(results)
+
+
+def run(project: Project, plan: Plan, execute: Execute) -> None:
+    trained = [entry for entry in plan.entries if entry.method in project.params.run.methods]
+    for entry in trained:
+        project.store.adopt(project.model_folder(entry.task, entry.method) / f"seed-{entry.seed}")
+    ledger = measure(project, plan, execute)
+    with atomic(project.root / "artifacts" / "baselines", folder=True) as folder:
+        for entry in plan.entries:
+            if entry not in trained:
+                name = f"{entry.task}-{entry.method}/seed-{entry.seed}"
+                project.store.export(ledger.results[entry.model], folder / name)
+    write_bytes(project.ledger_file, ledger.dump())

@@ -1,0 +1,21 @@
+"""Checks params.yaml and that every source is there, and downloads those that can be fetched."""
+
+import shutil
+from pathlib import PurePosixPath
+
+from infocensor.data.prepared import DOWNLOADS, is_download, locate_source
+from infocensor.files import atomic
+from infocensor.project import Project
+
+
+def run(project: Project) -> None:
+    params = project.params
+    with atomic(project.root / DOWNLOADS, folder=True) as downloads:
+        # DVC needs the folder to hold something even when there is nothing to download.
+        (downloads / "README.txt").write_text("Fetched by `dvc repro`. Do not redistribute.\n")
+        for name, source in params.run.datasets.items():
+            found = locate_source(
+                name, params.preprocess[name], source, project.root, project.state
+            )
+            if is_download(source):
+                shutil.copyfile(found, downloads / PurePosixPath(source).name)

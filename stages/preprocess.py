@@ -1,0 +1,22 @@
+"""Turns one dataset's source into Parquet, with a record of what was kept and dropped."""
+
+from infocensor.data.prepared import prepared_file
+from infocensor.data.preprocess import describe
+from infocensor.data.storage import read_record
+from infocensor.errors import InputError
+from infocensor.files import write_bytes
+from infocensor.project import Project
+
+
+def run(project: Project, dataset: str) -> str:
+    params = project.params
+    if dataset not in params.run.datasets:
+        raise InputError(
+            f"'{dataset}' is not switched on. Run `infocensor data add {dataset} PATH`."
+        )
+    source = project.root / params.run.datasets[dataset]
+    prepared = prepared_file(params.preprocess[dataset], source, project.state)
+    for suffix in (".json", ".parquet"):
+        content = prepared.with_suffix(suffix).read_bytes()
+        write_bytes(project.processed(dataset).with_suffix(suffix), content)
+    return describe(dataset, read_record(prepared))

@@ -1,0 +1,35 @@
+"""Trains one method on one task, for every seed."""
+
+import pandas as pd
+
+from infocensor.errors import InputError
+from infocensor.files import atomic, write_text
+from infocensor.jobs.plan import Execute, Plan
+from infocensor.jobs.result import Result
+from infocensor.progress import say
+from infocensor.project import Project
+
+
+def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) -> None:
+    entries = [entry for entry in plan.entries if (entry.task, entry.method) == (task, method)]
+    if not entries:
+        raise InputError(f"{task}-{method} is not among the tasks and methods under `run`.")
+    results: dict[str, Result] = {}
+    execute([plan.jobs[entry.model] for entry in entries], results.update)
+
+    curves = []
+    with atomic(project.model_folder(task, method), folder=True) as folder:
+        for entry in entries:
+            result = results[entry.model]
+            project.store.export(result, folder / f"seed-{entry.seed}")
+            for epoch, metrics in enumerate(result.summary["history"], 1):
+                curves.append({"seed": entry.seed, "epoch": epoch, "task_loss": None, **metrics})
+            if result.summary["diverged"]:
+                say(
+                    f"Warning: {entry.name} diverged: its loss is not finite. "
+                    "Lower lr or its weights."
+                )
+    curves_file = project.root / "artifacts" / "curves" / f"{task}-{method}.csv"
+    write_text(curves_file, pd.DataFrame(curves).to_csv(index=False))
+    own = plan.ledger(results).model_copy(update={"entries": tuple(entries)})
+    project.mirror.try_update(own)
