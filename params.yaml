@@ -63,7 +63,7 @@ train:
       recurrent: 128
       pooling: mean  # Over the LSTM's states, or `last`.
       decoder_vocabulary: 1000
-    schedule: {epochs: 10, batch_size: 128, lr: 0.003, weight_decay: 0.00001, lr_cuts: [0.75, 0.9]}
+    schedule: {epochs: 14, batch_size: 128, lr: 0.003, weight_decay: 0.00001, lr_cuts: [0.75, 0.9]}
     auxiliary: {epochs: 20, batch_size: 128, lr: 0.001, weight_decay: 0.0, lr_cuts: [0.75, 0.9]}
     transformer: [256, 256]
 
@@ -96,6 +96,7 @@ methods:
     alternations: 10
     temperature: 0.1
     per_task:
+      health_gender: {lambda: 1.0}  # At the paper's 0.5, a whitening attacker still reads gender.
       utkface_gender: {lambda: 0.25}
       utkface_race: {lambda: 0.25}
       twitter_identity: {lambda: 0.1, compression: 0.001}

@@ -8,3 +8,8 @@ DEFAULT_POOL = "infocensor"
 def driver_pool(pool: str) -> str:
     """Sweeps get a pool of their own: on the jobs' pool, a waiting sweep would hold a GPU."""
     return f"{pool}-driver"
+
+
+def slug(name: str) -> str:
+    """Artifact keys allow lower-case letters, digits and dashes only."""
+    return "".join(c if c.isalnum() else "-" for c in name.lower())

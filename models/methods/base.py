@@ -36,6 +36,14 @@ class Method(nn.Module, Generic[ConfigT]):
     release: ClassVar[Release] = "mean"
     # A method that ignores the attribute is trained once and serves every task of its dataset.
     uses_sensitive: ClassVar[bool] = True
+    # Where `fit` starts its search.
+    usual_strength: ClassVar[float] = 0.5
+
+    @classmethod
+    def at_strength(cls, strength: float) -> Spec:
+        """The config in which the weight that trades accuracy for privacy is `strength`."""
+        config: Spec = cls.Config(lambda_=strength) if cls.uses_sensitive else cls.Config()
+        return config
 
     def __init__(self, config: ConfigT, problem: Problem) -> None:
         super().__init__()

@@ -22,6 +22,11 @@ class InfoCensor(Method[InfoCensorConfig]):
     Config = InfoCensorConfig
     release = "sample"
 
+    @classmethod
+    def at_strength(cls, strength: float) -> Spec:
+        # κ falls with λ, since it alone could cost more accuracy than the user allows.
+        return InfoCensorConfig.model_validate({"lambda": strength, "kappa": min(strength, 0.5)})
+
     def __init__(self, config: InfoCensorConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         self.penalty = InfoCensorLoss(**dict(config))

@@ -21,6 +21,10 @@ class TiprdcConfig(Spec):
 class Tiprdc(Method[TiprdcConfig]):
     Config = TiprdcConfig
 
+    @classmethod
+    def at_strength(cls, strength: float) -> Spec:
+        return TiprdcConfig(gamma=strength)
+
     def __init__(self, config: TiprdcConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         self.discriminator = Discriminator(problem, config.hidden)

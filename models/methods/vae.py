@@ -16,6 +16,12 @@ class VaeConfig(Spec):
 
 class Vae(Method[VaeConfig]):
     Config = VaeConfig
+    usual_strength = 0.01
+
+    @classmethod
+    def at_strength(cls, strength: float) -> Spec:
+        # The paper's ratio of the two weights.
+        return VaeConfig.model_validate({"beta": strength, "lambda": strength / 100})
 
     def __init__(self, config: VaeConfig, problem: Problem) -> None:
         super().__init__(config, problem)

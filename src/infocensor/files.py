@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -84,3 +84,26 @@ def parse_versioned(content: bytes, newest: int, source: object) -> dict[str, An
         raise InputError(f"{source} is damaged ({error}). Restore it or make it again.") from None
     check_format(stored, newest, source)
     return stored
+
+
+def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
+    with atomic(folder, folder=True) as scratch:
+        for name, content in contents.items():
+            (scratch / name).write_bytes(content)
+
+
+def check_replaceable(folder: Path, marker: str, force: bool) -> None:
+    """A folder with content is replaced only by `force`, and if `marker` shows it is ours."""
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise InputError(f"{folder} holds the working directory. Name a new folder for the output.")
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if not (folder / marker).is_file():
+        raise InputError(
+            f"{folder} exists and is not one of ours (it has no {marker}), so it is never "
+            "replaced. Choose another folder."
+        )
+    if not force:
+        raise InputError(
+            f"{folder} already exists. Choose another folder, or replace it with --force."
+        )

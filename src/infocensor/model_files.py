@@ -1,7 +1,7 @@
 """A model on disk: safetensors for the weights, JSON for the rest. Nothing is pickled."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
+from infocensor.checkpoint import dump_tensors
 from infocensor.data.inputs import InputFormat
 from infocensor.errors import InputError, explain
 from infocensor.files import json_bytes, parse_versioned
@@ -51,12 +52,6 @@ class ModelParts:
     training_rows: Tensor | None
 
 
-def dump_tensors(tensors: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save(
-        {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
-    )
-
-
 def dump_model(parts: ModelParts) -> dict[str, bytes]:
     files = {
         ENCODER: dump_tensors(parts.censor.state_dict()),
@@ -67,6 +62,12 @@ def dump_model(parts: ModelParts) -> dict[str, bytes]:
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     record = parts.record.model_copy(update={"sha256": digests})
     return files | {RECORD: json_bytes(record.model_dump(mode="json"))}
+
+
+def model_folder(path: Path) -> Path:
+    """The pipeline keeps a folder per seed; with one seed, their parent will do."""
+    seeds = [] if (path / RECORD).exists() else list(path.glob("seed-*"))
+    return seeds[0] if len(seeds) == 1 else path
 
 
 def folder_reader(folder: Path) -> ReadFile:

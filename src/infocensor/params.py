@@ -36,7 +36,7 @@ class Run(Spec):
     # The datasets that are switched on, and where each one's source lies.
     datasets: dict[Name, str]
     tasks: tuple[Name, ...] = Field(min_length=1)
-    methods: tuple[Name, ...] = Field(min_length=1)
+    methods: tuple[Name, ...]
     baselines: tuple[Name, ...] = ()
     splits: tuple[AuxiliarySplit, ...] = Field(default=("whole", "train"), min_length=1)
     seeds: tuple[NonNegativeInt, ...] = Field(default=(0,), min_length=1)
@@ -123,6 +123,8 @@ class Params(Spec):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         tasks = self.known_tasks()
+        if not self.run.methods + self.run.baselines:
+            raise ValueError("run.methods: name at least one.")
         _check_names("run.tasks", self.run.tasks, tasks)
         _check_names("run.datasets", self.run.datasets, self.preprocess)
         _check_names("methods", self.methods, METHODS)

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -40,9 +42,19 @@ def default_device() -> torch.device:
     return torch.device("cuda")
 
 
+@contextmanager
+def flushed_denormals() -> Iterator[None]:
+    """Weight decay drives dead units' weights denormal, and those slow products severalfold."""
+    flushing_already = not torch.tensor(1e-20).square()
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(flushing_already)
+
+
 def tune_process() -> None:
     """For processes that are ours alone: these settings outlive the call."""
-    # Weight decay drives dead units' weights denormal, and those slow every product severalfold.
     torch.set_flush_denormal(True)
     torch.backends.cudnn.deterministic = True
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):

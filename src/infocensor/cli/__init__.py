@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import infocensor
-from infocensor.cli import pipeline, project
+from infocensor.cli import cluster, pipeline, project, tables
 
 
 class _Failure(click.ClickException):
@@ -42,6 +42,6 @@ def main() -> None:
     """Train encoders that hide sensitive attributes, attack them, and bound what still leaks."""
 
 
-for _module in (project, pipeline):
+for _module in (project, pipeline, tables, cluster):
     for _command in _module.COMMANDS:
         main.add_command(_command)

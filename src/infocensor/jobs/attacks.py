@@ -10,11 +10,11 @@ from infocensor.attacks.classical import Classical, classical_attacks, label_onl
 from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.grid import Decensoring, Guesses, accuracy, attack_grid
 from infocensor.certificate import certify
+from infocensor.checkpoint import dump_tensors
 from infocensor.data.dataset import AttackRows, AuxiliarySplit, Labels
 from infocensor.evaluation import majority_rate
 from infocensor.jobs.base import Context, DataRef, Job, Output
 from infocensor.jobs.encoders import EncodeJob
-from infocensor.model_files import dump_tensors
 from infocensor.models.networks import Network
 from infocensor.training import Schedule
 

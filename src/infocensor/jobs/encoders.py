@@ -9,7 +9,7 @@ from pydantic import Field
 
 from infocensor.attacks.releases import Releases
 from infocensor.baselines import AnyBaseline, Noise
-from infocensor.checkpoint import dump_checkpoint, restore_checkpoint
+from infocensor.checkpoint import dump_state, dump_tensors, restore_state
 from infocensor.data.dataset import Labels
 from infocensor.evaluation import (
     encode_all,
@@ -21,7 +21,7 @@ from infocensor.evaluation import (
 )
 from infocensor.jobs.base import Context, DataRef, Job, Output
 from infocensor.membership import row_hashes
-from infocensor.model_files import ModelParts, ModelRecord, dump_model, dump_tensors, load_parts
+from infocensor.model_files import ModelParts, ModelRecord, dump_model, load_parts
 from infocensor.models.methods import METHODS
 from infocensor.models.networks import Network
 from infocensor.progress import progress_bar
@@ -56,7 +56,7 @@ class TrainJob(Job):
         config = METHODS[self.method].Config.model_validate(self.config)
         method = build_method(self.method, config, self.network, self.schedule, data, self.seed)
         saved = context.store.checkpoint(self.key)
-        history = restore_checkpoint(method, saved) if saved else []
+        history = restore_state(method, method.optimisers, saved) if saved else []
         rows, validation = data.rows("train"), data.rows("validation")
         epochs = train_epochs(
             method,
@@ -73,7 +73,9 @@ class TrainJob(Job):
             for metrics in epochs:
                 history.append(metrics)
                 if not diverged(history):
-                    context.store.put_checkpoint(self.key, dump_checkpoint(method, history))
+                    context.store.put_checkpoint(
+                        self.key, dump_state(method, method.optimisers, history)
+                    )
                 bar.update()
         record = ModelRecord(
             method=self.method,

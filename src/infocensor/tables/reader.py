@@ -44,14 +44,14 @@ def find_column(frame: pd.DataFrame, name: str, source: str) -> str:
     return matches[0]
 
 
-def _check_size(source: str, size: int, limit: int, unit: str) -> None:
+def check_size(source: str, size: int, limit: int, unit: str) -> None:
     if size > limit:
         raise InputError(
             f"{source} holds {size:,} {unit}, and the limit is {limit:,}. Use a sample of it."
         )
 
 
-def _spread(name: str, matrix: np.ndarray) -> pd.DataFrame:
+def spread(name: str, matrix: np.ndarray) -> pd.DataFrame:
     if matrix.ndim == 1:
         return pd.DataFrame({name: matrix})
     flat = matrix.reshape(len(matrix), -1)
@@ -73,7 +73,7 @@ def tidy_frame(frame: pd.DataFrame, source: str, first_row: int = 1) -> pd.DataF
                     f"{source}, row {odd[0] + first_row}: the list in '{name}' is missing or does "
                     f"not have {lengths.mode()[0]:.0f} entries like the others. Remove that row."
                 )
-            parts.append(_spread(str(name), np.stack(column.tolist())))
+            parts.append(spread(str(name), np.stack(column.tolist())))
         elif not _NAMELESS.fullmatch(str(name)):
             parts.append(column.to_frame())
     tidy = pd.concat(parts, axis=1) if parts else frame.iloc[:, :0]
@@ -92,7 +92,7 @@ def _parquet_chunks(path: Path, limited: bool) -> Iterator[pd.DataFrame]:
     groups = [file.metadata.row_group(i) for i in range(file.metadata.num_row_groups)]
     cells = sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
     if limited:
-        _check_size(str(path), cells, MAX_CELLS, "values")
+        check_size(str(path), cells, MAX_CELLS, "values")
     row = 1
     for batch in file.iter_batches(max(1, CHUNK_CELLS * file.metadata.num_rows // max(cells, 1))):
         yield tidy_frame(batch.to_pandas(integer_object_nulls=True), str(path), row)
@@ -102,7 +102,7 @@ def _parquet_chunks(path: Path, limited: bool) -> Iterator[pd.DataFrame]:
 def _npz_frame(path: Path) -> pd.DataFrame:
     with zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())
-    _check_size(str(path), size, 8 * MAX_CELLS, "bytes")
+    check_size(str(path), size, 8 * MAX_CELLS, "bytes")
     try:
         with np.load(path, allow_pickle=False) as stored:
             arrays = {name: stored[name] for name in stored.files if stored[name].ndim}
@@ -115,7 +115,7 @@ def _npz_frame(path: Path) -> pd.DataFrame:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
         raise InputError(f"{path}: every array needs one entry per row, but it holds {shapes}.")
     parts = [
-        _spread(name, array[:, 0] if array.shape[1:] == (1,) else array)
+        spread(name, array[:, 0] if array.shape[1:] == (1,) else array)
         for name, array in arrays.items()
     ]
     return tidy_frame(pd.concat(parts, axis=1), str(path))
@@ -126,7 +126,7 @@ def text_chunks(
 ) -> Iterator[pd.DataFrame]:
     """A delimited file in pieces. Columns named in `text` stay as they were typed."""
     layout = detect_layout(file, source, text)
-    _check_size(source, len(layout.names), MAX_COLUMNS, "columns")
+    check_size(source, len(layout.names), MAX_COLUMNS, "columns")
     _refuse_repeated_names(layout.names, source)
     if all(is_number(name) for name in layout.names) and not set(text) & set(layout.names):
         raise InputError(f"{source} has no header row. Add one that names the columns.")
@@ -201,7 +201,7 @@ def _open_text(path: Path, limited: bool) -> Iterator[IO[bytes]]:
                 )
             file, size = stack.enter_context(archive.open(tables[0])), tables[0].file_size
         if limited:
-            _check_size(str(path), size, MAX_TEXT_BYTES, "bytes")
+            check_size(str(path), size, MAX_TEXT_BYTES, "bytes")
         yield file
 
 
@@ -237,7 +237,7 @@ def join_chunks(chunks: Iterator[pd.DataFrame], source: str) -> pd.DataFrame:
     for chunk in chunks:
         kept.append(chunk)
         cells += chunk.size
-        _check_size(source, cells, MAX_CELLS, "values or more")
+        check_size(source, cells, MAX_CELLS, "values or more")
     if not cells:
         raise InputError(f"{source} has no rows of data.")
     return pd.concat(kept)

@@ -22,6 +22,8 @@ class Selection:
     """The rows that have every label. `unlabelled` counts the others."""
 
     source: str
+    whole: pd.DataFrame
+    # The columns that are neither labels, nor the group, nor dropped.
     rest: pd.DataFrame
     target: pd.Series | None
     sensitive: dict[str, pd.Series]
@@ -100,10 +102,11 @@ def select_columns(
         # A list column was spread into name_0, name_1 and so on.
         spread = [c for c in frame if str(c).removeprefix(f"{name}_").isdecimal() and c != name]
         unused.update(spread if name not in frame and f"{name}_0" in frame else [find(name)])
-    rest = frame.drop(columns=list(unused))
+    whole = frame if kept.all() else frame[kept]
     return Selection(
         source=source,
-        rest=rest if kept.all() else rest[kept],
+        whole=whole,
+        rest=whole.drop(columns=list(unused)),
         target=labels.loc[kept, target] if target else None,
         sensitive={name: labels.loc[kept, name] for name in attributes},
         groups=None if keys is None else keys[kept],

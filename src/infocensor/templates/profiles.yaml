@@ -36,6 +36,7 @@ paper:
   train.twitter.schedule.lr_cuts: [0.5, 0.75]
   train.twitter.auxiliary.epochs: 100
   train.twitter.auxiliary.lr_cuts: [0.5, 0.75]
+  methods.infocensor.per_task.health_gender.lambda: 0.5
   attack.schedule.whiten: false
   attack.schedule.patience: null
   attack.auxiliary_patience: null

@@ -1,0 +1,169 @@
+"""Creating our pools, deployments, schedule and automation on a Prefect server. Safe to repeat."""
+
+import json
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from prefect import Flow
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+from prefect.client.schemas.objects import StateType
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.events.actions import ChangeFlowRunState
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+from prefect.events.schemas.events import ResourceSpecification
+from prefect.exceptions import ObjectNotFound
+from prefect.workers.process import ProcessWorker
+from pydantic import ValidationError
+
+import infocensor
+from infocensor.errors import InputError
+from infocensor.pipelines import entrypoints
+from infocensor.pipelines.names import driver_pool
+from infocensor.pipelines.server import check_server
+from infocensor.pipelines.sweep_spec import read_spec
+from infocensor.quiet import QUIET
+
+# The shortest interval that Prefect allows.
+HEARTBEAT_SECONDS = 30
+
+
+class Sweep(NamedTuple):
+    project: Path
+    spec: Path
+    cron: str | None = None
+    timezone: str = "UTC"
+
+
+def _read_template(path: Path) -> dict[str, Any]:
+    try:
+        template: dict[str, Any] = json.loads(path.read_bytes())
+        WorkPoolCreate(name="check", type="kubernetes", base_job_template=template)
+    except ValueError as error:
+        raise InputError(f"{path} is not a work-pool job template: {error}") from None
+    return template
+
+
+def _schedules(sweep: Sweep) -> list[DeploymentScheduleCreate]:
+    if sweep.cron is None:
+        return []
+    try:
+        return [
+            DeploymentScheduleCreate(
+                schedule=CronSchedule(cron=sweep.cron, timezone=sweep.timezone)
+            )
+        ]
+    except ValidationError:
+        raise InputError(
+            f"'{sweep.cron}' in '{sweep.timezone}' is not a schedule. Give five cron fields, "
+            "such as '0 2 * * *', and a time zone such as Europe/Paris."
+        ) from None
+
+
+def _ensure_pool(client: SyncPrefectClient, name: str, kubernetes: dict[str, Any] | None) -> str:
+    """Returns the pool's type. An existing pool keeps its settings unless a template is given."""
+    try:
+        existing = client.read_work_pool(name).type
+    except ObjectNotFound:
+        existing = None
+    if existing and kubernetes is None:
+        return existing
+    kind = "process" if kubernetes is None else "kubernetes"
+    if existing not in (None, kind):
+        raise InputError(
+            f"The pool '{name}' is of type {existing}. Choose another name with --pool."
+        )
+    # Through the client: `prefect work-pool create` would make the server call GitHub.
+    template = kubernetes or ProcessWorker.get_default_base_job_template()
+    client.create_work_pool(
+        WorkPoolCreate(name=name, type=kind, base_job_template=template), overwrite=True
+    )
+    return kind
+
+
+def _deploy(
+    client: SyncPrefectClient, flow: Flow[..., Any], name: str, pool: str, **options: Any
+) -> UUID:
+    return client.create_deployment(
+        flow_id=client.create_flow_from_name(flow.name),
+        name=name,
+        version=infocensor.__version__,
+        description=flow.description,
+        work_pool_name=pool,
+        entrypoint=f"{entrypoints.__name__}.{flow.fn.__name__}",
+        parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
+        job_variables={
+            "env": QUIET | {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS)}
+        },
+        **options,
+    )
+
+
+def _watch_for_dead_workers(client: SyncPrefectClient, pool: str, kind: str, seconds: int) -> None:
+    """A run whose worker died would stay Running for ever. Crashed, it is resubmitted."""
+    # A pod may rightly wait a long time for a GPU; a process that has not started is lost.
+    signs = ["heartbeat", "Running", *(["Pending", "Submitting"] if kind == "process" else [])]
+    related: Any = {"prefect.resource.role": "work-pool", "prefect.resource.name": pool}
+    automation = AutomationCore(
+        name=f"{pool}: crash runs whose worker died",
+        trigger=EventTrigger(
+            match=ResourceSpecification({"prefect.resource.id": "prefect.flow-run.*"}),
+            match_related=related,
+            after={f"prefect.flow-run.{sign}" for sign in signs},
+            expect={"prefect.flow-run.*"},
+            for_each={"prefect.resource.id"},
+            posture=Posture.Proactive,
+            threshold=1,
+            within=timedelta(seconds=seconds),
+        ),
+        actions=[
+            ChangeFlowRunState(
+                name=None,
+                force=False,
+                state=StateType.CRASHED,
+                message="its worker stopped sending heartbeats",
+            )
+        ],
+    )
+    if existing := client.read_automations_by_name(automation.name):
+        client.update_automation(existing[0].id, automation)
+    else:
+        client.create_automation(automation)
+
+
+def deploy(
+    pool: str, sweep: Sweep | None, *, dead_after: int, kubernetes_template: Path | None
+) -> list[str]:
+    """Returns a line for each thing that now exists."""
+    template = _read_template(kubernetes_template) if kubernetes_template else None
+    name, schedules = (read_spec(sweep.spec).name, _schedules(sweep)) if sweep else ("", [])
+    check_server()
+    with get_client(sync_client=True) as client:
+        kinds = {
+            p: _ensure_pool(client, p, t) for p, t in ((pool, template), (driver_pool(pool), None))
+        }
+        for created, kind in kinds.items():
+            _watch_for_dead_workers(client, created, kind, dead_after)
+        _deploy(client, entrypoints.job_flow, pool, pool)
+        lines = [f"pool        {created} ({kind})" for created, kind in kinds.items()]
+        lines.append(f"automation  crashes runs that are silent for {dead_after} s")
+        lines.append(f"deployment  {entrypoints.job_flow.name}/{pool}")
+        if sweep is not None:
+            parameters = {
+                "project": str(sweep.project),
+                "spec": str(sweep.spec.resolve()),
+                "pool": pool,
+            }
+            _deploy(
+                client,
+                entrypoints.sweep_flow,
+                f"{pool}-{name}",
+                driver_pool(pool),
+                parameters=parameters,
+                schedules=schedules,
+            )
+            when = f"'{sweep.cron}' {sweep.timezone}" if sweep.cron else "on demand"
+            lines.append(f"deployment  {entrypoints.sweep_flow.name}/{pool}-{name}, {when}")
+    return lines

@@ -1,0 +1,47 @@
+"""The flows that deployments point at. Workers import them by module path."""
+
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+from prefect.states import Failed
+
+import infocensor
+from infocensor.pipelines.names import JOB_FLOW, SWEEP_FLOW
+
+
+@flow(name=JOB_FLOW)
+def job_flow(job: dict[str, Any], key: str, store: str, version: str, threads: int = 1) -> Any:
+    """Computes one job into the store."""
+    cure = "Install the same release on every machine."
+    # Checked before the job is parsed, since another release may describe jobs differently.
+    if version != infocensor.__version__:
+        return Failed(
+            message=f"Refused: the worker has infocensor {infocensor.__version__}, and the job is "
+            f"for {version}. {cure}"
+        )
+    from infocensor.jobs.base import run_job
+    from infocensor.jobs.store import Store
+    from infocensor.jobs.wire import parse_job
+    from infocensor.runtime import become_worker
+
+    parsed = parse_job(job)
+    if parsed.key != key:
+        return Failed(
+            message=f"Refused: the worker's source code differs from the driver's. {cure}"
+        )
+    become_worker(threads)
+    run_job(parsed, Store(store), progress=True)
+    return None
+
+
+@flow(name=SWEEP_FLOW, log_prints=True)
+def sweep_flow(project: str, spec: str, pool: str) -> None:
+    """Runs the sweep file `spec` of the folder `project`, as both stand at this moment."""
+    from infocensor.pipelines.sweep import compute_sweep
+    from infocensor.pipelines.sweep_spec import read_spec, sweep_plan
+    from infocensor.project import Project
+
+    opened = Project.find(Path(project))
+    wanted = read_spec(opened.root / spec)
+    print(compute_sweep(opened, wanted.name, *sweep_plan(opened, wanted), pool))

@@ -1,0 +1,1 @@
+"""How much does a representation leak? At least the best attack, at most the certificate."""

@@ -1,0 +1,71 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+CommandT = TypeVar("CommandT", bound=Callable[..., Any])
+
+
+def _parse_bins(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    bins: dict[str, Any] = {}
+    for value in values:
+        name, _equals, wanted = value.rpartition("=")
+        try:
+            edges = [float(edge) for edge in wanted.split(",") if edge]
+            bins[name] = edges if "," in wanted else int(wanted)
+        except ValueError:
+            edges = []
+        if not (name and edges):
+            raise click.BadParameter(f"'{value}' is neither COL=COUNT nor COL=EDGE,EDGE,…")
+    return bins
+
+
+decimal_option = click.option(
+    "--decimal",
+    type=click.Choice([".", ","]),
+    help="The decimal mark, for a file that has two readings.",
+)
+
+
+def table_options(command: CommandT) -> CommandT:
+    options = [
+        click.option(
+            "--sensitive",
+            metavar="COL",
+            multiple=True,
+            required=True,
+            help="An attribute to hide. Repeat it for several.",
+        ),
+        click.option(
+            "--drop",
+            metavar="COL",
+            multiple=True,
+            help="A column to leave out. Repeat it for several.",
+        ),
+        click.option(
+            "--group",
+            metavar="COL",
+            help="Rows that share this column, such as a person's id, stay together.",
+        ),
+        click.option(
+            "--bins",
+            metavar="COL=N",
+            multiple=True,
+            callback=_parse_bins,
+            help="Bin a numeric label: age=4 for quartiles, or age=30,50 for those edges.",
+        ),
+        click.option(
+            "--budget",
+            metavar="POINTS",
+            type=float,
+            help="The leak allowed over the majority class.",
+        ),
+        click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True),
+        decimal_option,
+        click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the summary."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command

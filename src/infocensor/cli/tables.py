@@ -1,0 +1,171 @@
+"""Commands for people's own data."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+
+from infocensor.cli.options import decimal_option, table_options
+from infocensor.errors import InputError
+from infocensor.files import check_replaceable, json_bytes, write_text
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+_force_option = click.option(
+    "--force", is_flag=True, help="Replace what an earlier run wrote to --out."
+)
+_id_option = click.option(
+    "--id", "id_column", metavar="COL", help="Copy this column to the output."
+)
+
+
+def _tell(message: object, *_: object) -> None:
+    from infocensor.report.text import printable
+
+    click.echo(printable(message), err=True)
+
+
+@click.command()
+@click.argument("file", type=_FILE)
+@click.option("--target", metavar="COL", help="The task label, which sets a floor on the leak.")
+@table_options
+@click.option("--model", metavar="DIR", type=_FOLDER, help="FILE holds this model's raw inputs.")
+@click.option("--confidence", type=float, default=0.95, show_default=True)
+@click.option("--html", type=_FILE, help="Also write a self-contained page with plots.")
+def audit(
+    file: Path, as_json: bool, html: Path | None, sensitive: tuple[str, ...], **options: Any
+) -> None:
+    """How much does the representation in FILE leak?
+
+    With --budget it is a gate: exit 1 if it leaks, 3 if that cannot be told, else 0.
+    """
+    from infocensor.auditing.api import audit as run
+    from infocensor.auditing.render import audit_html, audit_text
+    from infocensor.runtime import tune_process
+
+    if html and html.resolve() == file.resolve():
+        raise InputError(f"{html} is the input itself. Give another name to --html.")
+    tune_process()
+    found = run(file, list(dict.fromkeys(sensitive)), progress=_tell, **options)
+    click.echo(json_bytes(found.to_dict()).decode().rstrip() if as_json else audit_text(found))
+    if html:
+        write_text(html, audit_html(found))
+    sys.exit(found.exit_code)
+
+
+@click.command()
+@click.argument("file", type=_FILE)
+@click.option("--target", metavar="COL", required=True, help="The label to predict.")
+@table_options
+@click.option("--out", metavar="DIR", type=_FOLDER, required=True, help="Where the model goes.")
+@click.option(
+    "--method",
+    default="infocensor",
+    show_default=True,
+    help="Or standard, adversarial, tiprdc, vae.",
+)
+@click.option("--strength", "--lambda", type=float, help="The method's λ.  [default: searched for]")
+@click.option("--max-accuracy-loss", metavar="POINTS", type=float, default=1.5, show_default=True)
+@click.option("--epochs", type=click.IntRange(min=1), help="[default: by the table's size]")
+@click.option(
+    "--dim",
+    type=click.IntRange(1, 4096),
+    default=128,
+    show_default=True,
+    help="The representation's width.",
+)
+@_force_option
+def fit(
+    file: Path, out: Path, force: bool, as_json: bool, sensitive: tuple[str, ...], **options: Any
+) -> None:
+    """Train a censored model on the table in FILE, and audit it on held-out rows.
+
+    If no model reaches the goal, the nearest is saved and the exit status is 1.
+    """
+    from infocensor.fitting.api import fit as run
+    from infocensor.fitting.report import FitReport, fit_text
+    from infocensor.model import REPORT
+    from infocensor.model_files import RECORD
+    from infocensor.runtime import tune_process
+
+    check_replaceable(out, RECORD, force)
+    if file.resolve().is_relative_to(out.resolve()):
+        raise InputError(f"{file} lies inside {out}, which would be replaced. Move it out first.")
+    tune_process()
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _tell(f"Warning: {message}")
+        model = run(file, sensitive=list(dict.fromkeys(sensitive)), progress=_tell, **options)
+    model.save(out, force=force)
+    report = FitReport.model_validate(model.report)
+    click.echo(model.report_files[REPORT].decode().rstrip() if as_json else fit_text(report))
+    _tell(f"Saved the model in {out}, with audit.html and tradeoff.png.")
+    sys.exit(0 if report.goal_met else 1)
+
+
+@click.command()
+@click.argument("model", metavar="DIR", type=_FOLDER)
+@click.argument("file", type=_FILE)
+@click.option("--out", type=_FILE, required=True, help="A .parquet, .csv or .tsv file.")
+@_id_option
+@click.option(
+    "--seed", type=click.IntRange(min=0), help="For tests only: it lets others remove the noise."
+)
+@click.option(
+    "--noise-key",
+    metavar="KEY",
+    envvar="INFOCENSOR_NOISE_KEY",
+    show_envvar=True,
+    help="A secret that fixes each record's noise, so that a resend reveals nothing new.",
+)
+@decimal_option
+def encode(
+    model: Path, file: Path, out: Path, seed: int | None, noise_key: str | None, **options: Any
+) -> None:
+    """The client's half: write the released representation of each row of FILE."""
+    from infocensor.model import load
+    from infocensor.noise import MIN_KEY_LENGTH, noise_source
+    from infocensor.serving import encode_file
+
+    opened = load(model)
+    if noise_key and len(noise_key) < MIN_KEY_LENGTH:
+        _tell(f"Warning: a noise key of under {MIN_KEY_LENGTH} characters can be guessed.")
+    rows = encode_file(
+        opened, file, out, noise_source(seed, noise_key, opened.encoder_hash), **options
+    )
+    _tell(f"Wrote {rows:,} rows to {out}.")
+
+
+@click.command()
+@click.argument("model", metavar="DIR", type=_FOLDER)
+@click.argument("file", type=_FILE)
+@click.option(
+    "--out", type=_FILE, help="A .parquet, .csv or .tsv file.  [default: CSV on standard output]"
+)
+@_id_option
+def predict(model: Path, file: Path, out: Path | None, id_column: str | None) -> None:
+    """The server's half: predict from the representations in FILE, with the head alone."""
+    from infocensor.serving import predict_chunks, predict_file
+    from infocensor.tables.writer import write_delimited
+
+    if out is None:
+        write_delimited(predict_chunks(model, file, id_column), sys.stdout, ",")
+    else:
+        _tell(f"Wrote {predict_file(model, file, out, id_column):,} rows to {out}.")
+
+
+@click.command()
+@click.argument("model", metavar="DIR", type=_FOLDER)
+@click.option("--out", metavar="DIR", type=_FOLDER, required=True)
+@_force_option
+def export(model: Path, out: Path, force: bool) -> None:
+    """Package both halves: an ONNX encoder, an MLflow model of the head, and a model card."""
+    from infocensor.export import export_model
+    from infocensor.model import load
+
+    export_model(load(model), out, force=force)
+    _tell(f"Wrote {out}. Its MODEL_CARD.md says how to run each half.")
+
+
+COMMANDS = (audit, fit, encode, predict, export)

@@ -1,0 +1,1 @@
+"""Training a censored model on a user's own table."""

@@ -1,0 +1,209 @@
+"""`infocensor.fit`."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from infocensor.auditing.engine import Encoder, Options, run_audit
+from infocensor.auditing.findings import Audit
+from infocensor.auditing.render import audit_html
+from infocensor.errors import InputError, explain
+from infocensor.evaluation import encode_all, fairness_figures, majority_rate, predict_rows
+from infocensor.files import json_bytes
+from infocensor.fitting.report import FitReport, search_plot
+from infocensor.fitting.search import Goal, Trial, search
+from infocensor.fitting.table import column_warnings, table_dataset
+from infocensor.fitting.trials import Bench, mean_accuracy
+from infocensor.membership import row_hashes
+from infocensor.model import REPORT_FILES, Model
+from infocensor.model_files import ModelRecord
+from infocensor.models.methods import METHODS
+from infocensor.models.methods.base import Method
+from infocensor.models.networks import Mlp
+from infocensor.models.spec import suggest
+from infocensor.runtime import flushed_denormals
+from infocensor.tables.loading import load_selection
+from infocensor.tables.numbers import DecimalMark
+from infocensor.tables.selection import Bins
+from infocensor.training import Schedule
+
+# The default schedule aims at this many steps, within these numbers of epochs.
+STEPS, MIN_EPOCHS, MAX_EPOCHS = 2500, 4, 60
+
+
+def _conclusion(goal: Goal, chosen: Trial, searched: bool, audit: Audit) -> tuple[bool, str]:
+    """Whether the model does what was asked, and a plain sentence that says so."""
+    strength = f"strength {chosen.strength:g}"
+    if goal.budget is None:
+        if not searched:
+            return True, f"Trained at the given {strength}."
+        if goal.met_by(chosen):
+            return True, f"Chose {strength}: the least leak within the allowed loss of accuracy."
+        return (
+            False,
+            "NO MODEL stayed within the allowed loss of accuracy. "
+            f"This is the most accurate one, at {strength}.",
+        )
+    budget = f"the budget of {100 * goal.budget:g} points"
+    if not goal.met_by(chosen):
+        return False, (
+            f"NO MODEL met {budget} on the validation rows. "
+            f"This is the nearest, at {strength}, whose bound "
+            f"was {100 * (chosen.excess or 0):.1f} points over the majority class. "
+            "More rows tighten the bound."
+        )
+    verdicts = {found.verdict for found in audit.attributes.values()}
+    if verdicts == {"certified"}:
+        return True, f"CERTIFIED within {budget} on held-out rows, at {strength}."
+    if verdicts == {"no_leak_found"} and all(
+        a.certified is None for a in audit.attributes.values()
+    ):
+        return (
+            True,
+            f"No attack exceeded {budget} at {strength}, but a deterministic encoder cannot be "
+            "certified.",
+        )
+    return (
+        False,
+        f"NOT CERTIFIED: {strength} met {budget} on the validation rows, but failed on the "
+        "held-out rows.",
+    )
+
+
+def _candidates(
+    bench: Bench, method: str, strength: float | None, max_loss: float, options: Options
+) -> tuple[Goal, dict[float, Method[Any]], Trial, list[Trial]]:
+    """Trains the undefended model, which is kept under the key -1, and each candidate."""
+    models: dict[float, Method[Any]] = {}
+
+    def attempt(value: float, name: str = method) -> Trial:
+        options.progress(f"training {name}" + (f" at strength {value:g}" if value > 0 else ""))
+        models[value] = bench.train(name, METHODS[name].at_strength(value))
+        return bench.measure(models[value], value)
+
+    undefended = attempt(-1, "standard").model_copy(update={"strength": 0.0})
+    budget = None if options.budget is None else options.budget / 100
+    goal = Goal((undefended.accuracy or 0) - max_loss / 100, budget)
+    if not METHODS[method].uses_sensitive:
+        models[0] = models[-1]
+        return goal, models, undefended, [undefended]
+    trials = (
+        search(attempt, METHODS[method].usual_strength, goal)
+        if strength is None
+        else [attempt(strength)]
+    )
+    return goal, models, undefended, trials
+
+
+@flushed_denormals()
+def fit(
+    data: Any,
+    *,
+    target: Any,
+    sensitive: Any,
+    drop: str | Sequence[str] = (),
+    group: Any = None,
+    bins: Bins | None = None,
+    method: str = "infocensor",
+    strength: float | None = None,
+    max_accuracy_loss: float = 1.5,
+    budget: float | None = None,
+    epochs: int | None = None,
+    dim: int = 128,
+    decimal: DecimalMark | None = None,
+    seed: int = 0,
+    progress: Callable[[str], None] | None = None,
+) -> Model:
+    """Trains an encoder that predicts `target` and hides `sensitive`, and audits it.
+
+    The table and its label arguments are as for `audit`. Rows are split 60/20/20 for training,
+    choosing and the final figures, which are in the model's `report`.
+
+    Unless `strength` (the method's λ) is given, it is searched for: the least leak within
+    `max_accuracy_loss` points of an undefended model, or with `budget` the most accurate model
+    whose certificate lies within that many points of the majority class. If that goal is missed,
+    the nearest model is returned with a warning, and `report["goal_met"]` is False.
+    """
+    if method not in METHODS:
+        raise InputError(f"Unknown method '{method}'. {suggest(method, METHODS)}")
+    if not (0 <= max_accuracy_loss <= 100 and 0 <= (strength or 0) < math.inf) or target is None:
+        raise InputError(
+            "fit needs a target, a strength of 0 or more, and a loss of 0 to 100 points."
+        )
+    options = Options(budget, seed=seed, repeated=False, progress=progress or (lambda _: None))
+    chosen = load_selection(
+        data, sensitive, target=target, group=group, drop=drop, bins=bins, decimal=decimal
+    )
+    assert chosen.target is not None
+    suspects = column_warnings(chosen)
+    for suspect in suspects:
+        warnings.warn(suspect, stacklevel=3)
+    dataset, inputs = table_dataset(chosen, seed)
+    usual = min(max(math.ceil(STEPS * 128 / len(dataset.rows("train"))), MIN_EPOCHS), MAX_EPOCHS)
+    try:
+        schedule, network = Schedule(epochs=usual if epochs is None else epochs), Mlp(dim=dim)
+    except ValidationError as error:
+        raise explain(error, "fit") from None
+    bench = Bench(dataset, chosen.group_numbers(), network, schedule, seed)
+
+    goal, models, undefended, trials = _candidates(
+        bench, method, strength, max_accuracy_loss, options
+    )
+    if (best := goal.choose(trials)) is None:
+        cure = (
+            "Lower the strength."
+            if undefended.status == "ok"
+            else "Even an undefended model cannot predict the target."
+        )
+        raise InputError(f"Every model {trials[-1].status}, so none is kept. {cure}")
+    trained, test = models[best.strength], dataset.rows("test")
+    record = ModelRecord(
+        method=method,
+        config=trained.config.model_dump(mode="json"),
+        inputs=inputs,
+        network=network,
+        release=trained.release,
+        target=str(chosen.target.name),
+        classes=dataset.target.classes,
+        sensitive=tuple(dataset.sensitive),
+        bin_edges=chosen.bin_edges,
+    )
+    seen, truth = dataset.roles["split"] != "test", dataset.target.codes
+    releases = encode_all(trained.censor, dataset.inputs)
+    audit = run_audit(chosen, releases, Encoder(record, dataset.inputs, seen), options, suspects)
+    predictions = predict_rows(trained.head, releases, test, seed)
+    goal_met, conclusion = _conclusion(goal, best, len(trials) > 1, audit)
+    report = FitReport(
+        method=method,
+        strength=best.strength,
+        rows={role: len(dataset.rows(role)) for role in ("train", "validation", "test")},
+        accuracy=mean_accuracy(trained, releases, truth, test),
+        undefended_accuracy=mean_accuracy(
+            models[-1], encode_all(models[-1].censor, dataset.inputs), truth, test
+        ),
+        task_majority=majority_rate(truth[test]),
+        fairness={
+            n: fairness_figures(predictions, s, test, len(record.classes))
+            for n, s in dataset.sensitive.items()
+        },
+        undefended=undefended,
+        trials=tuple(trials),
+        goal_met=goal_met,
+        conclusion=conclusion,
+        audit=audit,
+    )
+    if not goal_met:
+        warnings.warn(conclusion, stacklevel=3)
+    contents = (
+        json_bytes(report.model_dump(mode="json")),
+        audit_html(audit).encode(),
+        search_plot(report),
+    )
+    hashes = row_hashes(dataset.inputs[torch.from_numpy(seen)]).sort().values
+    return Model(
+        record, trained.censor, trained.head, hashes, dict(zip(REPORT_FILES, contents, strict=True))
+    )

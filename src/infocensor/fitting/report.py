@@ -1,0 +1,105 @@
+"""What `fit` reports: its stored form, its text and its plot."""
+
+from matplotlib.figure import Figure
+
+from infocensor.auditing.findings import Audit
+from infocensor.auditing.render import audit_text
+from infocensor.fitting.search import Trial
+from infocensor.model import REPORT_VERSION
+from infocensor.models.spec import Spec
+from infocensor.report.style import COLOURS, finish_axes, render
+from infocensor.report.text import percent, printable, text_table
+
+
+class FitReport(Spec):
+    format_version: int = REPORT_VERSION
+    method: str
+    strength: float
+    rows: dict[str, int]
+    # On the test rows.
+    accuracy: float
+    undefended_accuracy: float
+    task_majority: float
+    fairness: dict[str, dict[str, float]]
+    # On the validation rows.
+    undefended: Trial
+    trials: tuple[Trial, ...]
+    goal_met: bool
+    conclusion: str
+    audit: Audit
+
+
+def trials_table(report: FitReport) -> str:
+    rows = [
+        [
+            "undefended",
+            percent(report.undefended.accuracy),
+            percent(report.undefended.leak),
+            "–",
+            "",
+        ]
+    ]
+    for trial in sorted(report.trials, key=lambda trial: trial.strength):
+        note = (
+            "chosen"
+            if trial.strength == report.strength
+            else ""
+            if trial.status == "ok"
+            else trial.status
+        )
+        rows.append(
+            [
+                f"{trial.strength:g}",
+                *map(percent, (trial.accuracy, trial.leak, trial.leak_bound)),
+                note,
+            ]
+        )
+    return text_table(["Strength", "Accuracy", "Leak", "Leak bound", ""], rows)
+
+
+def held_out_lines(report: FitReport) -> list[str]:
+    return [
+        f"Accuracy on {report.rows['test']:,} held-out rows: {report.accuracy:.1%} "
+        f"(undefended {report.undefended_accuracy:.1%}, majority class "
+        f"{report.task_majority:.1%}).",
+        *(
+            f"Fairness across {printable(name)}: I(ŷ;s) {figures['mi_prediction']:.4f} nats, "
+            f"average SPD {figures['avg_spd']:.3f}."
+            for name, figures in report.fairness.items()
+        ),
+    ]
+
+
+def fit_text(report: FitReport) -> str:
+    search = (
+        f"On {report.rows['validation']:,} validation rows, in percent:\n\n{trials_table(report)}"
+    )
+    held_out = "\n".join(held_out_lines(report))
+    return "\n\n".join([search, held_out, audit_text(report.audit), report.conclusion])
+
+
+def search_plot(report: FitReport) -> bytes:
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.add_subplot(title="The trade-off on the validation rows, by strength")
+    series = [
+        ("undefended", [report.undefended], "s", COLOURS[0]),
+        (report.method, [t for t in report.trials if t.status == "ok"], "o", COLOURS[5]),
+        ("collapsed", [t for t in report.trials if t.status == "collapsed"], "X", COLOURS[7]),
+        ("chosen", [t for t in report.trials if t.strength == report.strength], "*", COLOURS[4]),
+    ]
+    for label, trials, marker, colour in series:
+        points = [(100 * (t.accuracy or 0), 100 * (t.leak or 0)) for t in trials]
+        if points:
+            size = 16 if label == "chosen" else 7
+            axes.plot(
+                *zip(*points, strict=True), marker, color=colour, markersize=size, label=label
+            )
+        for trial, point in zip(trials, points, strict=True):
+            if label not in ("undefended", "chosen"):
+                axes.annotate(
+                    f"{trial.strength:g}", point, (5, 7), textcoords="offset points", fontsize=8
+                )
+    axes.margins(0.12)
+    finish_axes(axes, "Task accuracy (%), higher is better", "Estimated leak (%), lower is better")
+    figure.legend(loc="outside right center", frameon=False)
+    return render(figure)

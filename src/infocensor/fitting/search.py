@@ -1,0 +1,70 @@
+"""Searching for a defence's strength. Its useful range is narrow, and ends in collapse."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from infocensor.evaluation import Status
+from infocensor.models.spec import Spec
+
+TRIALS = 7
+FACTOR = 3.0
+# Leaks this close together are a tie, which accuracy then breaks.
+LEAK_TIE = 0.002
+
+
+class Trial(Spec):
+    """One trained model, measured on the validation rows."""
+
+    strength: float
+    status: Status
+    accuracy: float | None = None
+    leak: float | None = None
+    # The certificate, or for a deterministic encoder the top of its attack's interval.
+    leak_bound: float | None = None
+    # The largest excess of that bound over an attribute's majority class.
+    excess: float | None = None
+
+
+class Goal(NamedTuple):
+    """The least leak at `min_accuracy` or better; with `budget`, the best accuracy within it."""
+
+    min_accuracy: float
+    budget: float | None
+
+    def met_by(self, trial: Trial) -> bool:
+        if trial.status != "ok" or trial.accuracy is None or trial.excess is None:
+            return False
+        return (
+            trial.accuracy >= self.min_accuracy
+            if self.budget is None
+            else trial.excess <= self.budget
+        )
+
+    def wants_stronger(self, trial: Trial) -> bool:
+        return trial.status == "ok" and self.met_by(trial) == (self.budget is None)
+
+    def choose(self, trials: Sequence[Trial]) -> Trial | None:
+        """The best trial that meets the goal; else the nearest miss; None if all broke."""
+        working = [trial for trial in trials if trial.status == "ok"]
+        met = [trial for trial in working if self.met_by(trial)]
+        if self.budget is not None and not met:
+            return min(working, key=lambda trial: trial.excess or 0, default=None)
+        if self.budget is None and met:
+            least = min(trial.leak or 0 for trial in met)
+            met = [trial for trial in met if (trial.leak or 0) <= least + LEAK_TIE]
+        return max(met or working, key=lambda trial: trial.accuracy or 0, default=None)
+
+
+def search(attempt: Callable[[float], Trial], start: float, goal: Goal) -> list[Trial]:
+    """Steps by a constant factor until the goal's edge is bracketed, then bisects in log space."""
+    weak, strong, strength = 0.0, math.inf, start
+    trials = []
+    for _ in range(TRIALS):
+        trials.append(attempt(strength))
+        weak, strong = (strength, strong) if goal.wants_stronger(trials[-1]) else (weak, strength)
+        between = (
+            weak * FACTOR if math.isinf(strong) else math.sqrt(weak * strong) or strong / FACTOR
+        )
+        strength = float(f"{between:.3g}")
+    return trials

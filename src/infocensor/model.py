@@ -1,0 +1,115 @@
+"""A trained model: the client's encoder and the server's head, with their preprocessing."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infocensor.checkpoint import dump_tensors
+from infocensor.data.raw import model_inputs, text_columns
+from infocensor.errors import InputError
+from infocensor.evaluation import encode_all
+from infocensor.files import check_replaceable, parse_versioned, write_folder
+from infocensor.model_files import (
+    RECORD,
+    ModelParts,
+    dump_model,
+    folder_reader,
+    load_parts,
+    model_folder,
+)
+from infocensor.models.layers import Head
+from infocensor.noise import NoiseSource, noise_source
+from infocensor.tables.loading import as_table, source_name
+from infocensor.tables.transform import numeric_values
+
+REPORT, REPORT_VERSION = "report.json", 1
+REPORT_FILES = (REPORT, "audit.html", "tradeoff.png")
+BATCH_ROWS = 256
+
+
+def released_matrix(frame: pd.DataFrame, dim: int, source: str) -> Tensor:
+    """The columns z_0, z_1, … that `encode` writes."""
+    names = [f"z_{index}" for index in range(dim)]
+    missing = [name for name in names if name not in frame]
+    if missing or f"z_{dim}" in frame:
+        problem = f"has no column '{missing[0]}'" if missing else "has too many columns"
+        raise InputError(
+            f"{source} {problem}. Give what `encode` wrote with this model: z_0 to {names[-1]}."
+        )
+    columns = [numeric_values(frame[name], source, missing=False) for name in names]
+    return torch.from_numpy(np.stack(columns, 1)).float()
+
+
+@torch.no_grad()
+def class_probabilities(head: Head, released: Tensor) -> NDArray[np.float32]:
+    probabilities: Tensor = head.eval()(released).softmax(1)
+    return probabilities.numpy()
+
+
+@dataclass(frozen=True)
+class Model(ModelParts):
+    """`censor` and `head` are torch modules; the methods here take tables."""
+
+    # What `fit` found out about this model, as files.
+    report_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+    @property
+    def report(self) -> dict[str, Any] | None:
+        """The accuracy, fairness, search and audit that `fit` measured on held-out rows."""
+        content = self.report_files.get(REPORT)
+        return None if content is None else parse_versioned(content, REPORT_VERSION, REPORT)
+
+    @cached_property
+    def encoder_hash(self) -> str:
+        return hashlib.sha256(dump_tensors(self.censor.state_dict())).hexdigest()
+
+    def prepare(self, data: Any) -> Tensor:
+        """The encoder's input for a table of raw rows, given as a path or a data frame."""
+        frame = as_table(data, text_columns(self.record.inputs))
+        return model_inputs(frame, self.record.inputs, data, source_name(data))
+
+    def encode(
+        self, data: Any, *, seed: int | None = None, noise_key: str | bytes | None = None
+    ) -> NDArray[np.float32]:
+        """One release of each row, with fresh noise from the operating system.
+
+        A `seed` is for tests: whoever knows it can subtract the noise. With a secret `noise_key`,
+        a record always gets the same noise, so sending it again reveals nothing new.
+        """
+        return self.release(self.prepare(data), noise_source(seed, noise_key, self.encoder_hash))
+
+    def release(self, inputs: Tensor, noise: NoiseSource) -> NDArray[np.float32]:
+        # Whole batches only: rounding depends on a batch's size, and must not betray a resend.
+        padding = inputs[:1].expand(-len(inputs) % BATCH_ROWS, *inputs.shape[1:])
+        releases = encode_all(self.censor, torch.cat([inputs, padding]))
+        released = releases.mean[: len(inputs)]
+        if releases.scale is not None:
+            released = released + releases.scale[: len(inputs)] * noise(inputs, self.censor.dim)
+        return released.numpy()
+
+    def predict(self, released: Any) -> NDArray[np.str_]:
+        """The predicted class of each released row."""
+        matrix = released_matrix(as_table(released), self.censor.dim, source_name(released))
+        return np.take(self.record.classes, class_probabilities(self.head, matrix).argmax(1))
+
+    def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
+        check_replaceable(Path(folder), RECORD, force)
+        write_folder(Path(folder), dump_model(self) | dict(self.report_files))
+
+
+def load(folder: str | os.PathLike[str]) -> Model:
+    """Opens a model that `fit` or the pipeline saved, checking its files' hashes."""
+    path = model_folder(Path(folder))
+    parts = load_parts(folder_reader(path), path)
+    reports = {name: (path / name).read_bytes() for name in REPORT_FILES if (path / name).is_file()}
+    return Model(parts.record, parts.censor, parts.head, parts.training_rows, reports)

@@ -1,0 +1,34 @@
+"""Loads an exported head for MLflow. It is copied into the export, and needs no infocensor."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from safetensors.numpy import load_file
+
+
+class ServedHead:
+    def __init__(self, folder: Path) -> None:
+        weights = load_file(folder / "head.safetensors")
+        self.weight, self.bias = weights["linear.weight"], weights["linear.bias"]
+        self.classes = json.loads((folder / "classes.json").read_bytes())
+
+    def predict(self, model_input: Any) -> pd.DataFrame:
+        names = [f"z_{index}" for index in range(self.weight.shape[1])]
+        if isinstance(model_input, pd.DataFrame) and set(names) <= set(model_input.columns):
+            model_input = model_input[names]
+        released = np.asarray(model_input, dtype=np.float32)
+        if released.shape[1:] != (len(names),) or not np.isfinite(released).all():
+            raise ValueError(f"Send rows of {len(names)} finite numbers: z_0 to {names[-1]}.")
+        logits = released @ self.weight.T + self.bias
+        weights = np.exp(logits - logits.max(1, keepdims=True))
+        columns = [f"p_{name}" for name in self.classes]
+        output = pd.DataFrame(weights / weights.sum(1, keepdims=True), columns=columns)
+        output.insert(0, "prediction", np.array(self.classes)[logits.argmax(1)])
+        return output
+
+
+def _load_pyfunc(data_path: str) -> ServedHead:
+    return ServedHead(Path(data_path))
