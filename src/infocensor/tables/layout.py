@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 import charset_normalizer
 
 from infocensor.errors import InputError
-from infocensor.tables.numbers import DecimalMark, evident_mark
+from infocensor.tables.numbers import DecimalMark, evident_mark, is_number
 
 # In order of preference: a comma is the likeliest of these to stand inside a value.
 DELIMITERS = "\t;|,"
@@ -69,9 +69,11 @@ def _header(records: list[tuple[int, list[str]]], wanted: Sequence[str]) -> tupl
 
     def rank(position: int) -> tuple[bool, bool, int]:
         cells = records[position][1]
-        # One name short is a saved row index; a title fills only a cell or two.
-        full = _filled(cells) >= max(fullest - 1, min(fullest, 2))
-        return full, not names.isdisjoint(cell.casefold() for cell in cells), -position
+        below = [cell for _, row in records[position + 1 : position + 2] for cell in row]
+        named = _filled(cells) >= min(fullest, 2) and not names.isdisjoint(map(str.casefold, cells))
+        # One name short, right above numbers, is a saved row index; otherwise it is a title.
+        indexed = _filled(cells) == fullest - 1 and any(map(is_number, below))
+        return named, _filled(cells) >= fullest or indexed, -position
 
     return max(range(min(len(records), 50)), key=rank), width
 

@@ -150,7 +150,6 @@ def text_chunks(
         keep_default_na=False,
         skip_blank_lines=False,
         skipinitialspace=True,
-        float_precision="round_trip",
         low_memory=False,
         chunksize=max(1, CHUNK_CELLS // len(layout.names)),
     )

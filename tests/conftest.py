@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+import infocensor  # Switches telemetry off before anything else is imported.
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+# Tests reach only servers that they start, whatever the developer's shell points at.
+for name in [*os.environ]:
+    if name.startswith(("PREFECT_", "MLFLOW_", "INFOCENSOR_", "AWS_")):
+        del os.environ[name]
+infocensor.quiet.switch_off_telemetry()
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Test processes run side by side, and would fight over the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def fitted(tmp_path_factory):
+    """A table of generated loans, and the folder of a model that hides `sex` in it."""
+    from generated import loans
+
+    folder = tmp_path_factory.mktemp("fitted")
+    loans(1500).to_csv(folder / "loans.csv", index=False)
+    model = infocensor.fit(
+        folder / "loans.csv",
+        target="repaid",
+        sensitive="sex",
+        drop="id",
+        strength=1.0,
+        epochs=25,
+        dim=8,
+    )
+    model.save(folder / "model")
+    return folder / "loans.csv", folder / "model"

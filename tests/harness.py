@@ -1,0 +1,127 @@
+"""Running the real programs, and ending the ones that a test started."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+from click.testing import CliRunner
+from generated import health_table
+
+from infocensor.cli import main
+from infocensor.scaffold import create_project
+from infocensor.yaml_files import read_yaml, set_key, write_yaml
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+
+SMALL = {
+    "run.datasets.health": "health.csv",
+    "run.tasks": ["health_gender"],
+    "train.health.network.dim": 8,
+    "train.health.schedule.epochs": 6,
+    "train.health.schedule.batch_size": 32,
+    "attack.schedule.hidden": [32, 32],
+    "attack.schedule.batch_size": 32,
+    "certificate.draws": 500,
+    "compute.workers": 2,
+}
+
+
+def edit_params(root, changes):
+    document = read_yaml(root / "params.yaml", editable=True)
+    for key, value in changes.items():
+        set_key(document, key, value)
+    write_yaml(root / "params.yaml", document)
+
+
+def small_project(root, changes=()):
+    create_project(root, "quick")
+    health_table().to_csv(root / "health.csv", index=False)
+    edit_params(root, SMALL | dict(changes))
+    return root
+
+
+def cli(*arguments):
+    """Runs `infocensor` in this process. A traceback fails the test."""
+    return CliRunner().invoke(
+        main, [str(argument) for argument in arguments], catch_exceptions=False
+    )
+
+
+def run(program, *arguments, cwd=None, env=None, status=0):
+    """Runs a program of our environment, without activating that environment."""
+    done = subprocess.run(
+        [BIN / program, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    output = done.stdout + done.stderr
+    assert done.returncode == status, output
+    assert "Traceback" not in output, output
+    return output
+
+
+def kill_tree(pid):
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+@contextmanager
+def background(program, *arguments, log, cwd=None, env=None):
+    with log.open("a") as output:
+        process = subprocess.Popen(
+            [BIN / program, *map(str, arguments)],
+            cwd=cwd,
+            env=os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"} | (env or {}),
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            kill_tree(process.pid)
+        process.wait()
+
+
+def wait_for(condition, what, seconds=600, pause=0.2):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(pause)
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for_server(url, process):
+    def answers():
+        assert process.poll() is None, f"the server for {url} exited"
+        with suppress(httpx.TransportError):
+            return httpx.get(url, trust_env=False).status_code == 200
+
+    wait_for(answers, url, pause=0.5)
+
+
+def mlflow_runs(uri):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    return client.search_runs(
+        [experiment.experiment_id for experiment in client.search_experiments()]
+    )

@@ -1,0 +1,106 @@
+"""What can be checked of GPU code without a GPU.
+
+Tensors on torch's `meta` device have no values, so reading one back raises. `OneDevice` raises if
+an operation mixes them with CPU tensors, which includes indexing by row numbers left on the host.
+"""
+
+import pytest
+import torch
+from generated import planted
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from infocensor import InputError, runtime
+from infocensor.attacks.config import Grid
+from infocensor.attacks.fitting import Objective, stack_epoch
+from infocensor.attacks.releases import Releases
+from infocensor.attacks.stack import Stack
+from infocensor.models.methods import METHODS
+from infocensor.models.methods.base import Batch
+from infocensor.models.networks import Cnn, Lstm, Mlp
+from infocensor.training import Schedule, build_method, train_epoch
+
+META = torch.device("meta")
+
+
+class OneDevice(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.transfers = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        tensors = [
+            t for t in tree_leaves((arguments, options)) if isinstance(t, torch.Tensor) and t.ndim
+        ]
+        assert len({tensor.device for tensor in tensors}) <= 1, f"{function} mixes devices"
+        result = function(*arguments, **(options or {}))
+        if tensors and isinstance(result, torch.Tensor) and result.ndim:
+            self.transfers += result.device != tensors[0].device
+        return result
+
+
+@pytest.fixture(autouse=True)
+def unfused_adam(monkeypatch):
+    adam = torch.optim.Adam
+    monkeypatch.setattr(torch.optim, "Adam", lambda *a, fused, **options: adam(*a, **options))
+
+
+def transfers(epoch, batches):
+    with OneDevice() as mode:
+        epoch(torch.arange(8 * batches).view(batches, 8))
+    return mode.transfers
+
+
+def test_the_check_itself_catches_both_faults():
+    with OneDevice(), pytest.raises(AssertionError, match="mixes devices"):
+        torch.zeros(3, device=META)[torch.tensor([0, 1])]
+    with pytest.raises(RuntimeError):
+        float(torch.zeros((), device=META))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_training_epoch_crosses_to_the_device_once(name):
+    data = planted(64).to(META)
+    method = build_method(name, METHODS[name].Config(), Mlp(), Schedule(), data, seed=0)
+    assert transfers(lambda batches: train_epoch(method, data, batches), 3) == 1
+
+
+@pytest.mark.parametrize(("kind", "network"), [("image", Cnn()), ("tokens", Lstm(recurrent=8))])
+@pytest.mark.parametrize("name", ["tiprdc", "vae"])
+def test_image_and_text_steps_stay_on_the_device(name, kind, network):
+    data = planted(64, kind).to(META)
+    method = build_method(name, METHODS[name].Config(), network, Schedule(), data, seed=0)
+    batch = Batch(
+        data.inputs[:, :4] if kind == "tokens" else data.inputs,
+        data.target.codes,
+        (data.sensitive["s"].codes,),
+    )
+    assert transfers(lambda _: method.step(batch), 1) == 0
+
+
+def test_an_attack_epoch_crosses_to_the_device_once():
+    data = planted(64).to(META)
+    releases, stack = Releases(data.inputs, data.inputs), Stack([8, 16, 2], Grid().settings(), META)
+
+    def epoch(batches):
+        stack_epoch(
+            stack,
+            lambda rows, _: releases.draw(rows)[None],
+            Objective(data.target.codes, 2),
+            batches,
+        )
+
+    transfers(epoch, 1)  # The first step also sends the dropout masks.
+    assert transfers(epoch, 4) == 1
+
+
+def test_workers_are_pinned_to_the_visible_gpus(monkeypatch):
+    monkeypatch.setattr(runtime, "cpu_cores", lambda: 6)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    assert runtime.worker_devices("auto", None, 1) == ["3", "5"]
+    assert runtime.worker_devices("auto", 3, 1) == ["3", "5", "3"]
+    assert runtime.worker_devices("cpu", None, 2) == ["", "", ""]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(InputError, match="sees no GPU"):
+        runtime.worker_devices("cuda", None, 1)

@@ -1,0 +1,191 @@
+from itertools import islice
+
+import pytest
+import torch
+from generated import labels, planted
+from torch import nn
+
+from infocensor import Censor
+from infocensor.attacks.config import AttackSchedule, Setting
+from infocensor.attacks.grid import accuracy, attack_grid
+from infocensor.attacks.releases import Releases
+from infocensor.baselines import Leace, Noise, Prediction
+from infocensor.checkpoint import dump_state, restore_state
+from infocensor.evaluation import encode_all, hit_rate, model_status, predict_rows
+from infocensor.model_files import ModelParts
+from infocensor.models.layers import Dropout
+from infocensor.models.methods import METHODS
+from infocensor.models.methods.base import Batch
+from infocensor.models.networks import Cnn, Lstm, Mlp
+from infocensor.training import Schedule, build_method, diverged, rate_factor, train_epochs
+
+NETWORKS = {
+    "vector": Mlp(dim=4, hidden=(32, 16)),
+    "image": Cnn(dim=4, hidden=(16,), channels=(4, 8, 8)),
+    "tokens": Lstm(
+        dim=4, hidden=(16,), embedding=8, recurrent=16, pooling="mean", decoder_vocabulary=10
+    ),
+}
+
+
+def start(name, data, schedule, **config):
+    return build_method(
+        name, METHODS[name].Config(**config), NETWORKS[data.kind], schedule, data, seed=0
+    )
+
+
+def epochs(method, data, schedule, first=0):
+    return train_epochs(
+        method,
+        data,
+        schedule,
+        rows=data.rows("train"),
+        validation=data.rows("validation"),
+        seed=0,
+        start=first,
+    )
+
+
+def trained(name, data, **config):
+    schedule = Schedule(epochs=30, batch_size=64, lr=3e-3, weight_decay=0)
+    method = start(name, data, schedule, **config)
+    list(epochs(method, data, schedule))
+    return method
+
+
+def accuracy_and_leak(censor, head, data):
+    releases, rows, secret = (
+        encode_all(censor, data.inputs),
+        data.attack_rows("train"),
+        data.sensitive["s"],
+    )
+    (guesses,) = attack_grid(
+        releases, secret, rows, [Setting()], AttackSchedule(hidden=(64, 64)), seed=0
+    )
+    predictions = predict_rows(head, releases, rows.score, 0)
+    return hit_rate(predictions, data.target.codes[rows.score]), accuracy(
+        guesses.score, secret.codes[rows.score]
+    )
+
+
+@pytest.fixture(scope="module")
+def leaky():
+    """The target is shifted by the attribute, so an undefended encoder has reason to keep it."""
+    data = planted(3000)
+    data.inputs[:, 0] += 0.5 * data.inputs[:, 1]
+    standard = trained("standard", data)
+    return data, standard, accuracy_and_leak(standard.censor, standard.head, data)
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("adversarial", {"lambda": 2.0, "hidden": (64, 64)}),
+        ("tiprdc", {"gamma": 2.0, "hidden": (64, 64), "critic_hidden": (16,)}),
+        ("vae", {"beta": 0.02, "lambda": 0.001}),
+        ("infocensor", {}),
+        ("infocensor", {"estimator": "exact", "lambda": 0.2}),
+        ("infocensor", {"estimator": "sampled", "lambda": 1.0}),
+    ],
+)
+def test_each_defence_lowers_a_planted_leak(leaky, name, config):
+    data, _, (undefended_accuracy, undefended_leak) = leaky
+    method = trained(name, data, **config)
+    task, leak = accuracy_and_leak(method.censor, method.head, data)
+    assert undefended_leak > 0.75
+    assert leak < undefended_leak - 0.08
+    assert task > undefended_accuracy - 0.05
+
+
+@pytest.mark.parametrize("baseline", [Noise(scale=1), Leace(), Prediction()], ids=lambda b: b.kind)
+def test_each_extra_baseline_lowers_it_too(leaky, baseline):
+    data, standard, (_, undefended_leak) = leaky
+    rows, secret = data.rows("train"), data.sensitive["s"].codes
+    parts = ModelParts(None, standard.censor, standard.head, None)
+    censor, head = baseline.derive(
+        parts, data.inputs[rows], data.target.codes[rows], labels(secret[rows])
+    )
+    task, leak = accuracy_and_leak(censor, head, data)
+    assert leak < undefended_leak - 0.05
+    assert task > 0.8
+    released = encode_all(censor, data.inputs[rows]).mean
+    if baseline.kind == "leace":
+        torch.testing.assert_close(
+            *(released[secret[rows] == s].mean(0) for s in (0, 1)), atol=1e-4, rtol=0
+        )
+    if baseline.kind == "prediction":
+        assert released.unique(dim=0).tolist() == [[0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+@pytest.mark.parametrize("name", METHODS)
+def test_a_resumed_run_ends_with_the_same_weights(name, kind):
+    data, schedule = planted(100, kind), Schedule(epochs=3, batch_size=32)
+    whole, interrupted, resumed = (start(name, data, schedule) for _ in range(3))
+    history = list(epochs(whole, data, schedule))
+    done = list(islice(epochs(interrupted, data, schedule), 1))
+    done = restore_state(
+        resumed, resumed.optimisers, dump_state(interrupted, interrupted.optimisers, done)
+    )
+    assert done + list(epochs(resumed, data, schedule, first=1)) == history
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_each_encoder_learns_its_kind_of_input(kind):
+    data, schedule = planted(600, kind), Schedule(epochs=12, batch_size=32, lr=5e-3)
+    history = list(epochs(start("infocensor", data, schedule, lambda_=0.1), data, schedule))
+    assert history[-1]["validation_accuracy"] > 0.8
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_batch_may_lack_a_class(name):
+    data = planted(100)
+    only = torch.zeros(8, dtype=torch.long)
+    losses = start(name, data, Schedule()).step(Batch(data.inputs[:8], only, (only,)))
+    assert all(loss.isfinite() for loss in losses.values())
+
+
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+def test_a_tweet_is_encoded_regardless_of_padding_and_neighbours(pooling):
+    censor = Lstm(recurrent=16, pooling=pooling).censor(30, "mean").eval()
+    batch = torch.tensor([[5, 6, 7, 0, 0, 0, 0], [9, 8, 7, 6, 5, 4, 3]])
+    torch.testing.assert_close(censor(batch)[:1], censor(torch.tensor([[5, 6, 7]])))
+    assert not torch.allclose(censor(batch)[:1], censor(torch.tensor([[5, 6, 8]])))
+
+
+def test_censor_wraps_any_module_and_stays_noisy_in_eval_mode():
+    censor, inputs = Censor(nn.Linear(3, 5), features=5, dim=2).eval(), torch.ones(20_000, 3)
+    released, gaussian = censor(inputs), censor.distribution(inputs[:1])
+    torch.testing.assert_close(released.mean(0), gaussian.mean[0], atol=0.05, rtol=0)
+    torch.testing.assert_close(released.std(0), gaussian.scale[0], atol=0, rtol=0.03)
+    with pytest.raises(ValueError, match=r"needs one \(rows, 4\) tensor"):
+        Censor(nn.Linear(3, 5), features=4)(inputs)
+
+
+def test_pooled_dropout_drops_each_unit_at_its_rate():
+    dropout = Dropout(0.25)
+    outputs = torch.stack([dropout(torch.ones(4, 8)) for _ in range(3000)])
+    assert outputs.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert ((outputs == 0).float().mean(0) - 0.25).abs().max() < 0.04
+    assert dropout.eval()(torch.ones(3)).tolist() == [1, 1, 1]
+
+
+def test_the_rate_is_cut_at_a_half_and_three_quarters():
+    factors = [rate_factor(epoch, 8, (0.5, 0.75)) for epoch in range(8)]
+    assert factors == pytest.approx([1, 1, 1, 1, 0.1, 0.1, 0.01, 0.01])
+
+
+def test_training_stops_when_its_loss_turns_nan():
+    data, schedule = planted(200), Schedule(epochs=5)
+    data.inputs[:] = torch.nan
+    history = list(epochs(start("standard", data, schedule), data, schedule))
+    assert len(history) == 1
+    assert diverged(history)
+
+
+def test_collapse_is_told_from_a_rare_class():
+    releases, target = Releases(torch.zeros(1000, 2)), (torch.arange(1000) < 5).long()
+    assert model_status(releases, torch.zeros(1000).long(), target) == "collapsed"
+    assert model_status(releases, target, target) == "ok"
+    assert model_status(Releases(torch.full((1000, 2), torch.nan)), target, target) == "diverged"
