@@ -118,7 +118,8 @@ def tweet_table(authors=4, tweets=40):
             f"author{a}",
             ("MALE", "FEMALE")[a // 2 % 2],
             ("25-34", "35-49")[a % 2],
-            f"{('young', 'old')[a % 2]} {word(100 + a)} " + " ".join(word(w) for w in rng.integers(50, size=20)),
+            f"{('young', 'old')[a % 2]} {word(100 + a)} "
+            + " ".join(word(w) for w in rng.integers(50, size=20)),
         )
         for a in range(authors)
         for _ in range(tweets)

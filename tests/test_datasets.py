@@ -8,7 +8,16 @@ import zipfile
 import pandas as pd
 import pytest
 import torch
-from generated import author_xml, health_table, jpeg, loans, tweet_table, word, write_faces, write_pan
+from generated import (
+    author_xml,
+    health_table,
+    jpeg,
+    loans,
+    tweet_table,
+    word,
+    write_faces,
+    write_pan,
+)
 from PIL import Image
 
 from infocensor import InputError

@@ -82,7 +82,7 @@ def leaky():
     [
         ("adversarial", {"lambda": 2.0, "hidden": (64, 64)}),
         ("tiprdc", {"gamma": 2.0, "hidden": (64, 64), "critic_hidden": (16,)}),
-        ("vae", {"beta": 0.02, "lambda": 0.001}),
+        ("vae", {"beta": 0.001, "lambda": 0.05}),
         ("infocensor", {}),
         ("infocensor", {"estimator": "exact", "lambda": 0.2}),
         ("infocensor", {"estimator": "sampled", "lambda": 1.0}),

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 
 from infocensor.auditing.engine import Encoder, Options, run_audit
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.render import audit_html
-from infocensor.errors import InputError, explain
+from infocensor.errors import InputError
 from infocensor.evaluation import encode_all, fairness_figures, majority_rate, predict_rows
 from infocensor.files import json_bytes
 from infocensor.fitting.report import FitReport, search_plot
@@ -29,10 +28,6 @@ from infocensor.runtime import flushed_denormals
 from infocensor.tables.loading import load_selection
 from infocensor.tables.numbers import DecimalMark
 from infocensor.tables.selection import Bins
-from infocensor.training import Schedule
-
-# The default schedule aims at this many steps, within these numbers of epochs.
-STEPS, MIN_EPOCHS, MAX_EPOCHS = 2500, 4, 60
 
 
 def _conclusion(goal: Goal, chosen: Trial, searched: bool, audit: Audit) -> tuple[bool, str]:
@@ -46,7 +41,7 @@ def _conclusion(goal: Goal, chosen: Trial, searched: bool, audit: Audit) -> tupl
         return (
             False,
             "NO MODEL stayed within the allowed loss of accuracy. "
-            f"This is the most accurate one, at {strength}.",
+            f"This is the nearest, at {strength}.",
         )
     budget = f"the budget of {100 * goal.budget:g} points"
     if not goal.met_by(chosen):
@@ -75,28 +70,19 @@ def _conclusion(goal: Goal, chosen: Trial, searched: bool, audit: Audit) -> tupl
 
 
 def _candidates(
-    bench: Bench, method: str, strength: float | None, max_loss: float, options: Options
-) -> tuple[Goal, dict[float, Method[Any]], Trial, list[Trial]]:
-    """Trains the undefended model, which is kept under the key -1, and each candidate."""
+    bench: Bench, method: str, strength: float | None, goal: Goal, options: Options
+) -> tuple[list[Trial], dict[float, Method[Any]]]:
+    """Each trial, and its model by strength."""
     models: dict[float, Method[Any]] = {}
 
-    def attempt(value: float, name: str = method) -> Trial:
-        options.progress(f"training {name}" + (f" at strength {value:g}" if value > 0 else ""))
-        models[value] = bench.train(name, METHODS[name].at_strength(value))
+    def attempt(value: float) -> Trial:
+        options.progress(f"training {method} at strength {value:g}")
+        models[value], _ = bench.train(method, METHODS[method].at_strength(value))
         return bench.measure(models[value], value)
 
-    undefended = attempt(-1, "standard").model_copy(update={"strength": 0.0})
-    budget = None if options.budget is None else options.budget / 100
-    goal = Goal((undefended.accuracy or 0) - max_loss / 100, budget)
-    if not METHODS[method].uses_sensitive:
-        models[0] = models[-1]
-        return goal, models, undefended, [undefended]
-    trials = (
-        search(attempt, METHODS[method].usual_strength, goal)
-        if strength is None
-        else [attempt(strength)]
-    )
-    return goal, models, undefended, trials
+    if strength is None and METHODS[method].uses_sensitive:
+        return search(attempt, METHODS[method].usual_strength, goal), models
+    return [attempt(strength or 0.0)], models
 
 
 @flushed_denormals()
@@ -134,6 +120,8 @@ def fit(
         raise InputError(
             "fit needs a target, a strength of 0 or more, and a loss of 0 to 100 points."
         )
+    if dim < 1 or (epochs is not None and epochs < 1):
+        raise InputError("dim and epochs must be 1 or more.")
     options = Options(budget, seed=seed, repeated=False, progress=progress or (lambda _: None))
     chosen = load_selection(
         data, sensitive, target=target, group=group, drop=drop, bins=bins, decimal=decimal
@@ -143,16 +131,11 @@ def fit(
     for suspect in suspects:
         warnings.warn(suspect, stacklevel=3)
     dataset, inputs = table_dataset(chosen, seed)
-    usual = min(max(math.ceil(STEPS * 128 / len(dataset.rows("train"))), MIN_EPOCHS), MAX_EPOCHS)
-    try:
-        schedule, network = Schedule(epochs=usual if epochs is None else epochs), Mlp(dim=dim)
-    except ValidationError as error:
-        raise explain(error, "fit") from None
-    bench = Bench(dataset, chosen.group_numbers(), network, schedule, seed)
-
-    goal, models, undefended, trials = _candidates(
-        bench, method, strength, max_accuracy_loss, options
-    )
+    options.progress("choosing a schedule on undefended models")
+    bench, reference = Bench(dataset, chosen.group_numbers(), Mlp(dim=dim), seed).tuned(epochs)
+    undefended = bench.measure(reference, 0.0)
+    goal = Goal((undefended.accuracy or 0) - max_accuracy_loss / 100, budget and budget / 100)
+    trials, models = _candidates(bench, method, strength, goal, options)
     if (best := goal.choose(trials)) is None:
         cure = (
             "Lower the strength."
@@ -165,7 +148,7 @@ def fit(
         method=method,
         config=trained.config.model_dump(mode="json"),
         inputs=inputs,
-        network=network,
+        network=bench.network,
         release=trained.release,
         target=str(chosen.target.name),
         classes=dataset.target.classes,
@@ -180,10 +163,11 @@ def fit(
     report = FitReport(
         method=method,
         strength=best.strength,
+        schedule=bench.schedule,
         rows={role: len(dataset.rows(role)) for role in ("train", "validation", "test")},
         accuracy=mean_accuracy(trained, releases, truth, test),
         undefended_accuracy=mean_accuracy(
-            models[-1], encode_all(models[-1].censor, dataset.inputs), truth, test
+            reference, encode_all(reference.censor, dataset.inputs), truth, test
         ),
         task_majority=majority_rate(truth[test]),
         fairness={

@@ -9,12 +9,14 @@ from infocensor.model import REPORT_VERSION
 from infocensor.models.spec import Spec
 from infocensor.report.style import COLOURS, finish_axes, render
 from infocensor.report.text import percent, printable, text_table
+from infocensor.training import Schedule
 
 
 class FitReport(Spec):
     format_version: int = REPORT_VERSION
     method: str
     strength: float
+    schedule: Schedule
     rows: dict[str, int]
     # On the test rows.
     accuracy: float

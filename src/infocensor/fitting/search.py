@@ -11,6 +11,8 @@ TRIALS = 7
 FACTOR = 3.0
 # Leaks this close together are a tie, which accuracy then breaks.
 LEAK_TIE = 0.002
+# If no model is accurate enough, those this close to the best one are the nearest misses.
+ACCURACY_TIE = 0.005
 
 
 class Trial(Spec):
@@ -50,10 +52,12 @@ class Goal(NamedTuple):
         met = [trial for trial in working if self.met_by(trial)]
         if self.budget is not None and not met:
             return min(working, key=lambda trial: trial.excess or 0, default=None)
-        if self.budget is None and met:
+        if self.budget is None and working:
+            nearest = max(trial.accuracy or 0 for trial in working) - ACCURACY_TIE
+            met = met or [trial for trial in working if (trial.accuracy or 0) >= nearest]
             least = min(trial.leak or 0 for trial in met)
             met = [trial for trial in met if (trial.leak or 0) <= least + LEAK_TIE]
-        return max(met or working, key=lambda trial: trial.accuracy or 0, default=None)
+        return max(met, key=lambda trial: trial.accuracy or 0, default=None)
 
 
 def search(attempt: Callable[[float], Trial], start: float, goal: Goal) -> list[Trial]:

@@ -1,8 +1,7 @@
 """Training one candidate model and measuring it, without touching the test rows."""
 
-import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import mean
 from typing import Any
 
@@ -18,16 +17,21 @@ from infocensor.certificate import certify
 from infocensor.data.dataset import AttackRows, Dataset, Labels
 from infocensor.evaluation import encode_all, hit_rate, majority_rate, model_status, predict_rows
 from infocensor.fitting.search import Trial
-from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
+from infocensor.models.methods.standard import StandardConfig
 from infocensor.models.networks import Mlp
 from infocensor.models.spec import Spec
 from infocensor.runtime import default_device
-from infocensor.training import Schedule, build_method, train_epochs
+from infocensor.training import Schedule, build_method, diverged, train_epochs
 
 # Accuracy is averaged over this many releases, so that noise does not steer the search.
 RELEASES = 16
 CONFIDENCE = 0.95
+# The longest schedule aims at this many steps, within these numbers of epochs.
+STEPS, MIN_EPOCHS, MAX_EPOCHS = 2500, 3, 60
+# Shares of that schedule, each with its weight decay.
+SCHEDULES = ((1, 5e-4), (1 / 3, 5e-3), (1 / 9, 2e-2))
+LOSS_TIE = 0.01
 
 
 def mean_accuracy(method: Method[Any], releases: Releases, target: Tensor, rows: Tensor) -> float:
@@ -42,23 +46,34 @@ class Bench:
     data: Dataset
     groups: NDArray[np.intp]
     network: Mlp
-    schedule: Schedule
     seed: int
+    schedule: Schedule = field(default_factory=Schedule)
 
-    def train(self, name: str, config: Spec) -> Method[Any]:
-        """The undefended model keeps its best epoch, so that overfitting cannot lower the bar."""
+    def train(self, name: str, config: Spec) -> tuple[Method[Any], float]:
+        """The trained method, and its loss on the validation rows."""
         data = self.data.to(default_device())
         method = build_method(name, config, self.network, self.schedule, data, self.seed)
         rows, validation = data.rows("train"), data.rows("validation")
-        best, lowest = None, math.inf
-        for metrics in train_epochs(
+        *_, last = train_epochs(
             method, data, self.schedule, rows=rows, validation=validation, seed=self.seed
-        ):
-            if not METHODS[name].uses_sensitive and metrics["validation_loss"] < lowest:
-                best, lowest = copy.deepcopy(method.state_dict()), metrics["validation_loss"]
-        if best is not None:
-            method.load_state_dict(best)
-        return method.cpu().eval()
+        )
+        return method.cpu().eval(), math.inf if diverged([last]) else last["validation_loss"]
+
+    def tuned(self, epochs: int | None) -> tuple["Bench", Method[Any]]:
+        """The bench with the schedule that suits an undefended model best, and that model.
+
+        Small or wide tables overfit within a few epochs. That would lower the accuracy that a
+        defence is held to, and memorised rows would hide nothing about new ones.
+        """
+        full = STEPS * self.schedule.batch_size / len(self.data.rows("train"))
+        tried = []
+        for share, decay in SCHEDULES:
+            usual = max(MIN_EPOCHS, round(share * min(full, MAX_EPOCHS)))
+            bench = replace(self, schedule=Schedule(epochs=epochs or usual, weight_decay=decay))
+            tried.append((bench, *bench.train("standard", StandardConfig())))
+        lowest = min(loss for _, _, loss in tried)
+        # Defences need steps to learn their noise, so a near tie goes to the longer schedule.
+        return next((bench, method) for bench, method, loss in tried if loss <= lowest + LOSS_TIE)
 
     def measure(self, method: Method[Any], strength: float) -> Trial:
         releases, rows = encode_all(method.censor, self.data.inputs), self.data.rows("validation")

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+export DVC_NO_ANALYTICS := 1
+
+.PHONY: setup repro test test-cluster lint bench
+
+setup: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable ".[cluster,export,dev]"
+	touch $@
+
+repro: setup
+	$(VENV)/bin/dvc repro
+
+test: setup
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile -m "not cluster"
+
+test-cluster: setup
+	$(VENV)/bin/pytest -m cluster
+
+lint: setup
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/mypy benchmarks examples
+	$(VENV)/bin/lint-imports --no-cache
+
+bench: setup
+	$(VENV)/bin/dvc repro preprocess@health
+	$(VENV)/bin/python -m benchmarks.bench

@@ -1,0 +1,92 @@
+"""A Prefect server, an MLflow server and workers, each in its own folder, all on loopback."""
+
+from contextlib import ExitStack, suppress
+
+import httpx
+import psutil
+from harness import background, free_port, kill_tree, run, wait_for, wait_for_server
+
+
+class Cluster(ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.workers = folder, []
+        self.prefect_port, self.mlflow_port = free_port(), free_port()
+        self.api = f"http://127.0.0.1:{self.prefect_port}/api"
+        self.mlflow_uri = f"http://127.0.0.1:{self.mlflow_port}"
+
+    def environment(self, name):
+        return {"PREFECT_API_URL": self.api, "PREFECT_HOME": str(self.folder / name / "prefect")}
+
+    def start(self, name, *command, cwd=None, env=None):
+        (self.folder / name).mkdir(exist_ok=True)
+        environment = self.environment(name) | (env or {})
+        log = self.folder / f"{name}.log"
+        return self.enter_context(
+            background(*command, log=log, cwd=cwd or self.folder / name, env=environment)
+        )
+
+    def start_prefect(self):
+        options = ["--host", "127.0.0.1", "--port", self.prefect_port, "--no-ui"]
+        eager = {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5"}
+        wait_for_server(
+            f"{self.api}/health",
+            self.start("prefect", "prefect", "server", "start", *options, env=eager),
+        )
+
+    def start_mlflow(self):
+        options = [
+            "--host",
+            "127.0.0.1",
+            "--port",
+            self.mlflow_port,
+            "--workers",
+            1,
+            "--backend-store-uri",
+            "sqlite:///mlflow.db",
+        ]
+        self.mlflow = self.start(
+            "mlflow",
+            "mlflow",
+            "server",
+            *options,
+            env={"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+        )
+        wait_for_server(f"{self.mlflow_uri}/health", self.mlflow)
+
+    def start_worker(self):
+        self.workers.append(
+            self.start(f"worker{len(self.workers)}", "infocensor", "worker", "--workers", 1)
+        )
+
+    def run(self, *command, cwd, status=0):
+        return run(*command, cwd=cwd, env=self.environment("driver"), status=status)
+
+    def post(self, path, **body):
+        return (
+            httpx.post(f"{self.api}/{path}", json=body, trust_env=False, timeout=60)
+            .raise_for_status()
+            .json()
+        )
+
+    def flow_runs(self, flow="infocensor-job", state=None):
+        wanted = {"state": {"type": {"any_": [state]}}} if state else {}
+        return self.post("flow_runs/filter", flows={"name": {"any_": [flow]}}, flow_runs=wanted)
+
+    def running_job(self):
+        """Freezes a job's process in the middle of its run. Returns its worker and that process."""
+
+        def find():
+            for job in self.flow_runs(state="RUNNING"):
+                for worker in (w for w in self.workers if w.poll() is None):
+                    for process in reversed(psutil.Process(worker.pid).children(recursive=True)):
+                        with suppress(psutil.Error):
+                            if process.environ().get("PREFECT__FLOW_RUN_ID") == job["id"]:
+                                process.suspend()
+                                return worker, process
+
+        return wait_for(find, "a running job")
+
+    def kill(self, process):
+        kill_tree(process.pid)
+        process.wait()

@@ -1,0 +1,153 @@
+"""Sweeps on a real Prefect server with two workers. The tests share one cluster, in order."""
+
+import pandas as pd
+import pytest
+from cluster import Cluster
+from harness import edit_params, mlflow_runs, run, small_project, wait_for
+
+pytestmark = pytest.mark.cluster
+
+ONE_MODEL = {
+    "run.methods": ["infocensor"],
+    "run.baselines": [],
+    "run.splits": ["whole"],
+    "attack.classical": [],
+    "certificate.enabled": False,
+}
+DEPLOY = ("infocensor", "deploy", "--dead-after", 45)
+
+
+@pytest.fixture(scope="module")
+def local_table(tmp_path_factory):
+    """What each seed gives with no cluster, in a project that shares nothing with it."""
+    root = small_project(tmp_path_factory.mktemp("local"), ONE_MODEL)
+    (root / "all.yaml").write_text("seeds: [0, 1, 2, 3, 4]")
+    run("infocensor", "sweep", "all.yaml", cwd=root)
+    return pd.read_csv(root / "reports/sweeps/all/summary.csv").set_index("seed")
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, local_table):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.start_prefect()
+        cluster.start_mlflow()
+        shared = {
+            "store": str(cluster.folder / "store"),
+            "pool": "infocensor",
+            "tracking_uri": cluster.mlflow_uri,
+        }
+        cluster.root = small_project(cluster.folder / "project", ONE_MODEL | {"compute": shared})
+        cluster.run(*DEPLOY, cwd=cluster.root)
+        cluster.start_worker()
+        cluster.start_worker()
+        wait_for(
+            lambda: len(cluster.post("work_pools/infocensor/workers/filter")) == 2, "both workers"
+        )
+        yield cluster
+
+
+def start_sweep(cluster, seed):
+    (cluster.root / f"seed{seed}.yaml").write_text(f"seeds: [{seed}]")
+    return cluster.start(
+        f"sweep{seed}", "infocensor", "sweep", f"seed{seed}.yaml", cwd=cluster.root
+    )
+
+
+def finish_sweep(cluster, seed, driver):
+    status, log = driver.wait(timeout=900), (cluster.folder / f"sweep{seed}.log").read_text()
+    assert status == 0, log
+    return log
+
+
+def assert_complete(cluster, local_table, seed, folder=None):
+    """The table equals the local one, and MLflow has exactly one run for each of its jobs."""
+    table = pd.read_csv(cluster.root / (folder or f"reports/sweeps/seed{seed}") / "summary.csv")
+    pd.testing.assert_frame_equal(
+        table.set_index("seed"), local_table.loc[[seed]], check_exact=True
+    )
+    runs = [r for r in mlflow_runs(cluster.mlflow_uri) if r.data.tags.get("seed") == str(seed)]
+    assert sorted(r.data.tags["kind"] for r in runs) == ["attack", "attack", "model"]
+    assert len({r.data.tags["job"] for r in runs}) == 3
+    assert {r.info.status for r in runs} == {"FINISHED"}
+    return runs
+
+
+def test_both_workers_take_jobs_and_a_second_sweep_computes_nothing(cluster, local_table):
+    finish_sweep(cluster, 0, start_sweep(cluster, 0))
+    runs = assert_complete(cluster, local_table, 0)
+    for worker in ("worker0", "worker1"):
+        assert "submitting flow run" in (cluster.folder / f"{worker}.log").read_text()
+    (artifact,) = cluster.post("artifacts/filter")
+    model = next(r for r in runs if r.data.tags["kind"] == "model")
+    assert (
+        f"{cluster.mlflow_uri}/#/experiments/{model.info.experiment_id}/runs/{model.info.run_id}"
+        in artifact["data"]
+    )
+
+    assert "5 cached, 0 to compute" in finish_sweep(cluster, 0, start_sweep(cluster, 0))
+    assert len(cluster.flow_runs()) == 5
+    assert_complete(cluster, local_table, 0)
+
+
+def test_a_killed_job_is_resubmitted(cluster, local_table):
+    driver = start_sweep(cluster, 1)
+    cluster.running_job()[1].kill()
+    assert "crashed" in finish_sweep(cluster, 1, driver)
+    assert_complete(cluster, local_table, 1)
+
+
+def test_a_worker_killed_with_its_job_is_noticed(cluster, local_table):
+    driver = start_sweep(cluster, 2)
+    cluster.kill(cluster.running_job()[0])
+    cluster.start_worker()
+    assert "stopped sending heartbeats" in finish_sweep(cluster, 2, driver)
+    assert_complete(cluster, local_table, 2)
+
+
+def test_work_goes_on_without_mlflow_and_sync_catches_up(cluster, local_table):
+    driver = start_sweep(cluster, 3)
+    wait_for(
+        lambda: any(r.data.tags.get("seed") == "3" for r in mlflow_runs(cluster.mlflow_uri)),
+        "a mirrored run",
+        pause=1,
+    )
+    cluster.kill(cluster.mlflow)
+    assert "run `infocensor sync`" in finish_sweep(cluster, 3, driver)
+    cluster.start_mlflow()
+    cluster.run("infocensor", "sync", cwd=cluster.root)
+    assert_complete(cluster, local_table, 3)
+
+
+def test_dvc_repro_sends_its_attacks_to_the_pool(cluster, local_table):
+    edit_params(cluster.root, {"run.seeds": [4]})
+    cluster.run("dvc", "repro", cwd=cluster.root)
+    assert_complete(cluster, local_table, 4, "reports")
+    assert sum("seed 4" in job["name"] for job in cluster.flow_runs(state="COMPLETED")) == 4
+
+
+def test_a_worker_of_another_version_refuses_the_job(cluster):
+    (deployment,) = cluster.post(
+        "deployments/filter", deployments={"name": {"any_": ["infocensor"]}}
+    )
+    parameters = {"job": {}, "key": "", "store": "", "version": "0.0.0"}
+    cluster.post(f"deployments/{deployment['id']}/create_flow_run", parameters=parameters)
+    (refused,) = wait_for(lambda: cluster.flow_runs(state="FAILED"), "the refusal", pause=1)
+    assert "Refused: the worker has infocensor" in refused["state"]["message"]
+
+
+def test_deploy_can_be_repeated_and_its_schedule_fires_by_itself(cluster, local_table):
+    (cluster.root / "nightly.yaml").write_text("seeds: [0]")
+    for _ in range(2):
+        cluster.run(*DEPLOY, "nightly.yaml", "--cron", "* * * * *", cwd=cluster.root)
+    deployments = cluster.post("deployments/filter")
+    assert sorted(len(deployment["schedules"]) for deployment in deployments) == [0, 1]
+    assert len(cluster.post("automations/filter")) == len(cluster.post("work_pools/filter")) == 2
+    cluster.start("scheduled", "infocensor", "worker", "--driver")
+    wait_for(
+        lambda: any(
+            r["auto_scheduled"] for r in cluster.flow_runs("infocensor-sweep", "COMPLETED")
+        ),
+        "the schedule",
+        pause=2,
+    )
+    assert_complete(cluster, local_table, 0, "reports/sweeps/nightly")

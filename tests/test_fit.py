@@ -1,0 +1,127 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from generated import loans
+from harness import cli
+
+import infocensor
+from infocensor.attacks.config import AttackSchedule
+from infocensor.auditing import attackers
+from infocensor.fitting.search import Goal, Trial, search
+from infocensor.tables.suspects import copies, looks_like_id
+
+QUICK = {"target": "repaid", "drop": "id", "epochs": 20, "dim": 4}
+
+
+@pytest.fixture(autouse=True)
+def narrow_attackers(monkeypatch):
+    monkeypatch.setattr(attackers, "SCHEDULE", AttackSchedule(hidden=(32, 32), epochs=15))
+
+
+def cliff(strength):
+    """Accuracy and leak both fall with strength, and past 2 the model collapses."""
+    leak = 0.9 - 0.15 * min(strength, 2)
+    status, accuracy = ("collapsed", 0.5) if strength > 2 else ("ok", 0.9 - 0.01 * strength)
+    return Trial(
+        strength=strength,
+        status=status,
+        accuracy=accuracy,
+        leak=leak,
+        leak_bound=leak,
+        excess=leak - 0.5,
+    )
+
+
+@pytest.mark.parametrize(
+    ("goal", "low", "high", "met"),
+    [
+        (Goal(0.89, None), 0.9, 1.0, True),
+        (Goal(0.899, None), 0.08, 0.1, True),
+        (Goal(0.4, None), 1.8, 2.0, True),
+        (Goal(0, 0.25), 1.0, 1.1, True),
+        (Goal(0, 0.05), 1.8, 2.0, False),
+    ],
+)
+def test_the_search_finds_the_edge_and_never_picks_a_collapsed_model(goal, low, high, met):
+    chosen = goal.choose(search(cliff, 0.5, goal))
+    assert low <= chosen.strength <= high
+    assert goal.met_by(chosen) == met
+
+
+def test_by_default_fit_hides_the_attribute_at_a_small_cost():
+    report = infocensor.fit(loans(1200), sensitive="sex", **QUICK).report
+    found = report["audit"]["attributes"]["sex"]
+    assert report["goal_met"]
+    assert len(report["trials"]) == 7
+    assert report["accuracy"] > report["undefended_accuracy"] - 0.03
+    assert found["best_attack"]["accuracy"] < 0.62 < 0.9 < found["raw_input"]
+    assert found["certified_rows"] == report["rows"]["test"] == 240
+
+
+@pytest.mark.parametrize(
+    ("budget", "status", "phrase"), [(20, 0, "CERTIFIED within"), (1, 1, "NO MODEL met")]
+)
+def test_a_budget_is_certified_or_plainly_missed(tmp_path, budget, status, phrase):
+    loans(1200).to_parquet(tmp_path / "loans.parquet")
+    options = [
+        "--target",
+        "repaid",
+        "--sensitive",
+        "sex",
+        "--epochs",
+        15,
+        "--dim",
+        4,
+        "--strength",
+        1,
+    ]
+    result = cli(
+        "fit", tmp_path / "loans.parquet", *options, "--budget", budget, "--out", tmp_path / "model"
+    )
+    assert result.exit_code == status
+    assert phrase in result.stdout
+    assert "Warning: 'id' looks like an id" in result.stderr
+    assert json.loads((tmp_path / "model/report.json").read_text())["goal_met"] == (status == 0)
+    assert (tmp_path / "model/tradeoff.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("method", ["standard", "adversarial", "tiprdc", "vae", "infocensor"])
+def test_every_method_hides_two_attributes_one_of_them_binned(method):
+    options = QUICK | {"epochs": 12, "strength": 0.01, "bins": {"height": 3}}
+    model = infocensor.fit(loans(500), sensitive=["sex", "height"], method=method, **options)
+    attributes = model.report["audit"]["attributes"]
+    assert [found["classes"] for found in attributes.values()] == [2, 3]
+    assert model.report["accuracy"] > 0.7
+    assert "height" not in model.record.inputs.table.features()
+    if method != "infocensor":
+        assert "cannot apply to a deterministic encoder" in attributes["sex"]["certificate_note"]
+
+
+def test_suspect_columns_are_told_from_ordinary_ones():
+    table = loans(500).sort_values("repaid")
+    repaid = table["repaid"]
+    assert copies(repaid.map({"yes": 1, "no": 0}), repaid)
+    assert copies((repaid == "yes") * 10 + table["height"] / 100, repaid)
+    assert not any(copies(table[name], repaid) for name in ("income", "savings", "town"))
+    assert looks_like_id(table["id"])
+    assert looks_like_id(table["id"].map("user-{}".format))
+    assert not looks_like_id(table["income"])
+    assert not looks_like_id(
+        pd.Series(np.random.default_rng(0).integers(10**6, size=500), name="salary")
+    )
+
+
+def test_an_existing_folder_is_replaced_only_by_force_and_only_if_it_is_a_model(fitted, tmp_path):
+    table, folder = fitted
+    options = [table, "--target", "repaid", "--sensitive", "sex", "--out"]
+    result = cli("fit", *options, folder)
+    assert (result.exit_code, "--force" in result.stderr) == (2, True)
+    (tmp_path / "notes.txt").write_text("mine")
+    assert cli("fit", *options, tmp_path, "--force").exit_code == 2
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    model = infocensor.load(folder)
+    for force in (False, True):
+        model.save(tmp_path / "copy", force=force)
+    assert infocensor.load(tmp_path / "copy").report == model.report

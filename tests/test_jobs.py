@@ -1,0 +1,179 @@
+"""Jobs, their store and their reports, in one process."""
+
+import psutil
+import pytest
+from harness import edit_params, free_port, run, small_project
+
+from infocensor import InputError
+from infocensor.jobs import encoders
+from infocensor.jobs.base import cached_results, run_job
+from infocensor.jobs.store import Store
+from infocensor.jobs.wire import parse_job
+from infocensor.ledger import parse_ledger
+from infocensor.pipelines.plan import project_plan
+from infocensor.pipelines.slots import CrashError, Slots
+from infocensor.project import Project
+from infocensor.report.summary import summary_frame
+from infocensor.report.tables import results_table
+from infocensor.stages import preprocess
+from infocensor.tracking.mirror import Mirror
+from infocensor.tracking.runs import headline
+
+ONE_MODEL = {
+    "run.methods": ["infocensor"],
+    "run.baselines": [],
+    "run.splits": ["whole"],
+    "attack.classical": [],
+}
+
+
+def planned(tmp_path, changes=()):
+    project = Project(small_project(tmp_path, ONE_MODEL | dict(changes)))
+    preprocess.run(project, "health")
+    return project, project_plan(project)
+
+
+def computed(project, plan):
+    return plan.ledger({key: run_job(job, project.store) for key, job in plan.jobs.items()})
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    project, plan = planned(tmp_path_factory.mktemp("jobs"))
+    return project, plan, computed(project, plan)
+
+
+def test_jobs_and_ledgers_survive_json(finished):
+    _, plan, ledger = finished
+    assert all(parse_job(job.model_dump(mode="json")).key == key for key, job in plan.jobs.items())
+    assert parse_ledger(ledger.dump(), "test") == ledger
+    with pytest.raises(InputError, match="format version 2"):
+        parse_ledger(ledger.model_copy(update={"format_version": 2}).dump(), "test")
+
+
+def test_a_missing_job_or_cell_is_an_error(finished):
+    ledger = finished[2]
+    key = ledger.entries[0].splits["whole"].attacks[0]
+    short, lacking = ledger.model_copy(deep=True), ledger.model_copy(deep=True)
+    short.results[key].summary["cells"].pop()
+    del lacking.results[key]
+    for damaged in (short, lacking):
+        with pytest.raises(InputError, match="Results are missing for health_gender-infocensor"):
+            summary_frame(damaged)
+
+
+def test_the_papers_figures_stand_beside_published_data_only(finished):
+    summary = summary_frame(finished[2])
+    assert "(82.8)" not in results_table(summary, "whole")
+    assert "(82.8)" in results_table(summary.assign(published_data=True), "whole")
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [
+        ({"train.health.schedule.lr": 1e30}, "diverged"),
+        (
+            {
+                "train.health.schedule.lr": 0.03,
+                "train.health.schedule.weight_decay": 1e4,
+                "methods.infocensor.kappa": 0,
+            },
+            "collapsed",
+        ),
+    ],
+)
+def test_a_broken_model_is_never_shown_as_private(tmp_path, changes, status):
+    method = "standard" if status == "collapsed" else "infocensor"
+    ledger = computed(*planned(tmp_path, changes | {"run.methods": [method]}))
+    summary = summary_frame(ledger)
+    assert summary["status"].tolist() == [status]
+    row = next(
+        line
+        for line in results_table(summary, "whole").splitlines()
+        if line.startswith(f"| {method}")
+    )
+    assert [cell.strip() for cell in row.split("|")[3:7]] == [status.upper(), "–", "–", "–"]
+    assert headline(ledger, ledger.entries[0])[1].keys() <= {"accuracy"}
+
+
+def test_interrupted_training_resumes_to_the_same_model(finished, tmp_path, monkeypatch):
+    project, plan = planned(tmp_path)
+    job, train_epochs, starts = plan.jobs[plan.entries[0].model], encoders.train_epochs, []
+
+    def dying(*arguments, start, **options):
+        starts.append(start)
+        for done, metrics in enumerate(train_epochs(*arguments, start=start, **options)):
+            if done == 4:
+                raise KeyboardInterrupt
+            yield metrics
+
+    monkeypatch.setattr(encoders, "train_epochs", dying)
+    with pytest.raises(KeyboardInterrupt):
+        run_job(job, project.store)
+    assert run_job(job, project.store).digest == finished[2].results[job.key].digest
+    assert starts == [0, 4]
+    assert not project.store.names("checkpoints")
+
+
+def test_a_damaged_or_replaced_model_is_not_trusted(tmp_path):
+    project, plan = planned(tmp_path)
+    ledger, store = computed(project, plan), project.store
+    model = ledger.results[plan.entries[0].model]
+    assert cached_results(plan.jobs.values(), store).keys() == plan.jobs.keys()
+
+    store.put_result(
+        model.model_copy(update={"files": model.files | {"other": store.put_blob(b"x")}})
+    )
+    assert sorted(r.job["kind"] for r in cached_results(plan.jobs.values(), store).values()) == [
+        "auxiliary",
+        "train",
+    ]
+    store.write(f"blobs/{model.files['head.safetensors']}", b"altered")
+    with pytest.raises(InputError, match="fails its hash"):
+        computed(project, plan)
+    assert summary_frame(computed(project, plan)).equals(summary_frame(ledger))
+
+
+def test_a_store_at_a_url_holds_the_same_results(finished):
+    project, plan, ledger = finished
+    store, job = Store("memory://bucket/prefix"), plan.jobs[plan.entries[0].encoding]
+    store.put_blob(project.processed("health").read_bytes())
+    run_job(job.model, store)
+    assert run_job(job, store).digest == ledger.results[job.key].digest
+
+
+def test_a_slot_survives_the_death_of_its_process(finished):
+    project, plan, _ = finished
+    job = plan.jobs[plan.entries[0].model]
+    with Slots(project.params.compute, project.store) as slots:
+        slots.run(job)
+        (worker,) = (
+            p for p in psutil.Process().children() if "spawn_main" in " ".join(p.cmdline())
+        )
+        worker.kill()
+        with pytest.raises(CrashError):
+            slots.run(job)
+        assert slots.run(job).key == job.key
+
+
+def test_a_job_that_keeps_failing_is_named_and_stops_no_other(tmp_path):
+    root = small_project(tmp_path, ONE_MODEL)
+    # No machine can allocate a layer this wide.
+    (root / "spec.yaml").write_text("grid: {train.health.network.dim: [4, 1000000000000000]}")
+    output = run("infocensor", "sweep", "spec.yaml", cwd=root, status=1)
+    assert "2 failed, and 4 more could not start" in output
+    assert "health_gender-infocensor seed 0: RuntimeError" in output
+    assert "6 cached, 6 to run" in run("infocensor", "sweep", "spec.yaml", "--dry-run", cwd=root)
+    assert not (root / "reports").exists()
+    edit_params(root, {"compute.pool": "gpus"})
+    assert "Set PREFECT_API_URL" in run("infocensor", "sweep", "spec.yaml", cwd=root, status=2)
+
+
+def test_a_dead_mlflow_is_a_warning_without_secrets(finished, capsys):
+    project, _, ledger = finished
+    Mirror(f"http://me:hunter2@127.0.0.1:{free_port()}", project.home, project.store).try_update(
+        ledger
+    )
+    warning = capsys.readouterr().err
+    assert "run `infocensor sync`" in warning
+    assert "hunter2" not in warning

@@ -1,0 +1,175 @@
+"""Real DVC, Prefect and MLflow, on generated data, in a path with a space."""
+
+import json
+import shutil
+import subprocess
+
+import pandas as pd
+import psutil
+import pytest
+from harness import background, mlflow_runs, run, small_project, wait_for
+from mlflow import MlflowClient
+
+import infocensor
+from infocensor.tracking.client import local_uri
+
+METHODS = ["standard", "adversarial", "tiprdc", "vae", "infocensor"]
+
+
+def stored_results(root):
+    return {
+        path.name: json.loads(path.read_text())
+        for path in (root / ".infocensor/store/results").glob("[!.]*")
+    }
+
+
+def grid_results(root):
+    return {
+        name: result
+        for name, result in stored_results(root).items()
+        if result["job"]["kind"] == "grid"
+    }
+
+
+def summary(root):
+    return pd.read_csv(root / "reports/summary.csv")
+
+
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    """A project whose attack stage was killed part of the way, and which was then run again."""
+    root = small_project(tmp_path_factory.mktemp("pipeline") / "my project")
+    with background("dvc", "repro", cwd=root, log=root.parent / "log") as dvc:
+        wait_for(
+            lambda: len(grid_results(root)) >= 4 or dvc.poll() is not None,
+            "some attacks",
+            pause=0.05,
+        )
+        assert dvc.poll() is None, (root.parent / "log").read_text()
+        descendants = psutil.Process(dvc.pid).children(recursive=True)
+        next(p for p in descendants if p.cmdline()[-2:] == ["stage", "attack"]).kill()
+        assert dvc.wait() != 0
+    orphans = [p for p in psutil.wait_procs(descendants, timeout=60)[1] if p.status() != "zombie"]
+    for orphan in orphans:
+        orphan.kill()
+    before = grid_results(root)
+    assert not (root / "reports").exists()
+    return root, before, orphans, run("dvc", "repro", cwd=root)
+
+
+@pytest.fixture
+def root(interrupted):
+    return interrupted[0]
+
+
+def test_a_killed_run_keeps_its_cells_and_leaves_no_process(interrupted):
+    root, before, orphans, _ = interrupted
+    after = grid_results(root)
+    assert 4 <= len(before) < len(after) == 8 * 2 * 2
+    assert all(after[name] == result for name, result in before.items())
+    assert not orphans
+
+
+def test_the_reports_hold_every_cell(interrupted):
+    root, _, _, output = interrupted
+    table, attacks = summary(root), pd.read_parquet(root / "reports/attacks.parquet")
+    assert list(table["method"].unique()) == [*METHODS, "noise", "leace", "prediction"]
+    assert (table["status"] == "ok").all()
+    assert set(table.dropna(subset="certified")["method"]) == {"infocensor", "noise"}
+    cells = attacks[attacks["attack"].isin(["basic", "decensor"])]
+    assert (
+        len(cells.drop_duplicates(["method", "split", "attack", "lr", "dropout", "weight_decay"]))
+        == 8 * 32
+    )
+    best = cells.pivot_table("accuracy", ["method", "split"], "attack", aggfunc="max")
+    ours = table.set_index(["method", "split"]).sort_index()[["basic", "decensor"]]
+    assert ours.to_numpy() == pytest.approx(best.to_numpy(), abs=1e-5)
+    assert "# Table 1" in output
+    assert "NOT the published dataset" in output
+    assert "(83.1)" not in output
+
+
+def test_a_second_run_does_nothing_and_dvc_shows_the_results(root):
+    assert "Running stage" not in run("dvc", "repro", cwd=root)
+    assert "health_gender-infocensor" in run("dvc", "metrics", "show", cwd=root)
+    run("dvc", "plots", "show", cwd=root)
+    assert "task_loss" in (root / "dvc_plots/index.html").read_text()
+
+
+def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
+    runs = mlflow_runs(local_uri(root))
+    models = {r.info.run_id: r for r in runs if r.data.tags["kind"] == "model"}
+    attacks = [r for r in runs if r.data.tags["kind"] == "attack"]
+    assert (len(models), len(attacks), len(runs)) == (8, 8 * 6, 8 + 8 * 6 + 1)
+    assert all(
+        models[r.data.tags["mlflow.parentRunId"]].data.tags["method"] == r.data.tags["method"]
+        for r in attacks
+    )
+    (ours,) = (r for r in models.values() if r.data.tags["method"] == "infocensor")
+    row = summary(root).set_index(["method", "split"]).loc["infocensor", "whole"]
+    assert ours.data.metrics["basic_whole"] == pytest.approx(row["basic"], abs=1e-5)
+    assert ours.data.params["infocensor.kappa"] == "0.5"
+    assert (
+        len(MlflowClient(local_uri(root)).get_metric_history(ours.info.run_id, "epoch/task_loss"))
+        == 6
+    )
+    run("infocensor", "sync", cwd=root)
+    assert len(mlflow_runs(local_uri(root))) == len(runs)
+
+
+def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
+    def check(folder):
+        run("infocensor", "sync", cwd=folder)
+        runs = mlflow_runs(local_uri(folder))
+        model = next(r for r in runs if r.data.tags["kind"] == "model")
+        assert len(runs) == 57
+        assert model.info.artifact_uri.startswith(folder.as_uri())
+        assert len(MlflowClient(local_uri(folder)).list_artifacts(model.info.run_id, "model")) == 4
+
+    check(shutil.copytree(root, tmp_path / "moved"))
+    check(
+        shutil.copytree(
+            root, tmp_path / "pulled", ignore=shutil.ignore_patterns("ml*", ".infocensor")
+        )
+    )
+
+
+def test_an_uninterrupted_sweep_from_nothing_gives_the_same_table(root, tmp_path):
+    other = small_project(tmp_path / "other", {"compute.workers": 1})
+    (other / "all.yaml").write_text("")
+    assert " 0 cached" in run("infocensor", "sweep", "all.yaml", "--dry-run", cwd=other)
+    run("infocensor", "sweep", "all.yaml", cwd=other)
+    for name in ("summary.csv", "table1.md", "table4.md"):
+        assert (other / "reports/sweeps/all" / name).read_text() == (
+            root / "reports" / name
+        ).read_text()
+    assert " 0 to run" in run("infocensor", "sweep", "all.yaml", "--dry-run", cwd=other)
+
+
+def test_a_pipeline_model_encodes_raw_and_processed_rows_alike(root):
+    model = infocensor.load(root / "artifacts/models/health_gender-infocensor")
+    raw, processed = (
+        model.encode(root / name, seed=1)
+        for name in ("health.csv", "data/processed/health.parquet")
+    )
+    assert raw[:600] == pytest.approx(processed, abs=1e-4)
+
+
+def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
+    copy = shutil.copytree(root, tmp_path / "copy")
+    identity = ["user.name", "test"], ["user.email", "test@example.org"]
+    for command in (
+        *(["config", *pair] for pair in identity),
+        ["add", "-A"],
+        ["commit", "-qm", "Start"],
+    ):
+        subprocess.run(["git", *command], cwd=copy, check=True)
+    before = stored_results(copy)
+    output = run("dvc", "exp", "run", "--temp", "-S", "methods.vae.beta=0.05", cwd=copy)
+    ran = [line.split("'")[1] for line in output.splitlines() if line.startswith("Running stage")]
+    assert [stage for stage in ran if stage.startswith("train")] == ["train@health_gender-vae"]
+    kinds = sorted(
+        result["job"]["kind"] for name, result in stored_results(copy).items() if name not in before
+    )
+    assert kinds == ["classical"] * 2 + ["encode"] + ["grid"] * 4 + ["train"]
+    assert len(mlflow_runs(local_uri(copy))) == 57 + 1 + 6 + 1

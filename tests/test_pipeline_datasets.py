@@ -1,0 +1,51 @@
+"""The other kinds of input through real DVC, Prefect and MLflow, on generated files."""
+
+import shutil
+
+import pandas as pd
+from generated import loans, write_faces, write_pan
+from harness import edit_params, run, small_project
+
+import infocensor
+
+
+def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path):
+    declared = {"kind": "table", "target": "repaid", "sensitive": {"sex": "sex"}, "drop": ["id"]}
+    changes = {
+        "run.datasets": {},
+        "run.tasks": ["utkface_race"],
+        "run.methods": ["infocensor"],
+        "run.baselines": [],
+        "attack.classical": [],
+        "preprocess.twitter.min_tweets": 30,
+        "preprocess.loans": declared,
+        "train.loans": {"network": {"kind": "mlp"}},
+        "train.twitter.network.recurrent": 16,
+        "train.utkface.schedule.epochs": 2,
+    }
+    root = small_project(tmp_path / "project", changes)
+    assert "Run `infocensor data add utkface PATH`" in run("dvc", "repro", cwd=root, status=255)
+    assert not (root / "artifacts").exists()
+
+    loans(300).to_csv(tmp_path / "my loans.csv", index=False)
+    archive = shutil.make_archive(tmp_path / "pan", "gztar", write_pan(tmp_path / "pan"))
+    for name, source in (
+        ("utkface", write_faces(tmp_path / "faces")),
+        ("twitter", archive),
+        ("loans", tmp_path / "my loans.csv"),
+    ):
+        assert f"Switched on: {name}_" in run("infocensor", "data", "add", name, source, cwd=root)
+    assert len(list((root / "data/raw").glob("*.dvc"))) == 3
+    edit_params(root, {"run.tasks": ["utkface_race", "twitter_identity", "loans_sex"]})
+    run("dvc", "repro", cwd=root)
+    table = pd.read_csv(root / "reports/summary.csv").set_index("task")
+    assert table[["accuracy", "basic", "decensor", "certified"]].notna().all(axis=None)
+    assert table["mi_prediction"].isna().tolist() == [False, False, True, True, False, False]
+
+    photo = pd.DataFrame({"file": [next((tmp_path / "faces").iterdir())]})
+    for task, rows in (
+        ("utkface_race", photo),
+        ("twitter_identity", pd.DataFrame({"text": ["old words", ""]})),
+    ):
+        model = infocensor.load(root / f"artifacts/models/{task}-infocensor")
+        assert set(model.predict(model.encode(rows))) <= set(model.record.classes)

@@ -1,0 +1,196 @@
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from generated import health_table
+from harness import ROOT, cli, edit_params, small_project
+
+from infocensor import InputError
+from infocensor.pipelines.sweep_spec import read_spec, sweep_plan
+from infocensor.profiles import TEMPLATES
+from infocensor.project import Project
+from infocensor.yaml_files import read_yaml
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.chdir(small_project(tmp_path / "project"))
+    return tmp_path / "project"
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        (
+            "methods.infocensor.lamda",
+            1,
+            "methods.infocensor: unknown key 'lamda'. Did you mean 'lambda'",
+        ),
+        (
+            "methods.vae.per_task.health_age.betta",
+            1,
+            "per_task.health_age: unknown key 'betta'. Did you mean 'beta'",
+        ),
+        ("methods.vae.per_task.helth_age.beta", 1, "Did you mean 'health_age'"),
+        (
+            "train.health.schedule.epoch",
+            1,
+            "train.health.schedule: unknown key 'epoch'. Did you mean 'epochs'",
+        ),
+        ("atack", {}, "Did you mean 'attack'"),
+        ("attack.schedule.epochs", 0, "attack.schedule.epochs: Input should be greater than 0"),
+        ("run.methods", ["tiprd"], "Did you mean 'tiprdc'"),
+        ("run.tasks", ["twitter_gender"], "Run `infocensor data add twitter PATH`"),
+        ("run.seeds", [1, 1], "listed twice"),
+        ("train.health.network", {"kind": "cnn"}, "needs `network: {kind: mlp}`"),
+        ("format_version", 99, "Upgrade infocensor"),
+        ("compute.tracking_uri", "http://me:hunter2@127.0.0.1", "holds credentials"),
+    ],
+)
+def test_a_wrong_parameter_is_named_with_its_cure(root, key, value, message):
+    edit_params(root, {key: value})
+    result = cli("stage", "fetch")
+    assert result.exit_code == 2
+    assert message in result.stderr
+    assert "hunter2" not in result.output
+
+
+def test_broken_yaml_and_a_missing_source_are_explained(root):
+    (root / "health.csv").unlink()
+    assert "Run `infocensor data add health PATH`" in cli("stage", "fetch").stderr
+    (root / "params.yaml").write_text("run: [")
+    assert "not valid YAML" in cli("stage", "fetch").stderr
+
+
+def test_profiles_switch_back_and_forth_and_keep_comments(tmp_path, monkeypatch):
+    assert cli("init", tmp_path, "--profile", "quick").exit_code == 0
+    monkeypatch.chdir(tmp_path)
+    assert Project(tmp_path).params.preprocess["health"].sample == 6000
+    cli("profile", "paper")
+    paper = Project(tmp_path).params
+    assert (paper.train["health"].schedule.epochs, paper.train["utkface"].schedule.epochs) == (
+        50,
+        100,
+    )
+    assert (paper.attack.schedule.whiten, paper.attack.schedule.patience) == (False, None)
+    assert paper.method_config("infocensor", "health_gender").lambda_ == 0.5
+    cli("profile", "cpu")
+    assert read_yaml(tmp_path / "params.yaml") == read_yaml(TEMPLATES / "params.yaml")
+
+    def comments(folder):
+        return [
+            line.split("#", 1)[1]
+            for line in (folder / "params.yaml").read_text().splitlines()
+            if "#" in line
+        ]
+
+    assert comments(tmp_path) == comments(TEMPLATES)
+
+
+def test_init_and_upgrade_lose_nothing(root):
+    params = (root / "params.yaml").read_text()
+    assert cli("init", root).exit_code == 2
+    (root / "dvc.yaml").write_text("stages: {mine: {cmd: 'true'}}")
+    assert cli("upgrade").exit_code == 0
+    assert "mine" in (root / "dvc.yaml.1.old").read_text()
+    assert "infocensor.version" in read_yaml(root / "dvc.yaml")["stages"]["attack"]["deps"]
+    assert (root / "params.yaml").read_text() == params
+
+
+def test_data_that_fails_its_check_changes_nothing(root, tmp_path):
+    params = (root / "params.yaml").read_text()
+    health_table().drop(columns="age_45").to_csv(tmp_path / "mine.csv")
+    result = cli("data", "add", "health", tmp_path / "mine.csv")
+    assert result.exit_code == 2
+    assert "mine.csv has no column 'age_45'" in result.stderr
+    assert "Did you mean 'utkface'" in cli("data", "add", "utkfaces", tmp_path / "mine.csv").stderr
+    assert (root / "params.yaml").read_text() == params
+    assert not list((root / "data/raw").iterdir())
+
+
+def test_a_full_disk_gets_one_message_and_leaves_no_partial_file(root, monkeypatch):
+    def fill_up(table, path, **_):
+        path.write_bytes(b"PAR1")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("pyarrow.parquet.write_table", fill_up)
+    result = cli("stage", "preprocess", "health")
+    assert result.exit_code == 2
+    assert "No space left on device. Free some space" in result.stderr
+    assert not [*root.rglob("*.parquet"), *root.rglob(".partial*")]
+
+
+def plan_of(root, text):
+    (root / "spec.yaml").write_text(text)
+    return sweep_plan(Project(root), read_spec(root / "spec.yaml"))[0]
+
+
+def test_a_sweep_varies_only_the_models_that_a_key_affects(root):
+    plan = plan_of(
+        root,
+        "methods: [standard, infocensor]\nseeds: [0, 1]\ngrid:\n  methods.infocensor.lambda: "
+        "[0.1, 0.2]",
+    )
+    weights = [
+        (e.method, plan.jobs[e.model].config.get("lambda")) for e in plan.entries if e.seed == 1
+    ]
+    assert weights == [("standard", None), ("infocensor", 0.1), ("infocensor", 0.2)]
+    plan = plan_of(root, "methods: [leace]\ngrid: {preprocess.health.sample: [200, 300]}")
+    assert [entry.data_rows for entry in plan.entries] == [200, 300]
+
+
+def test_the_papers_health_rows_are_320_cells_however_they_are_packed(root):
+    text = "tasks: [health_age, health_gender]\n"
+    text += "methods: [standard, adversarial, tiprdc, vae, infocensor]\n"
+    for size, jobs in ((8, 40), (3, 120), (1, 320)):
+        plan = plan_of(root, text + f"set: {{attack.settings_per_job: {size}}}")
+        kinds = [job.kind for job in plan.jobs.values()]
+        assert (kinds.count("grid"), kinds.count("train"), kinds.count("auxiliary")) == (jobs, 9, 4)
+        assert sum(len(job.settings) for job in plan.jobs.values() if job.kind == "grid") == 320
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: [1]", "Did you mean 'seeds'"),
+        ("grid: {methods.infocensor.lamda: [1]}", "Did you mean 'lambda'"),
+        ("grid: {methods.infocensor.lambda: 1}", "valid list"),
+        ("grid: {profile.x: [1]}", "is not a key"),
+        ("name: ../elsewhere", "name"),
+        (f"seeds: {list(range(2000))}", "the limit is 10,000"),
+    ],
+    ids=range(6),
+)
+def test_a_wrong_sweep_is_explained(root, text, message):
+    with pytest.raises(InputError, match=message):
+        plan_of(root, text)
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "infocensor", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"torch", "dvc", "mlflow", "prefect", "pandas"}
+
+
+def test_the_wheel_holds_every_source_file(tmp_path):
+    listed = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.run(
+        listed, cwd=ROOT, capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    # Built through an sdist, as a release is, so that no leftover build folder can help.
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT],
+        capture_output=True,
+        check=True,
+    )
+    expected = {
+        name.removeprefix("src/") if name.startswith("src/") else f"infocensor/{name}"
+        for name in names
+        if name.startswith(("src/", "models/", "stages/", "pipelines/")) and (ROOT / name).is_file()
+    }
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+        assert wheel.read("infocensor/templates/dvc.yaml") == (ROOT / "dvc.yaml").read_bytes()

@@ -1,0 +1,245 @@
+"""The two halves of a model: encoding, predicting and exporting."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import httpx
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from generated import loans
+from harness import background, cli, free_port, run, wait_for_server
+
+import infocensor
+from infocensor import serving
+from infocensor.data.inputs import InputFormat
+from infocensor.export import export_model
+from infocensor.files import sha256
+from infocensor.models.networks import Cnn, Lstm
+
+Z = [f"z_{index}" for index in range(8)]
+KEY = "a key that is long enough"
+
+
+@pytest.fixture
+def model(fitted):
+    return infocensor.load(fitted[1])
+
+
+def test_fresh_processes_agree_with_a_seed_and_differ_without(fitted, model, tmp_path):
+    table, folder = fitted
+    outputs = []
+    for index, options in enumerate((["--seed", 3], [], [])):
+        run("infocensor", "encode", folder, table, "--out", tmp_path / f"{index}.parquet", *options)
+        outputs.append(pd.read_parquet(tmp_path / f"{index}.parquet"))
+    assert list(outputs[0].columns) == Z
+    assert np.array_equal(outputs[0], model.encode(table, seed=3))
+    assert (outputs[1] != outputs[2]).all(axis=None)
+
+
+def test_seeding_torch_or_numpy_does_not_fix_the_noise(model):
+    def encode():
+        torch.manual_seed(0)
+        np.random.seed(0)
+        return model.encode(loans(5))
+
+    assert (encode() != encode()).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 1}, {"noise_key": KEY}])
+def test_each_source_of_noise_is_standard_normal(model, options):
+    table = loans(4000, seed=3)
+    with torch.no_grad():
+        gaussian = model.censor.distribution(model.prepare(table))
+    noise = (
+        (torch.from_numpy(model.encode(table, **options)) - gaussian.mean) / gaussian.scale
+    ).double()
+    torch.testing.assert_close(noise.T.cov(), torch.eye(8).double(), atol=0.13, rtol=0)
+    assert abs(noise.mean()) < 0.035
+
+
+def test_a_keyed_record_reveals_nothing_when_sent_again_unless_it_changed(model):
+    table = loans(300, seed=3)
+    first = model.encode(table, noise_key=KEY)
+    assert np.array_equal(model.encode(table[::-1][:7], noise_key=KEY), first[::-1][:7])
+    nudged = table.assign(income=table["income"] + 0.01)
+    for other in (model.encode(table, noise_key="another"), model.encode(nudged, noise_key=KEY)):
+        assert np.abs(other - first).mean() > 0.3 * np.abs(model.encode(table) - first).mean()
+
+
+def test_encode_streams_and_predict_needs_only_the_head(fitted, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(serving, "PIECE_ROWS", 64)
+    monkeypatch.setattr("infocensor.tables.reader.CHUNK_CELLS", 500)
+    table = loans(400, seed=7).assign(id=lambda t: t["id"].map("{:06}".format))
+    table.loc[:3, "town"] = "Somewhere new"
+    table.drop(columns=["sex", "repaid"]).to_csv(tmp_path / "new.csv", index=False)
+    assert (
+        cli(
+            "encode",
+            fitted[1],
+            tmp_path / "new.csv",
+            "--out",
+            tmp_path / "z.csv",
+            "--id",
+            "id",
+            "--seed",
+            1,
+        ).exit_code
+        == 0
+    )
+    released = pd.read_csv(tmp_path / "z.csv", dtype={"id": str})
+    assert list(released.columns) == ["id", *Z]
+    np.testing.assert_allclose(released[Z], model.encode(table, seed=1), atol=1e-5)
+
+    server = shutil.copytree(
+        fitted[1], tmp_path / "server", ignore=shutil.ignore_patterns("encoder*", "training*")
+    )
+    assert (
+        cli(
+            "predict", server, tmp_path / "z.csv", "--id", "id", "--out", tmp_path / "y.parquet"
+        ).exit_code
+        == 0
+    )
+    answers = pd.read_parquet(tmp_path / "y.parquet")
+    assert answers["id"].tolist() == table["id"].tolist()
+    assert (answers["prediction"] == table["repaid"]).mean() > 0.85
+    assert cli("predict", server, tmp_path / "z.csv").stdout.startswith("prediction,p_no,p_yes\n")
+
+
+def test_bad_requests_get_a_message_and_write_nothing(fitted, tmp_path):
+    table, folder = fitted
+    pd.read_csv(table).drop(columns="height").to_csv(tmp_path / "short.csv", index=False)
+    out = ["--out", tmp_path / "z.parquet"]
+    for arguments, message in (
+        (["encode", folder, tmp_path / "short.csv", *out], "short.csv has no column 'height'"),
+        (["encode", folder, table, "--id", "SEX", *out], "never written out"),
+        (["encode", folder, table, "--seed", 1, "--noise-key", KEY, *out], "not both"),
+        (["encode", folder, table, "--out", table], "is the input itself"),
+        (["predict", folder, table, *out], "has no column 'z_0'"),
+        (["encode", tmp_path, table, *out], "has no model.json"),
+    ):
+        result = cli(*arguments)
+        assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["short.csv"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (
+            "model.json",
+            lambda b: b.replace(b'"format_version": 1', b'"format_version": 2'),
+            "Upgrade infocensor",
+        ),
+        ("model.json", lambda b: b[:100], "model.json is damaged"),
+        ("model.json", lambda b: b.replace(b'"dim": 8', b'"dim": 9'), "does not match the weights"),
+        (
+            "encoder.safetensors",
+            lambda b: b[:-1] + bytes([b[-1] ^ 1]),
+            "encoder.safetensors is damaged",
+        ),
+    ],
+)
+def test_a_newer_or_damaged_model_is_refused(fitted, tmp_path, name, change, message):
+    copy = shutil.copytree(fitted[1], tmp_path / "model")
+    (copy / name).write_bytes(change((copy / name).read_bytes()))
+    with pytest.raises(infocensor.InputError, match=message):
+        infocensor.load(copy)
+
+
+@pytest.fixture(scope="module")
+def exported(fitted, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export") / "out"
+    assert cli("export", fitted[1], "--out", folder).exit_code == 0
+    return folder
+
+
+def assert_onnx_matches(model, folder, row):
+    session = onnxruntime.InferenceSession(folder / "encoder.onnx")
+    (released,) = session.run(None, {"x": row.expand(4000, *row.shape[1:]).numpy()})
+    with torch.no_grad():
+        gaussian = model.censor.distribution(row)
+    standardised = (released - gaussian.mean.numpy()) / gaussian.scale.numpy()
+    np.testing.assert_allclose(standardised.mean(0), 0, atol=0.1)
+    np.testing.assert_allclose(standardised.std(0), 1, atol=0.07)
+
+
+def test_onnx_has_torchs_mean_and_spread_and_differs_between_processes(model, exported):
+    assert_onnx_matches(model, exported, model.prepare(loans(1)))
+    script = (
+        "import sys, numpy, onnxruntime; session = onnxruntime.InferenceSession(sys.argv[1]); "
+        "print(session.run(None, {'x': numpy.zeros((1, session.get_inputs()[0].shape[1]), 'f')}))"
+    )
+    command = [sys.executable, "-c", script, exported / "encoder.onnx"]
+    assert subprocess.check_output(command) != subprocess.check_output(command)
+
+
+@pytest.mark.parametrize(
+    ("network", "inputs", "row"),
+    [
+        (
+            Cnn(dim=8),
+            InputFormat(kind="image", size=24),
+            torch.arange(1728).view(1, 24, 24, 3).byte(),
+        ),
+        (
+            Lstm(dim=8, recurrent=8),
+            InputFormat(kind="tokens", size=9, max_tokens=5),
+            torch.tensor([[3, 4, 5, 0, 0]]).int(),
+        ),
+    ],
+)
+def test_image_and_text_encoders_export_too(model, tmp_path, network, inputs, row):
+    censor = network.censor(inputs.size, "sample").eval()
+    torch.nn.init.constant_(censor.log_variance.bias, -16)
+    other = replace(
+        model,
+        censor=censor,
+        record=model.record.model_copy(update={"inputs": inputs}),
+        report_files={},
+    )
+    export_model(other, tmp_path / "out")
+    assert_onnx_matches(other, tmp_path / "out", row)
+
+
+def test_the_card_has_the_audit_and_the_hashes_and_no_training_rows_are_exported(exported):
+    card = (exported / "MODEL_CARD.md").read_text()
+    assert "Certified at most" in card
+    assert sha256(exported / "encoder.onnx") in card
+    assert not [
+        path for path in exported.rglob("*") if "training" in path.name or path.suffix == ".pkl"
+    ]
+
+
+def test_mlflow_serves_the_head_and_gives_predicts_answer(model, exported, tmp_path):
+    session = onnxruntime.InferenceSession(exported / "encoder.onnx")
+    (released,) = session.run(None, {"x": model.prepare(loans(50, seed=9)).numpy()})
+    address = f"http://127.0.0.1:{(port := free_port())}"
+    options = [
+        "-m",
+        exported / "head",
+        "--env-manager",
+        "local",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+    ]
+    with background(
+        "mlflow", "models", "serve", *options, log=tmp_path / "log", cwd=tmp_path
+    ) as server:
+        wait_for_server(f"{address}/ping", server)
+        reply = httpx.post(
+            f"{address}/invocations",
+            json={"inputs": released.tolist()},
+            trust_env=False,
+            timeout=60,
+        )
+    answers = [row["prediction"] for row in json.loads(reply.text)["predictions"]]
+    assert answers == model.predict(released).tolist()
+    assert set(answers) == {"yes", "no"}
