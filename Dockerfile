@@ -2,15 +2,12 @@
 # docker build -t infocensor --build-arg FLAVOUR=cu130 .    CUDA; torch's wheel brings the runtime
 FROM python:3.11.13-slim-bookworm AS build
 ARG FLAVOUR=cpu
-RUN python -m venv /opt/infocensor
-ENV PATH=/opt/infocensor/bin:$PATH PIP_NO_CACHE_DIR=1
+RUN pip install --no-cache-dir uv==0.13.15 && python -m venv /opt/infocensor
 WORKDIR /source
-COPY constraints.txt .
-# Torch comes from PyTorch's own index, which has both builds. Its dependencies come with the rest.
-RUN pip install --no-deps --constraint constraints.txt \
-    --index-url "https://download.pytorch.org/whl/${FLAVOUR}" torch
 COPY . .
-RUN pip install --constraint constraints.txt ".[cluster,export]"
+# uv knows where each build of torch is published.
+RUN uv pip install --no-cache --compile-bytecode --python /opt/infocensor/bin/python \
+    --torch-backend "${FLAVOUR}" --constraint constraints.txt ".[cluster,export]"
 
 FROM python:3.11.13-slim-bookworm
 RUN apt-get update \

@@ -4,31 +4,36 @@ DVC runs one stage at a time. Work done ahead stops when this stage ends, and th
 it resumes from its checkpoint or finds its result.
 """
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from infocensor.errors import JobsFailedError
 from infocensor.jobs.base import Job, cached_results
 from infocensor.jobs.encoders import TrainJob
-from infocensor.jobs.plan import Arrived, Plan
+from infocensor.jobs.plan import Arrived, Execute, Plan
 from infocensor.pipelines.slots import CrashError, Slots
 from infocensor.project import Project
 
 
-def train_with_lookahead(project: Project, plan: Plan, jobs: list[Job], arrived: Arrived) -> None:
+@contextmanager
+def training_ahead(project: Project, plan: Plan) -> Iterator[Execute]:
     trainings = [job for job in plan.jobs.values() if isinstance(job, TrainJob)]
-    cached = cached_results(trainings, project.store)
-    arrived(cached)
-    own = [job for job in jobs if job.key not in cached]
-    if not own:
-        return
-    later = [job for job in trainings if job.key not in cached and job not in own]
     slots = Slots(project.params.compute, project.store)
-    with ThreadPoolExecutor(len(slots)) as threads, slots:
+
+    def execute(jobs: list[Job], arrived: Arrived) -> None:
+        cached = cached_results(trainings, project.store)
+        arrived(cached)
+        own = [job for job in jobs if job.key not in cached]
         futures = [threads.submit(slots.run, job, True) for job in own]
-        for ahead in later:
-            threads.submit(slots.run, ahead)
+        for later in trainings if own else ():
+            if later.key not in cached and later not in own:
+                threads.submit(slots.run, later)
         for job, future in zip(own, futures, strict=True):
             try:
                 arrived({job.key: future.result()})
             except CrashError as error:
                 raise JobsFailedError(f"{job.label()}: {error}. Run again to resume it.") from None
+
+    with ThreadPoolExecutor(len(slots)) as threads, slots:
+        yield execute

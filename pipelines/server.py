@@ -13,6 +13,8 @@ from infocensor.errors import InputError
 
 _LOCAL_SETTINGS = {
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",
+    # We use no blocks, and registering their types slows every start.
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     "PREFECT_LOGGING_LEVEL": "CRITICAL",
 }
 

@@ -15,6 +15,7 @@ from infocensor.jobs.result import Result
 from infocensor.jobs.store import Store
 from infocensor.jobs.wire import parse_job
 from infocensor.params import Compute
+from infocensor.pipelines.forking import worker_context
 from infocensor.runtime import become_worker, worker_devices
 
 
@@ -50,7 +51,7 @@ class _Slot:
 
     def open(self) -> ProcessPoolExecutor:
         if self.pool is None:
-            context = multiprocessing.get_context("spawn")
+            context = worker_context(gpu=bool(self.gpu))
             self.pool = ProcessPoolExecutor(1, context, _start, (self.gpu, self.threads))
         return self.pool
 

@@ -5,6 +5,9 @@ import pytest
 from cluster import Cluster
 from harness import edit_params, mlflow_runs, run, small_project, wait_for
 
+from infocensor.ledger import read_ledger
+from infocensor.project import Project
+
 pytestmark = pytest.mark.cluster
 
 ONE_MODEL = {
@@ -18,16 +21,30 @@ DEPLOY = ("infocensor", "deploy", "--dead-after", 45)
 
 
 @pytest.fixture(scope="module")
-def local_table(tmp_path_factory):
-    """What each seed gives with no cluster, in a project that shares nothing with it."""
+def local(tmp_path_factory):
+    """Every seed, run with no cluster in a project of its own."""
     root = small_project(tmp_path_factory.mktemp("local"), ONE_MODEL)
     (root / "all.yaml").write_text("seeds: [0, 1, 2, 3, 4]")
     run("infocensor", "sweep", "all.yaml", cwd=root)
-    return pd.read_csv(root / "reports/sweeps/all/summary.csv").set_index("seed")
+    return Project(root)
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, local_table):
+def local_table(local):
+    return pd.read_csv(local.reports / "sweeps/all/summary.csv").set_index("seed")
+
+
+def skip_to_the_attacks(local, cluster, seeds):
+    """Hands the cluster these seeds' models, since each job on a pool costs seconds to start."""
+    ledger, store = read_ledger(local.sweep_ledgers / "all.json"), Project(cluster.root).store
+    for entry in (entry for entry in ledger.entries if entry.seed in seeds):
+        for key in (entry.model, entry.encoding, entry.splits["whole"].auxiliary):
+            local.store.export(ledger.results[key], cluster.folder / key)
+            store.adopt(cluster.folder / key)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, local):
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
         cluster.start_prefect()
         cluster.start_mlflow()
@@ -37,6 +54,7 @@ def cluster(tmp_path_factory, local_table):
             "tracking_uri": cluster.mlflow_uri,
         }
         cluster.root = small_project(cluster.folder / "project", ONE_MODEL | {"compute": shared})
+        skip_to_the_attacks(local, cluster, seeds=(1, 2, 3, 4))
         cluster.run(*DEPLOY, cwd=cluster.root)
         cluster.start_worker()
         cluster.start_worker()
@@ -122,7 +140,7 @@ def test_dvc_repro_sends_its_attacks_to_the_pool(cluster, local_table):
     edit_params(cluster.root, {"run.seeds": [4]})
     cluster.run("dvc", "repro", cwd=cluster.root)
     assert_complete(cluster, local_table, 4, "reports")
-    assert sum("seed 4" in job["name"] for job in cluster.flow_runs(state="COMPLETED")) == 4
+    assert sum("seed 4" in job["name"] for job in cluster.flow_runs(state="COMPLETED")) == 2
 
 
 def test_a_worker_of_another_version_refuses_the_job(cluster):

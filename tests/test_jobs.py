@@ -1,6 +1,7 @@
 """Jobs, their store and their reports, in one process."""
 
-import psutil
+import multiprocessing
+
 import pytest
 from harness import edit_params, free_port, run, small_project
 
@@ -112,7 +113,7 @@ def test_interrupted_training_resumes_to_the_same_model(finished, tmp_path, monk
         run_job(job, project.store)
     assert run_job(job, project.store).digest == finished[2].results[job.key].digest
     assert starts == [0, 4]
-    assert not project.store.names("checkpoints")
+    assert project.store.checkpoint(job.key) == (None, 0)
 
 
 def test_a_damaged_or_replaced_model_is_not_trusted(tmp_path):
@@ -147,9 +148,7 @@ def test_a_slot_survives_the_death_of_its_process(finished):
     job = plan.jobs[plan.entries[0].model]
     with Slots(project.params.compute, project.store) as slots:
         slots.run(job)
-        (worker,) = (
-            p for p in psutil.Process().children() if "spawn_main" in " ".join(p.cmdline())
-        )
+        (worker,) = multiprocessing.active_children()
         worker.kill()
         with pytest.raises(CrashError):
             slots.run(job)

@@ -111,6 +111,16 @@ def test_encode_streams_and_predict_needs_only_the_head(fitted, model, tmp_path,
     assert cli("predict", server, tmp_path / "z.csv").stdout.startswith("prediction,p_no,p_yes\n")
 
 
+@pytest.mark.parametrize(("last", "kind"), [("99", int), ("099", str)])
+def test_ids_are_numbers_only_if_all_of_them_are(fitted, tmp_path, monkeypatch, last, kind):
+    monkeypatch.setattr("infocensor.tables.reader.CHUNK_CELLS", 100)
+    ids = [*map(str, range(49)), last]
+    loans(50).assign(id=ids).to_csv(tmp_path / "new.csv", index=False)
+    cli("encode", fitted[1], tmp_path / "new.csv", "--id", "id", "--out", tmp_path / "z.parquet")
+    cli("predict", fitted[1], tmp_path / "z.parquet", "--id", "id", "--out", tmp_path / "y.parquet")
+    assert pd.read_parquet(tmp_path / "y.parquet")["id"].tolist() == list(map(kind, ids))
+
+
 def test_bad_requests_get_a_message_and_write_nothing(fitted, tmp_path):
     table, folder = fitted
     pd.read_csv(table).drop(columns="height").to_csv(tmp_path / "short.csv", index=False)

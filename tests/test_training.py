@@ -47,7 +47,7 @@ def epochs(method, data, schedule, first=0):
 
 
 def trained(name, data, **config):
-    schedule = Schedule(epochs=30, batch_size=64, lr=3e-3, weight_decay=0)
+    schedule = Schedule(epochs=30, batch_size=64, lr=3e-3, weight_decay=0.01)
     method = start(name, data, schedule, **config)
     list(epochs(method, data, schedule))
     return method
@@ -82,7 +82,7 @@ def leaky():
     [
         ("adversarial", {"lambda": 2.0, "hidden": (64, 64)}),
         ("tiprdc", {"gamma": 2.0, "hidden": (64, 64), "critic_hidden": (16,)}),
-        ("vae", {"beta": 0.001, "lambda": 0.05}),
+        ("vae", {"beta": 0.05, "lambda": 0.0005}),
         ("infocensor", {}),
         ("infocensor", {"estimator": "exact", "lambda": 0.2}),
         ("infocensor", {"estimator": "sampled", "lambda": 1.0}),

@@ -1,6 +1,8 @@
 """The client's half and the server's half, from file to file, in bounded memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,34 +14,56 @@ from infocensor.model import Model, class_probabilities, released_matrix
 from infocensor.model_files import folder_reader, load_head, load_record, model_folder
 from infocensor.noise import NoiseSource
 from infocensor.tables.numbers import DecimalMark
-from infocensor.tables.reader import find_column, read_chunks, spread
+from infocensor.tables.reader import find_column, is_parquet, read_chunks, spread
 from infocensor.tables.writer import write_chunks
 
 # Bounds the memory that a piece's images or representations take.
 PIECE_ROWS = 8192
 
 
-def _pieces(source: Path, text: list[str], decimal: DecimalMark | None) -> Iterator[pd.DataFrame]:
-    for chunk in read_chunks(source, text=text, decimal=decimal):
+# Whether ids are to be whole numbers, to the output's pieces.
+Pieces = Callable[[bool], Iterator[pd.DataFrame]]
+
+
+class _TextIdsError(Exception):
+    """An id that would not survive being stored as a number."""
+
+
+def _converted(
+    source: Path,
+    convert: Callable[[pd.DataFrame], pd.DataFrame],
+    id_column: str | None,
+    whole_ids: bool,
+    text: Sequence[str] = (),
+    decimal: DecimalMark | None = None,
+) -> Iterator[pd.DataFrame]:
+    """`convert` applied to each piece of the file, with the ids in front."""
+    for chunk in read_chunks(source, text=[*text, *filter(None, [id_column])], decimal=decimal):
+        ids = chunk[[find_column(chunk, id_column, str(source))] if id_column else []]
+        if whole_ids:
+            if not ids.iloc[:, 0].astype("str").str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all():
+                raise _TextIdsError
+            ids = ids.astype("int64")
         for start in range(0, len(chunk), PIECE_ROWS):
-            yield chunk.iloc[start : start + PIECE_ROWS]
+            rows = slice(start, start + PIECE_ROWS)
+            output = pd.concat(
+                [ids.iloc[rows].reset_index(drop=True), convert(chunk.iloc[rows])], axis=1
+            )
+            if output.columns.has_duplicates:
+                raise InputError(
+                    f"The id column cannot be '{id_column}': the output uses that name."
+                )
+            yield output
 
 
-def _with_ids(
-    output: pd.DataFrame, piece: pd.DataFrame, column: str | None, source: Path
-) -> pd.DataFrame:
-    if column is None:
-        return output
-    ids = piece[find_column(piece, column, str(source))].reset_index(drop=True)
-    if ids.name in output:
-        raise InputError(f"The id column cannot be named '{ids.name}', which the output uses.")
-    # As text, so that every piece has the same type whatever gaps it holds.
-    return pd.concat([ids.astype("str"), output], axis=1)
-
-
-def _check_distinct(source: Path, out: Path) -> None:
+def _write(pieces: Pieces, source: Path, out: Path, id_column: str | None) -> int:
+    """Ids keep their type. From a text file, they are numbers only if every one of them is."""
     if out.exists() and source.exists() and out.samefile(source):
         raise InputError(f"{out} is the input itself. Give another name to --out.")
+    if id_column and source.is_file() and not is_parquet(source):
+        with suppress(_TextIdsError):
+            return write_chunks(pieces(True), out)
+    return write_chunks(pieces(False), out)
 
 
 def encode_file(
@@ -52,7 +76,6 @@ def encode_file(
     decimal: DecimalMark | None = None,
 ) -> int:
     """Writes the released representation and nothing else but the id. Returns the row count."""
-    _check_distinct(source, out)
     record = model.record
     private = {
         name.casefold() for name in (*record.sensitive, record.target, *raw_columns(record.inputs))
@@ -62,29 +85,33 @@ def encode_file(
             f"'{id_column}' is the attribute, the target or an input of this model, and is never "
             "written out."
         )
-    text = text_columns(record.inputs) + ([id_column] if id_column else [])
 
     def encoded(piece: pd.DataFrame) -> pd.DataFrame:
-        released = model.release(model_inputs(piece, record.inputs, source, str(source)), noise)
-        return _with_ids(spread("z", released), piece, id_column, source)
+        inputs = model_inputs(piece, record.inputs, source, str(source))
+        return spread("z", model.release(inputs, noise))
 
-    return write_chunks(map(encoded, _pieces(source, text, decimal)), out)
+    text = text_columns(record.inputs)
+    pieces = partial(_converted, source, encoded, id_column, text=text, decimal=decimal)
+    return _write(pieces, source, out, id_column)
 
 
-def predict_chunks(folder: Path, source: Path, id_column: str | None) -> Iterator[pd.DataFrame]:
+def predict_chunks(
+    folder: Path, source: Path, id_column: str | None, whole_ids: bool = False
+) -> Iterator[pd.DataFrame]:
     """Needs only model.json and head.safetensors of the model's files."""
     read = folder_reader(model_folder(folder))
     record = load_record(read, folder)
     head = load_head(read, record, folder)
-    for piece in _pieces(source, [id_column] if id_column else [], None):
-        probabilities = class_probabilities(
-            head, released_matrix(piece, record.network.dim, str(source))
-        )
+
+    def predicted(piece: pd.DataFrame) -> pd.DataFrame:
+        released = released_matrix(piece, record.network.dim, str(source))
+        probabilities = class_probabilities(head, released)
         output = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in record.classes])
-        output.insert(0, "prediction", np.array(record.classes)[probabilities.argmax(1)])
-        yield _with_ids(output, piece, id_column, source)
+        output.insert(0, "prediction", np.take(record.classes, probabilities.argmax(1)))
+        return output
+
+    return _converted(source, predicted, id_column, whole_ids)
 
 
 def predict_file(folder: Path, source: Path, out: Path, id_column: str | None = None) -> int:
-    _check_distinct(source, out)
-    return write_chunks(predict_chunks(folder, source, id_column), out)
+    return _write(partial(predict_chunks, folder, source, id_column), source, out, id_column)

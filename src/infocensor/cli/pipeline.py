@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from infocensor.pipelines.forking import preload_workers
 from infocensor.project import Project
 
 
@@ -37,17 +38,20 @@ def preprocess(project: Project, dataset: str) -> None:
 @click.argument("method")
 @click.pass_obj
 def train(project: Project, task: str, method: str) -> None:
-    from infocensor.pipelines.ahead import train_with_lookahead
+    preload_workers()
+    from infocensor.pipelines.ahead import training_ahead
     from infocensor.pipelines.plan import project_plan
     from infocensor.stages.train import run
 
     plan = project_plan(project)
-    run(project, plan, task, method, partial(train_with_lookahead, project, plan))
+    with training_ahead(project, plan) as execute:
+        run(project, plan, task, method, execute)
 
 
 @stage.command()
 @click.pass_obj
 def attack(project: Project) -> None:
+    preload_workers()
     from infocensor.pipelines.execute import execute
     from infocensor.pipelines.plan import project_plan
     from infocensor.stages.attack import run

@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 
-from infocensor.auditing.engine import joint_labels
 from infocensor.auditing.holdout import stratified_parts
 from infocensor.data.dataset import Dataset
 from infocensor.data.inputs import InputFormat
@@ -41,9 +40,9 @@ def table_dataset(chosen: Selection, seed: int) -> tuple[Dataset, InputFormat]:
         )
     target = encode_labels(chosen.target)
     sensitive = {name: encode_labels(column) for name, column in chosen.sensitive.items()}
-    strata = joint_labels([target, *sensitive.values()]).codes.numpy()
+    # Not stratified: the certificate needs rows drawn without regard to their labels.
     shares, rng = [TEST_SHARE, VALIDATION_SHARE], np.random.default_rng(seed)
-    parts = stratified_parts(np.arange(len(groups)), strata, groups, shares, rng)
+    parts = stratified_parts(np.arange(len(groups)), np.zeros_like(groups), groups, shares, rng)
     roles = np.empty(len(groups), "U10")
     for role, rows in zip(("test", "validation", "train"), parts, strict=True):
         roles[rows.numpy()] = role

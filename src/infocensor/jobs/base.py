@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -48,6 +48,9 @@ class Context:
     device: torch.device
     inputs: dict[str, Result]
     progress: bool
+    # The state that an interrupted run of this job saved, and the way to save it.
+    checkpoint: bytes | None
+    save_checkpoint: Callable[[bytes], None]
 
     def dataset(self, data: DataRef) -> tuple[Dataset, DatasetRecord]:
         return _load_dataset(self.store.url, data.sha256)
@@ -118,8 +121,13 @@ def run_job(job: Job, store: Store, *, progress: bool = False) -> Result:
     for need in job.needs():
         if need.key not in inputs:
             raise InputError(f"The store {store.url} lacks the result of '{need.label()}'.")
-    started, device = time.time(), default_device()
-    output = job.run(Context(store, device, inputs, progress))
+    checkpoint, earlier = store.checkpoint(job.key)
+    started, device = time.time() - earlier, default_device()
+
+    def save_checkpoint(content: bytes) -> None:
+        store.put_checkpoint(job.key, content, time.time() - started)
+
+    output = job.run(Context(store, device, inputs, progress, checkpoint, save_checkpoint))
     result = Result(
         key=job.key,
         job=job.own_fields(),

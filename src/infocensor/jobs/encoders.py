@@ -55,7 +55,7 @@ class TrainJob(Job):
         data = whole.hiding(self.sensitive).to(context.device)
         config = METHODS[self.method].Config.model_validate(self.config)
         method = build_method(self.method, config, self.network, self.schedule, data, self.seed)
-        saved = context.store.checkpoint(self.key)
+        saved = context.checkpoint
         history = restore_state(method, method.optimisers, saved) if saved else []
         rows, validation = data.rows("train"), data.rows("validation")
         epochs = train_epochs(
@@ -73,9 +73,7 @@ class TrainJob(Job):
             for metrics in epochs:
                 history.append(metrics)
                 if not diverged(history):
-                    context.store.put_checkpoint(
-                        self.key, dump_state(method, method.optimisers, history)
-                    )
+                    context.save_checkpoint(dump_state(method, method.optimisers, history))
                 bar.update()
         record = ModelRecord(
             method=self.method,

@@ -6,7 +6,9 @@ checkpoints/<key>    unfinished training
 """
 
 import hashlib
-from contextlib import suppress
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fsspec.core import url_to_fs
@@ -32,30 +34,39 @@ class Store:
                 "with infocensor's `cluster` extra installed."
             ) from None
 
-    def read(self, name: str) -> bytes | None:
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        """Each remote file system has errors of its own; users get one message for them all."""
         try:
-            content: bytes = self._fs.cat_file(f"{self._root}/{name}")
-        except FileNotFoundError:
-            return None
-        return content
+            yield
+        except Exception as error:
+            if isinstance(self._fs, LocalFileSystem):
+                raise
+            raise InputError(
+                f"The store {self.url} cannot be used ({error}). Check that its bucket exists, "
+                "and this machine's AWS_ENDPOINT_URL and AWS_* credentials."
+            ) from None
+
+    def read(self, name: str) -> bytes | None:
+        with self._reaching(), suppress(FileNotFoundError):
+            return bytes(self._fs.cat_file(f"{self._root}/{name}"))
+        return None
 
     def write(self, name: str, content: bytes) -> None:
         if isinstance(self._fs, LocalFileSystem):
             write_bytes(Path(self._root, name), content)
-        else:
+            return
+        with self._reaching():
             self._fs.pipe_file(f"{self._root}/{name}", content)
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
+        with self._reaching(), suppress(FileNotFoundError):
             self._fs.rm_file(f"{self._root}/{name}")
 
-    def names(self, folder: str) -> list[str]:
-        return sorted(
-            p.removeprefix(f"{self._root}/") for p in self._fs.find(f"{self._root}/{folder}")
-        )
-
     def has_blob(self, digest: str) -> bool:
-        return bool(self._fs.isfile(f"{self._root}/blobs/{digest}"))
+        with self._reaching(), suppress(FileNotFoundError):
+            return bool(self._fs.info(f"{self._root}/blobs/{digest}")["type"] == "file")
+        return False
 
     def put_blob(self, content: bytes) -> str:
         digest = hashlib.sha256(content).hexdigest()
@@ -85,12 +96,16 @@ class Store:
     def put_result(self, result: Result) -> None:
         self.write(f"results/{result.key}.json", json_bytes(result.model_dump(mode="json")))
 
-    def checkpoint(self, key: str) -> bytes | None:
+    def checkpoint(self, key: str) -> tuple[bytes | None, float]:
+        """The job's saved state, if it is whole, and the seconds that went into it."""
         stored = self.read(f"checkpoints/{key}") or b""
-        return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
+        if hashlib.sha256(stored[32:]).digest() != stored[:32]:
+            return None, 0.0
+        return stored[40:], struct.unpack("<d", stored[32:40])[0]
 
-    def put_checkpoint(self, key: str, content: bytes) -> None:
-        self.write(f"checkpoints/{key}", hashlib.sha256(content).digest() + content)
+    def put_checkpoint(self, key: str, content: bytes, seconds: float) -> None:
+        body = struct.pack("<d", seconds) + content
+        self.write(f"checkpoints/{key}", hashlib.sha256(body).digest() + body)
 
     def export(self, result: Result, folder: Path) -> None:
         """Copies a result and its files out, as a folder that `adopt` can take back."""

@@ -88,7 +88,8 @@ def _refuse_repeated_names(names: list[str], source: str) -> None:
 
 
 def _parquet_chunks(path: Path, limited: bool) -> Iterator[pd.DataFrame]:
-    file = pq.ParquetFile(path)
+    # Buffered, since one row group can be larger than memory.
+    file = pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16)
     groups = [file.metadata.row_group(i) for i in range(file.metadata.num_row_groups)]
     cells = sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
     if limited:
