@@ -61,8 +61,10 @@ def _override(document: dict[str, Any], key: str, value: Any) -> None:
     parts = key.split(".")
     # Otherwise a task's own value would silently win over the swept one.
     if parts[0] == "methods" and len(parts) == 3 and parts[2] != "per_task":
-        for own in document["methods"][parts[1]].get("per_task", {}).values():
-            own.pop(parts[2], None)
+        per_task = document["methods"][parts[1]].get("per_task")
+        for own in per_task.values() if isinstance(per_task, dict) else ():
+            if isinstance(own, dict):
+                own.pop(parts[2], None)
 
 
 def _variants(project: Project, spec: SweepSpec) -> Iterator[tuple[dict[str, Any], Params]]:

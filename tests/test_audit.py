@@ -10,10 +10,13 @@ from harness import cli
 import infocensor
 from infocensor import InputError
 from infocensor.attacks.config import AttackSchedule
+from infocensor.attacks.releases import Releases
 from infocensor.auditing import attackers
+from infocensor.auditing.engine import Encoder, Options, run_audit
 from infocensor.auditing.findings import Attack, verdict
 from infocensor.auditing.render import audit_html, audit_text
-from infocensor.membership import row_hashes, seen_rows
+from infocensor.membership import recognise, row_hashes
+from infocensor.tables.loading import load_selection
 
 
 @pytest.fixture(autouse=True)
@@ -204,7 +207,51 @@ def test_with_a_group_the_certificate_takes_one_row_of_each_unseen_person(fitted
     assert found.certified_rows == 200
 
 
-def test_equal_inputs_of_other_people_are_not_all_taken_for_training_rows():
-    inputs = torch.tensor([[1.0], [1.0], [1.0], [2.0], [3.0]])
-    seen = seen_rows(inputs, row_hashes(inputs[[0, 3]]), np.random.default_rng(0))
-    assert (seen[:3].sum(), *seen[3:]) == (1, True, False)
+@pytest.mark.parametrize(
+    ("training", "table", "seen", "doubt"),
+    [
+        ([1, 2], [1, 1, 2, 3], 3, 0),  # Inputs are unique to people, so every copy is a seen row.
+        ([1, 1, 2], [1, 1, 1, 1, 2, 3], 3, 0),  # All seen rows are here; the surplus is new.
+        ([1, 1, 1, 2, 4], [1, 1, 3, 5], 2, 0.5),  # No telling whether the matches are new.
+    ],
+)
+def test_recognising_rows_when_people_can_have_equal_inputs(training, table, seen, doubt):
+    training, table = (torch.tensor(values).float()[:, None] for values in (training, table))
+    found = recognise(table, row_hashes(training), np.random.default_rng(0))
+    assert (found.seen.sum(), found.doubt) == (seen, doubt)
+
+
+def audit_gaussians(fitted, mean, secret, seen, doubt=0.0, group=None, budget=8):
+    chosen = load_selection(
+        mean, secret, target=None, group=group, drop=(), bins=None, decimal=None
+    )
+    record = infocensor.load(fitted[1]).record
+    inputs = torch.from_numpy(mean).float().expand(-1, record.inputs.size)
+    releases = Releases(inputs[:, :1].clone(), torch.ones(len(mean), 1))
+    audit = run_audit(
+        chosen, releases, Encoder(record, inputs, seen, doubt), Options(budget, repeated=False), []
+    )
+    return audit.attributes["sensitive"]
+
+
+def test_rows_left_out_in_doubt_loosen_the_certificate(fitted):
+    secret, seen = np.arange(1500) % 2, np.arange(1500) < 900
+    found = audit_gaussians(fitted, (20.0 * secret * seen)[:, None], secret, seen, doubt=0.6)
+    assert 0.8 < found.certified < 0.84
+    assert found.verdict != "certified"
+
+
+def test_a_certificate_is_held_against_the_majority_of_its_own_rows(fitted):
+    person = np.concatenate([np.arange(300).repeat(8), np.arange(300, 600)])
+    secret = (person >= 300).astype(int)
+    by_person = audit_gaussians(
+        fitted, 1.7 * secret[:, None], secret, np.zeros(2700, bool), group=person
+    )
+    assert by_person.certified < by_person.limit
+    assert by_person.verdict != "certified"
+
+    seen = np.arange(2600) < 2000
+    secret = np.where(seen, np.arange(2600) % 33 == 0, np.arange(2600) % 2)
+    shifted = audit_gaussians(fitted, 1.7 * secret[:, None], secret, seen)
+    assert shifted.majority == 0.5
+    assert shifted.verdict in ("leaks", "inconclusive")

@@ -257,6 +257,13 @@ def test_declared_datasets_of_each_kind(tmp_path, process):
     record, _ = process(recipe, tmp_path / "loans.csv")
     assert (record.features, record.classes) == (6, {"target": 2, "gender": 2, "size": 3})
 
+    loans(200).assign(id=lambda t: t["id"] // 4).to_csv(tmp_path / "loans.csv", index=False)
+    _, data = process(
+        DeclaredTable(target="repaid", sensitive={"sex": "sex"}, group="id"), tmp_path / "loans.csv"
+    )
+    test = data.rows("test")
+    assert (data.independent(test) // 4).tolist() == (test // 4).unique().tolist()
+
     tweet_table().rename(columns={"text": "Body"}).to_csv(tmp_path / "notes.csv", index=False)
     recipe = DeclaredText(target="age", sensitive={"gender": "gender"}, text="body")
     assert process(recipe, tmp_path / "notes.csv")[1].inputs.shape == (160, 22)

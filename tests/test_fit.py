@@ -119,6 +119,7 @@ def test_an_existing_folder_is_replaced_only_by_force_and_only_if_it_is_a_model(
     result = cli("fit", *options, folder)
     assert (result.exit_code, "--force" in result.stderr) == (2, True)
     (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "model.json").write_text("{}")
     assert cli("fit", *options, tmp_path, "--force").exit_code == 2
     assert (tmp_path / "notes.txt").read_text() == "mine"
     model = infocensor.load(folder)

@@ -32,6 +32,7 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t").encode(),
     "spaces after commas": CLEAN.replace(",", ", ").encode(),
     "unicode minus": CLEAN.replace("-", "−").encode(),
+    "full-width digits": CLEAN.replace("1.5", "１．５").encode(),
     "bom": CLEAN.encode("utf-8-sig"),
     "windows": SEMICOLONS.replace("\n", "\r\n").encode("cp1252"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
@@ -93,6 +94,47 @@ def test_a_number_with_two_readings_names_both(tmp_path):
         read_table(path)
     assert read_table(path, decimal=",")["x"].tolist() == [1.234, 5.678]
     assert read_table(path, decimal=".")["x"].tolist() == [1234, 5678]
+
+
+def test_a_point_has_two_readings_only_beside_semicolons(tmp_path):
+    with pytest.raises(InputError, match=r"'1\.234' may mean 1\.234 or 1234"):
+        read_table(saved(tmp_path, "a;b\n1.234;1\n2.500;2\n"))
+    for content, first in (
+        ("a;b\n1.234;0,5\n", 1234),
+        ("a;b\n1.234;0.5\n", 1.234),
+        ('a,b\n1.234,"1,2"\n', 1.234),
+    ):
+        assert read_table(saved(tmp_path, content))["a"].tolist() == [first]
+
+
+@pytest.mark.parametrize(
+    ("content", "text", "rows"),
+    [
+        ("n,os\n" + "1,Windows; v1\n" * 20, (), [[1, "Windows; v1"]] * 20),
+        ("n,bp\n" + "1,120|80\n" * 20, (), [[1, "120|80"]] * 20),
+        ("text\nhello, world\nfoo, bar\n", ("text",), [["hello, world"], ["foo, bar"]]),
+        ("0,1\n5,6\n", (), [[5, 6]]),
+        ("a,b\n1,2\nNA,NA\n,\n3,4\n", (), [[1, 2], [-1, -1], [3, 4]]),
+    ],
+    ids=range(5),
+)
+def test_awkward_but_valid_files(tmp_path, content, text, rows):
+    assert read_table(saved(tmp_path, content), text=text).fillna(-1).to_numpy().tolist() == rows
+
+
+def test_a_large_parquet_keeps_its_index_and_its_odd_columns_can_be_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "CHUNK_CELLS", 20)
+    table = pd.DataFrame(
+        {"tags": [["a"], [], ["a", "b"]] * 4, "meta": [{"k": 1}] * 12, "s": np.float16([0, 1] * 6)}
+    )
+    table.set_axis(pd.RangeIndex(100, 112, name="id")).to_parquet(tmp_path / "t.parquet")
+    chosen = select(tmp_path / "t.parquet", drop=["tags", "meta"])
+    assert chosen.rest.to_dict("list") == {"id": list(range(100, 112))}
+
+
+def test_a_label_given_as_a_series_leaves_the_features():
+    table = pd.DataFrame({"x": range(8), "y": [0, 1] * 4, "s": range(8)})
+    assert list(select(table, target=table["y"], bins={"s": np.int64(2)}).rest) == ["x"]
 
 
 def test_binary_formats_give_the_same_columns(tmp_path):

@@ -6,6 +6,7 @@ from generated import labels, planted
 from torch import nn
 
 from infocensor import Censor
+from infocensor.attacks.classical import classical_attacks
 from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.grid import accuracy, attack_grid
 from infocensor.attacks.releases import Releases
@@ -97,24 +98,38 @@ def test_each_defence_lowers_a_planted_leak(leaky, name, config):
     assert task > undefended_accuracy - 0.05
 
 
-@pytest.mark.parametrize("baseline", [Noise(scale=1), Leace(), Prediction()], ids=lambda b: b.kind)
-def test_each_extra_baseline_lowers_it_too(leaky, baseline):
+def derived(baseline, data, standard):
+    rows, parts = data.rows("train"), ModelParts(None, standard.censor, standard.head, None)
+    secret = labels(data.sensitive["s"].codes[rows])
+    return baseline.derive(parts, data.inputs[rows], data.target.codes[rows], secret)
+
+
+@pytest.mark.parametrize("baseline", [Noise(scale=1), Prediction()], ids=lambda b: b.kind)
+def test_noise_and_releasing_the_prediction_lower_it_too(leaky, baseline):
     data, standard, (_, undefended_leak) = leaky
-    rows, secret = data.rows("train"), data.sensitive["s"].codes
-    parts = ModelParts(None, standard.censor, standard.head, None)
-    censor, head = baseline.derive(
-        parts, data.inputs[rows], data.target.codes[rows], labels(secret[rows])
-    )
+    censor, head = derived(baseline, data, standard)
     task, leak = accuracy_and_leak(censor, head, data)
-    assert leak < undefended_leak - 0.05
+    assert leak < undefended_leak - 0.08
     assert task > 0.8
-    released = encode_all(censor, data.inputs[rows]).mean
-    if baseline.kind == "leace":
-        torch.testing.assert_close(
-            *(released[secret[rows] == s].mean(0) for s in (0, 1)), atol=1e-4, rtol=0
-        )
     if baseline.kind == "prediction":
-        assert released.unique(dim=0).tolist() == [[0, 1], [1, 0]]
+        assert censor(data.inputs).unique(dim=0).tolist() == [[0, 1], [1, 0]]
+
+
+def test_leace_defeats_a_linear_probe_which_is_all_that_it_promises():
+    data, schedule = planted(3000), Schedule(epochs=1, lr=3e-3)
+    standard = start("standard", data, schedule)
+    list(epochs(standard, data, schedule))
+    rows, secret = data.attack_rows("train"), data.sensitive["s"]
+
+    def probe(censor):
+        found = classical_attacks(
+            encode_all(censor, data.inputs), secret, rows, ["logistic"], seed=0
+        )
+        return accuracy(found["logistic"].score, secret.codes[rows.score])
+
+    censor, head = derived(Leace(), data, standard)
+    assert probe(censor) < 0.56 < 0.7 < probe(standard.censor)
+    assert accuracy_and_leak(censor, head, data)[0] > 0.85
 
 
 @pytest.mark.parametrize("kind", NETWORKS)

@@ -18,7 +18,7 @@ from infocensor.report.text import markdown_cell, text_table
 from infocensor.tracking.packaging import save_head
 
 FORMAT_VERSION = 1
-CARD = "MODEL_CARD.md"
+CARD, ENCODER, HEAD, INPUTS = "MODEL_CARD.md", "encoder.onnx", "head", "inputs.json"
 
 
 def _example(inputs: InputFormat) -> torch.Tensor:
@@ -107,12 +107,10 @@ def export_model(model: Model, folder: Path, *, force: bool = False) -> None:
     """The list of training rows is left out: it would let anyone test who was among them."""
     if find_spec("onnxscript") is None:
         raise InputError("Exporting needs ONNX. Install infocensor with its `export` extra.")
-    check_replaceable(folder, CARD, force)
+    check_replaceable(folder, (CARD, ENCODER, HEAD, INPUTS), force)
     with atomic(folder, folder=True) as scratch:
-        _save_encoder(model, scratch / "encoder.onnx")
-        save_head(model, scratch / "head")
+        _save_encoder(model, scratch / ENCODER)
+        save_head(model, scratch / HEAD)
         inputs = model.record.inputs.model_dump(mode="json", exclude_none=True)
-        (scratch / "inputs.json").write_bytes(
-            json_bytes({"format_version": FORMAT_VERSION, **inputs})
-        )
+        (scratch / INPUTS).write_bytes(json_bytes({"format_version": FORMAT_VERSION, **inputs}))
         (scratch / CARD).write_text(_card(model, scratch), encoding="utf-8")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -92,16 +92,17 @@ def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
             (scratch / name).write_bytes(content)
 
 
-def check_replaceable(folder: Path, marker: str, force: bool) -> None:
-    """A folder with content is replaced only by `force`, and if `marker` shows it is ours."""
+def check_replaceable(folder: Path, ours: Collection[str], force: bool) -> None:
+    """A folder with content is replaced only by `force`, and only if all of it is `ours`."""
     if Path.cwd().is_relative_to(folder.resolve()):
         raise InputError(f"{folder} holds the working directory. Name a new folder for the output.")
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    present = {path.name for path in folder.iterdir()} - {".DS_Store"} if folder.exists() else set()
+    if not present:
         return
-    if not (folder / marker).is_file():
+    if others := sorted(present - set(ours)):
         raise InputError(
-            f"{folder} exists and is not one of ours (it has no {marker}), so it is never "
-            "replaced. Choose another folder."
+            f"{folder} holds '{others[0]}', which we did not write, so it is never replaced. "
+            "Choose another folder."
         )
     if not force:
         raise InputError(

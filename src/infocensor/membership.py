@@ -1,12 +1,15 @@
 """Recognising the rows that a model has seen, from hashes of their inputs."""
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+RARE = 0.01
 
 
 def row_digests(inputs: Tensor, *, key: bytes = b"", size: int = 8) -> list[bytes]:
@@ -22,13 +25,25 @@ def row_hashes(inputs: Tensor) -> Tensor:
     return torch.from_numpy(np.frombuffer(b"".join(row_digests(inputs)), "<i8").copy())
 
 
-def seen_rows(inputs: Tensor, seen: Tensor, rng: np.random.Generator) -> NDArray[np.bool_]:
-    """Which rows match a seen one.
+class Recognised(NamedTuple):
+    seen: NDArray[np.bool_]
+    # The share of all rows that may be new, though they match a seen one.
+    doubt: float
 
-    Different people can have equal inputs. If some rows of a pattern cannot be the ones that
-    were seen, because the pattern occurs more often here, a random choice of that many stays.
+
+def recognise(inputs: Tensor, seen: Tensor, rng: np.random.Generator) -> Recognised:
+    """Which rows match a seen one. Different people can have equal inputs, so a match may be new.
+
+    How often that happens is estimated by how often the seen rows match each other.
     """
     order = rng.permutation(len(inputs))
     hashes = pd.Series(row_hashes(inputs).numpy()[order], index=order)
-    allowance = hashes.map(pd.Series(seen.numpy()).value_counts()).fillna(0)
-    return (hashes.groupby(hashes).cumcount() < allowance).sort_index().to_numpy(bool)
+    counts = pd.Series(seen.numpy()).value_counts()
+    allowance = hashes.map(counts).fillna(0)
+    coincidence = float(counts[counts > 1].sum() / len(seen))
+    within = hashes.groupby(hashes).cumcount() < allowance
+    if coincidence > RARE and within.sum() >= (1 - RARE) * len(seen):
+        # The table holds all the seen rows, so whatever exceeds their numbers is new.
+        return Recognised(within.sort_index().to_numpy(bool), 0.0)
+    matched = (allowance > 0).sort_index().to_numpy(bool)
+    return Recognised(matched, min(coincidence, float(matched.mean())))

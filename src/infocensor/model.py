@@ -20,7 +20,10 @@ from infocensor.errors import InputError
 from infocensor.evaluation import encode_all
 from infocensor.files import check_replaceable, parse_versioned, write_folder
 from infocensor.model_files import (
+    ENCODER,
+    HEAD,
     RECORD,
+    TRAINING_ROWS,
     ModelParts,
     dump_model,
     folder_reader,
@@ -34,6 +37,7 @@ from infocensor.tables.transform import numeric_values
 
 REPORT, REPORT_VERSION = "report.json", 1
 REPORT_FILES = (REPORT, "audit.html", "tradeoff.png")
+MODEL_FILES = (RECORD, ENCODER, HEAD, TRAINING_ROWS, *REPORT_FILES)
 BATCH_ROWS = 256
 
 
@@ -100,10 +104,11 @@ class Model(ModelParts):
     def predict(self, released: Any) -> NDArray[np.str_]:
         """The predicted class of each released row."""
         matrix = released_matrix(as_table(released), self.censor.dim, source_name(released))
-        return np.take(self.record.classes, class_probabilities(self.head, matrix).argmax(1))
+        codes = class_probabilities(self.head, matrix).argmax(1)
+        return np.array([self.record.classes[code] for code in codes], np.str_)
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
-        check_replaceable(Path(folder), RECORD, force)
+        check_replaceable(Path(folder), MODEL_FILES, force)
         write_folder(Path(folder), dump_model(self) | dict(self.report_files))
 
 

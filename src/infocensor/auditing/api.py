@@ -13,7 +13,7 @@ from infocensor.auditing.findings import Audit
 from infocensor.data.raw import model_inputs, text_columns
 from infocensor.errors import InputError
 from infocensor.evaluation import encode_all
-from infocensor.membership import seen_rows
+from infocensor.membership import RARE, recognise
 from infocensor.model import Model, load
 from infocensor.runtime import flushed_denormals
 from infocensor.tables.loading import load_selection
@@ -50,6 +50,7 @@ def audit(
     drop: str | Sequence[str] = (),
     group: Any = None,
     model: Model | str | os.PathLike[str] | None = None,
+    all_new: bool = False,
     budget: float | None = None,
     bins: Bins | None = None,
     decimal: DecimalMark | None = None,
@@ -61,7 +62,8 @@ def audit(
 
     `data` is a path (Parquet, CSV, TSV, .npz), data frame, array or tensor of embeddings. With
     `model` it holds that model's raw inputs, and de-censoring, repeated releases and the
-    certificate join in; see `certify` for what the certificate assumes.
+    certificate join in; see `certify` for what the certificate assumes. Rows that the model has
+    seen are recognised and left out of it, unless `all_new` vouches that there are none.
 
     `sensitive` is a column name, a list of them, an array of labels or a dict of such arrays.
     `target` (the task label, for its floor) and `group` (whose rows stay on one side) are a name
@@ -101,7 +103,16 @@ def audit(
             ]
             return run_audit(chosen, _embeddings(chosen), None, options, warnings)
         inputs = model_inputs(chosen.whole, opened.record.inputs, data, chosen.source)
-        known = opened.training_rows
-        seen = None if known is None else seen_rows(inputs, known, np.random.default_rng(seed))
-        encoder = Encoder(opened.record, inputs, seen)
-        return run_audit(chosen, encode_all(opened.censor, inputs), encoder, options, [])
+        encoder, warnings = Encoder(opened.record, inputs, None), []
+        if all_new:
+            encoder = Encoder(opened.record, inputs, np.zeros(len(inputs), bool))
+        elif opened.training_rows is not None:
+            found = recognise(inputs, opened.training_rows, np.random.default_rng(seed))
+            encoder = Encoder(opened.record, inputs, *found)
+        if encoder.doubt > RARE:
+            warnings.append(
+                f"{encoder.doubt:.0%} of the rows may be new, but have the inputs of a training "
+                "row. The certificate is loosened for them. If the model has seen none of these "
+                "people, say so with --all-new."
+            )
+        return run_audit(chosen, encode_all(opened.censor, inputs), encoder, options, warnings)

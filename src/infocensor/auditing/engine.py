@@ -1,7 +1,7 @@
 """Auditing a representation against each attribute, and against all of them at once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,13 @@ from infocensor.attacks.releases import Releases
 from infocensor.auditing.attackers import Attackers
 from infocensor.auditing.findings import Attack, AttributeAudit, Audit, Repeated, verdict
 from infocensor.auditing.holdout import audit_rows, one_per_group
-from infocensor.auditing.scoring import Judge
+from infocensor.auditing.scoring import Judge, auditable_joint, joint_labels, majority_for
 from infocensor.certificate import Certificate, certify
 from infocensor.data.dataset import AttackRows, Labels
 from infocensor.errors import InputError
 from infocensor.evaluation import majority_rate
 from infocensor.model_files import ModelRecord
-from infocensor.tables.labels import MAX_CLASSES, encode_labels
+from infocensor.tables.labels import encode_labels
 from infocensor.tables.selection import Selection
 
 REPEATS = (4, 16, 64)
@@ -56,17 +56,8 @@ class Encoder:
     inputs: Tensor
     # None if the model does not list the rows that it has seen.
     seen: NDArray[np.bool_] | None
-
-
-def joint_labels(attributes: list[Labels]) -> Labels:
-    combinations, codes = torch.stack([a.codes for a in attributes], 1).unique(
-        dim=0, return_inverse=True
-    )
-    names = (
-        " & ".join(a.classes[code] for a, code in zip(attributes, row, strict=True))
-        for row in combinations.tolist()
-    )
-    return Labels(codes, tuple(names))
+    # The share of rows that may be new, but were taken for seen ones.
+    doubt: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -78,7 +69,10 @@ class _Auditor:
     groups: NDArray[np.intp]
     # One unseen row of each unseen group.
     fresh: Tensor
+    # The rows that the scored ones were drawn from.
+    pool: Tensor
     options: Options
+    warnings: list[str]
 
     def certificate(self, labels: Labels, releases: int = 1) -> Certificate | str:
         """The certificate, or why there is none."""
@@ -92,7 +86,7 @@ class _Auditor:
             return "the model has seen these rows, so give rows that it has not"
         mean, scale = self.releases.mean[self.fresh], self.releases.scale[self.fresh]
         confidence, seed = self.options.confidence, self.options.seed
-        return certify(
+        found = certify(
             mean,
             scale,
             labels.codes[self.fresh],
@@ -100,6 +94,9 @@ class _Auditor:
             releases=releases,
             seed=seed,
         )
+        # New records like those that were left out are given up as revealed.
+        doubt = self.encoder.doubt
+        return replace(found, upper_bound=doubt + (1 - doubt) * found.upper_bound)
 
     def attribute(self, name: str, labels: Labels) -> AttributeAudit:
         attackers = Attackers(labels, self.rows, self.options.seed)
@@ -114,8 +111,21 @@ class _Auditor:
             attempts |= decensored
         best, certificate = judge.best(attempts), self.certificate(labels)
         proven = certificate if isinstance(certificate, Certificate) else None
-        bound, majority = proven.upper_bound if proven else None, majority_rate(labels.codes)
+        bound = proven.upper_bound if proven else None
+        majority = majority_for(labels, self.pool)
         limit = None if self.options.budget is None else majority + self.options.budget / 100
+        if majority != majority_rate(labels.codes):
+            self.warnings.append(
+                f"{name}: the unseen rows have another mix of classes than the rest, which "
+                "misleads the attackers. Audit them in a file of their own."
+            )
+        # Per person the classes may be more even than per row, and the same bound a larger leak.
+        surplus = max(0.0, majority - majority_for(labels, self.fresh)) if proven else 0.0
+        if surplus:
+            self.warnings.append(
+                f"{name}: the certificate counts each person once, and by that count the majority "
+                f"class is {majority - surplus:.1%}. A budget is applied from there."
+            )
         floor = self.target and judge.best({"label": label_only(self.target, labels, self.rows)})
         return AttributeAudit(
             classes=len(labels.classes),
@@ -128,7 +138,7 @@ class _Auditor:
             vacuous=proven.vacuous if proven else None,
             certificate_note=None if proven else str(certificate),
             limit=limit,
-            verdict=None if limit is None else verdict(best, bound, limit),
+            verdict=None if limit is None else verdict(best, bound and bound + surplus, limit),
             attackers=judge.candidates(attempts),
             **judge.balanced(attempts),
             **self._repeated(name, attackers, judge, best, bound),
@@ -185,17 +195,19 @@ def run_audit(
     # The model knows something of a person once it has seen any of their rows.
     seen = pd.Series(known).groupby(groups).transform("any").to_numpy(bool)
     rows = audit_rows(joint.codes.numpy(), groups, seen, rng)
+    pool = torch.from_numpy(np.flatnonzero(~seen))
+    fresh = one_per_group(pool, groups, rng)
     if seen[rows.score.numpy()].any():
+        pool = torch.arange(len(groups))
         warnings.append(
             "The attacks are scored on rows that the model has seen, for lack of others."
         )
-    fresh = one_per_group(torch.from_numpy(np.flatnonzero(~seen)), groups, rng)
     target = None if chosen.target is None else encode_labels(chosen.target)
-    auditor = _Auditor(releases, encoder, target, rows, groups, fresh, options)
+    auditor = _Auditor(releases, encoder, target, rows, groups, fresh, pool, options, warnings)
 
     found = {name: auditor.attribute(name, labels) for name, labels in attributes.items()}
     together = None
-    if len(attributes) > 1 and len(joint.classes) <= min(MAX_CLASSES, len(groups) / 2):
+    if auditable_joint(list(attributes.values())):
         together = auditor.attribute("jointly", joint)
     elif len(attributes) > 1:
         warnings.append(f"No joint audit: the attributes form {len(joint.classes):,} combinations.")

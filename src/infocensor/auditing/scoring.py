@@ -13,8 +13,36 @@ from torch import Tensor
 from infocensor.attacks.grid import Guesses
 from infocensor.auditing.findings import Attack, Candidate, GroupRecall
 from infocensor.data.dataset import AttackRows, Labels
-from infocensor.evaluation import hit_rate
-from infocensor.intervals import grouped_interval
+from infocensor.evaluation import hit_rate, majority_rate
+from infocensor.intervals import grouped_interval, wilson_interval
+from infocensor.tables.labels import MAX_CLASSES
+
+
+def joint_labels(attributes: list[Labels]) -> Labels:
+    stacked = torch.stack([attribute.codes for attribute in attributes], 1)
+    combinations, codes = stacked.unique(dim=0, return_inverse=True)
+    names = (
+        " & ".join(a.classes[code] for a, code in zip(attributes, row, strict=True))
+        for row in combinations.tolist()
+    )
+    return Labels(codes, tuple(names))
+
+
+def auditable_joint(attributes: list[Labels]) -> Labels | None:
+    """Several attributes as one, unless they form too many combinations to learn."""
+    joint = joint_labels(attributes)
+    few = len(joint.classes) <= min(MAX_CLASSES, len(joint.codes) / 2)
+    return joint if few and len(attributes) > 1 else None
+
+
+def majority_for(labels: Labels, rows: Tensor) -> float:
+    """The majority class to hold a figure from `rows` against.
+
+    That of all rows is the better estimate, unless `rows` plainly have a different mix.
+    """
+    overall, own = majority_rate(labels.codes), majority_rate(labels.codes[rows])
+    low, high = wilson_interval(own, len(rows), 0.999)
+    return overall if low <= overall <= high else own
 
 
 @dataclass(frozen=True)

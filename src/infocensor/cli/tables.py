@@ -32,6 +32,7 @@ def _tell(message: object, *_: object) -> None:
 @click.option("--target", metavar="COL", help="The task label, which sets a floor on the leak.")
 @table_options
 @click.option("--model", metavar="DIR", type=_FOLDER, help="FILE holds this model's raw inputs.")
+@click.option("--all-new", is_flag=True, help="Vouch that the model has seen none of these rows.")
 @click.option("--confidence", type=float, default=0.95, show_default=True)
 @click.option("--html", type=_FILE, help="Also write a self-contained page with plots.")
 def audit(
@@ -72,9 +73,7 @@ def audit(
 @click.option(
     "--dim",
     type=click.IntRange(1, 4096),
-    default=128,
-    show_default=True,
-    help="The representation's width.",
+    help="The representation's width.  [default: 16, or more for many classes]",
 )
 @_force_option
 def fit(
@@ -86,11 +85,10 @@ def fit(
     """
     from infocensor.fitting.api import fit as run
     from infocensor.fitting.report import FitReport, fit_text
-    from infocensor.model import REPORT
-    from infocensor.model_files import RECORD
+    from infocensor.model import MODEL_FILES, REPORT
     from infocensor.runtime import tune_process
 
-    check_replaceable(out, RECORD, force)
+    check_replaceable(out, MODEL_FILES, force)
     if file.resolve().is_relative_to(out.resolve()):
         raise InputError(f"{file} lies inside {out}, which would be replaced. Move it out first.")
     tune_process()

@@ -14,6 +14,9 @@ from infocensor.models.networks.lstm import PADDING
 InputKind = Literal["vector", "image", "tokens"]
 AuxiliarySplit = Literal["whole", "train"]
 
+# A dataset with groups has this column, which says "yes" on one random row of each.
+INDEPENDENT = "independent"
+
 
 class Labels(NamedTuple):
     codes: Tensor
@@ -47,6 +50,11 @@ class Dataset:
 
     def rows(self, role: str, column: str = "split") -> Tensor:
         return torch.from_numpy(np.flatnonzero(self.roles[column] == role))
+
+    def independent(self, rows: Tensor) -> Tensor:
+        """One row of each group among `rows`."""
+        marks = self.roles.get(INDEPENDENT)
+        return rows if marks is None else rows[torch.from_numpy(marks == "yes")[rows]]
 
     def attack_rows(self, split: AuxiliarySplit) -> AttackRows:
         return AttackRows(*(self.rows(role, f"aux_{split}") for role in AttackRows._fields))

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from infocensor.data.dataset import INDEPENDENT
 from infocensor.data.recipes.base import Recipe
-from infocensor.data.splits import draw_splits
+from infocensor.data.splits import ROLE_COLUMNS, draw_splits, mark_one_per_group
 from infocensor.data.storage import DatasetRecord, write_dataset
 from infocensor.errors import InputError
 from infocensor.files import write_json
@@ -27,12 +28,14 @@ def preprocess(recipe: Recipe, source: Path, destination: Path) -> DatasetRecord
         check_classes(column, str(source))
     groups = rows if records.groups is None else pd.factorize(records.groups.iloc[rows])[0]
     roles = draw_splits(groups, recipe.split)
+    if records.groups is not None:
+        roles[INDEPENDENT] = mark_one_per_group(groups, recipe.split.seed)
     inputs, features = recipe.featurise(raw, raw[roles["split"] == "train"], str(source))
 
     names = {str(name): sort_classes(column.unique()) for name, column in labels.items()}
     columns = {"row_id": raw.index.to_numpy(str), **roles}
     for added in ({name: labels[name].to_numpy(str) for name in names}, features):
-        if clashes := sorted(columns.keys() & added.keys()):
+        if clashes := sorted({*columns, *ROLE_COLUMNS} & added.keys()):
             raise InputError(
                 f"{source}: the name '{clashes[0]}' is taken in the processed file. "
                 "Rename that column or attribute, or list the column under `drop`."

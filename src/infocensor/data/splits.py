@@ -4,10 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from infocensor.data.dataset import INDEPENDENT
 from infocensor.errors import InputError
 from infocensor.models.spec import Spec
 
-ROLE_COLUMNS = ("split", "aux_whole", "aux_train")
+ROLE_COLUMNS = ("split", "aux_whole", "aux_train", INDEPENDENT)
 
 
 class SplitConfig(Spec):
@@ -53,3 +54,9 @@ def draw_splits(groups: NDArray[np.intp], config: SplitConfig) -> dict[str, NDAr
             role[chosen] = name
         roles[column] = role[unit_of_row]
     return roles
+
+
+def mark_one_per_group(groups: NDArray[np.intp], seed: int) -> NDArray[np.str_]:
+    order = np.random.default_rng(seed).permutation(len(groups))
+    chosen = order[np.unique(groups[order], return_index=True)[1]]
+    return np.where(np.isin(np.arange(len(groups)), chosen), "yes", "no")

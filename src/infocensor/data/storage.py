@@ -108,5 +108,5 @@ def _dataset(record: DatasetRecord, frame: pd.DataFrame) -> Dataset:
         target=labels[record.target],
         sensitive={name: labels[name] for name in record.sensitive},
         row_ids=frame["row_id"].to_numpy(str),
-        roles={column: frame[column].to_numpy(str) for column in ROLE_COLUMNS},
+        roles={column: frame[column].to_numpy(str) for column in ROLE_COLUMNS if column in frame},
     )

@@ -51,7 +51,7 @@ def _conclusion(goal: Goal, chosen: Trial, searched: bool, audit: Audit) -> tupl
             f"was {100 * (chosen.excess or 0):.1f} points over the majority class. "
             "More rows tighten the bound."
         )
-    verdicts = {found.verdict for found in audit.attributes.values()}
+    verdicts = {found.verdict for _, found in audit.sections()}
     if verdicts == {"certified"}:
         return True, f"CERTIFIED within {budget} on held-out rows, at {strength}."
     if verdicts == {"no_leak_found"} and all(
@@ -99,7 +99,7 @@ def fit(
     max_accuracy_loss: float = 1.5,
     budget: float | None = None,
     epochs: int | None = None,
-    dim: int = 128,
+    dim: int | None = None,
     decimal: DecimalMark | None = None,
     seed: int = 0,
     progress: Callable[[str], None] | None = None,
@@ -120,7 +120,7 @@ def fit(
         raise InputError(
             "fit needs a target, a strength of 0 or more, and a loss of 0 to 100 points."
         )
-    if dim < 1 or (epochs is not None and epochs < 1):
+    if any(value is not None and value < 1 for value in (dim, epochs)):
         raise InputError("dim and epochs must be 1 or more.")
     options = Options(budget, seed=seed, repeated=False, progress=progress or (lambda _: None))
     chosen = load_selection(
@@ -131,6 +131,8 @@ def fit(
     for suspect in suspects:
         warnings.warn(suspect, stacklevel=3)
     dataset, inputs = table_dataset(chosen, seed)
+    # A narrow representation learns its noise sooner, and certifies more tightly.
+    dim = dim or min(max(16, 2 * len(dataset.target.classes)), 128)
     options.progress("choosing a schedule on undefended models")
     bench, reference = Bench(dataset, chosen.group_numbers(), Mlp(dim=dim), seed).tuned(epochs)
     undefended = bench.measure(reference, 0.0)

@@ -1,6 +1,7 @@
 """From a user's table to a dataset with training, validation and test rows."""
 
 import numpy as np
+import pandas as pd
 import torch
 
 from infocensor.auditing.holdout import stratified_parts
@@ -10,7 +11,7 @@ from infocensor.errors import InputError
 from infocensor.tables.labels import encode_labels
 from infocensor.tables.selection import Selection
 from infocensor.tables.suspects import copies, looks_like_id
-from infocensor.tables.transform import TableTransform
+from infocensor.tables.transform import MAX_CATEGORIES, TableTransform
 
 MIN_ROWS = 250
 MAX_INPUT_CELLS = 400_000_000
@@ -27,6 +28,11 @@ def column_warnings(chosen: Selection) -> list[str]:
             warnings.append(
                 f"'{name}' copies the target, which makes the accuracy meaningless. "
                 "Leave it out with --drop."
+            )
+        elif not pd.api.types.is_numeric_dtype(column) and column.nunique() > MAX_CATEGORIES:
+            warnings.append(
+                f"'{name}' has {column.nunique():,} different values, and only the commonest "
+                f"{MAX_CATEGORIES} are told apart. Turn dates and amounts into plain numbers."
             )
     return warnings
 

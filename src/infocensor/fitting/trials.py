@@ -12,10 +12,10 @@ from torch import Tensor
 from infocensor.attacks.releases import Releases
 from infocensor.auditing.attackers import Attackers
 from infocensor.auditing.holdout import STOP_SHARE, one_per_group, stratified_parts
-from infocensor.auditing.scoring import Judge
+from infocensor.auditing.scoring import Judge, auditable_joint, majority_for
 from infocensor.certificate import certify
 from infocensor.data.dataset import AttackRows, Dataset, Labels
-from infocensor.evaluation import encode_all, hit_rate, majority_rate, model_status, predict_rows
+from infocensor.evaluation import encode_all, hit_rate, model_status, predict_rows
 from infocensor.fitting.search import Trial
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.standard import StandardConfig
@@ -27,10 +27,9 @@ from infocensor.training import Schedule, build_method, diverged, train_epochs
 # Accuracy is averaged over this many releases, so that noise does not steer the search.
 RELEASES = 16
 CONFIDENCE = 0.95
-# The longest schedule aims at this many steps, within these numbers of epochs.
-STEPS, MIN_EPOCHS, MAX_EPOCHS = 2500, 3, 60
-# Shares of that schedule, each with its weight decay.
-SCHEDULES = ((1, 5e-4), (1 / 3, 5e-3), (1 / 9, 2e-2))
+# About this many steps, each with its weight decay. Fewer would not let a defence learn.
+SCHEDULES = ((2500, 5e-4), (600, 5e-3), (200, 2e-2))
+MIN_EPOCHS, MAX_EPOCHS = 3, 200
 LOSS_TIE = 0.01
 
 
@@ -65,10 +64,10 @@ class Bench:
         Small or wide tables overfit within a few epochs. That would lower the accuracy that a
         defence is held to, and memorised rows would hide nothing about new ones.
         """
-        full = STEPS * self.schedule.batch_size / len(self.data.rows("train"))
+        per_epoch = max(1, len(self.data.rows("train")) // self.schedule.batch_size)
         tried = []
-        for share, decay in SCHEDULES:
-            usual = max(MIN_EPOCHS, round(share * min(full, MAX_EPOCHS)))
+        for steps, decay in SCHEDULES:
+            usual = min(max(round(steps / per_epoch), MIN_EPOCHS), MAX_EPOCHS)
             bench = replace(self, schedule=Schedule(epochs=epochs or usual, weight_decay=decay))
             tried.append((bench, *bench.train("standard", StandardConfig())))
         lowest = min(loss for _, _, loss in tried)
@@ -82,7 +81,9 @@ class Bench:
         if status == "diverged":
             return Trial(strength=strength, status=status)
         attributes = list(self.data.sensitive.values())
-        leaks, bounds = zip(
+        if (joint := auditable_joint(attributes)) is not None:
+            attributes.append(joint)
+        leaks, bounds, majorities = zip(
             *(self._leak(releases, labels, rows) for labels in attributes), strict=True
         )
         return Trial(
@@ -91,22 +92,22 @@ class Bench:
             accuracy=mean_accuracy(method, releases, target, rows),
             leak=mean(leaks),
             leak_bound=mean(bounds),
-            excess=max(b - majority_rate(a.codes) for b, a in zip(bounds, attributes, strict=True)),
+            excess=max(np.subtract(bounds, majorities)),
         )
 
-    def _leak(self, releases: Releases, labels: Labels, rows: Tensor) -> tuple[float, float]:
-        """An estimate of the best attacker's accuracy, and a bound above it."""
+    def _leak(self, releases: Releases, labels: Labels, rows: Tensor) -> tuple[float, float, float]:
+        """An estimate of the best attacker's accuracy, a bound above it, and the majority class."""
         rng = np.random.default_rng(self.seed)
         single = one_per_group(rows, self.groups, rng)
         if releases.scale is not None and len(labels.codes[single].unique()) > 1:
             found = certify(
                 releases.mean[single], releases.scale[single], labels.codes[single], max_rows=10_000
             )
-            return found.estimate, found.upper_bound
+            return found.estimate, found.upper_bound, majority_for(labels, single)
         known = self.data.rows("train").numpy()
         stop, fit = stratified_parts(known, labels.codes.numpy(), self.groups, [STOP_SHARE], rng)
         split = AttackRows(fit, stop, rows)
         attack = Judge(labels, split, self.groups, CONFIDENCE).best(
             Attackers(labels, split, self.seed).quick(releases)
         )
-        return attack.accuracy, attack.high
+        return attack.accuracy, attack.high, majority_for(labels, rows)

@@ -64,6 +64,7 @@ class AuxiliaryJob(Job):
         scored = labels.codes[rows.score]
         summary = {
             "scored_rows": len(scored),
+            "scored_groups": len(data.independent(rows.score)),
             "majority": majority_rate(scored),
             "label_only": accuracy(label_only(data.target, labels, rows).score, scored),
             "raw_input": accuracy(guesses.score, scored),
@@ -161,7 +162,7 @@ class CertifyJob(Job):
         if releases is None or releases.scale is None:
             return Output({})
         data, _ = context.dataset(self.encoding.model.data)
-        test = data.rows("test")
+        test = data.independent(data.rows("test"))
         certificate = certify(
             releases.mean[test],
             releases.scale[test],

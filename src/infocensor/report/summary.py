@@ -91,7 +91,7 @@ def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
         strongest = max(cells, key=lambda cell: cell["accuracy"])
         row |= {"strongest": strongest["accuracy"], "strongest_attack": strongest["attack"]}
     if chosen := _chosen(cells):
-        low, high = wilson_interval(chosen["accuracy"], row["scored_rows"])
+        low, high = wilson_interval(chosen["accuracy"], row["scored_groups"])
         row |= {"chosen": chosen["accuracy"], "chosen_attack": chosen["attack"]}
         row |= {"chosen_low": low, "chosen_high": high}
     return {name: math.nan if row.get(name) is None else row[name] for name in _FIGURES}

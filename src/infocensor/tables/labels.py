@@ -27,8 +27,9 @@ def _clean(value: object) -> str | None:
 
 def label_keys(column: pd.Series) -> pd.Series:
     """What makes two labels the same: 'Male ', 'male' and 'MALE' agree, as do 1 and 1.0."""
-    keys = {value: (_clean(value) or "").casefold() or None for value in column.dropna().unique()}
-    return column.astype(object).map(keys)
+    values = column.astype(object)
+    keys = {value: (_clean(value) or "").casefold() or None for value in values.dropna().unique()}
+    return values.map(keys)
 
 
 def clean_labels(column: pd.Series) -> pd.Series:

@@ -14,6 +14,8 @@ from infocensor.tables.numbers import DecimalMark, evident_mark, is_number
 
 # In order of preference: a comma is the likeliest of these to stand inside a value.
 DELIMITERS = "\t;|,"
+# A character that no text holds.
+ONE_COLUMN = "\x1f"
 BLOCK_BYTES = 1 << 20
 SAMPLE_ROWS = 200
 
@@ -78,6 +80,26 @@ def _header(records: list[tuple[int, list[str]]], wanted: Sequence[str]) -> tupl
     return max(range(min(len(records), 50)), key=rank), width
 
 
+def _choose_delimiter(lines: list[str], wanted: Sequence[str]) -> str:
+    """The one whose header has a wanted name; else the earliest header over even rows."""
+    names = {name.strip().casefold() for name in wanted}
+    found = {}
+    for delimiter in DELIMITERS:
+        if records := _records(lines, delimiter):
+            position, width = _header(records, wanted)
+            line, header = records[position]
+            even = [len(cells) for _, cells in records[position:]].count(width) / len(records)
+            if width > 1:
+                named = not names.isdisjoint(map(str.casefold, header))
+                found[delimiter] = named, even, (-line, len(header) == width)
+    first = next((line.strip().strip('"').casefold() for line in lines if line.strip()), "")
+    if first in names and not any(named for named, _, _ in found.values()):
+        return ONE_COLUMN
+    # A row or two of slack: a title with a comma in it must not outvote a better delimiter.
+    enough = max((even for _, even, _ in found.values()), default=0) - 3 / max(len(lines), 12)
+    return max(found, key=lambda d: (found[d][0], found[d][1] > enough, found[d][2]), default=",")
+
+
 def detect_layout(file: IO[bytes], source: str, wanted: Sequence[str]) -> Layout:
     encoding = detect_encoding(_telling_block(file), source)
     file.seek(0)
@@ -85,18 +107,7 @@ def detect_layout(file: IO[bytes], source: str, wanted: Sequence[str]) -> Layout
     lines = list(islice(text, SAMPLE_ROWS))
     text.detach().seek(0)
 
-    def fit(delimiter: str) -> float:
-        records = _records(lines, delimiter)
-        if not records:
-            return -1.0
-        position, width = _header(records, wanted)
-        under = [len(cells) for _, cells in records[position:]]
-        return under.count(width) / len(records) if width > 1 else 0.0
-
-    best = max(map(fit, DELIMITERS))
-    # A row or two of slack: a title with a comma in it must not outvote a better delimiter.
-    slack = 3 / max(len(lines), 12)
-    delimiter = next(d for d in DELIMITERS if fit(d) > max(best - slack, 0)) if best > 0 else ","
+    delimiter = _choose_delimiter(lines, wanted)
     records = _records(lines, delimiter)
     if not records:
         raise InputError(f"{source} is empty. It needs a header row and data.")
@@ -107,4 +118,7 @@ def detect_layout(file: IO[bytes], source: str, wanted: Sequence[str]) -> Layout
         names = ["", *names]
     names += [""] * (width - len(names))
     decimal = evident_mark(cell for cells in body for cell in cells)
+    if (delimiter, decimal) == (",", ","):
+        # Such cells are quoted, and say nothing of the file's other columns.
+        decimal = None
     return Layout(encoding, delimiter, names, header_lines, decimal)

@@ -75,9 +75,11 @@ def load_selection(
     given = dict(attributes)
     roles: dict[str, str | None] = {}
     for role, value in (("target", target), ("group", group)):
-        roles[role] = value if value is None or isinstance(value, str) else role
+        named = value is None or isinstance(value, str)
+        # A column given as a series keeps its name, so that it leaves the features.
+        roles[role] = value if named else str(getattr(value, "name", None) or role)
         if (name := roles[role]) is not None:
-            given.setdefault(name, None if isinstance(value, str) else value)
+            given.setdefault(name, None if named else value)
     frame = as_table(data, [*text, *(name for name in given if name not in (bins or {}))], decimal)
     for name, values in given.items():
         if values is None:

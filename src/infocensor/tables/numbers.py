@@ -1,7 +1,9 @@
 """Numbers as people and spreadsheets type them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Literal
 
 import pandas as pd
@@ -25,7 +27,7 @@ _NUMBER: dict[DecimalMark, re.Pattern[str]] = {".": _pattern(".", ","), ",": _pa
 
 
 def _bare(cell: str) -> str:
-    text = _DECORATION.sub("", cell).replace("−", "-").casefold()
+    text = _DECORATION.sub("", unicodedata.normalize("NFKC", cell)).replace("−", "-").casefold()
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1]}"
     return _WORDS.get(text, text)
@@ -50,11 +52,17 @@ def is_number(cell: str) -> bool:
     return bool(_readings(_bare(cell)))
 
 
-def to_numbers(column: pd.Series, mark: DecimalMark | None, source: str) -> pd.Series | None:
+def to_numbers(
+    column: pd.Series, mark: DecimalMark | None, source: str, *, doubt_points: bool = False
+) -> pd.Series | None:
     """A text column as floats, or None if it holds something else.
 
-    `mark` settles cells such as 1,234 when the column's other cells do not.
+    `mark` settles cells such as 1,234 when the column's other cells do not. Without one, 1.234 is
+    taken at face value, unless `doubt_points`.
     """
+    if mark == ".":
+        with suppress(ValueError, TypeError):
+            return pd.to_numeric(column.mask(column.isin(MISSING))).astype("float64")
     texts = {}
     for cell in column.dropna().unique():
         if str(cell).strip() not in MISSING:
@@ -65,10 +73,11 @@ def to_numbers(column: pd.Series, mark: DecimalMark | None, source: str) -> pd.S
     values = {}
     for cell, text in texts.items():
         readings = _readings(text)
-        if mark is None and "," in text:
+        if mark is None and ("," in text or (doubt_points and "." in text)):
+            low, high = sorted((_value(text, reading) for reading in readings), key=abs)
             raise InputError(
                 f"{source}, row {column.index[column == cell][0]}, column '{column.name}': "
-                f"'{cell}' may mean {_value(text, ',')} or {_value(text, '.'):.0f}. "
+                f"'{cell}' may mean {low:.12g} or {high:.12g}. "
                 "Give the decimal mark, with --decimal ',' or --decimal '.'."
             )
         values[cell] = _value(text, mark if mark in readings else readings[0])

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from gzip import BadGzipFile, GzipFile
+from numbers import Real
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -23,7 +24,7 @@ import pyarrow.parquet as pq
 from infocensor.errors import InputError
 from infocensor.models.spec import suggest
 from infocensor.tables.layout import detect_layout
-from infocensor.tables.numbers import MISSING, DecimalMark, is_number, to_numbers
+from infocensor.tables.numbers import DecimalMark, is_number, to_numbers
 
 MAX_CELLS = 200_000_000
 MAX_TEXT_BYTES = 2 << 30
@@ -58,22 +59,30 @@ def spread(name: str, matrix: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame(flat, columns=[f"{name}_{i}" for i in range(flat.shape[1])])
 
 
+def _nested(column: pd.Series, source: str, first_row: int) -> pd.DataFrame:
+    """Vectors become a column per entry. Other lists, such as tags, and structs become text."""
+    first = np.asarray(column.dropna().iloc[0], dtype=object).ravel()[:1].tolist()
+    lengths = column.map(np.size, na_action="ignore")
+    odd = np.flatnonzero(lengths != lengths.mode()[0])
+    if first and isinstance(first[0], Real) and not len(odd):
+        return spread(str(column.name), np.stack(column.tolist()))
+    if first and isinstance(first[0], float | np.floating) and len(odd) < len(column) / 2:
+        raise InputError(
+            f"{source}, row {odd[0] + first_row}: the list in '{column.name}' is missing or does "
+            f"not have {lengths.mode()[0]:.0f} entries like the others. Remove that row."
+        )
+    return column.map(str, na_action="ignore").to_frame()
+
+
 def tidy_frame(frame: pd.DataFrame, source: str, first_row: int = 1) -> pd.DataFrame:
     """Names as text, a named index as a column, and list columns spread into one per entry."""
     frame = frame.reset_index(drop=all(n is None or n in frame for n in frame.index.names))
     frame.columns = pd.Index([str(name).strip() for name in frame.columns])
     parts = []
     for name, column in frame.items():
-        present = column.dropna() if column.dtype == object else ()
-        if len(present) and isinstance(next(iter(present)), list | tuple | np.ndarray):
-            lengths = column.map(len, na_action="ignore")
-            odd = np.flatnonzero(lengths != lengths.mode()[0])
-            if len(odd):
-                raise InputError(
-                    f"{source}, row {odd[0] + first_row}: the list in '{name}' is missing or does "
-                    f"not have {lengths.mode()[0]:.0f} entries like the others. Remove that row."
-                )
-            parts.append(spread(str(name), np.stack(column.tolist())))
+        first = next(iter(column.dropna()), None) if column.dtype == object else None
+        if isinstance(first, list | tuple | np.ndarray | dict):
+            parts.append(_nested(column, source, first_row))
         elif not _NAMELESS.fullmatch(str(name)):
             parts.append(column.to_frame())
     tidy = pd.concat(parts, axis=1) if parts else frame.iloc[:, :0]
@@ -96,7 +105,15 @@ def _parquet_chunks(path: Path, limited: bool) -> Iterator[pd.DataFrame]:
         check_size(str(path), cells, MAX_CELLS, "values")
     row = 1
     for batch in file.iter_batches(max(1, CHUNK_CELLS * file.metadata.num_rows // max(cells, 1))):
-        yield tidy_frame(batch.to_pandas(integer_object_nulls=True), str(path), row)
+        frame = batch.to_pandas(integer_object_nulls=True)
+        # Pandas stores consecutive ids as a range, which a part of the file would lose.
+        for index in (file.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
+            if isinstance(index, dict) and index["name"] is not None:
+                ids = range(index["start"], index["stop"], index["step"])[row - 1 :][: len(frame)]
+                frame.index = (
+                    pd.Index(ids, name=index["name"]) if len(ids) == len(frame) else frame.index
+                )
+        yield tidy_frame(frame, str(path), row)
         row += len(batch)
 
 
@@ -129,13 +146,16 @@ def text_chunks(
     layout = detect_layout(file, source, text)
     check_size(source, len(layout.names), MAX_COLUMNS, "columns")
     _refuse_repeated_names(layout.names, source)
-    if all(is_number(name) for name in layout.names) and not set(text) & set(layout.names):
+    # Pandas names an array's columns 0, 1, 2 and so on.
+    counted = layout.names == [str(position) for position in range(len(layout.names))]
+    if all(map(is_number, layout.names)) and not (counted or set(text) & set(layout.names)):
         raise InputError(f"{source} has no header row. Add one that names the columns.")
     folded = {name.strip().casefold() for name in text}
     verbatim = [i for i, name in enumerate(layout.names) if name.casefold() in folded]
     named = [i for i, name in enumerate(layout.names) if not _NAMELESS.fullmatch(name)]
-    missing: Any = {i: [""] if i in verbatim else MISSING for i in range(len(layout.names))}
     mark = decimal or layout.decimal
+    # Where semicolons are in use, 1.234 is as likely to be a whole number.
+    doubt = mark is None and layout.delimiter == ";"
     lines = io.TextIOWrapper(file, encoding=layout.encoding, newline="")
     for _ in range(layout.header_lines):
         lines.readline()
@@ -146,8 +166,9 @@ def text_chunks(
         names=range(len(layout.names)),
         index_col=False,
         decimal=mark or ".",
-        dtype=dict.fromkeys(verbatim, "str"),
-        na_values=missing,
+        dtype="str" if doubt else dict.fromkeys(verbatim, "str"),
+        # Only empty cells: a row that says NA throughout is a record, not a blank line.
+        na_values=[""],
         keep_default_na=False,
         skip_blank_lines=False,
         skipinitialspace=True,
@@ -162,7 +183,7 @@ def text_chunks(
         for position in named:
             column = chunk[position].rename(layout.names[position])
             if position not in verbatim and not pd.api.types.is_numeric_dtype(column):
-                numbers = to_numbers(column, mark, source)
+                numbers = to_numbers(column, mark, source, doubt_points=doubt)
                 chunk[position] = column if numbers is None else numbers
         yield chunk.rename(columns=dict(enumerate(layout.names)))
 

@@ -45,7 +45,7 @@ def _bin(
     numbers = None if pd.api.types.is_numeric_dtype(column) else to_numbers(column, None, source)
     values = numeric_values(column if numbers is None else numbers, source, missing=True)
     known = values[~np.isnan(values)]
-    if isinstance(bins, int):
+    if isinstance(bins, int | np.integer):
         if bins < 2 or not len(known):
             raise InputError(
                 f"{source}: binning '{column.name}' needs numbers and two bins or more."
