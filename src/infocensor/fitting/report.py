@@ -99,7 +99,12 @@ def search_plot(report: FitReport) -> bytes:
         for trial, point in zip(trials, points, strict=True):
             if label not in ("undefended", "chosen"):
                 axes.annotate(
-                    f"{trial.strength:g}", point, (5, 7), textcoords="offset points", fontsize=8
+                    f"{trial.strength:g}",
+                    point,
+                    (-4, 10),
+                    textcoords="offset points",
+                    fontsize=8,
+                    rotation=90,
                 )
     axes.margins(0.12)
     finish_axes(axes, "Task accuracy (%), higher is better", "Estimated leak (%), lower is better")
