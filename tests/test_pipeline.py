@@ -108,7 +108,7 @@ def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
     (ours,) = (r for r in models.values() if r.data.tags["method"] == "infocensor")
     row = summary(root).set_index(["method", "split"]).loc["infocensor", "whole"]
     assert ours.data.metrics["basic_whole"] == pytest.approx(row["basic"], abs=1e-5)
-    assert ours.data.params["infocensor.kappa"] == "0.5"
+    assert ours.data.params["method.kappa"] == "0.5"
     assert (
         len(MlflowClient(local_uri(root)).get_metric_history(ours.info.run_id, "epoch/task_loss"))
         == 6

@@ -71,13 +71,14 @@ def add(name: str, paths: tuple[Path, ...]) -> None:
 @click.option("--port", type=click.IntRange(1, 65535), default=5000, show_default=True)
 def ui(port: int) -> None:
     """Serve the project's MLflow UI on loopback."""
-    from infocensor.tracking.client import server_command
+    from infocensor.tracking.client import open_client, server_command
+    from infocensor.tracking.views import view_links
 
-    command = server_command(Project.find(Path.cwd()).home, port)
-    click.echo(
-        f"The MLflow UI is starting at http://127.0.0.1:{port}. Stop it with Ctrl-C.", err=True
-    )
-    os.execv(sys.executable, command)
+    home, address = Project.find(Path.cwd()).home, f"http://127.0.0.1:{port}"
+    click.echo(f"The MLflow UI is starting at {address}. Stop it with Ctrl-C.")
+    for name, link in view_links(open_client(None, home), address).items():
+        click.echo(f"  {name}: {link}")
+    os.execv(sys.executable, server_command(home, port))
 
 
 @click.command()

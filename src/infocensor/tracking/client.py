@@ -65,8 +65,7 @@ def open_client(uri: str | None, home: Path) -> MlflowClient:
 
 
 def server_command(home: Path, port: int) -> list[str]:
-    """The command that serves the project's own database, which is created first if need be."""
-    open_client(None, home)
+    """The command that serves the project's own database, once `open_client` has made it."""
     # Background jobs serve MLflow's language-model features, and cost several processes.
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     store = [

@@ -21,6 +21,7 @@ from infocensor.ledger import Entry, Ledger
 from infocensor.progress import say
 from infocensor.tracking.client import local_artifacts, open_client
 from infocensor.tracking.runs import RunContent, attack_run, headline, model_run
+from infocensor.tracking.views import experiment_tags
 
 IDENTITY_TAG = "infocensor.id"
 REPORTS = "reports"
@@ -137,8 +138,7 @@ class Mirror:
             found = self.client.get_experiment_by_name(f"infocensor/{name}")
             if found is None:
                 location = None if self.uri else f"{local_artifacts(self.home)}/{name}"
-                # Without this tag the UI opens on its pages for language models.
-                tags = {"mlflow.experimentKind": "custom_model_development"}
+                tags = experiment_tags(with_view=name != REPORTS)
                 experiment = self.client.create_experiment(f"infocensor/{name}", location, tags)
             else:
                 experiment = found.experiment_id

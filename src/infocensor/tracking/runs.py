@@ -33,7 +33,8 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
         if isinstance(value, dict):
             flat |= _flatten(value, f"{prefix}{name}.")
         else:
-            flat[f"{prefix}{name}"] = str(value)
+            listed = value if isinstance(value, list) else [value]
+            flat[f"{prefix}{name}"] = ", ".join(map(str, listed)) or "none"
     return flat
 
 
@@ -46,7 +47,8 @@ def model_run(ledger: Ledger, entry: Entry) -> RunContent:
     result = ledger.results[entry.model]
     job = dict(result.job)
     del job["kind"]
-    job[entry.method] = job.pop("config", None) or job.pop("baseline", {})
+    # One prefix for every method, so that the compare view lines their weights up.
+    weights = _flatten(job.pop("config", None) or job.pop("baseline", {}), "method.")
     metrics: dict[str, list[float]] = {}
     for epoch in result.summary["history"]:
         for name, value in epoch.items():
@@ -60,7 +62,8 @@ def model_run(ledger: Ledger, entry: Entry) -> RunContent:
             )
         ),
         tags=_tags(entry, result, "model") | {"profile": ledger.profile},
-        params=_flatten(job | {"task": entry.task, "method": entry.method, "seed": entry.seed}),
+        params=_flatten(job | {"task": entry.task, "method": entry.method, "seed": entry.seed})
+        | weights,
         metrics=metrics,
         started=result.started,
         seconds=result.seconds,
@@ -106,5 +109,5 @@ def headline(ledger: Ledger, entry: Entry) -> tuple[str, dict[str, float]]:
         for split, row in rows.items():
             figures |= {f"{name}_{split}": row[name] for name in _SPLIT_METRICS}
     return first["status"], {
-        name: value for name, value in figures.items() if not math.isnan(value)
+        name: round(value, 6) for name, value in figures.items() if not math.isnan(value)
     }
