@@ -25,7 +25,6 @@ lint: setup
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/mypy benchmarks examples
 	$(VENV)/bin/lint-imports --no-cache
 
 bench: setup

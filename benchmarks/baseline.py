@@ -91,8 +91,10 @@ def decensor(
         lambda x, s: cross_entropy(classifier(x), s),
         epochs,
     )
+    auxiliary.eval()
     transformer = nn.Sequential(blocks([DIM, 256], 0), nn.Linear(256, DIM))
-    frozen, wanted = torch.no_grad()(encode), torch.no_grad()(auxiliary.eval().forward)
+    frozen = torch.no_grad()(encode)
+    wanted: Callable[[Tensor], Tensor] = torch.no_grad()(auxiliary)
     _train(
         [inputs],
         transformer.parameters(),
