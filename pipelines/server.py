@@ -16,6 +16,8 @@ _LOCAL_SETTINGS = {
     # We use no blocks, and registering their types slows every start.
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     "PREFECT_LOGGING_LEVEL": "CRITICAL",
+    # The temporary server logs a harmless traceback if it is stopped in the middle of a write.
+    "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
 }
 
 
