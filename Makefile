@@ -3,7 +3,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: setup repro test test-cluster lint bench
+.PHONY: setup repro studies test test-cluster lint bench
 
 setup: $(VENV)/installed
 
@@ -13,6 +13,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 repro: setup
+	$(VENV)/bin/dvc repro
+
+studies: setup
+	$(VENV)/bin/infocensor studies
 	$(VENV)/bin/dvc repro
 
 test: setup

@@ -1,5 +1,8 @@
 # DVC decides which stages are due. Inside a stage every job is cached by its content, so a stage
 # that runs again computes only what changed.
+vars:
+  - studies: {tables: {}, figures: {}}  # For a params.yaml that lists none.
+
 stages:
   fetch:
     cmd: sh run_stage.sh fetch
@@ -45,6 +48,45 @@ stages:
   aggregate:
     cmd: sh run_stage.sh aggregate
     deps: [artifacts/results.json, src/infocensor, models, stages, pipelines]
-    outs: [reports/summary.csv, reports/attacks.parquet, reports/table1.md, reports/table4.md]
+    outs:
+      - reports/summary.csv
+      - reports/attacks.parquet
+      - reports/table1.csv
+      - reports/table1.md
+      - reports/table1.tex
+      - reports/table4.csv
+      - reports/table4.md
+      - reports/table4.tex
     metrics: [reports/metrics]
     plots: [reports/tradeoff.png]
+
+  table:
+    foreach: ${studies.tables}
+    do:
+      cmd: sh run_stage.sh study ${key}
+      deps: [data/processed, artifacts/results.json, src/infocensor, models, stages, pipelines]
+      params: [profile, run, train, methods, attack, certificate, "studies.tables.${key}"]
+      outs:
+        - artifacts/studies/${key}.json
+        - reports/${key}.csv
+        - reports/${key}.md
+        - reports/${key}.tex
+
+  figure:
+    foreach: ${studies.figures}
+    do:
+      cmd: sh run_stage.sh study ${key}
+      deps: [data/processed, artifacts/results.json, src/infocensor, models, stages, pipelines]
+      params: [profile, run, train, methods, baselines, attack, certificate, "studies.figures.${key}"]
+      outs:
+        - artifacts/studies/${key}.json
+        - reports/${key}.csv
+      plots:
+        - reports/${key}.png
+
+  report:
+    cmd: sh run_stage.sh report
+    deps: [artifacts, src/infocensor, models, stages, pipelines]
+    params:
+      - params.yaml:
+    outs: [reports/index.html, reports/claims.csv]

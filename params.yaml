@@ -90,6 +90,8 @@ methods:
       twitter_gender: {beta: 0.0005}
   infocensor:
     estimator: released  # Or `exact` or `sampled`. Each needs its own lambda.
+    dim: null  # Replaces the network's, under any method.
+    warm_up: 0.0  # The share of the epochs over which lambda and kappa rise to their values.
     lambda: 0.5  # The weight of I(z;s).
     kappa: 0.5  # The weight of I(ŷ;s).
     compression: 0.0  # The weight of I(x;z).
@@ -117,15 +119,21 @@ attack:
     lr_cuts: [0.5, 0.75]
     # A setting stops once its loss on the stop rows has not fallen by the share `min_gain` for
     # `patience` epochs and `patience_steps` steps. With `patience: null`, all epochs run.
-    patience: 2
+    patience: 1
     patience_steps: 150
-    min_gain: 0.001
-    transformer_min_gain: 0.01
+    min_gain: 0.0005
+    transformer_min_gain: 0.02
+    average_steps: 100  # Judge an attacker by a moving average of its weights; 0 for the last ones.
   auxiliary_patience: 3
   settings_per_job: 8  # From all 8 stacked in one job to 1 each.
   classical: [logistic, trees, neighbours, likelihood]
 
 certificate: {enabled: true, confidence: 0.95, draws: 10000}
+
+# The paper's other tables and its figures. `infocensor studies` lists them here, which turns them on.
+studies:
+  tables: {}
+  figures: {}
 
 # Where the work runs. Changing these reruns nothing.
 compute:

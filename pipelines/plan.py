@@ -1,10 +1,11 @@
 """From params.yaml to jobs."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_args
 
+from infocensor.attacks.config import PaperAttack
 from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.storage import DatasetRecord, read_record
 from infocensor.files import sha256
@@ -41,29 +42,39 @@ class Planned(NamedTuple):
     jobs: list[Job]
 
 
-def _model_job(
-    params: Params, data: DataRef, task: str, method: str, seed: int
+def model_job(
+    params: Params,
+    data: DataRef,
+    task: str,
+    method: str,
+    seed: int,
+    changes: Mapping[str, Any] = {},
 ) -> TrainJob | BaselineJob:
     attribute, training = params.known_tasks()[task][1], params.train[data.name]
+    config, dim = params.recipe(method, task, changes)
     if method not in METHODS:
-        standard = _model_job(params, data, task, "standard", seed)
-        assert isinstance(standard, TrainJob)
-        return BaselineJob(
-            standard=standard, baseline=getattr(params.baselines, method), attribute=attribute
+        standard = model_job(params, data, task, "standard", seed)
+        return BaselineJob.model_validate(
+            {"standard": standard, "baseline": config, "attribute": attribute}
         )
     return TrainJob(
         data=data,
         method=method,
-        config=params.method_config(method, task).model_dump(mode="json"),
+        config=config.model_dump(mode="json"),
         sensitive=(attribute,) if METHODS[method].uses_sensitive else (),
-        network=training.network,
+        network=training.network.model_copy(update={"dim": dim or training.network.dim}),
         schedule=training.schedule,
         seed=seed,
     )
 
 
 def _attack_jobs(
-    params: Params, encoding: EncodeJob, attribute: str, split: AuxiliarySplit
+    params: Params,
+    encoding: EncodeJob,
+    attribute: str,
+    split: AuxiliarySplit,
+    attacks: Sequence[PaperAttack],
+    budget: float,
 ) -> tuple[AuxiliaryJob, list[Job]]:
     attack, training = params.attack, params.train[encoding.model.data.name]
     auxiliary = AuxiliaryJob(
@@ -85,8 +96,9 @@ def _attack_jobs(
             schedule=attack.schedule,
             auxiliary=helper,
             transformer=training.transformer if helper else (),
+            budget=budget,
         )
-        for helper in (None, auxiliary)
+        for helper in [auxiliary if name == "decensor" else None for name in attacks]
         for start in range(0, len(settings), size)
     ]
     if attack.classical:
@@ -98,41 +110,55 @@ def _attack_jobs(
     return auxiliary, jobs
 
 
+def plan_model(
+    params: Params,
+    source: Source,
+    task: str,
+    method: str,
+    model: TrainJob | BaselineJob,
+    *,
+    attacks: Sequence[PaperAttack] = get_args(PaperAttack),
+    budget: float = 1.0,
+) -> Planned:
+    """The jobs that measure one model, under each of the run's splits."""
+    attribute, encoding = params.known_tasks()[task][1], EncodeJob(model=model)
+    jobs: list[Job] = []
+    splits = {}
+    for split in params.run.splits:
+        auxiliary, grids = _attack_jobs(params, encoding, attribute, split, attacks, budget)
+        splits[str(split)] = SplitKeys(
+            auxiliary=auxiliary.key, attacks=tuple(job.key for job in grids)
+        )
+        jobs += [auxiliary, *grids]
+    certificate = None
+    if params.certificate.enabled and model.stochastic:
+        confidence, draws = params.certificate.confidence, params.certificate.draws
+        certificate = CertifyJob(
+            encoding=encoding, attribute=attribute, confidence=confidence, draws=draws
+        )
+        jobs.append(certificate)
+    entry = Entry(
+        task=task,
+        method=method,
+        seed=model.seed,
+        attribute=attribute,
+        data_sha256=source.data.sha256,
+        data_rows=source.record.rows,
+        published_data=source.record.published,
+        model=model.key,
+        encoding=encoding.key,
+        certificate=certificate.key if certificate else None,
+        splits=splits,
+    )
+    return Planned(entry, jobs)
+
+
 def plan_models(params: Params, sources: Mapping[str, Source]) -> Iterator[Planned]:
     run = params.run
     for task, method, seed in product(run.tasks, run.methods + run.baselines, run.seeds):
-        dataset, attribute = params.known_tasks()[task]
-        source = sources[dataset]
-        encoding = EncodeJob(model=_model_job(params, source.data, task, method, seed))
-        jobs: list[Job] = []
-        splits = {}
-        for split in run.splits:
-            auxiliary, attacks = _attack_jobs(params, encoding, attribute, split)
-            splits[str(split)] = SplitKeys(
-                auxiliary=auxiliary.key, attacks=tuple(job.key for job in attacks)
-            )
-            jobs += attacks
-        certificate = None
-        if params.certificate.enabled and encoding.model.stochastic:
-            confidence, draws = params.certificate.confidence, params.certificate.draws
-            certificate = CertifyJob(
-                encoding=encoding, attribute=attribute, confidence=confidence, draws=draws
-            )
-            jobs.append(certificate)
-        entry = Entry(
-            task=task,
-            method=method,
-            seed=seed,
-            attribute=attribute,
-            data_sha256=source.data.sha256,
-            data_rows=source.record.rows,
-            published_data=source.record.published,
-            model=encoding.model.key,
-            encoding=encoding.key,
-            certificate=certificate.key if certificate else None,
-            splits=splits,
-        )
-        yield Planned(entry, jobs)
+        source = sources[params.known_tasks()[task][0]]
+        model = model_job(params, source.data, task, method, seed)
+        yield plan_model(params, source, task, method, model)
 
 
 def assemble(profile: str, models: Iterable[Planned]) -> Plan:
@@ -141,10 +167,15 @@ def assemble(profile: str, models: Iterable[Planned]) -> Plan:
     return Plan(profile, tuple(model.entry for model in planned), {job.key: job for job in jobs})
 
 
-def project_plan(project: Project) -> Plan:
-    """The plan of `dvc repro`. Its datasets are put in the store, where the jobs look for them."""
-    params = project.params
-    sources = {name: Source.open(name, project.processed(name)) for name in params.run.datasets}
+def project_sources(project: Project) -> dict[str, Source]:
+    """The processed datasets. They are put in the store, where the jobs look for them."""
+    names = project.params.run.datasets
+    sources = {name: Source.open(name, project.processed(name)) for name in names}
     for source in sources.values():
         source.upload(project.store)
-    return assemble(params.profile, plan_models(params, sources))
+    return sources
+
+
+def project_plan(project: Project) -> Plan:
+    """The plan of `dvc repro`, without its studies."""
+    return assemble(project.params.profile, plan_models(project.params, project_sources(project)))

@@ -56,15 +56,22 @@ def read_spec(path: Path) -> SweepSpec:
     return spec
 
 
+def _mappings(parent: Any) -> list[dict[str, Any]]:
+    """Its values that hold keys. Anything else is left for the schema to refuse."""
+    return [v for v in parent.values() if isinstance(v, dict)] if isinstance(parent, dict) else []
+
+
 def _override(document: dict[str, Any], key: str, value: Any) -> None:
     set_key(document, key, copy.deepcopy(value))
-    parts = key.split(".")
-    # Otherwise a task's own value would silently win over the swept one.
-    if parts[0] == "methods" and len(parts) == 3 and parts[2] != "per_task":
-        per_task = document["methods"][parts[1]].get("per_task")
-        for own in per_task.values() if isinstance(per_task, dict) else ():
-            if isinstance(own, dict):
-                own.pop(parts[2], None)
+    # Otherwise a task's own value, or a method's own width, would silently win over the swept one.
+    match key.split("."):
+        case ["methods", method, name] if name != "per_task":
+            for own in _mappings(document["methods"][method].get("per_task")):
+                own.pop(name, None)
+        case ["train", _, "network", "dim"]:
+            for block in _mappings(document["methods"]):
+                for own in (block, *_mappings(block.get("per_task"))):
+                    own.pop("dim", None)
 
 
 def _variants(project: Project, spec: SweepSpec) -> Iterator[tuple[dict[str, Any], Params]]:

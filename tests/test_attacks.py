@@ -17,7 +17,7 @@ from infocensor.models.networks import Mlp
 from infocensor.training import Schedule
 
 SETTINGS = Grid().settings()
-SMALL = AttackSchedule(hidden=(32, 32), epochs=25, batch_size=64)
+SMALL = AttackSchedule(hidden=(32, 32), epochs=25, batch_size=64, average_steps=20)
 CPU = torch.device("cpu")
 
 
@@ -122,6 +122,17 @@ def test_the_attacker_is_scored_on_a_noisy_release_not_on_the_mean():
     # The classes lie 4 apart with a spread of √17, so the best accuracy is Φ(2/√17).
     truth = data.sensitive["s"].codes[data.attack_rows("whole").score]
     assert accuracy(guesses.score, truth) == pytest.approx(0.686, abs=0.04)
+
+
+def test_averaged_weights_make_a_better_attacker_of_the_same_steps():
+    data, losses = planted(2400), []
+    releases = Releases(data.inputs, torch.full_like(data.inputs, 4.0))
+    rows, secret = data.attack_rows("whole"), data.sensitive["s"]
+    for steps in (0, 100):
+        schedule = SMALL.model_copy(update={"patience": None, "average_steps": steps})
+        (found,) = attack_grid(releases, secret, rows, [Setting(lr=0.1)], schedule, seed=0)
+        losses.append(nn.functional.cross_entropy(found.score, secret.codes[rows.score]))
+    assert losses[1] < losses[0]
 
 
 def test_without_patience_every_epoch_runs():

@@ -80,7 +80,8 @@ def test_image_and_text_steps_stay_on_the_device(name, kind, network):
 
 def test_an_attack_epoch_crosses_to_the_device_once():
     data = planted(64).to(META)
-    releases, stack = Releases(data.inputs, data.inputs), Stack([8, 16, 2], Grid().settings(), META)
+    releases = Releases(data.inputs, data.inputs)
+    stack = Stack([8, 16, 2], Grid().settings(), META, average_steps=8)
 
     def epoch(batches):
         stack_epoch(

@@ -15,7 +15,8 @@ from infocensor.pipelines.plan import project_plan
 from infocensor.pipelines.slots import CrashError, Slots
 from infocensor.project import Project
 from infocensor.report.summary import summary_frame
-from infocensor.report.tables import results_table
+from infocensor.report.table_files import table_files
+from infocensor.report.tables import table_frame
 from infocensor.stages import preprocess
 from infocensor.tracking.mirror import Mirror
 from infocensor.tracking.runs import headline
@@ -36,6 +37,10 @@ def planned(tmp_path, changes=()):
 
 def computed(project, plan):
     return plan.ledger({key: run_job(job, project.store) for key, job in plan.jobs.items()})
+
+
+def markdown(summary):
+    return table_files(table_frame(summary, 1), 1)["table1.md"].decode()
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +70,8 @@ def test_a_missing_job_or_cell_is_an_error(finished):
 
 def test_the_papers_figures_stand_beside_published_data_only(finished):
     summary = summary_frame(finished[2])
-    assert "(82.8)" not in results_table(summary, "whole")
-    assert "(82.8)" in results_table(summary.assign(published_data=True), "whole")
+    assert "(82.8)" not in markdown(summary)
+    assert "(82.8)" in markdown(summary.assign(published_data=True))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +95,7 @@ def test_a_broken_model_is_never_shown_as_private(tmp_path, changes, status):
     assert summary["status"].tolist() == [status]
     row = next(
         line
-        for line in results_table(summary, "whole").splitlines()
+        for line in markdown(summary).splitlines()
         if line.startswith(f"| {method}")
     )
     assert [cell.strip() for cell in row.split("|")[3:7]] == [status.upper(), "–", "–", "–"]

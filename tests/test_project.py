@@ -38,6 +38,14 @@ def root(tmp_path, monkeypatch):
             1,
             "train.health.schedule: unknown key 'epoch'. Did you mean 'epochs'",
         ),
+        ("methods.vae.dim", 0, "methods.vae: dim: Input should be greater than 0"),
+        ("studies.figures.figure33", {}, "Did you mean 'figure3'"),
+        ("studies.tables.table2", {"tasks": ["health_age"]}, "table2.tasks: unknown name"),
+        (
+            "studies.figures.frontier.curves.mine",
+            {"method": "vae", "vary": "bet", "factors": [1]},
+            "curves.mine.vary: unknown name 'bet'. Did you mean 'beta'",
+        ),
         ("atack", {}, "Did you mean 'attack'"),
         ("attack.schedule.epochs", 0, "attack.schedule.epochs: Input should be greater than 0"),
         ("run.methods", ["tiprd"], "Did you mean 'tiprdc'"),
@@ -74,7 +82,10 @@ def test_profiles_switch_back_and_forth_and_keep_comments(tmp_path, monkeypatch)
         100,
     )
     assert (paper.attack.schedule.whiten, paper.attack.schedule.patience) == (False, None)
-    assert paper.method_config("infocensor", "health_gender").lambda_ == 0.5
+    assert paper.recipe("infocensor", "health_gender").config.lambda_ == 0.5
+    authors = paper.recipe("infocensor", "utkface_gender")
+    assert (authors.config.estimator, authors.config.warm_up, authors.dim) == ("released", 0, None)
+    assert len(paper.studies.listed()) == 10
     cli("profile", "cpu")
     assert read_yaml(tmp_path / "params.yaml") == read_yaml(TEMPLATES / "params.yaml")
 
@@ -86,6 +97,19 @@ def test_profiles_switch_back_and_forth_and_keep_comments(tmp_path, monkeypatch)
         ]
 
     assert comments(tmp_path) == comments(TEMPLATES)
+
+
+def test_switching_studies_on_keeps_what_the_user_set(root):
+    edit_params(root, {"studies.figures.figure8": {"dims": [3]}, "run.seeds": [7]})
+    assert "Unknown study 'table9'" in cli("studies", "table9").stderr
+    assert "Switched on: table2, figure8." in cli("studies", "table2").output
+    assert Project(root).params.run.seeds == (7,)
+    cli("studies")
+    params = Project(root).params
+    assert (len(params.studies.listed()), params.run.seeds) == (10, (7, 0, 1))
+    cli("profile", "paper")
+    cli("profile", "cpu")
+    assert [study.dims for study in Project(root).params.studies.listed().values()] == [(3,)]
 
 
 def test_init_and_upgrade_lose_nothing(root):

@@ -76,6 +76,9 @@ class Method(nn.Module, Generic[ConfigT]):
         columns = [s[:, None] == torch.arange(classes, device=s.device) for s, classes in pairs]
         return torch.cat(columns, 1).float()
 
+    def begin_epoch(self, progress: float) -> None:
+        """`progress` is the share of training that will be done when this epoch ends."""
+
     def step(self, batch: Batch) -> Losses:
         """Updates the networks on one batch and returns the losses to log."""
         raise NotImplementedError

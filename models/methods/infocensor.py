@@ -16,6 +16,8 @@ class InfoCensorConfig(Spec):
     compression: NonNegativeFloat = 0.0
     alternations: PositiveInt = 10
     temperature: PositiveFloat = 0.1
+    # The share of the epochs over which λ and κ rise to their values, so the task is learnt first.
+    warm_up: float = Field(default=0.0, ge=0, le=1)
 
 
 class InfoCensor(Method[InfoCensorConfig]):
@@ -29,7 +31,16 @@ class InfoCensor(Method[InfoCensorConfig]):
 
     def __init__(self, config: InfoCensorConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        self.penalty = InfoCensorLoss(**dict(config))
+        self.penalty = InfoCensorLoss(
+            config.lambda_,
+            config.kappa,
+            **config.model_dump(exclude={"lambda_", "kappa", "warm_up"}),
+        )
+
+    def begin_epoch(self, progress: float) -> None:
+        share = min(1.0, progress / self.config.warm_up) if self.config.warm_up else 1.0
+        self.penalty.lambda_ = share * self.config.lambda_
+        self.penalty.kappa = share * self.config.kappa
 
     def step(self, batch: Batch) -> Losses:
         gaussian = self.censor.distribution(batch.inputs)

@@ -22,6 +22,14 @@ def prediction_information(predictions: Tensor, sensitive: Tensor) -> float:
     return float(divergence.sum(1).mean())
 
 
+def largest_disparity(predictions: Tensor, sensitive: Tensor) -> tuple[float, float]:
+    """Both sides of Theorem 4.4: the largest Σ|p(ŷ|s) − p(ŷ)| of a group, and √(2|S| I(ŷ;s))."""
+    counts = _counts(predictions, sensitive)
+    gaps = counts / counts.sum(1, keepdim=True) - counts.sum(0) / counts.sum()
+    information = max(0.0, prediction_information(predictions, sensitive))
+    return float(gaps.abs().sum(1).max()), (2 * len(counts) * information) ** 0.5
+
+
 def average_spd(predictions: Tensor, sensitive: Tensor, classes: int) -> float:
     """The mean of |p(ŷ=c|s) − p(ŷ=c|s′)| over all pairs of groups and all `classes`."""
     counts = _counts(predictions, sensitive)

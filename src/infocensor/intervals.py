@@ -1,10 +1,12 @@
-"""Confidence intervals for an accuracy."""
+"""Confidence intervals for an accuracy, and for a mean over seeds."""
 
 import math
+from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 
 def wilson_interval(rate: float, rows: float, confidence: float = 0.95) -> tuple[float, float]:
@@ -12,6 +14,15 @@ def wilson_interval(rate: float, rows: float, confidence: float = 0.95) -> tuple
     centre = (rate + z**2 / (2 * rows)) / (1 + z**2 / rows)
     half = z * math.sqrt(rate * (1 - rate) / rows + z**2 / (4 * rows**2)) / (1 + z**2 / rows)
     return max(0.0, min(rate, centre - half)), min(1.0, max(rate, centre + half))
+
+
+def mean_interval(values: Sequence[float], confidence: float = 0.95) -> tuple[float, float]:
+    """Student's interval for the mean of independent runs. One run has none."""
+    if len(values) < 2:
+        return math.nan, math.nan
+    error = float(np.std(values, ddof=1)) / math.sqrt(len(values))
+    half = float(stdtrit(len(values) - 1, (1 + confidence) / 2)) * error
+    return float(np.mean(values)) - half, float(np.mean(values)) + half
 
 
 def grouped_interval(

@@ -34,6 +34,9 @@ class Entry(Spec):
     encoding: str
     certificate: str | None
     splits: dict[str, SplitKeys]
+    # The study that planned this model, if one did, and its job that describes the model.
+    study: str | None = None
+    measure: str | None = None
 
     @property
     def variant_label(self) -> str:
@@ -48,7 +51,7 @@ class Entry(Spec):
         return " ".join(filter(None, parts))
 
     def job_keys(self) -> list[str]:
-        keys = [self.model, self.encoding, *([self.certificate] if self.certificate else [])]
+        keys = [self.model, self.encoding, *filter(None, [self.certificate, self.measure])]
         return keys + [
             key for part in self.splits.values() for key in (part.auxiliary, *part.attacks)
         ]

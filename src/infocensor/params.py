@@ -1,7 +1,8 @@
 """The typed schema of params.yaml."""
 
 from collections import Counter
-from typing import Any, Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -26,6 +27,7 @@ from infocensor.models.methods import METHODS
 from infocensor.models.networks import Cnn, Network
 from infocensor.models.spec import Spec, suggest
 from infocensor.runtime import DeviceChoice
+from infocensor.studies import Frontier, Studies
 from infocensor.training import Schedule
 
 FORMAT_VERSION = 1
@@ -55,6 +57,12 @@ class Training(Spec):
     schedule: Schedule = Schedule()
     auxiliary: Schedule = Schedule(weight_decay=0)
     transformer: tuple[PositiveInt, ...] = Field(default=(256,), min_length=1)
+
+
+class Width(Spec):
+    """The one key under a method that belongs to its network."""
+
+    dim: PositiveInt | None = None
 
 
 class Baselines(Spec):
@@ -94,6 +102,12 @@ class Compute(Spec):
         return url
 
 
+class Recipe(NamedTuple):
+    config: Spec
+    # Replaces the network's `dim`.
+    dim: int | None
+
+
 class Params(Spec):
     format_version: int = FORMAT_VERSION
     profile: Literal["quick", "cpu", "paper"] = "cpu"
@@ -104,6 +118,7 @@ class Params(Spec):
     baselines: Baselines = Baselines()
     attack: Attack = Attack()
     certificate: Certification = Certification()
+    studies: Studies = Studies()
     compute: Compute = Compute()
 
     def known_tasks(self) -> dict[str, tuple[str, str]]:
@@ -114,11 +129,15 @@ class Params(Spec):
             for attribute in recipe.attributes()
         }
 
-    def method_config(self, method: str, task: str) -> Spec:
-        shared = dict(self.methods[method])
-        own = shared.pop("per_task", {}).get(task, {})
-        config: Spec = METHODS[method].Config.model_validate(shared | own)
-        return config
+    def recipe(self, method: str, task: str, changes: Mapping[str, Any] = {}) -> Recipe:
+        """A method's or a baseline's keys for this task, with `changes` on top."""
+        if method not in METHODS:
+            baseline = getattr(self.baselines, method)
+            return Recipe(baseline.model_validate(baseline.model_dump() | dict(changes)), None)
+        keys = dict(self.methods[method])
+        keys |= keys.pop("per_task", {}).get(task, {}) | dict(changes)
+        width = Width(dim=keys.pop("dim", None))
+        return Recipe(METHODS[method].Config.model_validate(keys), width.dim)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -144,7 +163,22 @@ class Params(Spec):
             self._check_network(dataset)
         for method in self.methods:
             self._check_method(method)
+        self._check_studies()
         return self
+
+    def _check_studies(self) -> None:
+        for name, study in self.studies.listed().items():
+            _check_names(f"studies: {name}.tasks", study.tasks or (), self.run.tasks)
+            _check_names(f"studies: {name} needs methods", ("standard", "infocensor"), self.methods)
+            for label, curve in study.curves.items() if isinstance(study, Frontier) else ():
+                where = f"studies: {name}.curves.{label}"
+                _check_names(where, [curve.method], [*self.methods, *Baselines.model_fields])
+                try:
+                    keys = self.recipe(curve.method, "", curve.set).config.model_dump()
+                except ValidationError as error:
+                    raise ValueError(str(explain(error, f"{where}.set"))) from None
+                weights = [key for key, value in keys.items() if isinstance(value, float)]
+                _check_names(f"{where}.vary", [curve.vary], weights)
 
     def _check_network(self, dataset: str) -> None:
         recipe, training = self.preprocess[dataset], self.train.get(dataset)
@@ -168,7 +202,7 @@ class Params(Spec):
         _check_names(f"methods.{method}.per_task", per_task, self.known_tasks())
         for task in ("", *per_task):
             try:
-                self.method_config(method, task)
+                self.recipe(method, task)
             except ValidationError as error:
                 where = f"methods.{method}" + (f".per_task.{task}" if task else "")
                 raise ValueError(str(explain(error, where))) from None

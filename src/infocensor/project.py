@@ -76,6 +76,16 @@ class Project:
     def ledger_file(self) -> Path:
         return self.root / "artifacts" / "results.json"
 
+    def adopt_models(self) -> None:
+        """After `dvc pull` the models are in artifacts/, but not yet in the store."""
+        from infocensor.jobs.store import RESULT_FILE
+
+        for exported in (self.root / "artifacts").glob(f"*/*/seed-*/{RESULT_FILE}"):
+            self.store.adopt(exported.parent)
+
+    def study_ledger(self, study: str) -> Path:
+        return self.root / "artifacts" / "studies" / f"{study}.json"
+
     @property
     def sweep_ledgers(self) -> Path:
         return self.root / "artifacts" / "sweeps"

@@ -93,6 +93,7 @@ def train_epochs(
         lr = schedule.lr * rate_factor(epoch, schedule.epochs, schedule.lr_cuts)
         for optimiser in method.optimisers.values():
             optimiser.param_groups[0]["lr"] = lr
+        method.begin_epoch((epoch + 1) / schedule.epochs)
         with seeded("epoch", seed, epoch):
             losses = train_epoch(method, data, shuffled_batches(rows, schedule.batch_size))
             metrics = {name: float(value) for name, value in losses.items()}

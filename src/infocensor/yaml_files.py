@@ -32,10 +32,14 @@ def read_yaml(path: Path, *, editable: bool = False) -> Any:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def write_yaml(path: Path, document: Any) -> None:
+def yaml_text(document: Any) -> str:
     text = io.StringIO()
     _editor().dump(document, text)
-    write_text(path, text.getvalue())
+    return text.getvalue()
+
+
+def write_yaml(path: Path, document: Any) -> None:
+    write_text(path, yaml_text(document))
 
 
 def get_key(document: Mapping[str, Any], dotted: str) -> Any:

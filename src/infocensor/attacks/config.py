@@ -44,3 +44,6 @@ class AttackSchedule(Spec):
     # Small datasets have few steps in an epoch, so patience also waits for this many steps.
     patience_steps: int = Field(default=150, ge=0)
     transformer_min_gain: Rate = 0.01
+    # The attacker is judged by a moving average of its weights over this many steps. That removes
+    # the noise of the last steps, so it is stronger sooner, and its curve is smooth.
+    average_steps: int = Field(default=0, ge=0)

@@ -86,7 +86,7 @@ def fit_stack(
     with seeded("attacker", seed):
         sample = shuffled_batches(rows.fit, NORMALISATION_ROWS)[0]
         widths = [feed(sample[:1], [0]).shape[-1], *schedule.hidden, objective.outputs]
-        stack = Stack(widths, settings, objective.targets.device)
+        stack = Stack(widths, settings, objective.targets.device, schedule.average_steps)
         best = stack.freeze(feed(sample, stack.members))
     steps = max(1, len(rows.fit) // schedule.batch_size)
     patience = max(schedule.patience or 0, math.ceil(schedule.patience_steps / steps))

@@ -16,6 +16,7 @@ from infocensor.attacks.config import Setting
 from infocensor.models.layers import mask_pool, mask_window
 
 EPSILON = 1e-5
+AVERAGE_EVERY = 4
 # A weight and a bias per layer, with batch norm folded in.
 Layers = list[tuple[Tensor, Tensor]]
 
@@ -44,11 +45,22 @@ def _initial_parameters(widths: Sequence[int]) -> list[Tensor]:
     return [*parameters, uniform(fan_in, outputs, fan_in), uniform(fan_in, outputs, 1)]
 
 
+def _hidden_layers(parameters: list[Tensor]) -> list[list[Tensor]]:
+    return [parameters[at : at + 3] for at in range(0, len(parameters) - 2, 3)]
+
+
 class Stack:
-    """`members` lists the settings still being trained, by their position in `settings`."""
+    """`members` lists the settings still being trained, by their position in `settings`.
+
+    With `average_steps`, `freeze` gives a moving average of the weights over about that many steps.
+    """
 
     def __init__(
-        self, widths: Sequence[int], settings: Sequence[Setting], device: torch.device
+        self,
+        widths: Sequence[int],
+        settings: Sequence[Setting],
+        device: torch.device,
+        average_steps: int = 0,
     ) -> None:
         initial = _initial_parameters(widths)
         self.settings = settings
@@ -56,6 +68,8 @@ class Stack:
         flat = torch.cat([parameter.flatten() for parameter in initial]).to(device)
         # Adam sees one flat vector per member, so each group takes one fused update.
         self._vectors = [flat.clone() for _ in settings]
+        self._average_steps, self._steps = average_steps, 0
+        self._averages = [flat.clone() for _ in settings] if average_steps else self._vectors
         groups: dict[tuple[float, float], list[Tensor]] = {}
         for setting, vector in zip(settings, self._vectors, strict=True):
             groups.setdefault((setting.lr, setting.weight_decay), []).append(vector)
@@ -78,11 +92,7 @@ class Stack:
         for position, member in enumerate(members):
             self._vectors[member].data = flat[position]
             self._vectors[member].grad = self._gradient[position]
-        parts = flat.split([shape.numel() for shape in self._shapes], 1)
-        self.parameters = [
-            part.view(len(members), *shape).detach().requires_grad_()
-            for part, shape in zip(parts, self._shapes, strict=True)
-        ]
+        self.parameters = [part.detach().requires_grad_() for part in self._unflatten(flat)]
         self._rates = [self.settings[member].dropout for member in members]
         self._mask_pools: dict[int, Tensor] = {}
 
@@ -94,7 +104,7 @@ class Stack:
         """One update of every member. `loss` sums the members' losses from their outputs."""
         count = len(self.members)
         hidden = inputs.mT.expand(count, -1, -1)
-        for weight, gain, shift in self._hidden_layers():
+        for weight, gain, shift in _hidden_layers(self.parameters):
             hidden = torch.bmm(weight, hidden)
             units = hidden.view(1, -1, hidden.shape[-1])
             normalised = torch.group_norm(units, units.shape[1], gain.flatten(), shift.flatten())
@@ -107,23 +117,33 @@ class Stack:
         gradients = torch.autograd.grad(loss(outputs), self.parameters)
         torch.cat([gradient.reshape(count, -1) for gradient in gradients], 1, out=self._gradient)
         self._optimiser.step()
+        self._steps += 1
+        if self._average_steps and self._steps % AVERAGE_EVERY == 0:
+            # Early on the window is short, so that the untrained weights are soon forgotten.
+            window = max(AVERAGE_EVERY, min(self._average_steps, self._steps / 4))
+            for member in self.members:
+                self._averages[member].lerp_(self._vectors[member], AVERAGE_EVERY / window)
 
     @torch.no_grad()
     def freeze(self, sample: Tensor) -> Layers:
         """The members in eval mode, with batch norm's statistics measured on `sample`."""
         layers: Layers = []
+        parameters = self._unflatten(torch.stack([self._averages[m] for m in self.members]))
         hidden = sample.mT.expand(len(self.members), -1, -1)
-        for weight, gain, shift in self._hidden_layers():
+        for weight, gain, shift in _hidden_layers(parameters):
             hidden = torch.bmm(weight, hidden)
             mean = hidden.mean(2, keepdim=True)
             variance = hidden.sub_(mean).square().mean(2, keepdim=True)
             factor = gain[:, :, None] * torch.rsqrt(variance + EPSILON)
             layers.append((weight * factor, shift[:, :, None] - mean * factor))
             hidden = hidden.mul_(factor).add_(shift[:, :, None]).relu_()
-        return [*layers, (self.parameters[-2].clone(), self.parameters[-1].clone())]
+        return [*layers, (parameters[-2].clone(), parameters[-1].clone())]
 
-    def _hidden_layers(self) -> list[list[Tensor]]:
-        return [self.parameters[at : at + 3] for at in range(0, len(self.parameters) - 2, 3)]
+    def _unflatten(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split([shape.numel() for shape in self._shapes], 1)
+        return [
+            part.view(len(flat), *shape) for part, shape in zip(parts, self._shapes, strict=True)
+        ]
 
     def _mask(self, hidden: Tensor) -> Tensor:
         size = hidden.shape[1] * hidden.shape[2]

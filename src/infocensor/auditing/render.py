@@ -1,8 +1,5 @@
 """An audit for people: a terminal summary, and one self-contained HTML page."""
 
-import base64
-from importlib.resources import files
-
 from infocensor.auditing.findings import Attack, AttributeAudit, Audit
 from infocensor.certificate import VACUOUS
 from infocensor.report.text import percent, printable
@@ -106,21 +103,12 @@ def audit_text(audit: Audit) -> str:
 
 
 def audit_html(audit: Audit) -> str:
-    from jinja2 import Environment, StrictUndefined
-
     from infocensor.auditing.plots import bracket_plot, repeated_plot
+    from infocensor.report.html import render_page
 
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters |= {
-        "rate": _rate,
-        "bound": _bound,
-        "interval": _interval,
-        "inline": lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}",
-    }
-    template = environment.from_string(
-        (files("infocensor.auditing") / "page.html").read_text("utf-8")
-    )
-    return template.render(
+    return render_page(
+        "infocensor.auditing",
+        {"rate": _rate, "bound": _bound, "interval": _interval},
         audit=audit,
         overview=overview(audit),
         figures=figures,

@@ -67,4 +67,26 @@ def aggregate(project: Project) -> None:
     click.echo(run(project))
 
 
+@stage.command()
+@click.argument("name")
+@click.pass_obj
+def study(project: Project, name: str) -> None:
+    preload_workers()
+    from infocensor.pipelines.execute import execute
+    from infocensor.pipelines.plan import project_sources
+    from infocensor.pipelines.study_plan import study_plan
+    from infocensor.stages.study import run
+
+    plan = study_plan(project.params, project_sources(project), name)
+    run(project, name, plan, partial(execute, project, project.params.compute.pool))
+
+
+@stage.command()
+@click.pass_obj
+def report(project: Project) -> None:
+    from infocensor.stages.report import run
+
+    click.echo(f"The report is {run(project)}")
+
+
 COMMANDS = (stage,)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from infocensor.profiles import PROFILES, apply_profile
+from infocensor.profiles import PROFILES, apply_profile, switch_on_studies
 from infocensor.project import Project
 from infocensor.scaffold import create_project, upgrade_project
 
@@ -40,6 +40,18 @@ def profile(name: str) -> None:
     """Rewrite the schedules in params.yaml, keeping its comments."""
     apply_profile(Project.find(Path.cwd()).params_file, name)
     click.echo(f"params.yaml now has the {name} schedules.")
+
+
+@click.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+def studies(names: tuple[str, ...]) -> None:
+    """List the named studies in params.yaml, or with no NAME all of them and three seeds.
+
+    They are table2, table3, figure3 to figure9, and frontier. One that is listed already keeps
+    its settings. To switch one off, delete it from `studies`.
+    """
+    listed = switch_on_studies(Project.find(Path.cwd()).params_file, names)
+    click.echo(f"Switched on: {', '.join(listed)}. Next: dvc repro")
 
 
 @click.group()
@@ -89,4 +101,4 @@ def sync() -> None:
     click.echo(f"MLflow holds all {sync_project(Project.find(Path.cwd()))} models of this project.")
 
 
-COMMANDS = (init, upgrade, profile, data, ui, sync)
+COMMANDS = (init, upgrade, profile, studies, data, ui, sync)

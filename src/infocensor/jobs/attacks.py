@@ -3,7 +3,8 @@
 from dataclasses import asdict
 from typing import Any, Literal
 
-from pydantic import PositiveInt
+import torch
+from pydantic import Field, PositiveInt
 
 from infocensor.attacks.auxiliary import train_auxiliary
 from infocensor.attacks.classical import Classical, classical_attacks, label_only
@@ -16,6 +17,7 @@ from infocensor.evaluation import majority_rate
 from infocensor.jobs.base import Context, DataRef, Job, Output
 from infocensor.jobs.encoders import EncodeJob
 from infocensor.models.networks import Network
+from infocensor.seeding import seeded
 from infocensor.training import Schedule
 
 FEATURES_FILE = "features.safetensors"
@@ -30,6 +32,16 @@ def _cell(attack: str, guesses: Guesses, labels: Labels, rows: AttackRows) -> di
         "epochs": guesses.epochs,
         "curve": [loss for loss in guesses.curve if abs(loss) < float("inf")],
     }
+
+
+def _within_budget(rows: AttackRows, share: float, seed: int) -> AttackRows:
+    """A smaller budget's rows are among a larger one's. The scored rows stay the same."""
+    with seeded("budget", seed):
+        fit, stop = (
+            part[torch.randperm(len(part))[: max(2, round(share * len(part)))]]
+            for part in (rows.fit, rows.stop)
+        )
+    return AttackRows(fit, stop, rows.score)
 
 
 class AuxiliaryJob(Job):
@@ -85,6 +97,8 @@ class GridJob(Job):
     schedule: AttackSchedule
     auxiliary: AuxiliaryJob | None = None
     transformer: tuple[PositiveInt, ...] = ()
+    # The share of its rows that the attacker gets.
+    budget: float = Field(default=1.0, gt=0, le=1)
 
     @property
     def attack(self) -> str:
@@ -99,6 +113,8 @@ class GridJob(Job):
             return Output({"attack": self.attack, "cells": []})
         data, _ = context.dataset(self.encoding.model.data)
         rows, labels = data.attack_rows(self.split), data.sensitive[self.attribute]
+        if self.budget < 1:
+            rows = _within_budget(rows, self.budget, self.encoding.model.seed)
         decensoring = None
         if self.auxiliary is not None:
             features = context.tensors(self.auxiliary, FEATURES_FILE)["features"]

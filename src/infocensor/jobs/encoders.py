@@ -171,6 +171,7 @@ class EncodeJob(Job):
             "status": status,
             "accuracy": hit_rate(predictions, target),
             "task_majority": majority_rate(target),
+            "test_groups": len(data.independent(test)),
             "fairness": {
                 name: fairness_figures(predictions, labels, test, classes)
                 for name, labels in data.sensitive.items()

@@ -5,7 +5,8 @@ from pathlib import Path
 from infocensor.files import json_bytes, write_bytes
 from infocensor.ledger import Ledger
 from infocensor.report.summary import attacks_frame, summary_frame
-from infocensor.report.tables import TABLE_OF_SPLIT, results_table
+from infocensor.report.table_files import absent_table_files, table_files
+from infocensor.report.tables import TABLE_OF_SPLIT, table_frame
 from infocensor.report.tradeoff import tradeoff_figure
 
 _METRICS = ["accuracy", "basic", "decensor", "strongest", "certified", "majority"]
@@ -21,9 +22,11 @@ def report_files(ledger: Ledger) -> dict[str, bytes]:
         "tradeoff.png": tradeoff_figure(summary),
     }
     for split, number in TABLE_OF_SPLIT.items():
-        ran = (summary["split"] == split).any()
-        table = results_table(summary, split) if ran else f"The `{split}` split was not run.\n"
-        files[f"table{number}.md"] = table.encode()
+        runs = summary[summary["split"] == split]
+        if runs.empty:
+            files |= absent_table_files(split, number)
+        else:
+            files |= table_files(table_frame(runs, number), number)
     # A file per model gives `dvc metrics show` a row per model.
     first = summary[summary["split"] == summary["split"].iloc[0]]
     for (task, method), runs in first[first["variant"] == ""].groupby(["task", "method"]):

@@ -1,14 +1,21 @@
 """What our figures share."""
 
 import io
-from typing import Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
+import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Markers differ too.
 COLOURS = ("#000000", "#E69F00", "#56B4E9", "#009E73", "#D55E00", "#0072B2", "#CC79A7", "#999999")
 MARKERS = "os^vDPXh"
+REFERENCES = {
+    "raw_input": ("raw input", "-."),
+    "label_only": ("task label alone", "--"),
+    "majority": ("majority class", ":"),
+}
 
 
 def finish_axes(axes: Axes, x_label: str, y_label: str) -> None:
@@ -24,3 +31,29 @@ def render(figure: Figure, kind: Literal["png", "svg"] = "png") -> bytes:
         image, format=kind, dpi=130, metadata={"Software": None} if kind == "png" else None
     )
     return image.getvalue()
+
+
+def task_panels(
+    data: pd.DataFrame, columns: int, size: tuple[float, float], rows: int = 1
+) -> tuple[Figure, list[tuple[pd.DataFrame, SubFigure]]]:
+    """A figure with a titled band for each task, sized for `rows` by `columns` panels of `size`."""
+    tasks = list(data.groupby("task", sort=False))
+    height = (size[1] * rows + 0.4) * len(tasks)
+    figure = Figure(figsize=(size[0] * columns, height), layout="constrained")
+    bands = figure.subfigures(len(tasks), 1, squeeze=False)[:, 0]
+    for (task, own), band in zip(tasks, bands, strict=True):
+        generated = "" if own["published_data"].all() else " (not a published dataset)"
+        band.suptitle(f"{task}{generated}", fontweight="bold")
+    return figure, [(own, band) for (_, own), band in zip(tasks, bands, strict=True)]
+
+
+def series_style(position: int) -> dict[str, Any]:
+    marker = MARKERS[(position + position // len(COLOURS)) % len(MARKERS)]
+    return {"color": COLOURS[position % len(COLOURS)], "marker": marker}
+
+
+def draw_references(axes: Axes, runs: pd.DataFrame, columns: Iterable[str] = REFERENCES) -> None:
+    """What an attacker gets with no representation at all, and with the raw input."""
+    for column in columns:
+        label, line = REFERENCES[column]
+        axes.axhline(100 * runs[column].mean(), color="#666666", ls=line, lw=1, label=label)

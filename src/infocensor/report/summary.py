@@ -8,6 +8,7 @@ import pandas as pd
 from infocensor.errors import InputError
 from infocensor.intervals import wilson_interval
 from infocensor.ledger import Entry, Ledger
+from infocensor.report.naming import recipe_name, schedule_name
 
 FORMAT_VERSION = 1
 PAPER_ATTACKS = ("basic", "decensor")
@@ -33,6 +34,8 @@ _FIGURES = [
     "chosen_low",
     "chosen_high",
     "scored_rows",
+    "scored_groups",
+    "test_groups",
 ]
 
 Cell = dict[str, Any]
@@ -104,6 +107,8 @@ def summary_frame(ledger: Ledger) -> pd.DataFrame:
         | {"profile": ledger.profile, "data_rows": entry.data_rows}
         | {"published_data": entry.published_data, "data_sha256": entry.data_sha256}
         | {"variant": entry.variant_label, "format_version": FORMAT_VERSION}
+        | {"recipe": recipe_name(ledger, entry), "schedule": schedule_name(ledger, entry)}
+        | {"model_job": entry.model}
         | _variant(entry)
         for entry in ledger.entries
         for split in entry.splits

@@ -1,28 +1,36 @@
-"""The paper's Tables 1 and 4, with its figures beside ours."""
+"""The paper's four tables as data, with its figures beside ours."""
 
 import math
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from infocensor.certificate import VACUOUS
-from infocensor.report.text import percent, text_table
+from infocensor.report.averages import FIGURES, average_seeds
+from infocensor.report.text import percent
 
 TABLE_OF_SPLIT = {"whole": 1, "train": 4}
-_SPLIT_TEXT = {
-    "whole": "the attacker knows part of all rows, and is scored on the rest",
-    "train": "the attacker knows part of the training rows, and is scored on the test rows",
+TITLES = {
+    1: "the attacker knows part of all rows, and is scored on the rest",
+    2: "each information term alone",
+    3: "one model that hides all of a dataset's attributes",
+    4: "the attacker knows part of the training rows, and is scored on the test rows",
 }
-_HEADINGS = {
-    "accuracy": "Accuracy",
-    "basic": "Basic",
-    "decensor": "De-censoring",
-    "strongest": "Strongest",
-    "certified": "Certified",
-    "mi_prediction": "I(ŷ;s)",
-    "avg_spd": "Avg SPD",
-}
+HEADINGS = (
+    "Method",
+    *("Accuracy", "Basic", "De-censoring", "Strongest", "Certified", "I(ŷ;s)", "Avg SPD"),
+)
+_PAPER_FIGURES = ["accuracy", "basic", "decensor", "mi_prediction", "avg_spd"]
+_ROW_NAMES = {"only_izs": "only I(z;s)", "only_iys": "only I(ŷ;s)", "multi": "all attributes"}
+
+
+class Section(NamedTuple):
+    """One task's part of a table, as text."""
+
+    title: str
+    rows: list[list[str]]
+    note: str
 
 
 def paper_results() -> pd.DataFrame:
@@ -31,59 +39,62 @@ def paper_results() -> pd.DataFrame:
         return pd.read_csv(file)
 
 
-def _figure(column: str, value: float) -> str:
+def table_frame(summary: pd.DataFrame, number: int) -> pd.DataFrame:
+    """Means over seeds. The paper's figures stand only beside those from its own datasets."""
+    paper = paper_results()
+    # Tables 2 and 3 repeat rows of Table 1 for comparison.
+    paper = paper[paper["table"].isin({number, 4 if number == 4 else 1})]
+    theirs = paper.set_index(["task", "method"])[_PAPER_FIGURES].add_prefix("paper_")
+    table = average_seeds(summary).join(theirs, on=["task", "method"])
+    table.loc[~table["published_data"], theirs.columns] = math.nan
+    return table
+
+
+def _number(column: str, value: float) -> str:
     if column in ("mi_prediction", "avg_spd") and not math.isnan(value):
         return f"{value:.3f}" if value >= 0.001 else f"{value:.0e}".replace("e-0", "e-")
     return "vacuous" if column == "certified" and value >= VACUOUS else percent(value)
 
 
-def _row(runs: pd.DataFrame, paper: dict[Any, Any]) -> list[str]:
-    name = f"{runs['method'].iloc[0]} {runs['variant'].iloc[0]}".strip()
-    failed = runs[runs["status"] != "ok"]
-    if len(failed):
-        # A broken model leaks little, and must not be read as a good defence.
-        seeds = f" in {len(failed)} of {len(runs)} seeds" if len(runs) > 1 else ""
-        cells = [name, _figure("accuracy", runs["accuracy"].mean(skipna=False))]
-        return [*cells, f"{failed['status'].iloc[0].upper()}{seeds}", *["–"] * (len(_HEADINGS) - 2)]
-    cells = [name]
-    for column in _HEADINGS:
-        theirs = paper.get(column, math.nan)
-        beside = "" if math.isnan(theirs) else f" ({_figure(column, theirs)})"
-        cells.append(_figure(column, runs[column].mean()) + beside)
-    return cells
+def _cell(row: dict[Any, Any], column: str) -> str:
+    text, half = _number(column, row[column]), row[f"{column}_high"] - row[column]
+    if row["seeds"] > 1 and text != "vacuous" and not math.isnan(half):
+        text += f" ± {_number(column.replace('certified', ''), half)}"
+    theirs = row.get(f"paper_{column}", math.nan)
+    return text if math.isnan(theirs) else f"{text} ({_number(column, theirs)})"
 
 
-def _task_section(task: object, runs: pd.DataFrame, paper: pd.DataFrame) -> str:
-    published = bool(runs["published_data"].all())
-    theirs = paper[paper["task"] == task].set_index("method")
-    rows = [
-        _row(group, dict(theirs.loc[str(method)]) if published and method in theirs.index else {})
-        for (method, _), group in runs.groupby(["method", "variant"], sort=False)
-    ]
-    mean = runs[["majority", "label_only", "raw_input", "task_majority"]].mean()
-    sizes = " or ".join(f"{size:,}" for size in runs["data_rows"].unique())
-    source = "" if published or theirs.empty else ", NOT the published dataset"
-    return (
-        f"## {task} ({sizes} rows{source})\n\n"
-        f"{text_table(['Method', *_HEADINGS.values()], rows)}\n\n"
+def _row(row: dict[Any, Any]) -> list[str]:
+    name = f"{_ROW_NAMES.get(row['method'], row['method'])} {row['variant']}".strip()
+    if row["status"] == "ok":
+        return [name, *(_cell(row, column) for column in FIGURES)]
+    seeds = f" in {row['failed_seeds']} of {row['seeds']} seeds" if row["seeds"] > 1 else ""
+    blanks = ["–"] * (len(FIGURES) - 2)
+    return [name, percent(row["accuracy"]), f"{row['status'].upper()}{seeds}", *blanks]
+
+
+def _section(task: object, rows: pd.DataFrame) -> Section:
+    mean = rows[["majority", "label_only", "raw_input", "task_majority"]].mean()
+    sizes = " or ".join(f"{size:,}" for size in rows["data_rows"].unique())
+    borrowed_name = task in set(paper_results()["task"]) and not rows["published_data"].all()
+    return Section(
+        f"{task} ({sizes} rows{', NOT the published dataset' if borrowed_name else ''})",
+        [_row(row) for row in rows.to_dict("records")],
         f"Attribute: majority class {percent(mean['majority'])}, from the task label alone "
         f"{percent(mean['label_only'])}, from the raw input {percent(mean['raw_input'])}. "
-        f"Task: majority class {percent(mean['task_majority'])}.\n"
+        f"Task: majority class {percent(mean['task_majority'])}.",
     )
 
 
-def results_table(summary: pd.DataFrame, split: str) -> str:
-    runs, paper = summary[summary["split"] == split], paper_results()
-    paper = paper[paper["table"] == TABLE_OF_SPLIT[split]]
-    seeds = runs["seed"].nunique()
-    repeats = "one seed" if seeds == 1 else f"mean of {seeds} seeds"
-    heading = (
-        f"# Table {TABLE_OF_SPLIT[split]}: {_SPLIT_TEXT[split]}\n\n"
-        f"Profile `{runs['profile'].iloc[0]}`, {repeats}. "
+def sections(table: pd.DataFrame) -> list[Section]:
+    return [_section(task, rows) for task, rows in table.groupby("task", sort=False)]
+
+
+def preamble(table: pd.DataFrame) -> str:
+    seeds = table["seeds"].max()
+    repeats = "one seed" if seeds == 1 else f"mean of {seeds} seeds ± its 95% interval"
+    return (
+        f"Profile {table['profile'].iloc[0]}, {repeats}. "
         "Accuracies are in percent, and the paper's figures in brackets.\n"
-        "The certificate covers new records only, not the training rows.\n"
+        "The certificate covers new records only, not the training rows."
     )
-    sections = [
-        _task_section(task, group, paper) for task, group in runs.groupby("task", sort=False)
-    ]
-    return "\n".join([heading, *sections])

@@ -4,8 +4,9 @@ import math
 
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from infocensor.report.style import COLOURS, MARKERS, finish_axes, render
+from infocensor.report.style import draw_references, finish_axes, render, series_style
 
 
 def tradeoff_figure(summary: pd.DataFrame) -> bytes:
@@ -14,24 +15,14 @@ def tradeoff_figure(summary: pd.DataFrame) -> bytes:
     columns = min(2, len(tasks))
     rows = math.ceil(len(tasks) / columns)
     figure = Figure(figsize=(4.6 * columns + 2.2, 3.7 * rows), layout="constrained")
-    legend = {}
+    legend: dict[str, Line2D] = {}
     for position, (task, group) in enumerate(runs.groupby("task", sort=False), 1):
         axes = figure.add_subplot(rows, columns, position, title=str(task))
-        for column, label, line in (
-            ("raw_input", "raw input", "-."),
-            ("label_only", "task label alone", "--"),
-            ("majority", "majority class", ":"),
-        ):
-            legend[label] = axes.axhline(100 * group[column].mean(), color="#666666", ls=line, lw=1)
+        draw_references(axes, group)
         for method, points in group[group["status"] == "ok"].groupby("method", sort=False):
-            style = methods.index(method) % len(COLOURS)
-            legend[str(method)] = axes.plot(
-                100 * points["accuracy"],
-                100 * points["strongest"],
-                MARKERS[style],
-                color=COLOURS[style],
-                markersize=8,
-            )[0]
+            x, y = 100 * points["accuracy"], 100 * points["strongest"]
+            axes.plot(x, y, ls="none", ms=8, label=method, **series_style(methods.index(method)))
+        legend |= {str(line.get_label()): line for line in axes.lines}
         finish_axes(
             axes, "Task accuracy (%), higher is better", "Strongest attack (%), lower is better"
         )

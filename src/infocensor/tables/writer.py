@@ -16,7 +16,7 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = r"^(?=\s*[=+\-@]|[\t\r])(?![+-]?\d+(\.\d+)?$)"
 
 
-def _inert(text: pd.Series) -> pd.Series:
+def inert_text(text: pd.Series) -> pd.Series:
     """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
     return text.astype("str").astype(object).str.replace(_FORMULA, "'", regex=True)
 
@@ -25,8 +25,8 @@ def write_delimited(chunks: Iterator[pd.DataFrame], file: TextIO, delimiter: str
     rows = 0
     for chunk in chunks:
         for name in chunk.select_dtypes(exclude=["number", "bool"]):
-            chunk[name] = _inert(chunk[name])
-        header = not rows and _inert(chunk.columns.to_series()).tolist()
+            chunk[name] = inert_text(chunk[name])
+        header = not rows and inert_text(chunk.columns.to_series()).tolist()
         chunk.to_csv(file, sep=delimiter, index=False, header=header)
         rows += len(chunk)
     return rows

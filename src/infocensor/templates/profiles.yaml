@@ -39,4 +39,5 @@ paper:
   methods.infocensor.per_task.health_gender.lambda: 0.5
   attack.schedule.whiten: false
   attack.schedule.patience: null
+  attack.schedule.average_steps: 0
   attack.auxiliary_patience: null

@@ -1,6 +1,5 @@
 """Copying a ledger into MLflow, any number of times, without duplicates."""
 
-import hashlib
 import re
 import tempfile
 import threading
@@ -15,12 +14,18 @@ from mlflow.entities import Metric, Param, Run, RunTag
 
 from infocensor.errors import InputError
 from infocensor.files import write_bytes
-from infocensor.fingerprints import content_hash
 from infocensor.jobs.store import Store
 from infocensor.ledger import Entry, Ledger
 from infocensor.progress import say
 from infocensor.tracking.client import local_artifacts, open_client
-from infocensor.tracking.runs import RunContent, attack_run, headline, model_run
+from infocensor.tracking.runs import (
+    RunContent,
+    attack_run,
+    experiment_name,
+    headline,
+    model_run,
+    report_run,
+)
 from infocensor.tracking.views import experiment_tags
 
 IDENTITY_TAG = "infocensor.id"
@@ -86,8 +91,14 @@ class Mirror:
 
     def link(self, ledger: Ledger, entry: Entry) -> str | None:
         """The address of the model's run, if it is mirrored. A local one needs `infocensor ui`."""
-        experiment, runs = self._experiments.get(entry.task, ("", {}))
-        run = runs.get(model_run(ledger, entry).identity)
+        return self._link(experiment_name(entry), model_run(ledger, entry).identity)
+
+    def report_link(self, ledger: Ledger, report: dict[str, bytes]) -> str | None:
+        return self._link(REPORTS, report_run(ledger, report).identity)
+
+    def _link(self, name: str, identity: str) -> str | None:
+        experiment, runs = self._experiments.get(name, ("", {}))
+        run = runs.get(identity)
         base = self.uri if self.uri and self.uri.startswith("http") else "http://127.0.0.1:5000"
         page = (
             f"{base.rstrip('/')}/#/experiments/{experiment}/runs/{run.info.run_id}" if run else None
@@ -95,10 +106,11 @@ class Mirror:
         return page and without_credentials(page)
 
     def _mirror_entry(self, ledger: Ledger, entry: Entry) -> None:
-        stored = ledger.results[entry.model].files
+        # A study's weights stay in the job cache: there are many, and `dvc pull` lacks them.
+        stored = {} if entry.study else ledger.results[entry.model].files
         content = model_run(ledger, entry)
         model = self._ensure_run(
-            entry.task,
+            experiment_name(entry),
             content,
             lambda: {f"model/{n}": self.store.blob(d) for n, d in stored.items()},
         )
@@ -107,7 +119,7 @@ class Mirror:
                 if key in ledger.results:
                     child = attack_run(entry, split, ledger.results[key], content.identity)
                     child.tags["mlflow.parentRunId"] = model.info.run_id
-                    self._ensure_run(entry.task, child, dict)
+                    self._ensure_run(experiment_name(entry), child, dict)
         if not ledger.is_complete(entry):
             return
         status, figures = headline(ledger, entry)
@@ -120,16 +132,7 @@ class Mirror:
         self._finished.add(entry.model_dump_json())
 
     def _mirror_report(self, ledger: Ledger, report: dict[str, bytes]) -> None:
-        results = [result.digest for result in ledger.results.values()]
-        tasks = ", ".join(dict.fromkeys(entry.task for entry in ledger.entries))
-        content = RunContent(
-            identity=content_hash(
-                [sorted(results), hashlib.sha256(report["summary.csv"]).hexdigest()]
-            ),
-            name=f"{tasks} ({ledger.profile})",
-            tags={"kind": "report", "profile": ledger.profile},
-            started=time.time(),
-        )
+        content = report_run(ledger, report)
         self._ensure_run(REPORTS, content, lambda: report | {"results.json": ledger.dump()})
 
     def _experiment(self, name: str) -> tuple[str, dict[str, Run]]:

@@ -1,6 +1,8 @@
 """What the MLflow runs of a ledger hold, as plain data."""
 
+import hashlib
 import math
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +42,12 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 def _tags(entry: Entry, result: Result, kind: str) -> dict[str, str]:
     tags = {"kind": kind, "task": entry.task, "method": entry.method, "seed": str(entry.seed)}
+    tags |= {"study": entry.study} if entry.study else {}
     return tags | {"job": result.key, "device": result.device}
+
+
+def experiment_name(entry: Entry) -> str:
+    return f"{entry.task}/studies" if entry.study else entry.task
 
 
 def model_run(ledger: Ledger, entry: Entry) -> RunContent:
@@ -53,8 +60,10 @@ def model_run(ledger: Ledger, entry: Entry) -> RunContent:
     for epoch in result.summary["history"]:
         for name, value in epoch.items():
             metrics.setdefault(f"epoch/{name}", []).append(value)
+    # A study may attack a model more lightly, and its figures must not replace the model's own.
+    in_study = [entry.study, entry.variant] if entry.study else []
     return RunContent(
-        identity=content_hash([entry.task, entry.method, result.digest]),
+        identity=content_hash([entry.task, entry.method, result.digest, *in_study]),
         name=" ".join(
             filter(
                 None,
@@ -95,6 +104,21 @@ def attack_run(entry: Entry, split: str, result: Result, parent: str) -> RunCont
         metrics=metrics,
         started=result.started,
         seconds=result.seconds,
+    )
+
+
+def report_run(ledger: Ledger, report: dict[str, bytes]) -> RunContent:
+    """Named by its results and its leading text: a picture's bytes vary with matplotlib."""
+    results = sorted(result.digest for result in ledger.results.values())
+    study = next((entry.study for entry in ledger.entries), None)
+    leading = next(n for n in ("index.html", "summary.csv", f"{study}.csv") if n in report)
+    tasks = ", ".join(dict.fromkeys(entry.task for entry in ledger.entries))
+    subject = "full report" if leading == "index.html" else study
+    return RunContent(
+        identity=content_hash([results, hashlib.sha256(report[leading]).hexdigest()]),
+        name=f"{f'{subject}: ' if subject else ''}{tasks} ({ledger.profile})",
+        tags={"kind": "report", "profile": ledger.profile} | ({"study": study} if study else {}),
+        started=time.time(),
     )
 
 

@@ -1,0 +1,129 @@
+"""The jobs that describe a representation for the paper's figures."""
+
+from abc import abstractmethod
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from sklearn.manifold import TSNE
+from sklearn.neighbors import NearestNeighbors
+
+from infocensor.attacks.releases import Releases
+from infocensor.data.dataset import Dataset
+from infocensor.evaluation import hit_rate, majority_rate, predict_rows
+from infocensor.fairness import largest_disparity
+from infocensor.information import monte_carlo_information
+from infocensor.jobs.base import Context, Job, Output
+from infocensor.jobs.encoders import EncodeJob
+from infocensor.model_files import load_parts
+from infocensor.seeding import seeded
+
+NEIGHBOURS = 15
+
+
+class MeasureJob(Job):
+    code = ("jobs/measures.py", "fairness.py", "information.py", "mixture.py")
+    subject: ClassVar[str]
+
+    encoding: EncodeJob
+    attribute: str
+
+    def label(self) -> str:
+        return f"{self.encoding.model.label()} {self.subject} for {self.attribute}"
+
+    def run(self, context: Context) -> Output:
+        if (releases := self.encoding.releases(context)) is None:
+            return Output({})
+        data, _ = context.dataset(self.encoding.model.data)
+        with seeded("measure", self.encoding.model.seed):
+            return Output(self.measure(releases, data, context))
+
+    @abstractmethod
+    def measure(self, releases: Releases, data: Dataset, context: Context) -> dict[str, Any]: ...
+
+
+class InformationJob(MeasureJob):
+    """On the rows that the `whole` split's attacks are scored on."""
+
+    subject = "I(z;s)"
+
+    kind: Literal["information"] = "information"
+    draws: int
+
+    def measure(self, releases: Releases, data: Dataset, context: Context) -> dict[str, Any]:
+        assert releases.scale is not None
+        rows = data.attack_rows("whole").score
+        return monte_carlo_information(
+            releases.mean[rows],
+            releases.scale[rows],
+            data.sensitive[self.attribute].codes[rows],
+            draws=self.draws,
+            seed=self.encoding.model.seed,
+        )._asdict()
+
+
+class DisparityJob(MeasureJob):
+    """On the same predictions as the model's accuracy and I(ŷ;s)."""
+
+    subject = "disparity"
+
+    kind: Literal["disparity"] = "disparity"
+
+    def measure(self, releases: Releases, data: Dataset, context: Context) -> dict[str, Any]:
+        model, test = self.encoding.model, data.rows("test")
+        head = load_parts(partial(context.file, model), model.label()).head
+        largest, bound = largest_disparity(
+            predict_rows(head, releases, test, model.seed),
+            data.sensitive[self.attribute].codes[test],
+        )
+        return {"largest_disparity": largest, "disparity_bound": bound}
+
+
+class ProjectionJob(MeasureJob):
+    """t-SNE of one release of each of some test rows, and how well its clusters follow labels."""
+
+    subject = "t-SNE"
+
+    kind: Literal["projection"] = "projection"
+    points: int
+
+    def measure(self, releases: Releases, data: Dataset, context: Context) -> dict[str, Any]:
+        test = data.rows("test")
+        rows = test[torch.randperm(len(test))[: self.points]]
+        released = releases.draw(rows).double().numpy()
+        if len(rows) <= NEIGHBOURS or not released.std(0).any():
+            return {}
+        start: Any = "pca" if released.shape[1] > 1 else "random"
+        tsne = TSNE(perplexity=min(30, len(rows) / 3), init=start, random_state=0)
+        plane = tsne.fit_transform(released).astype(float)
+        nearest = NearestNeighbors(n_neighbors=NEIGHBOURS).fit(plane).kneighbors()[1]
+        x, y = ((plane - plane.min(0)) / np.ptp(plane, axis=0).max()).round(4).T
+        summary: dict[str, Any] = {"x": x.tolist(), "y": y.tolist()}
+        for name, labels in (("attribute", data.sensitive[self.attribute]), ("label", data.target)):
+            codes = labels.codes[rows]
+            summary[name] = [labels.classes[code] for code in codes.tolist()]
+            summary[f"{name}_code"] = codes.tolist()
+            summary[f"{name}_neighbours"] = hit_rate(codes[nearest].mode(1).values, codes)
+            summary[f"{name}_majority"] = majority_rate(codes)
+        return summary
+
+
+class HistogramJob(MeasureJob):
+    """Of the elements of one release of each test row, without the outer 0.05% on each side."""
+
+    subject = "histogram"
+
+    kind: Literal["histogram"] = "histogram"
+    bins: int
+
+    def measure(self, releases: Releases, data: Dataset, context: Context) -> dict[str, Any]:
+        elements = releases.draw(data.rows("test")).double().numpy().ravel()
+        low, high = np.quantile(elements, [0.0005, 0.9995]).tolist()
+        counts, edges = np.histogram(elements, self.bins, (low, high))
+        return {
+            "value": ((edges[1:] + edges[:-1]) / 2).tolist(),
+            "density": (counts / len(elements) / np.diff(edges)).tolist(),
+            "low": low,
+            "high": high,
+        }

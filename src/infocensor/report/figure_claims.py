@@ -1,0 +1,175 @@
+"""The claims that the paper makes of its figures, and the rule that decides each."""
+
+import pandas as pd
+
+from infocensor.report.equal_accuracy import at_equal_accuracy
+from infocensor.report.table_claims import LEARNED, MARGIN
+from infocensor.report.text import percent
+from infocensor.report.verdicts import Check, Claim, Finding, NotRunError
+
+STRONG_CORRELATION, SLIGHT = 0.7, 0.01
+
+
+def _first_rows(rows: pd.DataFrame, *needed: str) -> pd.DataFrame:
+    own = rows.drop_duplicates("method").set_index("method")
+    if not set(needed) <= set(own.index):
+        raise NotRunError
+    return own
+
+
+def _mixes_attribute(rows: pd.DataFrame) -> Finding:
+    own = _first_rows(rows, "infocensor", "standard")
+    attribute, label = own["attribute_neighbours"], own["label_neighbours"]
+    guess = own["label_majority"]["standard"]
+    kept = label["infocensor"] - guess >= (label["standard"] - guess) / 2
+    return Finding(
+        attribute["infocensor"] < attribute["standard"] - MARGIN and kept,
+        f"attribute {percent(attribute['infocensor'])}% against {percent(attribute['standard'])}%, "
+        f"task {percent(label['infocensor'])}% against {percent(label['standard'])}%",
+    )
+
+
+def _spreads_widest(rows: pd.DataFrame) -> Finding:
+    own = _first_rows(rows, "infocensor", "standard")
+    widths = own["high"] - own["low"]
+    ours, others = widths["infocensor"], widths.drop("infocensor").max()
+    return Finding(ours >= 2 * others, f"{ours:.3g} wide against {others:.3g}")
+
+
+def _measured(rows: pd.DataFrame, columns: list[str], least: int) -> pd.DataFrame:
+    if not set(columns) <= set(rows) or len(own := rows[columns].dropna()) < least:
+        raise NotRunError
+    return own
+
+
+def _rise_together(first: str, second: str) -> Check:
+    def check(rows: pd.DataFrame) -> Finding:
+        own = _measured(rows, [first, second], least=4)
+        correlation = own.corr("spearman")[first][second]
+        return Finding(
+            correlation >= STRONG_CORRELATION, f"{correlation:.2f} over {len(own)} models"
+        )
+
+    return check
+
+
+def _under(value: str, bound: str) -> Check:
+    def check(rows: pd.DataFrame) -> Finding:
+        own = _measured(rows, [value, bound], least=1)
+        slack = own[bound] - own[value]
+        evidence = f"{(slack >= 0).sum()} of {len(own)} models, least slack {slack.min():.2g}"
+        return Finding(bool((slack >= 0).all()), evidence)
+
+    return check
+
+
+def _ends(rows: pd.DataFrame, curve: str, column: str) -> tuple[float, float, str]:
+    """The figure at the least and the greatest value of the curve, among models that work."""
+    own = rows[(rows["method"] == curve) & (rows["status"] == "ok")].sort_values("value")
+    (start, first), (end, last) = _measured(own, ["value", column], least=2).to_numpy()[[0, -1]]
+    shown = [f"{v:.2g}" if column == "mi_prediction" else f"{percent(v)}%" for v in (first, last)]
+    return first, last, f"{shown[0]} at {start:g} to {shown[1]} at {end:g}"
+
+
+def _trend(curve: str, sign: int, **columns: str) -> Check:
+    def check(rows: pd.DataFrame) -> Finding:
+        ends = {name: _ends(rows, curve, column) for name, column in columns.items()}
+        return Finding(
+            all(sign * (last - first) > 0 for first, last, _ in ends.values()),
+            "; ".join(f"{name} {text}" for name, (_, _, text) in ends.items()),
+        )
+
+    return check
+
+
+def _budget_buys_nothing(rows: pd.DataFrame) -> Finding:
+    standard, ours = (_ends(rows, name, "strongest") for name in ("standard", "infocensor"))
+    return Finding(
+        standard[1] - standard[0] >= SLIGHT > ours[1] - ours[0],
+        f"standard {standard[2]}; InfoCensor {ours[2]}",
+    )
+
+
+def _wins_at_equal_accuracy(rows: pd.DataFrame) -> Finding:
+    if not (rivals := [name for name in LEARNED if name in set(rows["method"])]):
+        raise NotRunError
+    if (equal := at_equal_accuracy(rows)).empty:
+        return Finding(False, "InfoCensor itself broke")
+    leaks = equal.set_index("method")["leak"]
+    # A rival that never gets this accurate has no figure, and has lost.
+    return Finding(
+        not (leaks[rivals] < leaks["default"] + MARGIN).any(),
+        ", ".join(f"{name} {percent(leaks[name])}%" for name in ("default", *rivals)),
+    )
+
+
+FIGURE_CLAIMS = (
+    Claim(
+        "frontier",
+        "InfoCensor's lead is not just bought with accuracy",
+        "At its accuracy, each learned baseline leaks 2 points more, or worse. Not in the paper.",
+        _wins_at_equal_accuracy,
+    ),
+    Claim(
+        "figure3",
+        "Its representations mix the attribute's classes, and keep the task's apart",
+        "Neighbours in the t-SNE plane guess the attribute more than 2 points worse than for "
+        "standard training, and keep half of its gain over the majority class on the task.",
+        _mixes_attribute,
+    ),
+    Claim(
+        "figure4",
+        "Its elements spread over a much wider range",
+        "The range is at least twice that of every other method.",
+        _spreads_widest,
+    ),
+    Claim(
+        "figure5",
+        "The attack falls with I(z;s)",
+        "Their rank correlation is 0.7 or more.",
+        _rise_together("information", "strongest"),
+    ),
+    Claim(
+        "figure5",
+        "Theorems 4.1 and 4.2 bound the attack",
+        "No attack is over the non-uniform bound at the estimated I(z;s).",
+        _under("strongest", "accuracy_bound"),
+    ),
+    Claim(
+        "figure6",
+        "Average SPD rises with I(ŷ;s)",
+        "Their rank correlation is 0.7 or more.",
+        _rise_together("mi_prediction", "avg_spd"),
+    ),
+    Claim(
+        "figure6",
+        "Theorem 4.4 bounds the disparity",
+        "No group's disparity is over the bound. It follows from Pinsker's inequality, so this "
+        "tests our arithmetic and shows the slack.",
+        _under("largest_disparity", "disparity_bound"),
+    ),
+    Claim(
+        "figure7",
+        "A larger λ lowers accuracy and the attack",
+        "Both are lower at the largest λ than at the smallest.",
+        _trend("vary_lambda", -1, accuracy="accuracy", attack="strongest"),
+    ),
+    Claim(
+        "figure7",
+        "A larger κ lowers I(ŷ;s)",
+        "It is lower at the largest κ than at the smallest.",
+        _trend("vary_kappa", -1, information="mi_prediction"),
+    ),
+    Claim(
+        "figure8",
+        "Accuracy and the attack both rise with the dimension",
+        "Both are higher at the largest dimension than at the smallest.",
+        _trend("infocensor", 1, accuracy="accuracy", attack="strongest"),
+    ),
+    Claim(
+        "figure9",
+        "A larger budget helps against standard training, but not against InfoCensor",
+        "From the least budget to the greatest, the first attack gains a point and the second not.",
+        _budget_buys_nothing,
+    ),
+)

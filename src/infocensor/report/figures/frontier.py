@@ -1,0 +1,66 @@
+"""Accuracy against leak along each method's own strength."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from infocensor.report.style import draw_references, finish_axes, series_style, task_panels
+
+# Models that lose more than this share of what `standard` gains over a guess are not drawn.
+LARGEST_LOSS = 0.35
+_SINGLE: dict[str, dict[str, Any]] = {
+    "standard": {"marker": "o", "label": "standard"},
+    "prediction": {"marker": "s", "label": "prediction only"},
+    "default": {"marker": "*", "ms": 17, "mfc": "none", "label": "InfoCensor as configured"},
+}
+
+
+def _draw_curves(axes: Axes, rows: pd.DataFrame, order: list[str], certificates: bool) -> None:
+    for name, curve in rows.groupby("method", sort=False):
+        x, y = 100 * curve["accuracy"], 100 * curve["strongest"]
+        if name in _SINGLE:
+            axes.plot(x, y, ls="none", color="black", zorder=3, **_SINGLE[str(name)])
+            continue
+        # Black is taken, by the single points.
+        style = series_style(1 + order.index(str(name)))
+        axes.plot(x, y, label=name, **style)
+        if certificates:
+            axes.plot(x, 100 * curve["certified"], ls=":", lw=1, mfc="white", **style)
+
+
+def _enlarge(axes: Axes, rows: pd.DataFrame) -> None:
+    """To the lower half of the range between the least leak and an undefended model's."""
+    least = rows["strongest"].min()
+    leaks = rows[["strongest", "certified"]].to_numpy().ravel()
+    top = leaks[leaks <= least + 0.5 * (rows["strongest"].max() - least)].max()
+    margin = 0.003 + 0.06 * (top - least)
+    axes.set_ylim(100 * (least - margin), 100 * (top + margin))
+
+
+def draw_frontier(data: pd.DataFrame) -> Figure:
+    figure, bands = task_panels(data, 2, (5.2, 4.9))
+    order = [name for name in data["method"].unique() if name not in _SINGLE]
+    for rows, band in bands:
+        best, guess = rows["accuracy"].max(), rows["task_majority"].mean()
+        useful = rows["accuracy"] >= best - LARGEST_LOSS * abs(best - guess)
+        shown = rows[(rows["status"] == "ok") & useful]
+        whole, corner = band.subplots(1, 2, sharex=True)
+        for axes, title in ((whole, "All methods"), (corner, "Enlarged, with certificates")):
+            draw_references(axes, rows)
+            _draw_curves(axes, shown, order, certificates=axes is corner)
+            finish_axes(axes, "Task accuracy (%)", "Strongest attack (%)")
+            axes.set_title(title)
+        if len(shown):
+            _enlarge(corner, shown)
+        handles, labels = whole.get_legend_handles_labels()
+        key = corner.plot([], [], "o:", color="#666666", lw=1, mfc="white")
+        band.legend(
+            [*handles, *key],
+            [*labels, "certificate"],
+            loc="outside lower center",
+            ncols=5,
+            frameon=False,
+        )
+    return figure

@@ -1,0 +1,82 @@
+"""Figures 5 and 6: the two information terms against what they are said to bound."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from infocensor.information import accuracy_bound
+from infocensor.ledger import Ledger
+from infocensor.report.style import (
+    COLOURS,
+    draw_references,
+    finish_axes,
+    series_style,
+    task_panels,
+)
+from infocensor.report.summary import summary_frame
+
+_KEPT = [
+    *("task", "seed", "variant", "status", "accuracy", "strongest", "mi_prediction", "avg_spd"),
+    *("majority", "label_only", "recipe", "published_data", "data_sha256", "model_job"),
+]
+_POINTS = series_style(5) | {"ls": "none", "label": "InfoCensor models"}
+
+
+def measured_models(ledger: Ledger) -> pd.DataFrame:
+    """A row per distinct model, with the figures of its measuring job."""
+    measured = pd.DataFrame(ledger.results[str(e.measure)].summary for e in ledger.entries)
+    return summary_frame(ledger)[_KEPT].join(measured).drop_duplicates(["task", "model_job"])
+
+
+def information_data(ledger: Ledger) -> pd.DataFrame:
+    data = measured_models(ledger)
+    if "information" not in data:
+        return data
+    terms = data.dropna(subset="information")[["information", "classes", "entropy"]]
+    bounds = {at: accuracy_bound(i, int(k), h) for at, i, k, h in terms.itertuples()}
+    return data.assign(accuracy_bound=pd.Series(bounds))
+
+
+def draw_information(data: pd.DataFrame) -> Figure:
+    figure, bands = task_panels(data, 2, (4.6, 3.8))
+    for rows, band in bands:
+        if "information" not in rows or (rows := rows.dropna(subset="information")).empty:
+            continue
+        classes, entropy = int(rows["classes"].iloc[0]), rows["entropy"].iloc[0]
+        theorem = "Theorem 4.2" if classes == 2 else "Theorem 4.1"
+        bounded, enlarged = band.subplots(1, 2)
+        for axes in (bounded, enlarged):
+            points = rows["information"], 100 * rows["strongest"]
+            axes.errorbar(*points, xerr=2 * rows["standard_error"], **_POINTS)
+            finish_axes(axes, "Monte Carlo I(z;s) (nats)", "Attack accuracy (%)")
+        reach = np.linspace(0, max(1e-3, 1.15 * rows["information"].max()), 200)
+        for own, name, line in ((None, "uniform", "--"), (entropy, "non-uniform", "-")):
+            curve = [100 * accuracy_bound(value, classes, own) for value in reach]
+            colour = COLOURS[4 if own else 0]
+            bounded.plot(reach, curve, line, color=colour, label=f"{theorem}, {name}")
+        draw_references(bounded, rows, ["majority"])
+        bounded.set_title("With the paper's bounds")
+        enlarged.set_title("The models alone")
+        handles, labels = bounded.get_legend_handles_labels()
+        band.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def draw_disparity(data: pd.DataFrame) -> Figure:
+    figure, bands = task_panels(data, 2, (4.6, 3.4))
+    for rows, band in bands:
+        average, largest = band.subplots(1, 2)
+        finish_axes(average, "I(ŷ;s) (nats)", "Average SPD")
+        finish_axes(largest, "I(ŷ;s) (nats)", "Largest Σ|p(ŷ|s) − p(ŷ)| of a group")
+        rows = rows.dropna(subset="mi_prediction").sort_values("mi_prediction")
+        if rows.empty:
+            note = "Not defined: the attribute\nfixes the task label."
+            average.text(0.5, 0.5, note, ha="center", transform=average.transAxes)
+            continue
+        average.plot(rows["mi_prediction"], rows["avg_spd"], **_POINTS)
+        largest.plot(rows["mi_prediction"], rows["largest_disparity"], **_POINTS)
+        bound = {"color": COLOURS[4], "marker": "_", "label": "Theorem 4.4: √(2|S| I(ŷ;s))"}
+        largest.plot(rows["mi_prediction"], rows["disparity_bound"], **bound)
+        largest.set_ylim(0, None)
+        largest.legend(frameon=False)
+    return figure

@@ -1,0 +1,105 @@
+"""Figures 3 and 4: what the released vectors look like."""
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from infocensor.ledger import Ledger
+from infocensor.report.style import COLOURS, MARKERS, finish_axes, task_panels
+from infocensor.report.text import percent, printable
+
+LEGEND_CLASSES = 20
+
+
+def _measurements(ledger: Ledger, columns: list[str]) -> pd.DataFrame:
+    """The first seed's lists as rows. A model without any, as a diverged one, keeps one row."""
+    parts = []
+    for entry in ledger.entries:
+        if entry.seed == ledger.entries[0].seed:
+            origin = {"task": entry.task, "method": entry.method, "seed": entry.seed}
+            origin |= {"published_data": entry.published_data, "model_job": entry.model}
+            summary = ledger.results[str(entry.measure)].summary
+            parts.append(pd.DataFrame(origin | (summary or {name: [np.nan] for name in columns})))
+    return pd.concat(parts, ignore_index=True)
+
+
+def projection_data(ledger: Ledger) -> pd.DataFrame:
+    endings = ("", "_code", "_neighbours", "_majority")
+    labels = [name + ending for name in ("attribute", "label") for ending in endings]
+    return _measurements(ledger, ["x", "y", *labels])
+
+
+def histogram_data(ledger: Ledger) -> pd.DataFrame:
+    return _measurements(ledger, ["value", "density", "low", "high"])
+
+
+def _class_styles(rows: pd.DataFrame, column: str) -> dict[str, Line2D]:
+    """A few classes get distinct colours, and many a ramp in their order. Markers differ too."""
+    names = rows.dropna(subset="x").sort_values(f"{column}_code")[column].unique()
+    few = [COLOURS[at] for at in (5, 1, 3, 0, 6)]
+    ramp = colormaps["viridis"](np.linspace(0, 0.95, len(names)))
+    colours = few if len(names) <= len(few) else ramp
+    return {
+        name: Line2D([], [], ls="none", color=colours[at], marker=MARKERS[at % len(MARKERS)])
+        for at, name in enumerate(names)
+    }
+
+
+def _scatter(axes: Axes, points: pd.DataFrame, column: str, styles: dict[str, Line2D]) -> None:
+    # Drawn in slices, so that no class lies wholly on top of the others.
+    for _, part in points.groupby(np.arange(len(points)) % 6):
+        for name, own in part.groupby(column):
+            style = styles[str(name)]
+            colour, marker = style.get_color(), style.get_marker()
+            axes.plot(own["x"], own["y"], ls="none", color=colour, marker=marker, ms=2.6, mew=0)
+    votes, majority = (points[f"{column}_{part}"].iloc[0] for part in ("neighbours", "majority"))
+    x_label = f"t-SNE 1\nvote {percent(votes, 0)}%, majority {percent(majority, 0)}%"
+    axes.set(xticks=[], yticks=[], xlabel=x_label, ylabel="t-SNE 2")
+
+
+def draw_projections(data: pd.DataFrame) -> Figure:
+    methods = data["method"].nunique()
+    figure, bands = task_panels(data, methods + 1, (2.05, 2.6), rows=2)
+    for rows, band in bands:
+        grid = band.subplots(2, methods + 1, width_ratios=[1] * methods + [0.6])
+        for column, title, line in zip(
+            ("attribute", "label"), ("Attribute", "Task label"), grid, strict=True
+        ):
+            styles = _class_styles(rows, column)
+            for (method, points), axes in zip(
+                rows.groupby("method", sort=False), line, strict=False
+            ):
+                _scatter(axes, points, column, styles)
+                axes.set_title(str(method))
+            shown = dict(list(styles.items())[:LEGEND_CLASSES])
+            # A dollar sign would start mathematics, and an underscore hide the entry.
+            names = [" " + printable(name)[:12].replace("$", r"\$") for name in shown]
+            line[-1].axis("off")
+            line[-1].legend(
+                shown.values(),
+                names,
+                title=title,
+                loc="center",
+                frameon=False,
+                labelspacing=0.15,
+                ncols=1 + (len(shown) > 10),
+                fontsize=7 if len(shown) > 10 else 10,
+                handletextpad=0,
+            )
+    return figure
+
+
+def draw_histograms(data: pd.DataFrame) -> Figure:
+    figure, bands = task_panels(data, data["method"].nunique(), (2.3, 2.5))
+    for rows, band in bands:
+        models = rows.groupby("method", sort=False)
+        line = band.subplots(1, len(models), squeeze=False, sharex=True)[0]
+        for (method, bins), axes in zip(models, line, strict=True):
+            axes.fill_between(bins["value"], bins["density"], step="mid", color=COLOURS[5])
+            axes.set_title(f"{method}\n{bins['low'].iloc[0]:.2g} to {bins['high'].iloc[0]:.2g}")
+            axes.set_ylim(0, None)
+            finish_axes(axes, "Element of z", "Density" if axes is line[0] else "")
+    return figure

@@ -1,0 +1,70 @@
+"""Figures 7 to 9: what happens as one setting varies."""
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from infocensor.ledger import Ledger
+from infocensor.report.averages import average_seeds
+from infocensor.report.style import draw_references, finish_axes, series_style, task_panels
+from infocensor.report.summary import summary_frame
+
+_LABELS = {
+    "accuracy": "Task accuracy (%)",
+    "strongest": "Attack accuracy (%)",
+    "mi_prediction": "I(ŷ;s) (nats)",
+}
+_PANEL = (3.4, 2.7)
+
+
+def sweep_data(ledger: Ledger) -> pd.DataFrame:
+    """A row per model, with `value` the setting that its curve varies."""
+    values = [next(iter(entry.variant.values()), float("nan")) for entry in ledger.entries]
+    return average_seeds(summary_frame(ledger).assign(value=values), also=["value"])
+
+
+def _curve(axes: Axes, rows: pd.DataFrame, column: str, x_label: str, position: int = 5) -> None:
+    """The values stand evenly spaced, since they are ratios apart and may include zero."""
+    scale, places = 1 if column == "mi_prediction" else 100, range(len(rows))
+    heights = scale * rows[column].where(rows["status"] == "ok")
+    bounds = scale * rows[[f"{column}_low", f"{column}_high"]]
+    bars = bounds.sub(heights, axis=0).abs().to_numpy().T
+    label = rows["method"].iloc[0]
+    axes.errorbar(places, heights, bars, capsize=3, label=label, **series_style(position))
+    pairs = zip(rows["value"], rows["status"], strict=True)
+    axes.set_xticks(places, [f"{v:g}" + ("" if s == "ok" else f"\n{s}") for v, s in pairs])
+    axes.set_xlim(-0.4, len(rows) - 0.6)
+    finish_axes(axes, x_label, _LABELS[column])
+
+
+def draw_weights(data: pd.DataFrame) -> Figure:
+    figure, bands = task_panels(data, len(_LABELS), _PANEL, rows=data["method"].nunique())
+    for rows, band in bands:
+        curves = rows.groupby("method", sort=False)
+        grid = band.subplots(len(curves), len(_LABELS), squeeze=False, sharey="col")
+        for (name, curve), line in zip(curves, grid, strict=True):
+            weight = (
+                "κ, the weight of I(ŷ;s)" if name == "vary_kappa" else "λ, the weight of I(z;s)"
+            )
+            for column, axes in zip(_LABELS, line, strict=True):
+                _curve(axes, curve, column, weight)
+    return figure
+
+
+def draw_dimensions(data: pd.DataFrame) -> Figure:
+    figure, bands = task_panels(data, 2, (4.6, 3.0))
+    for rows, band in bands:
+        for column, axes in zip(("accuracy", "strongest"), band.subplots(1, 2), strict=True):
+            _curve(axes, rows, column, "Dimension of z")
+    return figure
+
+
+def draw_budgets(data: pd.DataFrame) -> Figure:
+    figure, bands = task_panels(data, 1, (8.0, 3.4))
+    for rows, band in bands:
+        axes = band.subplots()
+        for position, (_, curve) in zip((0, 5), rows.groupby("method", sort=False), strict=True):
+            _curve(axes, curve, "strongest", "Share of the attacker's rows", position)
+        draw_references(axes, rows, ("label_only", "majority"))
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    return figure

@@ -1,0 +1,96 @@
+"""reports/index.html: every table and figure on one page, under a verdict on each claim."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from infocensor.attacks.config import Setting
+from infocensor.ledger import Ledger
+from infocensor.report.equal_accuracy import at_equal_accuracy
+from infocensor.report.figure_claims import FIGURE_CLAIMS
+from infocensor.report.figures import DRAWINGS
+from infocensor.report.html import render_page
+from infocensor.report.study_files import study_data
+from infocensor.report.summary import summary_frame
+from infocensor.report.table_claims import TABLE_CLAIMS
+from infocensor.report.table_files import csv_bytes
+from infocensor.report.tables import (
+    HEADINGS,
+    TABLE_OF_SPLIT,
+    TITLES,
+    preamble,
+    sections,
+    table_frame,
+)
+from infocensor.report.text import percent
+from infocensor.report.verdicts import Verdict, judge
+
+
+class Part(NamedTuple):
+    """The main run or one study: what it measured, its files, and its MLflow run if it has one."""
+
+    ledger: Ledger
+    files: dict[str, bytes]
+    link: str | None
+
+
+def _trace(part: Part) -> dict[str, Any]:
+    summary = summary_frame(part.ledger)
+    models = summary.drop_duplicates(["task", "method", "variant", "seed"])
+    return {
+        "data": summary[["task", "data_rows", "data_sha256"]].drop_duplicates().to_numpy(),
+        "models": models[["task", "method", "seed", "recipe", "schedule", "model_job"]].to_numpy(),
+        "attacks": _attack_settings(part.ledger),
+        "link": part.link,
+    }
+
+
+def _attack_settings(ledger: Ledger) -> list[str]:
+    grids = [result for result in ledger.results.values() if result.job.get("kind") == "grid"]
+    settings = {
+        f"{grid.summary['attack']} {Setting(**own)}": None
+        for grid in grids
+        for own in grid.job["settings"]
+    }
+    return sorted(settings)
+
+
+def _verdict_rows(verdicts: list[Verdict]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"source": v.claim.source, "claim": v.claim.statement, "verdict": v.outcome}
+        | {"task": task, "holds": found and found.holds, "evidence": found and found.evidence}
+        | {"rule": v.claim.rule}
+        for v in verdicts
+        for task, found in v.findings.items() or [("", None)]
+    )
+
+
+def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str, bytes]:
+    """`params` is the text of the params.yaml that the ledgers were made from."""
+    summary = summary_frame(main.ledger)
+    data = {name: study_data(name, part.ledger) for name, part in studies.items()}
+    for split, runs in summary.groupby("split"):
+        number = TABLE_OF_SPLIT[str(split)]
+        data[f"table{number}"] = table_frame(runs, number)
+    verdicts = [judge(claim, data) for claim in (*TABLE_CLAIMS, *FIGURE_CLAIMS)]
+    parts = {"table1": main, "table4": main, **studies}
+    frontier = studies.get("frontier")
+    page = render_page(
+        "infocensor.report",
+        {"percent": percent, "sections": sections, "preamble": preamble, "trace": _trace},
+        profile=main.ledger.profile,
+        summary=summary,
+        opening=frontier.files["frontier.png"] if frontier else main.files["tradeoff.png"],
+        equal=at_equal_accuracy(data["frontier"]).to_dict("records") if frontier else [],
+        verdicts=verdicts,
+        counts=Counter(verdict.outcome for verdict in verdicts),
+        data=data,
+        parts=parts,
+        titles=TITLES,
+        headings=HEADINGS,
+        drawings=DRAWINGS,
+        params=params,
+    )
+    return {"index.html": page.encode(), "claims.csv": csv_bytes(_verdict_rows(verdicts))}

@@ -1,0 +1,19 @@
+# What `infocensor studies` copies under `studies` in params.yaml.
+tables:
+  table2: {}  # Each information term alone.
+  table3: {}  # All of a dataset's attributes at once.
+figures:
+  figure3: {points: 1500}
+  figure4: {bins: 80}
+  figure5: {lambda_factors: [0.25, 0.5, 1, 2, 4], kappa_factors: [0, 1, 4], draws: 10000}
+  figure6: {lambda_factors: [0.25, 0.5, 1, 2, 4], kappa_factors: [0, 1, 4]}
+  figure7: {lambda_factors: [0.25, 0.5, 1, 2, 4], kappa_factors: [0, 1, 4]}
+  figure8: {dims: [2, 16, 128]}
+  figure9: {shares: [0.05, 0.1, 0.2, 0.5, 1.0]}
+  frontier:
+    curves:
+      adversarial: {method: adversarial, vary: lambda, factors: [1, 10, 30, 100]}
+      tiprdc: {method: tiprdc, vary: gamma, factors: [1, 10, 30, 100]}
+      vae: {method: vae, vary: beta, factors: [1, 10, 100, 300]}
+      noise: {method: noise, vary: scale, factors: [0.5, 1, 1.5, 2, 3]}
+      infocensor: {method: infocensor, vary: lambda, factors: [0.25, 0.5, 1, 2, 4]}
