@@ -89,20 +89,21 @@ methods:
       twitter_identity: {beta: 0.0005}
       twitter_gender: {beta: 0.0005}
   infocensor:
-    estimator: released  # Or `exact` or `sampled`. Each needs its own lambda.
-    dim: null  # Replaces the network's, under any method.
-    warm_up: 0.0  # The share of the epochs over which lambda and kappa rise to their values.
-    lambda: 0.5  # The weight of I(z;s).
+    estimator: sampled  # Or `released`, the authors', or `exact`. Each needs its own lambda.
+    dim: 64  # Replaces the network's. Any method may have this key.
+    lambda: 0.35  # The weight of I(z;s).
     kappa: 0.5  # The weight of I(ŷ;s).
-    compression: 0.0  # The weight of I(x;z).
+    warm_up: 0.8  # The share of the epochs over which lambda and kappa rise to their values.
+    compression: 0.0002  # The weight of I(x;z). A warm-up needs a little, or the noise vanishes.
     alternations: 10
     temperature: 0.1
     per_task:
-      health_gender: {lambda: 1.0}  # At the paper's 0.5, a whitening attacker still reads gender.
-      utkface_gender: {lambda: 0.25}
-      utkface_race: {lambda: 0.25}
-      twitter_identity: {lambda: 0.1, compression: 0.001}
-      twitter_gender: {lambda: 0.1}
+      health_age: {lambda: 0.25, kappa: 0.1, dim: 16}
+      health_gender: {lambda: 0.5, dim: 16}
+      utkface_gender: {lambda: 0.35}
+      utkface_race: {lambda: 0.35}
+      twitter_identity: {lambda: 0.1, compression: 0.0002}
+      twitter_gender: {lambda: 0.2}
 
 baselines:
   noise: {scale: 2.0}  # As a multiple of the representation's standard deviation.

@@ -24,6 +24,7 @@ SMALL = {
     "run.datasets.health": "health.csv",
     "run.tasks": ["health_gender"],
     "train.health.network.dim": 8,
+    "methods.infocensor.per_task.health_gender.dim": 8,
     "train.health.schedule.epochs": 6,
     "train.health.schedule.batch_size": 32,
     "attack.schedule.hidden": [32, 32],

@@ -93,11 +93,7 @@ def test_a_broken_model_is_never_shown_as_private(tmp_path, changes, status):
     ledger = computed(*planned(tmp_path, changes | {"run.methods": [method]}))
     summary = summary_frame(ledger)
     assert summary["status"].tolist() == [status]
-    row = next(
-        line
-        for line in markdown(summary).splitlines()
-        if line.startswith(f"| {method}")
-    )
+    row = next(line for line in markdown(summary).splitlines() if line.startswith(f"| {method}"))
     assert [cell.strip() for cell in row.split("|")[3:7]] == [status.upper(), "–", "–", "–"]
     assert headline(ledger, ledger.entries[0])[1].keys() <= {"accuracy"}
 

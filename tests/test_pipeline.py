@@ -100,7 +100,7 @@ def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
     runs = mlflow_runs(local_uri(root))
     models = {r.info.run_id: r for r in runs if r.data.tags["kind"] == "model"}
     attacks = [r for r in runs if r.data.tags["kind"] == "attack"]
-    assert (len(models), len(attacks), len(runs)) == (8, 8 * 6, 8 + 8 * 6 + 1)
+    assert (len(models), len(attacks), len(runs)) == (8, 8 * 6, 8 + 8 * 6 + 2)
     assert all(
         models[r.data.tags["mlflow.parentRunId"]].data.tags["method"] == r.data.tags["method"]
         for r in attacks
@@ -122,7 +122,7 @@ def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
         run("infocensor", "sync", cwd=folder)
         runs = mlflow_runs(local_uri(folder))
         model = next(r for r in runs if r.data.tags["kind"] == "model")
-        assert len(runs) == 57
+        assert len(runs) == 58
         assert model.info.artifact_uri.startswith(folder.as_uri())
         assert len(MlflowClient(local_uri(folder)).list_artifacts(model.info.run_id, "model")) == 4
 
@@ -155,6 +155,24 @@ def test_a_pipeline_model_encodes_raw_and_processed_rows_alike(root):
     assert raw[:600] == pytest.approx(processed, abs=1e-4)
 
 
+def test_studies_are_stages_that_reuse_the_runs_models(root, tmp_path):
+    copy = shutil.copytree(root, tmp_path / "copy")
+    assert "Not run" in (copy / "reports/index.html").read_text()
+    run("infocensor", "studies", "table3", "figure4", cwd=copy)
+    before, output = stored_results(copy), run("dvc", "repro", cwd=copy)
+    ran = [line.split("'")[1] for line in output.splitlines() if line.startswith("Running stage")]
+    assert ran == ["table@table3", "figure@figure4", "report"]
+    fresh = [r["job"] for name, r in stored_results(copy).items() if name not in before]
+    assert [len(job["sensitive"]) for job in fresh if job["kind"] == "train"] == [2]
+    claims = pd.read_csv(copy / "reports/claims.csv")
+    assert set(claims.query("verdict != 'not run'")["source"]) == {
+        *("table1", "table3", "table4", "figure4")
+    }
+    (copy / "reports/figure4.png").unlink()
+    run("dvc", "checkout", cwd=copy)
+    assert (copy / "reports/figure4.png").is_file()
+
+
 def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
     copy = shutil.copytree(root, tmp_path / "copy")
     identity = ["user.name", "test"], ["user.email", "test@example.org"]
@@ -172,4 +190,4 @@ def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
         result["job"]["kind"] for name, result in stored_results(copy).items() if name not in before
     )
     assert kinds == ["classical"] * 2 + ["encode"] + ["grid"] * 4 + ["train"]
-    assert len(mlflow_runs(local_uri(copy))) == 57 + 1 + 6 + 1
+    assert len(mlflow_runs(local_uri(copy))) == 58 + 1 + 6 + 2

@@ -164,6 +164,11 @@ def test_a_sweep_varies_only_the_models_that_a_key_affects(root):
     assert [entry.data_rows for entry in plan.entries] == [200, 300]
 
 
+def test_a_swept_width_wins_over_a_methods_own(root):
+    plan = plan_of(root, "methods: [infocensor]\ngrid: {train.health.network.dim: [3, 5]}")
+    assert [plan.jobs[entry.model].network.dim for entry in plan.entries] == [3, 5]
+
+
 def test_the_papers_health_rows_are_320_cells_however_they_are_packed(root):
     text = "tasks: [health_age, health_gender]\n"
     text += "methods: [standard, adversarial, tiprdc, vae, infocensor]\n"

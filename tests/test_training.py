@@ -186,6 +186,15 @@ def test_pooled_dropout_drops_each_unit_at_its_rate():
     assert dropout.eval()(torch.ones(3)).tolist() == [1, 1, 1]
 
 
+def test_the_weights_warm_up_and_a_resumed_run_picks_the_ramp_up():
+    data, schedule = planted(200), Schedule(epochs=5, batch_size=64)
+    method = start("infocensor", data, schedule, lambda_=2.0, kappa=1.0, warm_up=0.8)
+    weights = [
+        (method.penalty.lambda_, method.penalty.kappa) for _ in epochs(method, data, schedule, 1)
+    ]
+    assert weights == [pytest.approx((2 * share, share)) for share in (0.5, 0.75, 1, 1)]
+
+
 def test_the_rate_is_cut_at_a_half_and_three_quarters():
     factors = [rate_factor(epoch, 8, (0.5, 0.75)) for epoch in range(8)]
     assert factors == pytest.approx([1, 1, 1, 1, 0.1, 0.1, 0.01, 0.01])

@@ -45,7 +45,7 @@ class InformationSweep(WeightSweep):
 
 
 class Dimensions(FigureStudy):
-    dims: tuple[PositiveInt, ...] = Field(default=(2, 16, 128), min_length=1, max_length=100)
+    dims: tuple[PositiveInt, ...] = Field(default=(2, 16, 64, 128), min_length=1, max_length=100)
 
 
 class Budgets(FigureStudy):

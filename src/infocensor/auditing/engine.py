@@ -14,10 +14,11 @@ from infocensor.attacks.classical import label_only
 from infocensor.attacks.releases import Releases
 from infocensor.auditing.attackers import Attackers
 from infocensor.auditing.findings import Attack, AttributeAudit, Audit, Repeated, verdict
-from infocensor.auditing.holdout import audit_rows, one_per_group
+from infocensor.auditing.holdout import audit_rows
 from infocensor.auditing.scoring import Judge, auditable_joint, joint_labels, majority_for
 from infocensor.certificate import Certificate, certify
 from infocensor.data.dataset import AttackRows, Labels
+from infocensor.data.splits import one_per_group
 from infocensor.errors import InputError
 from infocensor.evaluation import majority_rate
 from infocensor.model_files import ModelRecord

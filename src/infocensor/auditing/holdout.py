@@ -59,8 +59,3 @@ def audit_rows(
     known = np.setdiff1d(everything, score.numpy())
     stop, fit = stratified_parts(known, strata, groups, [STOP_SHARE], rng)
     return AttackRows(fit, stop, score)
-
-
-def one_per_group(rows: Tensor, groups: NDArray[np.intp], rng: np.random.Generator) -> Tensor:
-    shuffled = rng.permutation(rows.numpy())
-    return torch.from_numpy(shuffled[np.unique(groups[shuffled], return_index=True)[1]])

@@ -11,14 +11,14 @@ from infocensor.project import Project
 if TYPE_CHECKING:
     from infocensor.runtime import DeviceChoice
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _pool_option = click.option(
     "--pool", default=DEFAULT_POOL, show_default=True, help="The work pool."
 )
 
 
 @click.command()
-@click.argument("spec", metavar="SPEC.yaml", type=_FILE)
+@click.argument("spec", metavar="SPEC.yaml", type=_EXISTING_FILE)
 @click.option("--dry-run", is_flag=True, help="List the jobs and how many are cached.")
 @click.option("--pool", help="Run on this work pool.  [default: compute.pool, or this machine]")
 def sweep(spec: Path, dry_run: bool, pool: str | None) -> None:
@@ -31,7 +31,7 @@ def sweep(spec: Path, dry_run: bool, pool: str | None) -> None:
 
 
 @click.command()
-@click.argument("spec", metavar="[SPEC.yaml]", type=_FILE, required=False)
+@click.argument("spec", metavar="[SPEC.yaml]", type=_EXISTING_FILE, required=False)
 @_pool_option
 @click.option("--cron", help="Run SPEC.yaml on this schedule, such as '0 2 * * *'.")
 @click.option("--timezone", default="UTC", show_default=True, help="The schedule's time zone.")
@@ -44,7 +44,7 @@ def sweep(spec: Path, dry_run: bool, pool: str | None) -> None:
 )
 @click.option(
     "--kubernetes-template",
-    type=_FILE,
+    type=_EXISTING_FILE,
     help="Make the pool a Kubernetes one, from this job template.",
 )
 def deploy(

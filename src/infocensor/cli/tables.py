@@ -67,6 +67,12 @@ def audit(
     show_default=True,
     help="Or standard, adversarial, tiprdc, vae.",
 )
+@click.option(
+    "--recipe",
+    default="default",
+    show_default=True,
+    help="Or authors: InfoCensor with the authors' estimator and no warm-up.",
+)
 @click.option("--strength", "--lambda", type=float, help="The method's λ.  [default: searched for]")
 @click.option("--max-accuracy-loss", metavar="POINTS", type=float, default=1.5, show_default=True)
 @click.option("--epochs", type=click.IntRange(min=1), help="[default: by the table's size]")

@@ -1,8 +1,10 @@
 """The splits, drawn once per dataset and stored as columns."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from pydantic import Field
+from torch import Tensor
 
 from infocensor.data.dataset import INDEPENDENT
 from infocensor.errors import InputError
@@ -56,7 +58,11 @@ def draw_splits(groups: NDArray[np.intp], config: SplitConfig) -> dict[str, NDAr
     return roles
 
 
+def one_per_group(rows: Tensor, groups: NDArray[np.intp], rng: np.random.Generator) -> Tensor:
+    shuffled = rng.permutation(rows.numpy())
+    return torch.from_numpy(shuffled[np.unique(groups[shuffled], return_index=True)[1]])
+
+
 def mark_one_per_group(groups: NDArray[np.intp], seed: int) -> NDArray[np.str_]:
-    order = np.random.default_rng(seed).permutation(len(groups))
-    chosen = order[np.unique(groups[order], return_index=True)[1]]
+    chosen = one_per_group(torch.arange(len(groups)), groups, np.random.default_rng(seed))
     return np.where(np.isin(np.arange(len(groups)), chosen), "yes", "no")

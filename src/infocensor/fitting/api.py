@@ -13,6 +13,7 @@ from infocensor.auditing.render import audit_html
 from infocensor.errors import InputError
 from infocensor.evaluation import encode_all, fairness_figures, majority_rate, predict_rows
 from infocensor.files import json_bytes
+from infocensor.fitting.recipes import RECIPES, config_at
 from infocensor.fitting.report import FitReport, search_plot
 from infocensor.fitting.search import Goal, Trial, search
 from infocensor.fitting.table import column_warnings, table_dataset
@@ -70,14 +71,14 @@ def _conclusion(goal: Goal, chosen: Trial, searched: bool, audit: Audit) -> tupl
 
 
 def _candidates(
-    bench: Bench, method: str, strength: float | None, goal: Goal, options: Options
+    bench: Bench, method: str, recipe: str, strength: float | None, goal: Goal, options: Options
 ) -> tuple[list[Trial], dict[float, Method[Any]]]:
     """Each trial, and its model by strength."""
     models: dict[float, Method[Any]] = {}
 
     def attempt(value: float) -> Trial:
         options.progress(f"training {method} at strength {value:g}")
-        models[value], _ = bench.train(method, METHODS[method].at_strength(value))
+        models[value], _ = bench.train(method, config_at(method, recipe, value))
         return bench.measure(models[value], value)
 
     if strength is None and METHODS[method].uses_sensitive:
@@ -95,6 +96,7 @@ def fit(
     group: Any = None,
     bins: Bins | None = None,
     method: str = "infocensor",
+    recipe: str = "default",
     strength: float | None = None,
     max_accuracy_loss: float = 1.5,
     budget: float | None = None,
@@ -113,9 +115,13 @@ def fit(
     `max_accuracy_loss` points of an undefended model, or with `budget` the most accurate model
     whose certificate lies within that many points of the majority class. If that goal is missed,
     the nearest model is returned with a warning, and `report["goal_met"]` is False.
+
+    `recipe="authors"` trains InfoCensor with the authors' estimator and no warm-up.
     """
     if method not in METHODS:
         raise InputError(f"Unknown method '{method}'. {suggest(method, METHODS)}")
+    if recipe not in RECIPES:
+        raise InputError(f"Unknown recipe '{recipe}'. {suggest(recipe, RECIPES)}")
     if not (0 <= max_accuracy_loss <= 100 and 0 <= (strength or 0) < math.inf) or target is None:
         raise InputError(
             "fit needs a target, a strength of 0 or more, and a loss of 0 to 100 points."
@@ -137,7 +143,7 @@ def fit(
     bench, reference = Bench(dataset, chosen.group_numbers(), Mlp(dim=dim), seed).tuned(epochs)
     undefended = bench.measure(reference, 0.0)
     goal = Goal((undefended.accuracy or 0) - max_accuracy_loss / 100, budget and budget / 100)
-    trials, models = _candidates(bench, method, strength, goal, options)
+    trials, models = _candidates(bench, method, recipe, strength, goal, options)
     if (best := goal.choose(trials)) is None:
         cure = (
             "Lower the strength."

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from infocensor.attacks.releases import Releases
 from infocensor.auditing.attackers import Attackers
-from infocensor.auditing.holdout import STOP_SHARE, one_per_group, stratified_parts
+from infocensor.auditing.holdout import STOP_SHARE, stratified_parts
 from infocensor.auditing.scoring import Judge, auditable_joint, majority_for
 from infocensor.certificate import certify
 from infocensor.data.dataset import AttackRows, Dataset, Labels
+from infocensor.data.splits import one_per_group
 from infocensor.evaluation import encode_all, hit_rate, model_status, predict_rows
 from infocensor.fitting.search import Trial
 from infocensor.models.methods.base import Method

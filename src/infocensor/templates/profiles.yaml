@@ -36,7 +36,21 @@ paper:
   train.twitter.schedule.lr_cuts: [0.5, 0.75]
   train.twitter.auxiliary.epochs: 100
   train.twitter.auxiliary.lr_cuts: [0.5, 0.75]
+  methods.infocensor.estimator: released
+  methods.infocensor.dim: null
+  methods.infocensor.lambda: 0.5
+  methods.infocensor.warm_up: 0.0
+  methods.infocensor.compression: 0.0
+  methods.infocensor.per_task.health_age.lambda: 0.5
+  methods.infocensor.per_task.health_age.kappa: 0.5
+  methods.infocensor.per_task.health_age.dim: null
   methods.infocensor.per_task.health_gender.lambda: 0.5
+  methods.infocensor.per_task.health_gender.dim: null
+  methods.infocensor.per_task.utkface_gender.lambda: 0.25
+  methods.infocensor.per_task.utkface_race.lambda: 0.25
+  methods.infocensor.per_task.twitter_identity.lambda: 0.1
+  methods.infocensor.per_task.twitter_identity.compression: 0.001
+  methods.infocensor.per_task.twitter_gender.lambda: 0.1
   attack.schedule.whiten: false
   attack.schedule.patience: null
   attack.schedule.average_steps: 0
