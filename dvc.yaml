@@ -42,7 +42,7 @@ stages:
   attack:
     cmd: sh run_stage.sh attack
     deps: [data/processed, artifacts/models, src/infocensor, models, stages, pipelines]
-    params: [profile, run, train, baselines, attack, certificate]
+    params: [profile, run, train, methods, baselines, attack, certificate]
     outs: [artifacts/results.json, artifacts/baselines]
 
   aggregate:

@@ -132,11 +132,12 @@ attack:
 certificate: {enabled: true, confidence: 0.95, draws: 10000}
 
 # The paper's other tables and its figures. `infocensor studies` lists them here, which turns them on.
+# DVC needs `{}` where none is listed.
 studies:
   tables: {}
   figures: {}
 
-# Where the work runs. Changing these reruns nothing.
+# Where the work runs. Changing these recomputes nothing.
 compute:
   device: auto  # Or `cpu` or `cuda`.
   workers: null  # By default one per GPU, or else one per core.

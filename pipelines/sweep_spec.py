@@ -56,39 +56,38 @@ def read_spec(path: Path) -> SweepSpec:
     return spec
 
 
-def _mappings(parent: Any) -> list[dict[str, Any]]:
-    """Its values that hold keys. Anything else is left for the schema to refuse."""
-    return [v for v in parent.values() if isinstance(v, dict)] if isinstance(parent, dict) else []
-
-
-def _override(document: dict[str, Any], key: str, value: Any) -> None:
+def _override(document: dict[str, Any], key: str, value: Any, params: Params) -> None:
     set_key(document, key, copy.deepcopy(value))
     # Otherwise a task's own value, or a method's own width, would silently win over the swept one.
     match key.split("."):
         case ["methods", method, name] if name != "per_task":
-            for own in _mappings(document["methods"][method].get("per_task")):
-                own.pop(name, None)
-        case ["train", _, "network", "dim"]:
-            for block in _mappings(document["methods"]):
-                for own in (block, *_mappings(block.get("per_task"))):
-                    own.pop("dim", None)
+            per_task = document["methods"][method].get("per_task")
+            for own in per_task.values() if isinstance(per_task, dict) else ():
+                if isinstance(own, dict):
+                    own.pop(name, None)
+        case ["train", dataset, "network", "dim"]:
+            for method, task in product(params.methods, params.run.tasks):
+                if params.known_tasks()[task][0] == dataset and params.recipe(method, task).dim:
+                    set_key(document, f"methods.{method}.per_task.{task}.dim", None)
 
 
 def _variants(project: Project, spec: SweepSpec) -> Iterator[tuple[dict[str, Any], Params]]:
     base = read_yaml(project.params_file)
     lists = spec.model_dump(include={"tasks", "methods", "seeds", "splits"}, exclude_none=True)
     base["run"] |= lists
+    base.pop("studies", None)
     if spec.methods is not None:
         base["run"]["baselines"] = [m for m in spec.methods if m in Baselines.model_fields]
         base["run"]["methods"] = [m for m in spec.methods if m not in Baselines.model_fields]
-    run = parse_params(base, f"the sweep {spec.name}").run
+    params = parse_params(base, f"the sweep {spec.name}")
+    run = params.run
     models = len(run.tasks) * len(run.methods + run.baselines) * len(run.seeds)
     if (models := models * math.prod(map(len, spec.grid.values()))) > MAX_MODELS:
         raise InputError(f"The sweep has {models:,} models; the limit is {MAX_MODELS:,}. Split it.")
     for values in product(*spec.grid.values()):
         document, variant = copy.deepcopy(base), dict(zip(spec.grid, values, strict=True))
         for key, value in (spec.set | variant).items():
-            _override(document, key, value)
+            _override(document, key, value, params)
         yield variant, parse_params(document, f"the sweep {spec.name}")
 
 

@@ -3,11 +3,31 @@
 from pathlib import Path
 
 from infocensor.files import write_bytes
+from infocensor.ledger import Ledger, read_ledger
 from infocensor.project import Project
-from infocensor.tracking.sync import mirrored_page
+from infocensor.report.bundle import report_files
+from infocensor.report.page import Part, page_files
+from infocensor.report.study_files import study_files
+from infocensor.yaml_files import yaml_text
+
+
+def _mirrored(project: Project, ledger: Ledger, files: dict[str, bytes]) -> Part:
+    """The page links to each part's run, which a stage restored from DVC's cache has not made."""
+    project.mirror.try_update(ledger, files, last=False)
+    return Part(ledger, files, project.mirror.report_link(ledger, files))
 
 
 def run(project: Project) -> Path:
-    for name, content in mirrored_page(project, project.mirror.try_update).items():
+    ledger = read_ledger(project.ledger_file)
+    main, studies = _mirrored(project, ledger, report_files(ledger)), {}
+    for name in project.params.studies.listed():
+        own = read_ledger(project.study_ledger(name))
+        studies[name] = _mirrored(project, own, study_files(name, own))
+    # `compute` changes no result, and names the user's servers.
+    params = project.params.model_dump(mode="json", exclude={"compute"})
+    page = page_files(main, studies, yaml_text(params))
+    for name, content in page.items():
         write_bytes(project.reports / name, content)
+    everything = {n: c for part in (main, *studies.values()) for n, c in part.files.items()}
+    project.mirror.try_update(ledger, everything | page, last=False)
     return project.reports / "index.html"

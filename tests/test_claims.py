@@ -50,7 +50,7 @@ def world(kind):
             ("default", 0.85, 0.6, 0.62),
             ("vae", 0.9, 0.8, math.nan),
             ("vae", 0.8, 0.5 + 0.15 * kind, math.nan),
-        ),
+        ).assign(swept_method=["infocensor", "vae", "vae"]),
         "figure3": frame(
             "method attribute_neighbours label_neighbours label_majority",
             ("standard", 0.8, 0.9, 0.5),
@@ -73,14 +73,34 @@ def test_a_verdict_follows_the_data(claim):
     assert outcomes == ["reproduced", "not reproduced", "not run"]
 
 
-def test_one_failing_task_or_a_broken_model_fails_the_claim():
+@pytest.mark.parametrize("claim", CLAIMS, ids=lambda claim: claim.statement)
+def test_collapsed_models_reproduce_nothing(claim):
+    rows = world(1)[claim.source].assign(status="collapsed")
+    about_baselines = "baselines hide" in claim.statement or "De-censoring" in claim.statement
+    outcome = judge(claim, {claim.source: rows}).outcome
+    assert outcome == ("not run" if about_baselines else "not reproduced")
+
+
+def test_a_rival_that_broke_or_was_not_swept_far_enough_is_not_beaten():
+    data = world(1)
+    data["table1"].loc[data["table1"]["method"] == "vae", "status"] = "diverged"
+    data["frontier"] = data["frontier"][:2]
+    assert judge(TABLE_CLAIMS[0], data).outcome == "not run"
+    assert judge(FIGURE_CLAIMS[0], data).outcome == "not run"
+
+
+def test_a_joint_model_must_hide_something():
+    rows = world(1)["table3"].assign(basic=0.8, decensor=0.8)
+    (claim,) = (claim for claim in CLAIMS if claim.source == "table3")
+    assert judge(claim, {"table3": rows}).outcome == "not reproduced"
+
+
+def test_one_failing_task_fails_the_claim():
     good = world(1)["table1"]
     mixed = pd.concat([good, world(-1)["table1"].assign(task="other")])
     verdict = judge(TABLE_CLAIMS[0], {"table1": mixed})
     assert [found.holds for found in verdict.findings.values()] == [True, False]
     assert verdict.outcome == "not reproduced"
-    good.loc[good["method"] == "infocensor", ["basic", "decensor"]] = math.nan
-    assert judge(TABLE_CLAIMS[0], {"table1": good}).outcome == "not reproduced"
 
 
 def test_a_claim_about_methods_that_did_not_run_is_not_judged():

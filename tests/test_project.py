@@ -10,7 +10,7 @@ from infocensor import InputError
 from infocensor.pipelines.sweep_spec import read_spec, sweep_plan
 from infocensor.profiles import TEMPLATES
 from infocensor.project import Project
-from infocensor.yaml_files import read_yaml
+from infocensor.yaml_files import read_yaml, write_yaml
 
 
 @pytest.fixture
@@ -45,6 +45,11 @@ def root(tmp_path, monkeypatch):
             "studies.figures.frontier.curves.mine",
             {"method": "vae", "vary": "bet", "factors": [1]},
             "curves.mine.vary: unknown name 'bet'. Did you mean 'beta'",
+        ),
+        (
+            "studies.figures.frontier.curves.default",
+            {"method": "vae", "vary": "beta", "factors": [1]},
+            "Rename this curve",
         ),
         ("atack", {}, "Did you mean 'attack'"),
         ("attack.schedule.epochs", 0, "attack.schedule.epochs: Input should be greater than 0"),
@@ -112,6 +117,20 @@ def test_switching_studies_on_keeps_what_the_user_set(root):
     assert [study.dims for study in Project(root).params.studies.listed().values()] == [(3,)]
 
 
+def test_a_profile_respects_deletions_and_names_what_it_replaces(root):
+    document = read_yaml(root / "params.yaml")
+    del document["preprocess"]["twitter"], document["train"]["twitter"], document["methods"]["vae"]
+    for task in ("twitter_identity", "twitter_gender"):
+        del document["methods"]["infocensor"]["per_task"][task]
+    document["run"]["methods"].remove("vae")
+    document["methods"]["infocensor"]["lambda"] = 0.77
+    write_yaml(root / "params.yaml", document)
+    messages = cli("profile", "paper").stderr
+    assert "Replaced your methods.infocensor.lambda: 0.77" in messages
+    assert "estimator" not in messages
+    assert "vae" not in Project(root).params.studies.figures.frontier.curves
+
+
 def test_init_and_upgrade_lose_nothing(root):
     params = (root / "params.yaml").read_text()
     assert cli("init", root).exit_code == 2
@@ -164,7 +183,12 @@ def test_a_sweep_varies_only_the_models_that_a_key_affects(root):
     assert [entry.data_rows for entry in plan.entries] == [200, 300]
 
 
-def test_a_swept_width_wins_over_a_methods_own(root):
+def test_a_swept_width_wins_over_a_methods_own_on_that_dataset_alone(root):
+    edit_params(root, {"studies.figures.figure7.tasks": ["health_gender"]})
+    plan = plan_of(
+        root, "tasks: [health_age]\nmethods: [infocensor]\nset: {train.twitter.network.dim: 3}"
+    )
+    assert [plan.jobs[entry.model].network.dim for entry in plan.entries] == [16]
     plan = plan_of(root, "methods: [infocensor]\ngrid: {train.health.network.dim: [3, 5]}")
     assert [plan.jobs[entry.model].network.dim for entry in plan.entries] == [3, 5]
 

@@ -33,7 +33,7 @@ SMALLER = {
     "studies.figures.figure8.dims": [1, 4],
     "studies.figures.figure9.shares": [0.05, 1],
     "studies.figures.frontier.curves": {
-        "vae": {"method": "vae", "vary": "beta", "factors": [1, 10]},
+        "vae": {"method": "vae", "vary": "beta", "factors": [1, 300]},
         "noise": {"method": "noise", "vary": "scale", "factors": [1]},
         "exact": {
             "method": "infocensor",
@@ -153,7 +153,7 @@ def test_the_page_stands_alone_and_traces_each_part_to_its_run(project):
     assert linked == ["frontier", None, "table2", "table3", *FIGURES[:-1]]
     verdicts = data(project, "claims").groupby("source")["verdict"].agg(set)
     assert verdicts["table4"] == {"not run"}
-    assert all("not run" not in verdicts[name] for name in FIGURES)
+    assert all("not run" not in verdicts[name] for name in FIGURES[:-1])
 
 
 def test_a_study_leaves_the_models_own_run_alone_and_sync_adds_nothing(project, monkeypatch):

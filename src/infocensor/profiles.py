@@ -1,6 +1,7 @@
 """Editing params.yaml: the quick, cpu and paper schedules, and switching studies on."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,10 @@ def _studies(document: Any) -> Iterator[tuple[Any, str, Any]]:
             if not isinstance(parent := parent[key], CommentedMap):
                 raise InputError(f"params.yaml: `{key}` must hold keys. Set it to {{}}.")
         for name, settings in usual.items():
+            # A method that the user has deleted gets no curve.
+            for label, curve in [*settings.get("curves", {}).items()]:
+                if curve["method"] not in {*(document.get("methods") or ()), "noise"}:
+                    del settings["curves"][label]
             yield parent, name, settings
 
 
@@ -41,15 +46,28 @@ def _list_studies(document: Any, names: Sequence[str]) -> None:
             group.fa.set_block_style()
 
 
-def apply_profile(params_file: Path, profile: str) -> None:
-    """Sets every key that any profile touches. `cpu` is the template as it stands."""
+def _deleted(document: Any, key: str) -> bool:
+    """Whether the key belongs to a dataset or method that the user has deleted."""
+    section, block, *rest = key.split(".")
+    if rest[:1] == ["per_task"] and rest[1].split("_")[0] not in document.get("preprocess", {}):
+        return True
+    return block not in document.get(section, {})
+
+
+def apply_profile(params_file: Path, profile: str) -> dict[str, Any]:
+    """Sets every key that any profile touches. `cpu` is the template as it stands.
+
+    Returns the values that it replaced and that belong to no profile, and so were the user's own.
+    """
     changes, template = read_yaml(TEMPLATES / "profiles.yaml"), read_yaml(TEMPLATES / "params.yaml")
     values = {key: get_key(template, key) for touched in changes.values() for key in touched}
     document = _editable(params_file)
+    before, replaced = read_yaml(params_file), dict[str, Any]()
     for key, value in (values | changes.get(profile, {})).items():
-        section, block = key.split(".")[:2]
-        # A dataset or method that the user has deleted stays deleted.
-        if block in document.get(section, {}):
+        if not _deleted(document, key):
+            usual = [own.get(key, values[key]) for own in (values, *changes.values())]
+            with suppress(KeyError, TypeError):
+                replaced |= {} if get_key(before, key) in usual else {key: get_key(before, key)}
             set_key(document, key, value)
     if profile == "paper":
         _list_studies(document, ())
@@ -60,6 +78,7 @@ def apply_profile(params_file: Path, profile: str) -> None:
                 del group[name]
     document["profile"] = profile
     write_yaml(params_file, document)
+    return replaced
 
 
 def switch_on_studies(params_file: Path, names: Sequence[str]) -> list[str]:

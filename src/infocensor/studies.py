@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from infocensor.attacks.config import Grid, PaperAttack
 from infocensor.data.recipes.declared import Name
@@ -70,6 +77,13 @@ class Frontier(FigureStudy):
         "infocensor": Curve(method="infocensor", vary="lambda", factors=(0.25, 0.5, 1, 2, 4))
     }
 
+    @field_validator("curves")
+    @classmethod
+    def _own_names(cls, curves: dict[str, Curve]) -> dict[str, Curve]:
+        for name in curves.keys() & {"standard", "prediction", "default"}:
+            raise ValueError(f"'{name}' is a point that is always drawn. Rename this curve.")
+        return curves
+
 
 class _Group(Spec):
     @model_validator(mode="before")
@@ -96,7 +110,7 @@ class Figures(_Group):
     frontier: Frontier | None = None
 
 
-class Studies(Spec):
+class Studies(_Group):
     tables: Tables = Tables()
     figures: Figures = Figures()
 

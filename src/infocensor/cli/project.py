@@ -37,9 +37,10 @@ def upgrade() -> None:
 @click.command()
 @click.argument("name", type=click.Choice(PROFILES))
 def profile(name: str) -> None:
-    """Rewrite the schedules in params.yaml, keeping its comments."""
-    apply_profile(Project.find(Path.cwd()).params_file, name)
-    click.echo(f"params.yaml now has the {name} schedules.")
+    """Rewrite the schedules and InfoCensor's recipe in params.yaml, keeping its comments."""
+    for key, value in apply_profile(Project.find(Path.cwd()).params_file, name).items():
+        click.echo(f"Replaced your {key}: {value}", err=True)
+    click.echo(f"params.yaml now has the {name} schedules and InfoCensor recipe.")
 
 
 @click.command()
@@ -48,7 +49,7 @@ def studies(names: tuple[str, ...]) -> None:
     """List the named studies in params.yaml, or with no NAME all of them and three seeds.
 
     They are table2, table3, figure3 to figure9, and frontier. One that is listed already keeps
-    its settings. To switch one off, delete it from `studies`.
+    its settings. To switch one off, delete it from `studies`, leaving {} if it was the last.
     """
     listed = switch_on_studies(Project.find(Path.cwd()).params_file, names)
     click.echo(f"Switched on: {', '.join(listed)}. Next: dvc repro")

@@ -3,22 +3,23 @@
 import pandas as pd
 
 from infocensor.report.equal_accuracy import at_equal_accuracy
-from infocensor.report.table_claims import LEARNED, MARGIN
 from infocensor.report.text import percent
-from infocensor.report.verdicts import Check, Claim, Finding, NotRunError
+from infocensor.report.verdicts import (
+    LEARNED,
+    MARGIN,
+    BrokenError,
+    Check,
+    Claim,
+    Finding,
+    NotRunError,
+    working,
+)
 
 STRONG_CORRELATION, SLIGHT = 0.7, 0.01
 
 
-def _first_rows(rows: pd.DataFrame, *needed: str) -> pd.DataFrame:
-    own = rows.drop_duplicates("method").set_index("method")
-    if not set(needed) <= set(own.index):
-        raise NotRunError
-    return own
-
-
 def _mixes_attribute(rows: pd.DataFrame) -> Finding:
-    own = _first_rows(rows, "infocensor", "standard")
+    own = working(rows, "infocensor", "standard")
     attribute, label = own["attribute_neighbours"], own["label_neighbours"]
     guess = own["label_majority"]["standard"]
     kept = label["infocensor"] - guess >= (label["standard"] - guess) / 2
@@ -30,14 +31,18 @@ def _mixes_attribute(rows: pd.DataFrame) -> Finding:
 
 
 def _spreads_widest(rows: pd.DataFrame) -> Finding:
-    own = _first_rows(rows, "infocensor", "standard")
+    own = working(rows, *dict.fromkeys(["infocensor", "standard", *rows["method"]]))
     widths = own["high"] - own["low"]
     ours, others = widths["infocensor"], widths.drop("infocensor").max()
     return Finding(ours >= 2 * others, f"{ours:.3g} wide against {others:.3g}")
 
 
 def _measured(rows: pd.DataFrame, columns: list[str], least: int) -> pd.DataFrame:
-    if not set(columns) <= set(rows) or len(own := rows[columns].dropna()) < least:
+    """These figures of the models that work, of which there must be at least `least`."""
+    own = rows[rows["status"] == "ok"]
+    if len(own) < least <= len(rows):
+        raise BrokenError
+    if not set(columns) <= set(own) or len(own := own[columns].dropna()) < least:
         raise NotRunError
     return own
 
@@ -65,7 +70,7 @@ def _under(value: str, bound: str) -> Check:
 
 def _ends(rows: pd.DataFrame, curve: str, column: str) -> tuple[float, float, str]:
     """The figure at the least and the greatest value of the curve, among models that work."""
-    own = rows[(rows["method"] == curve) & (rows["status"] == "ok")].sort_values("value")
+    own = rows[rows["method"] == curve].sort_values("value")
     (start, first), (end, last) = _measured(own, ["value", column], least=2).to_numpy()[[0, -1]]
     shown = [f"{v:.2g}" if column == "mi_prediction" else f"{percent(v)}%" for v in (first, last)]
     return first, last, f"{shown[0]} at {start:g} to {shown[1]} at {end:g}"
@@ -91,23 +96,27 @@ def _budget_buys_nothing(rows: pd.DataFrame) -> Finding:
 
 
 def _wins_at_equal_accuracy(rows: pd.DataFrame) -> Finding:
-    if not (rivals := [name for name in LEARNED if name in set(rows["method"])]):
+    working(rows, "default")
+    equal = at_equal_accuracy(rows).set_index("method")
+    rivals = equal.loc[rows.loc[rows["swept_method"].isin(LEARNED), "method"].unique()]
+    ours = equal["leak"]["default"]
+    beaten = (rivals["leak"] < ours + MARGIN).any()
+    # A curve that stays more accurate might leak less at a strength that was not tried.
+    if not (beaten or rivals["bracketed"].any()):
         raise NotRunError
-    if (equal := at_equal_accuracy(rows)).empty:
-        return Finding(False, "InfoCensor itself broke")
-    leaks = equal.set_index("method")["leak"]
-    # A rival that never gets this accurate has no figure, and has lost.
-    return Finding(
-        not (leaks[rivals] < leaks["default"] + MARGIN).any(),
-        ", ".join(f"{name} {percent(leaks[name])}%" for name in ("default", *rivals)),
-    )
+    evidence = [
+        f"{name} {percent(leak)}%" if bracketed else f"{name} not swept far enough"
+        for name, leak, bracketed in rivals[["leak", "bracketed"]].itertuples()
+    ]
+    return Finding(not beaten, ", ".join([f"InfoCensor {percent(ours)}%", *evidence]))
 
 
 FIGURE_CLAIMS = (
     Claim(
         "frontier",
         "InfoCensor's lead is not just bought with accuracy",
-        "At its accuracy, each learned baseline leaks 2 points more, or worse. Not in the paper.",
+        "Each learned baseline that was swept down to its accuracy leaks at least 2 points more "
+        "there. Not a claim of the paper.",
         _wins_at_equal_accuracy,
     ),
     Claim(

@@ -27,6 +27,8 @@ from infocensor.report.tables import (
 from infocensor.report.text import percent
 from infocensor.report.verdicts import Verdict, judge
 
+PAGE_FILES = ("index.html", "claims.csv")
+
 
 class Part(NamedTuple):
     """The main run or one study: what it measured, its files, and its MLflow run if it has one."""
@@ -93,4 +95,4 @@ def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str
         drawings=DRAWINGS,
         params=params,
     )
-    return {"index.html": page.encode(), "claims.csv": csv_bytes(_verdict_rows(verdicts))}
+    return dict(zip(PAGE_FILES, (page.encode(), csv_bytes(_verdict_rows(verdicts))), strict=True))

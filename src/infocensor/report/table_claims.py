@@ -1,25 +1,26 @@
-"""The claims that the paper makes of its tables, and the rule that decides each.
-
-A broken model has NaN for its attacks, and every comparison with NaN fails.
-"""
+"""The claims that the paper makes of its tables, and the rule that decides each."""
 
 import pandas as pd
 
 from infocensor.report.text import percent
-from infocensor.report.verdicts import Check, Claim, Finding, NotRunError
+from infocensor.report.verdicts import (
+    BASELINES,
+    MARGIN,
+    Check,
+    Claim,
+    Finding,
+    NotRunError,
+    working,
+)
 
-LEARNED = ("adversarial", "tiprdc", "vae")
-BASELINES = ("standard", *LEARNED)
-# Differences within this are taken for noise, and the paper's own largest loss of accuracy is 2.4.
-MARGIN, MODEST_LOSS = 0.02, 0.025
+# The paper's own largest loss of accuracy is 2.4 points.
+MODEST_LOSS = 0.025
 
 
 def _methods(rows: pd.DataFrame, *needed: str) -> pd.DataFrame:
     """These methods' rows by name, with the better of the paper's two attacks as `attack`."""
-    own = rows[rows["variant"] == ""].set_index("method")
-    if not set(needed) <= set(own.index):
-        raise NotRunError
-    return own.loc[list(needed)].assign(
+    own = working(rows, *needed)
+    return own.assign(
         attack=own[["basic", "decensor"]].max(axis=1),
         paper_attack=own[["paper_basic", "paper_decensor"]].max(axis=1),
     )
@@ -79,9 +80,9 @@ def _alone(column: str, winner: str, loser: str, margin: float = 0.0) -> Check:
 
 def _hides_all_at_once(rows: pd.DataFrame) -> Finding:
     own = _methods(rows, "multi", "infocensor", "standard")
-    (joint, single, _), (accuracy, _, standard) = own["attack"], own["accuracy"]
+    (joint, single, undefended), (accuracy, _, standard) = own["attack"], own["accuracy"]
     return Finding(
-        joint <= single + MARGIN and accuracy >= standard - MODEST_LOSS,
+        joint <= min(single + MARGIN, undefended - MARGIN) and accuracy >= standard - MODEST_LOSS,
         f"attack {percent(joint)}% against {percent(single)}%, "
         f"accuracy {percent(accuracy)}% against {percent(standard)}%",
     )
@@ -142,8 +143,9 @@ TABLE_CLAIMS = (
     Claim(
         "table3",
         "One model can hide two attributes",
-        "The attack is within 2 points of that on a model for the one attribute, and the accuracy "
-        "within 2.5 of standard training.",
+        "The attack is within 2 points of that on a model for the one attribute, and 2 or more "
+        "under "
+        "that on standard training. The accuracy is within 2.5 of standard training's.",
         _hides_all_at_once,
     ),
     Claim("table4", "InfoCensor also leaks least on unseen rows", _LEAST, _leaks_least),

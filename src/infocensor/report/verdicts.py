@@ -5,6 +5,11 @@ from typing import Literal, NamedTuple
 
 import pandas as pd
 
+LEARNED = ("adversarial", "tiprdc", "vae")
+BASELINES = ("standard", *LEARNED)
+# Differences within this are taken for noise.
+MARGIN = 0.02
+
 Outcome = Literal["reproduced", "not reproduced", "not run"]
 
 
@@ -18,6 +23,10 @@ class NotRunError(Exception):
 
 
 Check = Callable[[pd.DataFrame], Finding]
+
+
+class BrokenError(Exception):
+    """The InfoCensor models that the claim is about collapsed or diverged, so it fails."""
 
 
 class Claim(NamedTuple):
@@ -40,6 +49,18 @@ class Verdict(NamedTuple):
         return "reproduced" if all(f.holds for f in self.findings.values()) else "not reproduced"
 
 
+def working(rows: pd.DataFrame, *methods: str) -> pd.DataFrame:
+    """The first row of each of these methods, by name. None of them may be absent or broken."""
+    own = rows.drop_duplicates("method").set_index("method")
+    if not set(methods) <= set(own.index):
+        raise NotRunError
+    broken = {name for name in methods if own["status"][name] != "ok"}
+    if broken:
+        # Beating a rival that broke shows nothing either way.
+        raise NotRunError if broken <= set(BASELINES) else BrokenError
+    return own.loc[list(methods)]
+
+
 def judge(claim: Claim, data: Mapping[str, pd.DataFrame]) -> Verdict:
     findings = {}
     for task, rows in (
@@ -49,4 +70,6 @@ def judge(claim: Claim, data: Mapping[str, pd.DataFrame]) -> Verdict:
             findings[str(task)] = claim.check(rows)
         except NotRunError:
             continue
+        except BrokenError:
+            findings[str(task)] = Finding(False, "the model collapsed or diverged")
     return Verdict(claim, findings)

@@ -108,14 +108,14 @@ def attack_run(entry: Entry, split: str, result: Result, parent: str) -> RunCont
 
 
 def report_run(ledger: Ledger, report: dict[str, bytes]) -> RunContent:
-    """Named by its results and its leading text: a picture's bytes vary with matplotlib."""
+    """Named by its results and its data files: a picture's bytes vary with matplotlib."""
     results = sorted(result.digest for result in ledger.results.values())
     study = next((entry.study for entry in ledger.entries), None)
-    leading = next(n for n in ("index.html", "summary.csv", f"{study}.csv") if n in report)
     tasks = ", ".join(dict.fromkeys(entry.task for entry in ledger.entries))
-    subject = "full report" if leading == "index.html" else study
+    subject = "full report" if "index.html" in report else study
+    data = b"".join(report[name] for name in sorted(report) if name.endswith(".csv"))
     return RunContent(
-        identity=content_hash([results, hashlib.sha256(report[leading]).hexdigest()]),
+        identity=content_hash([results, hashlib.sha256(data).hexdigest()]),
         name=f"{f'{subject}: ' if subject else ''}{tasks} ({ledger.profile})",
         tags={"kind": "report", "profile": ledger.profile} | ({"study": study} if study else {}),
         started=time.time(),

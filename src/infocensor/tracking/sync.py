@@ -1,36 +1,11 @@
 """Rebuilding the mirror from a project's result files."""
 
-from collections.abc import Callable
-
 from infocensor.errors import InputError
-from infocensor.ledger import Ledger, read_ledger
+from infocensor.ledger import read_ledger
 from infocensor.project import Project
 from infocensor.report.bundle import report_files
-from infocensor.report.page import Part, page_files
+from infocensor.report.page import PAGE_FILES
 from infocensor.report.study_files import study_files
-from infocensor.yaml_files import yaml_text
-
-
-def mirrored_page(
-    project: Project, update: Callable[[Ledger, dict[str, bytes]], None]
-) -> dict[str, bytes]:
-    """The page links to the runs of its tables and figures, so those are mirrored first."""
-
-    def mirrored(ledger: Ledger, files: dict[str, bytes]) -> Part:
-        update(ledger, files)
-        return Part(ledger, files, project.mirror.report_link(ledger, files))
-
-    ledger = read_ledger(project.ledger_file)
-    main, studies = mirrored(ledger, report_files(ledger)), {}
-    for name in project.params.studies.listed():
-        own = read_ledger(project.study_ledger(name))
-        studies[name] = mirrored(own, study_files(name, own))
-    # `compute` changes no result, and names the user's servers.
-    params = project.params.model_dump(mode="json", exclude={"compute"})
-    page = page_files(main, studies, yaml_text(params))
-    everything = {n: c for part in (main, *studies.values()) for n, c in part.files.items()}
-    update(ledger, everything | page)
-    return page
 
 
 def sync_project(project: Project) -> int:
@@ -41,14 +16,19 @@ def sync_project(project: Project) -> int:
     if not ledgers:
         raise InputError(f"{project.root} has no results yet. Run `dvc repro` or a sweep first.")
     project.adopt_models()
+    on_page = {project.ledger_file, *map(project.study_ledger, project.params.studies.listed())}
+    everything: dict[str, bytes] = {}
     for path, ledger in ledgers.items():
         files = None
         if all(map(ledger.is_complete, ledger.entries)):
             files = study_files(path.stem, ledger) if path in studies else report_files(ledger)
+            everything |= files if path in on_page else {}
         project.mirror.update(ledger, files)
-    page_parts = [project.ledger_file, *map(project.study_ledger, project.params.studies.listed())]
-    if all(path in ledgers for path in page_parts):
-        mirrored_page(project, project.mirror.update)
+    # The page is taken as it stands, since params.yaml may have changed after it was made.
+    page = [project.reports / name for name in PAGE_FILES]
+    if on_page <= set(ledgers) and all(path.is_file() for path in page):
+        everything |= {path.name: path.read_bytes() for path in page}
+        project.mirror.update(ledgers[project.ledger_file], everything)
     return len(
         {
             (e.task, e.model)

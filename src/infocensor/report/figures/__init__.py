@@ -43,7 +43,8 @@ DRAWINGS = {
     ),
     "figure5": Drawing(
         "Figure 5: I(z;s) against the attack",
-        "A point per InfoCensor model. I(z;s) is a Monte Carlo estimate on the attack's scored "
+        "A point per working InfoCensor model. I(z;s) is a Monte Carlo estimate on the attack's "
+        "scored "
         "rows, so the curves are not certificates. The uniform curve holds only if the classes are "
         "equally common.",
         information.information_data,
@@ -51,7 +52,8 @@ DRAWINGS = {
     ),
     "figure6": Drawing(
         "Figure 6: I(ŷ;s) against demographic disparity",
-        "A point per InfoCensor model, on the test rows. On the right, Theorem 4.4 requires each "
+        "A point per working InfoCensor model, on the test rows. "
+        "On the right, Theorem 4.4 requires each "
         "point to lie under its bound.",
         information.measured_models,
         information.draw_disparity,

@@ -40,7 +40,7 @@ def information_data(ledger: Ledger) -> pd.DataFrame:
 def draw_information(data: pd.DataFrame) -> Figure:
     figure, bands = task_panels(data, 2, (4.6, 3.8))
     for rows, band in bands:
-        if "information" not in rows or (rows := rows.dropna(subset="information")).empty:
+        if (rows := rows[rows["status"] == "ok"]).empty:
             continue
         classes, entropy = int(rows["classes"].iloc[0]), rows["entropy"].iloc[0]
         theorem = "Theorem 4.2" if classes == 2 else "Theorem 4.1"
@@ -68,9 +68,11 @@ def draw_disparity(data: pd.DataFrame) -> Figure:
         average, largest = band.subplots(1, 2)
         finish_axes(average, "I(ŷ;s) (nats)", "Average SPD")
         finish_axes(largest, "I(ŷ;s) (nats)", "Largest Σ|p(ŷ|s) − p(ŷ)| of a group")
-        rows = rows.dropna(subset="mi_prediction").sort_values("mi_prediction")
+        rows = (
+            rows[rows["status"] == "ok"].dropna(subset="mi_prediction").sort_values("mi_prediction")
+        )
         if rows.empty:
-            note = "Not defined: the attribute\nfixes the task label."
+            note = "No model works, or the attribute\nfixes the task label."
             average.text(0.5, 0.5, note, ha="center", transform=average.transAxes)
             continue
         average.plot(rows["mi_prediction"], rows["avg_spd"], **_POINTS)

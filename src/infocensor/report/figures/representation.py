@@ -21,6 +21,7 @@ def _measurements(ledger: Ledger, columns: list[str]) -> pd.DataFrame:
         if entry.seed == ledger.entries[0].seed:
             origin = {"task": entry.task, "method": entry.method, "seed": entry.seed}
             origin |= {"published_data": entry.published_data, "model_job": entry.model}
+            origin["status"] = ledger.results[entry.encoding].summary["status"]
             summary = ledger.results[str(entry.measure)].summary
             parts.append(pd.DataFrame(origin | (summary or {name: [np.nan] for name in columns})))
     return pd.concat(parts, ignore_index=True)
@@ -34,6 +35,11 @@ def projection_data(ledger: Ledger) -> pd.DataFrame:
 
 def histogram_data(ledger: Ledger) -> pd.DataFrame:
     return _measurements(ledger, ["value", "density", "low", "high"])
+
+
+def _title(method: object, rows: pd.DataFrame) -> str:
+    status = rows["status"].iloc[0]
+    return str(method) if status == "ok" else f"{method}: {status.upper()}"
 
 
 def _class_styles(rows: pd.DataFrame, column: str) -> dict[str, Line2D]:
@@ -73,7 +79,7 @@ def draw_projections(data: pd.DataFrame) -> Figure:
                 rows.groupby("method", sort=False), line, strict=False
             ):
                 _scatter(axes, points, column, styles)
-                axes.set_title(str(method))
+                axes.set_title(_title(method, points))
             shown = dict(list(styles.items())[:LEGEND_CLASSES])
             # A dollar sign would start mathematics, and an underscore hide the entry.
             names = [" " + printable(name)[:12].replace("$", r"\$") for name in shown]
@@ -99,7 +105,8 @@ def draw_histograms(data: pd.DataFrame) -> Figure:
         line = band.subplots(1, len(models), squeeze=False, sharex=True)[0]
         for (method, bins), axes in zip(models, line, strict=True):
             axes.fill_between(bins["value"], bins["density"], step="mid", color=COLOURS[5])
-            axes.set_title(f"{method}\n{bins['low'].iloc[0]:.2g} to {bins['high'].iloc[0]:.2g}")
+            low, high = bins[["low", "high"]].iloc[0]
+            axes.set_title(f"{_title(method, bins)}\n{low:.3g} to {high:.3g}")
             axes.set_ylim(0, None)
             finish_axes(axes, "Element of z", "Density" if axes is line[0] else "")
     return figure

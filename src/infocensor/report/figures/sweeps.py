@@ -18,9 +18,11 @@ _PANEL = (3.4, 2.7)
 
 
 def sweep_data(ledger: Ledger) -> pd.DataFrame:
-    """A row per model, with `value` the setting that its curve varies."""
+    """A row per model, with its curve as `method`, and the setting that varies as `value`."""
     values = [next(iter(entry.variant.values()), float("nan")) for entry in ledger.entries]
-    return average_seeds(summary_frame(ledger).assign(value=values), also=["value"])
+    trained = {e.method: ledger.results[e.model].job.get("method") for e in ledger.entries}
+    data = average_seeds(summary_frame(ledger).assign(value=values), also=["value"])
+    return data.assign(swept_method=data["method"].map(trained))
 
 
 def _curve(axes: Axes, rows: pd.DataFrame, column: str, x_label: str, position: int = 5) -> None:
