@@ -83,8 +83,9 @@ def _arms(params: Params, task: str, name: str, study: studies.Study) -> list[Ar
     references = _unchanged("standard", "infocensor")
     if name == "table3":
         return references + _all_attributes(params, task)
-    alone = [Arm("only_izs", changes={"kappa": 0}), Arm("only_iys", changes={"lambda": 0})]
-    return references + alone
+    # I(x;z) bounds I(z;s), so it goes when that term does.
+    alone = {"only_izs": {"kappa": 0}, "only_iys": {"lambda": 0, "compression": 0}}
+    return references + [Arm(row, changes=changes) for row, changes in alone.items()]
 
 
 def _measure(
