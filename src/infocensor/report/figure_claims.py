@@ -79,8 +79,9 @@ def _ends(rows: pd.DataFrame, curve: str, column: str) -> tuple[float, float, st
 def _trend(curve: str, sign: int, **columns: str) -> Check:
     def check(rows: pd.DataFrame) -> Finding:
         ends = {name: _ends(rows, curve, column) for name, column in columns.items()}
+        least = 0 if "mi_prediction" in columns.values() else SLIGHT / 2
         return Finding(
-            all(sign * (last - first) > 0 for first, last, _ in ends.values()),
+            all(sign * (last - first) > least for first, last, _ in ends.values()),
             "; ".join(f"{name} {text}" for name, (_, _, text) in ends.items()),
         )
 
@@ -160,7 +161,7 @@ FIGURE_CLAIMS = (
     Claim(
         "figure7",
         "A larger λ lowers accuracy and the attack",
-        "Both are lower at the largest λ than at the smallest.",
+        "Both are over half a point lower at the largest λ than at the smallest.",
         _trend("vary_lambda", -1, accuracy="accuracy", attack="strongest"),
     ),
     Claim(
@@ -172,7 +173,7 @@ FIGURE_CLAIMS = (
     Claim(
         "figure8",
         "Accuracy and the attack both rise with the dimension",
-        "Both are higher at the largest dimension than at the smallest.",
+        "Both are over half a point higher at the largest dimension than at the smallest.",
         _trend("infocensor", 1, accuracy="accuracy", attack="strongest"),
     ),
     Claim(

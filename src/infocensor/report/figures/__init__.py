@@ -43,7 +43,8 @@ DRAWINGS = {
     ),
     "figure5": Drawing(
         "Figure 5: I(z;s) against the attack",
-        "A point per working InfoCensor model. I(z;s) is a Monte Carlo estimate on the attack's "
+        "A point per working InfoCensor model, with 95% intervals. "
+        "I(z;s) is a Monte Carlo estimate on the attack's "
         "scored "
         "rows, so the curves are not certificates. The uniform curve holds only if the classes are "
         "equally common.",

@@ -1,25 +1,33 @@
 """Figures 5 and 6: the two information terms against what they are said to bound."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from infocensor.information import accuracy_bound
+from infocensor.intervals import wilson_interval
 from infocensor.ledger import Ledger
 from infocensor.report.style import (
     COLOURS,
     draw_references,
     finish_axes,
-    series_style,
     task_panels,
 )
 from infocensor.report.summary import summary_frame
 
 _KEPT = [
     *("task", "seed", "variant", "status", "accuracy", "strongest", "mi_prediction", "avg_spd"),
-    *("majority", "label_only", "recipe", "published_data", "data_sha256", "model_job"),
+    *("majority", "scored_groups", "recipe", "published_data", "data_sha256", "model_job"),
 ]
-_POINTS = series_style(5) | {"ls": "none", "label": "InfoCensor models"}
+_POINTS: dict[str, Any] = {
+    "color": COLOURS[5],
+    "marker": "o",
+    "ms": 5,
+    "ls": "none",
+    "label": "InfoCensor models",
+}
 
 
 def measured_models(ledger: Ledger) -> pd.DataFrame:
@@ -45,9 +53,11 @@ def draw_information(data: pd.DataFrame) -> Figure:
         classes, entropy = int(rows["classes"].iloc[0]), rows["entropy"].iloc[0]
         theorem = "Theorem 4.2" if classes == 2 else "Theorem 4.1"
         bounded, enlarged = band.subplots(1, 2)
+        x, y = rows["information"], 100 * rows["strongest"]
+        limits = list(map(wilson_interval, rows["strongest"], rows["scored_groups"]))
+        y_bars = np.abs(100 * np.array(limits).T - y.to_numpy())
         for axes in (bounded, enlarged):
-            points = rows["information"], 100 * rows["strongest"]
-            axes.errorbar(*points, xerr=2 * rows["standard_error"], **_POINTS)
+            axes.errorbar(x, y, y_bars, 1.96 * rows["standard_error"], elinewidth=1, **_POINTS)
             finish_axes(axes, "Monte Carlo I(z;s) (nats)", "Attack accuracy (%)")
         reach = np.linspace(0, max(1e-3, 1.15 * rows["information"].max()), 200)
         for own, name, line in ((None, "uniform", "--"), (entropy, "non-uniform", "-")):

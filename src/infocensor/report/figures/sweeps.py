@@ -1,12 +1,14 @@
 """Figures 7 to 9: what happens as one setting varies."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from infocensor.ledger import Ledger
 from infocensor.report.averages import average_seeds
-from infocensor.report.style import draw_references, finish_axes, series_style, task_panels
+from infocensor.report.style import COLOURS, draw_references, finish_axes, task_panels
 from infocensor.report.summary import summary_frame
 
 _LABELS = {
@@ -25,14 +27,15 @@ def sweep_data(ledger: Ledger) -> pd.DataFrame:
     return data.assign(swept_method=data["method"].map(trained))
 
 
-def _curve(axes: Axes, rows: pd.DataFrame, column: str, x_label: str, position: int = 5) -> None:
+def _curve(axes: Axes, rows: pd.DataFrame, column: str, x_label: str, colour: int = 5) -> None:
     """The values stand evenly spaced, since they are ratios apart and may include zero."""
     scale, places = 1 if column == "mi_prediction" else 100, range(len(rows))
     heights = scale * rows[column].where(rows["status"] == "ok")
     bounds = scale * rows[[f"{column}_low", f"{column}_high"]]
     bars = bounds.sub(heights, axis=0).abs().to_numpy().T
     label = rows["method"].iloc[0]
-    axes.errorbar(places, heights, bars, capsize=3, label=label, **series_style(position))
+    style: dict[str, Any] = {"color": COLOURS[colour], "marker": "o" if colour else "s"}
+    axes.errorbar(places, heights, bars, capsize=3, label=label, **style)
     pairs = zip(rows["value"], rows["status"], strict=True)
     axes.set_xticks(places, [f"{v:g}" + ("" if s == "ok" else f"\n{s}") for v, s in pairs])
     axes.set_xlim(-0.4, len(rows) - 0.6)
@@ -65,8 +68,8 @@ def draw_budgets(data: pd.DataFrame) -> Figure:
     figure, bands = task_panels(data, 1, (8.0, 3.4))
     for rows, band in bands:
         axes = band.subplots()
-        for position, (_, curve) in zip((0, 5), rows.groupby("method", sort=False), strict=True):
-            _curve(axes, curve, "strongest", "Share of the attacker's rows", position)
+        for colour, (_, curve) in zip((0, 5), rows.groupby("method", sort=False), strict=True):
+            _curve(axes, curve, "strongest", "Share of the attacker's rows", colour)
         draw_references(axes, rows, ("label_only", "majority"))
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     return figure
