@@ -22,9 +22,12 @@ from infocensor.evaluation import encode_all
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.infocensor import InfoCensorConfig
 from infocensor.models.networks import Mlp
+from infocensor.profiles import TEMPLATES
 from infocensor.training import Schedule, build_method, train_epochs
+from infocensor.yaml_files import read_yaml
 
 SETTINGS = Grid().settings()
+ATTACK_SCHEDULE = AttackSchedule(**read_yaml(TEMPLATES / "params.yaml")["attack"]["schedule"])
 GRID_EPOCHS = 2
 MATMUL_SIDE, MATMUL_REPEATS = 1024, 20
 
@@ -80,7 +83,7 @@ def our_grid(epochs: int = GRID_EPOCHS, copies: int = 1) -> None:
     own = rows._replace(fit=torch.arange(len(rows.fit)))
     draw = attacker_view(encode_all(victim().censor, data.inputs[rows.fit]), own.fit, whiten=True)
     objective = Objective(labels.codes[rows.fit], len(labels.classes))
-    schedule = AttackSchedule(epochs=epochs, patience=None)
+    schedule = ATTACK_SCHEDULE.model_copy(update={"epochs": epochs, "patience": None})
     fit_stack(lambda chosen, _: draw(chosen)[None], objective, own, SETTINGS, schedule, seed=0)
 
 
@@ -92,13 +95,12 @@ def our_result() -> None:
         data, "age", rows, Mlp(), Schedule(weight_decay=0), patience=3, seed=0
     )
     for decensoring in (None, Decensoring(features, (256,))):
-        schedule = AttackSchedule(epochs=100)
         attack_grid(
             releases,
             data.sensitive["age"],
             rows,
             SETTINGS,
-            schedule,
+            ATTACK_SCHEDULE,
             seed=0,
             decensoring=decensoring,
         )
