@@ -17,17 +17,17 @@ figures:
       vae: {method: vae, vary: beta, factors: [1, 30, 300]}
       noise: {method: noise, vary: scale, factors: [0.5, 1, 1.5, 2]}
       infocensor: {method: infocensor, vary: lambda, factors: [0.25, 0.5, 1, 2, 4]}
-      released:
+      released_estimator:
         method: infocensor
         set: {estimator: released, lambda: 0.25, dim: null, warm_up: 0, compression: 0}
         vary: lambda
         factors: [0.5, 1, 2, 4]
-      exact:
+      exact_estimator:
         method: infocensor
         set: {estimator: exact, lambda: 0.1, dim: null, warm_up: 0, compression: 0}
         vary: lambda
         factors: [1, 2, 3]
-      sampled:
+      sampled_estimator:
         method: infocensor
         set: {estimator: sampled, lambda: 0.1, dim: null, warm_up: 0, compression: 0}
         vary: lambda

@@ -6,13 +6,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from infocensor.report.style import draw_references, finish_axes, series_style, task_panels
+from infocensor.report.style import COLOURS, draw_references, finish_axes, series_style, task_panels
 
 # Models that lose more than this share of what `standard` gains over a guess are not drawn.
 LARGEST_LOSS = 0.35
 _SINGLE: dict[str, dict[str, Any]] = {
     "standard": {"marker": "o", "label": "standard"},
-    "prediction": {"marker": "s", "label": "prediction only"},
+    "prediction": {"marker": "<", "ms": 9, "label": "prediction only"},
     "default": {"marker": "*", "ms": 17, "mfc": "none", "label": "InfoCensor as configured"},
 }
 
@@ -24,14 +24,20 @@ def _draw_curves(axes: Axes, rows: pd.DataFrame, order: list[str], certificates:
             axes.plot(x, y, ls="none", color="black", zorder=3, **_SINGLE[str(name)])
             continue
         # Black is taken, by the single points.
-        style = series_style(1 + order.index(str(name)))
+        at = order.index(str(name))
+        style = series_style(1 + at) | {"color": COLOURS[1 + at % (len(COLOURS) - 1)]}
         axes.plot(x, y, label=name, **style)
         if certificates:
             axes.plot(x, 100 * curve["certified"], ls=":", lw=1, mfc="white", **style)
 
 
 def _enlarge(axes: Axes, rows: pd.DataFrame) -> None:
-    """To the lower half of the range between the least leak and an undefended model's."""
+    """To the accuracies around the configured model's, and the lower half of their leaks."""
+    best = rows["accuracy"].max()
+    for own in rows.loc[rows["method"] == "default", "accuracy"]:
+        gap = max(best - own, 0.005)
+        rows = rows[rows["accuracy"] >= own - 1.1 * gap]
+        axes.set_xlim(100 * (own - 1.2 * gap), 100 * (best + 0.1 * gap))
     least = rows["strongest"].min()
     leaks = rows[["strongest", "certified"]].to_numpy().ravel()
     top = leaks[leaks <= least + 0.5 * (rows["strongest"].max() - least)].max()
@@ -46,7 +52,7 @@ def draw_frontier(data: pd.DataFrame) -> Figure:
         best, guess = rows["accuracy"].max(), rows["task_majority"].mean()
         useful = rows["accuracy"] >= best - LARGEST_LOSS * abs(best - guess)
         shown = rows[(rows["status"] == "ok") & useful]
-        whole, corner = band.subplots(1, 2, sharex=True)
+        whole, corner = band.subplots(1, 2)
         for axes, title in ((whole, "All methods"), (corner, "Enlarged, with certificates")):
             draw_references(axes, rows)
             _draw_curves(axes, shown, order, certificates=axes is corner)
