@@ -20,7 +20,7 @@ studies: setup
 	$(VENV)/bin/dvc repro
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile -m "not cluster"
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not cluster"
 
 test-cluster: setup
 	$(VENV)/bin/pytest -m cluster

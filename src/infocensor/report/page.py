@@ -40,7 +40,7 @@ class Part(NamedTuple):
 
 def _trace(part: Part) -> dict[str, Any]:
     summary = summary_frame(part.ledger)
-    models = summary.drop_duplicates(["task", "method", "variant", "seed"])
+    models = summary.drop_duplicates(["task", "method", "model_job"])
     return {
         "data": summary[["task", "data_rows", "data_sha256"]].drop_duplicates().to_numpy(),
         "models": models[["task", "method", "seed", "recipe", "schedule", "model_job"]].to_numpy(),

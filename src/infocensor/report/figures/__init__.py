@@ -23,7 +23,8 @@ DRAWINGS = {
     "frontier": Drawing(
         "Accuracy against leak, each method swept over its own strength",
         "Lower and further right is better. The right panel enlarges the corner where the noisy "
-        "encoders lie, and adds their certificates as hollow marks. Models that collapsed or lost "
+        "encoders lie, and adds their certificates as hollow marks and one model's 95% "
+        "intervals. Models that collapsed or lost "
         "much accuracy are in the data file only.",
         sweeps.sweep_data,
         frontier.draw_frontier,

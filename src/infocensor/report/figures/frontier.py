@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from infocensor.report.style import COLOURS, draw_references, finish_axes, series_style, task_panels
+from infocensor.report.style import COLOURS, MARKERS, draw_references, finish_axes, task_panels
 
 # Models that lose more than this share of what `standard` gains over a guess are not drawn.
 LARGEST_LOSS = 0.35
@@ -20,12 +20,17 @@ _SINGLE: dict[str, dict[str, Any]] = {
 def _draw_curves(axes: Axes, rows: pd.DataFrame, order: list[str], certificates: bool) -> None:
     for name, curve in rows.groupby("method", sort=False):
         x, y = 100 * curve["accuracy"], 100 * curve["strongest"]
+        if name == "default" and certificates:
+            # The other models' intervals are much the same, and would hide the curves.
+            bars = [100 * (curve[f"{c}_high"] - curve[c]) for c in ("strongest", "accuracy")]
+            axes.errorbar(x, y, *bars, color="black", elinewidth=0.8, capsize=3)
         if name in _SINGLE:
             axes.plot(x, y, ls="none", color="black", zorder=3, **_SINGLE[str(name)])
             continue
         # Black is taken, by the single points.
         at = order.index(str(name))
-        style = series_style(1 + at) | {"color": COLOURS[1 + at % (len(COLOURS) - 1)]}
+        colour = COLOURS[1 + at % (len(COLOURS) - 1)]
+        style: dict[str, Any] = {"color": colour, "marker": MARKERS[(1 + at) % len(MARKERS)]}
         axes.plot(x, y, label=name, **style)
         if certificates:
             axes.plot(x, 100 * curve["certified"], ls=":", lw=1, mfc="white", **style)

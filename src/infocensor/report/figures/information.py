@@ -90,5 +90,5 @@ def draw_disparity(data: pd.DataFrame) -> Figure:
         bound = {"color": COLOURS[4], "marker": "_", "label": "Theorem 4.4: √(2|S| I(ŷ;s))"}
         largest.plot(rows["mi_prediction"], rows["disparity_bound"], **bound)
         largest.set_ylim(0, None)
-        largest.legend(frameon=False)
+        band.legend(loc="outside lower center", ncols=2, frameon=False, handles=[*largest.lines])
     return figure
