@@ -32,6 +32,13 @@ def read_yaml(path: Path, *, editable: bool = False) -> Any:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
+def editable_mapping(path: Path) -> Any:
+    document = read_yaml(path, editable=True)
+    if not isinstance(document, dict):
+        raise InputError(f"{path} holds no keys. Restore it.")
+    return document
+
+
 def yaml_text(document: Any) -> str:
     text = io.StringIO()
     _editor().dump(document, text)

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import click
 
-from infocensor.profiles import PROFILES, apply_profile, switch_on_studies
+from infocensor.profiles import PROFILES, apply_profile
 from infocensor.project import Project
 from infocensor.scaffold import create_project, upgrade_project
+from infocensor.study_listing import switch_on_studies
 
 
 @click.command()
