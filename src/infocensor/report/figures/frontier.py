@@ -22,8 +22,8 @@ def _draw_curves(axes: Axes, rows: pd.DataFrame, order: list[str], certificates:
         x, y = 100 * curve["accuracy"], 100 * curve["strongest"]
         if name == "default" and certificates:
             # The other models' intervals are much the same, and would hide the curves.
-            bars = [100 * (curve[f"{c}_high"] - curve[c]) for c in ("strongest", "accuracy")]
-            axes.errorbar(x, y, *bars, color="black", elinewidth=0.8, capsize=3)
+            up, across = [100 * (curve[f"{c}_high"] - curve[c]) for c in ("strongest", "accuracy")]
+            axes.errorbar(x, y, up, across, color="black", elinewidth=0.8, capsize=3)
         if name in _SINGLE:
             axes.plot(x, y, ls="none", color="black", zorder=3, **_SINGLE[str(name)])
             continue
