@@ -126,3 +126,15 @@ def test_an_existing_folder_is_replaced_only_by_force_and_only_if_it_is_a_model(
     for force in (False, True):
         model.save(tmp_path / "copy", force=force)
     assert infocensor.load(tmp_path / "copy").report == model.report
+
+
+def test_the_authors_recipe_stays_available(fitted):
+    table, folder = fitted
+    options = {"target": "repaid", "sensitive": "sex", "drop": "id", "strength": 0.1, "epochs": 8}
+    configs = [
+        model.record.config
+        for model in (infocensor.load(folder), infocensor.fit(table, recipe="authors", **options))
+    ]
+    assert [(c["estimator"], c["warm_up"]) for c in configs] == [("sampled", 0.8), ("released", 0)]
+    with pytest.raises(infocensor.InputError, match="Did you mean 'authors'"):
+        infocensor.fit(table, recipe="author", **options)
