@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from infocensor.files import write_bytes
+from infocensor.files import write_files
 from infocensor.ledger import Ledger, read_ledger
 from infocensor.project import Project
 from infocensor.report.bundle import report_files
@@ -26,8 +26,7 @@ def run(project: Project) -> Path:
     # `compute` changes no result, and names the user's servers.
     params = project.params.model_dump(mode="json", exclude={"compute"})
     page = page_files(main, studies, yaml_text(params))
-    for name, content in page.items():
-        write_bytes(project.reports / name, content)
+    write_files(project.reports, page)
     everything = {n: c for part in (main, *studies.values()) for n, c in part.files.items()}
     project.mirror.try_update(ledger, everything | page, last=False)
     return project.reports / "index.html"

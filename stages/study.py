@@ -1,6 +1,6 @@
 """Runs one study, and writes its ledger and its table or figure."""
 
-from infocensor.files import write_bytes
+from infocensor.files import write_bytes, write_files
 from infocensor.jobs.plan import Execute, Plan
 from infocensor.project import Project
 from infocensor.report.study_files import study_files
@@ -12,6 +12,5 @@ def run(project: Project, name: str, plan: Plan, execute: Execute) -> None:
     ledger = measure(project, plan, execute)
     files = study_files(name, ledger)
     write_bytes(project.study_ledger(name), ledger.dump())
-    for file, content in files.items():
-        write_bytes(project.reports / file, content)
+    write_files(project.reports, files)
     project.mirror.try_update(ledger, files)

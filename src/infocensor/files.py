@@ -48,6 +48,11 @@ def write_bytes(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        write_bytes(folder / name, content)
+
+
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 

@@ -6,8 +6,6 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from sklearn.manifold import TSNE
-from sklearn.neighbors import NearestNeighbors
 
 from infocensor.attacks.releases import Releases
 from infocensor.data.dataset import Dataset
@@ -89,6 +87,10 @@ class ProjectionJob(MeasureJob):
     points: int
 
     def measure(self, releases: Releases, data: Dataset, context: Context) -> dict[str, Any]:
+        # Every worker imports this module, and few need these.
+        from sklearn.manifold import TSNE
+        from sklearn.neighbors import NearestNeighbors
+
         test = data.rows("test")
         rows = test[torch.randperm(len(test))[: self.points]]
         released = releases.draw(rows).double().numpy()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from infocensor.files import json_bytes, write_bytes
+from infocensor.files import json_bytes, write_files
 from infocensor.ledger import Ledger
 from infocensor.report.summary import attacks_frame, summary_frame
 from infocensor.report.table_files import absent_table_files, table_files
@@ -39,8 +39,7 @@ def report_files(ledger: Ledger) -> dict[str, bytes]:
 
 def write_report(ledger: Ledger, folder: Path) -> dict[str, bytes]:
     files = report_files(ledger)
-    for name, content in files.items():
-        write_bytes(folder / name, content)
+    write_files(folder, files)
     return files
 
 

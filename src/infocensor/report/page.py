@@ -52,7 +52,7 @@ def _trace(part: Part) -> dict[str, Any]:
 def _attack_settings(ledger: Ledger) -> list[str]:
     grids = [result for result in ledger.results.values() if result.job.get("kind") == "grid"]
     settings = {
-        f"{grid.summary['attack']} {Setting(**own)}": None
+        f"{grid.summary['attack']} {Setting(**own)}"
         for grid in grids
         for own in grid.job["settings"]
     }

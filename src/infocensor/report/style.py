@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Literal
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -45,11 +45,6 @@ def task_panels(
         generated = "" if own["published_data"].all() else " (not a published dataset)"
         band.suptitle(f"{task}{generated}", fontweight="bold")
     return figure, [(own, band) for (_, own), band in zip(tasks, bands, strict=True)]
-
-
-def series_style(position: int) -> dict[str, Any]:
-    marker = MARKERS[(position + position // len(COLOURS)) % len(MARKERS)]
-    return {"color": COLOURS[position % len(COLOURS)], "marker": marker}
 
 
 def draw_references(axes: Axes, runs: pd.DataFrame, columns: Iterable[str] = REFERENCES) -> None:

@@ -59,7 +59,7 @@ def _number(column: str, value: float) -> str:
 def _cell(row: dict[Any, Any], column: str) -> str:
     text, half = _number(column, row[column]), row[f"{column}_high"] - row[column]
     if row["seeds"] > 1 and text != "vacuous" and not math.isnan(half):
-        text += f" ± {_number(column.replace('certified', ''), half)}"
+        text += f" ± {_number(column, half)}"
     theirs = row.get(f"paper_{column}", math.nan)
     return text if math.isnan(theirs) else f"{text} ({_number(column, theirs)})"
 

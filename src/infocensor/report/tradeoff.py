@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from infocensor.report.style import draw_references, finish_axes, render, series_style
+from infocensor.report.style import COLOURS, MARKERS, draw_references, finish_axes, render
 
 
 def tradeoff_figure(summary: pd.DataFrame) -> bytes:
@@ -21,7 +21,8 @@ def tradeoff_figure(summary: pd.DataFrame) -> bytes:
         draw_references(axes, group)
         for method, points in group[group["status"] == "ok"].groupby("method", sort=False):
             x, y = 100 * points["accuracy"], 100 * points["strongest"]
-            axes.plot(x, y, ls="none", ms=8, label=method, **series_style(methods.index(method)))
+            style = methods.index(method) % len(COLOURS)
+            axes.plot(x, y, MARKERS[style], color=COLOURS[style], ms=8, label=method)
         legend |= {str(line.get_label()): line for line in axes.lines}
         finish_axes(
             axes, "Task accuracy (%), higher is better", "Strongest attack (%), lower is better"

@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from infocensor.errors import InputError
-from infocensor.files import write_bytes
+from infocensor.files import write_files
 from infocensor.jobs.store import Store
 from infocensor.ledger import Entry, Ledger
 from infocensor.progress import say
@@ -185,8 +185,7 @@ class Mirror:
         )
         if files := artifacts():
             with tempfile.TemporaryDirectory() as folder:
-                for path, data in files.items():
-                    write_bytes(Path(folder, path), data)
+                write_files(Path(folder), files)
                 self.client.log_artifacts(run.info.run_id, folder)
         self.client.set_terminated(run.info.run_id, end_time=started + int(content.seconds * 1000))
         self._finished.add(content.identity)
