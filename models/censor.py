@@ -11,6 +11,14 @@ Release = Literal["sample", "mean", "label"]
 LOG_VARIANCE_LIMIT = 20.0
 
 
+def add_noise(mean: Tensor, scale: Tensor, normal: Tensor) -> Tensor:
+    """The one definition of a release: the sum in float64, rounded once. `normal` is float64.
+
+    A float32 sum has low bits that betray the mean (Mironov, CCS 2012).
+    """
+    return (mean.double() + scale.double() * normal).to(mean.dtype)
+
+
 class Gaussian(NamedTuple):
     """p(z|x) for a batch: one diagonal Gaussian per row."""
 
@@ -22,13 +30,21 @@ class Gaussian(NamedTuple):
         return torch.exp(0.5 * self.log_variance)
 
     def sample(self) -> Tensor:
+        """A quick draw for training. What leaves a client must come from `release`."""
         return self.mean + self.scale * torch.randn_like(self.mean)
+
+    def release(self) -> Tensor:
+        """A draw whose bits reveal no more than its value, from torch's generator."""
+        # Apple's GPUs have no float64.
+        mean, scale = (part.cpu() if part.is_mps else part for part in (self.mean, self.scale))
+        normal = torch.randn_like(mean, dtype=torch.float64)
+        return add_noise(mean, scale, normal).to(self.mean.device)
 
 
 class Censor(nn.Module):
     """Wraps a backbone that maps a batch to `(rows, features)`.
 
-    Calling it returns what is released, noise included, in training and eval mode alike.
+    Calling it returns what is released, noise included. Deploy it in eval mode.
     Sending `distribution(x).mean` instead voids the protection and its certificate.
 
     `release` is "sample" for a draw from p(z|x). The baselines use "mean", a deterministic
@@ -61,7 +77,8 @@ class Censor(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if self.stochastic:
-            return self.distribution(*inputs).sample()
+            gaussian = self.distribution(*inputs)
+            return gaussian.sample() if self.training else gaussian.release()
         mean: Tensor = self.mean(self._features(*inputs))
         if self.release == "label":
             return nn.functional.one_hot(mean.argmax(1), self.dim).to(mean.dtype)

@@ -30,6 +30,14 @@ def seeded_torch():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def narrow_attackers(monkeypatch):
+    from infocensor.attacks.config import AttackSchedule
+
+    schedule = AttackSchedule(hidden=(32, 32), epochs=40, patience_steps=50)
+    monkeypatch.setattr("infocensor.auditing.attackers.SCHEDULE", schedule)
+
+
 @pytest.fixture(scope="session")
 def fitted(tmp_path_factory):
     """A table of generated loans, and the folder of a model that hides `sex` in it."""

@@ -9,7 +9,12 @@ import torch
 from PIL import Image
 
 from infocensor.data.dataset import Dataset, Labels
+from infocensor.data.inputs import InputFormat
 from infocensor.data.splits import SplitConfig, draw_splits
+from infocensor.model import Model
+from infocensor.model_files import ModelRecord
+from infocensor.models.networks import Mlp
+from infocensor.tables.transform import TableTransform
 
 
 def labels(codes):
@@ -137,3 +142,38 @@ def write_pan(folder: Path, authors=4, tweets=40):
         truth.append(f"{author}:::{gender}:::{age}\n")
     (folder / "truth.txt").write_text("".join(truth))
     return folder
+
+
+def survey(rows, seed=0):
+    """Four categorical columns, with 240 distinct rows that all but fix `s`."""
+    rng = np.random.default_rng(seed)
+    cell = rng.integers(240, size=rows)
+    codes = np.unravel_index(cell, (3, 4, 4, 5))
+    table = pd.DataFrame(
+        {n: [f"{n}{c}" for c in own] for n, own in zip("abcd", codes, strict=True)}
+    )
+    secret = (np.random.default_rng(0).permutation(240) % 2)[cell] ^ (rng.random(rows) < 0.08)
+    return table.assign(id=np.arange(rows) + seed * 10**6, s=secret, y=codes[0] % 2)
+
+
+def untrained(layout, network, release="sample", sensitive=("s",)):
+    """A model with random weights, which has seen one row that no table holds."""
+    record = ModelRecord(
+        method="infocensor",
+        config={},
+        inputs=layout,
+        network=network,
+        release=release,
+        target="y",
+        classes=("0", "1"),
+        sensitive=sensitive,
+        private_columns=(),
+    )
+    censor = network.censor(layout.size, release).eval()
+    return Model(record, censor, network.head(2).eval(), torch.zeros(1, dtype=torch.int64))
+
+
+def table_model(features, release="sample", dim=8):
+    transform = TableTransform.fit(features, "generated")
+    layout = InputFormat(kind="vector", size=len(transform.features()), table=transform)
+    return untrained(layout, Mlp(dim=dim, hidden=(32,)), release)

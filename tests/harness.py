@@ -13,7 +13,7 @@ import psutil
 from click.testing import CliRunner
 from generated import health_table
 
-from infocensor.cli import main
+from infocensor.cli import CRASH, main
 from infocensor.scaffold import create_project
 from infocensor.yaml_files import read_yaml, set_key, write_yaml
 
@@ -48,11 +48,11 @@ def small_project(root, changes=()):
     return root
 
 
-def cli(*arguments):
-    """Runs `infocensor` in this process. A traceback fails the test."""
-    return CliRunner().invoke(
-        main, [str(argument) for argument in arguments], catch_exceptions=False
-    )
+def cli(*arguments, crashes=False):
+    """Runs `infocensor` in this process. A crash fails the test, unless it is expected."""
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert (result.exit_code == CRASH) == crashes, result.stderr
+    return result
 
 
 def run(program, *arguments, cwd=None, env=None, status=0):

@@ -9,21 +9,14 @@ from harness import cli
 
 import infocensor
 from infocensor import InputError
-from infocensor.attacks.config import AttackSchedule
 from infocensor.attacks.releases import Releases
-from infocensor.auditing import attackers
 from infocensor.auditing.engine import Encoder, Options, run_audit
 from infocensor.auditing.findings import Attack, verdict
 from infocensor.auditing.render import audit_html, audit_text
 from infocensor.membership import recognise, row_hashes
 from infocensor.tables.loading import load_selection
 
-
-@pytest.fixture(autouse=True)
-def narrow_attackers(monkeypatch):
-    monkeypatch.setattr(
-        attackers, "SCHEDULE", AttackSchedule(hidden=(32, 32), epochs=40, patience_steps=50)
-    )
+pytestmark = pytest.mark.usefixtures("narrow_attackers")
 
 
 def embeddings(rows=1500, leak=0.0):
@@ -147,7 +140,7 @@ def test_verdicts(low, high, certified, expected):
         (4, (), None, 0),
         (4, ("--budget", 5), "leaks", 1),
         (0, ("--budget", 25), "no_leak_found", 0),
-        (0, ("--budget", 0), "inconclusive", 3),
+        (0, ("--budget", 5), "inconclusive", 3),
     ],
 )
 def test_the_command_is_a_gate(tmp_path, leak, budget, expected, status):

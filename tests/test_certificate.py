@@ -4,7 +4,8 @@ import torch
 from scipy.stats import binom, chi2, norm
 
 from infocensor import InputError, certify
-from infocensor.intervals import grouped_interval, wilson_interval
+from infocensor.certificate import certify_codes
+from infocensor.intervals import bounded_mean_limit, grouped_interval, wilson_interval
 from infocensor.mixture import Mixture, observe
 
 
@@ -41,6 +42,64 @@ def test_the_bound_fails_no_more_often_than_its_confidence_allows(population, re
         )
         failures += found.upper_bound < best
     assert failures <= 200 * (1 - confidence)
+
+
+def balanced_truth(population, releases):
+    if population is widened:
+        return widened(np.random.default_rng(0), 1, releases)[3]
+    return norm.cdf(0.75 / np.sqrt(0.36 + 1 / releases))
+
+
+def two_points(rng, rows, share, flip):
+    """The release shows one bit without error, so the rows' luck is all there is to bound."""
+    secret = rng.random(rows) < share
+    return 50.0 * (secret ^ (rng.random(rows) < flip))[:, None], 1.0, secret
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "balanced"])
+@pytest.mark.parametrize("case", ["even bit", "rare bit", "shifted", "widened"])
+def test_over_1000_simulations_each_bound_fails_no_more_often_than_it_says(metric, case):
+    failures, confidence = 0, 0.8
+    for trial in range(1000):
+        rng, releases = np.random.default_rng(trial), 4 if case == "widened" else 1
+        if case.endswith("bit"):
+            share, flip = (0.5, 0.3) if case == "even bit" else (0.1, 0.05)
+            (*rows,), truth = two_points(rng, 120, share, flip), 1 - flip
+        else:
+            population = shifted if case == "shifted" else widened
+            *rows, truth = population(rng, 120, releases)
+            truth = truth if metric == "accuracy" else balanced_truth(population, releases)
+        mean, scale = torch.from_numpy(rows[0]), torch.as_tensor(rows[1]).double()
+        found = certify_codes(
+            mean,
+            scale.expand_as(mean),
+            torch.from_numpy(rows[2]).long(),
+            2,
+            metric=metric,
+            confidence=confidence,
+            releases=releases,
+            draws=2000,
+            seed=trial,
+        )
+        failures += found.upper_bound < truth
+    assert failures <= 1000 * (1 - confidence)
+
+
+@pytest.mark.parametrize(("rows", "truth"), [(30, 0.5), (200, 0.2), (1000, 0.95)])
+def test_the_row_margin_is_exactly_safe_in_the_worst_case_and_beats_hoeffding(rows, truth):
+    limits = np.array([bounded_mean_limit(k / rows, rows, 0.05) for k in range(rows + 1)])
+    assert 0.005 < binom.pmf(np.arange(rows + 1), rows, truth)[limits < truth].sum() <= 0.05
+    assert limits[round(truth * rows)] < truth + np.sqrt(np.log(20) / (2 * rows))
+
+
+def test_the_balanced_bound_sees_a_rare_class_and_gives_up_an_absent_one():
+    secret = np.arange(4000) % 20 == 0
+    plain, balanced = (certify(2.0 * secret, 1, secret, metric=m) for m in ("accuracy", "balanced"))
+    assert plain.upper_bound < 0.975
+    assert balanced.estimate == pytest.approx(norm.cdf(1), abs=0.005)
+    assert balanced.upper_bound < norm.cdf(1) + 0.05
+    same = torch.zeros(4000, 1), torch.ones(4000, 1), torch.arange(4000) % 2
+    assert 2 / 3 < certify_codes(*same, 3, metric="balanced").upper_bound < 0.7
 
 
 @CASES

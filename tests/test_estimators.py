@@ -161,3 +161,19 @@ def test_fairness_figures_on_a_worked_example():
     assert float(estimators.prediction_information(one_hot, groups)) == pytest.approx(
         (first + math.log(2)) / 2
     )
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+@pytest.mark.parametrize(("low", "high"), [(-9.0, 9.0), (100.0, 200.0), (0.001, 0.002)])
+def test_kappa_sees_a_head_with_one_output(shape, low, high):
+    secret, z = torch.arange(512) % 2, torch.zeros(512, 2)
+    penalty = InfoCensorLoss(lambda_=0, kappa=1)
+
+    def term(codes):
+        output = torch.where(codes == 1, high, low).view(shape).requires_grad_()
+        value = penalty(Gaussian(z, z), z, output, secret)
+        assert torch.autograd.grad(value, output)[0].isfinite().all()
+        return float(value.detach())
+
+    assert term(secret) > 0.5
+    assert term(torch.arange(512) // 2 % 2) < 0.01

@@ -10,6 +10,7 @@ import infocensor
 from infocensor.attacks.config import AttackSchedule
 from infocensor.auditing import attackers
 from infocensor.fitting.search import Goal, Trial, search
+from infocensor.models.methods.adversarial import Adversarial, AdversarialConfig
 from infocensor.tables.suspects import copies, looks_like_id
 
 QUICK = {"target": "repaid", "drop": "id", "epochs": 20, "dim": 4}
@@ -138,3 +139,30 @@ def test_the_authors_recipe_stays_available(fitted):
     assert [(c["estimator"], c["warm_up"]) for c in configs] == [("sampled", 0.8), ("released", 0)]
     with pytest.raises(infocensor.InputError, match="Did you mean 'authors'"):
         infocensor.fit(table, recipe="author", **options)
+
+
+def test_a_model_of_no_use_misses_its_goal():
+    with pytest.warns(UserWarning, match="OF NO USE"):
+        model = infocensor.fit(loans(1200), sensitive="sex", strength=1000, **QUICK)
+    assert not model.report["goal_met"]
+
+
+def test_a_defence_that_leaks_more_than_none_misses_it_too(monkeypatch):
+    """This one helps its discriminator."""
+    helpful = AdversarialConfig.model_construct(lambda_=-5.0)
+    monkeypatch.setattr(Adversarial, "at_strength", lambda _: helpful)
+    options = QUICK | {"dim": 2, "method": "adversarial", "strength": 1}
+    with pytest.warns(UserWarning, match="LEAKS MORE THAN the undefended"):
+        assert not infocensor.fit(loans(1200), sensitive="sex", **options).report["goal_met"]
+
+
+def test_a_budget_is_not_certified_while_a_word_may_be_a_class():
+    table = loans(2400)
+    table["region"] = np.where(table["repaid"] == "yes", "NA", np.tile(["EU", "AS"], 1200))
+    table.loc[::3, "region"] = "EU"
+    options = QUICK | {"sensitive": "region", "strength": 0.3, "budget": 30, "epochs": 8}
+    with pytest.warns(UserWarning, match="NOT CERTIFIED.*rows say 'NA'"):
+        infocensor.fit(table, **options)
+    report = infocensor.fit(table, missing=["NA"], releases=4, metric="balanced", **options).report
+    assert "for 4 releases of a new record" in report["conclusion"]
+    assert (report["goal_met"], report["audit"]["metrics"]) == (True, ["balanced"])

@@ -4,13 +4,14 @@ import shutil
 
 import pandas as pd
 from generated import loans, write_faces, write_pan
-from harness import edit_params, run, small_project
+from harness import cli, edit_params, run, small_project
 
 import infocensor
 
 
 def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path):
-    declared = {"kind": "table", "target": "repaid", "sensitive": {"sex": "sex"}, "drop": ["id"]}
+    declared = {"kind": "table", "target": "repaid", "drop": ["id"], "bins": {"height": 2}}
+    declared["sensitive"] = {"sex": "sex", "size": "height"}
     changes = {
         "run.datasets": {},
         "run.tasks": ["utkface_race"],
@@ -49,3 +50,14 @@ def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path):
     ):
         model = infocensor.load(root / f"artifacts/models/{task}-infocensor")
         assert set(model.predict(model.encode(rows))) <= set(model.record.classes)
+
+    loans_model = root / "artifacts/models/loans_sex-infocensor"
+    for model, table, column in (
+        *((loans_model, tmp_path / "my loans.csv", c) for c in ("sex", "Height", "repaid")),
+        (root / "artifacts/models/utkface_race-infocensor", "utkface.parquet", "row_id"),
+    ):
+        source = root / "data/processed" / table
+        result = cli("encode", model, source, "--id", column, "--out", tmp_path / "z.csv")
+        assert (result.exit_code, "never written out" in result.stderr) == (2, True)
+    audit = infocensor.audit(loans(200, seed=1), "height", model=loans_model)
+    assert audit.attributes["height"].classes == 2

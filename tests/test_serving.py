@@ -1,10 +1,13 @@
 """The two halves of a model: encoding, predicting and exporting."""
 
+import copy
 import json
+import pickle
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import httpx
 import numpy as np
@@ -51,7 +54,7 @@ def test_seeding_torch_or_numpy_does_not_fix_the_noise(model):
     assert (encode() != encode()).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"seed": 1}, {"noise_key": KEY}])
+@pytest.mark.parametrize("options", [{}, {"seed": 1}, {"noise_key": KEY, "ids": "id"}])
 def test_each_source_of_noise_is_standard_normal(model, options):
     table = loans(4000, seed=3)
     with torch.no_grad():
@@ -65,10 +68,11 @@ def test_each_source_of_noise_is_standard_normal(model, options):
 
 def test_a_keyed_record_reveals_nothing_when_sent_again_unless_it_changed(model):
     table = loans(300, seed=3)
-    first = model.encode(table, noise_key=KEY)
-    assert np.array_equal(model.encode(table[::-1][:7], noise_key=KEY), first[::-1][:7])
+    keyed = partial(model.encode, noise_key=KEY, ids="id")
+    first = keyed(table)
+    assert np.array_equal(keyed(table[::-1][:7]), first[::-1][:7])
     nudged = table.assign(income=table["income"] + 0.01)
-    for other in (model.encode(table, noise_key="another"), model.encode(nudged, noise_key=KEY)):
+    for other in (keyed(table, noise_key=KEY * 2), keyed(nudged), keyed(table, ids=-table["id"])):
         assert np.abs(other - first).mean() > 0.3 * np.abs(model.encode(table) - first).mean()
 
 
@@ -143,7 +147,7 @@ def test_bad_requests_get_a_message_and_write_nothing(fitted, tmp_path):
     [
         (
             "model.json",
-            lambda b: b.replace(b'"format_version": 1', b'"format_version": 2'),
+            lambda b: b.replace(b'"format_version": 2', b'"format_version": 3'),
             "Upgrade infocensor",
         ),
         ("model.json", lambda b: b[:100], "model.json is damaged"),
@@ -156,10 +160,41 @@ def test_bad_requests_get_a_message_and_write_nothing(fitted, tmp_path):
     ],
 )
 def test_a_newer_or_damaged_model_is_refused(fitted, tmp_path, name, change, message):
-    copy = shutil.copytree(fitted[1], tmp_path / "model")
-    (copy / name).write_bytes(change((copy / name).read_bytes()))
+    folder = shutil.copytree(fitted[1], tmp_path / "model")
+    (folder / name).write_bytes(change((folder / name).read_bytes()))
     with pytest.raises(infocensor.InputError, match=message):
-        infocensor.load(copy)
+        infocensor.load(folder)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"release": "mean"},
+        {"classes": ["yes", "no"]},
+        {"sensitive": []},
+        {"format_version": 1, "method": "standard", "release": "mean"},
+    ],
+)
+def test_a_record_changed_by_hand_is_noticed(fitted, tmp_path, edit):
+    folder = shutil.copytree(fitted[1], tmp_path / "model")
+    record = json.loads((folder / "model.json").read_text())
+    (folder / "model.json").write_text(json.dumps(record, indent=4, sort_keys=True))
+    assert infocensor.load(folder).censor.stochastic
+    (folder / "model.json").write_text(json.dumps(record | edit))
+    for command in ("encode", "predict"):
+        result = cli(command, folder, fitted[0], "--out", tmp_path / "out.csv")
+        assert (result.exit_code, "was changed" in result.stderr) == (2, True)
+
+
+def test_a_pickle_leaves_the_training_rows_behind_and_a_copy_does_not(model, tmp_path):
+    pickled = pickle.dumps(model)
+    assert model.training_rows[:2].numpy().tobytes() not in pickled
+    pickle.loads(pickled).save(tmp_path / "model")
+    again = infocensor.load(tmp_path / "model")
+    assert again.training_rows is None
+    assert np.array_equal(again.encode(loans(5), seed=1), model.encode(loans(5), seed=1))
+    for twin in (copy.copy(model), copy.deepcopy(model)):
+        assert twin.training_rows.equal(model.training_rows)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from infocensor.models.censor import Censor
     from infocensor.models.loss import InfoCensorLoss
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Audit",
     "Censor",

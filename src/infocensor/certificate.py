@@ -1,8 +1,10 @@
 """An upper bound on the accuracy of every attacker against a Gaussian encoder."""
 
 import math
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -10,8 +12,14 @@ import torch
 from torch import Tensor
 
 from infocensor.errors import InputError
+from infocensor.intervals import bounded_mean_limit
 from infocensor.mixture import Mixture, observe
 from infocensor.tables.labels import label_keys
+from infocensor.tables.loading import aligned, order_warning
+
+# Plain accuracy, or the mean of the classes' recalls.
+Metric = Literal["accuracy", "balanced"]
+METRIC_NAMES = {"accuracy": "accuracy", "balanced": "balanced accuracy"}
 
 VACUOUS = 0.99
 # The share of the failure probability spent on the rows; the draws, being cheap, get the rest.
@@ -22,6 +30,8 @@ ASSUMPTIONS = (
     "They played no part in training or choosing the encoder.",
     "The attacker sees the stated number of releases of one new record, with fresh secret noise, "
     "and nothing else.",
+    "Releases come from `encode` or client.onnx. A noise key is secret, and used with each "
+    "person's id.",
     "Training rows, side information and several different records of one person are not covered.",
 )
 
@@ -38,6 +48,7 @@ class Certificate:
     confidence: float
     releases: int
     rows: int
+    metric: Metric = "accuracy"
 
     @property
     def vacuous(self) -> bool:
@@ -46,6 +57,7 @@ class Certificate:
 
     def __str__(self) -> str:
         bound = f"{self.upper_bound:.1%}" + (" (vacuous)" if self.vacuous else "")
+        bound += " balanced" if self.metric == "balanced" else ""
         return f"at most {bound}, at {self.confidence:.0%} confidence, from {self.rows:,} rows"
 
 
@@ -58,7 +70,8 @@ def _float64(values: Any, name: str) -> Tensor:
         raise InputError(f"{name} must be an array of numbers.") from None
 
 
-def _checked(mean: Any, scale: Any, sensitive: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _checked(mean: Any, scale: Any, sensitive: Any) -> tuple[Tensor, Tensor, list[pd.Series]]:
+    """The labels come in each order that they may be meant in, the likelier one first."""
     means, scales = _float64(mean, "mean"), _float64(0.0 if scale is None else scale, "scale")
     if means.ndim == 1:
         means, scales = means[:, None], scales.reshape(-1, 1)
@@ -83,11 +96,64 @@ def _checked(mean: Any, scale: Any, sensitive: Any) -> tuple[Tensor, Tensor, Ten
             "The certificate cannot apply to a deterministic encoder: it needs Gaussian noise, "
             "with a scale above zero, on every element."
         )
-    codes, classes = pd.factorize(label_keys(pd.Series(labels)))
-    if len(classes) < 2:
-        raise InputError("sensitive has fewer than two classes, so there is nothing to infer.")
-    known = torch.from_numpy(codes >= 0)
-    return means[known], scales[known], torch.from_numpy(codes)[known]
+    orders = aligned(sensitive, "sensitive", mean, len(labels))
+    return means, scales, [pd.Series(order) for order in orders if order is not None]
+
+
+def _row_limit(mean: float, counts: Tensor, metric: Metric, failure: float) -> float:
+    """An upper bound on the expectation of a mean over rows, or over classes of their means."""
+    if metric == "accuracy":
+        return bounded_mean_limit(mean, int(counts.sum()), failure)
+    weights = float((1 / counts.double()).sum()) / len(counts) ** 2
+    # The mean over classes is an average of plain means that each take the smallest class's count
+    # from every class, so their bound holds for it too. Both bound one tail: no δ is split.
+    even = bounded_mean_limit(mean, len(counts) * int(counts.min()), failure)
+    return min(even, mean + math.sqrt(weights * math.log(1 / failure) / 2))
+
+
+def certify_codes(
+    mean: Tensor,
+    scale: Tensor,
+    codes: Tensor,
+    classes: int,
+    *,
+    metric: Metric = "accuracy",
+    confidence: float = 0.95,
+    releases: int = 1,
+    draws: int = 10_000,
+    max_rows: int = 20_000,
+    seed: int = 0,
+) -> Certificate:
+    """`certify`, for checked input. Any of the `classes` that has no row counts as revealed."""
+    # A stream of its own: the draws must be independent of whatever made the caller's rows.
+    rng = np.random.default_rng([seed, 0xCE27])
+    if len(codes) > max_rows:
+        kept = torch.from_numpy(rng.permutation(len(codes))[:max_rows])
+        mean, scale, codes = mean[kept], scale[kept], codes[kept]
+    _, codes, counts = codes.unique(return_inverse=True, return_counts=True)
+    mixture = Mixture(mean, scale, codes, len(counts), balanced=metric == "balanced")
+    if metric == "balanced":
+        drawn = rng.choice(len(codes), draws, p=1 / (len(counts) * counts[codes].numpy()))
+    else:
+        drawn = rng.integers(len(codes), size=draws)
+    chunks = torch.from_numpy(drawn).split(4096)
+    best = torch.cat(
+        [mixture.posteriors(observe(mean[c], scale[c], releases, rng)).amax(1) for c in chunks]
+    )
+    # A posterior that overflowed counts as certainty, which can only loosen the bound.
+    best = best.nan_to_num(1.0)
+
+    failure, estimate = 1 - confidence, float(best.mean())
+    log_term = math.log(2 / ((1 - ROW_SHARE) * failure))
+    sampling_margin = math.sqrt(2 * float(best.var()) * log_term / draws)
+    sampling_margin += 7 * log_term / (3 * (draws - 1))
+    bound = _row_limit(estimate + sampling_margin, counts, metric, ROW_SHARE * failure)
+    if metric == "balanced":
+        bound += (1 - bound) * (1 - len(counts) / classes)
+    row_margin = max(0.0, bound - estimate - sampling_margin)
+    return Certificate(
+        bound, estimate, row_margin, sampling_margin, confidence, releases, len(codes), metric
+    )
 
 
 def certify(
@@ -95,6 +161,8 @@ def certify(
     scale: Any,
     sensitive: Any,
     *,
+    metric: Metric = "accuracy",
+    missing: str | Sequence[str] | None = None,
     confidence: float = 0.95,
     releases: int = 1,
     draws: int = 10_000,
@@ -107,6 +175,9 @@ def certify(
     `sensitive` holds a label per row; rows without one are left out. Past `max_rows`, a random
     sample is used. A deterministic encoder raises a ValueError: the certificate cannot apply.
 
+    `metric="balanced"` bounds the mean of the classes' recalls. `missing` lists the words that
+    mean "no label". Without it, a word such as NA is read both ways, and the higher bound stands.
+
     The bound holds only if:
 
     - the rows are independent draws from the population, one per person, not class-balanced;
@@ -116,10 +187,12 @@ def certify(
       nothing else. Training rows, side information and several different records of one person
       are not covered.
 
-    The best accuracy on the rows' own mixture overestimates the true one on average (Jensen),
-    and one row moves it by at most 1/n (McDiarmid). It is itself estimated from `draws` samples,
-    under the empirical Bernstein bound of Maurer and Pontil (2009).
+    The best accuracy on the rows' own mixture is at least the mean chance that the true best
+    attacker is right on them, so Hoeffding–Bentkus applies to it. It is itself estimated from
+    `draws` samples, under the empirical Bernstein bound of Maurer and Pontil (2009).
     """
+    if metric not in get_args(Metric):
+        raise InputError(f"metric must be 'accuracy' or 'balanced', not {metric!r}.")
     if (
         not 0 < confidence < 1
         or releases < 1
@@ -130,28 +203,37 @@ def certify(
             "confidence must lie between 0 and 1, releases be a whole number from 1, "
             "and draws and max_rows be at least 2."
         )
-    means, scales, codes = _checked(mean, scale, sensitive)
-    # A stream of its own: the draws must be independent of whatever made the caller's rows.
-    rng = np.random.default_rng([seed, 0xCE27])
-    if len(codes) > max_rows:
-        kept = torch.from_numpy(rng.permutation(len(codes))[:max_rows])
-        means, scales, codes = means[kept], scales[kept], codes[kept]
-    mixture = Mixture(means, scales, codes, int(codes.max()) + 1)
-    chunks = torch.from_numpy(rng.integers(len(codes), size=draws)).split(4096)
-    best = torch.cat(
-        [mixture.posteriors(observe(means[c], scales[c], releases, rng)).amax(1) for c in chunks]
-    )
-    # A posterior that overflowed counts as certainty, which can only loosen the bound.
-    best = best.nan_to_num(1.0)
+    means, scales, (labels, *reordered) = _checked(mean, scale, sensitive)
 
-    failure = 1 - confidence
-    row_margin = math.sqrt(math.log(1 / (ROW_SHARE * failure)) / (2 * len(codes)))
-    log_term = math.log(2 / ((1 - ROW_SHARE) * failure))
-    sampling_margin = math.sqrt(2 * float(best.var()) * log_term / draws) + 7 * log_term / (
-        3 * (draws - 1)
-    )
-    estimate = float(best.mean())
-    bound = min(1.0, estimate + row_margin + sampling_margin)
-    return Certificate(
-        bound, estimate, row_margin, sampling_margin, confidence, releases, len(codes)
-    )
+    def bound(keys: pd.Series) -> Certificate:
+        numbers, classes = pd.factorize(keys)
+        if len(classes) < 2:
+            raise InputError("sensitive has fewer than two classes, so there is nothing to infer.")
+        known = torch.from_numpy(numbers >= 0)
+        return certify_codes(
+            means[known],
+            scales[known],
+            torch.from_numpy(numbers)[known],
+            len(classes),
+            metric=metric,
+            confidence=confidence,
+            releases=releases,
+            draws=draws,
+            max_rows=max_rows,
+            seed=seed,
+        )
+
+    found = bound(keys := label_keys(labels, missing))
+    if missing is None and (words := label_keys(labels, ())).count() > keys.count():
+        word = labels[words.notna() & keys.isna()].iloc[0]
+        warnings.warn(
+            f"'{word}' may be a class or mean no label, so the bound covers both. Pass "
+            f"missing=['{word}'] if it means no label, and missing=[] if it is a class.",
+            stacklevel=2,
+        )
+        found = max(found, bound(words), key=lambda certificate: certificate.upper_bound)
+    for other in (bound(label_keys(order, missing)) for order in reordered):
+        if other.estimate > found.upper_bound:
+            warnings.warn(f"{order_warning('sensitive')} The higher bound stands.", stacklevel=2)
+            return other
+    return found

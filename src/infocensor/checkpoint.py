@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 History = list[dict[str, float]]
 
 
-def dump_tensors(tensors: Mapping[str, Tensor]) -> bytes:
+def dump_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
     # The copy also separates a GPU LSTM's weights, which share one buffer.
     return safetensors.torch.save(
-        {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
+        {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()},
+        metadata,
     )
 
 

@@ -1,4 +1,4 @@
-"""Confidence intervals for an accuracy, and for a mean over seeds."""
+"""Confidence intervals and bounds for accuracies, and for a mean over seeds."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
+from scipy.special import bdtr, rel_entr, stdtrit
 
 
 def wilson_interval(rate: float, rows: float, confidence: float = 0.95) -> tuple[float, float]:
@@ -41,3 +41,29 @@ def grouped_interval(
         worth = rate * (1 - rate) / variance if variance > 1e-12 else rows**2 / (sizes**2).sum()
         rows = min(rows, float(worth))
     return wilson_interval(rate, rows, confidence)
+
+
+def average_interval(rates: Sequence[tuple[float, float, float]]) -> tuple[float, float]:
+    """For the mean of independent rates, each given as (rate, low, high). Their errors add up in
+    squares, on each side apart, as in Newcombe's interval for a difference."""
+    rate, low, high = np.array(rates).T
+    under, over = np.linalg.norm([rate - low, high - rate], axis=1) / len(rates)
+    return max(0.0, float(rate.mean() - under)), min(1.0, float(rate.mean() + over))
+
+
+def bounded_mean_limit(mean: float, rows: int, failure: float) -> float:
+    """The Hoeffding–Bentkus upper bound on the expected mean of independent values in [0, 1]."""
+
+    def chance(truth: float) -> float:
+        """A bound on the chance of so low a mean, were this the truth."""
+        divergence = rel_entr(mean, truth) + rel_entr(1 - mean, 1 - truth)
+        binomial = bdtr(math.ceil(rows * mean), rows, truth)
+        return float(min(math.exp(-rows * divergence), math.e * binomial))
+
+    if mean >= 1:
+        return 1.0
+    low, high = mean, 1.0
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (middle, high) if chance(middle) > failure else (low, middle)
+    return high

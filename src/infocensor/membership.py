@@ -31,6 +31,22 @@ class Recognised(NamedTuple):
     doubt: float
 
 
+def _coincidence(counts: pd.Series) -> float:
+    return float(counts[counts > 1].sum() / counts.sum())
+
+
+def surely_seen(inputs: Tensor, seen: Tensor) -> float:
+    """The share of rows that match a seen one, beyond what chance would explain."""
+    matched = float(torch.isin(row_hashes(inputs), seen).double().mean())
+    return max(0.0, matched - _coincidence(pd.Series(seen.numpy()).value_counts()))
+
+
+def shared_inputs(inputs: Tensor, seen: Tensor) -> NDArray[np.bool_]:
+    """The rows whose inputs several seen rows have, where a new row most likely passes for seen."""
+    hashes, counts = seen.unique(return_counts=True)
+    return torch.isin(row_hashes(inputs), hashes[counts > 1]).numpy()
+
+
 def recognise(inputs: Tensor, seen: Tensor, rng: np.random.Generator) -> Recognised:
     """Which rows match a seen one. Different people can have equal inputs, so a match may be new.
 
@@ -40,7 +56,7 @@ def recognise(inputs: Tensor, seen: Tensor, rng: np.random.Generator) -> Recogni
     hashes = pd.Series(row_hashes(inputs).numpy()[order], index=order)
     counts = pd.Series(seen.numpy()).value_counts()
     allowance = hashes.map(counts).fillna(0)
-    coincidence = float(counts[counts > 1].sum() / len(seen))
+    coincidence = _coincidence(counts)
     within = hashes.groupby(hashes).cumcount() < allowance
     if coincidence > RARE and within.sum() >= (1 - RARE) * len(seen):
         # The table holds all the seen rows, so whatever exceeds their numbers is new.

@@ -35,7 +35,12 @@ def observe(mean: Tensor, scale: Tensor, releases: int, rng: np.random.Generator
 
 
 class Mixture:
-    def __init__(self, mean: Tensor, scale: Tensor, codes: Tensor, classes: int) -> None:
+    """Every row counts alike, or with `balanced` every class."""
+
+    def __init__(
+        self, mean: Tensor, scale: Tensor, codes: Tensor, classes: int, *, balanced: bool = False
+    ) -> None:
+        self.class_sizes = codes.bincount(minlength=classes).clamp_min(1) if balanced else None
         self.mean, self.codes, self.classes = mean.double(), codes, classes
         self.precision = scale.double() ** -2
         self.log_determinant = -self.precision.log().sum(1)
@@ -57,7 +62,9 @@ class Mixture:
             parts.append(
                 weights.new_zeros(len(weights), self.classes).index_add_(1, self.codes, weights)
             )
-        return torch.cat(parts)
+        if self.class_sizes is None:
+            return torch.cat(parts)
+        return torch.nn.functional.normalize(torch.cat(parts) / self.class_sizes, p=1)
 
     def _log_densities(self, seen: Observations) -> Tensor:
         points = seen.origin - self.centre + seen.offset

@@ -30,12 +30,14 @@ from infocensor.model_files import (
     load_parts,
     model_folder,
 )
+from infocensor.models.censor import add_noise
 from infocensor.models.layers import Head
-from infocensor.noise import NoiseSource, noise_source
-from infocensor.tables.loading import as_table, source_name
+from infocensor.noise import Ids, NoiseSource, id_texts, noise_source
+from infocensor.tables.loading import aligned, as_table, source_name
+from infocensor.tables.reader import find_column
 from infocensor.tables.transform import numeric_values
 
-REPORT, REPORT_VERSION = "report.json", 1
+REPORT, REPORT_VERSION = "report.json", 2
 REPORT_FILES = (REPORT, "audit.html", "tradeoff.png")
 MODEL_FILES = (RECORD, ENCODER, HEAD, TRAINING_ROWS, *REPORT_FILES)
 BATCH_ROWS = 256
@@ -75,6 +77,7 @@ class Model(ModelParts):
 
     @cached_property
     def encoder_hash(self) -> str:
+        """The SHA-256 of encoder.safetensors, by which audits and cards name this model."""
         return hashlib.sha256(dump_tensors(self.censor.state_dict())).hexdigest()
 
     def prepare(self, data: Any) -> Tensor:
@@ -83,23 +86,39 @@ class Model(ModelParts):
         return model_inputs(frame, self.record.inputs, data, source_name(data))
 
     def encode(
-        self, data: Any, *, seed: int | None = None, noise_key: str | bytes | None = None
+        self,
+        data: Any,
+        *,
+        seed: int | None = None,
+        noise_key: str | bytes | None = None,
+        ids: Any = None,
     ) -> NDArray[np.float32]:
         """One release of each row, with fresh noise from the operating system.
 
         A `seed` is for tests: whoever knows it can subtract the noise. With a secret `noise_key`,
-        a record always gets the same noise, so sending it again reveals nothing new.
+        a person's record always gets the same noise, so sending it again reveals nothing new.
+        A key needs `ids`: the name of a column, or each row's person.
         """
-        return self.release(self.prepare(data), noise_source(seed, noise_key, self.encoder_hash))
+        noise, source = noise_source(seed, noise_key, self.encoder_hash), source_name(data)
+        named = [ids] if isinstance(ids, str) else []
+        frame = as_table(data, [*text_columns(self.record.inputs), *named])
+        if named:
+            ids = id_texts(frame[find_column(frame, ids, source)])
+        elif ids is not None:
+            ids = id_texts(pd.Series(aligned(ids, "ids", data, len(frame))[0]))
+        return self.release(model_inputs(frame, self.record.inputs, data, source), noise, ids)
 
-    def release(self, inputs: Tensor, noise: NoiseSource) -> NDArray[np.float32]:
+    def release(
+        self, inputs: Tensor, noise: NoiseSource, ids: Ids | None = None
+    ) -> NDArray[np.float32]:
         # Whole batches only: rounding depends on a batch's size, and must not betray a resend.
         padding = inputs[:1].expand(-len(inputs) % BATCH_ROWS, *inputs.shape[1:])
-        releases = encode_all(self.censor, torch.cat([inputs, padding]))
-        released = releases.mean[: len(inputs)]
-        if releases.scale is not None:
-            released = released + releases.scale[: len(inputs)] * noise(inputs, self.censor.dim)
-        return released.numpy()
+        releases = encode_all(self.censor, torch.cat([inputs, padding])).take(slice(len(inputs)))
+        if releases.scale is None:
+            return releases.mean.numpy()
+        dim = self.censor.dim
+        normal = noise(inputs, dim) if ids is None else noise(inputs, dim, ids)
+        return add_noise(releases.mean, releases.scale, normal).numpy()
 
     def predict(self, released: Any) -> NDArray[np.str_]:
         """The predicted class of each released row."""

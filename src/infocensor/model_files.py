@@ -1,10 +1,12 @@
 """A model on disk: safetensors for the weights, JSON for the rest. Nothing is pickled."""
 
+import copy
 import hashlib
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -13,14 +15,18 @@ from torch import Tensor, nn
 
 from infocensor.checkpoint import dump_tensors
 from infocensor.data.inputs import InputFormat
+from infocensor.data.raw import raw_columns
+from infocensor.data.storage import input_columns
 from infocensor.errors import InputError, explain
 from infocensor.files import json_bytes, parse_versioned
+from infocensor.fingerprints import content_hash
 from infocensor.models.censor import Censor, Release
 from infocensor.models.layers import Head
 from infocensor.models.networks import Network
 from infocensor.models.spec import Spec
+from infocensor.tables.labels import sort_classes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD, ENCODER, HEAD = "model.json", "encoder.safetensors", "head.safetensors"
 TRAINING_ROWS = "training_rows.safetensors"
 
@@ -40,7 +46,17 @@ class ModelRecord(Spec):
     # The attributes that training hid, and the inner edges of any column that was binned.
     sensitive: tuple[str, ...]
     bin_edges: dict[str, tuple[float, ...]] = {}
+    # Further columns of the source that hold a label. None if the model does not know them.
+    private_columns: tuple[str, ...] | None = None
+    # By input column, the share of training rows that lacked its commonest value.
+    variety: dict[str, float] = {}
     sha256: dict[str, str] = {}
+
+    def is_private(self, column: str) -> bool:
+        """Whether a column of this name must stay on the client."""
+        names = [*self.sensitive, self.target, *(self.private_columns or ())]
+        names += [*raw_columns(self.inputs), *input_columns(self.inputs)]
+        return column.strip().casefold() in {name.strip().casefold() for name in names}
 
 
 @dataclass(frozen=True)
@@ -51,17 +67,32 @@ class ModelParts:
     # Hashes of the rows that took part in training or tuning, so that audits can leave them out.
     training_rows: Tensor | None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle travels, and the hashes would let anyone test who was among the rows."""
+        return vars(self) | {"training_rows": None}
+
+    def __copy__(self) -> Self:
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(*(copy.deepcopy(getattr(self, f.name), memo) for f in fields(self)))
+
+
+def _seal(document: dict[str, Any]) -> str:
+    """A hash of model.json. It lies in the head's file, which no text editor can change."""
+    return content_hash(document | {"sha256": {**document["sha256"], HEAD: None}})
+
 
 def dump_model(parts: ModelParts) -> dict[str, bytes]:
-    files = {
-        ENCODER: dump_tensors(parts.censor.state_dict()),
-        HEAD: dump_tensors(parts.head.state_dict()),
-    }
+    files = {ENCODER: dump_tensors(parts.censor.state_dict())}
     if parts.training_rows is not None:
         files[TRAINING_ROWS] = dump_tensors({"hashes": parts.training_rows})
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    record = parts.record.model_copy(update={"sha256": digests})
-    return files | {RECORD: json_bytes(record.model_dump(mode="json"))}
+    document = parts.record.model_dump(mode="json")
+    document |= {"format_version": FORMAT_VERSION, "sha256": digests}
+    files[HEAD] = dump_tensors(parts.head.state_dict(), {RECORD: _seal(document)})
+    digests[HEAD] = hashlib.sha256(files[HEAD]).hexdigest()
+    return files | {RECORD: json_bytes(document)}
 
 
 def model_folder(path: Path) -> Path:
@@ -87,13 +118,34 @@ def load_record(read: ReadFile, source: object) -> ModelRecord:
         raise explain(error, f"{name} is damaged") from None
 
 
-def _load_tensors(
-    read: ReadFile, name: str, record: ModelRecord, source: object
-) -> dict[str, Tensor]:
+def _checked(read: ReadFile, name: str, record: ModelRecord, source: object) -> bytes:
     content = read(name)
     if hashlib.sha256(content).hexdigest() != record.sha256.get(name):
         raise InputError(f"{source}/{name} is damaged: its hash is not the one in {RECORD}.")
-    return safetensors.torch.load(content)
+    return content
+
+
+def _load_tensors(
+    read: ReadFile, name: str, record: ModelRecord, source: object
+) -> dict[str, Tensor]:
+    return safetensors.torch.load(_checked(read, name, record, source))
+
+
+def _unedited(read: ReadFile, record: ModelRecord) -> bool:
+    # The library reads a file's metadata only from a path.
+    head = read(HEAD)
+    header = json.loads(head[8 : 8 + int.from_bytes(head[:8], "little")])
+    if seal := header.get("__metadata__", {}).get(RECORD):
+        return bool(seal == _seal(json.loads(read(RECORD))))
+    # Version 1 has no seal, so all that can be checked is what its writer always did.
+    columns = record.inputs.table.columns if record.inputs.table else ()
+    lists = [record.classes, *(c.categories for c in columns if c.kind == "categorical")]
+    release = {"infocensor": "sample", "noise": "sample", "prediction": "label"}
+    return (
+        record.format_version == 1
+        and record.release == release.get(record.method, "mean")
+        and all(names == sort_classes(names) for names in lists)
+    )
 
 
 def _fill(network: nn.Module, tensors: dict[str, Tensor], source: object) -> None:
@@ -108,6 +160,11 @@ def load_head(read: ReadFile, record: ModelRecord, source: object) -> Head:
     with torch.random.fork_rng(devices=[]):
         head = record.network.head(len(record.classes))
     _fill(head, _load_tensors(read, HEAD, record, source), source)
+    if not _unedited(read, record):
+        raise InputError(
+            f"{source}/{RECORD} was changed after the model was saved, so its audit and "
+            "certificate no longer apply. Restore the file, or train the model again."
+        )
     return head
 
 

@@ -1,5 +1,6 @@
 """The client's half and the server's half, from file to file, in bounded memory."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -8,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from infocensor.data.raw import model_inputs, raw_columns, text_columns
+from infocensor.data.raw import model_inputs, text_columns
 from infocensor.errors import InputError
 from infocensor.model import Model, class_probabilities, released_matrix
 from infocensor.model_files import folder_reader, load_head, load_record, model_folder
-from infocensor.noise import NoiseSource
+from infocensor.noise import NoiseSource, id_texts
 from infocensor.tables.numbers import DecimalMark
 from infocensor.tables.reader import find_column, is_parquet, read_chunks, spread
 from infocensor.tables.writer import write_chunks
@@ -77,18 +78,22 @@ def encode_file(
 ) -> int:
     """Writes the released representation and nothing else but the id. Returns the row count."""
     record = model.record
-    private = {
-        name.casefold() for name in (*record.sensitive, record.target, *raw_columns(record.inputs))
-    }
-    if id_column is not None and id_column.strip().casefold() in private:
+    if id_column is not None and record.is_private(id_column):
         raise InputError(
-            f"'{id_column}' is the attribute, the target or an input of this model, and is never "
+            f"'{id_column}' is an attribute, the target or an input of this model, and is never "
             "written out."
+        )
+    if id_column is not None and record.private_columns is None and model.report is None:
+        warnings.warn(
+            f"This model does not list its source's private columns. Make sure that '{id_column}' "
+            "is none of them, or train the model again.",
+            stacklevel=2,
         )
 
     def encoded(piece: pd.DataFrame) -> pd.DataFrame:
         inputs = model_inputs(piece, record.inputs, source, str(source))
-        return spread("z", model.release(inputs, noise))
+        ids = id_texts(piece[find_column(piece, id_column, str(source))]) if id_column else None
+        return spread("z", model.release(inputs, noise, ids))
 
     text = text_columns(record.inputs)
     pieces = partial(_converted, source, encoded, id_column, text=text, decimal=decimal)

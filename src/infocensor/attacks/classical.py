@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from infocensor.attacks.grid import Guesses
-from infocensor.attacks.releases import Releases, attacker_view
+from infocensor.attacks.releases import Intercepted, Releases, attacker_view
 from infocensor.data.dataset import AttackRows, Labels
-from infocensor.mixture import Mixture, observe
+from infocensor.membership import row_hashes
+from infocensor.mixture import Mixture, Observations, observe
 from infocensor.seeding import seeded
 
 Classical = Literal["logistic", "trees", "neighbours", "likelihood"]
@@ -45,6 +46,15 @@ def label_only(target: Labels, sensitive: Labels, rows: AttackRows) -> Guesses:
     return _split(_log(posterior[target.codes[torch.cat(rows[1:])]]), rows)
 
 
+def lookup_attack(sent: Tensor, sensitive: Labels, rows: AttackRows) -> Guesses:
+    """Guesses the commonest class among known rows with the very same bytes."""
+    hashes = row_hashes(sent)
+    # Releases that link no known row to an asked one share a cell, which keeps the table small.
+    linking = torch.isin(hashes, hashes[rows.fit]) & torch.isin(hashes, hashes[torch.cat(rows[1:])])
+    cells, codes = (hashes * linking).unique(return_inverse=True)
+    return label_only(Labels(codes, ("",) * len(cells)), sensitive, rows)
+
+
 def likelihood_attack(
     releases: Releases, sensitive: Labels, rows: AttackRows, *, repeats: int = 1, seed: int
 ) -> Guesses:
@@ -55,8 +65,14 @@ def likelihood_attack(
     mean, scale = releases.mean, releases.scale
     mixture = Mixture(mean[known], scale[known], sensitive.codes[known], len(sensitive.classes))
     rng = np.random.default_rng(seed)
-    chunks = torch.cat(rows[1:]).split(4096)
-    posteriors = [mixture.posteriors(observe(mean[c], scale[c], repeats, rng)) for c in chunks]
+
+    def observed(chunk: Tensor) -> Observations:
+        if isinstance(releases, Intercepted) and repeats == 1:
+            sent = releases.sent[chunk].double()
+            return Observations(sent, torch.zeros_like(sent), torch.zeros_like(sent), 1)
+        return observe(mean[chunk], scale[chunk], repeats, rng)
+
+    posteriors = [mixture.posteriors(observed(c)) for c in torch.cat(rows[1:]).split(4096)]
     return _split(_log(torch.cat(posteriors)), rows)
 
 
@@ -107,6 +123,9 @@ def classical_attacks(
     codes = sensitive.codes[known].numpy()
     if len(np.unique(codes)) < 2:
         return guesses
+    if isinstance(releases, Intercepted):
+        # These learn from one release of each row, so it may as well be the real one.
+        releases = Releases(releases.sent)
     whitened = attacker_view(releases, rows.fit, whiten=True)
     for name in (name for name in names if name != "likelihood"):
         # Trees split on single columns, and whitening would blend those.

@@ -1,7 +1,8 @@
 """What an attacker receives from an encoder, and the whitening that it applies first."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -27,8 +28,22 @@ class Releases:
             return mean
         return mean.addcmul_(self.scale[rows], torch.randn_like(mean))
 
-    def to(self, device: torch.device | str) -> "Releases":
-        return Releases(self.mean.to(device), None if self.scale is None else self.scale.to(device))
+    def to(self, device: torch.device | str) -> Self:
+        return replace(self, **{n: t.to(device) for n, t in vars(self).items() if t is not None})
+
+    def take(self, rows: Tensor | slice) -> Self:
+        return replace(self, **{n: t[rows] for n, t in vars(self).items() if t is not None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Intercepted(Releases):
+    """Gaussians to practise on, while the `pinned` rows give only the bytes really `sent`."""
+
+    sent: Tensor
+    pinned: Tensor
+
+    def draw(self, rows: Tensor) -> Tensor:
+        return torch.where(self.pinned[rows, None], self.sent[rows], super().draw(rows))
 
 
 @dataclass(frozen=True)

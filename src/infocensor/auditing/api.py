@@ -1,45 +1,112 @@
 """`infocensor.audit`."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from infocensor.attacks.releases import Releases
-from infocensor.auditing.engine import Encoder, Options, run_audit
+from infocensor.auditing.engine import run_audit
+from infocensor.auditing.equal_rows import as_copies
 from infocensor.auditing.findings import Audit
+from infocensor.auditing.lost_columns import lost_columns
+from infocensor.auditing.options import EqualRows, Options
+from infocensor.auditing.subject import Subject, embeddings, encoded
+from infocensor.certificate import Metric
 from infocensor.data.raw import model_inputs, text_columns
+from infocensor.data.storage import find_record
 from infocensor.errors import InputError
-from infocensor.evaluation import encode_all
-from infocensor.membership import RARE, recognise
+from infocensor.membership import RARE, recognise, surely_seen
 from infocensor.model import Model, load
 from infocensor.runtime import flushed_denormals
+from infocensor.tables.labels import Missing
 from infocensor.tables.loading import load_selection
 from infocensor.tables.numbers import DecimalMark
 from infocensor.tables.selection import Bins, Selection
 from infocensor.tables.suspects import looks_like_id
-from infocensor.tables.transform import numeric_values
 
-MAX_FEATURES = 4096
+# With --all-new, more training rows than this share cannot be chance.
+SURELY_SEEN = 0.1
 
 
-def _embeddings(chosen: Selection) -> Releases:
-    """Rescaled in float64, so that no column's size or offset is lost in float32."""
-    rows, features = chosen.rest.shape
-    if not 0 < features <= MAX_FEATURES:
+def _audit_embeddings(chosen: Selection, options: Options) -> Audit:
+    if options.releases > 1 or options.keyed:
         raise InputError(
-            f"{chosen.source} has {features:,} feature columns; an audit takes 1 to "
-            f"{MAX_FEATURES:,}."
+            "--releases and --keyed need the encoder's noise, so give --model and raw inputs."
         )
-    matrix = np.empty((rows, features), np.float32)
-    for position, (_, column) in enumerate(chosen.rest.items()):
-        values = numeric_values(column, chosen.source, missing=False)
-        values = values / 2 - np.median(values / 2)
-        values /= np.abs(values).max() or 1
-        matrix[:, position] = values / (values.std() or 1)
-    return Releases(torch.from_numpy(matrix))
+
+    def view(rows: Selection) -> Subject:
+        return embeddings(as_copies(rows) if options.equal_rows == "copies" else rows)
+
+    notes = [
+        f"'{name}' looks like an id, but is audited as a feature. Leave it out with --drop."
+        for name, column in chosen.rest.items()
+        if looks_like_id(column)
+    ]
+    subject = view(chosen)
+    if not subject.inputs.any():
+        notes.append("All rows have the same features. Is this the file that you meant?")
+    return run_audit(*subject, options, notes, view=view)
+
+
+def _audit_model(
+    chosen: Selection,
+    data: Any,
+    model: Model,
+    options: Options,
+    all_new: bool,
+    constant: Sequence[str],
+) -> Audit:
+    def view(rows: Selection) -> Subject:
+        inputs = model_inputs(rows.whole, model.record.inputs, data, rows.source)
+        seen, doubt = np.zeros(len(inputs), bool) if all_new else None, 0.0
+        if not all_new and model.training_rows is not None:
+            seen, doubt = recognise(
+                inputs, model.training_rows, np.random.default_rng(options.seed)
+            )
+        subject = encoded(rows, model, inputs, seen, options, doubt)
+        copies = options.equal_rows == "copies"
+        return subject._replace(chosen=as_copies(rows, inputs)) if copies else subject
+
+    chosen, releases, encoder = view(chosen)
+    assert encoder is not None
+    raw = None if _is_processed(data) else chosen.whole
+    losses = list(lost_columns(model.record, encoder.inputs, raw, constant))
+    notes = [loss.message for loss in losses if not loss.whole]
+    doubts = [loss.message for loss in losses if loss.whole]
+    known = model.training_rows
+    if (
+        all_new
+        and known is not None
+        and (share := surely_seen(encoder.inputs, known)) > SURELY_SEEN
+    ):
+        doubts.append(f"At least {share:.0%} of the rows are training rows. Leave out --all-new.")
+    if doubts:
+        encoder = replace(encoder, void="these rows are not like new records; see the warnings")
+    if encoder.doubt > RARE:
+        notes.append(
+            f"{encoder.doubt:.0%} of the rows may be new, but have the inputs of a training "
+            "row. The certificate is loosened for them. If the model has seen none of these "
+            "people, say so with --all-new."
+        )
+    return run_audit(chosen, releases, encoder, options, notes, view=view, doubts=tuple(doubts))
+
+
+def _is_processed(data: Any) -> bool:
+    path = Path(data) if isinstance(data, str | os.PathLike) else None
+    return path is not None and path.is_file() and find_record(path) is not None
+
+
+def _stored_bins(model: Model, data: Any, sensitive: Any, target: Any) -> Bins:
+    """A model is audited on the bins that it was trained to hide."""
+    if _is_processed(data):
+        return {}
+    names = [*(sensitive if isinstance(sensitive, list | tuple) else [sensitive]), target]
+    asked = {name.strip().casefold() for name in names if isinstance(name, str)}
+    return {n: edges for n, edges in model.record.bin_edges.items() if n.casefold() in asked}
 
 
 def audit(
@@ -52,6 +119,13 @@ def audit(
     model: Model | str | os.PathLike[str] | None = None,
     all_new: bool = False,
     budget: float | None = None,
+    metric: Metric | None = None,
+    releases: int = 1,
+    min_accuracy: float | None = None,
+    keyed: bool = False,
+    missing: Missing = None,
+    equal_rows: EqualRows | None = None,
+    constant: str | Sequence[str] = (),
     bins: Bins | None = None,
     decimal: DecimalMark | None = None,
     confidence: float = 0.95,
@@ -61,58 +135,50 @@ def audit(
     """Measures how well `sensitive` can be inferred from a representation.
 
     `data` is a path (Parquet, CSV, TSV, .npz), data frame, array or tensor of embeddings. With
-    `model` it holds that model's raw inputs, and de-censoring, repeated releases and the
-    certificate join in; see `certify` for what the certificate assumes. Rows that the model has
-    seen are recognised and left out of it, unless `all_new` vouches that there are none.
+    `model` it holds that model's raw inputs: the bytes that `encode` would send are attacked, and
+    de-censoring, repeated releases and the certificate join in; see `certify` for what that
+    assumes. Rows that the model has seen are recognised and left out of it, unless `all_new`
+    vouches that there are none.
 
     `sensitive` is a column name, a list of them, an array of labels or a dict of such arrays.
     `target` (the task label, for its floor) and `group` (whose rows stay on one side) are a name
-    or an array. `budget` is in points over the majority class, and gives each attribute a verdict.
-    The same table and seed give the same figures.
+    or an array. A series is matched to a frame by index.
+
+    `budget` is in points over a blind guess, and gives each attribute a verdict for `releases`
+    releases of a record. It applies to `metric`, or else to both accuracy and balanced accuracy.
+    The other options are those of the command. The same table and seed give the same figures.
     """
-    options = Options(budget, confidence, seed, progress=progress or (lambda _: None))
-    opened = model if model is None or isinstance(model, Model) else load(model)
-    names = [sensitive] if isinstance(sensitive, str) else sensitive
-    asked = {
-        n.strip().casefold()
-        for n in [*(names if isinstance(names, list | tuple) else ()), target]
-        if isinstance(n, str)
-    }
-    # A model is audited on the bins that it was trained to hide.
-    stored = (
-        {n: e for n, e in opened.record.bin_edges.items() if n.casefold() in asked}
-        if opened
-        else {}
+    options = Options(
+        budget,
+        confidence,
+        seed,
+        progress=progress or (lambda _: None),
+        metric=metric,
+        releases=releases,
+        min_accuracy=min_accuracy,
+        keyed=keyed,
+        equal_rows=equal_rows,
     )
+    opened = model if model is None or isinstance(model, Model) else load(model)
+    if opened is not None and min_accuracy is not None and target is None:
+        target = opened.record.target
     chosen = load_selection(
         data,
         sensitive,
         target=target,
         group=group,
         drop=drop,
-        bins={**stored, **(bins or {})},
+        bins={**(_stored_bins(opened, data, sensitive, target) if opened else {}), **(bins or {})},
         decimal=decimal,
         text=text_columns(opened.record.inputs) if opened else (),
+        missing=missing,
+        partial=True,
     )
     with flushed_denormals():
         if opened is None:
-            warnings = [
-                f"'{name}' looks like an id, but is audited as a feature. Leave it out with --drop."
-                for name, column in chosen.rest.items()
-                if looks_like_id(column)
-            ]
-            return run_audit(chosen, _embeddings(chosen), None, options, warnings)
-        inputs = model_inputs(chosen.whole, opened.record.inputs, data, chosen.source)
-        encoder, warnings = Encoder(opened.record, inputs, None), []
-        if all_new:
-            encoder = Encoder(opened.record, inputs, np.zeros(len(inputs), bool))
-        elif opened.training_rows is not None:
-            found = recognise(inputs, opened.training_rows, np.random.default_rng(seed))
-            encoder = Encoder(opened.record, inputs, *found)
-        if encoder.doubt > RARE:
-            warnings.append(
-                f"{encoder.doubt:.0%} of the rows may be new, but have the inputs of a training "
-                "row. The certificate is loosened for them. If the model has seen none of these "
-                "people, say so with --all-new."
-            )
-        return run_audit(chosen, encode_all(opened.censor, inputs), encoder, options, warnings)
+            return _audit_embeddings(chosen, options)
+        vouched = [constant] if isinstance(constant, str) else constant
+        found = _audit_model(chosen, data, opened, options, all_new, vouched)
+    for error in found.errors:
+        warnings.warn(error, stacklevel=2)
+    return found

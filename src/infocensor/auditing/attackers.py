@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 
 from infocensor.attacks.auxiliary import train_auxiliary
-from infocensor.attacks.classical import Classical, classical_attacks, likelihood_attack
+from infocensor.attacks.classical import (
+    Classical,
+    classical_attacks,
+    likelihood_attack,
+    lookup_attack,
+)
 from infocensor.attacks.config import AttackSchedule, Grid, Setting
 from infocensor.attacks.grid import Decensoring, Guesses, attack_grid
-from infocensor.attacks.releases import Releases
+from infocensor.attacks.releases import Intercepted, Releases
 from infocensor.data.dataset import AttackRows, Dataset, Labels
 from infocensor.mixture import observe
 from infocensor.model_files import ModelRecord
@@ -51,7 +56,12 @@ class Attackers:
         return {f"{name} {setting}": g for setting, g in zip(settings, found, strict=True)}
 
     def classical(self, releases: Releases, *names: Classical) -> Attempts:
-        return classical_attacks(releases, self.labels, self.rows, names, seed=self.seed)
+        found = classical_attacks(releases, self.labels, self.rows, names, seed=self.seed)
+        if isinstance(releases, Intercepted):
+            found["lookup"] = lookup_attack(releases.sent, self.labels, self.rows)
+        elif releases.scale is None:
+            found["lookup"] = lookup_attack(releases.mean, self.labels, self.rows)
+        return found
 
     def everything(self, releases: Releases) -> Attempts:
         return self.mlps(releases, Grid().settings()) | self.classical(

@@ -1,8 +1,12 @@
 """The plots of an audit's page. None of them draws text that came from the user."""
 
+from typing import get_args
+
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from infocensor.auditing.findings import Attack, AttributeAudit
+from infocensor.certificate import METRIC_NAMES, Metric
 from infocensor.report.style import COLOURS, finish_axes, render
 
 _ATTACK, _BOUND, _FLOOR = COLOURS[4], COLOURS[5], COLOURS[7]
@@ -15,33 +19,50 @@ def _whiskers(attacks: list[Attack]) -> list[list[float]]:
     ]
 
 
+def _bracket(axes: Axes, found: AttributeAudit, metric: Metric, labels: list[str]) -> None:
+    attack, plain = found.attack(metric), metric == "accuracy"
+    values = {
+        "Raw input": (found.raw_input if plain else None, _FLOOR, "o"),
+        "Certified at most": (found.bound(metric), _BOUND, "s"),
+        "Best attack": (attack.accuracy, _ATTACK, "o"),
+        "Task label alone": (found.label_only if plain else None, _FLOOR, "o"),
+        "Blind guess": (found.baseline(metric), _FLOOR, "o"),
+    }
+    for position, label in enumerate(labels):
+        value, colour, marker = values[label]
+        if value is not None:
+            error = _whiskers([attack]) if label == "Best attack" else None
+            axes.errorbar(100 * value, position, xerr=error, fmt=marker, color=colour, capsize=4)
+            axes.annotate(
+                f"{100 * value:.1f}",
+                (100 * value, position),
+                (0, 8),
+                textcoords="offset points",
+                ha="center",
+                bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5},
+            )
+    for gate in (gate for gate in found.gates if gate.metric == metric):
+        axes.axvline(100 * gate.limit, color="black", ls="--", lw=1)
+        axes.set_title(f"Dashed: the limit of {100 * gate.limit:.1f}", fontsize=9)
+    axes.margins(x=0.12)
+    finish_axes(axes, f"{METRIC_NAMES[metric].capitalize()} on the attribute (%)", "")
+
+
 def bracket_plot(found: AttributeAudit) -> bytes:
-    """The best attack between its floors and ceilings."""
-    candidates = [
-        ("Raw input", found.raw_input, _FLOOR),
-        ("Certified at most", found.certified, _BOUND),
-        ("Best attack", found.best_attack.accuracy, _ATTACK),
-        ("Task label alone", found.label_only, _FLOOR),
-        ("Majority class", found.majority, _FLOOR),
-    ]
-    rows = [
-        (label, 100 * value, colour) for label, value, colour in candidates if value is not None
-    ]
-    figure = Figure(figsize=(6.8, 0.9 + 0.45 * len(rows)), layout="constrained")
-    axes = figure.add_subplot()
-    for position, (label, value, colour) in enumerate(rows):
-        error = _whiskers([found.best_attack]) if label == "Best attack" else None
-        axes.errorbar(value, position, xerr=error, fmt="o", color=colour, capsize=4)
-        axes.annotate(
-            f"{value:.1f}", (value, position), (0, 7), textcoords="offset points", ha="center"
-        )
-    if found.limit is not None:
-        axes.axvline(100 * found.limit, color="black", ls="--", lw=1, label="limit")
-        figure.legend(loc="outside right center", frameon=False)
-    axes.set_yticks(range(len(rows)), [label for label, _, _ in rows])
-    axes.margins(x=0.1)
-    axes.set_ylim(-0.5, len(rows) - 0.2)
-    finish_axes(axes, "Accuracy on the attribute (%)", "")
+    """The best attack between its floors and ceilings, in each metric."""
+    present = {
+        "Raw input": found.raw_input,
+        "Certified at most": found.certified,
+        "Best attack": found.best_attack,
+        "Task label alone": found.label_only,
+        "Blind guess": found.majority,
+    }
+    labels = [label for label, value in present.items() if value is not None]
+    figure = Figure(figsize=(7.6, 1.1 + 0.45 * len(labels)), layout="constrained")
+    for axes, metric in zip(figure.subplots(1, 2, sharey=True), get_args(Metric), strict=True):
+        _bracket(axes, found, metric, labels)
+        axes.set_yticks(range(len(labels)), labels)
+        axes.set_ylim(-0.5, len(labels) - 0.2)
     return render(figure)
 
 
@@ -69,7 +90,7 @@ def repeated_plot(found: AttributeAudit) -> bytes:
         axes.axhline(
             100 * found.mean_attack.accuracy, color=_ATTACK, ls="--", lw=1, label="noiseless mean"
         )
-    axes.axhline(100 * found.majority, color=_FLOOR, ls=":", label="majority class")
+    axes.axhline(100 * found.majority, color=_FLOOR, ls=":", label="blind guess")
     axes.set_xticks(counts, map(str, counts))
     axes.minorticks_off()
     finish_axes(axes, "Releases of one record", "Accuracy on the attribute (%)")

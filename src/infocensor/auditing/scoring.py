@@ -1,7 +1,7 @@
 """Choosing among attackers on the validation rows, and scoring the winner once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from infocensor.attacks.grid import Guesses
 from infocensor.auditing.findings import Attack, Candidate, GroupRecall
+from infocensor.certificate import Metric
 from infocensor.data.dataset import AttackRows, Labels
 from infocensor.evaluation import hit_rate, majority_rate
-from infocensor.intervals import grouped_interval, wilson_interval
+from infocensor.intervals import average_interval, grouped_interval, wilson_interval
 from infocensor.tables.labels import MAX_CLASSES
 
 
@@ -65,35 +66,60 @@ class Judge:
         ]
         return tuple(sorted(found, key=lambda c: (-c.validation_accuracy, loss[c.name])))
 
-    def best(self, guesses: Mapping[str, Guesses]) -> Attack:
+    def on(
+        self, rows: Tensor, guesses: Mapping[str, Guesses]
+    ) -> tuple["Judge", dict[str, Guesses]]:
+        """The same contest, scored only on those of its rows that are among `rows`."""
+        kept = torch.isin(self.rows.score, rows)
+        judge = replace(self, rows=self.rows._replace(score=self.rows.score[kept]))
+        return judge, {name: g._replace(score=g.score[kept]) for name, g in guesses.items()}
+
+    def best(self, guesses: Mapping[str, Guesses], metric: Metric = "accuracy") -> Attack:
+        if metric == "balanced":
+            return self._balanced(guesses)[0]
         name = self.candidates(guesses)[0].name
         hits = (guesses[name].score.argmax(1) == self.labels.codes[self.rows.score]).numpy()
         low, high = grouped_interval(hits, self.groups[self.rows.score.numpy()], self.confidence)
         return Attack(name=name, accuracy=float(hits.mean()), low=low, high=high)
 
     def balanced(self, guesses: Mapping[str, Guesses]) -> dict[str, Any]:
-        """An attacker that divides out the prior, which gives rare classes their due."""
+        attack, recalls = self._balanced(guesses)
+        truth = self.labels.codes[self.rows.score]
+        posteriors = guesses[attack.name].score.log_softmax(1).nan_to_num()
+        present = truth.unique().tolist()
+        areas = [roc_auc_score(truth == c, posteriors[:, c]) for c in present if len(present) > 1]
+        return {
+            "balanced_attack": attack.name,
+            "balanced_accuracy": attack.accuracy,
+            "balanced_low": attack.low,
+            "balanced_high": attack.high,
+            "auc": float(np.mean(areas)) if areas else None,
+            "groups": recalls,
+        }
+
+    def _balanced(self, guesses: Mapping[str, Guesses]) -> tuple[Attack, tuple[GroupRecall, ...]]:
+        """An attacker that divides out the prior, which gives rare classes their due.
+
+        A class with no scored row counts as missed, and its interval as wide open.
+        """
         codes, classes = self.labels.codes, len(self.labels.classes)
         counts = codes[self.rows.fit].bincount(minlength=classes)
         log_prior = torch.where(counts > 0, counts.log(), torch.inf)
 
-        def mean_recall(scores: Tensor, truth: Tensor) -> float:
-            hits = ((scores - log_prior).argmax(1) == truth).double()
+        def mean_recall(name: str) -> float:
+            truth = codes[self.rows.stop]
+            hits = ((guesses[name].stop - log_prior).argmax(1) == truth).double()
             return float(
                 (truth.bincount(hits, classes) / truth.bincount(minlength=classes)).nanmean()
             )
 
-        name = max(guesses, key=lambda n: mean_recall(guesses[n].stop, codes[self.rows.stop]))
-        scores, truth = guesses[name].score, codes[self.rows.score]
-        predictions, posteriors = (scores - log_prior).argmax(1), scores.log_softmax(1).nan_to_num()
-        present = truth.unique().tolist()
-        areas = [roc_auc_score(truth == c, posteriors[:, c]) for c in present if len(present) > 1]
-        return {
-            "balanced_attack": name,
-            "balanced_accuracy": mean_recall(scores, truth),
-            "auc": float(np.mean(areas)) if areas else None,
-            "groups": tuple(self._recall(code, predictions, truth) for code in range(classes)),
-        }
+        name = max(guesses, key=mean_recall)
+        predictions = (guesses[name].score - log_prior).argmax(1)
+        recalls = [self._recall(c, predictions, codes[self.rows.score]) for c in range(classes)]
+        rates = [(group.recall or 0.0, group.low, group.high) for group in recalls]
+        low, high = average_interval(rates)
+        accuracy = sum(rate for rate, _, _ in rates) / classes
+        return Attack(name=name, accuracy=accuracy, low=low, high=high), tuple(recalls)
 
     def _recall(self, code: int, predictions: Tensor, truth: Tensor) -> GroupRecall:
         members = truth == code

@@ -1,12 +1,18 @@
 """The `infocensor` command. Each command imports what it needs when it runs, so help is instant."""
 
 import errno
+import io
+import sys
+import traceback
 from typing import Any
 
 import click
 
 import infocensor
 from infocensor.cli import cluster, pipeline, project, tables
+
+# click and Python would end all of these with 1, which a gate's caller reads as a verdict.
+BAD_INPUT, CRASH, INTERRUPTED, CLOSED_PIPE = 2, 70, 130, 141
 
 
 class _Failure(click.ClickException):
@@ -23,17 +29,26 @@ class _Commands(click.Group):
 
         try:
             return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
         except InputError as error:
-            raise _Failure(str(error), 2) from None
+            raise _Failure(str(error), BAD_INPUT) from None
         except JobsFailedError as error:
             raise _Failure(str(error), 1) from None
+        except KeyboardInterrupt:
+            raise _Failure("Interrupted.", INTERRUPTED) from None
         except BrokenPipeError:
-            raise
+            # Python flushes standard output once more as it exits.
+            sys.stdout = io.StringIO()
+            sys.exit(CLOSED_PIPE)
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             cure = " Free some space and run again: finished work is kept." if full else ""
-            raise _Failure(f"{where}{error.strerror or error}.{cure}", 2) from None
+            raise _Failure(f"{where}{error.strerror or error}.{cure}", BAD_INPUT) from None
+        except Exception:
+            traceback.print_exc()
+            raise _Failure("infocensor crashed, so there is no result or verdict.", CRASH) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

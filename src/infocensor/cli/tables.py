@@ -2,6 +2,9 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +30,27 @@ def _tell(message: object, *_: object) -> None:
     click.echo(printable(message), err=True)
 
 
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Shows each of the library's warnings once, as a line, whatever Python's filters say."""
+    tell_once = cache(_tell)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: tell_once(f"Warning: {message}")
+        yield
+
+
 @click.command()
 @click.argument("file", type=_FILE)
 @click.option("--target", metavar="COL", help="The task label, which sets a floor on the leak.")
 @table_options
 @click.option("--model", metavar="DIR", type=_FOLDER, help="FILE holds this model's raw inputs.")
 @click.option("--all-new", is_flag=True, help="Vouch that the model has seen none of these rows.")
+@click.option(
+    "--constant", metavar="COL", multiple=True, help="Vouch that deployed rows lack this input too."
+)
+@click.option("--keyed", is_flag=True, help="Attack keyed noise, with --group as the person's id.")
+@click.option("--min-accuracy", metavar="PERCENT", type=float, help="The task must reach this too.")
 @click.option("--confidence", type=float, default=0.95, show_default=True)
 @click.option("--html", type=_FILE, help="Also write a self-contained page with plots.")
 def audit(
@@ -40,7 +58,8 @@ def audit(
 ) -> None:
     """How much does the representation in FILE leak?
 
-    With --budget it is a gate: exit 1 if it leaks, 3 if that cannot be told, else 0.
+    With --budget or --min-accuracy it is a gate: exit 1 if it fails, 3 if that cannot be told,
+    else 0.
     """
     from infocensor.auditing.api import audit as run
     from infocensor.auditing.render import audit_html, audit_text
@@ -49,7 +68,8 @@ def audit(
     if html and html.resolve() == file.resolve():
         raise InputError(f"{html} is the input itself. Give another name to --html.")
     tune_process()
-    found = run(file, list(dict.fromkeys(sensitive)), progress=_tell, **options)
+    with _plain_warnings():
+        found = run(file, list(dict.fromkeys(sensitive)), progress=_tell, **options)
     click.echo(json_bytes(found.to_dict()).decode().rstrip() if as_json else audit_text(found))
     if html:
         write_text(html, audit_html(found))
@@ -87,7 +107,7 @@ def fit(
 ) -> None:
     """Train a censored model on the table in FILE, and audit it on held-out rows.
 
-    If no model reaches the goal, the nearest is saved and the exit status is 1.
+    If no model reaches the goal, or the model is of no use, it is saved and the exit status is 1.
     """
     from infocensor.fitting.api import fit as run
     from infocensor.fitting.report import FitReport, fit_text
@@ -98,8 +118,7 @@ def fit(
     if file.resolve().is_relative_to(out.resolve()):
         raise InputError(f"{file} lies inside {out}, which would be replaced. Move it out first.")
     tune_process()
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _tell(f"Warning: {message}")
+    with _plain_warnings():
         model = run(file, sensitive=list(dict.fromkeys(sensitive)), progress=_tell, **options)
     model.save(out, force=force)
     report = FitReport.model_validate(model.report)
@@ -121,7 +140,7 @@ def fit(
     metavar="KEY",
     envvar="INFOCENSOR_NOISE_KEY",
     show_envvar=True,
-    help="A secret that fixes each record's noise, so that a resend reveals nothing new.",
+    help="A secret that fixes each record's noise, so that a resend reveals nothing new. Use --id.",
 )
 @decimal_option
 def encode(
@@ -129,15 +148,15 @@ def encode(
 ) -> None:
     """The client's half: write the released representation of each row of FILE."""
     from infocensor.model import load
-    from infocensor.noise import MIN_KEY_LENGTH, noise_source
+    from infocensor.noise import noise_source
     from infocensor.serving import encode_file
 
     opened = load(model)
-    if noise_key and len(noise_key) < MIN_KEY_LENGTH:
-        _tell(f"Warning: a noise key of under {MIN_KEY_LENGTH} characters can be guessed.")
-    rows = encode_file(
-        opened, file, out, noise_source(seed, noise_key, opened.encoder_hash), **options
-    )
+    with _plain_warnings():
+        noise = noise_source(seed, noise_key, opened.encoder_hash)
+        rows = encode_file(opened, file, out, noise, **options)
+    if seed is not None and opened.censor.stochastic:
+        _tell("Warning: whoever guesses the seed can subtract the noise. No certificate holds.")
     _tell(f"Wrote {rows:,} rows to {out}.")
 
 
@@ -162,14 +181,19 @@ def predict(model: Path, file: Path, out: Path | None, id_column: str | None) ->
 @click.command()
 @click.argument("model", metavar="DIR", type=_FOLDER)
 @click.option("--out", metavar="DIR", type=_FOLDER, required=True)
+@click.option(
+    "--audit", type=_FILE, help="JSON from `audit --model --json`, for the card.  [default: fit's]"
+)
 @_force_option
-def export(model: Path, out: Path, force: bool) -> None:
-    """Package both halves: an ONNX encoder, an MLflow model of the head, and a model card."""
+def export(model: Path, out: Path, audit: Path | None, force: bool) -> None:
+    """Package both halves: an ONNX client, an MLflow model of the head, and a model card."""
+    from infocensor.auditing.findings import read_audit
     from infocensor.export import export_model
     from infocensor.model import load
 
-    export_model(load(model), out, force=force)
+    export_model(load(model), out, force=force, audit=read_audit(audit) if audit else None)
     _tell(f"Wrote {out}. Its MODEL_CARD.md says how to run each half.")
+    _tell("Ship client.onnx. No certificate covers encoder.onnx, whose noise can be foretold.")
 
 
 COMMANDS = (audit, fit, encode, predict, export)

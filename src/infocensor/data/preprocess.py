@@ -52,6 +52,8 @@ def preprocess(recipe: Recipe, source: Path, destination: Path) -> DatasetRecord
         dropped=dict(sorted((+dropped).items())),
         published=records.published,
         inputs=inputs,
+        private_columns=tuple(dict.fromkeys([*names, *records.private_columns])),
+        bin_edges=records.bin_edges,
     )
     write_dataset(destination, columns, record)
     write_json(destination.with_suffix(".json"), record.model_dump(mode="json", exclude={"inputs"}))

@@ -19,7 +19,7 @@ from infocensor.models.networks.lstm import PADDING
 from infocensor.models.spec import Spec
 from infocensor.tables.labels import encode_labels
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _METADATA_KEY = b"infocensor"
 
 
@@ -39,6 +39,10 @@ class DatasetRecord(Spec):
     # Whether the source has the known size of the dataset that the paper used.
     published: bool
     inputs: InputFormat
+    # The columns that give a label away, here or in the source. Version 1 did not list them.
+    private_columns: tuple[str, ...] | None = None
+    # The inner edges of each binned column of the source.
+    bin_edges: dict[str, tuple[float, ...]] = {}
 
 
 def input_columns(inputs: InputFormat) -> list[str]:

@@ -2,8 +2,9 @@
 
 from matplotlib.figure import Figure
 
-from infocensor.auditing.findings import Audit
+from infocensor.auditing.findings import Attack, Audit
 from infocensor.auditing.render import audit_text
+from infocensor.certificate import METRIC_NAMES, Metric
 from infocensor.fitting.search import Trial
 from infocensor.model import REPORT_VERSION
 from infocensor.models.spec import Spec
@@ -21,6 +22,7 @@ class FitReport(Spec):
     # On the test rows.
     accuracy: float
     undefended_accuracy: float
+    undefended_attacks: dict[str, dict[Metric, Attack]] = {}
     task_majority: float
     fairness: dict[str, dict[str, float]]
     # On the validation rows.
@@ -64,6 +66,12 @@ def held_out_lines(report: FitReport) -> list[str]:
         f"Accuracy on {report.rows['test']:,} held-out rows: {report.accuracy:.1%} "
         f"(undefended {report.undefended_accuracy:.1%}, majority class "
         f"{report.task_majority:.1%}).",
+        *(
+            f"The undefended model gives {printable(name)} away with "
+            + " and ".join(f"{a.accuracy:.1%} {METRIC_NAMES[m]}" for m, a in attacks.items())
+            + "."
+            for name, attacks in report.undefended_attacks.items()
+        ),
         *(
             f"Fairness across {printable(name)}: I(ŷ;s) {figures['mi_prediction']:.4f} nats, "
             f"average SPD {figures['avg_spd']:.3f}."

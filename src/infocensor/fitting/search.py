@@ -24,7 +24,7 @@ class Trial(Spec):
     leak: float | None = None
     # The certificate, or for a deterministic encoder the top of its attack's interval.
     leak_bound: float | None = None
-    # The largest excess of that bound over an attribute's majority class.
+    # The largest excess of that bound over a blind guess, among the attributes and metrics.
     excess: float | None = None
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch import Tensor
 from infocensor.attacks.releases import Releases
 from infocensor.auditing.attackers import Attackers
 from infocensor.auditing.holdout import STOP_SHARE, stratified_parts
+from infocensor.auditing.options import Options
 from infocensor.auditing.scoring import Judge, auditable_joint, majority_for
-from infocensor.certificate import certify
+from infocensor.certificate import Metric, certify_codes
 from infocensor.data.dataset import AttackRows, Dataset, Labels
 from infocensor.data.splits import one_per_group
 from infocensor.evaluation import encode_all, hit_rate, model_status, predict_rows
@@ -48,6 +50,7 @@ class Bench:
     network: Mlp
     seed: int
     schedule: Schedule = field(default_factory=Schedule)
+    options: Options = field(default_factory=Options)
 
     def train(self, name: str, config: Spec) -> tuple[Method[Any], float]:
         """The trained method, and its loss on the validation rows."""
@@ -84,31 +87,37 @@ class Bench:
         attributes = list(self.data.sensitive.values())
         if (joint := auditable_joint(attributes)) is not None:
             attributes.append(joint)
-        leaks, bounds, majorities = zip(
-            *(self._leak(releases, labels, rows) for labels in attributes), strict=True
-        )
+        # The first metric is the one to minimise. A budget must hold in each.
+        metrics = self.options.metrics[: 1 if self.options.budget is None else None]
+        found = np.array([self._leaks(releases, labels, rows, metrics) for labels in attributes])
+        leaks, bounds, baselines = found.T
         return Trial(
             strength=strength,
             status=status,
             accuracy=mean_accuracy(method, releases, target, rows),
-            leak=mean(leaks),
-            leak_bound=mean(bounds),
-            excess=max(np.subtract(bounds, majorities)),
+            leak=leaks[0].mean(),
+            leak_bound=bounds[0].mean(),
+            excess=(bounds - baselines).max(),
         )
 
-    def _leak(self, releases: Releases, labels: Labels, rows: Tensor) -> tuple[float, float, float]:
-        """An estimate of the best attacker's accuracy, a bound above it, and the majority class."""
-        rng = np.random.default_rng(self.seed)
+    def _leaks(
+        self, releases: Releases, labels: Labels, rows: Tensor, metrics: tuple[Metric, ...]
+    ) -> list[tuple[float, float, float]]:
+        """By metric: an estimate of the best attack, a bound above it, and a blind guess."""
+        rng, classes = np.random.default_rng(self.seed), len(labels.classes)
         single = one_per_group(rows, self.groups, rng)
         if releases.scale is not None and len(labels.codes[single].unique()) > 1:
-            found = certify(
-                releases.mean[single], releases.scale[single], labels.codes[single], max_rows=10_000
-            )
-            return found.estimate, found.upper_bound, majority_for(labels, single)
-        known = self.data.rows("train").numpy()
-        stop, fit = stratified_parts(known, labels.codes.numpy(), self.groups, [STOP_SHARE], rng)
-        split = AttackRows(fit, stop, rows)
-        attack = Judge(labels, split, self.groups, CONFIDENCE).best(
-            Attackers(labels, split, self.seed).quick(releases)
-        )
-        return attack.accuracy, attack.high, majority_for(labels, rows)
+            rows, certify = single, partial(certify_codes, releases=self.options.releases)
+            own = releases.mean[rows], releases.scale[rows], labels.codes[rows], classes
+            bounds = [certify(*own, metric=metric, max_rows=10_000) for metric in metrics]
+            found = [(bound.estimate, bound.upper_bound) for bound in bounds]
+        else:
+            known, codes = self.data.rows("train").numpy(), labels.codes.numpy()
+            stop, fit = stratified_parts(known, codes, self.groups, [STOP_SHARE], rng)
+            split = AttackRows(fit, stop, rows)
+            judge = Judge(labels, split, self.groups, CONFIDENCE)
+            attempts = Attackers(labels, split, self.seed).quick(releases)
+            attacks = [judge.best(attempts, metric) for metric in metrics]
+            found = [(attack.accuracy, attack.high) for attack in attacks]
+        blind = {"accuracy": majority_for(labels, rows), "balanced": 1 / classes}
+        return [(*pair, blind[metric]) for pair, metric in zip(found, metrics, strict=True)]

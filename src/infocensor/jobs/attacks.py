@@ -1,7 +1,7 @@
 """The jobs that attack an encoder, and the one that bounds what attacks can reach."""
 
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from pydantic import Field, PositiveInt
@@ -10,7 +10,7 @@ from infocensor.attacks.auxiliary import train_auxiliary
 from infocensor.attacks.classical import Classical, classical_attacks, label_only
 from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.grid import Decensoring, Guesses, accuracy, attack_grid
-from infocensor.certificate import certify
+from infocensor.certificate import Metric, certify_codes
 from infocensor.checkpoint import dump_tensors
 from infocensor.data.dataset import AttackRows, AuxiliarySplit, Labels
 from infocensor.evaluation import majority_rate
@@ -162,7 +162,7 @@ class ClassicalJob(Job):
 class CertifyJob(Job):
     """On the test rows, which play no part in training or tuning."""
 
-    code = ("jobs/attacks.py", "certificate.py", "mixture.py")
+    code = ("jobs/attacks.py", "certificate.py", "intervals.py", "mixture.py")
 
     kind: Literal["certify"] = "certify"
     encoding: EncodeJob
@@ -179,12 +179,18 @@ class CertifyJob(Job):
             return Output({})
         data, _ = context.dataset(self.encoding.model.data)
         test = data.independent(data.rows("test"))
-        certificate = certify(
-            releases.mean[test],
-            releases.scale[test],
-            data.sensitive[self.attribute].codes[test],
-            confidence=self.confidence,
-            draws=self.draws,
-            seed=self.encoding.model.seed,
+        labels = data.sensitive[self.attribute]
+        plain, balanced = (
+            certify_codes(
+                releases.mean[test],
+                releases.scale[test],
+                labels.codes[test],
+                len(labels.classes),
+                metric=metric,
+                confidence=self.confidence,
+                draws=self.draws,
+                seed=self.encoding.model.seed,
+            )
+            for metric in get_args(Metric)
         )
-        return Output(asdict(certificate))
+        return Output(asdict(plain) | {"balanced": asdict(balanced)})

@@ -11,6 +11,7 @@ from infocensor.attacks.releases import Releases
 from infocensor.baselines import AnyBaseline, Noise
 from infocensor.checkpoint import dump_state, dump_tensors, restore_state
 from infocensor.data.dataset import Labels
+from infocensor.data.variety import column_variety
 from infocensor.evaluation import (
     encode_all,
     fairness_figures,
@@ -32,7 +33,7 @@ RELEASES_FILE = "releases.safetensors"
 
 
 class TrainJob(Job):
-    code = ("jobs/encoders.py",)
+    code = ("jobs/encoders.py", "model_files.py", "data/variety.py")
 
     kind: Literal["train"] = "train"
     data: DataRef
@@ -84,6 +85,9 @@ class TrainJob(Job):
             target=dataset.target,
             classes=data.target.classes,
             sensitive=self.sensitive,
+            bin_edges=dataset.bin_edges,
+            private_columns=dataset.private_columns,
+            variety=column_variety(dataset.inputs, whole.inputs[rows]),
         )
         seen = row_hashes(whole.inputs[torch.cat([rows, validation])]).sort().values
         finite = [{k: v for k, v in metrics.items() if math.isfinite(v)} for metrics in history]

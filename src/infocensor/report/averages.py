@@ -12,7 +12,7 @@ IDENTITY = ["task", "method", "variant"]
 FIGURES = ("accuracy", "basic", "decensor", "strongest", "certified", "mi_prediction", "avg_spd")
 # The number of independent rows behind each accuracy.
 _ROWS = {"accuracy": "test_groups"} | dict.fromkeys(FIGURES[1:4], "scored_groups")
-_REFERENCES = ("majority", "label_only", "raw_input", "task_majority")
+_REFERENCES = ("majority", "label_only", "raw_input", "task_majority", "refuted_certificate")
 _ORIGIN = ("recipe", "schedule", "profile", "data_rows", "published_data", "data_sha256")
 
 

@@ -36,6 +36,8 @@ _FIGURES = [
     "scored_rows",
     "scored_groups",
     "test_groups",
+    "certified_balanced",
+    "refuted_certificate",
 ]
 
 Cell = dict[str, Any]
@@ -79,13 +81,27 @@ def _chosen(cells: list[Cell]) -> Cell:
     return max(candidates, key=lambda cell: cell["stop_accuracy"], default={})
 
 
+def _refuted(ledger: Ledger, entry: Entry, certified: float | None) -> bool:
+    """Whether an attack's interval lies above the bound. Only `train` scores on new records."""
+    if certified is None or "train" not in entry.splits:
+        return False
+    chosen = _chosen(attack_cells(ledger, entry, "train"))
+    rows = ledger.results[entry.splits["train"].auxiliary].summary["scored_groups"]
+    return bool(chosen) and wilson_interval(chosen["accuracy"], rows)[0] > certified
+
+
 def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
     cells = attack_cells(ledger, entry, split)
     model = dict(ledger.results[entry.encoding].summary)
     fairness = model.pop("fairness", {}).get(entry.attribute, {})
     row = model | fairness | ledger.results[entry.splits[split].auxiliary].summary
     if entry.certificate:
-        row["certified"] = ledger.results[entry.certificate].summary.get("upper_bound")
+        certificate = ledger.results[entry.certificate].summary
+        row["certified"] = certificate.get("upper_bound")
+        row["certified_balanced"] = certificate.get("balanced", {}).get("upper_bound")
+        if _refuted(ledger, entry, row["certified"]):
+            row |= {"refuted_certificate": row["certified"]}
+            row |= {"certified": None, "certified_balanced": None}
     for attack in PAPER_ATTACKS:
         own = [cell for cell in cells if cell["attack"] == attack]
         row[attack] = max((cell["accuracy"] for cell in own), default=None)

@@ -57,6 +57,8 @@ def _number(column: str, value: float) -> str:
 
 
 def _cell(row: dict[Any, Any], column: str) -> str:
+    if column == "certified" and not math.isnan(row["refuted_certificate"]):
+        return "REFUTED"
     text, half = _number(column, row[column]), row[f"{column}_high"] - row[column]
     if row["seeds"] > 1 and text != "vacuous" and not math.isnan(half):
         text += f" ± {_number(column, half)}"
@@ -77,12 +79,17 @@ def _section(task: object, rows: pd.DataFrame) -> Section:
     mean = rows[["majority", "label_only", "raw_input", "task_majority"]].mean()
     sizes = " or ".join(f"{size:,}" for size in rows["data_rows"].unique())
     borrowed_name = task in set(paper_results()["task"]) and not rows["published_data"].all()
+    errors = [
+        f" ERROR: an attack on new records beat the certificate of {method}, which is withdrawn. "
+        "Check that the test rows are independent, and took no part in training."
+        for method in rows.loc[rows["refuted_certificate"].notna(), "method"]
+    ]
     return Section(
         f"{task} ({sizes} rows{', NOT the published dataset' if borrowed_name else ''})",
         [_row(row) for row in rows.to_dict("records")],
         f"Attribute: majority class {percent(mean['majority'])}, from the task label alone "
         f"{percent(mean['label_only'])}, from the raw input {percent(mean['raw_input'])}. "
-        f"Task: majority class {percent(mean['task_majority'])}.",
+        f"Task: majority class {percent(mean['task_majority'])}.{''.join(errors)}",
     )
 
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,32 +14,33 @@ from infocensor.tables.numbers import MISSING
 
 MAX_CLASSES = 1000
 
-_MISSING = {marker.casefold() for marker in MISSING}
+# The words that mean "no label", beside an empty cell. None stands for the usual ones.
+Missing = str | Sequence[str] | None
+
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}")
 
 
-def _clean(value: object) -> str | None:
+def _clean(value: object) -> str:
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     text = " ".join(unicodedata.normalize("NFKC", text).split())
     whole = _WHOLE_NUMBER.fullmatch(text)
-    return None if text.casefold() in _MISSING else whole[1] if whole else text
+    return whole[1] if whole else text
 
 
-def label_keys(column: pd.Series) -> pd.Series:
+def label_keys(column: pd.Series, missing: Missing = None) -> pd.Series:
     """What makes two labels the same: 'Male ', 'male' and 'MALE' agree, as do 1 and 1.0."""
-    values = column.astype(object)
-    keys = {value: (_clean(value) or "").casefold() or None for value in values.dropna().unique()}
-    return values.map(keys)
+    words = MISSING if missing is None else [missing] if isinstance(missing, str) else missing
+    absent, values = {_clean(word).casefold() for word in ("", *words)}, column.astype(object)
+    keys = {value: _clean(value).casefold() for value in values.dropna().unique()}
+    return values.map({value: None if key in absent else key for value, key in keys.items()})
 
 
-def clean_labels(column: pd.Series) -> pd.Series:
+def clean_labels(column: pd.Series, missing: Missing = None) -> pd.Series:
     """Each label in its commonest spelling, and missing where the row has none."""
-    keys = label_keys(column)
     spellings: dict[str, str] = {}
-    for value in column.astype(object).value_counts().index:
-        if (text := _clean(value)) is not None:
-            spellings.setdefault(text.casefold(), text)
-    return keys.map(spellings)
+    for text in map(_clean, column.astype(object).value_counts().index):
+        spellings.setdefault(text.casefold(), text)
+    return label_keys(column, missing).map(spellings)
 
 
 def sort_classes(names: Iterable[str]) -> tuple[str, ...]:
@@ -64,7 +65,10 @@ def check_classes(column: pd.Series, source: str) -> None:
     """Refuses a label column that nobody could learn: one class, or a class for each row."""
     count, name = column.nunique(), column.name
     if count < 2:
-        raise InputError(f"{source}: '{name}' has {count} class, and at least two are needed.")
+        raise InputError(
+            f"{source}: '{name}' has {count} class, and at least two are needed. If a word such "
+            "as NA is a class, pass --missing ''."
+        )
     if count > MAX_CLASSES or count > len(column) / 2:
         raise InputError(
             f"{source}: '{name}' has {count:,} different values in {len(column):,} rows, so it is "

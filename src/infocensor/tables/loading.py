@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import pandas as pd
 from torch import Tensor
 
 from infocensor.errors import InputError
+from infocensor.tables.labels import Missing
 from infocensor.tables.numbers import DecimalMark
 from infocensor.tables.reader import MAX_CELLS, check_size, read_table, spread, tidy_frame
 from infocensor.tables.selection import Bins, Selection, select_columns
@@ -42,6 +44,45 @@ def as_table(
     return tidy_frame(table if isinstance(table, pd.DataFrame) else spread("z", table), "the data")
 
 
+def aligned(values: Any, name: str, data: Any, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """One value for each row of `data`, and their other order if there are two readings.
+
+    A series follows a frame's index. An index that only counts the rows may have been lost on the
+    way, as when a frame is made from an array, so it leaves the order in doubt.
+    """
+    labels = as_array(values)
+    if labels.shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"'{name}' has shape {labels.shape}, but {source_name(data)} has {rows:,} rows."
+        )
+    labels, counting = labels.ravel(), pd.RangeIndex(rows)
+    if not isinstance(values, pd.Series | pd.DataFrame):
+        return labels, None
+    indexed = isinstance(data, pd.Series | pd.DataFrame)
+    own, wanted = values.index, data.index if indexed else counting
+    if own.equals(wanted):
+        return labels, None
+    if indexed and own.is_unique and wanted.is_unique and wanted.isin(own).all():
+        in_doubt = wanted.equals(counting) or own.equals(counting)
+        return labels[own.get_indexer(wanted)], labels if in_doubt else None
+    if own.equals(counting) or (wanted.equals(counting) and own.is_monotonic_increasing):
+        return labels, None
+    if wanted.equals(counting):
+        return labels, labels[own.astype(str).argsort() if own.dtype == object else own.argsort()]
+    raise InputError(
+        f"The index of '{name}' does not match the data's, so their rows cannot be paired. Give "
+        "both one index, or pass .to_numpy() if they are in the same order."
+    )
+
+
+def order_warning(name: str) -> str:
+    return (
+        f"The index of '{name}' is in another order than the data's rows. Pairing them by index "
+        "and by position gives different leaks: put the labels in the rows' order, and pass them "
+        "with .to_numpy()."
+    )
+
+
 def _named(sensitive: Any) -> dict[str, Any]:
     """Each attribute's name, and its labels unless they are a column of the table."""
     if isinstance(sensitive, str):
@@ -69,6 +110,8 @@ def load_selection(
     bins: Bins | None,
     decimal: DecimalMark | None,
     text: Sequence[str] = (),
+    missing: Missing = None,
+    partial: bool = False,
 ) -> Selection:
     """Each label argument is a column's name, or holds one label per row."""
     source, attributes = source_name(data), _named(sensitive)
@@ -81,27 +124,25 @@ def load_selection(
         if (name := roles[role]) is not None:
             given.setdefault(name, None if named else value)
     frame = as_table(data, [*text, *(name for name in given if name not in (bins or {}))], decimal)
-    for name, values in given.items():
-        if values is None:
-            continue
-        labels = as_array(values)
-        if labels.shape not in ((len(frame),), (len(frame), 1)):
-            raise InputError(
-                f"'{name}' has shape {labels.shape}, but {source} has {len(frame):,} rows."
-            )
-        frame = pd.concat(
-            [
-                frame.drop(columns=name, errors="ignore"),
-                pd.Series(labels.ravel(), frame.index, name=name),
-            ],
-            axis=1,
+    orders = {n: aligned(v, n, data, len(frame)) for n, v in given.items() if v is not None}
+
+    def select(labels: Mapping[str, np.ndarray]) -> Selection:
+        own = pd.DataFrame(labels, frame.index)
+        return select_columns(
+            pd.concat([frame.drop(columns=list(labels), errors="ignore"), own], axis=1),
+            source,
+            sensitive=list(attributes),
+            target=roles["target"],
+            group=roles["group"],
+            drop=[drop] if isinstance(drop, str) else drop,
+            bins=bins,
+            missing=missing,
+            partial=partial,
         )
-    return select_columns(
-        frame,
-        source,
-        sensitive=list(attributes),
-        target=roles["target"],
-        group=roles["group"],
-        drop=[drop] if isinstance(drop, str) else drop,
-        bins=bins,
-    )
+
+    likelier = {name: order for name, (order, _) in orders.items()}
+    others = {name: other for name, (_, other) in orders.items() if other is not None}
+    if not others:
+        return select(likelier)
+    why = order_warning(next(iter(others)))
+    return replace(select(likelier), reordered=(select(likelier | others), why))

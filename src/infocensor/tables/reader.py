@@ -59,6 +59,20 @@ def spread(name: str, matrix: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame(flat, columns=[f"{name}_{i}" for i in range(flat.shape[1])])
 
 
+def gather(names: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Undoes `spread`: each run x_0, x_1, … under its name x, and any other column alone."""
+    runs: list[tuple[str, list[str]]] = []
+    for name in names:
+        if runs and runs[-1][1][0].endswith("_0"):
+            stem = runs[-1][1][0].removesuffix("_0")
+            if name == f"{stem}_{len(runs[-1][1])}":
+                runs[-1] = stem, runs[-1][1]
+                runs[-1][1].append(name)
+                continue
+        runs.append((name, [name]))
+    return runs
+
+
 def _nested(column: pd.Series, source: str, first_row: int) -> pd.DataFrame:
     """Vectors become a column per entry. Other lists, such as tags, and structs become text."""
     first = np.asarray(column.dropna().iloc[0], dtype=object).ravel()[:1].tolist()

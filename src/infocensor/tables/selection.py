@@ -1,14 +1,14 @@
 """Dividing a user's table into its target, attributes, groups and remaining columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
 from infocensor.errors import InputError
-from infocensor.tables.labels import check_classes, clean_labels, label_keys
+from infocensor.tables.labels import Missing, check_classes, clean_labels, label_keys
 from infocensor.tables.numbers import to_numbers
 from infocensor.tables.reader import find_column
 from infocensor.tables.transform import numeric_values
@@ -19,7 +19,7 @@ Bins = Mapping[str, int | Sequence[float]]
 
 @dataclass(frozen=True)
 class Selection:
-    """The rows that have every label. `unlabelled` counts the others."""
+    """The rows that have their labels. `unlabelled` counts the others."""
 
     source: str
     whole: pd.DataFrame
@@ -30,13 +30,32 @@ class Selection:
     groups: pd.Series | None
     unlabelled: int
     bin_edges: dict[str, tuple[float, ...]]
+    # The same with the rows that lack an attribute, unless the user has said what is missing.
+    with_gaps: "Selection | None" = None
+    # The same with the labels in their other possible order, and why there are two.
+    reordered: "tuple[Selection, str] | None" = None
+
+    def take(self, kept: pd.Series) -> "Selection":
+        if kept.all():
+            return self
+        return replace(
+            self,
+            whole=self.whole[kept],
+            rest=self.rest[kept],
+            target=None if self.target is None else self.target[kept],
+            sensitive={name: column[kept] for name, column in self.sensitive.items()},
+            groups=None if self.groups is None else self.groups[kept],
+            unlabelled=self.unlabelled + int((~kept).sum()),
+        )
 
     def column(self, name: str) -> pd.Series:
         return self.rest[find_column(self.rest, name, self.source)]
 
     def group_numbers(self) -> np.ndarray:
         """Equal for rows of one group, and different for all others."""
-        return np.arange(len(self.rest)) if self.groups is None else pd.factorize(self.groups)[0]
+        own = np.arange(len(self.rest))
+        numbers = own if self.groups is None else pd.factorize(self.groups)[0]
+        return np.where(numbers < 0, len(own) + own, numbers)
 
 
 def _bin(
@@ -70,7 +89,11 @@ def select_columns(
     group: str | None = None,
     drop: Sequence[str] = (),
     bins: Bins | None = None,
+    missing: Missing = None,
+    partial: bool = False,
 ) -> Selection:
+    """With `partial`, a row needs only one attribute, and its other labels may be gaps."""
+
     def find(name: str) -> str:
         return find_column(frame, name, source)
 
@@ -90,26 +113,32 @@ def select_columns(
     for name, wanted in (bins or {}).items():
         if (binned := find(name)) not in columns:
             raise InputError(f"Only the target or a sensitive column can be binned, not '{name}'.")
-        columns[binned], edges[binned] = _bin(columns[binned], wanted, source)
-    labels = pd.DataFrame({name: clean_labels(column) for name, column in columns.items()})
-    keys = label_keys(frame[group]) if group else None
+        present = columns[binned]
+        if missing is not None:
+            present = present.where(label_keys(present, missing).notna())
+        columns[binned], edges[binned] = _bin(present, wanted, source)
+    labels = pd.DataFrame({name: clean_labels(column, missing) for name, column in columns.items()})
+    keys = label_keys(frame[group], missing) if group else None
     kept = labels.notna().all(axis=1) & (True if keys is None else keys.notna())
+    if partial:
+        kept = labels[attributes].notna().any(axis=1)
     for name in columns:
-        check_classes(labels.loc[kept, name], source)
+        check_classes(labels.loc[kept, name].dropna(), source)
 
     unused = {*labels, *([group] if group else [])}
     for name in drop:
         # A list column was spread into name_0, name_1 and so on.
         spread = [c for c in frame if str(c).removeprefix(f"{name}_").isdecimal() and c != name]
         unused.update(spread if name not in frame and f"{name}_0" in frame else [find(name)])
-    whole = frame if kept.all() else frame[kept]
-    return Selection(
+    everything = Selection(
         source=source,
-        whole=whole,
-        rest=whole.drop(columns=list(unused)),
-        target=labels.loc[kept, target] if target else None,
-        sensitive={name: labels.loc[kept, name] for name in attributes},
-        groups=None if keys is None else keys[kept],
-        unlabelled=int((~kept).sum()),
+        whole=frame,
+        rest=frame.drop(columns=list(unused)),
+        target=labels[target] if target else None,
+        sensitive={name: labels[name] for name in attributes},
+        groups=keys,
+        unlabelled=0,
         bin_edges=edges,
     )
+    unsaid = missing is None and labels[attributes].isna().any(axis=None)
+    return replace(everything.take(kept), with_gaps=everything if unsaid else None)

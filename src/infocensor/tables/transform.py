@@ -50,6 +50,9 @@ class NumericColumn(Spec):
     def features(self) -> list[str]:
         return [self.name, f"{self.name}=(missing)"] if self.flag_missing else [self.name]
 
+    def blank(self, column: pd.Series, source: str) -> bool:
+        return bool(np.isnan(numeric_values(column, source, missing=True)).all())
+
     def apply(self, column: pd.Series, source: str) -> NDArray[np.float32]:
         values = numeric_values(column, source, missing=True)
         gaps = np.isnan(values)
@@ -68,6 +71,9 @@ class CategoricalColumn(Spec):
 
     def features(self) -> list[str]:
         return [f"{self.name}={category}" for category in self.categories]
+
+    def blank(self, column: pd.Series, source: str) -> bool:
+        return not self.apply(column, source).any()
 
     def apply(self, column: pd.Series, source: str) -> NDArray[np.float32]:
         codes = pd.Index(self.categories, dtype=object).get_indexer(pd.Index(label_keys(column)))

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,6 +32,9 @@ class Records:
     # Rows with equal values here stay on one side of every split.
     groups: pd.Series | None = None
     published: bool = False
+    # Columns of the source or of the processed file that give a label away.
+    private_columns: tuple[str, ...] = ()
+    bin_edges: dict[str, tuple[float, ...]] = field(default_factory=dict)
 
 
 class Recipe(Spec):

@@ -30,6 +30,8 @@ class Declared(Recipe):
     sensitive: dict[Name, str] = Field(min_length=1)
     bins: dict[str, Annotated[int, Field(ge=2)]] = {}
     group: str | None = None
+    # The words that mean "no label", if not the usual ones.
+    missing: tuple[str, ...] | None = None
 
     def attributes(self) -> tuple[str, ...]:
         return tuple(self.sensitive)
@@ -47,6 +49,7 @@ class Declared(Recipe):
             group=self.group,
             drop=drop,
             bins=self.bins,
+            missing=self.missing,
         )
 
     def _records(self, source: Path, chosen: Selection, raw: pd.DataFrame, reason: str) -> Records:
@@ -58,7 +61,10 @@ class Declared(Recipe):
         named = dict(zip(self.sensitive, chosen.sensitive.values(), strict=True))
         labels = pd.DataFrame({"target": chosen.target, **named}).loc[raw.index]
         groups = None if chosen.groups is None else chosen.groups.loc[raw.index]
-        return Records(raw, labels, +unusable, groups)
+        private = (self.target, *self.sensitive.values())
+        return Records(
+            raw, labels, +unusable, groups, private_columns=private, bin_edges=chosen.bin_edges
+        )
 
 
 class DeclaredTable(Declared):

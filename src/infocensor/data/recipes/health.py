@@ -90,7 +90,14 @@ class Health(Recipe):
         features = numbers[kept].drop(columns=_LABEL_COLUMNS)
         varying = (features > features.median()).mean() > self.min_varying
         published = len(features) == PUBLISHED_ROWS
-        return Records(features.loc[:, varying], labels[kept], dropped, published=published)
+        private = (*_LABEL_COLUMNS, *(c for c in table.columns if "charlson" in c.lower()))
+        return Records(
+            features.loc[:, varying],
+            labels[kept],
+            dropped,
+            published=published,
+            private_columns=private,
+        )
 
     def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
         return table_features(raw, training, source, unit_range=True)

@@ -84,7 +84,10 @@ class Twitter(TextRecipe):
         published = (
             tweets["author"].nunique() in PUBLISHED_AUTHORS and len(tweets) > PUBLISHED_TWEETS
         )
-        return Records(tweets[["tokens"]], labels, dropped, published=published)
+        private = ("author", "row_id")
+        return Records(
+            tweets[["tokens"]], labels, dropped, published=published, private_columns=private
+        )
 
     def _read_pan(self, source: Path, dropped: Counter[str]) -> pd.DataFrame | None:
         """The tweets of a PAN download, or None if the source holds a table and no XML."""

@@ -64,4 +64,6 @@ class UtkFace(ImageRecipe):
             raw = raw.drop_duplicates("digest")
             dropped["repeated_image"] = len(images) - len(raw)
         labels = pd.DataFrame(map(_labels, raw.index), raw.index, ["age", "gender", "race"])
-        return Records(raw, labels, dropped, published=len(images) == PUBLISHED_IMAGES)
+        published = len(images) == PUBLISHED_IMAGES
+        # A row's id is its file's name, which spells the labels out.
+        return Records(raw, labels, dropped, published=published, private_columns=("row_id",))

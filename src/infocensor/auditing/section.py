@@ -1,0 +1,221 @@
+"""Auditing a representation against one attribute."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from infocensor.attacks.classical import label_only
+from infocensor.attacks.releases import Intercepted, Releases
+from infocensor.auditing.attackers import Attackers, Attempts
+from infocensor.auditing.findings import AttributeAudit, Gate, Repeated, verdict, weakest
+from infocensor.auditing.holdout import audit_rows
+from infocensor.auditing.options import Options
+from infocensor.auditing.scoring import Judge, joint_labels, majority_for
+from infocensor.auditing.subject import Subject
+from infocensor.certificate import METRIC_NAMES, Certificate, Metric, certify_codes
+from infocensor.data.splits import one_per_group
+from infocensor.evaluation import majority_rate
+from infocensor.tables.labels import encode_labels
+
+REPEATS = (4, 16, 64)
+
+
+class Section:
+    """Several `columns` count as one attribute. Rows that lack any of them are left out."""
+
+    def __init__(self, subject: Subject, columns: Sequence[pd.Series], options: Options) -> None:
+        labelled = pd.concat(columns, axis=1).notna().all(axis=1)
+        self.chosen, self.releases, self.encoder = subject.take(labelled)
+        self.labels = joint_labels([encode_labels(column[labelled]) for column in columns])
+        self.options, self.groups = options, self.chosen.group_numbers()
+        self.warnings: list[str] = []
+        self.errors: list[str] = []
+
+        rng, known = np.random.default_rng(options.seed), self.encoder and self.encoder.seen
+        seen = pd.Series(np.zeros(len(self.groups), bool) if known is None else known)
+        # The model knows something of a person once it has seen any of their rows.
+        self.seen = seen.groupby(self.groups).transform("any").to_numpy(bool)
+        self.rows = audit_rows(self.labels.codes.numpy(), self.groups, self.seen, rng)
+        self.unseen = torch.from_numpy(np.flatnonzero(~self.seen))
+        # The certificate's rows.
+        self.fresh = one_per_group(self.unseen, self.groups, rng)
+        self.scored_on_seen = bool(self.seen[self.rows.score.numpy()].any())
+
+        if self.encoder and self.encoder.sent is not None:
+            mean, scale, sent = self.releases.mean, self.releases.scale, self.encoder.sent
+            pinned = torch.ones(len(sent), dtype=torch.bool).index_fill(0, self.rows.fit, False)
+            self.releases = (
+                Releases(sent)
+                if scale is None
+                else Intercepted(mean, scale, sent=sent, pinned=pinned)
+            )
+        self.attackers = Attackers(self.labels, self.rows, options.seed)
+        self.judge = Judge(self.labels, self.rows, self.groups, options.confidence)
+
+    @property
+    def maybe_memorised(self) -> bool:
+        """Where most people share their inputs, a seen row is as good as a new one."""
+        if self.encoder is None:
+            return False
+        return self.encoder.seen is None or (self.scored_on_seen and self.encoder.doubt < 0.5)
+
+    def audit(self, name: str) -> AttributeAudit:
+        judge, count = self.judge, self.options.releases
+        self.options.progress(f"{name}: attacking")
+        single, raw = self.attackers.everything(self.releases), None
+        if self.encoder is not None:
+            self.options.progress(f"{name}: de-censoring")
+            decensored, raw = self.attackers.with_inputs(
+                self.releases, self.encoder.inputs, self.encoder.record
+            )
+            single |= decensored
+
+        counts = sorted({count, *((1, *REPEATS) if self.options.repeated else ())})
+        attempts = {k: self._repeated(name, single, k) for k in counts}
+        bounds = {(k, "accuracy"): self._certificate("accuracy", k) for k in counts}
+        bounds[count, "balanced"] = self._certificate("balanced", count)
+        note = self._no_certificate() or self._refutation(name, attempts, bounds)
+        upper = {key: found.upper_bound for key, found in bounds.items() if found and not note}
+        proven = None if note else bounds[count, "accuracy"]
+
+        repeated: dict[str, Any] = {"repeated": (), "mean_attack": None}
+        if self.releases.scale is not None and self.options.repeated:
+            repeated["repeated"] = [
+                Repeated(releases=k, attack=judge.best(own), certified=upper.get((k, "accuracy")))
+                for k, own in attempts.items()
+            ]
+            repeated["mean_attack"] = judge.best(self.attackers.quick(Releases(self.releases.mean)))
+        found = AttributeAudit(
+            classes=len(self.labels.classes),
+            majority=self._majority(name),
+            label_only=self._floor(),
+            raw_input=judge.best(raw).accuracy if raw else None,
+            best_attack=judge.best(attempts[count]),
+            certified=upper.get((count, "accuracy")),
+            certified_balanced=upper.get((count, "balanced")),
+            certified_rows=proven.rows if proven else None,
+            vacuous=proven.vacuous if proven else None,
+            certificate_note=note,
+            limit=None,
+            verdict=None,
+            attackers=judge.candidates(attempts[count]),
+            **judge.balanced(attempts[count]),
+            **repeated,
+        )
+        return self._judged(name, found)
+
+    def _repeated(self, name: str, single: Attempts, count: int) -> Attempts:
+        """An attacker with several releases may also look at only one."""
+        if count == 1 or self.releases.scale is None:
+            return single
+        self.options.progress(f"{name}: {count} releases of one record")
+        several = self.attackers.repeated(self.releases.mean, self.releases.scale, count)
+        return single | several
+
+    def _no_certificate(self) -> str | None:
+        if self.encoder is None:
+            return "it needs the encoder's noise, so give --model and raw inputs"
+        if self.releases.scale is None:
+            return "it cannot apply to a deterministic encoder"
+        if self.encoder.seen is None:
+            return "this copy of the model does not list its training rows"
+        if len(self.labels.codes[self.fresh].unique()) < 2:
+            return "the model has seen these rows, so give rows that it has not"
+        return self.encoder.void
+
+    def _certificate(self, metric: Metric, releases: int) -> Certificate | None:
+        if self._no_certificate():
+            return None
+        assert self.encoder is not None
+        assert self.releases.scale is not None
+        found = certify_codes(
+            self.releases.mean[self.fresh],
+            self.releases.scale[self.fresh],
+            self.labels.codes[self.fresh],
+            len(self.labels.classes),
+            metric=metric,
+            confidence=self.options.confidence,
+            releases=releases,
+            seed=self.options.seed,
+        )
+        # New records like those that were left out are given up as revealed, class by class.
+        doubts, likely = np.array([self.encoder.doubt]), self.encoder.doubtful
+        if metric == "balanced" and likely is not None and likely.any():
+            codes = self.labels.codes.numpy()
+            shares = np.bincount(codes, likely) / np.bincount(codes)
+            doubts = np.minimum(1, doubts * shares / likely.mean())
+        bound = doubts.mean() + (1 - doubts.min()) * found.upper_bound
+        return replace(found, upper_bound=min(1.0, float(bound)))
+
+    def _refutation(
+        self, name: str, attempts: dict[int, Attempts], bounds: dict[Any, Certificate | None]
+    ) -> str | None:
+        """Holds each bound against the attack on its own rows. One failure withdraws them all."""
+        if not torch.isin(self.rows.score, self.fresh).any():
+            return None
+        for (count, metric), bound in bounds.items():
+            judge, guesses = self.judge.on(self.fresh, attempts[count])
+            if bound and (attack := judge.best(guesses, metric)).low > bound.upper_bound:
+                self.errors.append(
+                    f"{name}: THE CERTIFICATE IS REFUTED. It allows {bound.upper_bound:.1%} "
+                    f"{METRIC_NAMES[metric]}, but '{attack.name}' got {attack.accuracy:.1%} (at "
+                    f"least {attack.low:.1%}). Either the rows are not independent and new, or "
+                    "the releases are not what the certificate assumes. Do not deploy on it."
+                )
+                return "an attack beat it, so it is withdrawn"
+        return None
+
+    def _majority(self, name: str) -> float:
+        pool = torch.arange(len(self.groups)) if self.scored_on_seen else self.unseen
+        majority = majority_for(self.labels, pool)
+        if majority != majority_rate(self.labels.codes):
+            self.warnings.append(
+                f"{name}: the unseen rows have another mix of classes than the rest, which "
+                "misleads the attackers. Audit them in a file of their own."
+            )
+        return majority
+
+    def _floor(self) -> float | None:
+        if self.chosen.target is None:
+            return None
+        target = encode_labels(self.chosen.target.fillna(""))
+        return self.judge.best({"label": label_only(target, self.labels, self.rows)}).accuracy
+
+    def _gate(self, name: str, found: AttributeAudit, metric: Metric, budget: float) -> Gate:
+        limit, bound = found.baseline(metric) + budget / 100, found.bound(metric)
+        if limit > 1 - 1e-9:
+            self.warnings.append(
+                f"{name}: no attack can exceed a limit of 100% {METRIC_NAMES[metric]}, so that "
+                "metric decides nothing. It needs a budget under "
+                f"{100 - 100 * found.baseline(metric):.1f}."
+            )
+            return Gate(metric=metric, limit=1.0, verdict=None)
+        # Per person the classes may be more even than per row, and the same bound a larger leak.
+        if metric == "accuracy" and bound is not None:
+            by_person = majority_for(self.labels, self.fresh)
+            if by_person < found.majority:
+                bound += found.majority - by_person
+                self.warnings.append(
+                    f"{name}: the certificate counts each person once, and by that count the "
+                    f"majority class is {by_person:.1%}. The budget is applied from there."
+                )
+        return Gate(metric=metric, limit=limit, verdict=verdict(found.attack(metric), bound, limit))
+
+    def _judged(self, name: str, found: AttributeAudit) -> AttributeAudit:
+        if (budget := self.options.budget) is not None:
+            gates = tuple(self._gate(name, found, m, budget) for m in self.options.metrics)
+            overall = weakest([gate.verdict for gate in gates])
+            update = {"gates": gates, "limit": gates[0].limit, "verdict": overall}
+            found = found.model_copy(update=update)
+        if self.errors:
+            return found.doubted("An attack beat the certificate.")
+        if self.maybe_memorised and found.verdict != "certified":
+            return found.doubted(
+                "The attacks are scored on rows that the model may have trained on, and so hide "
+                "better than new ones. Give new rows; if these are, say so with --all-new."
+            )
+        return found

@@ -1,0 +1,126 @@
+"""What is audited: a table's releases, row by row, and what is known of their encoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infocensor.attacks.releases import Releases
+from infocensor.auditing.options import Options
+from infocensor.errors import InputError
+from infocensor.evaluation import encode_all
+from infocensor.membership import shared_inputs
+from infocensor.model import Model
+from infocensor.model_files import ModelRecord
+from infocensor.models.layers import Head
+from infocensor.noise import noise_source
+from infocensor.tables.selection import Selection
+from infocensor.tables.transform import numeric_values
+
+MAX_FEATURES = 4096
+# Values further out than this many typical deviations are compressed.
+WILD = 1e3
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """What is known when the audit has the model and its raw inputs."""
+
+    record: ModelRecord
+    inputs: Tensor
+    # None if the model does not list the rows that it has seen.
+    seen: NDArray[np.bool_] | None
+    # The share of rows that may be new, but were taken for seen ones, and the likeliest of them.
+    doubt: float = 0.0
+    doubtful: NDArray[np.bool_] | None = None
+    # One release of each row, as `encode` makes it.
+    sent: Tensor | None = None
+    head: Head | None = None
+    sha256: str | None = None
+    # Why no certificate would be true of these rows.
+    void: str | None = None
+
+    def take(self, kept: NDArray[np.bool_]) -> "Encoder":
+        by_row: dict[str, Any] = {
+            n: v for n, v in vars(self).items() if isinstance(v, Tensor | np.ndarray)
+        }
+        return replace(self, **{name: values[kept] for name, values in by_row.items()})
+
+
+class Subject(NamedTuple):
+    chosen: Selection
+    releases: Releases
+    encoder: Encoder | None = None
+
+    def take(self, kept: pd.Series) -> "Subject":
+        if kept.all():
+            return self
+        mask = kept.to_numpy(bool, copy=True)
+        releases = self.releases.take(torch.from_numpy(mask))
+        return Subject(self.chosen.take(kept), releases, self.encoder and self.encoder.take(mask))
+
+    @property
+    def inputs(self) -> Tensor:
+        """What two rows must share to be equal."""
+        return self.encoder.inputs if self.encoder else self.releases.mean
+
+
+def embeddings(chosen: Selection) -> Subject:
+    """Rescaled in float64, so that no column's size, offset or outlier hides it in float32."""
+    rows, features = chosen.rest.shape
+    if not 0 < features <= MAX_FEATURES:
+        raise InputError(
+            f"{chosen.source} has {features:,} feature columns; an audit takes 1 to "
+            f"{MAX_FEATURES:,}."
+        )
+    matrix = np.empty((rows, features), np.float32)
+    for position, (_, column) in enumerate(chosen.rest.items()):
+        values = numeric_values(column, chosen.source, missing=False)
+        values = values / 2 - np.median(values / 2)
+        sizes = np.abs(values)
+        if sizes.any() and (wild := sizes / WILD > (usual := np.median(sizes[sizes > 0]))).any():
+            edge = WILD * usual
+            values[wild] = np.sign(values[wild]) * edge * (1 + np.log(sizes[wild]) - np.log(edge))
+        values /= np.abs(values).max() or 1
+        matrix[:, position] = values / (values.std() or 1)
+    return Subject(chosen, Releases(torch.from_numpy(matrix)))
+
+
+def encoded(
+    chosen: Selection,
+    model: Model,
+    inputs: Tensor,
+    seen: NDArray[np.bool_] | None,
+    options: Options,
+    doubt: float = 0.0,
+) -> Subject:
+    """The rows as they leave a client. Only the noise's secret is the audit's own."""
+    ids: Sequence[str] | None = None
+    noise = noise_source(options.seed, None, model.encoder_hash)
+    if options.keyed:
+        noise = noise_source(None, f"the audit's own key {options.seed}", model.encoder_hash)
+        # Without ids, `encode` gives equal inputs equal noise, as if all were one person.
+        numbers = np.zeros(len(inputs)) if chosen.groups is None else chosen.group_numbers()
+        ids = numbers.astype(str).tolist()
+    known, sent = model.training_rows, torch.from_numpy(model.release(inputs, noise, ids))
+    encoder = Encoder(
+        model.record,
+        inputs,
+        seen,
+        doubt,
+        shared_inputs(inputs, known) if doubt and known is not None else None,
+        sent,
+        model.head,
+        model.encoder_hash,
+    )
+    if not sent.isfinite().all():
+        raise InputError(f"The model's releases of {chosen.source} are not finite. Train it again.")
+    if options.keyed and chosen.groups is None and model.censor.stochastic:
+        void = "keyed noise needs each person's id, so give it as --group, and as --id to encode"
+        encoder = replace(encoder, void=void)
+    return Subject(chosen, encode_all(model.censor, inputs), encoder)
