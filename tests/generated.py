@@ -14,6 +14,7 @@ from infocensor.data.splits import SplitConfig, draw_splits
 from infocensor.model import Model
 from infocensor.model_files import ModelRecord
 from infocensor.models.networks import Mlp
+from infocensor.tables.loading import as_table
 from infocensor.tables.transform import TableTransform
 
 
@@ -174,6 +175,6 @@ def untrained(layout, network, release="sample", sensitive=("s",)):
 
 
 def table_model(features, release="sample", dim=8):
-    transform = TableTransform.fit(features, "generated")
+    transform = TableTransform.fit(as_table(features), "generated")
     layout = InputFormat(kind="vector", size=len(transform.features()), table=transform)
     return untrained(layout, Mlp(dim=dim, hidden=(32,)), release)

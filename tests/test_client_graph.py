@@ -43,7 +43,8 @@ def awkward_table(rows, seed):
             "random": rng.normal(size=rows) * (1 + 30 * seed),
             "town": rng.choice(TOWNS + TYPED * seed, rows),
             "note": [f"unique {seed} {row}" for row in range(rows)],
-            **{f"z_{index}": rng.normal(size=rows) for index in range(3)},
+            "z": list(rng.normal(size=(rows, 3))),
+            **{f"flag_{index}": rng.integers(2, size=rows) for index in range(2)},
         }
     )
 
@@ -67,7 +68,8 @@ def test_a_table_goes_in_raw(tmp_path, release):
         "income (€)": rows["income (€)"].to_numpy(),
         "random_in": rows["random"].to_numpy(),
         "town": rows["town"].to_numpy(object),
-        "z_in": rows[["z_0", "z_1", "z_2"]].to_numpy(),
+        "z_in": np.stack(rows["z"]),
+        **{name: rows[name].to_numpy(float) for name in ("flag_0", "flag_1")},
     }
     listed = json.loads((tmp_path / "out/inputs.json").read_text())["client"]
     assert [port["name"] for port in listed] == [*feeds, "random"]

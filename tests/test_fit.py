@@ -166,3 +166,11 @@ def test_a_budget_is_not_certified_while_a_word_may_be_a_class():
     report = infocensor.fit(table, missing=["NA"], releases=4, metric="balanced", **options).report
     assert "for 4 releases of a new record" in report["conclusion"]
     assert (report["goal_met"], report["audit"]["metrics"]) == (True, ["balanced"])
+
+
+def test_a_list_column_is_remembered_as_one(tmp_path):
+    table = loans(300).assign(vector=list(np.eye(300, 3)), flag_0=1, flag_1=0)
+    table.to_parquet(tmp_path / "loans.parquet")
+    options = QUICK | {"method": "standard", "sensitive": table["sex"]}
+    model = infocensor.fit(tmp_path / "loans.parquet", **options)
+    assert model.record.inputs.table.vectors == ("vector",)

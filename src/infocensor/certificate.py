@@ -30,7 +30,7 @@ ASSUMPTIONS = (
     "They played no part in training or choosing the encoder.",
     "The attacker sees the stated number of releases of one new record, with fresh secret noise, "
     "and nothing else.",
-    "Releases come from `encode` or client.onnx. A noise key is secret, and used with each "
+    "Releases come from infocensor's encode or from client.onnx. A noise key is secret, and used with each "
     "person's id.",
     "Training rows, side information and several different records of one person are not covered.",
 )

@@ -96,6 +96,7 @@ def ports(inputs: InputFormat, censor: Censor) -> list[Port]:
     found, taken = [], {RANDOM, OUTPUT}
     for stem, run in gather(list(used)):
         vector = len(run) > 1 and all(used[name].kind == "numeric" for name in run)
+        vector &= inputs.table.vectors is None or stem in inputs.table.vectors
         for name, columns in [(stem, run)] if vector else [(name, [name]) for name in run]:
             while name in taken or not name or (name in used and name not in columns):
                 name += "_in"

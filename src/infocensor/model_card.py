@@ -1,6 +1,6 @@
 """The card of an export: what the model is, what was measured, and how to run each half."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
 import infocensor
@@ -21,6 +21,10 @@ _PREPARATION = {
 }
 
 
+def _listed(pairs: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"- **{label}:** {markdown_cell(value)}" for label, value in pairs)
+
+
 def _measured(audit: Audit | None) -> Iterator[str]:
     if audit is None:
         yield (
@@ -34,7 +38,7 @@ def _measured(audit: Audit | None) -> Iterator[str]:
         yield "An earlier release made this audit, with fewer checks. Audit the model again."
     yield from (f"**ERROR:** {markdown_cell(error)}" for error in audit.errors)
     yield from (f"**Warning:** {markdown_cell(warning)}" for warning in audit.warnings)
-    yield text_table(["Audit", ""], wording.provenance(audit), 2)
+    yield _listed(wording.provenance(audit))
     yield wording.overview(audit)
     if audit.utility:
         yield wording.utility_line(audit.utility)
@@ -42,7 +46,7 @@ def _measured(audit: Audit | None) -> Iterator[str]:
         yield f"### {markdown_cell(name)}"
         if found.verdict:
             yield f"Verdict: {markdown_cell(wording.explanation(found))}"
-        yield text_table(["Figure", "Value"], wording.figures(found), 2)
+        yield _listed(wording.figures(found))
         if found.repeated:
             header = ["Releases of one record", "Best attack", "Certified at most"]
             yield text_table(header, wording.repeated_rows(found))
@@ -93,7 +97,7 @@ def model_card(
     ]
     parts = [
         "# Model card",
-        text_table(["Model", ""], facts, 2),
+        _listed(facts),
         *(map(markdown_cell, [*held_out_lines(report), report.conclusion]) if report else ()),
         "## What leaks",
         *_measured(audit or (report.audit if report else None)),
@@ -106,7 +110,7 @@ def model_card(
         "    mlflow models serve -m head --env-manager local --host 127.0.0.1 --port 5001",
         'Post `{"inputs": [[…], …]}`, a list of `z` rows, to `/invocations`.',
         "## Terms",
-        "\n".join(f"- **{term}.** {meaning}" for term, meaning in wording.TERMS.items()),
+        _listed(wording.TERMS.items()),
         "## Files",
         text_table(["File", "SHA-256"], list(hashes.items()), 2),
     ]

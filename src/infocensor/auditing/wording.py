@@ -112,8 +112,10 @@ def overview(audit: Audit) -> str:
         if audit.seen_rows
         else ""
     )
+    width = f"of {audit.features:,} features"
+    width = width if audit.seen_rows is None else f"with releases {audit.features:,} wide"
     return (
-        f"{audit.rows:,} rows{dropped} of {audit.features:,} features. Attacks are scored on "
+        f"{audit.rows:,} rows{dropped} {width}. Attacks are scored on "
         f"{audit.scored_rows:,} held-out rows, with {100 * audit.confidence:g}% intervals.{seen}"
     )
 

@@ -43,7 +43,8 @@ def model_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: 
     """`origin` is where the frame came from. If it is a path, images lie relative to it."""
     path = Path(origin) if isinstance(origin, str | Path) else None
     if path is not None and (record := find_record(path)) is not None:
-        if record.inputs != inputs:
+        unused = {"table": {"vectors"}}
+        if record.inputs.model_dump(exclude=unused) != inputs.model_dump(exclude=unused):
             raise InputError(f"{source} was processed differently from this model's training data.")
         return stored_inputs(frame, inputs)
     if inputs.table is not None:

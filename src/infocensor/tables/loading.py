@@ -13,7 +13,14 @@ from torch import Tensor
 from infocensor.errors import InputError
 from infocensor.tables.labels import Missing
 from infocensor.tables.numbers import DecimalMark
-from infocensor.tables.reader import MAX_CELLS, check_size, read_table, spread, tidy_frame
+from infocensor.tables.reader import (
+    MAX_CELLS,
+    check_size,
+    read_table,
+    side_by_side,
+    spread,
+    tidy_frame,
+)
 from infocensor.tables.selection import Bins, Selection, select_columns
 
 
@@ -129,7 +136,7 @@ def load_selection(
     def select(labels: Mapping[str, np.ndarray]) -> Selection:
         own = pd.DataFrame(labels, frame.index)
         return select_columns(
-            pd.concat([frame.drop(columns=list(labels), errors="ignore"), own], axis=1),
+            side_by_side([frame.drop(columns=list(labels), errors="ignore"), own]),
             source,
             sensitive=list(attributes),
             target=roles["target"],

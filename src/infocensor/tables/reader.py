@@ -30,6 +30,8 @@ MAX_CELLS = 200_000_000
 MAX_TEXT_BYTES = 2 << 30
 MAX_COLUMNS = 20_000
 CHUNK_CELLS = 4_000_000
+# The key in a frame's `attrs` that names the vectors which were spread over its columns.
+VECTORS = "infocensor.vectors"
 
 _NAMELESS = re.compile(r"(Unnamed: \d+(\.\d+)?|__index_level_\d+__)?")
 _DAMAGE = (pa.ArrowException, zipfile.BadZipFile, BadGzipFile, zlib.error, EOFError, UnicodeError)
@@ -56,7 +58,15 @@ def spread(name: str, matrix: np.ndarray) -> pd.DataFrame:
     if matrix.ndim == 1:
         return pd.DataFrame({name: matrix})
     flat = matrix.reshape(len(matrix), -1)
-    return pd.DataFrame(flat, columns=[f"{name}_{i}" for i in range(flat.shape[1])])
+    frame = pd.DataFrame(flat, columns=[f"{name}_{i}" for i in range(flat.shape[1])])
+    frame.attrs[VECTORS] = (name,)
+    return frame
+
+
+def side_by_side(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    frame = pd.concat(parts, axis=1)
+    frame.attrs[VECTORS] = tuple({name: 0 for p in parts for name in p.attrs.get(VECTORS, ())})
+    return frame
 
 
 def gather(names: Sequence[str]) -> list[tuple[str, list[str]]]:
@@ -99,7 +109,7 @@ def tidy_frame(frame: pd.DataFrame, source: str, first_row: int = 1) -> pd.DataF
             parts.append(_nested(column, source, first_row))
         elif not _NAMELESS.fullmatch(str(name)):
             parts.append(column.to_frame())
-    tidy = pd.concat(parts, axis=1) if parts else frame.iloc[:, :0]
+    tidy = side_by_side(parts) if parts else frame.iloc[:, :0]
     _refuse_repeated_names(list(tidy.columns), source)
     return tidy.set_axis(pd.RangeIndex(first_row, first_row + len(tidy)))
 
@@ -150,7 +160,7 @@ def _npz_frame(path: Path) -> pd.DataFrame:
         spread(name, array[:, 0] if array.shape[1:] == (1,) else array)
         for name, array in arrays.items()
     ]
-    return tidy_frame(pd.concat(parts, axis=1), str(path))
+    return tidy_frame(side_by_side(parts), str(path))
 
 
 def text_chunks(

@@ -10,7 +10,7 @@ from infocensor.errors import InputError
 from infocensor.models.spec import Spec
 from infocensor.tables.labels import label_keys, sort_classes
 from infocensor.tables.numbers import MISSING, is_number, to_numbers
-from infocensor.tables.reader import find_column
+from infocensor.tables.reader import VECTORS, find_column
 
 MAX_CATEGORIES = 100
 # One wild value must not throw an encoder far outside what it was trained on.
@@ -119,11 +119,14 @@ def _fit_column(
 
 class TableTransform(Spec):
     columns: tuple[NumericColumn | CategoricalColumn, ...]
+    # The list columns x that were spread into x_0, x_1, …. None if that was not recorded.
+    vectors: tuple[str, ...] | None = None
 
     @classmethod
     def fit(cls, frame: pd.DataFrame, source: str, *, unit_range: bool = False) -> "TableTransform":
         """Standardises numbers, or with `unit_range` scales them to [0, 1]."""
-        fitted = cls(columns=tuple(_fit_column(c, source, unit_range) for _, c in frame.items()))
+        columns = tuple(_fit_column(column, source, unit_range) for _, column in frame.items())
+        fitted = cls(columns=columns, vectors=frame.attrs.get(VECTORS, ()))
         if not fitted.features():
             raise InputError(f"{source} has no usable feature columns beside its labels.")
         return fitted
