@@ -3,7 +3,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: setup repro studies test test-cluster lint bench
+.PHONY: defaults setup repro studies test test-cluster lint bench
 
 setup: $(VENV)/installed
 
@@ -11,6 +11,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable ".[cluster,export,dev]"
 	touch $@
+
+# The checkout is a project too, and its params.yaml is written from the package's defaults.
+defaults:
+	cp src/infocensor/templates/params.yaml params.yaml
 
 repro: setup
 	$(VENV)/bin/dvc repro

@@ -10,6 +10,15 @@ stages:
     params: [run.datasets, run.tasks]
     outs: [data/downloads]
 
+  # Its output is links, so an edit of a linked file makes the stages that use it due.
+  plugins:
+    cmd: sh run_stage.sh plugins
+    deps: [src/infocensor, models, stages, pipelines]
+    params: [methods, baselines, train, attack]
+    outs:
+      - artifacts/plugins:
+          cache: false
+
   preprocess:
     foreach: ${run.datasets}
     do:
@@ -26,7 +35,7 @@ stages:
       task: ${run.tasks}
       method: ${run.methods}
     cmd: sh run_stage.sh train ${item.task} ${item.method}
-    deps: [data/processed, src/infocensor, models, stages, pipelines]
+    deps: [data/processed, "artifacts/plugins/${item.method}", src/infocensor, models, stages, pipelines]
     params:
       - run.seeds
       - train
@@ -41,7 +50,7 @@ stages:
 
   attack:
     cmd: sh run_stage.sh attack
-    deps: [data/processed, artifacts/models, src/infocensor, models, stages, pipelines]
+    deps: [data/processed, artifacts/models, artifacts/plugins, src/infocensor, models, stages, pipelines]
     params: [profile, run, train, methods, baselines, attack, certificate]
     outs: [artifacts/results.json, artifacts/baselines]
 
@@ -64,7 +73,7 @@ stages:
     foreach: ${studies.tables}
     do:
       cmd: sh run_stage.sh study ${key}
-      deps: [data/processed, artifacts/results.json, src/infocensor, models, stages, pipelines]
+      deps: [data/processed, artifacts/results.json, artifacts/plugins, src/infocensor, models, stages, pipelines]
       params: [profile, run, train, methods, attack, certificate, "studies.tables.${key}"]
       outs:
         - artifacts/studies/${key}.json
@@ -76,7 +85,7 @@ stages:
     foreach: ${studies.figures}
     do:
       cmd: sh run_stage.sh study ${key}
-      deps: [data/processed, artifacts/results.json, src/infocensor, models, stages, pipelines]
+      deps: [data/processed, artifacts/results.json, artifacts/plugins, src/infocensor, models, stages, pipelines]
       params: [profile, run, train, methods, baselines, attack, certificate, "studies.figures.${key}"]
       outs:
         - artifacts/studies/${key}.json

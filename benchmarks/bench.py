@@ -14,9 +14,9 @@ import psutil
 import torch
 
 from benchmarks import workloads as work
-from infocensor.files import json_bytes, write_json
-from infocensor.progress import progress_bar
-from infocensor.runtime import become_worker, cpu_cores
+from infocensor.support.files import json_bytes, write_json
+from infocensor.support.progress import progress_bar
+from infocensor.support.runtime import become_worker, cpu_cores
 
 ROUNDS, THREADS, PAPER_EPOCHS = 3, 1, 100
 

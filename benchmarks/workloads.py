@@ -15,16 +15,17 @@ from infocensor.attacks.auxiliary import train_auxiliary
 from infocensor.attacks.config import AttackSchedule, Grid
 from infocensor.attacks.fitting import Objective, fit_stack
 from infocensor.attacks.grid import Decensoring, attack_grid
-from infocensor.attacks.releases import attacker_view
-from infocensor.data.dataset import Dataset, Labels
+from infocensor.attacks.whitening import attacker_view
+from infocensor.data.dataset import Dataset
 from infocensor.data.storage import read_dataset
-from infocensor.evaluation import encode_all
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.infocensor import InfoCensorConfig
 from infocensor.models.networks import Mlp
-from infocensor.profiles import TEMPLATES
-from infocensor.training import Schedule, build_method, train_epochs
-from infocensor.yaml_files import read_yaml
+from infocensor.models.release import encode_all
+from infocensor.support.defaults import TEMPLATES
+from infocensor.support.yaml_files import read_yaml
+from infocensor.tables.labels import Labels
+from infocensor.training.trainer import Schedule, build_method, train_epochs
 
 SETTINGS = Grid().settings()
 ATTACK_SCHEDULE = AttackSchedule(**read_yaml(TEMPLATES / "params.yaml")["attack"]["schedule"])

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor, nn
 
-Release = Literal["sample", "mean", "label"]
+ReleaseKind = Literal["sample", "mean", "label"]
 
 # Keeps 1 / variance and its products inside float32.
 LOG_VARIANCE_LIMIT = 20.0
@@ -52,15 +52,15 @@ class Censor(nn.Module):
     """
 
     def __init__(
-        self, backbone: nn.Module, features: int, dim: int = 128, *, release: Release = "sample"
+        self, backbone: nn.Module, features: int, dim: int = 128, *, release: ReleaseKind = "sample"
     ) -> None:
         super().__init__()
-        if release not in get_args(Release):
-            raise ValueError(f"release must be one of {get_args(Release)}, not {release!r}.")
+        if release not in get_args(ReleaseKind):
+            raise ValueError(f"release must be one of {get_args(ReleaseKind)}, not {release!r}.")
         self.backbone = backbone
         self.mean = nn.Linear(features, dim)
         self.log_variance = nn.Linear(features, dim)
-        self.release: Release = release
+        self.release: ReleaseKind = release
 
     @property
     def dim(self) -> int:

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from infocensor.errors import JobsFailedError
-from infocensor.jobs.base import Job, cached_results
+from infocensor.jobs.base import Job, cached_results, with_needs
 from infocensor.jobs.encoders import TrainJob
 from infocensor.jobs.plan import Arrived, Execute, Plan
+from infocensor.jobs.result import Result
 from infocensor.pipelines.slots import CrashError, Slots
-from infocensor.project import Project
+from infocensor.project.folder import Project
+from infocensor.support.errors import JobsFailedError
 
 
 @contextmanager
@@ -21,13 +22,16 @@ def training_ahead(project: Project, plan: Plan) -> Iterator[Execute]:
     trainings = [job for job in plan.jobs.values() if isinstance(job, TrainJob)]
     slots = Slots(project.params.compute, project.store)
 
+    def run(job: Job) -> Result:
+        return [slots.run(step, True) for step in with_needs([job])][-1]
+
     def execute(jobs: list[Job], arrived: Arrived) -> None:
         cached = cached_results(trainings, project.store)
         arrived(cached)
         own = [job for job in jobs if job.key not in cached]
-        futures = [threads.submit(slots.run, job, True) for job in own]
+        futures = [threads.submit(run, job) for job in own]
         for later in trainings if own else ():
-            if later.key not in cached and later not in own:
+            if later.key not in cached and not later.needs() and later not in with_needs(own):
                 threads.submit(slots.run, later)
         for job, future in zip(own, futures, strict=True):
             try:

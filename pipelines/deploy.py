@@ -19,12 +19,12 @@ from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
 import infocensor
-from infocensor.errors import InputError
 from infocensor.pipelines import entrypoints
 from infocensor.pipelines.names import driver_pool
 from infocensor.pipelines.server import check_server
 from infocensor.pipelines.sweep_spec import read_spec
 from infocensor.quiet import QUIET
+from infocensor.support.errors import InputError
 
 # The shortest interval that Prefect allows.
 HEARTBEAT_SECONDS = 30

@@ -23,12 +23,12 @@ def job_flow(job: dict[str, Any], key: str, store: str, version: str, threads: i
     from infocensor.jobs.base import run_job
     from infocensor.jobs.store import Store
     from infocensor.jobs.wire import parse_job
-    from infocensor.runtime import become_worker
+    from infocensor.support.runtime import become_worker
 
     parsed = parse_job(job)
     if parsed.key != key:
         return Failed(
-            message=f"Refused: the worker's source code differs from the driver's. {cure}"
+            message=f"Refused: the worker's source code differs, or its libraries do. {cure}"
         )
     become_worker(threads)
     run_job(parsed, Store(store), progress=True)
@@ -40,7 +40,7 @@ def sweep_flow(project: str, spec: str, pool: str) -> None:
     """Runs the sweep file `spec` of the folder `project`, as both stand at this moment."""
     from infocensor.pipelines.sweep import compute_sweep
     from infocensor.pipelines.sweep_spec import read_spec, sweep_plan
-    from infocensor.project import Project
+    from infocensor.project.folder import Project
 
     opened = Project.find(Path(project))
     wanted = read_spec(opened.root / spec)

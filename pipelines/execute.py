@@ -7,8 +7,8 @@ from infocensor.jobs.base import Job, cached_results
 from infocensor.jobs.plan import Arrived
 from infocensor.pipelines.server import prefect_server, use_local_settings
 from infocensor.pipelines.slots import Slots
-from infocensor.progress import say
-from infocensor.project import Project
+from infocensor.project.folder import Project
+from infocensor.support.progress import say
 
 # Jobs that may wait on a pool at once. Each costs the driver a thread and a poll every few seconds.
 POOL_WIDTH = 256

@@ -9,12 +9,12 @@ from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from infocensor.errors import InputError, JobsFailedError
 from infocensor.jobs.base import Job
 from infocensor.jobs.plan import Arrived
 from infocensor.jobs.result import Result
 from infocensor.pipelines.slots import CrashError
-from infocensor.progress import progress_bar, say
+from infocensor.support.errors import InputError, JobsFailedError
+from infocensor.support.progress import progress_bar, say
 
 
 def _crashed(_task: Any, _run: Any, state: Any) -> bool:

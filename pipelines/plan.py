@@ -8,16 +8,17 @@ from typing import Any, NamedTuple, get_args
 from infocensor.attacks.config import PaperAttack
 from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.storage import DatasetRecord, read_record
-from infocensor.files import sha256
 from infocensor.jobs.attacks import AuxiliaryJob, CertifyJob, ClassicalJob, GridJob
 from infocensor.jobs.base import DataRef, Job, with_needs
-from infocensor.jobs.encoders import BaselineJob, EncodeJob, TrainJob
+from infocensor.jobs.encoders import EncodeJob, TrainJob
+from infocensor.jobs.ledger import Entry, SplitKeys
 from infocensor.jobs.plan import Plan
 from infocensor.jobs.store import Store
-from infocensor.ledger import Entry, SplitKeys
-from infocensor.models.methods import METHODS
-from infocensor.params import Params
-from infocensor.project import Project
+from infocensor.models.methods import method_class
+from infocensor.models.methods.edit import Edit
+from infocensor.project.folder import Project
+from infocensor.project.params import Params
+from infocensor.support.files import sha256
 
 
 class Source(NamedTuple):
@@ -49,23 +50,23 @@ def model_job(
     method: str,
     seed: int,
     changes: Mapping[str, Any] = {},
-) -> TrainJob | BaselineJob:
+) -> TrainJob:
     attribute, training = params.known_tasks()[task][1], params.train[data.name]
-    config, dim = params.recipe(method, task, changes)
-    if method not in METHODS:
-        standard = model_job(params, data, task, "standard", seed)
-        return BaselineJob.model_validate(
-            {"standard": standard, "baseline": config, "attribute": attribute}
-        )
-    return TrainJob(
+    (config, dim), plugin = params.recipe(method, task, changes), params.plugin(method)
+    kind = method_class(method, plugin)
+    job = TrainJob(
         data=data,
         method=method,
         config=config.model_dump(mode="json"),
-        sensitive=(attribute,) if METHODS[method].uses_sensitive else (),
+        sensitive=(attribute,) if kind.uses_sensitive else (),
         network=training.network.model_copy(update={"dim": dim or training.network.dim}),
         schedule=training.schedule,
         seed=seed,
+        plugin=plugin,
     )
+    standard: dict[str, Any] = {"method": "standard", "config": {}, "sensitive": (), "plugin": None}
+    base = job.model_copy(update=standard) if issubclass(kind, Edit) else None
+    return job.model_copy(update={"base": base})
 
 
 def _attack_jobs(
@@ -101,13 +102,9 @@ def _attack_jobs(
         for helper in [auxiliary if name == "decensor" else None for name in attacks]
         for start in range(0, len(settings), size)
     ]
-    if attack.classical:
-        jobs.append(
-            ClassicalJob(
-                encoding=encoding, attribute=attribute, split=split, attackers=attack.classical
-            )
-        )
-    return auxiliary, jobs
+    subject: dict[str, Any] = {"encoding": encoding, "attribute": attribute, "split": split}
+    jobs += [ClassicalJob(**subject, attackers=attack.classical)] if attack.classical else []
+    return auxiliary, jobs + [ClassicalJob(**subject, plugin=own) for own in attack.extra]
 
 
 def plan_model(
@@ -115,7 +112,7 @@ def plan_model(
     source: Source,
     task: str,
     method: str,
-    model: TrainJob | BaselineJob,
+    model: TrainJob,
     *,
     attacks: Sequence[PaperAttack] = get_args(PaperAttack),
     budget: float = 1.0,
@@ -131,7 +128,7 @@ def plan_model(
         )
         jobs += [auxiliary, *grids]
     certificate = None
-    if params.certificate.enabled and model.stochastic:
+    if params.certificate.enabled and not model.release.no_certificate:
         confidence, draws = params.certificate.confidence, params.certificate.draws
         certificate = CertifyJob(
             encoding=encoding, attribute=attribute, confidence=confidence, draws=draws

@@ -11,12 +11,12 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling
 
 import infocensor
-from infocensor.errors import InputError, JobsFailedError
 from infocensor.jobs.base import Job, cached_results
 from infocensor.jobs.result import Result
 from infocensor.jobs.store import Store
 from infocensor.pipelines.names import JOB_FLOW
 from infocensor.pipelines.slots import CrashError
+from infocensor.support.errors import InputError, JobsFailedError
 
 POLL_SECONDS = 2
 # A server that restarts is waited for, this many polls in a row.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from infocensor.errors import InputError
+from infocensor.support.errors import InputError
 
 _LOCAL_SETTINGS = {
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",

@@ -5,18 +5,17 @@ import os
 import queue
 import signal
 import threading
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
 from typing import Any, Self
+
+from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from infocensor.jobs.base import Job, run_job
 from infocensor.jobs.result import Result
 from infocensor.jobs.store import Store
 from infocensor.jobs.wire import parse_job
-from infocensor.params import Compute
 from infocensor.pipelines.forking import worker_context
-from infocensor.runtime import become_worker, worker_devices
+from infocensor.project.params import Compute
+from infocensor.support.runtime import become_worker, worker_devices
 
 
 class CrashError(RuntimeError):
@@ -52,18 +51,16 @@ class _Slot:
     def open(self) -> ProcessPoolExecutor:
         if self.pool is None:
             context = worker_context(gpu=bool(self.gpu))
-            self.pool = ProcessPoolExecutor(1, context, _start, (self.gpu, self.threads))
+            self.pool = ProcessPoolExecutor(
+                1, context=context, initializer=_start, initargs=(self.gpu, self.threads)
+            )
         return self.pool
 
     def close(self) -> None:
         pool, self.pool = self.pool, None
         if pool is not None:
             # Results and checkpoints are written atomically, so a kill loses an epoch at most.
-            # There is no public way to stop a busy pool before Python 3.14.
-            for process in list((pool._processes or {}).values()):
-                with suppress(ValueError):
-                    process.kill()
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(kill_workers=True)
 
 
 class Slots:

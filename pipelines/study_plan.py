@@ -8,8 +8,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from infocensor import studies
-from infocensor.errors import InputError, explain
 from infocensor.jobs.encoders import EncodeJob
 from infocensor.jobs.measures import (
     DisparityJob,
@@ -19,8 +17,10 @@ from infocensor.jobs.measures import (
     ProjectionJob,
 )
 from infocensor.jobs.plan import Plan
-from infocensor.params import Params
 from infocensor.pipelines.plan import Planned, Source, assemble, model_job, plan_model
+from infocensor.project import studies
+from infocensor.project.params import Params
+from infocensor.support.errors import InputError, explain
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _scope(params: Params, study: studies.Study) -> Params:
         attack = attack.model_copy(update={"grid": study.grid})
     scope = {"tasks": study.tasks or tasks, "seeds": study.seeds or seeds, "splits": ("whole",)}
     run = params.run.model_copy(update={k: tuple(dict.fromkeys(v)) for k, v in scope.items()})
-    attack = attack.model_copy(update={"classical": ()})
+    attack = attack.model_copy(update={"classical": (), "extra": ()})
     return params.model_copy(update={"run": run, "attack": attack})
 
 

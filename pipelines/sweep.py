@@ -4,20 +4,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from infocensor.files import write_bytes
 from infocensor.jobs.base import cached_results
+from infocensor.jobs.ledger import Ledger
 from infocensor.jobs.plan import Plan
-from infocensor.ledger import Ledger
 from infocensor.pipelines.execute import execute, orchestration
 from infocensor.pipelines.names import SWEEP_FLOW, slug
 from infocensor.pipelines.plan import Source
 from infocensor.pipelines.sweep_spec import read_spec, sweep_plan
-from infocensor.progress import say
-from infocensor.project import Project
+from infocensor.project.folder import Project
 from infocensor.report.bundle import headline_table, write_report
 from infocensor.report.summary import summary_row
-from infocensor.report.text import percent
 from infocensor.stages.attack import measure
+from infocensor.support.files import write_bytes
+from infocensor.support.progress import say
+from infocensor.support.text import percent
 
 
 def list_jobs(project: Project, spec_file: Path) -> str:

@@ -11,14 +11,14 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationError
 
 from infocensor.data.prepared import locate_source, prepared_file
-from infocensor.errors import InputError, explain
-from infocensor.files import check_format
 from infocensor.jobs.plan import Plan
-from infocensor.models.spec import Spec
-from infocensor.params import Baselines, Params, parse_params
 from infocensor.pipelines.plan import Planned, Source, assemble, plan_models
-from infocensor.project import Project
-from infocensor.yaml_files import read_yaml, set_key
+from infocensor.project.folder import Project
+from infocensor.project.params import BASELINES, Params, parse_params
+from infocensor.support.errors import InputError, explain
+from infocensor.support.files import check_format
+from infocensor.support.spec import Spec
+from infocensor.support.yaml_files import read_yaml, set_key
 
 FORMAT_VERSION = 1
 MAX_MODELS = 10_000
@@ -76,10 +76,14 @@ def _variants(project: Project, spec: SweepSpec) -> Iterator[tuple[dict[str, Any
     lists = spec.model_dump(include={"tasks", "methods", "seeds", "splits"}, exclude_none=True)
     base["run"] |= lists
     base.pop("studies", None)
+    # The first reading must know the methods that the sweep itself defines.
+    for key, value in spec.set.items():
+        set_key(base, key, copy.deepcopy(value))
     if spec.methods is not None:
-        base["run"]["baselines"] = [m for m in spec.methods if m in Baselines.model_fields]
-        base["run"]["methods"] = [m for m in spec.methods if m not in Baselines.model_fields]
-    params = parse_params(base, f"the sweep {spec.name}")
+        derived = BASELINES - base["methods"].keys()
+        base["run"]["baselines"] = [m for m in spec.methods if m in derived]
+        base["run"]["methods"] = [m for m in spec.methods if m not in derived]
+    params = parse_params(base, f"the sweep {spec.name}", project.root)
     run = params.run
     models = len(run.tasks) * len(run.methods + run.baselines) * len(run.seeds)
     if (models := models * math.prod(map(len, spec.grid.values()))) > MAX_MODELS:
@@ -88,7 +92,7 @@ def _variants(project: Project, spec: SweepSpec) -> Iterator[tuple[dict[str, Any
         document, variant = copy.deepcopy(base), dict(zip(spec.grid, values, strict=True))
         for key, value in (spec.set | variant).items():
             _override(document, key, value, params)
-        yield variant, parse_params(document, f"the sweep {spec.name}")
+        yield variant, parse_params(document, f"the sweep {spec.name}", project.root)
 
 
 def _affects(key: str, method: str, task: str, dataset: str) -> bool:
@@ -106,10 +110,10 @@ def sweep_plan(project: Project, spec: SweepSpec) -> tuple[Plan, list[Source]]:
     for variant, params in variants:
         sources = {}
         for name in {params.known_tasks()[task][0] for task in params.run.tasks}:
-            recipe, location = params.preprocess[name], params.run.datasets[name]
-            if (identity := f"{name} {location} {recipe!r}") not in known:
-                source = locate_source(name, recipe, location, project.root, project.state)
-                known[identity] = Source.open(name, prepared_file(recipe, source, project.state))
+            wanted, location = params.preprocess[name], params.run.datasets[name]
+            if (identity := f"{name} {location} {wanted!r}") not in known:
+                source = locate_source(name, wanted, location, project.root, project.state)
+                known[identity] = Source.open(name, prepared_file(wanted, source, project.state))
             sources[name] = known[identity]
         for entry, jobs in plan_models(params, sources):
             dataset = params.known_tasks()[entry.task][0]

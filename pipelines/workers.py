@@ -10,9 +10,9 @@ from pathlib import Path
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 
-from infocensor.errors import InputError
 from infocensor.pipelines.server import check_server
-from infocensor.progress import say
+from infocensor.support.errors import InputError
+from infocensor.support.progress import say
 
 
 def worker_environment(gpu: str) -> dict[str, str]:

@@ -2,10 +2,10 @@
 
 from itertools import product
 
-from infocensor.errors import InputError
-from infocensor.ledger import read_ledger
-from infocensor.project import Project
+from infocensor.jobs.ledger import read_ledger
+from infocensor.project.folder import Project
 from infocensor.report.bundle import headline_table, write_report
+from infocensor.support.errors import InputError
 
 
 def run(project: Project) -> str:

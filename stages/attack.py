@@ -1,10 +1,10 @@
 """Attacks and certifies every model under every split, after deriving the extra baselines."""
 
-from infocensor.files import atomic, write_bytes
+from infocensor.jobs.ledger import Ledger
 from infocensor.jobs.plan import Execute, Plan
 from infocensor.jobs.result import Result
-from infocensor.ledger import Ledger
-from infocensor.project import Project
+from infocensor.project.folder import Project
+from infocensor.support.files import atomic, write_bytes
 
 
 def measure(project: Project, plan: Plan, execute: Execute) -> Ledger:

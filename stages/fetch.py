@@ -4,8 +4,8 @@ import shutil
 from pathlib import PurePosixPath
 
 from infocensor.data.prepared import DOWNLOADS, is_download, locate_source
-from infocensor.files import atomic
-from infocensor.project import Project
+from infocensor.project.folder import Project
+from infocensor.support.files import atomic
 
 
 def run(project: Project) -> None:

@@ -3,9 +3,9 @@
 from infocensor.data.prepared import prepared_file
 from infocensor.data.preprocess import describe
 from infocensor.data.storage import read_record
-from infocensor.errors import InputError
-from infocensor.files import write_bytes
-from infocensor.project import Project
+from infocensor.project.folder import Project
+from infocensor.support.errors import InputError
+from infocensor.support.files import write_bytes
 
 
 def run(project: Project, dataset: str) -> str:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from infocensor.files import write_files
-from infocensor.ledger import Ledger, read_ledger
-from infocensor.project import Project
+from infocensor.jobs.ledger import Ledger, read_ledger
+from infocensor.project.folder import Project
 from infocensor.report.bundle import report_files
 from infocensor.report.page import Part, page_files
 from infocensor.report.study_files import study_files
-from infocensor.yaml_files import yaml_text
+from infocensor.support.files import write_files
+from infocensor.support.yaml_files import yaml_text
 
 
 def _mirrored(project: Project, ledger: Ledger, files: dict[str, bytes]) -> Part:

@@ -1,10 +1,10 @@
 """Runs one study, and writes its ledger and its table or figure."""
 
-from infocensor.files import write_bytes, write_files
 from infocensor.jobs.plan import Execute, Plan
-from infocensor.project import Project
+from infocensor.project.folder import Project
 from infocensor.report.study_files import study_files
 from infocensor.stages.attack import measure
+from infocensor.support.files import write_bytes, write_files
 
 
 def run(project: Project, name: str, plan: Plan, execute: Execute) -> None:

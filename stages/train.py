@@ -2,12 +2,12 @@
 
 import pandas as pd
 
-from infocensor.errors import InputError
-from infocensor.files import atomic, write_text
 from infocensor.jobs.plan import Execute, Plan
 from infocensor.jobs.result import Result
-from infocensor.progress import say
-from infocensor.project import Project
+from infocensor.project.folder import Project
+from infocensor.support.errors import InputError
+from infocensor.support.files import atomic, write_text
+from infocensor.support.progress import say
 
 
 def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) -> None:

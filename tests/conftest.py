@@ -1,4 +1,8 @@
 import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,7 +39,7 @@ def narrow_attackers(monkeypatch):
     from infocensor.attacks.config import AttackSchedule
 
     schedule = AttackSchedule(hidden=(32, 32), epochs=40, patience_steps=50)
-    monkeypatch.setattr("infocensor.auditing.attackers.SCHEDULE", schedule)
+    monkeypatch.setattr("infocensor.attacks.lineup.SCHEDULE", schedule)
 
 
 @pytest.fixture(scope="session")
@@ -56,3 +60,17 @@ def fitted(tmp_path_factory):
     )
     model.save(folder / "model")
     return folder / "loans.csv", folder / "model"
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    """Built through an sdist, as a release is, and from a copy, since two workers may ask."""
+    folder, root = tmp_path_factory.mktemp("wheel"), Path(__file__).parents[1]
+    listed = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listed, cwd=root, text=True).splitlines():
+        if (root / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(root / name, folder / name, follow_symlinks=False)
+    build = [sys.executable, "-m", "build", "--no-isolation", folder]
+    subprocess.run(build, capture_output=True, check=True)
+    return next((folder / "dist").glob("*.whl"))

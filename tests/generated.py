@@ -8,12 +8,13 @@ import pandas as pd
 import torch
 from PIL import Image
 
-from infocensor.data.dataset import Dataset, Labels
-from infocensor.data.inputs import InputFormat
+from infocensor.data.dataset import Dataset
+from infocensor.data.schema import InputFormat
 from infocensor.data.splits import SplitConfig, draw_splits
-from infocensor.model import Model
-from infocensor.model_files import ModelRecord
+from infocensor.model.api import Model
+from infocensor.model.files import ModelRecord
 from infocensor.models.networks import Mlp
+from infocensor.tables.labels import Labels
 from infocensor.tables.loading import as_table
 from infocensor.tables.transform import TableTransform
 

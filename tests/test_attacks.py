@@ -5,16 +5,18 @@ from generated import labels, planted
 from torch import nn
 
 from infocensor.attacks import grid
+from infocensor.attacks.attacker import Case
 from infocensor.attacks.auxiliary import train_auxiliary
-from infocensor.attacks.classical import classical_attacks, label_only
+from infocensor.attacks.classical import label_only, run_attackers
 from infocensor.attacks.config import AttackSchedule, Grid, Setting
 from infocensor.attacks.fitting import Objective
 from infocensor.attacks.grid import Decensoring, accuracy, attack_grid
-from infocensor.attacks.releases import Releases, Whitener
 from infocensor.attacks.stack import Stack, run_layers
+from infocensor.attacks.whitening import Whitener
 from infocensor.data.splits import SplitConfig, draw_splits
 from infocensor.models.networks import Mlp
-from infocensor.training import Schedule
+from infocensor.models.release import GaussianRelease, Release
+from infocensor.training.trainer import Schedule
 
 SETTINGS = Grid().settings()
 SMALL = AttackSchedule(hidden=(32, 32), epochs=25, batch_size=64, average_steps=20)
@@ -82,7 +84,7 @@ def run_grid(attack, data, secret, settings, scale=0.5):
         )
         assert not features[rows.score].any()
         decensoring = Decensoring(features, (32,))
-    releases = Releases(data.inputs, torch.full_like(data.inputs, scale))
+    releases = GaussianRelease(data.inputs, torch.full_like(data.inputs, scale))
     return attack_grid(releases, secret, rows, settings, SMALL, seed=0, decensoring=decensoring)
 
 
@@ -108,8 +110,8 @@ def test_each_attack_finds_a_planted_leak_and_nothing_in_shuffled_labels(attack)
         if attack in ("basic", "decensor"):
             found = run_grid(attack, data, attribute, SETTINGS[:2])
         else:
-            releases = Releases(data.inputs, torch.full_like(data.inputs, 0.5))
-            found = classical_attacks(releases, attribute, rows, [attack], seed=0).values()
+            releases = GaussianRelease(data.inputs, torch.full_like(data.inputs, 0.5))
+            found = run_attackers(Case(releases, attribute, rows, 0), [attack]).values()
         return max(accuracy(guesses.score, attribute.codes[rows.score]) for guesses in found)
 
     assert best(secret) > 0.9
@@ -126,7 +128,7 @@ def test_the_attacker_is_scored_on_a_noisy_release_not_on_the_mean():
 
 def test_averaged_weights_make_a_better_attacker_of_the_same_steps():
     data, losses = planted(2400), []
-    releases = Releases(data.inputs, torch.full_like(data.inputs, 4.0))
+    releases = GaussianRelease(data.inputs, torch.full_like(data.inputs, 4.0))
     rows, secret = data.attack_rows("whole"), data.sensitive["s"]
     for steps in (0, 100):
         schedule = SMALL.model_copy(update={"patience": None, "average_steps": steps})
@@ -139,7 +141,7 @@ def test_without_patience_every_epoch_runs():
     data = planted(400)
     schedule = SMALL.model_copy(update={"patience": None, "epochs": 7, "whiten": False})
     found = attack_grid(
-        Releases(data.inputs),
+        Release(data.inputs),
         data.sensitive["s"],
         data.attack_rows("train"),
         SETTINGS,
@@ -154,7 +156,7 @@ def test_whitening_keeps_faint_directions_and_drops_empty_ones():
     columns = torch.stack(
         [first, first + 1e-4 * faint, 1e-20 * second, 2 * first, torch.full((2000,), 0.1)], 1
     )
-    whitened = Whitener.fit(Releases(columns), torch.arange(2000))(columns)
+    whitened = Whitener.fit(Release(columns), torch.arange(2000))(columns)
     torch.testing.assert_close(whitened.T.cov(correction=0), torch.eye(3), atol=1e-3, rtol=0)
 
 

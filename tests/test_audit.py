@@ -9,11 +9,14 @@ from harness import cli
 
 import infocensor
 from infocensor import InputError
-from infocensor.attacks.releases import Releases
-from infocensor.auditing.engine import Encoder, Options, run_audit
-from infocensor.auditing.findings import Attack, verdict
+from infocensor.attacks.scoring import Attack
+from infocensor.auditing.engine import run_audit
+from infocensor.auditing.findings import verdict
+from infocensor.auditing.options import Options
 from infocensor.auditing.render import audit_html, audit_text
-from infocensor.membership import recognise, row_hashes
+from infocensor.auditing.subject import Encoder
+from infocensor.data.membership import recognise, row_hashes
+from infocensor.models.release import GaussianRelease
 from infocensor.tables.loading import load_selection
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
@@ -220,7 +223,7 @@ def audit_gaussians(fitted, mean, secret, seen, doubt=0.0, group=None, budget=8)
     )
     record = infocensor.load(fitted[1]).record
     inputs = torch.from_numpy(mean).float().expand(-1, record.inputs.size)
-    releases = Releases(inputs[:, :1].clone(), torch.ones(len(mean), 1))
+    releases = GaussianRelease(inputs[:, :1].clone(), torch.ones(len(mean), 1))
     audit = run_audit(
         chosen, releases, Encoder(record, inputs, seen, doubt), Options(budget, repeated=False), []
     )

@@ -4,9 +4,9 @@ import torch
 from scipy.stats import binom, chi2, norm
 
 from infocensor import InputError, certify
-from infocensor.certificate import certify_codes
-from infocensor.intervals import bounded_mean_limit, grouped_interval, wilson_interval
-from infocensor.mixture import Mixture, observe
+from infocensor.leakage.certificate import certify_classes, certify_codes
+from infocensor.leakage.mixture import Mixture, observe
+from infocensor.support.intervals import bounded_mean_limit, grouped_interval, wilson_interval
 
 
 def shifted(rng, rows, releases):
@@ -100,6 +100,17 @@ def test_the_balanced_bound_sees_a_rare_class_and_gives_up_an_absent_one():
     assert balanced.upper_bound < norm.cdf(1) + 0.05
     same = torch.zeros(4000, 1), torch.ones(4000, 1), torch.arange(4000) % 2
     assert 2 / 3 < certify_codes(*same, 3, metric="balanced").upper_bound < 0.7
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "balanced"])
+def test_so_does_the_bound_on_a_released_class(metric):
+    bounds = []
+    for trial in range(1000):
+        mean, _, secret = two_points(np.random.default_rng(trial), 200, 0.4, 0.3)
+        own = torch.from_numpy(mean[:, 0]).long(), torch.from_numpy(secret).long()
+        bounds.append(certify_classes(*own, 2, metric=metric, confidence=0.8).upper_bound)
+    assert np.mean(np.array(bounds) < 0.7) <= 0.2
+    assert np.mean(bounds) < 0.76
 
 
 @CASES

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from infocensor.data.inputs import InputFormat
-from infocensor.export import export_model
+from infocensor.data.schema import InputFormat
+from infocensor.exporting.package import export_model
+from infocensor.exporting.spellings import category_pattern
 from infocensor.models.networks import Cnn, Lstm
-from infocensor.spellings import category_pattern
 from infocensor.tables.labels import label_keys
 
 TOWNS = ["Malmö", "Straße", "İzmir", "Brand™", "a.c", "[x]^", "New York", "1", "서울", "😀"]

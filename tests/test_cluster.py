@@ -5,8 +5,8 @@ import pytest
 from cluster import Cluster
 from harness import edit_params, mlflow_runs, run, small_project, wait_for
 
-from infocensor.ledger import read_ledger
-from infocensor.project import Project
+from infocensor.jobs.ledger import read_ledger
+from infocensor.project.folder import Project
 
 pytestmark = pytest.mark.cluster
 

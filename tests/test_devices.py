@@ -10,15 +10,16 @@ from generated import planted
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from infocensor import InputError, runtime
+from infocensor import InputError
 from infocensor.attacks.config import Grid
 from infocensor.attacks.fitting import Objective, stack_epoch
-from infocensor.attacks.releases import Releases
 from infocensor.attacks.stack import Stack
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch
 from infocensor.models.networks import Cnn, Lstm, Mlp
-from infocensor.training import Schedule, build_method, train_epoch
+from infocensor.models.release import GaussianRelease
+from infocensor.support import runtime
+from infocensor.training.trainer import Schedule, build_method, train_epoch
 
 META = torch.device("meta")
 
@@ -80,7 +81,7 @@ def test_image_and_text_steps_stay_on_the_device(name, kind, network):
 
 def test_an_attack_epoch_crosses_to_the_device_once():
     data = planted(64).to(META)
-    releases = Releases(data.inputs, data.inputs)
+    releases = GaussianRelease(data.inputs, data.inputs)
     stack = Stack([8, 16, 2], Grid().settings(), META, average_steps=8)
 
     def epoch(batches):

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Independent, Normal, kl_divergence
 
-from infocensor import InfoCensorLoss, fairness
+from infocensor import InfoCensorLoss
+from infocensor.leakage import fairness
 from infocensor.models import estimators
 from infocensor.models.censor import Gaussian
 

@@ -7,8 +7,8 @@ from generated import loans
 from harness import cli
 
 import infocensor
+from infocensor.attacks import lineup
 from infocensor.attacks.config import AttackSchedule
-from infocensor.auditing import attackers
 from infocensor.fitting.search import Goal, Trial, search
 from infocensor.models.methods.adversarial import Adversarial, AdversarialConfig
 from infocensor.tables.suspects import copies, looks_like_id
@@ -18,7 +18,7 @@ QUICK = {"target": "repaid", "drop": "id", "epochs": 20, "dim": 4}
 
 @pytest.fixture(autouse=True)
 def narrow_attackers(monkeypatch):
-    monkeypatch.setattr(attackers, "SCHEDULE", AttackSchedule(hidden=(32, 32), epochs=15))
+    monkeypatch.setattr(lineup, "SCHEDULE", AttackSchedule(hidden=(32, 32), epochs=15))
 
 
 def cliff(strength):
@@ -174,3 +174,36 @@ def test_a_list_column_is_remembered_as_one(tmp_path):
     options = QUICK | {"method": "standard", "sensitive": table["sex"]}
     model = infocensor.fit(tmp_path / "loans.parquet", **options)
     assert model.record.inputs.table.vectors == ("vector",)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("method", ["noise", "leace", "prediction"])
+def test_the_edits_of_a_standard_model_are_methods_too(method):
+    model = infocensor.fit(loans(600), sensitive="sex", method=method, **QUICK)
+    found = model.report["audit"]["attributes"]["sex"]
+    assert (model.predict(model.encode(loans(200, 1))) == loans(200, 1)["repaid"]).mean() > 0.8
+    assert len(model.report["trials"]) == (7 if method == "noise" else 1)
+    assert (found["certified"] is None) == (method == "leace")
+
+
+def test_rows_without_a_target_are_audited_too():
+    table = loans(2400)
+    blank = table.index % 2 == 0
+    table["repaid"] = table["repaid"].mask(blank)
+    table["income"] = table["income"].mask(blank, 30 + 45 * (table["sex"] == "male"))
+    with pytest.warns(UserWarning, match="NOT CERTIFIED"):
+        report = infocensor.fit(table, sensitive="sex", budget=18, strength=1, **QUICK).report
+    assert report["audit"]["attributes"]["sex"]["best_attack"]["accuracy"] > 0.65
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_persons_copies_and_rare_categories_mislead_no_later_audit():
+    def table(seed):
+        codes = np.random.default_rng(seed + 9).integers(2000, size=700)
+        return loans(700, seed).assign(postcode=[f"P{code}" for code in codes])
+
+    twice = pd.concat([table(0)] * 2, ignore_index=True)
+    model = infocensor.fit(twice, sensitive="sex", group="id", method="standard", **QUICK)
+    vouched = infocensor.audit(twice, "sex", group="id", model=model, all_new=True, min_accuracy=60)
+    assert vouched.exit_code == 3
+    assert infocensor.audit(table(1), "sex", model=model).warnings == ()

@@ -1,23 +1,27 @@
 """Jobs, their store and their reports, in one process."""
 
 import multiprocessing
+from unittest import mock
 
 import pytest
 from harness import edit_params, free_port, run, small_project
 
+import infocensor
 from infocensor import InputError
+from infocensor.data.storage import read_dataset
 from infocensor.jobs import encoders
 from infocensor.jobs.base import cached_results, run_job
+from infocensor.jobs.ledger import parse_ledger
 from infocensor.jobs.store import Store
 from infocensor.jobs.wire import parse_job
-from infocensor.ledger import parse_ledger
 from infocensor.pipelines.plan import project_plan
 from infocensor.pipelines.slots import CrashError, Slots
-from infocensor.project import Project
-from infocensor.report.summary import summary_frame
+from infocensor.project.folder import Project
+from infocensor.report.summary import attacks_frame, summary_frame
 from infocensor.report.table_files import table_files
 from infocensor.report.tables import table_frame
 from infocensor.stages import preprocess
+from infocensor.support.defaults import shipped
 from infocensor.tracking.mirror import Mirror
 from infocensor.tracking.runs import headline
 
@@ -177,3 +181,37 @@ def test_a_dead_mlflow_is_a_warning_without_secrets(finished, capsys):
     warning = capsys.readouterr().err
     assert "run `infocensor sync`" in warning
     assert "hunter2" not in warning
+
+
+def test_an_audit_and_the_attack_jobs_give_one_figure_for_the_same_releases_and_rows(tmp_path):
+    changes = {"attack": shipped()["attack"], "train.health.auxiliary": {"weight_decay": 0}}
+    changes |= {"methods.infocensor.per_task.health_gender.lambda": 0.01}
+    project, plan = planned(tmp_path, changes | {"train.health.network.dim": 8})
+    ledger, (entry,) = computed(project, plan), plan.entries
+    project.store.export(ledger.results[entry.model], tmp_path / "model")
+    model, path = infocensor.load(tmp_path / "model"), project.processed("health")
+    rows = read_dataset(path).attack_rows("whole")
+    with mock.patch("infocensor.auditing.section.audit_rows", return_value=rows):
+        found = infocensor.audit(path, "gender", model=model).attributes["gender"]
+
+    (row,) = summary_frame(ledger).to_dict("records")
+    attack = found.best_attack
+    assert (attack.accuracy, attack.low, attack.high) == (
+        row["attack"],
+        row["chosen_low"],
+        row["chosen_high"],
+    )
+    assert attack.accuracy > found.majority + 0.1
+    by_jobs = attacks_frame(ledger)["stop_accuracy"]
+    assert sorted(a.validation_accuracy for a in found.attackers) == sorted(by_jobs)
+
+
+def test_the_table_withdraws_a_certificate_that_an_attack_beats(tmp_path):
+    changes = {"run.splits": ["train"], "methods.infocensor.per_task.health_gender.lambda": 0.01}
+    ledger = computed(*planned(tmp_path, changes))
+    assert "REFUTED" not in markdown(summary_frame(ledger))
+    ledger.results[ledger.entries[0].certificate].summary["upper_bound"] = 0.4
+    summary = summary_frame(ledger)
+    assert summary["certified"].isna().all()
+    assert "REFUTED" in markdown(summary)
+    assert "ERROR: an attack on new records beat" in markdown(summary)

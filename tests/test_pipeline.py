@@ -75,7 +75,7 @@ def test_the_reports_hold_every_cell(interrupted):
     table, attacks = summary(root), pd.read_parquet(root / "reports/attacks.parquet")
     assert list(table["method"].unique()) == [*METHODS, "noise", "leace", "prediction"]
     assert (table["status"] == "ok").all()
-    assert set(table.dropna(subset="certified")["method"]) == {"infocensor", "noise"}
+    assert set(table.dropna(subset="certified")["method"]) == {"infocensor", "noise", "prediction"}
     cells = attacks[attacks["attack"].isin(["basic", "decensor"])]
     assert (
         len(cells.drop_duplicates(["method", "split", "attack", "lr", "dropout", "weight_decay"]))

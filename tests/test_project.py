@@ -8,9 +8,9 @@ from harness import ROOT, cli, edit_params, small_project
 
 from infocensor import InputError
 from infocensor.pipelines.sweep_spec import read_spec, sweep_plan
-from infocensor.profiles import TEMPLATES
-from infocensor.project import Project
-from infocensor.yaml_files import read_yaml, write_yaml
+from infocensor.project.folder import Project
+from infocensor.support.defaults import TEMPLATES
+from infocensor.support.yaml_files import read_yaml, write_yaml
 
 
 @pytest.fixture
@@ -228,22 +228,16 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "dvc", "mlflow", "prefect", "pandas"}
 
 
-def test_the_wheel_holds_every_source_file(tmp_path):
+def test_the_wheel_holds_every_source_file(wheel):
     listed = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
     names = subprocess.run(
         listed, cwd=ROOT, capture_output=True, text=True, check=True
     ).stdout.splitlines()
-    # Built through an sdist, as a release is, so that no leftover build folder can help.
-    subprocess.run(
-        [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT],
-        capture_output=True,
-        check=True,
-    )
     expected = {
         name.removeprefix("src/") if name.startswith("src/") else f"infocensor/{name}"
         for name in names
         if name.startswith(("src/", "models/", "stages/", "pipelines/")) and (ROOT / name).is_file()
     }
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
-        assert wheel.read("infocensor/templates/dvc.yaml") == (ROOT / "dvc.yaml").read_bytes()
+    with zipfile.ZipFile(wheel) as built:
+        assert {name for name in built.namelist() if ".dist-info/" not in name} == expected
+        assert built.read("infocensor/templates/dvc.yaml") == (ROOT / "dvc.yaml").read_bytes()

@@ -1,8 +1,12 @@
 """What each release stored still opens. All of it is from generated data."""
 
+import inspect
 import io
 import json
 import shutil
+from functools import reduce
+from importlib import import_module
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -14,13 +18,14 @@ from harness import ROOT, cli, run
 import infocensor
 from infocensor.auditing.findings import read_audit
 from infocensor.auditing.render import audit_html
+from infocensor.cli import main
 from infocensor.data.storage import read_dataset
-from infocensor.ledger import read_ledger
+from infocensor.jobs.ledger import read_ledger
 from infocensor.pipelines.sweep_spec import read_spec
-from infocensor.project import Project
+from infocensor.project.folder import Project
+from infocensor.project.scaffold import create_project
 from infocensor.report.bundle import report_files
 from infocensor.report.page import Part, page_files
-from infocensor.scaffold import create_project
 
 RELEASED, SECOND = ROOT / "tests/released/0.1.0", ROOT / "tests/released/0.2.0"
 OUTPUTS = json.loads((SECOND / "outputs.json").read_text())
@@ -117,3 +122,60 @@ def test_its_other_documents_open_whole(tmp_path):
     now = pd.read_csv(io.BytesIO(report_files(read_ledger(SECOND / "results.json"))["summary.csv"]))
     before = pd.read_csv(SECOND / "summary.csv")
     pd.testing.assert_frame_equal(now[before.columns], before)
+
+
+# Internal names whose job is gone.
+GONE = {
+    *(f"baselines.{name}.edit" for name in ("Baseline", "Noise", "Leace", "Prediction")),
+    *(
+        f"jobs.encoders.BaselineJob{n}"
+        for n in ("", ".data", ".seed", ".stochastic", ".label", ".run")
+    ),
+    *("baselines.AnyBaseline", "params.Baselines"),
+    # Hand-kept lists of files. `code_hash` now takes modules.
+    *("jobs.base.COMMON_CODE", "fingerprints.code_hash"),
+}
+
+
+def accepts(value, before):
+    """Whether every call that fitted the signature `before` still fits."""
+    getattr(value, "model_rebuild", lambda: None)()
+    now = inspect.signature(value).parameters
+    names = [word.strip(":*=") for word in before.split()]
+    ordered = [word.rstrip("=") for word in before.split() if word[0] not in ":*"]
+    required = {n for n, p in now.items() if p.default is p.empty and "VAR" not in p.kind.name}
+    was_required = {word.strip(":") for word in before.split() if word[-1] != "="}
+    positional = [n for n, p in now.items() if p.kind.name.startswith("POSITIONAL")]
+    return (
+        set(names) <= set(now)
+        and positional[: len(ordered)] == ordered
+        and required <= was_required
+    )
+
+
+def test_every_name_of_0_2_is_where_it_was_and_takes_the_same_calls():
+    broken = set()
+    for module, names in json.loads((SECOND / "names.json").read_text()).items():
+        for name, before in names.items():
+            try:
+                value = attrgetter(name)(import_module(module))
+            except AttributeError:
+                value, before = None, "gone"
+            if before == "gone" or (before not in (None, "**data") and not accepts(value, before)):
+                broken.add(f"{module.removeprefix('infocensor.')}.{name}")
+    assert broken == GONE
+
+
+def test_every_command_of_0_2_keeps_its_options():
+    for path, options in json.loads((SECOND / "commands.json").read_text()).items():
+        command = reduce(lambda group, name: group.commands[name], path.split()[1:], main)
+        assert set(options) <= {name for parameter in command.params for name in parameter.opts}
+
+
+def test_an_old_path_is_the_same_module_in_a_new_process():
+    script = (
+        "import infocensor.serving as old, infocensor.model.serving as new; assert old is new; "
+        "from infocensor.data.recipes.base import Recipe; from infocensor import runtime; "
+        "from infocensor.models.methods import Standard; from infocensor.training import Schedule"
+    )
+    run("python", "-c", script)

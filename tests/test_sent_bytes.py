@@ -15,8 +15,8 @@ from scipy.special import ndtri, softmax
 
 import infocensor
 from infocensor.auditing.render import audit_html, audit_text
-from infocensor.export import export_model
-from infocensor.noise import standard_normal
+from infocensor.exporting.package import export_model
+from infocensor.model.noise import standard_normal
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 
@@ -84,7 +84,7 @@ def test_so_does_a_censor_in_eval_mode(model, certified):
 
 
 def test_a_float32_sum_would_not(model, certified, monkeypatch):
-    monkeypatch.setattr("infocensor.model.add_noise", lambda m, s, n: m + s * n.float())
+    monkeypatch.setattr("infocensor.models.release.add_noise", lambda m, s, n: m + s * n.float())
     assert attack(model, model.encode) > certified + 0.2
 
 
@@ -142,7 +142,7 @@ def test_bytes_become_exactly_normal_out_to_the_last_tail():
 def test_an_id_gives_the_same_noise_however_it_is_spelt_or_passed(model, tmp_path):
     rows = NEW[:20]
     expected = model.encode(rows, noise_key=KEY, ids="id")
-    for ids in (rows["id"][::-1], rows["id"].astype(float), [f" {i}" for i in rows["id"]]):
+    for ids in (rows["id"][::-1], rows["id"].astype(float), [f" {i}.0" for i in rows["id"]]):
         assert np.array_equal(model.encode(rows, noise_key=KEY, ids=ids), expected)
     model.save(tmp_path / "model")
     rows.to_csv(tmp_path / "rows.csv", index=False)
@@ -168,7 +168,9 @@ def test_an_audit_attacks_keyed_releases_as_they_are_sent(model):
 @pytest.mark.parametrize(("budget", "verdict"), [(None, None), (45, "inconclusive")])
 def test_an_attack_above_the_certificate_is_a_loud_error(model, monkeypatch, budget, verdict):
     """The release path is broken so that every row gets the same noise."""
-    monkeypatch.setattr("infocensor.model.add_noise", lambda m, s, n: (m + s * n[:1]).float())
+    monkeypatch.setattr(
+        "infocensor.models.release.add_noise", lambda m, s, n: (m + s * n[:1]).float()
+    )
     with pytest.warns(UserWarning, match="CERTIFICATE IS REFUTED"):
         audit = infocensor.audit(NEW, "s", model=model, budget=budget, metric="accuracy")
     found = audit.attributes["s"]

@@ -19,11 +19,11 @@ from generated import loans
 from harness import background, cli, free_port, run, wait_for_server
 
 import infocensor
-from infocensor import serving
-from infocensor.data.inputs import InputFormat
-from infocensor.export import export_model
-from infocensor.files import sha256
+from infocensor.data.schema import InputFormat
+from infocensor.exporting.package import export_model
+from infocensor.model import serving
 from infocensor.models.networks import Cnn, Lstm
+from infocensor.support.files import sha256
 
 Z = [f"z_{index}" for index in range(8)]
 KEY = "a key that is long enough"

@@ -9,11 +9,11 @@ from harness import cli, edit_params, mlflow_runs, small_project
 from PIL import Image
 
 from infocensor.jobs.base import run_job
+from infocensor.jobs.ledger import read_ledger
 from infocensor.jobs.wire import parse_job
-from infocensor.ledger import read_ledger
 from infocensor.pipelines.plan import project_plan, project_sources
 from infocensor.pipelines.study_plan import study_plan
-from infocensor.project import Project
+from infocensor.project.folder import Project
 from infocensor.report.study_files import study_files
 from infocensor.report.table_files import csv_bytes
 from infocensor.stages import aggregate, preprocess, report, study

@@ -2,23 +2,29 @@ from itertools import islice
 
 import pytest
 import torch
-from generated import labels, planted
+from generated import planted
 from torch import nn
 
 from infocensor import Censor
-from infocensor.attacks.classical import classical_attacks
+from infocensor.attacks.attacker import Case
+from infocensor.attacks.classical import run_attackers
 from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.grid import accuracy, attack_grid
-from infocensor.attacks.releases import Releases
-from infocensor.baselines import Leace, Noise, Prediction
-from infocensor.checkpoint import dump_state, restore_state
-from infocensor.evaluation import encode_all, hit_rate, model_status, predict_rows
-from infocensor.model_files import ModelParts
 from infocensor.models.layers import Dropout
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch
 from infocensor.models.networks import Cnn, Lstm, Mlp
-from infocensor.training import Schedule, build_method, diverged, rate_factor, train_epochs
+from infocensor.models.release import Release, encode_all
+from infocensor.training.checkpoint import dump_state, restore_state
+from infocensor.training.evaluation import hit_rate, model_status, predict_rows
+from infocensor.training.trainer import (
+    Schedule,
+    build_method,
+    diverged,
+    finish,
+    rate_factor,
+    train_epochs,
+)
 
 NETWORKS = {
     "vector": Mlp(dim=4, hidden=(32, 16)),
@@ -98,20 +104,21 @@ def test_each_defence_lowers_a_planted_leak(leaky, name, config):
     assert task > undefended_accuracy - 0.05
 
 
-def derived(baseline, data, standard):
-    rows, parts = data.rows("train"), ModelParts(None, standard.censor, standard.head, None)
-    secret = labels(data.sensitive["s"].codes[rows])
-    return baseline.derive(parts, data.inputs[rows], data.target.codes[rows], secret)
+def derived(name, data, standard, **config):
+    method = start(name, data, Schedule(), **config)
+    method.start_from(standard.censor, standard.head)
+    finish(method, data, 0)
+    return method.censor, method.head
 
 
-@pytest.mark.parametrize("baseline", [Noise(scale=1), Prediction()], ids=lambda b: b.kind)
-def test_noise_and_releasing_the_prediction_lower_it_too(leaky, baseline):
+@pytest.mark.parametrize(("name", "config"), [("noise", {"scale": 1}), ("prediction", {})])
+def test_noise_and_releasing_the_prediction_lower_it_too(leaky, name, config):
     data, standard, (_, undefended_leak) = leaky
-    censor, head = derived(baseline, data, standard)
+    censor, head = derived(name, data, standard, **config)
     task, leak = accuracy_and_leak(censor, head, data)
     assert leak < undefended_leak - 0.08
     assert task > 0.8
-    if baseline.kind == "prediction":
+    if name == "prediction":
         assert censor(data.inputs).unique(dim=0).tolist() == [[0, 1], [1, 0]]
 
 
@@ -122,12 +129,10 @@ def test_leace_defeats_a_linear_probe_which_is_all_that_it_promises():
     rows, secret = data.attack_rows("train"), data.sensitive["s"]
 
     def probe(censor):
-        found = classical_attacks(
-            encode_all(censor, data.inputs), secret, rows, ["logistic"], seed=0
-        )
+        found = run_attackers(Case(encode_all(censor, data.inputs), secret, rows, 0), ["logistic"])
         return accuracy(found["logistic"].score, secret.codes[rows.score])
 
-    censor, head = derived(Leace(), data, standard)
+    censor, head = derived("leace", data, standard)
     assert probe(censor) < 0.56 < 0.7 < probe(standard.censor)
     assert accuracy_and_leak(censor, head, data)[0] > 0.85
 
@@ -209,7 +214,7 @@ def test_training_stops_when_its_loss_turns_nan():
 
 
 def test_collapse_is_told_from_a_rare_class():
-    releases, target = Releases(torch.zeros(1000, 2)), (torch.arange(1000) < 5).long()
+    releases, target = Release(torch.zeros(1000, 2)), (torch.arange(1000) < 5).long()
     assert model_status(releases, torch.zeros(1000).long(), target) == "collapsed"
     assert model_status(releases, target, target) == "ok"
-    assert model_status(Releases(torch.full((1000, 2), torch.nan)), target, target) == "diverged"
+    assert model_status(Release(torch.full((1000, 2), torch.nan)), target, target) == "diverged"

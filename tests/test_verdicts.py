@@ -14,9 +14,9 @@ from harness import cli
 import infocensor
 from infocensor import InputError
 from infocensor.auditing.render import audit_html, audit_text
-from infocensor.export import export_model
-from infocensor.files import sha256
-from infocensor.membership import row_hashes
+from infocensor.data.membership import row_hashes
+from infocensor.exporting.package import export_model
+from infocensor.support.files import sha256
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 
@@ -249,6 +249,7 @@ def test_a_model_is_judged_by_its_own_head(fitted):
         ({"confidence": 0.05, "budget": 5}, "Did you mean 0.95"),
         ({"metric": "auc"}, "'accuracy' or 'balanced'"),
         ({"releases": 0}, "whole number"),
+        ({"target": "a", "bins": {"a": [0, np.inf]}}, "finite numbers"),
     ],
 )
 def test_options_that_would_pass_anything_are_refused(options, message):
@@ -293,3 +294,22 @@ def test_the_page_states_its_conditions_and_what_it_is_of(fitted, tmp_path):
     other = audit.model_copy(update={"model_sha256": "0" * 64})
     with pytest.raises(InputError, match="not of this model"):
         export_model(infocensor.load(fitted[1]), tmp_path / "other", audit=other)
+
+
+def test_people_whom_one_common_row_leaves_out_loosen_the_certificate():
+    table = noise(1500, person=np.arange(1500) // 5, s=np.arange(1500) // 5 % 2)
+    table.loc[(table["person"] < 150) & (table.index % 5 == 0), list("abcd")] = 0
+    model = table_model(table[list("abcd")])
+    common = row_hashes(model.prepare(table[:1])).repeat(10)
+    model = replace(model, training_rows=torch.cat([common, torch.arange(90)]))
+    found = infocensor.audit(table, "s", group="person", model=model).attributes["s"]
+    assert (found.certified_rows, found.certified > 0.75) == (150, True)
+
+
+def test_attributes_that_cannot_be_audited_jointly_get_no_pass():
+    table = noise(1200, s=np.arange(1200) % 2, t=np.arange(1200) // 2 % 2)
+    table = table.assign(
+        s=table["s"].where(table.index < 608), t=table["t"].where(table.index > 592)
+    )
+    audit = infocensor.audit(table, ["s", "t"], budget=20)
+    assert (audit.exit_code, "No joint audit" in audit.warnings[0]) == (3, True)

@@ -1,18 +1,35 @@
-"""The registry of training methods."""
+"""The registry of methods. Each module here that defines a `Method` gives it its own name."""
 
-from typing import Any
+import pkgutil
+from collections import UserDict
+from importlib import import_module
+from typing import Any, cast
 
-from infocensor.models.methods.adversarial import Adversarial
 from infocensor.models.methods.base import Method
-from infocensor.models.methods.infocensor import InfoCensor
-from infocensor.models.methods.standard import Standard
-from infocensor.models.methods.tiprdc import Tiprdc
-from infocensor.models.methods.vae import Vae
+from infocensor.support.plugins import Plugin
 
-METHODS: dict[str, type[Method[Any]]] = {
-    "standard": Standard,
-    "adversarial": Adversarial,
-    "tiprdc": Tiprdc,
-    "vae": Vae,
-    "infocensor": InfoCensor,
-}
+
+class _Registry(UserDict[str, Any]):
+    """A method is imported on first use, so that no job depends on another method's code."""
+
+    def __getitem__(self, name: str) -> type[Method[Any]]:
+        if self.data[name] is None:
+            module = import_module(f"{__name__}.{name}")
+            own = [
+                v for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__
+            ]
+            self.data[name] = [v for v in own if isinstance(v, type) and issubclass(v, Method)][-1]
+        return cast(type[Method[Any]], self.data[name])
+
+
+METHODS = _Registry(
+    {
+        found.name: None
+        for found in pkgutil.iter_modules(__path__)
+        if found.name not in ("base", "edit")
+    }
+)
+
+
+def method_class(name: str, plugin: Plugin | None = None) -> type[Method[Any]]:
+    return METHODS[name] if plugin is None else plugin.load(Method)

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 
 from infocensor.models.layers import mlp
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
-from infocensor.models.spec import Spec
+from infocensor.support.spec import Spec
 
 
 class AdversarialConfig(Spec):
@@ -41,7 +41,7 @@ class Adversarial(Method[AdversarialConfig]):
     def step(self, batch: Batch) -> Losses:
         released = self.censor(batch.inputs)
         self.descend(self.discriminator(released.detach(), batch.sensitive), "adversary")
-        task = cross_entropy(self.head(released), batch.target)
+        task = self.task_loss(released, batch)
         confusion = self.discriminator(released, batch.sensitive)
         self.descend(task - self.config.lambda_ * confusion)
         return {"task_loss": task, "discriminator_loss": confusion}

@@ -6,9 +6,10 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from infocensor.models.censor import Release
+from infocensor.models.censor import ReleaseKind
 from infocensor.models.networks.base import Architecture
-from infocensor.models.spec import Spec
+from infocensor.models.task import Classification, Task
+from infocensor.support.spec import Spec
 
 ConfigT = TypeVar("ConfigT", bound=Spec)
 Losses = dict[str, Tensor]
@@ -27,29 +28,36 @@ class Problem(NamedTuple):
     input_size: int
     target_classes: int
     sensitive_classes: tuple[int, ...]
+    # By default, telling `target_classes` classes apart.
+    task: Task | None = None
 
 
 class Method(nn.Module, Generic[ConfigT]):
     """Subclasses set `Config`, add their helper networks in `__init__` and write `step`."""
 
-    Config: ClassVar[Any]
-    release: ClassVar[Release] = "mean"
+    Config: ClassVar[Any] = Spec
+    release: ClassVar[ReleaseKind] = "mean"
     # A method that ignores the attribute is trained once and serves every task of its dataset.
     uses_sensitive: ClassVar[bool] = True
-    # Where `fit` starts its search.
+    # The key of `Config` that trades accuracy for privacy, and where `fit` starts its search.
+    strength_key: ClassVar[str] = "lambda"
     usual_strength: ClassVar[float] = 0.5
 
     @classmethod
+    def has_strength(cls) -> bool:
+        return cls.strength_key in [f.alias or n for n, f in cls.Config.model_fields.items()]
+
+    @classmethod
     def at_strength(cls, strength: float) -> Spec:
-        """The config in which the weight that trades accuracy for privacy is `strength`."""
-        config: Spec = cls.Config(lambda_=strength) if cls.uses_sensitive else cls.Config()
+        config: Spec = cls.Config(**({cls.strength_key: strength} if cls.has_strength() else {}))
         return config
 
     def __init__(self, config: ConfigT, problem: Problem) -> None:
         super().__init__()
         self.config, self.problem = config, problem
         self.censor = problem.network.censor(problem.input_size, self.release)
-        self.head = problem.network.head(problem.target_classes)
+        self.task = problem.task or Classification(tuple(map(str, range(problem.target_classes))))
+        self.head = self.task.head(problem.network)
         self.optimisers: dict[str, torch.optim.Optimizer] = {}
 
     def players(self) -> dict[str, list[nn.Module]]:
@@ -75,6 +83,12 @@ class Method(nn.Module, Generic[ConfigT]):
         pairs = zip(batch.sensitive, self.problem.sensitive_classes, strict=True)
         columns = [s[:, None] == torch.arange(classes, device=s.device) for s, classes in pairs]
         return torch.cat(columns, 1).float()
+
+    def task_loss(self, released: Tensor, batch: Batch) -> Tensor:
+        return self.task.loss(self.head(released), batch.target)
+
+    def finish(self, training: Batch) -> None:
+        """Runs once after the last epoch, on the CPU, with all training rows."""
 
     def begin_epoch(self, progress: float) -> None:
         """`progress` is the share of training that will be done when this epoch ends."""

@@ -1,12 +1,11 @@
 """InfoCensor: a Gaussian release, trained against I(z;s) and I(ŷ;s)."""
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from torch.nn.functional import cross_entropy
 
 from infocensor.models.estimators import Estimator
 from infocensor.models.loss import InfoCensorLoss
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
-from infocensor.models.spec import Spec
+from infocensor.support.spec import Spec
 
 
 class InfoCensorConfig(Spec):
@@ -46,7 +45,7 @@ class InfoCensor(Method[InfoCensorConfig]):
         gaussian = self.censor.distribution(batch.inputs)
         released = gaussian.sample()
         logits = self.head(released)
-        task = cross_entropy(logits, batch.target)
+        task = self.task.loss(logits, batch.target)
         penalties = self.penalty.terms(gaussian, released, logits, batch.sensitive)
         self.descend(sum(penalties.values(), task))
         return {"task_loss": task, **penalties}

@@ -1,9 +1,7 @@
 """No defence: the task loss alone."""
 
-from torch.nn.functional import cross_entropy
-
 from infocensor.models.methods.base import Batch, Losses, Method
-from infocensor.models.spec import Spec
+from infocensor.support.spec import Spec
 
 
 class StandardConfig(Spec):
@@ -15,6 +13,6 @@ class Standard(Method[StandardConfig]):
     uses_sensitive = False
 
     def step(self, batch: Batch) -> Losses:
-        task = cross_entropy(self.head(self.censor(batch.inputs)), batch.target)
+        task = self.task_loss(self.censor(batch.inputs), batch)
         self.descend(task)
         return {"task_loss": task}

@@ -3,12 +3,12 @@
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, softplus
+from torch.nn.functional import softplus
 
 from infocensor.models.layers import mlp
 from infocensor.models.methods.adversarial import Discriminator
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
-from infocensor.models.spec import Spec
+from infocensor.support.spec import Spec
 
 
 class TiprdcConfig(Spec):
@@ -20,10 +20,7 @@ class TiprdcConfig(Spec):
 
 class Tiprdc(Method[TiprdcConfig]):
     Config = TiprdcConfig
-
-    @classmethod
-    def at_strength(cls, strength: float) -> Spec:
-        return TiprdcConfig(gamma=strength)
+    strength_key = "gamma"
 
     def __init__(self, config: TiprdcConfig, problem: Problem) -> None:
         super().__init__(config, problem)
@@ -52,7 +49,7 @@ class Tiprdc(Method[TiprdcConfig]):
             - self.jensen_shannon(viewed, fixed, one_hot),
             "adversary",
         )
-        task = cross_entropy(self.head(released), batch.target)
+        task = self.task_loss(released, batch)
         confusion = self.discriminator(released, batch.sensitive)
         retained = self.jensen_shannon(viewed.detach(), released, one_hot)
         share = self.config.lambda_

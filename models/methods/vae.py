@@ -2,11 +2,10 @@
 
 import torch
 from pydantic import Field, NonNegativeFloat
-from torch.nn.functional import cross_entropy
 
 from infocensor.models.estimators import input_information
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
-from infocensor.models.spec import Spec
+from infocensor.support.spec import Spec
 
 
 class VaeConfig(Spec):
@@ -31,7 +30,7 @@ class Vae(Method[VaeConfig]):
     def step(self, batch: Batch) -> Losses:
         gaussian = self.censor.distribution(batch.inputs)
         sample = gaussian.sample()
-        task = cross_entropy(self.head(sample), batch.target)
+        task = self.task_loss(sample, batch)
         information = input_information(gaussian)
         error = self.decoder(torch.cat([sample, self.one_hot_sensitive(batch)], 1), batch.inputs)
         beta, lambda_ = self.config.beta, self.config.lambda_

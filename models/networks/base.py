@@ -5,9 +5,10 @@ from abc import abstractmethod
 from pydantic import Field, PositiveInt
 from torch import nn
 
-from infocensor.models.censor import Censor, Release
+from infocensor.models.censor import Censor, ReleaseKind
 from infocensor.models.layers import Head
-from infocensor.models.spec import Spec
+from infocensor.support.errors import InputError
+from infocensor.support.spec import Spec
 
 
 class Architecture(Spec):
@@ -19,15 +20,15 @@ class Architecture(Spec):
     def backbone(self, size: int) -> nn.Module:
         """Maps inputs to `hidden[-1]` features."""
 
-    @abstractmethod
     def decoder(self, size: int, code: int) -> nn.Module:
         """Maps (code, inputs) to the reconstruction loss: summed in a row, averaged over rows."""
+        raise InputError(f"`vae` needs {type(self).__name__} to define `decoder`.")
 
-    @abstractmethod
     def critic_view(self, size: int) -> tuple[nn.Module, int]:
         """The part of TIPRDC's critic that reads the raw input, and its output width."""
+        raise InputError(f"`tiprdc` needs {type(self).__name__} to define `critic_view`.")
 
-    def censor(self, size: int, release: Release) -> Censor:
+    def censor(self, size: int, release: ReleaseKind) -> Censor:
         return Censor(self.backbone(size), self.hidden[-1], self.dim, release=release)
 
     def head(self, classes: int) -> Head:

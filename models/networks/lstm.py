@@ -6,10 +6,9 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from infocensor.data.vocabulary import PADDING, UNKNOWN
 from infocensor.models.layers import dense_blocks
 from infocensor.models.networks.base import Architecture
-
-PADDING, UNKNOWN = 0, 1
 
 
 def _pool(states: Tensor, tokens: Tensor, pooling: str) -> Tensor:

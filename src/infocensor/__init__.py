@@ -1,21 +1,24 @@
 """Train encoders that hide sensitive attributes, attack them, and bound what still leaks."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from infocensor.moved import MOVED, OldPaths
 from infocensor.quiet import switch_off_telemetry
+from infocensor.support import VERSION
 
 if TYPE_CHECKING:
     from infocensor.auditing.api import audit
     from infocensor.auditing.findings import Audit
-    from infocensor.certificate import Certificate, certify
-    from infocensor.errors import InputError
     from infocensor.fitting.api import fit
-    from infocensor.model import Model, load
+    from infocensor.leakage.certificate import Certificate, certify
+    from infocensor.model.api import Model, load
     from infocensor.models.censor import Censor
     from infocensor.models.loss import InfoCensorLoss
+    from infocensor.support.errors import InputError
 
-__version__ = "0.3.0"
+__version__ = VERSION
 __all__ = [
     "Audit",
     "Censor",
@@ -33,20 +36,23 @@ __all__ = [
 _MODULES = {
     "Audit": "auditing.findings",
     "Censor": "models.censor",
-    "Certificate": "certificate",
+    "Certificate": "leakage.certificate",
     "InfoCensorLoss": "models.loss",
-    "InputError": "errors",
-    "Model": "model",
+    "InputError": "support.errors",
+    "Model": "model.api",
     "audit": "auditing.api",
-    "certify": "certificate",
+    "certify": "leakage.certificate",
     "fit": "fitting.api",
-    "load": "model",
+    "load": "model.api",
 }
 
 switch_off_telemetry()
+sys.meta_path.insert(0, OldPaths())
 
 
 def __getattr__(name: str) -> Any:
+    if name in MOVED:
+        return import_module(f"infocensor.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'infocensor' has no attribute {name!r}")
     return getattr(import_module(f"infocensor.{_MODULES[name]}"), name)

@@ -23,9 +23,9 @@ from torch import Tensor, nn
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from infocensor.checkpoint import dump_state, restore_state
 from infocensor.models.censor import Censor
 from infocensor.models.loss import InfoCensorLoss
+from infocensor.training.checkpoint import dump_state, restore_state
 
 SERVER = 0
 MAX_BATCH_ROWS = 1 << 20

@@ -12,7 +12,7 @@ from infocensor.attacks.grid import Guesses
 from infocensor.data.dataset import AttackRows, Dataset
 from infocensor.models.methods.standard import StandardConfig
 from infocensor.models.networks.base import Architecture
-from infocensor.training import Schedule, build_method, train_epochs
+from infocensor.training.trainer import Schedule, build_method, train_epochs
 
 
 def train_auxiliary(

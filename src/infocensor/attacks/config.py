@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from infocensor.models.spec import Spec
+from infocensor.support.spec import Share, Spec
 
 PaperAttack = Literal["basic", "decensor"]
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -36,7 +36,7 @@ class AttackSchedule(Spec):
     batch_size: int = Field(default=128, ge=2)
     hidden: tuple[PositiveInt, ...] = Field(default=(256, 256), min_length=1)
     whiten: bool = True
-    lr_cuts: tuple[Annotated[float, Field(gt=0, le=1)], ...] = (0.5, 0.75)
+    lr_cuts: tuple[Share, ...] = (0.5, 0.75)
     # A setting stops when its loss on the stop rows has not fallen by the share `min_gain` for
     # `patience` epochs. Without patience, or without stop rows, all epochs run.
     patience: PositiveInt | None = 2

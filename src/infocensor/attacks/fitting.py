@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from infocensor.attacks.config import AttackSchedule, Setting
-from infocensor.attacks.releases import CHUNK_ROWS
 from infocensor.attacks.stack import Layers, Stack, run_layers
+from infocensor.attacks.whitening import CHUNK_ROWS
 from infocensor.data.dataset import AttackRows
-from infocensor.seeding import seeded
-from infocensor.training import rate_factor, shuffled_batches
+from infocensor.support.seeding import seeded
+from infocensor.training.trainer import rate_factor, shuffled_batches
 
 # Row numbers and members to those members' inputs: (members or 1, rows, features).
 Feed = Callable[[Tensor, list[int]], Tensor]

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.fitting import Feed, Objective, fit_stack, predict
-from infocensor.attacks.releases import Releases, attacker_view
-from infocensor.data.dataset import AttackRows, Labels
+from infocensor.attacks.whitening import attacker_view
+from infocensor.data.dataset import AttackRows
+from infocensor.models.release import Release
+from infocensor.tables.labels import Labels
 
 
 class Guesses(NamedTuple):
@@ -56,7 +58,7 @@ def _transformed(
 
 
 def attack_grid(
-    releases: Releases,
+    releases: Release,
     sensitive: Labels,
     rows: AttackRows,
     settings: Sequence[Setting],

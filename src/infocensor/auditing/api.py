@@ -15,13 +15,15 @@ from infocensor.auditing.findings import Audit
 from infocensor.auditing.lost_columns import lost_columns
 from infocensor.auditing.options import EqualRows, Options
 from infocensor.auditing.subject import Subject, embeddings, encoded
-from infocensor.certificate import Metric
-from infocensor.data.raw import model_inputs, text_columns
+from infocensor.data.membership import RARE, recognise, surely_seen
+from infocensor.data.raw import model_inputs
+from infocensor.data.schema import text_columns
 from infocensor.data.storage import find_record
-from infocensor.errors import InputError
-from infocensor.membership import RARE, recognise, surely_seen
-from infocensor.model import Model, load
-from infocensor.runtime import flushed_denormals
+from infocensor.leakage.certificate import Metric
+from infocensor.model.api import Model, load
+from infocensor.support.errors import InputError
+from infocensor.support.plugins import Plugin
+from infocensor.support.runtime import flushed_denormals
 from infocensor.tables.labels import Missing
 from infocensor.tables.loading import load_selection
 from infocensor.tables.numbers import DecimalMark
@@ -126,6 +128,7 @@ def audit(
     missing: Missing = None,
     equal_rows: EqualRows | None = None,
     constant: str | Sequence[str] = (),
+    attackers: Sequence[str] = (),
     bins: Bins | None = None,
     decimal: DecimalMark | None = None,
     confidence: float = 0.95,
@@ -158,6 +161,7 @@ def audit(
         min_accuracy=min_accuracy,
         keyed=keyed,
         equal_rows=equal_rows,
+        attackers=tuple(Plugin.find(named, Path()) for named in attackers),
     )
     opened = model if model is None or isinstance(model, Model) else load(model)
     if opened is not None and min_accuracy is not None and target is None:

@@ -4,17 +4,17 @@ from datetime import UTC, datetime
 
 import pandas as pd
 
-import infocensor
-from infocensor.attacks.releases import Releases
+from infocensor.attacks.scoring import auditable_joint
 from infocensor.auditing.findings import AttributeAudit, Audit
-from infocensor.auditing.holdout import MIN_GROUPS
 from infocensor.auditing.options import Options
 from infocensor.auditing.readings import View, settled
-from infocensor.auditing.scoring import auditable_joint
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Encoder, Subject
 from infocensor.auditing.utility import measure_utility
-from infocensor.data.raw import raw_columns
+from infocensor.data.schema import raw_columns
+from infocensor.data.splits import MIN_GROUPS
+from infocensor.models.release import Release
+from infocensor.support import VERSION
 from infocensor.tables.labels import encode_labels
 from infocensor.tables.selection import Selection
 
@@ -49,7 +49,7 @@ def _jointly_auditable(attributes: list[pd.Series]) -> bool:
 
 def run_audit(
     chosen: Selection,
-    releases: Releases,
+    releases: Release,
     encoder: Encoder | None,
     options: Options,
     warnings: list[str],
@@ -60,11 +60,16 @@ def run_audit(
     """`view` gives the releases of other rows of the table. `doubts` hold for every attribute."""
     subject, warnings = Subject(chosen, releases, encoder), list(warnings)
     utility = measure_utility(subject, options, warnings)
+    if utility and doubts and utility.verdict == "useful":
+        utility = utility.model_copy(update={"verdict": "inconclusive"})
     parts = [(name, [name]) for name in chosen.sensitive]
     if _jointly_auditable(list(chosen.sensitive.values())):
         parts.append(("jointly", list(chosen.sensitive)))
     elif len(parts) > 1:
-        warnings.append("No joint audit: the attributes form too many combinations for these rows.")
+        doubts += (
+            "No joint audit: too few rows have all the attributes, for the combinations that they "
+            "form. Give more rows, or audit one attribute at a time.",
+        )
 
     found, errors, scored, seen = [], list[str](), 0, 0
     for title, names in parts:
@@ -97,6 +102,6 @@ def run_audit(
         errors=tuple(errors),
         model_sha256=encoder.sha256 if encoder else None,
         columns=tuple(raw_columns(encoder.record.inputs) if encoder else chosen.rest.columns),
-        version=infocensor.__version__,
+        version=VERSION,
         date=datetime.now(UTC).date().isoformat(),
     )

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from infocensor.auditing.holdout import MIN_GROUPS
-from infocensor.membership import RARE, row_hashes
+from infocensor.data.membership import RARE, row_hashes
+from infocensor.data.splits import MIN_GROUPS
 from infocensor.tables.selection import Selection
 
 # Copies agree on their labels. If this share of the sets of equal rows do not, they are people.

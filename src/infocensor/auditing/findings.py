@@ -6,38 +6,16 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from infocensor.certificate import ASSUMPTIONS, VACUOUS, Metric
-from infocensor.errors import InputError
-from infocensor.files import parse_versioned
-from infocensor.models.spec import Spec
+from infocensor.attacks.scoring import Attack, Candidate, GroupRecall
+from infocensor.leakage.certificate import ASSUMPTIONS, VACUOUS, Metric
+from infocensor.support.errors import InputError
+from infocensor.support.files import parse_versioned
+from infocensor.support.spec import Spec
 
 FORMAT_VERSION = 2
 
 Verdict = Literal["leaks", "certified", "no_leak_found", "inconclusive"]
 PASSES = ("certified", "no_leak_found")
-
-
-class Attack(Spec):
-    """An attacker chosen on the validation rows, and its one score on the held-out rows."""
-
-    name: str
-    accuracy: float
-    low: float
-    high: float
-
-
-class Candidate(Spec):
-    name: str
-    validation_accuracy: float
-
-
-class GroupRecall(Spec):
-    label: str
-    rows: int
-    scored_rows: int
-    recall: float | None
-    low: float
-    high: float
 
 
 class Repeated(Spec):

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import pandas as pd
 from torch import Tensor
 
-from infocensor.data.variety import column_variety
-from infocensor.errors import InputError
-from infocensor.intervals import wilson_interval
-from infocensor.model_files import ModelRecord
-from infocensor.models.spec import suggest
+from infocensor.data.schema import column_variety
+from infocensor.model.files import ModelRecord
+from infocensor.support.errors import InputError
+from infocensor.support.intervals import wilson_interval
+from infocensor.support.spec import suggest
 from infocensor.tables.reader import find_column
 
 # A column is lost once it varies this much less than in training, and thinned at the second.
@@ -48,7 +48,7 @@ def lost_columns(
         )
         if name.casefold() in vouched or usual == 0:
             continue
-        if not variety and _blank(record, frame, name):
+        if not variety and (usual is None or at_most < usual) and _blank(record, frame, name):
             yield Loss(f"The input '{name}' is blank or unknown in every row. {cure}", True)
         elif usual is not None and at_most < THINNED * usual:
             yield Loss(

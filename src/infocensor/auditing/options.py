@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal, get_args
 
-from infocensor.certificate import Metric
-from infocensor.errors import InputError
+from infocensor.leakage.certificate import Metric
+from infocensor.support.errors import InputError
+from infocensor.support.plugins import Plugin
 
 EqualRows = Literal["people", "copies"]
 
@@ -25,6 +26,7 @@ class Options:
     min_accuracy: float | None = None
     keyed: bool = False
     equal_rows: EqualRows | None = None
+    attackers: tuple[Plugin, ...] = ()
 
     def __post_init__(self) -> None:
         if self.budget is not None and not 0 <= self.budget <= 100:

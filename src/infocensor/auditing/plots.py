@@ -5,9 +5,10 @@ from typing import get_args
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from infocensor.auditing.findings import Attack, AttributeAudit
-from infocensor.certificate import METRIC_NAMES, Metric
-from infocensor.report.style import COLOURS, finish_axes, render
+from infocensor.attacks.scoring import Attack
+from infocensor.auditing.findings import AttributeAudit
+from infocensor.leakage.certificate import METRIC_NAMES, Metric
+from infocensor.support.plots import COLOURS, finish_axes, render
 
 _ATTACK, _BOUND, _FLOOR = COLOURS[4], COLOURS[5], COLOURS[7]
 

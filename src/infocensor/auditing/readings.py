@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from infocensor.attacks.scoring import Attack
 from infocensor.auditing.equal_rows import as_copies, may_be_copies
-from infocensor.auditing.findings import PASSES, Attack, AttributeAudit, weakest
+from infocensor.auditing.findings import PASSES, AttributeAudit, weakest
 from infocensor.auditing.options import Options
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject
-from infocensor.certificate import Metric
-from infocensor.errors import InputError
+from infocensor.leakage.certificate import Metric
+from infocensor.support.errors import InputError
 from infocensor.tables.selection import Selection
 
 # The releases of some rows of the table under audit.
@@ -25,7 +26,7 @@ PROBE_CONFIDENCE = 0.999
 
 
 def _probe(subject: Subject, columns: list[pd.Series], options: Options) -> dict[Metric, Attack]:
-    section = Section(subject, columns, replace(options, confidence=PROBE_CONFIDENCE))
+    section = Section(subject, columns, options)
     attempts = section.attackers.everything(section.releases)
     return {metric: section.judge.best(attempts, metric) for metric in ("accuracy", "balanced")}
 
@@ -55,7 +56,7 @@ def _gap_doubt(table: Selection, name: str, view: View, options: Options) -> str
     if subject.encoder is not None:
         subject = subject._replace(encoder=replace(subject.encoder, seen=None))
     marks = pd.Series(np.where(gaps, "gap", "label"), gaps.index)
-    attack = _probe(subject, [marks], options)["balanced"]
+    attack = _probe(subject, [marks], replace(options, confidence=PROBE_CONFIDENCE))["balanced"]
     if attack.low <= 0.5:
         return None
     return f"{cause}, but an attacker picks them out ({attack.accuracy:.1%} balanced). {cure}"
@@ -71,7 +72,9 @@ def _doubts(
         other, why = chosen.reordered
         options.progress("attacking the labels in their other order")
         attacks = _probe(view(other), [other.sensitive[name] for name in names], options)
-        if any(attack.low > found.attack(metric).high for metric, attack in attacks.items()):
+        limits = {metric: found.attack(metric).high for metric in attacks}
+        limits |= {gate.metric: gate.limit for gate in found.gates}
+        if any(a.low > found.baseline(m) and a.high > limits[m] for m, a in attacks.items()):
             yield why
 
 

@@ -2,7 +2,7 @@
 
 from infocensor.auditing import wording
 from infocensor.auditing.findings import AttributeAudit, Audit
-from infocensor.report.text import percent, printable
+from infocensor.support.text import percent, printable
 
 _MAX_LISTED_GROUPS = 12
 
@@ -46,7 +46,7 @@ def audit_text(audit: Audit) -> str:
 
 def audit_html(audit: Audit) -> str:
     from infocensor.auditing.plots import bracket_plot, repeated_plot
-    from infocensor.report.html import render_page
+    from infocensor.support.html import render_page
 
     return render_page(
         "infocensor.auditing",

@@ -9,17 +9,16 @@ import pandas as pd
 import torch
 
 from infocensor.attacks.classical import label_only
-from infocensor.attacks.releases import Intercepted, Releases
-from infocensor.auditing.attackers import Attackers, Attempts
+from infocensor.attacks.lineup import Attackers, Attempts
+from infocensor.attacks.scoring import Judge, joint_labels, majority_for
 from infocensor.auditing.findings import AttributeAudit, Gate, Repeated, verdict, weakest
-from infocensor.auditing.holdout import audit_rows
 from infocensor.auditing.options import Options
-from infocensor.auditing.scoring import Judge, joint_labels, majority_for
 from infocensor.auditing.subject import Subject
-from infocensor.certificate import METRIC_NAMES, Certificate, Metric, certify_codes
-from infocensor.data.splits import one_per_group
-from infocensor.evaluation import majority_rate
+from infocensor.data.splits import audit_rows, one_per_group
+from infocensor.leakage.certificate import METRIC_NAMES, Certificate, Metric
+from infocensor.models.release import GaussianRelease, Release
 from infocensor.tables.labels import encode_labels
+from infocensor.training.evaluation import majority_rate
 
 REPEATS = (4, 16, 64)
 
@@ -39,21 +38,17 @@ class Section:
         seen = pd.Series(np.zeros(len(self.groups), bool) if known is None else known)
         # The model knows something of a person once it has seen any of their rows.
         self.seen = seen.groupby(self.groups).transform("any").to_numpy(bool)
+        # A person with several rows has as many chances to be taken for a seen one.
+        people = pd.Series(self.seen).groupby(self.groups).first()
+        doubt = self.encoder.doubt if self.encoder else 0.0
+        self.doubt = max(doubt, min(doubt * len(self.groups) / len(people), float(people.mean())))
         self.rows = audit_rows(self.labels.codes.numpy(), self.groups, self.seen, rng)
         self.unseen = torch.from_numpy(np.flatnonzero(~self.seen))
         # The certificate's rows.
         self.fresh = one_per_group(self.unseen, self.groups, rng)
         self.scored_on_seen = bool(self.seen[self.rows.score.numpy()].any())
 
-        if self.encoder and self.encoder.sent is not None:
-            mean, scale, sent = self.releases.mean, self.releases.scale, self.encoder.sent
-            pinned = torch.ones(len(sent), dtype=torch.bool).index_fill(0, self.rows.fit, False)
-            self.releases = (
-                Releases(sent)
-                if scale is None
-                else Intercepted(mean, scale, sent=sent, pinned=pinned)
-            )
-        self.attackers = Attackers(self.labels, self.rows, options.seed)
+        self.attackers = Attackers(self.labels, self.rows, options.seed, options.attackers)
         self.judge = Judge(self.labels, self.rows, self.groups, options.confidence)
 
     @property
@@ -61,7 +56,7 @@ class Section:
         """Where most people share their inputs, a seen row is as good as a new one."""
         if self.encoder is None:
             return False
-        return self.encoder.seen is None or (self.scored_on_seen and self.encoder.doubt < 0.5)
+        return self.encoder.seen is None or (self.scored_on_seen and self.doubt < 0.5)
 
     def audit(self, name: str) -> AttributeAudit:
         judge, count = self.judge, self.options.releases
@@ -83,12 +78,12 @@ class Section:
         proven = None if note else bounds[count, "accuracy"]
 
         repeated: dict[str, Any] = {"repeated": (), "mean_attack": None}
-        if self.releases.scale is not None and self.options.repeated:
+        if self.releases.noisy and self.options.repeated:
             repeated["repeated"] = [
                 Repeated(releases=k, attack=judge.best(own), certified=upper.get((k, "accuracy")))
                 for k, own in attempts.items()
             ]
-            repeated["mean_attack"] = judge.best(self.attackers.quick(Releases(self.releases.mean)))
+            repeated["mean_attack"] = judge.best(self.attackers.quick(Release(self.releases.mean)))
         found = AttributeAudit(
             classes=len(self.labels.classes),
             majority=self._majority(name),
@@ -110,7 +105,7 @@ class Section:
 
     def _repeated(self, name: str, single: Attempts, count: int) -> Attempts:
         """An attacker with several releases may also look at only one."""
-        if count == 1 or self.releases.scale is None:
+        if count == 1 or not isinstance(self.releases, GaussianRelease):
             return single
         self.options.progress(f"{name}: {count} releases of one record")
         several = self.attackers.repeated(self.releases.mean, self.releases.scale, count)
@@ -119,8 +114,8 @@ class Section:
     def _no_certificate(self) -> str | None:
         if self.encoder is None:
             return "it needs the encoder's noise, so give --model and raw inputs"
-        if self.releases.scale is None:
-            return "it cannot apply to a deterministic encoder"
+        if self.releases.no_certificate:
+            return self.releases.no_certificate
         if self.encoder.seen is None:
             return "this copy of the model does not list its training rows"
         if len(self.labels.codes[self.fresh].unique()) < 2:
@@ -128,22 +123,13 @@ class Section:
         return self.encoder.void
 
     def _certificate(self, metric: Metric, releases: int) -> Certificate | None:
-        if self._no_certificate():
+        asked = {"metric": metric, "confidence": self.options.confidence, "seed": self.options.seed}
+        if self._no_certificate() or self.encoder is None:
             return None
-        assert self.encoder is not None
-        assert self.releases.scale is not None
-        found = certify_codes(
-            self.releases.mean[self.fresh],
-            self.releases.scale[self.fresh],
-            self.labels.codes[self.fresh],
-            len(self.labels.classes),
-            metric=metric,
-            confidence=self.options.confidence,
-            releases=releases,
-            seed=self.options.seed,
-        )
+        found = self.releases.certify(self.labels, self.fresh, releases=releases, **asked)
+        assert found is not None
         # New records like those that were left out are given up as revealed, class by class.
-        doubts, likely = np.array([self.encoder.doubt]), self.encoder.doubtful
+        doubts, likely = np.array([self.doubt]), self.encoder.doubtful
         if metric == "balanced" and likely is not None and likely.any():
             codes = self.labels.codes.numpy()
             shares = np.bincount(codes, likely) / np.bincount(codes)

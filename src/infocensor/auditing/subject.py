@@ -10,15 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infocensor.attacks.releases import Releases
 from infocensor.auditing.options import Options
-from infocensor.errors import InputError
-from infocensor.evaluation import encode_all
-from infocensor.membership import shared_inputs
-from infocensor.model import Model
-from infocensor.model_files import ModelRecord
+from infocensor.data.membership import shared_inputs
+from infocensor.model.api import Model
+from infocensor.model.files import ModelRecord
+from infocensor.model.noise import noise_source, trial_noise
 from infocensor.models.layers import Head
-from infocensor.noise import noise_source
+from infocensor.models.release import Release
+from infocensor.support.errors import InputError
 from infocensor.tables.selection import Selection
 from infocensor.tables.transform import numeric_values
 
@@ -38,8 +37,6 @@ class Encoder:
     # The share of rows that may be new, but were taken for seen ones, and the likeliest of them.
     doubt: float = 0.0
     doubtful: NDArray[np.bool_] | None = None
-    # One release of each row, as `encode` makes it.
-    sent: Tensor | None = None
     head: Head | None = None
     sha256: str | None = None
     # Why no certificate would be true of these rows.
@@ -54,7 +51,7 @@ class Encoder:
 
 class Subject(NamedTuple):
     chosen: Selection
-    releases: Releases
+    releases: Release
     encoder: Encoder | None = None
 
     def take(self, kept: pd.Series) -> "Subject":
@@ -88,7 +85,7 @@ def embeddings(chosen: Selection) -> Subject:
             values[wild] = np.sign(values[wild]) * edge * (1 + np.log(sizes[wild]) - np.log(edge))
         values /= np.abs(values).max() or 1
         matrix[:, position] = values / (values.std() or 1)
-    return Subject(chosen, Releases(torch.from_numpy(matrix)))
+    return Subject(chosen, Release(torch.from_numpy(matrix)))
 
 
 def encoded(
@@ -101,26 +98,25 @@ def encoded(
 ) -> Subject:
     """The rows as they leave a client. Only the noise's secret is the audit's own."""
     ids: Sequence[str] | None = None
-    noise = noise_source(options.seed, None, model.encoder_hash)
+    noise = trial_noise(options.seed)
     if options.keyed:
         noise = noise_source(None, f"the audit's own key {options.seed}", model.encoder_hash)
         # Without ids, `encode` gives equal inputs equal noise, as if all were one person.
         numbers = np.zeros(len(inputs)) if chosen.groups is None else chosen.group_numbers()
         ids = numbers.astype(str).tolist()
-    known, sent = model.training_rows, torch.from_numpy(model.release(inputs, noise, ids))
+    known, releases = model.training_rows, model.sent(inputs, noise, ids)
     encoder = Encoder(
         model.record,
         inputs,
         seen,
         doubt,
         shared_inputs(inputs, known) if doubt and known is not None else None,
-        sent,
         model.head,
         model.encoder_hash,
     )
-    if not sent.isfinite().all():
+    if not releases.once().isfinite().all():
         raise InputError(f"The model's releases of {chosen.source} are not finite. Train it again.")
-    if options.keyed and chosen.groups is None and model.censor.stochastic:
+    if options.keyed and chosen.groups is None and releases.noisy:
         void = "keyed noise needs each person's id, so give it as --group, and as --id to encode"
         encoder = replace(encoder, void=void)
-    return Subject(chosen, encode_all(model.censor, inputs), encoder)
+    return Subject(chosen, releases, encoder)

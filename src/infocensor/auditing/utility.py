@@ -3,21 +3,22 @@
 import numpy as np
 import torch
 
-from infocensor.auditing.findings import Attack, Utility
+from infocensor.attacks.scoring import Attack
+from infocensor.auditing.findings import Utility
 from infocensor.auditing.options import Options
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject
-from infocensor.errors import InputError
-from infocensor.evaluation import majority_rate
-from infocensor.intervals import grouped_interval
-from infocensor.model import class_probabilities
+from infocensor.model.api import head_outputs
+from infocensor.support.errors import InputError
+from infocensor.support.intervals import grouped_interval
 from infocensor.tables.labels import encode_labels
+from infocensor.training.evaluation import majority_rate
 
 
 def _head_accuracy(section: Section) -> Attack:
     """Of the server's own head, on the bytes sent for rows that the model has not seen."""
     encoder, target = section.encoder, section.chosen.target
-    assert encoder and encoder.head and encoder.sent is not None and target is not None
+    assert encoder and encoder.head and target is not None
     truth = encode_labels(target, encoder.record.classes).codes
     if (truth < 0).all():
         raise InputError(
@@ -25,7 +26,8 @@ def _head_accuracy(section: Section) -> Attack:
             f"{', '.join(encoder.record.classes[:10])}."
         )
     rows = torch.arange(len(truth)) if section.scored_on_seen else section.unseen
-    hits = class_probabilities(encoder.head, encoder.sent[rows]).argmax(1) == truth[rows].numpy()
+    outputs = head_outputs(encoder.head, section.releases.once()[rows])
+    hits = (encoder.record.task.predictions(outputs) == truth[rows]).numpy()
     low, high = grouped_interval(hits, section.groups[rows.numpy()], section.options.confidence)
     return Attack(name="the model's head", accuracy=float(np.mean(hits)), low=low, high=high)
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from infocensor.auditing.findings import Attack, AttributeAudit, Audit, Utility, weakest
-from infocensor.certificate import METRIC_NAMES, VACUOUS
-from infocensor.report.text import percent
+from infocensor.attacks.scoring import Attack
+from infocensor.auditing.findings import AttributeAudit, Audit, Utility, weakest
+from infocensor.leakage.certificate import METRIC_NAMES, VACUOUS
+from infocensor.support.text import percent
 from infocensor.tables.reader import gather
 
 MEANINGS = {

@@ -25,7 +25,7 @@ class _Commands(click.Group):
     """Shows the errors that a user can cure as one message, without a traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        from infocensor.errors import InputError, JobsFailedError
+        from infocensor.support.errors import InputError, JobsFailedError
 
         try:
             return super().invoke(ctx)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import click
 
 from infocensor.pipelines.names import DEFAULT_POOL, driver_pool
-from infocensor.project import Project
+from infocensor.project.folder import Project
 
 if TYPE_CHECKING:
-    from infocensor.runtime import DeviceChoice
+    from infocensor.support.runtime import DeviceChoice
 
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _pool_option = click.option(
@@ -83,7 +83,7 @@ def deploy(
 def worker(pool: str, device: "DeviceChoice", workers: int | None, driver: bool) -> None:
     """Start one worker per GPU, pinned to it, or CPU workers where there is none."""
     from infocensor.pipelines.workers import run_workers
-    from infocensor.runtime import worker_devices
+    from infocensor.support.runtime import worker_devices
 
     if driver:
         raise SystemExit(run_workers(driver_pool(pool), [""] * (workers or 1)))

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from infocensor.pipelines.forking import preload_workers
-from infocensor.project import Project
+from infocensor.project.folder import Project
 
 
 @click.group(hidden=True)
@@ -20,6 +20,14 @@ def stage(context: click.Context) -> None:
 @click.pass_obj
 def fetch(project: Project) -> None:
     from infocensor.stages.fetch import run
+
+    run(project)
+
+
+@stage.command()
+@click.pass_obj
+def plugins(project: Project) -> None:
+    from infocensor.stages.plugins import run
 
     run(project)
 

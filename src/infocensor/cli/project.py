@@ -7,10 +7,10 @@ from pathlib import Path
 
 import click
 
-from infocensor.profiles import PROFILES, apply_profile
-from infocensor.project import Project
-from infocensor.scaffold import create_project, upgrade_project
-from infocensor.study_listing import switch_on_studies
+from infocensor.project.folder import Project
+from infocensor.project.profiles import PROFILES, apply_profile
+from infocensor.project.scaffold import create_project, upgrade_project
+from infocensor.project.study_listing import switch_on_studies
 
 
 @click.command()
@@ -73,7 +73,7 @@ def add(name: str, paths: tuple[Path, ...]) -> None:
     Each PATH is a file, a folder, or a zip or tar archive.
     """
     from infocensor.data.preprocess import describe
-    from infocensor.registration import add_dataset
+    from infocensor.project.registration import add_dataset
 
     project = Project.find(Path.cwd())
     click.echo(f"Checking {name}…", err=True)
@@ -98,7 +98,7 @@ def ui(port: int) -> None:
 @click.command()
 def sync() -> None:
     """Rebuild the MLflow mirror from the result files, also after the folder has moved."""
-    from infocensor.tracking.sync import sync_project
+    from infocensor.project.sync import sync_project
 
     click.echo(f"MLflow holds all {sync_project(Project.find(Path.cwd()))} models of this project.")
 

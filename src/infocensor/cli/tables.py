@@ -11,13 +11,16 @@ from typing import Any
 import click
 
 from infocensor.cli.options import decimal_option, table_options
-from infocensor.errors import InputError
-from infocensor.files import check_replaceable, json_bytes, write_text
+from infocensor.support.errors import InputError
+from infocensor.support.files import check_replaceable, json_bytes, write_text
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _force_option = click.option(
     "--force", is_flag=True, help="Replace what an earlier run wrote to --out."
+)
+_trust_option = click.option(
+    "--trust-code", is_flag=True, help="Run the code of a model whose network is a user's own."
 )
 _id_option = click.option(
     "--id", "id_column", metavar="COL", help="Copy this column to the output."
@@ -25,7 +28,7 @@ _id_option = click.option(
 
 
 def _tell(message: object, *_: object) -> None:
-    from infocensor.report.text import printable
+    from infocensor.support.text import printable
 
     click.echo(printable(message), err=True)
 
@@ -51,6 +54,8 @@ def _plain_warnings() -> Iterator[None]:
 )
 @click.option("--keyed", is_flag=True, help="Attack keyed noise, with --group as the person's id.")
 @click.option("--min-accuracy", metavar="PERCENT", type=float, help="The task must reach this too.")
+@_trust_option
+@click.option("--attacker", "attackers", metavar="CLASS", multiple=True, help="Add FILE.py:Class.")
 @click.option("--confidence", type=float, default=0.95, show_default=True)
 @click.option("--html", type=_FILE, help="Also write a self-contained page with plots.")
 def audit(
@@ -63,11 +68,14 @@ def audit(
     """
     from infocensor.auditing.api import audit as run
     from infocensor.auditing.render import audit_html, audit_text
-    from infocensor.runtime import tune_process
+    from infocensor.model.api import load
+    from infocensor.support.runtime import tune_process
 
     if html and html.resolve() == file.resolve():
         raise InputError(f"{html} is the input itself. Give another name to --html.")
     tune_process()
+    trust_code = options.pop("trust_code")
+    options["model"] = options["model"] and load(options["model"], trust_code=trust_code)
     with _plain_warnings():
         found = run(file, list(dict.fromkeys(sensitive)), progress=_tell, **options)
     click.echo(json_bytes(found.to_dict()).decode().rstrip() if as_json else audit_text(found))
@@ -85,7 +93,7 @@ def audit(
     "--method",
     default="infocensor",
     show_default=True,
-    help="Or standard, adversarial, tiprdc, vae.",
+    help="Or standard, adversarial, tiprdc, vae, noise, leace, prediction, or FILE.py:Class.",
 )
 @click.option(
     "--recipe",
@@ -111,8 +119,8 @@ def fit(
     """
     from infocensor.fitting.api import fit as run
     from infocensor.fitting.report import FitReport, fit_text
-    from infocensor.model import MODEL_FILES, REPORT
-    from infocensor.runtime import tune_process
+    from infocensor.model.api import MODEL_FILES, REPORT
+    from infocensor.support.runtime import tune_process
 
     check_replaceable(out, MODEL_FILES, force)
     if file.resolve().is_relative_to(out.resolve()):
@@ -143,15 +151,16 @@ def fit(
     help="A secret that fixes each record's noise, so that a resend reveals nothing new. Use --id.",
 )
 @decimal_option
+@_trust_option
 def encode(
     model: Path, file: Path, out: Path, seed: int | None, noise_key: str | None, **options: Any
 ) -> None:
     """The client's half: write the released representation of each row of FILE."""
-    from infocensor.model import load
-    from infocensor.noise import noise_source
-    from infocensor.serving import encode_file
+    from infocensor.model.api import load
+    from infocensor.model.noise import noise_source
+    from infocensor.model.serving import encode_file
 
-    opened = load(model)
+    opened = load(model, trust_code=options.pop("trust_code"))
     with _plain_warnings():
         noise = noise_source(seed, noise_key, opened.encoder_hash)
         rows = encode_file(opened, file, out, noise, **options)
@@ -169,7 +178,7 @@ def encode(
 @_id_option
 def predict(model: Path, file: Path, out: Path | None, id_column: str | None) -> None:
     """The server's half: predict from the representations in FILE, with the head alone."""
-    from infocensor.serving import predict_chunks, predict_file
+    from infocensor.model.serving import predict_chunks, predict_file
     from infocensor.tables.writer import write_delimited
 
     if out is None:
@@ -184,14 +193,16 @@ def predict(model: Path, file: Path, out: Path | None, id_column: str | None) ->
 @click.option(
     "--audit", type=_FILE, help="JSON from `audit --model --json`, for the card.  [default: fit's]"
 )
+@_trust_option
 @_force_option
-def export(model: Path, out: Path, audit: Path | None, force: bool) -> None:
+def export(model: Path, out: Path, audit: Path | None, trust_code: bool, force: bool) -> None:
     """Package both halves: an ONNX client, an MLflow model of the head, and a model card."""
     from infocensor.auditing.findings import read_audit
-    from infocensor.export import export_model
-    from infocensor.model import load
+    from infocensor.exporting.package import export_model
+    from infocensor.model.api import load
 
-    export_model(load(model), out, force=force, audit=read_audit(audit) if audit else None)
+    opened = load(model, trust_code=trust_code)
+    export_model(opened, out, force=force, audit=read_audit(audit) if audit else None)
     _tell(f"Wrote {out}. Its MODEL_CARD.md says how to run each half.")
     _tell("Ship client.onnx. No certificate covers encoder.onnx, whose noise can be foretold.")
 

@@ -9,21 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infocensor.models.networks.lstm import PADDING
+from infocensor.data.vocabulary import PADDING
+from infocensor.tables.labels import Labels
 
 InputKind = Literal["vector", "image", "tokens"]
 AuxiliarySplit = Literal["whole", "train"]
 
 # A dataset with groups has this column, which says "yes" on one random row of each.
 INDEPENDENT = "independent"
-
-
-class Labels(NamedTuple):
-    codes: Tensor
-    classes: tuple[str, ...]
-
-    def to(self, device: torch.device | str) -> "Labels":
-        return Labels(self.codes.to(device), self.classes)
+# And this one, which numbers them.
+GROUP = "group_number"
 
 
 class AttackRows(NamedTuple):
@@ -44,12 +39,17 @@ class Dataset:
     row_ids: NDArray[np.str_]
     # A role for each row under "split", "aux_whole" and "aux_train".
     roles: Mapping[str, NDArray[np.str_]]
+    # Equal for the rows of one person, where people have several.
+    groups: NDArray[np.intp] | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def rows(self, role: str, column: str = "split") -> Tensor:
         return torch.from_numpy(np.flatnonzero(self.roles[column] == role))
+
+    def people(self) -> NDArray[np.intp]:
+        return np.arange(len(self)) if self.groups is None else self.groups
 
     def independent(self, rows: Tensor) -> Tensor:
         """One row of each group among `rows`."""

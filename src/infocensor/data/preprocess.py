@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from infocensor.data.dataset import INDEPENDENT
-from infocensor.data.recipes.base import Recipe
+from infocensor.data.dataset import GROUP, INDEPENDENT
+from infocensor.data.datasets.base import DatasetSpec
 from infocensor.data.splits import ROLE_COLUMNS, draw_splits, mark_one_per_group
 from infocensor.data.storage import DatasetRecord, write_dataset
-from infocensor.errors import InputError
-from infocensor.files import write_json
+from infocensor.support.errors import InputError
+from infocensor.support.files import write_json
 from infocensor.tables.labels import check_classes, sort_classes
 
 
-def preprocess(recipe: Recipe, source: Path, destination: Path) -> DatasetRecord:
+def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetRecord:
     """Writes `destination`, and beside it a JSON record of what was kept and dropped."""
     records = recipe.read(source)
     rows = np.arange(len(records.raw))
@@ -34,8 +34,9 @@ def preprocess(recipe: Recipe, source: Path, destination: Path) -> DatasetRecord
 
     names = {str(name): sort_classes(column.unique()) for name, column in labels.items()}
     columns = {"row_id": raw.index.to_numpy(str), **roles}
+    columns |= {} if records.groups is None else {GROUP: groups}
     for added in ({name: labels[name].to_numpy(str) for name in names}, features):
-        if clashes := sorted({*columns, *ROLE_COLUMNS} & added.keys()):
+        if clashes := sorted({*columns, *ROLE_COLUMNS, GROUP} & added.keys()):
             raise InputError(
                 f"{source}: the name '{clashes[0]}' is taken in the processed file. "
                 "Rename that column or attribute, or list the column under `drop`."
@@ -53,6 +54,7 @@ def preprocess(recipe: Recipe, source: Path, destination: Path) -> DatasetRecord
         published=records.published,
         inputs=inputs,
         private_columns=tuple(dict.fromkeys([*names, *records.private_columns])),
+        group=None if records.groups is None else str(records.groups.name),
         bin_edges=records.bin_edges,
     )
     write_dataset(destination, columns, record)

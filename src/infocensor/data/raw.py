@@ -8,25 +8,12 @@ import torch
 from torch import Tensor
 
 from infocensor.data.images import decode_images
-from infocensor.data.inputs import InputFormat
+from infocensor.data.schema import InputFormat
 from infocensor.data.storage import find_record, pad_tokens, stack_images, stored_inputs
 from infocensor.data.tweets import tokenize_tweet
-from infocensor.data.vocabulary import token_ids
-from infocensor.errors import InputError
-from infocensor.models.networks.lstm import UNKNOWN
+from infocensor.data.vocabulary import UNKNOWN, token_ids
+from infocensor.support.errors import InputError
 from infocensor.tables.reader import find_column
-
-
-def raw_columns(inputs: InputFormat) -> list[str]:
-    """The columns that the model reads."""
-    return (
-        [column.name for column in inputs.table.columns] if inputs.table else [str(inputs.column)]
-    )
-
-
-def text_columns(inputs: InputFormat) -> list[str]:
-    """Those of them that must not be read as numbers."""
-    return inputs.table.text_columns() if inputs.table else raw_columns(inputs)
 
 
 def _images(names: pd.Series, folder: Path, side: int, source: str) -> Tensor:

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from gzip import BadGzipFile
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import fsspec
 import pandas as pd
 
-from infocensor.errors import InputError
+from infocensor.support.errors import InputError
 from infocensor.tables.reader import join_chunks, read_table, text_chunks
 
 MAX_FILE_BYTES = 512 << 20
@@ -59,26 +60,26 @@ def _guarded(archive: Path, read: Callable[[], bytes]) -> bytes:
         raise _damaged(archive, error) from None
 
 
-def _zip_files(path: Path) -> Iterator[SourceFile]:
-    with zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            inside = _inside(path, member.filename)
-            if not member.is_dir():
-                yield SourceFile(inside, member.file_size, partial(archive.read, member))
-
-
-def _tar_files(path: Path) -> Iterator[SourceFile]:
-    with tarfile.open(path) as archive:
-        for member in archive:
-            inside = _inside(path, member.name)
-            if member.issym() or member.islnk():
-                _inside(path, member.linkname)
-            elif (file := archive.extractfile(member)) is not None:
-                yield SourceFile(inside, member.size, file.read)
-        # tarfile takes a file cut between two members for a whole one.
-        archive.fileobj.seek(archive.offset)
-        if len(archive.fileobj.read(1 << 20)) < tarfile.BLOCKSIZE:
-            raise EOFError("no end-of-archive mark")
+def _archive_files(path: Path) -> Iterator[SourceFile]:
+    kind = "zip" if path.suffix.lower() == ".zip" else "tar"
+    # An open file, since fsspec would read a path as a pattern and trust its ending.
+    with path.open("rb") as raw:
+        file: Any = raw if kind == "zip" else tarfile.open(fileobj=raw).fileobj  # noqa: SIM115
+        file.original = kind
+        file.seek(0)
+        archive = fsspec.filesystem(kind, fo=file)
+        if kind == "tar":
+            # A file that is cut between two members would pass for a whole one.
+            file.seek(archive.tar.offset)
+            if len(file.read(1 << 20)) < tarfile.BLOCKSIZE:
+                raise EOFError("no end-of-archive mark")
+        archive.ls("")
+        # In the archive's own order, since a compressed one is slow to seek backwards in.
+        for name, member in archive.dir_cache.items():
+            inside = _inside(path, name)
+            _inside(path, member.get("linkname", ""))
+            if member["type"] == "file" and not member.get("linkname"):
+                yield SourceFile(inside, member["size"], partial(archive.cat_file, name))
 
 
 def _files(path: Path, root: Path) -> Iterator[SourceFile]:
@@ -89,7 +90,7 @@ def _files(path: Path, root: Path) -> Iterator[SourceFile]:
                 yield from _files(child, path)
     elif _ARCHIVE.search(name) and not _SYSTEM_FILE.search(name):
         try:
-            for file in _zip_files(path) if path.suffix.lower() == ".zip" else _tar_files(path):
+            for file in _archive_files(path):
                 yield file._replace(read=partial(_guarded, path, file.read))
         except _DAMAGE as error:
             raise _damaged(path, error) from None

@@ -1,16 +1,25 @@
-"""The splits, drawn once per dataset and stored as columns."""
+"""Dividing rows, for the pipeline, `fit` and `audit` alike. A person's rows stay together."""
+
+from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
-from infocensor.data.dataset import INDEPENDENT
-from infocensor.errors import InputError
-from infocensor.models.spec import Spec
+from infocensor.data.dataset import INDEPENDENT, AttackRows
+from infocensor.support.errors import InputError
+from infocensor.support.spec import Spec
 
 ROLE_COLUMNS = ("split", "aux_whole", "aux_train", INDEPENDENT)
+MIN_GROUPS = 20
+# Fewer unseen groups than this would give an interval too wide to mean anything.
+MIN_UNSEEN = 50
+SCORE_SHARE, STOP_SHARE = 0.3, 0.2
+
+Units = NDArray[np.intp]
 
 
 class SplitConfig(Spec):
@@ -24,23 +33,60 @@ class SplitConfig(Spec):
     stop: float = Field(default=0.1, ge=0, lt=1)
 
 
-def _take(units: NDArray[np.intp], share: float) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def _shuffled(units: Units, rng: np.random.Generator, strata: Units | None = None) -> Units:
+    """Every split cuts such an order. With `strata`, any stretch of it has their overall mix."""
+    order = rng.permutation(len(units))
+    if strata is not None:
+        _, stratum, sizes = np.unique(strata[order], return_inverse=True, return_counts=True)
+        rank = pd.Series(stratum).groupby(stratum).cumcount().to_numpy()
+        order = order[np.argsort((rank + rng.random(len(sizes))[stratum]) / sizes[stratum])]
+    return units[order]
+
+
+def _take(units: Units, share: float) -> tuple[Units, Units]:
     count = max(1, round(share * len(units))) if share else 0
     return units[:count], units[count:]
 
 
-def draw_splits(groups: NDArray[np.intp], config: SplitConfig) -> dict[str, NDArray[np.str_]]:
+def stratified_parts(
+    rows: Units, strata: Units, groups: Units, shares: Sequence[float], rng: np.random.Generator
+) -> list[Tensor]:
+    """A part of `rows` for each share, and then the remainder. Groups stay whole."""
+    units, first = np.unique(groups[rows], return_index=True)
+    order = _shuffled(units, rng, strata[rows][first])
+    parts = np.split(order, [len(_take(order, share)[0]) for share in np.cumsum(shares)])
+    return [torch.from_numpy(rows[np.isin(groups[rows], part)]) for part in parts]
+
+
+def audit_rows(
+    strata: Units, groups: Units, seen: NDArray[np.bool_], rng: np.random.Generator
+) -> AttackRows:
+    """If there are enough rows that the model never saw, attacks are scored on those alone."""
+    count, everything = len(np.unique(groups)), np.arange(len(groups))
+    if count < MIN_GROUPS:
+        raise InputError(
+            f"An audit needs at least {MIN_GROUPS} labelled rows or groups, not {count}."
+        )
+    pool = everything[~seen] if len(np.unique(groups[~seen])) >= MIN_UNSEEN else everything
+    share = SCORE_SHARE * count / len(np.unique(groups[pool]))
+    score, _ = stratified_parts(pool, strata, groups, [min(1.0, share)], rng)
+    known = np.setdiff1d(everything, score.numpy())
+    stop, fit = stratified_parts(known, strata, groups, [STOP_SHARE], rng)
+    return AttackRows(fit, stop, score)
+
+
+def draw_splits(groups: Units, config: SplitConfig) -> dict[str, NDArray[np.str_]]:
     """A role for each row under each split. Rows that share a group number stay together."""
     _, unit_of_row = np.unique(groups, return_inverse=True)
     units = int(unit_of_row.max(initial=-1)) + 1
     rng = np.random.default_rng(config.seed)
 
-    def attacker(pool: NDArray[np.intp]) -> dict[str, NDArray[np.intp]]:
-        known, rest = _take(rng.permutation(pool), config.auxiliary)
+    def attacker(pool: Units) -> dict[str, Units]:
+        known, rest = _take(_shuffled(pool, rng), config.auxiliary)
         stop, fit = _take(known, config.stop)
         return {"fit": fit, "stop": stop, "score": rest}
 
-    test, training = _take(rng.permutation(units), config.test)
+    test, training = _take(_shuffled(np.arange(units), rng), config.test)
     validation, train = _take(training, config.validation)
     parts = {
         "split": {"train": train, "validation": validation, "test": test},
@@ -58,11 +104,11 @@ def draw_splits(groups: NDArray[np.intp], config: SplitConfig) -> dict[str, NDAr
     return roles
 
 
-def one_per_group(rows: Tensor, groups: NDArray[np.intp], rng: np.random.Generator) -> Tensor:
+def one_per_group(rows: Tensor, groups: Units, rng: np.random.Generator) -> Tensor:
     shuffled = rng.permutation(rows.numpy())
     return torch.from_numpy(shuffled[np.unique(groups[shuffled], return_index=True)[1]])
 
 
-def mark_one_per_group(groups: NDArray[np.intp], seed: int) -> NDArray[np.str_]:
+def mark_one_per_group(groups: Units, seed: int) -> NDArray[np.str_]:
     chosen = one_per_group(torch.arange(len(groups)), groups, np.random.default_rng(seed))
     return np.where(np.isin(np.arange(len(groups)), chosen), "yes", "no")

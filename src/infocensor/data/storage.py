@@ -10,27 +10,24 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from infocensor.data.dataset import Dataset
-from infocensor.data.inputs import InputFormat
+from infocensor.data.dataset import GROUP, Dataset
+from infocensor.data.schema import InputFormat, Schema, input_columns
 from infocensor.data.splits import ROLE_COLUMNS
-from infocensor.errors import InputError
-from infocensor.files import atomic, json_bytes, parse_versioned
-from infocensor.models.networks.lstm import PADDING
-from infocensor.models.spec import Spec
+from infocensor.data.vocabulary import PADDING
+from infocensor.support.errors import InputError
+from infocensor.support.files import atomic, json_bytes, parse_versioned
 from infocensor.tables.labels import encode_labels
 
 FORMAT_VERSION = 2
 _METADATA_KEY = b"infocensor"
 
 
-class DatasetRecord(Spec):
+class DatasetRecord(Schema):
     """What a dataset holds and what was left out of it."""
 
     format_version: int = FORMAT_VERSION
     rows: int
     features: int | None
-    target: str
-    sensitive: tuple[str, ...]
     # Attributes that fix the target, such as identity, for which fairness means nothing.
     identifying: tuple[str, ...]
     classes: dict[str, int]
@@ -38,17 +35,6 @@ class DatasetRecord(Spec):
     dropped: dict[str, int]
     # Whether the source has the known size of the dataset that the paper used.
     published: bool
-    inputs: InputFormat
-    # The columns that give a label away, here or in the source. Version 1 did not list them.
-    private_columns: tuple[str, ...] | None = None
-    # The inner edges of each binned column of the source.
-    bin_edges: dict[str, tuple[float, ...]] = {}
-
-
-def input_columns(inputs: InputFormat) -> list[str]:
-    if inputs.table is not None:
-        return inputs.table.features()
-    return ["pixels" if inputs.kind == "image" else "tokens"]
 
 
 def write_dataset(path: Path, columns: dict[str, Any], record: DatasetRecord) -> None:
@@ -113,4 +99,5 @@ def _dataset(record: DatasetRecord, frame: pd.DataFrame) -> Dataset:
         sensitive={name: labels[name] for name in record.sensitive},
         row_ids=frame["row_id"].to_numpy(str),
         roles={column: frame[column].to_numpy(str) for column in ROLE_COLUMNS if column in frame},
+        groups=frame[GROUP].to_numpy() if record.group else None,
     )

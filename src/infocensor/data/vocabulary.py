@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from infocensor.models.networks.lstm import UNKNOWN
-
 SPECIALS = ["<pad>", "<unk>"]
+PADDING, UNKNOWN = 0, 1
 
 
 def build_vocabulary(documents: Iterable[Sequence[str]], min_count: int) -> tuple[str, ...]:

@@ -9,9 +9,9 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from infocensor.errors import InputError
-from infocensor.files import sha256, write_bytes
-from infocensor.progress import say
+from infocensor.support.errors import InputError
+from infocensor.support.files import sha256, write_bytes
+from infocensor.support.progress import say
 
 
 class WheelMember(NamedTuple):

@@ -4,64 +4,69 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
-import torch
+from pydantic import ValidationError
 
-from infocensor.attacks.releases import Releases
+from infocensor.attacks.scoring import Attack
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.equal_rows import as_copies
-from infocensor.auditing.findings import Attack, Audit
+from infocensor.auditing.findings import Audit
 from infocensor.auditing.options import EqualRows, Options
 from infocensor.auditing.render import audit_html
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject, encoded
-from infocensor.certificate import Metric
 from infocensor.data.raw import model_inputs
-from infocensor.data.variety import column_variety
-from infocensor.errors import InputError
-from infocensor.evaluation import encode_all, fairness_figures, majority_rate, predict_rows
-from infocensor.files import json_bytes
+from infocensor.data.schema import Schema
+from infocensor.data.table import TEST_SHARE, column_warnings, table_dataset
 from infocensor.fitting.conclusion import goal_finding, leak_findings, use_findings
-from infocensor.fitting.recipes import RECIPES, config_at
 from infocensor.fitting.report import FitReport, search_plot
 from infocensor.fitting.search import Goal, Trial, search
-from infocensor.fitting.table import column_warnings, table_dataset
 from infocensor.fitting.trials import Bench, mean_accuracy
-from infocensor.membership import row_hashes
-from infocensor.model import REPORT_FILES, Model
-from infocensor.model_files import ModelRecord
-from infocensor.models.methods import METHODS
+from infocensor.leakage.certificate import Metric
+from infocensor.leakage.fairness import fairness_figures
+from infocensor.model.api import REPORT_FILES, Model
+from infocensor.model.files import model_parts
+from infocensor.models.censor import Censor
+from infocensor.models.methods import METHODS, method_class
 from infocensor.models.methods.base import Method
 from infocensor.models.networks import Mlp
-from infocensor.models.spec import suggest
-from infocensor.runtime import flushed_denormals
+from infocensor.models.recipe import RECIPES, config_at
+from infocensor.models.release import encode_all
+from infocensor.support.errors import InputError, explain
+from infocensor.support.files import json_bytes
+from infocensor.support.plugins import Plugin
+from infocensor.support.runtime import flushed_denormals
+from infocensor.support.seeding import derive_seed
+from infocensor.support.spec import suggest
 from infocensor.tables.labels import Missing
 from infocensor.tables.loading import load_selection
 from infocensor.tables.numbers import DecimalMark
 from infocensor.tables.selection import Bins, Selection
+from infocensor.training.evaluation import majority_rate, predict_rows
 
 
-def _candidates(
-    bench: Bench, method: str, recipe: str, strength: float | None, goal: Goal, options: Options
-) -> tuple[list[Trial], dict[float, Method[Any]]]:
-    """Each trial, and its model by strength."""
-    models: dict[float, Method[Any]] = {}
-
-    def attempt(value: float) -> Trial:
-        options.progress(f"training {method} at strength {value:g}")
-        models[value], _ = bench.train(method, config_at(method, recipe, value))
-        return bench.measure(models[value], value)
-
-    if strength is None and METHODS[method].uses_sensitive:
-        return search(attempt, METHODS[method].usual_strength, goal), models
-    return [attempt(strength or 0.0)], models
+def _method(named: str) -> tuple[str, type[Method[Any]]]:
+    if ":" in named:
+        plugin = Plugin.find(named, Path())
+        return plugin.name, method_class(named, plugin)
+    if named not in METHODS:
+        raise InputError(f"Unknown method '{named}'. {suggest(named, METHODS)}")
+    return named, METHODS[named]
 
 
 def _audit(
-    model: Model, chosen: Selection, seen: pd.Index, options: Options, notes: list[str]
+    model: Model, chosen: Selection, roles: pd.Series, options: Options, notes: list[str]
 ) -> tuple[Audit, Subject]:
+    # Clients also send rows that lack a label for training, so the same share of those is tested.
+    people = chosen.group_numbers()
+    drawn = np.random.default_rng(derive_seed("untrained", options.seed)).random(people.max() + 1)
+    roles = roles.reindex(chosen.rest.index).groupby(people).transform("first")
+    seen = roles.index[np.where(roles.isna(), drawn[people] >= TEST_SHARE, roles != "test")]
+
     def view(rows: Selection) -> Subject:
         inputs = model_inputs(rows.rest, model.record.inputs, None, rows.source)
         return encoded(rows, model, inputs, rows.rest.index.isin(seen), options)
@@ -71,12 +76,10 @@ def _audit(
 
 
 def _undefended_attacks(
-    subject: Subject, releases: Releases, options: Options
+    subject: Subject, censor: Censor, options: Options
 ) -> dict[str, dict[Metric, Attack]]:
     """On the rows that the audit scored."""
-    assert subject.encoder is not None
-    plain = Subject(subject.chosen, releases, replace(subject.encoder, sent=None))
-    found = {}
+    plain, found = subject._replace(releases=encode_all(censor, subject.inputs)), {}
     for name, column in subject.chosen.sensitive.items():
         options.progress(f"{name}: attacking the undefended model")
         section = Section(plain, [column], options)
@@ -121,10 +124,10 @@ def fit(
     `report["goal_met"]` is False. So it is for a model of no use, or one that leaks more than
     the undefended one.
 
+    `method` is a name, or your own class as `path/to/file.py:Class` or `package.module:Class`.
     `recipe="authors"` trains InfoCensor with the authors' estimator and no warm-up.
     """
-    if method not in METHODS:
-        raise InputError(f"Unknown method '{method}'. {suggest(method, METHODS)}")
+    method, kind = _method(method)
     if recipe not in RECIPES:
         raise InputError(f"Unknown recipe '{recipe}'. {suggest(recipe, RECIPES)}")
     if not (0 <= max_accuracy_loss <= 100 and 0 <= (strength or 0) < math.inf) or target is None:
@@ -141,7 +144,7 @@ def fit(
         releases=releases,
         equal_rows=equal_rows,
     )
-    chosen = load_selection(
+    labelled = load_selection(
         data,
         sensitive,
         target=target,
@@ -150,8 +153,10 @@ def fit(
         bins=bins,
         decimal=decimal,
         missing=missing,
+        partial=True,
     )
-    chosen = as_copies(chosen) if equal_rows == "copies" else chosen
+    labelled = as_copies(labelled) if equal_rows == "copies" else labelled
+    chosen = labelled.complete()
     assert chosen.target is not None
     suspects = column_warnings(chosen)
     for suspect in suspects:
@@ -164,7 +169,18 @@ def fit(
     bench, reference = bench.tuned(epochs)
     undefended = bench.measure(reference, 0.0)
     goal = Goal((undefended.accuracy or 0) - max_accuracy_loss / 100, budget and budget / 100)
-    trials, models = _candidates(bench, method, recipe, strength, goal, options)
+    models: dict[float, Method[Any]] = {}
+
+    def attempt(value: float) -> Trial:
+        options.progress(f"training {method} at strength {value:g}")
+        try:
+            models[value], _ = bench.train(kind, config_at(kind, recipe, value), reference)
+        except ValidationError as error:
+            raise explain(error, f"{method} at strength {value:g}") from None
+        return bench.measure(models[value], value)
+
+    searched = strength is None and kind.has_strength()
+    trials = search(attempt, kind.usual_strength, goal) if searched else [attempt(strength or 0.0)]
     if (best := goal.choose(trials)) is None:
         cure = (
             "Lower the strength."
@@ -173,37 +189,32 @@ def fit(
         )
         raise InputError(f"Every model {trials[-1].status}, so none is kept. {cure}")
     trained, test = models[best.strength], dataset.rows("test")
-    record = ModelRecord(
-        method=method,
-        config=trained.config.model_dump(mode="json"),
+    schema = Schema(
         inputs=inputs,
-        network=bench.network,
-        release=trained.release,
         target=str(chosen.target.name),
-        classes=dataset.target.classes,
         sensitive=tuple(dataset.sensitive),
+        group=None if group is None or chosen.groups is None else str(chosen.groups.name),
         bin_edges=chosen.bin_edges,
         private_columns=(),
-        variety=column_variety(inputs, dataset.inputs[dataset.rows("train")]),
     )
-    seen, truth = dataset.roles["split"] != "test", dataset.target.codes
-    hashes = row_hashes(dataset.inputs[torch.from_numpy(seen)]).sort().values
-    model = Model(record, trained.censor, trained.head, hashes)
-    audit, subject = _audit(model, chosen, chosen.rest.index[seen], options, suspects)
-    plain = encode_all(reference.censor, dataset.inputs)
-    defended = METHODS[method].uses_sensitive
-    undefended_attacks = _undefended_attacks(subject, plain, options) if defended else {}
-    accuracy = mean_accuracy(trained, subject.releases, truth, test)
+    model = Model(**vars(model_parts(method, trained, dataset, schema)))
+    roles = pd.Series(dataset.roles["split"], chosen.rest.index)
+    audit, subject = _audit(model, labelled, roles, options, suspects)
+    own, plain = (encode_all(m.censor, dataset.inputs) for m in (trained, reference))
+    truth = dataset.target.codes
+    defended = method != "standard"
+    undefended_attacks = _undefended_attacks(subject, reference.censor, options) if defended else {}
+    accuracy = mean_accuracy(trained, own, truth, test)
     best_accuracy, majority = (
         mean_accuracy(reference, plain, truth, test),
         majority_rate(truth[test]),
     )
     findings = [
-        goal_finding(goal, best, len(trials) > 1, audit),
+        goal_finding(goal, best, searched, audit),
         *use_findings(accuracy, best_accuracy, majority),
         *leak_findings(audit, undefended_attacks),
     ]
-    predictions = predict_rows(trained.head, subject.releases, test, seed)
+    predictions = predict_rows(trained.head, own, test, seed)
     report = FitReport(
         method=method,
         strength=best.strength,
@@ -214,7 +225,7 @@ def fit(
         undefended_attacks=undefended_attacks,
         task_majority=majority,
         fairness={
-            n: fairness_figures(predictions, s, test, len(record.classes))
+            n: fairness_figures(predictions, s, test, len(dataset.target.classes))
             for n, s in dataset.sensitive.items()
         },
         undefended=undefended,

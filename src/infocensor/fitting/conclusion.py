@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from infocensor.auditing.findings import Attack, Audit, weakest
-from infocensor.certificate import METRIC_NAMES, Metric
+from infocensor.attacks.scoring import Attack
+from infocensor.auditing.findings import Audit, weakest
 from infocensor.fitting.search import Goal, Trial
+from infocensor.leakage.certificate import METRIC_NAMES, Metric
 
 # A model that keeps less than this share of what there is to gain over a blind guess is useless.
 USEFUL_SHARE = 1 / 3
@@ -71,7 +72,7 @@ def leak_findings(
     yield from ((False, error) for error in audit.errors)
     for name, attacks in undefended.items():
         found = audit.attributes[name]
-        for metric in audit.metrics:
+        for metric in sorted(attacks, key=lambda m: attacks[m].accuracy - found.attack(m).low):
             own, theirs = found.attack(metric), attacks[metric].accuracy
             if own.accuracy >= theirs and own.low > found.baseline(metric):
                 worse = own.low > theirs

@@ -2,15 +2,16 @@
 
 from matplotlib.figure import Figure
 
-from infocensor.auditing.findings import Attack, Audit
+from infocensor.attacks.scoring import Attack
+from infocensor.auditing.findings import Audit
 from infocensor.auditing.render import audit_text
-from infocensor.certificate import METRIC_NAMES, Metric
 from infocensor.fitting.search import Trial
-from infocensor.model import REPORT_VERSION
-from infocensor.models.spec import Spec
-from infocensor.report.style import COLOURS, finish_axes, render
-from infocensor.report.text import percent, printable, text_table
-from infocensor.training import Schedule
+from infocensor.leakage.certificate import METRIC_NAMES, Metric
+from infocensor.model.api import REPORT_VERSION
+from infocensor.support.plots import COLOURS, finish_axes, render
+from infocensor.support.spec import Spec
+from infocensor.support.text import percent, printable, text_table
+from infocensor.training.trainer import Schedule
 
 
 class FitReport(Spec):

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from infocensor.evaluation import Status
-from infocensor.models.spec import Spec
+from infocensor.support.spec import Spec
+from infocensor.training.evaluation import Status
 
 TRIALS = 7
 FACTOR = 3.0

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -10,22 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infocensor.attacks.releases import Releases
-from infocensor.auditing.attackers import Attackers
-from infocensor.auditing.holdout import STOP_SHARE, stratified_parts
+from infocensor.attacks.lineup import Attackers
+from infocensor.attacks.scoring import Judge, auditable_joint, majority_for
 from infocensor.auditing.options import Options
-from infocensor.auditing.scoring import Judge, auditable_joint, majority_for
-from infocensor.certificate import Metric, certify_codes
-from infocensor.data.dataset import AttackRows, Dataset, Labels
-from infocensor.data.splits import one_per_group
-from infocensor.evaluation import encode_all, hit_rate, model_status, predict_rows
+from infocensor.data.dataset import AttackRows, Dataset
+from infocensor.data.splits import STOP_SHARE, one_per_group, stratified_parts
 from infocensor.fitting.search import Trial
+from infocensor.leakage.certificate import Metric
 from infocensor.models.methods.base import Method
+from infocensor.models.methods.edit import Edit
 from infocensor.models.methods.standard import StandardConfig
 from infocensor.models.networks import Mlp
-from infocensor.models.spec import Spec
-from infocensor.runtime import default_device
-from infocensor.training import Schedule, build_method, diverged, train_epochs
+from infocensor.models.release import Release, encode_all
+from infocensor.support.runtime import default_device
+from infocensor.support.spec import Spec
+from infocensor.tables.labels import Labels
+from infocensor.training.evaluation import model_status, predict_rows
+from infocensor.training.trainer import Schedule, build_method, diverged, finish, train_epochs
 
 # Accuracy is averaged over this many releases, so that noise does not steer the search.
 RELEASES = 16
@@ -36,10 +36,11 @@ MIN_EPOCHS, MAX_EPOCHS = 3, 200
 LOSS_TIE = 0.01
 
 
-def mean_accuracy(method: Method[Any], releases: Releases, target: Tensor, rows: Tensor) -> float:
-    repeats = RELEASES if method.censor.stochastic else 1
+def mean_accuracy(method: Method[Any], releases: Release, target: Tensor, rows: Tensor) -> float:
+    repeats = RELEASES if releases.noisy else 1
     return mean(
-        hit_rate(predict_rows(method.head, releases, rows, r), target[rows]) for r in range(repeats)
+        method.task.score(predict_rows(method.head, releases, rows, r), target[rows])
+        for r in range(repeats)
     )
 
 
@@ -52,15 +53,21 @@ class Bench:
     schedule: Schedule = field(default_factory=Schedule)
     options: Options = field(default_factory=Options)
 
-    def train(self, name: str, config: Spec) -> tuple[Method[Any], float]:
-        """The trained method, and its loss on the validation rows."""
-        data = self.data.to(default_device())
+    def train(
+        self, name: str | type[Method[Any]], config: Spec, standard: Method[Any] | None = None
+    ) -> tuple[Method[Any], float]:
+        """The trained method, and its validation loss. An edit starts from `standard`."""
+        data, loss = self.data.to(default_device()), math.nan
         method = build_method(name, config, self.network, self.schedule, data, self.seed)
-        rows, validation = data.rows("train"), data.rows("validation")
-        *_, last = train_epochs(
-            method, data, self.schedule, rows=rows, validation=validation, seed=self.seed
-        )
-        return method.cpu().eval(), math.inf if diverged([last]) else last["validation_loss"]
+        if standard is not None and isinstance(method, Edit):
+            method.start_from(standard.censor, standard.head)
+        else:
+            rows, validation = data.rows("train"), data.rows("validation")
+            *_, last = train_epochs(
+                method, data, self.schedule, rows=rows, validation=validation, seed=self.seed
+            )
+            loss = math.inf if diverged([last]) else last["validation_loss"]
+        return finish(method, self.data, self.seed), loss
 
     def tuned(self, epochs: int | None) -> tuple["Bench", Method[Any]]:
         """The bench with the schedule that suits an undefended model best, and that model.
@@ -101,16 +108,15 @@ class Bench:
         )
 
     def _leaks(
-        self, releases: Releases, labels: Labels, rows: Tensor, metrics: tuple[Metric, ...]
+        self, releases: Release, labels: Labels, rows: Tensor, metrics: tuple[Metric, ...]
     ) -> list[tuple[float, float, float]]:
         """By metric: an estimate of the best attack, a bound above it, and a blind guess."""
         rng, classes = np.random.default_rng(self.seed), len(labels.classes)
         single = one_per_group(rows, self.groups, rng)
-        if releases.scale is not None and len(labels.codes[single].unique()) > 1:
-            rows, certify = single, partial(certify_codes, releases=self.options.releases)
-            own = releases.mean[rows], releases.scale[rows], labels.codes[rows], classes
-            bounds = [certify(*own, metric=metric, max_rows=10_000) for metric in metrics]
-            found = [(bound.estimate, bound.upper_bound) for bound in bounds]
+        if not releases.no_certificate and len(labels.codes[single].unique()) > 1:
+            rows, asked = single, {"releases": self.options.releases, "max_rows": 10_000}
+            bounds = [releases.certify(labels, rows, metric=metric, **asked) for metric in metrics]
+            found = [(bound.estimate, bound.upper_bound) for bound in bounds if bound]
         else:
             known, codes = self.data.rows("train").numpy(), labels.codes.numpy()
             stop, fit = stratified_parts(known, codes, self.groups, [STOP_SHARE], rng)

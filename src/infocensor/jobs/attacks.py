@@ -1,53 +1,36 @@
 """The jobs that attack an encoder, and the one that bounds what attacks can reach."""
 
-from dataclasses import asdict
+import math
+from abc import abstractmethod
+from dataclasses import asdict, replace
 from typing import Any, Literal, get_args
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 
+from infocensor.attacks.attacker import Case, Mlps
 from infocensor.attacks.auxiliary import train_auxiliary
-from infocensor.attacks.classical import Classical, classical_attacks, label_only
+from infocensor.attacks.classical import Classical, label_only, run_attackers
 from infocensor.attacks.config import AttackSchedule, Setting
-from infocensor.attacks.grid import Decensoring, Guesses, accuracy, attack_grid
-from infocensor.certificate import Metric, certify_codes
-from infocensor.checkpoint import dump_tensors
-from infocensor.data.dataset import AttackRows, AuxiliarySplit, Labels
-from infocensor.evaluation import majority_rate
+from infocensor.attacks.grid import Decensoring, Guesses, accuracy
+from infocensor.attacks.scoring import Judge
+from infocensor.data.dataset import AttackRows, AuxiliarySplit, Dataset
 from infocensor.jobs.base import Context, DataRef, Job, Output
 from infocensor.jobs.encoders import EncodeJob
+from infocensor.leakage.certificate import Metric
 from infocensor.models.networks import Network
-from infocensor.seeding import seeded
-from infocensor.training import Schedule
+from infocensor.support.plugins import Plugin
+from infocensor.support.seeding import seeded
+from infocensor.support.spec import Share
+from infocensor.training.checkpoint import dump_tensors
+from infocensor.training.evaluation import majority_rate
+from infocensor.training.trainer import Schedule
 
 FEATURES_FILE = "features.safetensors"
-_GRID_CODE = tuple(f"attacks/{name}.py" for name in ("fitting", "grid", "releases", "stack"))
-
-
-def _cell(attack: str, guesses: Guesses, labels: Labels, rows: AttackRows) -> dict[str, Any]:
-    return {
-        "attack": attack,
-        "accuracy": accuracy(guesses.score, labels.codes[rows.score]),
-        "stop_accuracy": accuracy(guesses.stop, labels.codes[rows.stop]),
-        "epochs": guesses.epochs,
-        "curve": [loss for loss in guesses.curve if abs(loss) < float("inf")],
-    }
-
-
-def _within_budget(rows: AttackRows, share: float, seed: int) -> AttackRows:
-    """A smaller budget's rows are among a larger one's. The scored rows stay the same."""
-    with seeded("budget", seed):
-        fit, stop = (
-            part[torch.randperm(len(part))[: max(2, round(share * len(part)))]]
-            for part in (rows.fit, rows.stop)
-        )
-    return AttackRows(fit, stop, rows.score)
 
 
 class AuxiliaryJob(Job):
     """What no encoder affects: de-censoring's auxiliary model, the floors and the ceiling."""
-
-    code = ("jobs/attacks.py", "attacks/auxiliary.py", "attacks/fitting.py")
 
     kind: Literal["auxiliary"] = "auxiliary"
     data: DataRef
@@ -84,21 +67,48 @@ class AuxiliaryJob(Job):
         return Output(summary, {FEATURES_FILE: dump_tensors({"features": features})})
 
 
-class GridJob(Job):
-    """The basic attack under some settings; with an auxiliary model, the de-censoring attack."""
-
-    code = ("jobs/attacks.py", *_GRID_CODE)
-
-    kind: Literal["grid"] = "grid"
+class AttackJob(Job):
     encoding: EncodeJob
     attribute: str
     split: AuxiliarySplit
+
+    @property
+    @abstractmethod
+    def attack(self) -> str: ...
+
+    @abstractmethod
+    def attempts(self, case: Case, context: Context) -> list[tuple[str, Guesses, dict[str, Any]]]:
+        """Each attacker's name, guesses and setting."""
+
+    def rows(self, data: Dataset) -> AttackRows:
+        return data.attack_rows(self.split)
+
+    def run(self, context: Context) -> Output:
+        if (releases := self.encoding.releases(context)) is None:
+            return Output({"attack": self.attack, "cells": []})
+        data, _ = context.dataset(self.encoding.model.data)
+        rows, labels = self.rows(data), data.sensitive[self.attribute]
+        judge = Judge(labels, rows, data.people(), 0.95)
+        case = Case(releases, labels, rows, self.encoding.model.seed)
+        cells = [
+            judge.cell(name, guesses)
+            | {"epochs": guesses.epochs, "curve": list(filter(math.isfinite, guesses.curve))}
+            | setting
+            for name, guesses, setting in self.attempts(case, context)
+        ]
+        return Output({"attack": self.attack, "cells": cells})
+
+
+class GridJob(AttackJob):
+    """The basic attack under some settings; with an auxiliary model, the de-censoring attack."""
+
+    kind: Literal["grid"] = "grid"
     settings: tuple[Setting, ...]
     schedule: AttackSchedule
     auxiliary: AuxiliaryJob | None = None
     transformer: tuple[PositiveInt, ...] = ()
     # The share of its rows that the attacker gets.
-    budget: float = Field(default=1.0, gt=0, le=1)
+    budget: Share = 1.0
 
     @property
     def attack(self) -> str:
@@ -108,61 +118,45 @@ class GridJob(Job):
         extent = f"{self.split}, {len(self.settings)} settings from {self.settings[0]}"
         return f"{self.encoding.model.label()} {self.attack} on {self.attribute} ({extent})"
 
-    def run(self, context: Context) -> Output:
-        if (releases := self.encoding.releases(context)) is None:
-            return Output({"attack": self.attack, "cells": []})
-        data, _ = context.dataset(self.encoding.model.data)
-        rows, labels = data.attack_rows(self.split), data.sensitive[self.attribute]
-        if self.budget < 1:
-            rows = _within_budget(rows, self.budget, self.encoding.model.seed)
-        decensoring = None
+    def rows(self, data: Dataset) -> AttackRows:
+        """A smaller budget's rows are among a larger one's. The scored rows stay the same."""
+        rows = super().rows(data)
+        with seeded("budget", self.encoding.model.seed):
+            known = [
+                p[torch.randperm(len(p))[: max(2, round(self.budget * len(p)))]] for p in rows[:2]
+            ]
+        return AttackRows(known[0], known[1], rows.score) if self.budget < 1 else rows
+
+    def attempts(self, case: Case, context: Context) -> list[tuple[str, Guesses, dict[str, Any]]]:
+        case = replace(case, settings=self.settings, schedule=self.schedule)
         if self.auxiliary is not None:
             features = context.tensors(self.auxiliary, FEATURES_FILE)["features"]
-            decensoring = Decensoring(features.to(context.device), self.transformer)
-        found = attack_grid(
-            releases.to(context.device),
-            labels.to(context.device),
-            rows,
-            self.settings,
-            self.schedule,
-            seed=self.encoding.model.seed,
-            decensoring=decensoring,
-        )
-        cells = [
-            _cell(self.attack, guesses, labels, rows) | setting.model_dump()
-            for setting, guesses in zip(self.settings, found, strict=True)
-        ]
-        return Output({"attack": self.attack, "cells": cells})
+            case = replace(case, decensoring=Decensoring(features, self.transformer))
+        pairs = zip(Mlps().attack(case), self.settings, strict=True)
+        return [(self.attack, guesses, setting.model_dump()) for guesses, setting in pairs]
 
 
-class ClassicalJob(Job):
-    code = ("jobs/attacks.py", "attacks/classical.py", "attacks/releases.py", "mixture.py")
+class ClassicalJob(AttackJob):
+    """Some of our other attackers, or one of the user's."""
 
     kind: Literal["classical"] = "classical"
-    encoding: EncodeJob
-    attribute: str
-    split: AuxiliarySplit
-    attackers: tuple[Classical, ...]
+    attackers: tuple[Classical, ...] = ()
+    plugin: Plugin | None = None
+
+    @property
+    def attack(self) -> str:
+        return self.plugin.name if self.plugin else "classical"
 
     def label(self) -> str:
-        return f"{self.encoding.model.label()} other attackers on {self.attribute} ({self.split})"
+        return f"{self.encoding.model.label()} {self.attack} on {self.attribute} ({self.split})"
 
-    def run(self, context: Context) -> Output:
-        if (releases := self.encoding.releases(context)) is None:
-            return Output({"attack": "classical", "cells": []})
-        data, _ = context.dataset(self.encoding.model.data)
-        rows, labels = data.attack_rows(self.split), data.sensitive[self.attribute]
-        found = classical_attacks(
-            releases, labels, rows, self.attackers, seed=self.encoding.model.seed
-        )
-        cells = [_cell(name, guesses, labels, rows) for name, guesses in found.items()]
-        return Output({"attack": "classical", "cells": cells})
+    def attempts(self, case: Case, context: Context) -> list[tuple[str, Guesses, dict[str, Any]]]:
+        found = run_attackers(case, [self.plugin] if self.plugin else self.attackers)
+        return [(name, guesses, {}) for name, guesses in found.items()]
 
 
 class CertifyJob(Job):
     """On the test rows, which play no part in training or tuning."""
-
-    code = ("jobs/attacks.py", "certificate.py", "intervals.py", "mixture.py")
 
     kind: Literal["certify"] = "certify"
     encoding: EncodeJob
@@ -174,23 +168,14 @@ class CertifyJob(Job):
         return f"{self.encoding.model.label()} certificate for {self.attribute}"
 
     def run(self, context: Context) -> Output:
-        releases = self.encoding.releases(context)
-        if releases is None or releases.scale is None:
+        if (releases := self.encoding.releases(context)) is None:
             return Output({})
         data, _ = context.dataset(self.encoding.model.data)
-        test = data.independent(data.rows("test"))
-        labels = data.sensitive[self.attribute]
-        plain, balanced = (
-            certify_codes(
-                releases.mean[test],
-                releases.scale[test],
-                labels.codes[test],
-                len(labels.classes),
-                metric=metric,
-                confidence=self.confidence,
-                draws=self.draws,
-                seed=self.encoding.model.seed,
-            )
-            for metric in get_args(Metric)
-        )
-        return Output(asdict(plain) | {"balanced": asdict(balanced)})
+        own = data.sensitive[self.attribute], data.independent(data.rows("test"))
+        asked: dict[str, Any] = {
+            "confidence": self.confidence,
+            "draws": self.draws,
+            "seed": self.encoding.model.seed,
+        }
+        plain, balanced = (releases.certify(*own, metric=m, **asked) for m in get_args(Metric))
+        return Output(asdict(plain) | {"balanced": asdict(balanced)} if plain and balanced else {})

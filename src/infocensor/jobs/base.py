@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -13,15 +13,14 @@ from torch import Tensor
 
 from infocensor.data.dataset import Dataset
 from infocensor.data.storage import DatasetRecord, parse_dataset
-from infocensor.errors import InputError
-from infocensor.fingerprints import code_hash, content_hash
 from infocensor.jobs.result import Result
 from infocensor.jobs.store import Store
-from infocensor.models.spec import Spec
-from infocensor.runtime import default_device
-
-# The source files that every job's numbers depend on.
-COMMON_CODE = ("models/**/*.py", "training.py", "seeding.py", "data/dataset.py")
+from infocensor.models.networks.own import OwnNetwork
+from infocensor.support.errors import InputError
+from infocensor.support.fingerprints import code_hash, content_hash
+from infocensor.support.plugins import Plugin
+from infocensor.support.runtime import default_device
+from infocensor.support.spec import Spec
 
 
 class DataRef(Spec):
@@ -66,20 +65,28 @@ class Context:
 
 
 class Job(Spec):
-    code: ClassVar[tuple[str, ...]] = ()
-
     def needs(self) -> list["Job"]:
         """The jobs whose results this one reads: those among its fields."""
         return [value for _, value in self if isinstance(value, Job)]
 
     def own_fields(self) -> dict[str, Any]:
-        nested = {name for name, value in self if isinstance(value, Job)}
-        return self.model_dump(mode="json", exclude=nested)
+        """A user's source stands here as its hash."""
+        skipped = {
+            n for n, v in self if isinstance(v, Job) or (v is None and n in ("base", "plugin"))
+        }
+        return self.model_dump(mode="json", exclude=skipped, context="brief")
+
+    def modules(self) -> list[str]:
+        """Where its code starts. All that these import is in its key."""
+        return [type(self).__module__]
 
     @property
     def key(self) -> str:
-        needs = [need.key for need in self.needs()]
-        return content_hash([self.own_fields(), needs, code_hash(COMMON_CODE + self.code)])[:32]
+        fields = [value.plugin if isinstance(value, OwnNetwork) else value for _, value in self]
+        plugins = [value for value in fields if isinstance(value, Plugin)]
+        modules = (*self.modules(), *(own.place for own in plugins if own.source is None))
+        code = code_hash(modules, tuple(own.source for own in plugins if own.source))
+        return content_hash([self.own_fields(), [need.key for need in self.needs()], code])[:32]
 
     @abstractmethod
     def label(self) -> str: ...

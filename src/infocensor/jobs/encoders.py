@@ -1,40 +1,30 @@
-"""The jobs that make an encoder, and the one that runs it over its dataset."""
+"""The job that makes an encoder, and the one that runs it over its dataset."""
 
 import math
 from functools import partial
 from typing import Any, Literal
 
-import torch
-from pydantic import Field
-
-from infocensor.attacks.releases import Releases
-from infocensor.baselines import AnyBaseline, Noise
-from infocensor.checkpoint import dump_state, dump_tensors, restore_state
-from infocensor.data.dataset import Labels
-from infocensor.data.variety import column_variety
-from infocensor.evaluation import (
-    encode_all,
-    fairness_figures,
-    hit_rate,
-    majority_rate,
-    model_status,
-    predict_rows,
-)
+from infocensor.data.dataset import Dataset
 from infocensor.jobs.base import Context, DataRef, Job, Output
-from infocensor.membership import row_hashes
-from infocensor.model_files import ModelParts, ModelRecord, dump_model, load_parts
-from infocensor.models.methods import METHODS
+from infocensor.leakage.fairness import fairness_figures
+from infocensor.model.api import Model
+from infocensor.model.files import dump_model, load_parts, model_parts
+from infocensor.model.noise import trial_noise
+from infocensor.models.methods import METHODS, method_class
+from infocensor.models.methods.base import Method
+from infocensor.models.methods.edit import Edit
 from infocensor.models.networks import Network
-from infocensor.progress import progress_bar
-from infocensor.seeding import seeded
-from infocensor.training import Schedule, build_method, diverged, train_epochs
+from infocensor.models.release import RELEASES, Release
+from infocensor.support.plugins import Plugin
+from infocensor.support.progress import progress_bar
+from infocensor.training.checkpoint import History, dump_state, dump_tensors, restore_state
+from infocensor.training.evaluation import majority_rate, model_status, predict_rows
+from infocensor.training.trainer import Schedule, build_method, diverged, finish, train_epochs
 
 RELEASES_FILE = "releases.safetensors"
 
 
 class TrainJob(Job):
-    code = ("jobs/encoders.py", "model_files.py", "data/variety.py")
-
     kind: Literal["train"] = "train"
     data: DataRef
     method: str
@@ -43,22 +33,32 @@ class TrainJob(Job):
     network: Network
     schedule: Schedule
     seed: int
+    plugin: Plugin | None = None
+    # The standard model that an edit starts from.
+    base: "TrainJob | None" = None
+
+    @property
+    def release(self) -> type[Release]:
+        return RELEASES[method_class(self.method, self.plugin).release]
 
     @property
     def stochastic(self) -> bool:
-        return METHODS[self.method].release == "sample"
+        return self.release.noisy
+
+    def modules(self) -> list[str]:
+        return super().modules() + ([] if self.plugin else [METHODS[self.method].__module__])
 
     def label(self) -> str:
         return f"{'_'.join([self.data.name, *self.sensitive])}-{self.method} seed {self.seed}"
 
-    def run(self, context: Context) -> Output:
-        whole, dataset = context.dataset(self.data)
-        data = whole.hiding(self.sensitive).to(context.device)
-        config = METHODS[self.method].Config.model_validate(self.config)
-        method = build_method(self.method, config, self.network, self.schedule, data, self.seed)
+    def model(self, context: Context) -> Model:
+        """For the jobs that need this one. Any code in it is the code that made it."""
+        return Model(**vars(load_parts(partial(context.file, self), self.label(), trust_code=True)))
+
+    def _train(self, method: Method[Any], data: Dataset, context: Context) -> History:
         saved = context.checkpoint
         history = restore_state(method, method.optimisers, saved) if saved else []
-        rows, validation = data.rows("train"), data.rows("validation")
+        rows, validation, done = data.rows("train"), data.rows("validation"), len(history)
         epochs = train_epochs(
             method,
             data,
@@ -66,93 +66,41 @@ class TrainJob(Job):
             rows=rows,
             validation=validation,
             seed=self.seed,
-            start=len(history),
+            start=done,
         )
         with progress_bar(
-            self.label(), self.schedule.epochs, "epoch", done=len(history), shown=context.progress
+            self.label(), self.schedule.epochs, "epoch", done=done, shown=context.progress
         ) as bar:
             for metrics in epochs:
                 history.append(metrics)
                 if not diverged(history):
                     context.save_checkpoint(dump_state(method, method.optimisers, history))
                 bar.update()
-        record = ModelRecord(
-            method=self.method,
-            config=self.config,
-            inputs=dataset.inputs,
-            network=self.network,
-            release=method.release,
-            target=dataset.target,
-            classes=data.target.classes,
-            sensitive=self.sensitive,
-            bin_edges=dataset.bin_edges,
-            private_columns=dataset.private_columns,
-            variety=column_variety(dataset.inputs, whole.inputs[rows]),
-        )
-        seen = row_hashes(whole.inputs[torch.cat([rows, validation])]).sort().values
-        finite = [{k: v for k, v in metrics.items() if math.isfinite(v)} for metrics in history]
-        return Output(
-            {"history": finite, "diverged": diverged(history)},
-            dump_model(ModelParts(record, method.censor, method.head, seen)),
-        )
-
-
-class BaselineJob(Job):
-    code = ("baselines.py",)
-
-    kind: Literal["baseline"] = "baseline"
-    standard: TrainJob
-    baseline: AnyBaseline
-    attribute: str
-
-    @property
-    def data(self) -> DataRef:
-        return self.standard.data
-
-    @property
-    def seed(self) -> int:
-        return self.standard.seed
-
-    @property
-    def stochastic(self) -> bool:
-        return isinstance(self.baseline, Noise)
-
-    def label(self) -> str:
-        return f"{self.data.name}_{self.attribute}-{self.baseline.kind} seed {self.seed}"
+        return history
 
     def run(self, context: Context) -> Output:
-        if context.summary(self.standard)["diverged"]:
-            return Output({"history": [], "diverged": True})
-        data, _ = context.dataset(self.data)
-        standard = load_parts(partial(context.file, self.standard), self.standard.label())
-        rows, labels = data.rows("train"), data.sensitive[self.attribute]
-        with seeded("baseline", self.seed):
-            censor, head = self.baseline.derive(
-                standard,
-                data.inputs[rows],
-                data.target.codes[rows],
-                Labels(labels.codes[rows], labels.classes),
-            )
-        changes = {
-            "method": self.baseline.kind,
-            "config": self.baseline.model_dump(exclude={"kind"}),
-            "network": standard.record.network.model_copy(update={"dim": censor.dim}),
-            "release": censor.release,
-            "sensitive": (self.attribute,),
-        }
-        parts = ModelParts(
-            standard.record.model_copy(update=changes), censor, head, standard.training_rows
+        whole, schema = context.dataset(self.data)
+        data, kind = whole.hiding(self.sensitive), method_class(self.method, self.plugin)
+        config, placed = kind.Config.model_validate(self.config), data.to(context.device)
+        method = build_method(kind, config, self.network, self.schedule, placed, self.seed)
+        history: History = []
+        if self.base is not None and isinstance(method, Edit):
+            standard, broken = self.base.model(context), context.summary(self.base)["diverged"]
+            method.start_from(standard.censor, standard.head)
+        else:
+            broken = diverged(history := self._train(method, placed, context))
+        parts = model_parts(
+            self.method, method if broken else finish(method, data, self.seed), data, schema
         )
-        return Output({"history": [], "diverged": False}, dump_model(parts))
+        finite = [{k: v for k, v in metrics.items() if math.isfinite(v)} for metrics in history]
+        return Output({"history": finite, "diverged": broken}, dump_model(parts))
 
 
 class EncodeJob(Job):
     """Encodes every row once, for all attacks, and scores the model on the test rows."""
 
-    code = ("evaluation.py", "fairness.py")
-
     kind: Literal["encode"] = "encode"
-    model: TrainJob | BaselineJob = Field(discriminator="kind")
+    model: TrainJob
 
     def label(self) -> str:
         return f"{self.model.label()} encode"
@@ -161,19 +109,18 @@ class EncodeJob(Job):
         if context.summary(self.model)["diverged"]:
             return Output({"status": "diverged"})
         data, dataset = context.dataset(self.model.data)
-        parts = load_parts(partial(context.file, self.model), self.model.label())
-        releases = encode_all(parts.censor.to(context.device), data.inputs)
+        model = self.model.model(context)
+        model.censor.to(context.device)
+        releases = model.sent(data.inputs, trial_noise(self.model.seed))
         test, classes = data.rows("test"), len(data.target.classes)
-        predictions, target = (
-            predict_rows(parts.head, releases, test, self.model.seed),
-            data.target.codes[test],
-        )
+        predictions = predict_rows(model.head, releases, test, self.model.seed)
+        target = data.target.codes[test]
         status = model_status(releases, predictions, target)
         if status == "diverged":
             return Output({"status": status})
         summary = {
             "status": status,
-            "accuracy": hit_rate(predictions, target),
+            "accuracy": model.record.task.score(predictions, target),
             "task_majority": majority_rate(target),
             "test_groups": len(data.independent(test)),
             "fairness": {
@@ -182,11 +129,10 @@ class EncodeJob(Job):
                 if name not in dataset.identifying
             },
         }
-        tensors = {name: value for name, value in vars(releases).items() if value is not None}
-        return Output(summary, {RELEASES_FILE: dump_tensors(tensors)})
+        return Output(summary, {RELEASES_FILE: dump_tensors(releases.tensors())})
 
-    def releases(self, context: Context) -> Releases | None:
+    def releases(self, context: Context) -> Release | None:
         """For the jobs that need this one. A model that diverged has none."""
         if context.summary(self)["status"] == "diverged":
             return None
-        return Releases(**context.tensors(self, RELEASES_FILE))
+        return self.model.release(**context.tensors(self, RELEASES_FILE))

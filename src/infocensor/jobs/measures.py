@@ -1,27 +1,24 @@
 """The jobs that describe a representation for the paper's figures."""
 
 from abc import abstractmethod
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 
-from infocensor.attacks.releases import Releases
 from infocensor.data.dataset import Dataset
-from infocensor.evaluation import hit_rate, majority_rate, predict_rows
-from infocensor.fairness import largest_disparity
-from infocensor.information import monte_carlo_information
 from infocensor.jobs.base import Context, Job, Output
 from infocensor.jobs.encoders import EncodeJob
-from infocensor.model_files import load_parts
-from infocensor.seeding import seeded
+from infocensor.leakage.fairness import largest_disparity
+from infocensor.leakage.information import monte_carlo_information
+from infocensor.models.release import GaussianRelease, Release
+from infocensor.support.seeding import seeded
+from infocensor.training.evaluation import hit_rate, majority_rate, predict_rows
 
 NEIGHBOURS = 15
 
 
 class MeasureJob(Job):
-    code = ("jobs/measures.py", "fairness.py", "information.py", "mixture.py")
     subject: ClassVar[str]
 
     encoding: EncodeJob
@@ -38,7 +35,7 @@ class MeasureJob(Job):
             return Output(self.measure(releases, data, context))
 
     @abstractmethod
-    def measure(self, releases: Releases, data: Dataset, context: Context) -> dict[str, Any]: ...
+    def measure(self, releases: Release, data: Dataset, context: Context) -> dict[str, Any]: ...
 
 
 class InformationJob(MeasureJob):
@@ -49,8 +46,8 @@ class InformationJob(MeasureJob):
     kind: Literal["information"] = "information"
     draws: int
 
-    def measure(self, releases: Releases, data: Dataset, context: Context) -> dict[str, Any]:
-        assert releases.scale is not None
+    def measure(self, releases: Release, data: Dataset, context: Context) -> dict[str, Any]:
+        assert isinstance(releases, GaussianRelease)
         rows = data.attack_rows("whole").score
         return monte_carlo_information(
             releases.mean[rows],
@@ -68,11 +65,10 @@ class DisparityJob(MeasureJob):
 
     kind: Literal["disparity"] = "disparity"
 
-    def measure(self, releases: Releases, data: Dataset, context: Context) -> dict[str, Any]:
+    def measure(self, releases: Release, data: Dataset, context: Context) -> dict[str, Any]:
         model, test = self.encoding.model, data.rows("test")
-        head = load_parts(partial(context.file, model), model.label()).head
         largest, bound = largest_disparity(
-            predict_rows(head, releases, test, model.seed),
+            predict_rows(model.model(context).head, releases, test, model.seed),
             data.sensitive[self.attribute].codes[test],
         )
         return {"largest_disparity": largest, "disparity_bound": bound}
@@ -86,7 +82,7 @@ class ProjectionJob(MeasureJob):
     kind: Literal["projection"] = "projection"
     points: int
 
-    def measure(self, releases: Releases, data: Dataset, context: Context) -> dict[str, Any]:
+    def measure(self, releases: Release, data: Dataset, context: Context) -> dict[str, Any]:
         # Every worker imports this module, and few need these.
         from sklearn.manifold import TSNE
         from sklearn.neighbors import NearestNeighbors
@@ -119,7 +115,7 @@ class HistogramJob(MeasureJob):
     kind: Literal["histogram"] = "histogram"
     bins: int
 
-    def measure(self, releases: Releases, data: Dataset, context: Context) -> dict[str, Any]:
+    def measure(self, releases: Release, data: Dataset, context: Context) -> dict[str, Any]:
         elements = releases.draw(data.rows("test")).double().numpy().ravel()
         low, high = np.quantile(elements, [0.0005, 0.9995]).tolist()
         counts, edges = np.histogram(elements, self.bins, (low, high))

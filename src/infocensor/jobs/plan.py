@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from infocensor.jobs.base import Job
+from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.jobs.result import Result
-from infocensor.ledger import Entry, Ledger
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from infocensor.fingerprints import content_hash
-from infocensor.models.spec import Spec
+from infocensor.support.fingerprints import content_hash
+from infocensor.support.spec import Spec
 
 FORMAT_VERSION = 1
 

@@ -15,9 +15,9 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from pydantic import ValidationError
 
-from infocensor.errors import InputError
-from infocensor.files import atomic, json_bytes, parse_versioned, write_bytes
 from infocensor.jobs.result import FORMAT_VERSION, Result
+from infocensor.support.errors import InputError
+from infocensor.support.files import atomic, json_bytes, parse_versioned, write_bytes
 
 RESULT_FILE = "result.json"
 

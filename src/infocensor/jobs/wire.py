@@ -7,11 +7,11 @@ from pydantic import Field, TypeAdapter
 
 from infocensor.jobs.attacks import AuxiliaryJob, CertifyJob, ClassicalJob, GridJob
 from infocensor.jobs.base import Job
-from infocensor.jobs.encoders import BaselineJob, EncodeJob, TrainJob
+from infocensor.jobs.encoders import EncodeJob, TrainJob
 from infocensor.jobs.measures import DisparityJob, HistogramJob, InformationJob, ProjectionJob
 
 _AnyJob = (
-    (TrainJob | BaselineJob | EncodeJob)
+    (TrainJob | EncodeJob)
     | (AuxiliaryJob | GridJob | ClassicalJob | CertifyJob)
     | (InformationJob | DisparityJob | ProjectionJob | HistogramJob)
 )

@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from infocensor.intervals import mean_interval, wilson_interval
+from infocensor.support.intervals import mean_interval, wilson_interval
 
 IDENTITY = ["task", "method", "variant"]
-FIGURES = ("accuracy", "basic", "decensor", "strongest", "certified", "mi_prediction", "avg_spd")
+FIGURES = ("accuracy", "basic", "decensor", "attack", "certified", "mi_prediction", "avg_spd")
 # The number of independent rows behind each accuracy.
-_ROWS = {"accuracy": "test_groups"} | dict.fromkeys(FIGURES[1:4], "scored_groups")
+_ROWS = {"accuracy": "test_groups"} | dict.fromkeys((*FIGURES[1:4], "strongest"), "scored_groups")
 _REFERENCES = ("majority", "label_only", "raw_input", "task_majority", "refuted_certificate")
 _ORIGIN = ("recipe", "schedule", "profile", "data_rows", "published_data", "data_sha256")
 
@@ -30,7 +30,7 @@ def _average(runs: pd.DataFrame, also: Sequence[str]) -> dict[str, Any]:
         "status": failed.iloc[0] if len(failed) else "ok",
         "failed_seeds": len(failed),
     }
-    for column in FIGURES:
+    for column in (*FIGURES, "strongest"):
         # A broken model leaks little, and must not be read as a good defence.
         shown = column == "accuracy" or failed.empty
         row[column] = runs[column].mean(skipna=False) if shown else math.nan

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from infocensor.files import json_bytes, write_files
-from infocensor.ledger import Ledger
+from infocensor.jobs.ledger import Ledger
 from infocensor.report.summary import attacks_frame, summary_frame
 from infocensor.report.table_files import absent_table_files, table_files
 from infocensor.report.tables import TABLE_OF_SPLIT, table_frame
 from infocensor.report.tradeoff import tradeoff_figure
+from infocensor.support.files import json_bytes, write_files
 
-_METRICS = ["accuracy", "basic", "decensor", "strongest", "certified", "majority"]
+_METRICS = ["accuracy", "attack", "basic", "decensor", "strongest", "certified", "majority"]
 
 
 def report_files(ledger: Ledger) -> dict[str, bytes]:

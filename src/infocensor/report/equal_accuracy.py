@@ -23,7 +23,8 @@ def leak_at(curve: pd.DataFrame, accuracy: float, column: str = "strongest") -> 
 
 def at_equal_accuracy(frontier: pd.DataFrame) -> pd.DataFrame:
     """Each curve at the accuracy of InfoCensor as configured, whose own row is `default`."""
-    rows = []
+    # The data of 0.2.0 has only the best attack on the scored rows.
+    rows, headline = [], "attack" if "attack" in frontier else "strongest"
     for task, models in frontier.groupby("task", sort=False):
         default = models[(models["method"] == "default") & (models["status"] == "ok")]
         for accuracy, (name, curve) in product(
@@ -35,7 +36,7 @@ def at_equal_accuracy(frontier: pd.DataFrame) -> pd.DataFrame:
                     "task": task,
                     "method": name,
                     "accuracy": accuracy,
-                    "leak": leak_at(curve, accuracy),
+                    "leak": leak_at(curve, accuracy, headline),
                     "certified": leak_at(curve, accuracy, "certified"),
                     # Otherwise the curve stays more accurate, and a stronger setting may leak less.
                     "bracketed": bool((working["accuracy"] <= accuracy).any()),

@@ -3,7 +3,6 @@
 import pandas as pd
 
 from infocensor.report.equal_accuracy import at_equal_accuracy
-from infocensor.report.text import percent
 from infocensor.report.verdicts import (
     LEARNED,
     MARGIN,
@@ -14,6 +13,7 @@ from infocensor.report.verdicts import (
     NotRunError,
     working,
 )
+from infocensor.support.text import percent
 
 STRONG_CORRELATION, SLIGHT = 0.7, 0.01
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from infocensor.ledger import Entry, Ledger
+from infocensor.jobs.ledger import Entry, Ledger
 
 # Keys that size a method's helpers or steady its arithmetic, and say little about the recipe.
 _MINOR = ("kind", "hidden", "critic_hidden", "alternations", "temperature")

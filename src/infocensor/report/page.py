@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from infocensor.attacks.config import Setting
-from infocensor.ledger import Ledger
+from infocensor.jobs.ledger import Ledger
 from infocensor.report.equal_accuracy import at_equal_accuracy
 from infocensor.report.figure_claims import FIGURE_CLAIMS
 from infocensor.report.figures import DRAWINGS
-from infocensor.report.html import render_page
 from infocensor.report.study_files import study_data
 from infocensor.report.summary import summary_frame
 from infocensor.report.table_claims import TABLE_CLAIMS
@@ -24,8 +23,9 @@ from infocensor.report.tables import (
     sections,
     table_frame,
 )
-from infocensor.report.text import percent
 from infocensor.report.verdicts import Verdict, judge
+from infocensor.support.html import render_page
+from infocensor.support.text import percent
 
 PAGE_FILES = ("index.html", "claims.csv")
 

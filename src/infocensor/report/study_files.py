@@ -2,12 +2,12 @@
 
 import pandas as pd
 
-from infocensor.ledger import Ledger
+from infocensor.jobs.ledger import Ledger
 from infocensor.report.figures import DRAWINGS
-from infocensor.report.style import render
 from infocensor.report.summary import summary_frame
 from infocensor.report.table_files import csv_bytes, table_files
 from infocensor.report.tables import table_frame
+from infocensor.support.plots import render
 
 TABLE_NUMBERS = {"table2": 2, "table3": 3}
 

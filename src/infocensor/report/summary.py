@@ -5,10 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from infocensor.errors import InputError
-from infocensor.intervals import wilson_interval
-from infocensor.ledger import Entry, Ledger
+from infocensor.attacks.scoring import Cell, ranked
+from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.report.naming import recipe_name, schedule_name
+from infocensor.support.errors import InputError
+from infocensor.support.intervals import wilson_interval
 
 FORMAT_VERSION = 1
 PAPER_ATTACKS = ("basic", "decensor")
@@ -36,11 +37,10 @@ _FIGURES = [
     "scored_rows",
     "scored_groups",
     "test_groups",
+    "attack",
     "certified_balanced",
     "refuted_certificate",
 ]
-
-Cell = dict[str, Any]
 
 
 def _identity(entry: Entry, split: str) -> dict[str, Any]:
@@ -75,19 +75,23 @@ def attack_cells(ledger: Ledger, entry: Entry, split: str) -> list[Cell]:
     return cells
 
 
-def _chosen(cells: list[Cell]) -> Cell:
-    """The attacker that does best on the stop rows, and so is scored without hindsight."""
-    candidates = [cell for cell in cells if cell["stop_accuracy"] is not None]
-    return max(candidates, key=lambda cell: cell["stop_accuracy"], default={})
+def _chosen(cells: list[Cell], rows: int) -> Cell:
+    """The headline attack. A ledger of 0.2.0 stored no intervals, so its `rows` give one."""
+    for cell in ranked(cells):
+        return (
+            dict(zip(("low", "high"), wilson_interval(cell["accuracy"], rows), strict=True)) | cell
+        )
+    return {}
 
 
 def _refuted(ledger: Ledger, entry: Entry, certified: float | None) -> bool:
     """Whether an attack's interval lies above the bound. Only `train` scores on new records."""
     if certified is None or "train" not in entry.splits:
         return False
-    chosen = _chosen(attack_cells(ledger, entry, "train"))
-    rows = ledger.results[entry.splits["train"].auxiliary].summary["scored_groups"]
-    return bool(chosen) and wilson_interval(chosen["accuracy"], rows)[0] > certified
+    # Where people have several rows, the attack counts rows and the certificate people.
+    scored = ledger.results[entry.splits["train"].auxiliary].summary
+    low = _chosen(attack_cells(ledger, entry, "train"), scored["scored_rows"]).get("low", 0)
+    return bool(low > certified and scored.get("scored_groups") == scored["scored_rows"])
 
 
 def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
@@ -102,17 +106,19 @@ def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
         if _refuted(ledger, entry, row["certified"]):
             row |= {"refuted_certificate": row["certified"]}
             row |= {"certified": None, "certified_balanced": None}
+    rows = row.get("scored_groups", row["scored_rows"])
     for attack in PAPER_ATTACKS:
         own = [cell for cell in cells if cell["attack"] == attack]
         row[attack] = max((cell["accuracy"] for cell in own), default=None)
-        row[f"{attack}_chosen"] = _chosen(own).get("accuracy")
+        row[f"{attack}_chosen"] = _chosen(own, rows).get("accuracy")
     if cells:
         strongest = max(cells, key=lambda cell: cell["accuracy"])
         row |= {"strongest": strongest["accuracy"], "strongest_attack": strongest["attack"]}
-    if chosen := _chosen(cells):
-        low, high = wilson_interval(chosen["accuracy"], row["scored_groups"])
+    if chosen := _chosen(cells, rows):
         row |= {"chosen": chosen["accuracy"], "chosen_attack": chosen["attack"]}
-        row |= {"chosen_low": low, "chosen_high": high}
+        row |= {"chosen_low": chosen["low"], "chosen_high": chosen["high"]}
+    # Without validation rows, as in the paper, only the scored rows can choose.
+    row["attack"] = row.get("chosen", row.get("strongest"))
     return {name: math.nan if row.get(name) is None else row[name] for name in _FIGURES}
 
 

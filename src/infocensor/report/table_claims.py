@@ -2,7 +2,6 @@
 
 import pandas as pd
 
-from infocensor.report.text import percent
 from infocensor.report.verdicts import (
     BASELINES,
     MARGIN,
@@ -12,6 +11,7 @@ from infocensor.report.verdicts import (
     NotRunError,
     working,
 )
+from infocensor.support.text import percent
 
 # The paper's own largest loss of accuracy is 2.4 points.
 MODEST_LOSS = 0.025

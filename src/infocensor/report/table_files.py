@@ -1,18 +1,15 @@
 """A table as CSV, Markdown and LaTeX."""
 
 import pandas as pd
+from tabulate import tabulate
 
 from infocensor.report.tables import HEADINGS, TITLES, preamble, sections
-from infocensor.report.text import text_table
+from infocensor.support.text import text_table
 from infocensor.tables.writer import inert_text
 
 FORMAT_VERSION = 1
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}"}
-    | {"±": r"$\pm$", "–": "--", "ŷ": r"$\hat{y}$"}
-)
+# tabulate escapes the rest.
+_LATEX = str.maketrans({"|": "$|$", "±": r"$\pm$", "–": "--", "ŷ": r"$\hat{y}$"})
 
 
 def csv_bytes(frame: pd.DataFrame) -> bytes:
@@ -32,17 +29,16 @@ def _markdown(table: pd.DataFrame, number: int) -> str:
 
 def _latex(table: pd.DataFrame, number: int) -> str:
     """A bare tabular, to `\\input` in a table environment. It needs no package."""
-
-    def line(cells: list[str] | tuple[str, ...]) -> str:
-        return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
-
     comments = [f"Table {number}: {TITLES[number]}.", *preamble(table).splitlines()]
     lines = [f"% {comment.replace('±', '+-')}" for comment in comments]
-    lines += [rf"\begin{{tabular}}{{l{'r' * (len(HEADINGS) - 1)}}}", r"\hline", line(HEADINGS)]
-    for title, rows, _ in sections(table):
-        heading = rf"\multicolumn{{{len(HEADINGS)}}}{{l}}{{\textbf{{{title.translate(_LATEX)}}}}}"
-        lines += [r"\hline", heading + r" \\", *map(line, rows)]
-    return "\n".join([*lines, r"\hline", r"\end{tabular}", ""])
+    rows = [
+        ["" if at else part.title, *row]
+        for part in sections(table)
+        for at, row in enumerate(part.rows)
+    ]
+    sides = ["left", "left", *["right"] * (len(HEADINGS) - 1)]
+    body = tabulate(rows, ["Task", *HEADINGS], "latex", disable_numparse=True, colalign=sides)
+    return "\n".join([*lines, body.translate(_LATEX), ""])
 
 
 def table_files(table: pd.DataFrame, number: int) -> dict[str, bytes]:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from infocensor.certificate import VACUOUS
+from infocensor.leakage.certificate import VACUOUS
 from infocensor.report.averages import FIGURES, average_seeds
-from infocensor.report.text import percent
+from infocensor.support.text import percent
 
 TABLE_OF_SPLIT = {"whole": 1, "train": 4}
 TITLES = {
@@ -19,7 +19,7 @@ TITLES = {
 }
 HEADINGS = (
     "Method",
-    *("Accuracy", "Basic", "De-censoring", "Strongest", "Certified", "I(ŷ;s)", "Avg SPD"),
+    *("Accuracy", "Basic", "De-censoring", "Best attack", "Certified", "I(ŷ;s)", "Avg SPD"),
 )
 _PAPER_FIGURES = ["accuracy", "basic", "decensor", "mi_prediction", "avg_spd"]
 _ROW_NAMES = {"only_izs": "only I(z;s)", "only_iys": "only I(ŷ;s)", "multi": "all attributes"}
@@ -103,5 +103,7 @@ def preamble(table: pd.DataFrame) -> str:
     return (
         f"Profile {table['profile'].iloc[0]}, {repeats}. "
         "Accuracies are in percent, and the paper's figures in brackets.\n"
+        "Basic and De-censoring are the paper's: the best of its settings on the scored rows.\n"
+        "Best attack is chosen among all attackers on validation rows, if any, and scored once.\n"
         "The certificate covers new records only, not the training rows."
     )

@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from infocensor.report.style import COLOURS, MARKERS, draw_references, finish_axes, render
+from infocensor.support.plots import COLOURS, MARKERS, draw_references, finish_axes, render
 
 
 def tradeoff_figure(summary: pd.DataFrame) -> bytes:
@@ -20,12 +20,10 @@ def tradeoff_figure(summary: pd.DataFrame) -> bytes:
         axes = figure.add_subplot(rows, columns, position, title=str(task))
         draw_references(axes, group)
         for method, points in group[group["status"] == "ok"].groupby("method", sort=False):
-            x, y = 100 * points["accuracy"], 100 * points["strongest"]
+            x, y = 100 * points["accuracy"], 100 * points["attack"]
             style = methods.index(method) % len(COLOURS)
             axes.plot(x, y, MARKERS[style], color=COLOURS[style], ms=8, label=method)
         legend |= {str(line.get_label()): line for line in axes.lines}
-        finish_axes(
-            axes, "Task accuracy (%), higher is better", "Strongest attack (%), lower is better"
-        )
+        finish_axes(axes, "Task accuracy (%), higher is better", "Best attack (%), lower is better")
     figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
     return render(figure)

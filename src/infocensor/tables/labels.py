@@ -3,13 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
-from infocensor.data.dataset import Labels
-from infocensor.errors import InputError
+from infocensor.support.errors import InputError
 from infocensor.tables.numbers import MISSING
 
 MAX_CLASSES = 1000
@@ -18,6 +19,14 @@ MAX_CLASSES = 1000
 Missing = str | Sequence[str] | None
 
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}")
+
+
+class Labels(NamedTuple):
+    codes: Tensor
+    classes: tuple[str, ...]
+
+    def to(self, device: torch.device | str) -> "Labels":
+        return Labels(self.codes.to(device), self.classes)
 
 
 def _clean(value: object) -> str:

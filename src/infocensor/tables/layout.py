@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 import charset_normalizer
 
-from infocensor.errors import InputError
+from infocensor.support.errors import InputError
 from infocensor.tables.numbers import DecimalMark, evident_mark, is_number
 
 # In order of preference: a comma is the likeliest of these to stand inside a value.

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from infocensor.errors import InputError
+from infocensor.support.errors import InputError
 from infocensor.tables.labels import Missing
 from infocensor.tables.numbers import DecimalMark
 from infocensor.tables.reader import (

@@ -8,7 +8,7 @@ from typing import Literal
 
 import pandas as pd
 
-from infocensor.errors import InputError
+from infocensor.support.errors import InputError
 
 DecimalMark = Literal[".", ","]
 

@@ -21,8 +21,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from infocensor.errors import InputError
-from infocensor.models.spec import suggest
+from infocensor.support.errors import InputError
+from infocensor.support.spec import suggest
 from infocensor.tables.layout import detect_layout
 from infocensor.tables.numbers import DecimalMark, is_number, to_numbers
 

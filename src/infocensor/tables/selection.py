@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from infocensor.errors import InputError
+from infocensor.support.errors import InputError
 from infocensor.tables.labels import Missing, check_classes, clean_labels, label_keys
 from infocensor.tables.numbers import to_numbers
 from infocensor.tables.reader import find_column
@@ -48,6 +48,11 @@ class Selection:
             unlabelled=self.unlabelled + int((~kept).sum()),
         )
 
+    def complete(self) -> "Selection":
+        """The rows that have every label, and their group."""
+        columns = [c for c in (self.target, self.groups, *self.sensitive.values()) if c is not None]
+        return self.take(pd.concat(columns, axis=1).notna().all(axis=1))
+
     def column(self, name: str) -> pd.Series:
         return self.rest[find_column(self.rest, name, self.source)]
 
@@ -72,6 +77,8 @@ def _bin(
         quantiles = np.quantile(known, np.arange(1, bins) / bins, method="higher")
         bins = quantiles[quantiles > known.min()].tolist() or [known.max()]
     edges = tuple(sorted({float(edge) for edge in bins}))
+    if not edges or not np.isfinite(edges).all():
+        raise InputError(f"Give the inner edges of the bins of '{column.name}', as finite numbers.")
     shown = [f"{edge:.10g}" for edge in edges]
     names = [f"under {shown[0]}"]
     names += [f"{low} to under {high}" for low, high in pairwise(shown)]

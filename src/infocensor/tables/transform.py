@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from infocensor.errors import InputError
-from infocensor.models.spec import Spec
+from infocensor.support.errors import InputError
+from infocensor.support.spec import Spec
 from infocensor.tables.labels import label_keys, sort_classes
 from infocensor.tables.numbers import MISSING, is_number, to_numbers
 from infocensor.tables.reader import VECTORS, find_column

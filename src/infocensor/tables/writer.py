@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from infocensor.errors import InputError
-from infocensor.files import atomic
+from infocensor.support.errors import InputError
+from infocensor.support.files import atomic
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = r"^(?=\s*[=+\-@]|[\t\r])(?![+-]?\d+(\.\d+)?$)"

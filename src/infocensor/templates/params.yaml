@@ -7,7 +7,7 @@ run:
     health: data/downloads/health.csv.zip
   tasks: [health_age, health_gender]  # <dataset>_<attribute>
   methods: [standard, adversarial, tiprdc, vae, infocensor]
-  baselines: [noise, leace, prediction]  # Edits of the standard model; not in the paper.
+  baselines: [noise, leace, prediction]  # Methods made in the attack stage; not in the paper.
   splits: [whole, train]  # Tables 1 and 4.
   seeds: [0]
 
@@ -67,7 +67,8 @@ train:
     auxiliary: {epochs: 20, batch_size: 128, lr: 0.001, weight_decay: 0.0, lr_cuts: [0.75, 0.9]}
     transformer: [256, 256]
 
-# A key under `per_task` overrides the one above it, for that task.
+# A key under `per_task` overrides the one above it, for that task. For a method of your own, add
+# a block with `class: path/to/file.py:Class`.
 methods:
   standard: {}
   adversarial:
@@ -127,7 +128,8 @@ attack:
     average_steps: 100  # Judge an attacker by a moving average of its weights; 0 for the last ones.
   auxiliary_patience: 3
   settings_per_job: 8  # From all 8 stacked in one job to 1 each.
-  classical: [logistic, trees, neighbours, likelihood]
+  classical: [logistic, trees, neighbours, likelihood, lookup]
+  extra: []  # Your own attackers, each as path/to/file.py:Class.
 
 certificate: {enabled: true, confidence: 0.95, draws: 10000}
 

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.entities import ViewType
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlartifacts"
 
@@ -31,16 +32,13 @@ def local_artifacts(home: Path) -> str:
     return (home / ARTIFACTS).as_uri()
 
 
-def _follow_move(home: Path) -> None:
+def _follow_move(client: MlflowClient, home: Path) -> None:
     """MLflow stores artifact paths as absolute, and silently lists nothing once they are stale."""
-    here = local_artifacts(home)
-    with closing(sqlite3.connect(home / DATABASE, timeout=60)) as database, database:
-        locations = [
-            row[0] for row in database.execute("SELECT artifact_location FROM experiments")
-        ]
-        marker = f"/{ARTIFACTS}/"
-        roots = {path.rpartition(marker)[0] + marker[:-1] for path in locations if marker in path}
-        for old in roots - {here}:
+    here, marker = local_artifacts(home), f"/{ARTIFACTS}/"
+    paths = [found.artifact_location for found in client.search_experiments(ViewType.ALL)]
+    for old in {p.rpartition(marker)[0] + marker[:-1] for p in paths if marker in p} - {here}:
+        # No call of MLflow's changes where an experiment or a run keeps its artifacts.
+        with closing(sqlite3.connect(home / DATABASE, timeout=60)) as database, database:
             for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
                 database.execute(
                     f"UPDATE {table} SET {column} = :here || substr({column}, length(:old) + 1) "
@@ -60,7 +58,7 @@ def open_client(uri: str | None, home: Path) -> MlflowClient:
     # Several processes creating the schema at once crash each other.
     with FileLock(home / ".infocensor" / "mlflow.lock"):
         client = MlflowClient(local_uri(home))
-        _follow_move(home)
+        _follow_move(client, home)
     return client
 
 

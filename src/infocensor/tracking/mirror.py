@@ -12,11 +12,11 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
-from infocensor.errors import InputError
-from infocensor.files import write_files
+from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.jobs.store import Store
-from infocensor.ledger import Entry, Ledger
-from infocensor.progress import say
+from infocensor.support.errors import InputError
+from infocensor.support.files import write_files
+from infocensor.support.progress import say
 from infocensor.tracking.client import local_artifacts, open_client
 from infocensor.tracking.runs import (
     RunContent,

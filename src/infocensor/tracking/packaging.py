@@ -6,10 +6,10 @@ from pathlib import Path
 
 import mlflow.pyfunc
 
-from infocensor.checkpoint import dump_tensors
-from infocensor.files import json_bytes, write_folder
-from infocensor.model_files import HEAD, ModelParts
-from infocensor.profiles import TEMPLATES
+from infocensor.model.files import HEAD, ModelParts
+from infocensor.support.defaults import TEMPLATES
+from infocensor.support.files import json_bytes, write_folder
+from infocensor.training.checkpoint import dump_tensors
 
 LOADER = "infocensor_head"
 

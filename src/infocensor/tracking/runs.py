@@ -7,13 +7,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from infocensor.attacks.config import Setting
-from infocensor.fingerprints import content_hash
+from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.jobs.result import Result
-from infocensor.ledger import Entry, Ledger
-from infocensor.report.summary import summary_row
+from infocensor.report.summary import PAPER_ATTACKS, summary_row
+from infocensor.support.fingerprints import content_hash
 
 _MODEL_METRICS = ("accuracy", "mi_prediction", "avg_spd", "certified")
-_SPLIT_METRICS = ("basic", "decensor", "strongest", "chosen", "majority", "label_only", "raw_input")
+_SPLIT_METRICS = (
+    "attack",
+    *PAPER_ATTACKS,
+    "strongest",
+    "chosen",
+    "majority",
+    "label_only",
+    "raw_input",
+)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,14 @@ from mlflow import MlflowClient
 
 VIEW = "methods"
 _VIEW_TAG = f"mlflow.sharedViewState.{VIEW}"
-_METRICS = ("accuracy", "basic_whole", "decensor_whole", "certified", "majority_whole")
+_METRICS = (
+    "accuracy",
+    "attack_whole",
+    "basic_whole",
+    "decensor_whole",
+    "certified",
+    "majority_whole",
+)
 
 
 def experiment_tags(*, with_view: bool) -> dict[str, str]:
@@ -15,7 +22,7 @@ def experiment_tags(*, with_view: bool) -> dict[str, str]:
     view = {
         "selectedColumns": [*(f"metrics.`{name}`" for name in _METRICS), "tags.`status`"],
         "searchFilter": "tags.kind = 'model'",
-        "orderByKey": "metrics.`basic_whole`",
+        "orderByKey": "metrics.`attack_whole`",
         "orderByAsc": True,
     }
     return tags | {_VIEW_TAG: json.dumps(view)} if with_view else tags

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from infocensor.ledger import Ledger
+from infocensor.jobs.ledger import Ledger
 from infocensor.report.figures import frontier, information, representation, sweeps
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from infocensor.report.style import COLOURS, MARKERS, draw_references, finish_axes, task_panels
+from infocensor.support.plots import COLOURS, MARKERS, draw_references, finish_axes, task_panels
 
 # Models that lose more than this share of what `standard` gains over a guess are not drawn.
 LARGEST_LOSS = 0.35
@@ -19,10 +19,10 @@ _SINGLE: dict[str, dict[str, Any]] = {
 
 def _draw_curves(axes: Axes, rows: pd.DataFrame, order: list[str], certificates: bool) -> None:
     for name, curve in rows.groupby("method", sort=False):
-        x, y = 100 * curve["accuracy"], 100 * curve["strongest"]
+        x, y = 100 * curve["accuracy"], 100 * curve["attack"]
         if name == "default" and certificates:
             # The other models' intervals are much the same, and would hide the curves.
-            up, across = [100 * (curve[f"{c}_high"] - curve[c]) for c in ("strongest", "accuracy")]
+            up, across = [100 * (curve[f"{c}_high"] - curve[c]) for c in ("attack", "accuracy")]
             axes.errorbar(x, y, up, across, color="black", elinewidth=0.8, capsize=3)
         if name in _SINGLE:
             axes.plot(x, y, ls="none", color="black", zorder=3, **_SINGLE[str(name)])
@@ -43,9 +43,9 @@ def _enlarge(axes: Axes, rows: pd.DataFrame) -> None:
         gap = max(best - own, 0.005)
         rows = rows[rows["accuracy"] >= own - 1.1 * gap]
         axes.set_xlim(100 * (own - 1.2 * gap), 100 * (best + 0.1 * gap))
-    least = rows["strongest"].min()
-    leaks = rows[["strongest", "certified"]].to_numpy().ravel()
-    top = leaks[leaks <= least + 0.5 * (rows["strongest"].max() - least)].max()
+    least = rows["attack"].min()
+    leaks = rows[["attack", "certified"]].to_numpy().ravel()
+    top = leaks[leaks <= least + 0.5 * (rows["attack"].max() - least)].max()
     margin = 0.003 + 0.06 * (top - least)
     axes.set_ylim(100 * (least - margin), 100 * (top + margin))
 
@@ -61,7 +61,7 @@ def draw_frontier(data: pd.DataFrame) -> Figure:
         for axes, title in ((whole, "All methods"), (corner, "Enlarged, with certificates")):
             draw_references(axes, rows)
             _draw_curves(axes, shown, order, certificates=axes is corner)
-            finish_axes(axes, "Task accuracy (%)", "Strongest attack (%)")
+            finish_axes(axes, "Task accuracy (%)", "Best attack (%)")
             axes.set_title(title)
         if len(shown):
             _enlarge(corner, shown)

@@ -6,16 +6,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from infocensor.information import accuracy_bound
-from infocensor.intervals import wilson_interval
-from infocensor.ledger import Ledger
-from infocensor.report.style import (
-    COLOURS,
-    draw_references,
-    finish_axes,
-    task_panels,
-)
+from infocensor.jobs.ledger import Ledger
+from infocensor.leakage.information import accuracy_bound
 from infocensor.report.summary import summary_frame
+from infocensor.support.intervals import wilson_interval
+from infocensor.support.plots import COLOURS, draw_references, finish_axes, task_panels
 
 _KEPT = [
     *("task", "seed", "variant", "status", "accuracy", "strongest", "mi_prediction", "avg_spd"),

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from infocensor.ledger import Ledger
-from infocensor.report.style import COLOURS, MARKERS, finish_axes, task_panels
-from infocensor.report.text import percent, printable
+from infocensor.jobs.ledger import Ledger
+from infocensor.support.plots import COLOURS, MARKERS, finish_axes, task_panels
+from infocensor.support.text import percent, printable
 
 LEGEND_CLASSES = 20
 

@@ -6,10 +6,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from infocensor.ledger import Ledger
+from infocensor.jobs.ledger import Ledger
 from infocensor.report.averages import average_seeds
-from infocensor.report.style import COLOURS, draw_references, finish_axes, task_panels
 from infocensor.report.summary import summary_frame
+from infocensor.support.plots import COLOURS, draw_references, finish_axes, task_panels
 
 _LABELS = {
     "accuracy": "Task accuracy (%)",

@@ -1,0 +1,69 @@
+"""Methods that edit the last layer of a trained standard model."""
+
+import copy
+from abc import abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from infocensor.models.censor import Censor
+from infocensor.models.layers import Head
+from infocensor.models.methods.base import Batch, ConfigT, Losses, Method, Problem
+from infocensor.models.methods.standard import Standard
+from infocensor.models.release import encode_all
+
+
+class Edit(Method[ConfigT]):
+    """Trains as `standard` does, so a standard model that is at hand can stand in for that."""
+
+    uses_sensitive = False
+
+    def __init__(self, config: ConfigT, problem: Problem) -> None:
+        super().__init__(config, problem)
+        self.censor.release = "mean"
+
+    def step(self, batch: Batch) -> Losses:
+        return Standard.step(self, batch)  # type: ignore[arg-type]
+
+    @abstractmethod
+    def edit(self, released: Tensor, training: Batch) -> None:
+        """Changes `self.censor`, whose outputs for the training rows are `released`."""
+
+    def start_from(self, censor: Censor, head: Head) -> None:
+        self.censor, self.head = copy.deepcopy(censor), copy.deepcopy(head)
+
+    @torch.no_grad()
+    def append_affine(self, weight: Tensor, bias: Tensor) -> None:
+        """Makes the encoder release `weight @ z + bias` where it released z."""
+        layer = self.censor.mean
+        folded, unused = (nn.Linear(layer.in_features, len(weight)) for _ in range(2))
+        folded.weight.copy_(weight.double() @ layer.weight.double())
+        folded.bias.copy_(weight.double() @ layer.bias.double() + bias)
+        self.censor.mean, self.censor.log_variance = folded, unused
+
+    def finish(self, training: Batch) -> None:
+        self.edit(encode_all(self.censor, training.inputs).mean, training)
+        self.censor.release = self.release
+        self.refit_head(training)
+
+    def refit_head(self, training: Batch) -> None:
+        """Logistic regression, so that an edited encoder is judged with a head that suits it."""
+        weights, self.head = (
+            self.head.state_dict(),
+            Head(self.censor.dim, self.head.linear.out_features),
+        )
+        self.head.eval().load_state_dict(weights)
+        released = encode_all(self.censor, training.inputs).once()
+        optimiser = torch.optim.LBFGS(
+            self.head.parameters(), max_iter=100, line_search_fn="strong_wolfe"
+        )
+
+        def loss() -> Tensor:
+            optimiser.zero_grad()
+            value = (
+                self.task_loss(released, training) + 1e-5 * self.head.linear.weight.square().sum()
+            )
+            torch.autograd.backward(value)
+            return value
+
+        optimiser.step(loss)

@@ -1,0 +1,30 @@
+"""A user's network, as data. Only building its backbone or its helpers runs the user's code."""
+
+from typing import Literal, Self
+
+from torch import nn
+
+from infocensor.models.networks.base import Architecture
+from infocensor.support.plugins import Plugin
+
+
+class OwnNetwork(Architecture):
+    kind: Literal["own"] = "own"
+    plugin: Plugin
+
+    @classmethod
+    def of(cls, plugin: Plugin) -> Self:
+        sizes = plugin.build(Architecture).model_dump(include=set(Architecture.model_fields))
+        return cls(plugin=plugin, **sizes)
+
+    def _own(self) -> Architecture:
+        return self.plugin.build(Architecture).model_copy(update={"dim": self.dim})
+
+    def backbone(self, size: int) -> nn.Module:
+        return self._own().backbone(size)
+
+    def decoder(self, size: int, code: int) -> nn.Module:
+        return self._own().decoder(size, code)
+
+    def critic_view(self, size: int) -> tuple[nn.Module, int]:
+        return self._own().critic_view(size)

@@ -1,0 +1,118 @@
+"""What leaves the client for a batch of rows: a vector, a Gaussian or a class."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from infocensor.leakage.certificate import Certificate, certify_classes, certify_codes
+from infocensor.models.censor import Censor, add_noise
+from infocensor.tables.labels import Labels
+
+
+@dataclass(frozen=True)
+class Release:
+    """A vector for each row, the same every time."""
+
+    mean: Tensor
+    noisy: ClassVar[bool] = False
+    no_certificate: ClassVar[str | None] = "it cannot apply to a deterministic encoder"
+    # For callers of 0.2.0, whose one class for all releases had this field.
+    scale = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def to(self, device: torch.device | str) -> Self:
+        return replace(self, **{name: t.to(device) for name, t in self.tensors().items()})
+
+    def take(self, rows: Tensor | slice) -> Self:
+        return replace(self, **{name: t[rows] for name, t in self.tensors().items()})
+
+    def draw(self, rows: Tensor) -> Tensor:
+        """A quick, fresh sample of these rows, for training an attacker or scoring a head."""
+        return self.mean[rows]
+
+    def variance(self, rows: Tensor) -> Tensor:
+        return torch.zeros_like(self.mean[rows], dtype=torch.float64)
+
+    def send(self, normal: Callable[[], Tensor]) -> Self:
+        """Fixes the bytes that really leave, with this standard normal noise if any is needed."""
+        return self
+
+    def once(self) -> Tensor:
+        """One release of each row: the one that was sent, if any was."""
+        return self.mean
+
+    def pin(self, rows: Tensor) -> Self:
+        """From now on, these rows draw only what was sent."""
+        return self
+
+    def certify(self, labels: Labels, rows: Tensor, **options: Any) -> Certificate | None:
+        """None if `no_certificate` gives a reason. The options are those of `certify`."""
+        return None
+
+
+@dataclass(frozen=True)
+class ClassRelease(Release):
+    """One class for each row, as a one-hot vector."""
+
+    no_certificate = None
+
+    def certify(self, labels: Labels, rows: Tensor, **options: Any) -> Certificate:
+        released = self.mean[rows].argmax(1)
+        return certify_classes(released, labels.codes[rows], len(labels.classes), **options)
+
+
+@dataclass(frozen=True)
+class GaussianRelease(Release):
+    scale: Tensor = field()  # type: ignore[assignment]
+    sent: Tensor | None = None
+    pinned: Tensor | None = None
+    noisy = True
+    no_certificate = None
+
+    def draw(self, rows: Tensor) -> Tensor:
+        mean = self.mean[rows]
+        fresh = mean.addcmul_(self.scale[rows], torch.randn_like(mean))
+        if self.pinned is None or self.sent is None:
+            return fresh
+        return torch.where(self.pinned[rows, None], self.sent[rows], fresh)
+
+    def variance(self, rows: Tensor) -> Tensor:
+        return self.scale[rows].double().square()
+
+    def send(self, normal: Callable[[], Tensor]) -> Self:
+        return replace(self, sent=add_noise(self.mean, self.scale, normal()))
+
+    def once(self) -> Tensor:
+        return self.draw(torch.arange(len(self.mean))) if self.sent is None else self.sent
+
+    def pin(self, rows: Tensor) -> Self:
+        pinned = torch.zeros(len(self.mean), dtype=torch.bool).index_fill(0, rows, True)
+        return replace(self, pinned=pinned)
+
+    def certify(self, labels: Labels, rows: Tensor, **options: Any) -> Certificate:
+        own = self.mean[rows], self.scale[rows], labels.codes[rows]
+        return certify_codes(*own, len(labels.classes), **options)
+
+
+RELEASES: dict[str, type[Release]] = {
+    "mean": Release,
+    "label": ClassRelease,
+    "sample": GaussianRelease,
+}
+
+
+@torch.no_grad()
+def encode_all(censor: Censor, inputs: Tensor) -> Release:
+    """What the encoder would release for each row, on the CPU."""
+    device = censor.eval().mean.weight.device
+    batches = (batch.to(device) for batch in inputs.split(256))
+    if not censor.stochastic:
+        return RELEASES[censor.release](torch.cat([censor(batch).cpu() for batch in batches]))
+    gaussians = (censor.distribution(batch) for batch in batches)
+    means, scales = zip(*((g.mean.cpu(), g.scale.cpu()) for g in gaussians), strict=True)
+    return GaussianRelease(torch.cat(means), torch.cat(scales))

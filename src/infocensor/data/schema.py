@@ -1,0 +1,78 @@
+"""What a table's columns are, and how its rows become inputs. Stored with datasets and models."""
+
+import pandas as pd
+from pydantic import PositiveInt
+from torch import Tensor
+
+from infocensor.data.dataset import InputKind
+from infocensor.data.membership import row_hashes
+from infocensor.support.spec import Spec
+from infocensor.tables.transform import TableTransform
+
+
+class InputFormat(Spec):
+    kind: InputKind
+    # The number of features, the image's side or the vocabulary's length.
+    size: PositiveInt
+    table: TableTransform | None = None
+    vocabulary: tuple[str, ...] | None = None
+    max_tokens: PositiveInt | None = None
+    # The column of a user's table that holds the text or the image's path.
+    column: str | None = None
+
+
+def raw_columns(inputs: InputFormat) -> list[str]:
+    """The columns that the model reads."""
+    return (
+        [column.name for column in inputs.table.columns] if inputs.table else [str(inputs.column)]
+    )
+
+
+def text_columns(inputs: InputFormat) -> list[str]:
+    """Those of them that must not be read as numbers."""
+    return inputs.table.text_columns() if inputs.table else raw_columns(inputs)
+
+
+def input_columns(inputs: InputFormat) -> list[str]:
+    if inputs.table is not None:
+        return inputs.table.features()
+    return ["pixels" if inputs.kind == "image" else "tokens"]
+
+
+class Schema(Spec):
+    """Fitted on the training rows. The records of a dataset and of a model both extend it."""
+
+    inputs: InputFormat
+    target: str
+    sensitive: tuple[str, ...]
+    group: str | None = None
+    # The inner edges of each binned column.
+    bin_edges: dict[str, tuple[float, ...]] = {}
+    # Further columns that give a label away. None in version 1, which did not list them.
+    private_columns: tuple[str, ...] | None = None
+
+    def is_private(self, column: str) -> bool:
+        """Whether a column of this name must stay on the client."""
+        names = [*self.sensitive, self.target, *(self.private_columns or ())]
+        names += [*raw_columns(self.inputs), *input_columns(self.inputs)]
+        return column.strip().casefold() in {name.strip().casefold() for name in names}
+
+
+def column_variety(layout: InputFormat, inputs: Tensor) -> dict[str, float]:
+    """By raw column, the share of rows that the model can tell from its commonest value.
+
+    Gaps, unknown categories and clipped numbers all lower it.
+    """
+    if layout.table is None:
+        return {str(layout.column): 1 - _commonest(pd.Series(row_hashes(inputs).numpy()))}
+    used = [column for column in layout.table.columns if column.features()]
+    parts = inputs.cpu().split([len(column.features()) for column in used], 1)
+    return {
+        column.name: 1
+        - _commonest(pd.util.hash_pandas_object(pd.DataFrame(part.numpy()), index=False))
+        for column, part in zip(used, parts, strict=True)
+    }
+
+
+def _commonest(values: pd.Series) -> float:
+    return float(values.value_counts(normalize=True).iloc[0])

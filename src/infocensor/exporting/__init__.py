@@ -1,0 +1,1 @@
+"""Packaging a model for clients and servers that do not have infocensor."""

@@ -1,0 +1,117 @@
+"""The card of an export: what the model is, what was measured, and how to run each half."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+
+from infocensor.auditing import wording
+from infocensor.auditing.findings import Audit
+from infocensor.data.schema import raw_columns
+from infocensor.exporting.client_graph import Port
+from infocensor.fitting.report import FitReport, held_out_lines
+from infocensor.model.api import Model
+from infocensor.support import VERSION
+from infocensor.support.text import markdown_cell, text_table
+
+_PREPARATION = {
+    "vector": "Give each column as it is. Use NaN for a missing number, and an empty string for a "
+    "missing category. The graph does all the preprocessing.",
+    "image": "Give RGB bytes. It is yours to turn the image upright and resize it, bilinearly.",
+    "tokens": "Give positions in the `vocabulary` of inputs.json, with 1 for an unknown word, "
+    "padded with 0. Splitting the text into words, as NLTK's TweetTokenizer does, is yours to do.",
+}
+
+
+def _listed(pairs: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"- **{label}:** {markdown_cell(value)}" for label, value in pairs)
+
+
+def _measured(audit: Audit | None) -> Iterator[str]:
+    if audit is None:
+        yield (
+            "**Not audited.** Run `infocensor audit FILE --model DIR --json` on rows that the "
+            "model has not seen, and give its output to `infocensor export --audit`."
+        )
+        return
+    _, headline, conditions = wording.banner(audit)
+    yield f"**{headline}.** {conditions}"
+    if audit.version is None:
+        yield "An earlier release made this audit, with fewer checks. Audit the model again."
+    yield from (f"**ERROR:** {markdown_cell(error)}" for error in audit.errors)
+    yield from (f"**Warning:** {markdown_cell(warning)}" for warning in audit.warnings)
+    yield _listed(wording.provenance(audit))
+    yield wording.overview(audit)
+    if audit.utility:
+        yield wording.utility_line(audit.utility)
+    for name, found in audit.sections():
+        yield f"### {markdown_cell(name)}"
+        if found.verdict:
+            yield f"Verdict: {markdown_cell(wording.explanation(found))}"
+        yield _listed(wording.figures(found))
+        if found.repeated:
+            header = ["Releases of one record", "Best attack", "Certified at most"]
+            yield text_table(header, wording.repeated_rows(found))
+        elif found.certified is not None and audit.version is None:
+            yield "Repeated releases were not measured. Each leaks more."
+    if any(found.certified is not None for _, found in audit.sections()):
+        yield "The certificate assumes:"
+        yield "\n".join(f"- {assumption}" for assumption in audit.assumptions)
+
+
+def _client(model: Model, ports: Sequence[Port]) -> Iterator[str]:
+    rows = [[p.name, p.type, f"({', '.join(map(str, ['rows', *p.shape]))})"] for p in ports]
+    yield text_table(["Input", "Type", "Shape"], rows, 3)
+    yield f"The output is `z`: float32, (rows, {model.censor.dim}). Send it and nothing else."
+    yield _PREPARATION[model.record.inputs.kind]
+    yield (
+        "Fill `random` from the system's secure generator, anew for every row: `os.urandom`, "
+        "`SecRandomCopyBytes` or `SecureRandom`. **With bytes that are seeded, reused or seen by "
+        "the server, no certificate holds.**"
+        if model.censor.stochastic
+        else "This encoder is deterministic, so `random` is empty."
+    )
+    yield "`client.py` is the whole of a client:"
+    yield "    from client import encode\n\n    z = encode(columns)  # Each input's values."
+    yield (
+        "`port_check.json` has generated rows with their bytes and releases. A port must match "
+        "them to 1e-5; `python client.py` runs that check."
+    )
+
+
+def model_card(
+    model: Model,
+    audit: Audit | None,
+    ports: Sequence[Port],
+    hashes: Mapping[str, str],
+    version: int,
+) -> str:
+    record = model.record
+    report = None if model.report is None else FitReport.model_validate(model.report)
+    facts = [
+        ("Predicts", record.target),
+        ("Trained to hide", ", ".join(record.sensitive) or "nothing"),
+        ("Input columns", wording.column_list(raw_columns(record.inputs))),
+        ("Method", ", ".join([record.method, *(f"{k} {v}" for k, v in record.config.items())])),
+        ("Model's hash (SHA-256)", model.encoder_hash),
+        ("Exported by", f"infocensor {VERSION}, in export format {version}"),
+        ("Date", datetime.now(UTC).date().isoformat()),
+    ]
+    parts = [
+        "# Model card",
+        _listed(facts),
+        *(map(markdown_cell, [*held_out_lines(report), report.conclusion]) if report else ()),
+        "## What leaks",
+        *_measured(audit or (report.audit if report else None)),
+        "## The client: client.onnx",
+        *_client(model, ports),
+        "**No certificate covers encoder.onnx.** It is kept for programs that use it, and takes "
+        "the preprocessed `x` that inputs.json describes. Any noise in it comes from ONNX "
+        "Runtime's generator, which an attacker can foretell and subtract.",
+        "## The server: head/",
+        "    mlflow models serve -m head --env-manager local --host 127.0.0.1 --port 5001",
+        'Post `{"inputs": [[…], …]}`, a list of `z` rows, to `/invocations`.',
+        "## Terms",
+        _listed(wording.TERMS.items()),
+        "## Files",
+        text_table(["File", "SHA-256"], list(hashes.items()), 2),
+    ]
+    return "\n\n".join(parts) + "\n"

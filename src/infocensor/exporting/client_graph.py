@@ -1,0 +1,182 @@
+"""The client as ONNX: raw columns and the caller's random bytes in, the release out."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor, nn
+
+from infocensor.data.schema import InputFormat, input_columns
+from infocensor.exporting.spellings import category_pattern
+from infocensor.model.noise import BYTES_PER_VALUE, standard_normal
+from infocensor.models.censor import Censor, add_noise
+from infocensor.tables.reader import gather
+from infocensor.tables.transform import CLIP, CategoricalColumn, NumericColumn
+
+# The first with RegexFullMatch.
+OPSET = 20
+RANDOM, OUTPUT = "random", "z"
+# Sets the graph's inner names apart from users' columns.
+_INNER = "infocensor::"
+_TYPES = {
+    "string": TensorProto.STRING,
+    "float64": TensorProto.DOUBLE,
+    "uint8": TensorProto.UINT8,
+    "int32": TensorProto.INT32,
+}
+
+
+class Port(NamedTuple):
+    """An input of the graph. `shape` leaves out the rows."""
+
+    name: str
+    type: Literal["string", "float64", "uint8", "int32"]
+    shape: tuple[int, ...]
+    # The raw columns that it holds.
+    columns: tuple[str, ...] = ()
+
+
+class _Client(nn.Module):
+    def __init__(self, censor: Censor) -> None:
+        super().__init__()
+        self.censor = censor
+
+    def forward(self, x: Tensor, random: Tensor) -> Tensor:
+        gaussian = self.censor.distribution(x)
+        return add_noise(gaussian.mean, gaussian.scale, standard_normal(random))
+
+
+def example_inputs(inputs: InputFormat) -> Tensor:
+    if inputs.kind == "image":
+        return torch.zeros(2, inputs.size, inputs.size, 3, dtype=torch.uint8)
+    if inputs.kind == "tokens":
+        return torch.ones(2, inputs.max_tokens or 1, dtype=torch.int32)
+    return torch.zeros(2, inputs.size)
+
+
+def traced(module: nn.Module, examples: dict[str, Tensor]) -> onnx.ModelProto:
+    """The graph's only output is the release: the mean never leaves it."""
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    shapes = tuple({0: "rows"} for _ in examples)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program = torch.onnx.export(
+            module.eval(),
+            tuple(examples.values()),
+            input_names=list(examples),
+            output_names=[OUTPUT],
+            # `Censor.forward` takes *inputs, which count as one argument.
+            dynamic_shapes=(shapes,) if isinstance(module, Censor) else shapes,
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    # The exporter notes each node's Python stack, with the paths of this machine.
+    for node in program.model.graph:
+        node.metadata_props.clear()
+    return program.model_proto
+
+
+def ports(inputs: InputFormat, censor: Censor) -> list[Port]:
+    random = Port(RANDOM, "uint8", (BYTES_PER_VALUE * censor.dim * censor.stochastic,))
+    if inputs.table is None:
+        shape = tuple(example_inputs(inputs).shape[1:])
+        return [
+            Port(input_columns(inputs)[0], "uint8" if inputs.kind == "image" else "int32", shape),
+            random,
+        ]
+    used = {column.name: column for column in inputs.table.columns if column.features()}
+    found, taken = [], {RANDOM, OUTPUT}
+    for stem, run in gather(list(used)):
+        vector = len(run) > 1 and all(used[name].kind == "numeric" for name in run)
+        vector &= inputs.table.vectors is None or stem in inputs.table.vectors
+        for name, columns in [(stem, run)] if vector else [(name, [name]) for name in run]:
+            while name in taken or not name or (name in used and name not in columns):
+                name += "_in"
+            taken.add(name)
+            numeric = used[columns[0]].kind == "numeric"
+            shape = (len(run),) if vector else ()
+            found.append(Port(name, "float64" if numeric else "string", shape, tuple(columns)))
+    return [*found, random]
+
+
+class _Preprocessing:
+    """The nodes that do what `TableTransform.apply` does."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self._names = (f"{_INNER}table/{number}" for number in count())
+
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        """An input is a value's name, or else a constant."""
+        names = [
+            i
+            if isinstance(i, str)
+            else self.op("Constant", value=numpy_helper.from_array(np.array(i)))
+            for i in inputs
+        ]
+        self.nodes.append(
+            helper.make_node(kind, names, [output := next(self._names)], **attributes)
+        )
+        return output
+
+    def numbers(self, values: str, columns: Sequence[NumericColumn]) -> str:
+        gaps = self.op("IsNaN", values)
+        filled = self.op("Where", gaps, [column.fill for column in columns], values)
+        centred = self.op("Sub", filled, [column.offset for column in columns])
+        scaled = self.op("Div", centred, [column.scale for column in columns])
+        parts = [self.op("Clip", scaled, -CLIP, CLIP), gaps]
+        both = self.op("Concat", *(self.op("Cast", p, to=TensorProto.FLOAT) for p in parts), axis=1)
+        order = [
+            position + len(columns) * flag
+            for position, column in enumerate(columns)
+            for flag in range(1 + column.flag_missing)
+        ]
+        return self.op("Gather", both, order, axis=1)
+
+    def categories(self, values: str, column: CategoricalColumn) -> str:
+        matches = [
+            self.op("RegexFullMatch", values, pattern=category_pattern(category))
+            for category in column.categories
+        ]
+        return self.op("Cast", self.op("Concat", *matches, axis=1), to=TensorProto.FLOAT)
+
+    def table(self, inputs: InputFormat, given: Sequence[Port]) -> str:
+        assert inputs.table is not None
+        columns: dict[str, Any] = {column.name: column for column in inputs.table.columns}
+        parts = []
+        for port in given:
+            values = port.name if port.shape else self.op("Unsqueeze", port.name, [1])
+            own = [columns[name] for name in port.columns]
+            text = port.type == "string"
+            parts.append(self.categories(values, own[0]) if text else self.numbers(values, own))
+        return self.op("Concat", *parts, axis=1)
+
+
+def client_graph(inputs: InputFormat, censor: Censor) -> onnx.ModelProto:
+    *given, random = every = ports(inputs, censor)
+    examples = {"x": example_inputs(inputs)}
+    if censor.stochastic:
+        examples[RANDOM] = torch.zeros(2, *random.shape, dtype=torch.uint8)
+    core = traced(_Client(censor) if censor.stochastic else censor, examples)
+    core = onnx.compose.add_prefix(core, _INNER)
+
+    before = _Preprocessing()
+    features = before.table(inputs, given) if inputs.table else given[0].name
+    sources = zip([features, RANDOM], core.graph.input, strict=False)
+    nodes = [*before.nodes, *(helper.make_node("Identity", [s], [i.name]) for s, i in sources)]
+    nodes += [*core.graph.node, helper.make_node("Identity", [core.graph.output[0].name], [OUTPUT])]
+    graph = helper.make_graph(
+        nodes,
+        "client",
+        [helper.make_tensor_value_info(p.name, _TYPES[p.type], ["rows", *p.shape]) for p in every],
+        [helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["rows", censor.dim])],
+        core.graph.initializer,
+    )
+    return helper.make_model(graph, opset_imports=core.opset_import, ir_version=core.ir_version)

@@ -1,0 +1,56 @@
+"""A few generated rows with their random bytes and releases, for checking a port of the client."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from infocensor.data.schema import InputFormat
+from infocensor.exporting.client_graph import Port, example_inputs
+from infocensor.model.api import Model
+from infocensor.model.noise import standard_normal
+from infocensor.tables.transform import CategoricalColumn, NumericColumn
+
+ROWS = 4
+
+
+def _cells(column: NumericColumn | CategoricalColumn, rng: np.random.Generator) -> list[Any]:
+    """A usual value, an odd one, a gap and another usual one."""
+    if isinstance(column, NumericColumn):
+        first, last = column.offset + column.scale * rng.random(2)
+        return [first, column.offset + 20 * column.scale, np.nan, last]
+    return [column.categories[0], f" {column.categories[-1].upper()} ", "", "something new"]
+
+
+def _generated(
+    layout: InputFormat, ports: Sequence[Port], rng: np.random.Generator
+) -> tuple[dict[str, Any], Tensor]:
+    """The graph's inputs by name, and the encoder's."""
+    if layout.table is None:
+        example = example_inputs(layout)
+        low, high = (0, 256) if layout.kind == "image" else (1, layout.size)
+        values = rng.integers(low, high, (ROWS, *example.shape[1:]))
+        if layout.kind == "tokens":
+            values[1:, max(1, values.shape[1] // 2) :] = 0
+        return {ports[0].name: values.tolist()}, torch.from_numpy(values).to(example.dtype)
+    frame = pd.DataFrame({c.name: _cells(c, rng) for c in layout.table.columns if c.features()})
+    cells = frame.astype(object).where(frame.notna(), None)
+    given = {
+        port.name: cells[list(port.columns)].to_numpy().reshape(ROWS, *port.shape).tolist()
+        for port in ports
+    }
+    return given, torch.from_numpy(layout.table.apply(frame, "the generated rows"))
+
+
+def port_check(model: Model, ports: Sequence[Port]) -> dict[str, Any]:
+    """The outputs are Python's own, not the graph's. A null among the inputs is NaN."""
+    rng = np.random.default_rng(0)
+    given, inputs = _generated(model.record.inputs, ports[:-1], rng)
+    random = rng.integers(256, size=(ROWS, *ports[-1].shape), dtype=np.uint8)
+    released = model.release(
+        inputs, lambda inputs, dim, ids=None: standard_normal(torch.from_numpy(random))
+    )
+    return {"inputs": given | {ports[-1].name: random.tolist()}, "z": released.tolist()}

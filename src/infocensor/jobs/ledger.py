@@ -1,0 +1,83 @@
+"""What a run planned and what it got: the one document that reports and MLflow are built from."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from infocensor.jobs.result import Result
+from infocensor.support.errors import InputError, explain
+from infocensor.support.files import json_bytes, parse_versioned
+from infocensor.support.spec import Spec
+
+FORMAT_VERSION = 1
+
+
+class SplitKeys(Spec):
+    auxiliary: str
+    attacks: tuple[str, ...]
+
+
+class Entry(Spec):
+    """One model of the plan, and the keys of the jobs that make and measure it."""
+
+    task: str
+    method: str
+    seed: int
+    # The keys of params.yaml that a sweep changed for this model.
+    variant: dict[str, Any] = {}
+    attribute: str
+    data_sha256: str
+    data_rows: int
+    published_data: bool
+    model: str
+    encoding: str
+    certificate: str | None
+    splits: dict[str, SplitKeys]
+    # The study that planned this model, if one did, and its job that describes the model.
+    study: str | None = None
+    measure: str | None = None
+
+    @property
+    def variant_label(self) -> str:
+        """The changed keys by their last parts, or in full where those would clash."""
+        short = [key.rsplit(".", 1)[-1] for key in self.variant]
+        names = short if len(set(short)) == len(short) else list(self.variant)
+        return " ".join(f"{n}={v}" for n, v in zip(names, self.variant.values(), strict=True))
+
+    @property
+    def name(self) -> str:
+        parts = [f"{self.task}-{self.method}", self.variant_label, f"seed {self.seed}"]
+        return " ".join(filter(None, parts))
+
+    def job_keys(self) -> list[str]:
+        keys = [self.model, self.encoding, *filter(None, [self.certificate, self.measure])]
+        return keys + [
+            key for part in self.splits.values() for key in (part.auxiliary, *part.attacks)
+        ]
+
+
+class Ledger(Spec):
+    format_version: int = FORMAT_VERSION
+    profile: str
+    entries: tuple[Entry, ...]
+    results: dict[str, Result]
+
+    def is_complete(self, entry: Entry) -> bool:
+        return all(key in self.results for key in entry.job_keys())
+
+    def dump(self) -> bytes:
+        return json_bytes(self.model_dump(mode="json"))
+
+
+def parse_ledger(content: bytes, source: object) -> Ledger:
+    try:
+        return Ledger.model_validate(parse_versioned(content, FORMAT_VERSION, source))
+    except ValidationError as error:
+        raise explain(error, f"{source} is damaged") from None
+
+
+def read_ledger(path: Path) -> Ledger:
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Run `dvc repro` to make it.")
+    return parse_ledger(path.read_bytes(), path)

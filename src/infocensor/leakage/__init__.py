@@ -1,0 +1,1 @@
+"""What can be computed from releases without an attacker: certificates, information, fairness."""

@@ -1,0 +1,1 @@
+"""A trained model: its files, its noise, and its two halves at work."""

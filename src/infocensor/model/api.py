@@ -1,0 +1,141 @@
+"""A trained model: the client's encoder and the server's head, with their preprocessing."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infocensor.data.raw import model_inputs
+from infocensor.data.schema import text_columns
+from infocensor.model.files import (
+    ENCODER,
+    HEAD,
+    RECORD,
+    TRAINING_ROWS,
+    ModelParts,
+    dump_model,
+    folder_reader,
+    load_parts,
+    model_folder,
+)
+from infocensor.model.noise import Ids, NoiseSource, id_texts, noise_source
+from infocensor.models.layers import Head
+from infocensor.models.release import Release, encode_all
+from infocensor.support.errors import InputError
+from infocensor.support.files import check_replaceable, parse_versioned, write_folder
+from infocensor.tables.loading import aligned, as_table, source_name
+from infocensor.tables.reader import find_column
+from infocensor.tables.transform import numeric_values
+from infocensor.training.checkpoint import dump_tensors
+
+REPORT, REPORT_VERSION = "report.json", 2
+REPORT_FILES = (REPORT, "audit.html", "tradeoff.png")
+MODEL_FILES = (RECORD, ENCODER, HEAD, TRAINING_ROWS, *REPORT_FILES)
+BATCH_ROWS = 256
+
+
+def released_matrix(frame: pd.DataFrame, dim: int, source: str) -> Tensor:
+    """The columns z_0, z_1, … that `encode` writes."""
+    names = [f"z_{index}" for index in range(dim)]
+    missing = [name for name in names if name not in frame]
+    if missing or f"z_{dim}" in frame:
+        problem = f"has no column '{missing[0]}'" if missing else "has too many columns"
+        raise InputError(
+            f"{source} {problem}. Give what `encode` wrote with this model: z_0 to {names[-1]}."
+        )
+    columns = [numeric_values(frame[name], source, missing=False) for name in names]
+    return torch.from_numpy(np.stack(columns, 1)).float()
+
+
+@torch.no_grad()
+def head_outputs(head: Head, released: Tensor) -> Tensor:
+    return head.eval().forward(released)
+
+
+@dataclass(frozen=True)
+class Model(ModelParts):
+    """`censor` and `head` are torch modules; the methods here take tables."""
+
+    # What `fit` found out about this model, as files.
+    report_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+    @property
+    def report(self) -> dict[str, Any] | None:
+        """The accuracy, fairness, search and audit that `fit` measured on held-out rows."""
+        content = self.report_files.get(REPORT)
+        return None if content is None else parse_versioned(content, REPORT_VERSION, REPORT)
+
+    @cached_property
+    def encoder_hash(self) -> str:
+        """The SHA-256 of encoder.safetensors, by which audits and cards name this model."""
+        return hashlib.sha256(dump_tensors(self.censor.state_dict())).hexdigest()
+
+    def prepare(self, data: Any) -> Tensor:
+        """The encoder's input for a table of raw rows, given as a path or a data frame."""
+        frame = as_table(data, text_columns(self.record.inputs))
+        return model_inputs(frame, self.record.inputs, data, source_name(data))
+
+    def encode(
+        self,
+        data: Any,
+        *,
+        seed: int | None = None,
+        noise_key: str | bytes | None = None,
+        ids: Any = None,
+    ) -> NDArray[np.float32]:
+        """One release of each row, with fresh noise from the operating system.
+
+        A `seed` is for tests: whoever knows it can subtract the noise. With a secret `noise_key`,
+        a person's record always gets the same noise, so sending it again reveals nothing new.
+        A key needs `ids`: the name of a column, or each row's person.
+        """
+        noise, source = noise_source(seed, noise_key, self.encoder_hash), source_name(data)
+        named = [ids] if isinstance(ids, str) else []
+        frame = as_table(data, [*text_columns(self.record.inputs), *named])
+        if named:
+            ids = id_texts(frame[find_column(frame, ids, source)])
+        elif ids is not None:
+            ids = id_texts(pd.Series(aligned(ids, "ids", data, len(frame))[0]))
+        return self.release(model_inputs(frame, self.record.inputs, data, source), noise, ids)
+
+    def release(
+        self, inputs: Tensor, noise: NoiseSource, ids: Ids | None = None
+    ) -> NDArray[np.float32]:
+        return self.sent(inputs, noise, ids).once().numpy()
+
+    def sent(self, inputs: Tensor, noise: NoiseSource, ids: Ids | None = None) -> Release:
+        """The rows' distribution, with the bytes that leave the client."""
+        # Whole batches only: rounding depends on a batch's size, and must not betray a resend.
+        padding = inputs[:1].expand(-len(inputs) % BATCH_ROWS, *inputs.shape[1:])
+        releases = encode_all(self.censor, torch.cat([inputs, padding])).take(slice(len(inputs)))
+        people = () if ids is None else (ids,)
+        return releases.send(lambda: noise(inputs, self.censor.dim, *people))
+
+    def predict(self, released: Any) -> NDArray[np.str_]:
+        """The predicted class of each released row."""
+        matrix = released_matrix(as_table(released), self.censor.dim, source_name(released))
+        return self.record.task.answers(head_outputs(self.head, matrix))["prediction"].to_numpy(str)
+
+    def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
+        check_replaceable(Path(folder), MODEL_FILES, force)
+        write_folder(Path(folder), dump_model(self) | dict(self.report_files))
+
+
+def load(folder: str | os.PathLike[str], *, trust_code: bool = False) -> Model:
+    """Opens a model that `fit` or the pipeline saved, checking its files' hashes.
+
+    One whose network is a user's own class runs that code, and so needs `trust_code`.
+    """
+    path = model_folder(Path(folder))
+    parts = load_parts(folder_reader(path), path, trust_code=trust_code)
+    reports = {name: (path / name).read_bytes() for name in REPORT_FILES if (path / name).is_file()}
+    return Model(**vars(parts), report_files=reports)

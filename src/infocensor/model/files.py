@@ -1,0 +1,200 @@
+"""A model on disk: safetensors for the weights, JSON for the rest. Nothing is pickled."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+import safetensors.torch
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from infocensor.data.dataset import Dataset
+from infocensor.data.membership import row_hashes
+from infocensor.data.schema import Schema, column_variety
+from infocensor.models.censor import Censor, ReleaseKind
+from infocensor.models.layers import Head
+from infocensor.models.methods.base import Method
+from infocensor.models.networks import Network
+from infocensor.models.networks.own import OwnNetwork
+from infocensor.models.task import Classification, Task
+from infocensor.support.errors import InputError, explain
+from infocensor.support.files import json_bytes, parse_versioned
+from infocensor.support.fingerprints import content_hash
+from infocensor.tables.labels import sort_classes
+from infocensor.training.checkpoint import dump_tensors
+
+FORMAT_VERSION = 2
+RECORD, ENCODER, HEAD = "model.json", "encoder.safetensors", "head.safetensors"
+TRAINING_ROWS = "training_rows.safetensors"
+
+# A file's name to its content.
+ReadFile = Callable[[str], bytes]
+
+
+class ModelRecord(Schema):
+    """Its `sensitive` are the attributes that training hid."""
+
+    format_version: int = FORMAT_VERSION
+    method: str
+    config: dict[str, Any]
+    network: Network
+    release: ReleaseKind
+    classes: tuple[str, ...]
+    # By input column, the share of rows that lacked its commonest value.
+    variety: dict[str, float] = {}
+    sha256: dict[str, str] = {}
+
+    @property
+    def task(self) -> Task:
+        return Classification(self.classes)
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    record: ModelRecord
+    censor: Censor
+    head: Head
+    # Hashes of the rows that took part in training or tuning, so that audits can leave them out.
+    training_rows: Tensor | None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle travels, and the hashes would let anyone test who was among the rows."""
+        return vars(self) | {"training_rows": None}
+
+    def __copy__(self) -> Self:
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(*(copy.deepcopy(getattr(self, f.name), memo) for f in fields(self)))
+
+
+def model_parts(name: str, method: Method[Any], data: Dataset, schema: Schema) -> ModelParts:
+    """A finished method as a model, for the pipeline and `fit` alike."""
+    record = {key: getattr(schema, key) for key in Schema.model_fields} | {
+        "sensitive": tuple(data.sensitive),
+        "method": name,
+        "config": method.config.model_dump(mode="json"),
+        "network": method.problem.network.model_copy(update={"dim": method.censor.dim}),
+        "release": method.censor.release,
+        "classes": data.target.classes,
+        # Not on the training rows, whose own categories are the ones that the model knows.
+        "variety": column_variety(schema.inputs, data.inputs[data.roles["split"] != "train"]),
+    }
+    # One person's copies count once, or they would pass for people with equal inputs.
+    seen = pd.DataFrame({"hash": row_hashes(data.inputs), "person": data.people()})
+    hashes = torch.tensor(seen[data.roles["split"] != "test"].drop_duplicates()["hash"].to_numpy())
+    return ModelParts(
+        ModelRecord.model_validate(record), method.censor, method.head, hashes.sort().values
+    )
+
+
+def _seal(document: dict[str, Any]) -> str:
+    """A hash of model.json. It lies in the head's file, which no text editor can change."""
+    return content_hash(document | {"sha256": {**document["sha256"], HEAD: None}})
+
+
+def dump_model(parts: ModelParts) -> dict[str, bytes]:
+    files = {ENCODER: dump_tensors(parts.censor.state_dict())}
+    if parts.training_rows is not None:
+        files[TRAINING_ROWS] = dump_tensors({"hashes": parts.training_rows})
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    document = parts.record.model_dump(mode="json")
+    document |= {"format_version": FORMAT_VERSION, "sha256": digests}
+    files[HEAD] = dump_tensors(parts.head.state_dict(), {RECORD: _seal(document)})
+    digests[HEAD] = hashlib.sha256(files[HEAD]).hexdigest()
+    return files | {RECORD: json_bytes(document)}
+
+
+def model_folder(path: Path) -> Path:
+    """The pipeline keeps a folder per seed; with one seed, their parent will do."""
+    seeds = [] if (path / RECORD).exists() else list(path.glob("seed-*"))
+    return seeds[0] if len(seeds) == 1 else path
+
+
+def folder_reader(folder: Path) -> ReadFile:
+    def read(name: str) -> bytes:
+        if not (folder / name).is_file():
+            raise InputError(f"{folder} has no {name}. Give a model folder with all of its files.")
+        return (folder / name).read_bytes()
+
+    return read
+
+
+def load_record(read: ReadFile, source: object) -> ModelRecord:
+    name = f"{source}/{RECORD}"
+    try:
+        return ModelRecord.model_validate(parse_versioned(read(RECORD), FORMAT_VERSION, name))
+    except ValidationError as error:
+        raise explain(error, f"{name} is damaged") from None
+
+
+def _checked(read: ReadFile, name: str, record: ModelRecord, source: object) -> bytes:
+    content = read(name)
+    if hashlib.sha256(content).hexdigest() != record.sha256.get(name):
+        raise InputError(f"{source}/{name} is damaged: its hash is not the one in {RECORD}.")
+    return content
+
+
+def _load_tensors(
+    read: ReadFile, name: str, record: ModelRecord, source: object
+) -> dict[str, Tensor]:
+    return safetensors.torch.load(_checked(read, name, record, source))
+
+
+def _unedited(read: ReadFile, record: ModelRecord) -> bool:
+    # The library reads a file's metadata only from a path.
+    head = read(HEAD)
+    header = json.loads(head[8 : 8 + int.from_bytes(head[:8], "little")])
+    if seal := header.get("__metadata__", {}).get(RECORD):
+        return bool(seal == _seal(json.loads(read(RECORD))))
+    # Version 1 has no seal, so all that can be checked is what its writer always did.
+    columns = record.inputs.table.columns if record.inputs.table else ()
+    lists = [record.classes, *(c.categories for c in columns if c.kind == "categorical")]
+    release = {"infocensor": "sample", "noise": "sample", "prediction": "label"}
+    return (
+        record.format_version == 1
+        and record.release == release.get(record.method, "mean")
+        and all(names == sort_classes(names) for names in lists)
+    )
+
+
+def _fill(network: nn.Module, tensors: dict[str, Tensor], source: object) -> None:
+    try:
+        network.load_state_dict(tensors)
+    except RuntimeError:
+        raise InputError(f"{source}/{RECORD} is damaged: it does not match the weights.") from None
+    network.eval()
+
+
+def load_head(read: ReadFile, record: ModelRecord, source: object) -> Head:
+    with torch.random.fork_rng(devices=[]):
+        head = record.task.head(record.network)
+    _fill(head, _load_tensors(read, HEAD, record, source), source)
+    if not _unedited(read, record):
+        raise InputError(
+            f"{source}/{RECORD} was changed after the model was saved, so its audit and "
+            "certificate no longer apply. Restore the file, or train the model again."
+        )
+    return head
+
+
+def load_parts(read: ReadFile, source: object, *, trust_code: bool = False) -> ModelParts:
+    record = load_record(read, source)
+    if isinstance(record.network, OwnNetwork) and not trust_code:
+        raise InputError(
+            f"{source} would run the code of {record.network.plugin.reference!r}. If you trust "
+            "whoever made this model, pass --trust-code, or trust_code=True in Python."
+        )
+    with torch.random.fork_rng(devices=[]):
+        censor = record.network.censor(record.inputs.size, record.release)
+    _fill(censor, _load_tensors(read, ENCODER, record, source), source)
+    rows = None
+    if TRAINING_ROWS in record.sha256:
+        rows = _load_tensors(read, TRAINING_ROWS, record, source)["hashes"]
+    return ModelParts(record, censor, load_head(read, record, source), rows)

@@ -1,0 +1,119 @@
+"""The client's half and the server's half, from file to file, in bounded memory."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from infocensor.data.raw import model_inputs
+from infocensor.data.schema import text_columns
+from infocensor.model.api import Model, head_outputs, released_matrix
+from infocensor.model.files import folder_reader, load_head, load_record, model_folder
+from infocensor.model.noise import NoiseSource, id_texts
+from infocensor.support.errors import InputError
+from infocensor.tables.numbers import DecimalMark
+from infocensor.tables.reader import find_column, is_parquet, read_chunks, spread
+from infocensor.tables.writer import write_chunks
+
+# Bounds the memory that a piece's images or representations take.
+PIECE_ROWS = 8192
+
+
+# Whether ids are to be whole numbers, to the output's pieces.
+Pieces = Callable[[bool], Iterator[pd.DataFrame]]
+
+
+class _TextIdsError(Exception):
+    """An id that would not survive being stored as a number."""
+
+
+def _converted(
+    source: Path,
+    convert: Callable[[pd.DataFrame], pd.DataFrame],
+    id_column: str | None,
+    whole_ids: bool,
+    text: Sequence[str] = (),
+    decimal: DecimalMark | None = None,
+) -> Iterator[pd.DataFrame]:
+    """`convert` applied to each piece of the file, with the ids in front."""
+    for chunk in read_chunks(source, text=[*text, *filter(None, [id_column])], decimal=decimal):
+        ids = chunk[[find_column(chunk, id_column, str(source))] if id_column else []]
+        if whole_ids:
+            if not ids.iloc[:, 0].astype("str").str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all():
+                raise _TextIdsError
+            ids = ids.astype("int64")
+        for start in range(0, len(chunk), PIECE_ROWS):
+            rows = slice(start, start + PIECE_ROWS)
+            output = pd.concat(
+                [ids.iloc[rows].reset_index(drop=True), convert(chunk.iloc[rows])], axis=1
+            )
+            if output.columns.has_duplicates:
+                raise InputError(
+                    f"The id column cannot be '{id_column}': the output uses that name."
+                )
+            yield output
+
+
+def _write(pieces: Pieces, source: Path, out: Path, id_column: str | None) -> int:
+    """Ids keep their type. From a text file, they are numbers only if every one of them is."""
+    if out.exists() and source.exists() and out.samefile(source):
+        raise InputError(f"{out} is the input itself. Give another name to --out.")
+    if id_column and source.is_file() and not is_parquet(source):
+        with suppress(_TextIdsError):
+            return write_chunks(pieces(True), out)
+    return write_chunks(pieces(False), out)
+
+
+def encode_file(
+    model: Model,
+    source: Path,
+    out: Path,
+    noise: NoiseSource,
+    *,
+    id_column: str | None = None,
+    decimal: DecimalMark | None = None,
+) -> int:
+    """Writes the released representation and nothing else but the id. Returns the row count."""
+    record = model.record
+    if id_column is not None and record.is_private(id_column):
+        raise InputError(
+            f"'{id_column}' is an attribute, the target or an input of this model, and is never "
+            "written out."
+        )
+    if id_column is not None and record.private_columns is None and model.report is None:
+        warnings.warn(
+            f"This model does not list its source's private columns. Make sure that '{id_column}' "
+            "is none of them, or train the model again.",
+            stacklevel=2,
+        )
+
+    def encoded(piece: pd.DataFrame) -> pd.DataFrame:
+        inputs = model_inputs(piece, record.inputs, source, str(source))
+        ids = id_texts(piece[find_column(piece, id_column, str(source))]) if id_column else None
+        return spread("z", model.release(inputs, noise, ids))
+
+    text = text_columns(record.inputs)
+    pieces = partial(_converted, source, encoded, id_column, text=text, decimal=decimal)
+    return _write(pieces, source, out, id_column)
+
+
+def predict_chunks(
+    folder: Path, source: Path, id_column: str | None, whole_ids: bool = False
+) -> Iterator[pd.DataFrame]:
+    """Needs only model.json and head.safetensors of the model's files."""
+    read = folder_reader(model_folder(folder))
+    record = load_record(read, folder)
+    head = load_head(read, record, folder)
+
+    def predicted(piece: pd.DataFrame) -> pd.DataFrame:
+        released = released_matrix(piece, record.network.dim, str(source))
+        return record.task.answers(head_outputs(head, released))
+
+    return _converted(source, predicted, id_column, whole_ids)
+
+
+def predict_file(folder: Path, source: Path, out: Path, id_column: str | None = None) -> int:
+    return _write(partial(predict_chunks, folder, source, id_column), source, out, id_column)

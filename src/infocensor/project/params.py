@@ -1,0 +1,230 @@
+"""The typed schema of params.yaml."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from infocensor.attacks.attacker import Attacker
+from infocensor.attacks.lineup import AUXILIARY_SCHEDULE, TRANSFORMER, Lineup
+from infocensor.data.dataset import AuxiliarySplit
+from infocensor.data.datasets import AnyDataset
+from infocensor.data.datasets.base import ImageDataset
+from infocensor.data.datasets.declared import Name
+from infocensor.models.methods import METHODS, method_class
+from infocensor.models.networks import Cnn, Network
+from infocensor.models.networks.own import OwnNetwork
+from infocensor.models.recipe import Recipe
+from infocensor.project.studies import Frontier, Studies
+from infocensor.support.errors import explain
+from infocensor.support.files import check_format
+from infocensor.support.plugins import Plugin
+from infocensor.support.runtime import DeviceChoice
+from infocensor.support.spec import Spec, suggest
+from infocensor.training.trainer import Schedule
+
+FORMAT_VERSION = 1
+_NETWORK_FOR = {"vector": "mlp", "image": "cnn", "tokens": "lstm"}
+# The methods that `baselines` knows without a block for them.
+BASELINES = {"noise", "leace", "prediction"}
+
+
+class Run(Spec):
+    # The datasets that are switched on, and where each one's source lies.
+    datasets: dict[Name, str]
+    tasks: tuple[Name, ...] = Field(min_length=1)
+    methods: tuple[Name, ...]
+    baselines: tuple[Name, ...] = ()
+    splits: tuple[AuxiliarySplit, ...] = Field(default=("whole", "train"), min_length=1)
+    seeds: tuple[NonNegativeInt, ...] = Field(default=(0,), min_length=1)
+
+    @field_validator("tasks", "methods", "baselines", "splits", "seeds")
+    @classmethod
+    def _distinct(cls, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        for value, count in Counter(values).items():
+            if count > 1:
+                raise ValueError(f"'{value}' is listed twice.")
+        return values
+
+
+class Training(Spec):
+    network: Network
+    schedule: Schedule = Schedule()
+    auxiliary: Schedule = AUXILIARY_SCHEDULE
+    transformer: tuple[PositiveInt, ...] = Field(default=TRANSFORMER, min_length=1)
+
+
+class Width(Spec):
+    """The one key under a method that belongs to its network."""
+
+    dim: PositiveInt | None = None
+
+
+class Certification(Spec):
+    enabled: bool = True
+    confidence: float = Field(default=0.95, gt=0, lt=1)
+    draws: int = Field(default=10_000, ge=2)
+
+
+class Compute(Spec):
+    device: DeviceChoice = "auto"
+    workers: PositiveInt | None = None
+    threads: PositiveInt = 1
+    resubmissions: NonNegativeInt = 2
+    pool: str | None = None
+    store: str | None = None
+    tracking_uri: str | None = None
+
+    @field_validator("store", "tracking_uri")
+    @classmethod
+    def _without_secrets(cls, url: str | None) -> str | None:
+        if url and "://" in url and ("@" in urlsplit(url).netloc or urlsplit(url).query):
+            raise ValueError("this URL holds credentials. Give those in the environment instead.")
+        return url
+
+
+class Params(Spec):
+    format_version: int = FORMAT_VERSION
+    profile: Literal["quick", "cpu", "paper"] = "cpu"
+    run: Run
+    preprocess: dict[Name, AnyDataset]
+    train: dict[Name, Training]
+    methods: dict[Name, dict[str, Any]]
+    baselines: dict[Name, dict[str, Any]] = {}
+    attack: Lineup = Lineup()
+    certificate: Certification = Certification()
+    studies: Studies = Studies()
+    compute: Compute = Compute()
+
+    def known_tasks(self) -> dict[str, tuple[str, str]]:
+        """Each task is named `<dataset>_<attribute>`."""
+        return {
+            f"{dataset}_{attribute}": (dataset, attribute)
+            for dataset, spec in self.preprocess.items()
+            for attribute in spec.attributes()
+        }
+
+    @property
+    def blocks(self) -> dict[str, dict[str, Any]]:
+        """Every method's keys. One under `baselines` has the standard model's width."""
+        standard = self.methods.get("standard", {})
+        listed: dict[str, Any] = {name: {} for name in sorted(BASELINES)} | self.baselines
+        return {name: standard | keys for name, keys in listed.items()} | self.methods
+
+    def plugin(self, method: str) -> Plugin | None:
+        return self.blocks[method].get("class")
+
+    def recipe(self, method: str, task: str, changes: Mapping[str, Any] = {}) -> Recipe:
+        """A method's keys for this task, with `changes` on top."""
+        # 0.2.0 allowed a baseline to repeat its name as its `kind`.
+        keys = {k: v for k, v in self.blocks[method].items() if (k, v) != ("kind", method)}
+        keys |= keys.pop("per_task", {}).get(task, {}) | dict(changes)
+        kind, width = (
+            method_class(method, keys.pop("class", None)),
+            Width(dim=keys.pop("dim", None)),
+        )
+        return Recipe(kind.Config.model_validate(keys), width.dim)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        tasks = self.known_tasks()
+        if not self.run.methods + self.run.baselines:
+            raise ValueError("run.methods: name at least one.")
+        _check_names("run.tasks", self.run.tasks, tasks)
+        _check_names("run.datasets", self.run.datasets, self.preprocess)
+        _check_names("methods", [name for name in self.blocks if not self.plugin(name)], METHODS)
+        _check_names("run.methods", self.run.methods, self.methods)
+        _check_names("run.baselines", self.run.baselines, self.blocks.keys() - self.run.methods)
+        _check_names("train", self.train, self.preprocess)
+        for task in self.run.tasks:
+            if (dataset := tasks[task][0]) not in self.run.datasets:
+                raise ValueError(
+                    f"run.tasks: {task} has no data. Run `infocensor data add {dataset} PATH`."
+                )
+        for dataset in self.run.datasets:
+            self._check_network(dataset)
+        for method in self.blocks:
+            self._check_method(method)
+        self._check_studies()
+        return self
+
+    def _check_studies(self) -> None:
+        for name, study in self.studies.listed().items():
+            _check_names(f"studies: {name}.tasks", study.tasks or (), self.run.tasks)
+            _check_names(f"studies: {name} needs methods", ("standard", "infocensor"), self.methods)
+            for label, curve in study.curves.items() if isinstance(study, Frontier) else ():
+                where = f"studies: {name}.curves.{label}"
+                _check_names(where, [curve.method], self.blocks)
+                try:
+                    keys = self.recipe(curve.method, "", curve.set).config.model_dump()
+                except ValidationError as error:
+                    raise ValueError(str(explain(error, f"{where}.set"))) from None
+                weights = [key for key, value in keys.items() if isinstance(value, float)]
+                _check_names(f"{where}.vary", [curve.vary], weights)
+
+    def _check_network(self, dataset: str) -> None:
+        spec, training = self.preprocess[dataset], self.train.get(dataset)
+        wanted = _NETWORK_FOR[spec.input_kind]
+        if training is None or training.network.kind not in (wanted, "own"):
+            raise ValueError(f"train.{dataset}: this dataset needs `network: {{kind: {wanted}}}`.")
+        network = training.network
+        if (
+            isinstance(spec, ImageDataset)
+            and isinstance(network, Cnn)
+            and network.output_side(spec.side) < 1
+        ):
+            raise ValueError(f"preprocess.{dataset}.side: {spec.side} is too small for this CNN.")
+
+    def _check_method(self, method: str) -> None:
+        section = "methods" if method in self.methods else "baselines"
+        per_task = self.blocks[method].get("per_task", {})
+        if not isinstance(per_task, dict) or not all(
+            isinstance(v, dict) for v in per_task.values()
+        ):
+            raise ValueError(f"methods.{method}.per_task: give a mapping of keys for each task.")
+        _check_names(f"methods.{method}.per_task", per_task, self.known_tasks())
+        for task in ("", *per_task):
+            try:
+                self.recipe(method, task)
+            except ValidationError as error:
+                where = f"{section}.{method}" + (f".per_task.{task}" if task else "")
+                raise ValueError(str(explain(error, where))) from None
+
+
+def _check_names(key: str, names: Any, known: Any) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{key}: unknown name '{name}'. {suggest(name, known)}")
+
+
+def _with_plugins(value: Any, root: Path, key: str = "") -> Any:
+    """The document with each class that it names looked up, from the project's folder."""
+    if key == "attack.extra" and isinstance(value, list):
+        plugins = [Plugin.find(named, root) for named in value]
+        return [plugin for plugin in plugins if plugin.build(Attacker)]
+    if re.fullmatch(r"(methods|baselines)\.\w+\.class", key):
+        return Plugin.find(value, root)
+    if not isinstance(value, dict):
+        return value
+    if re.fullmatch(r"train\.\w+\.network", key) and "class" in value:
+        return OwnNetwork.of(Plugin.find(value, root))
+    return {n: _with_plugins(inner, root, f"{key}.{n}".lstrip(".")) for n, inner in value.items()}
+
+
+def parse_params(document: Any, source: object, root: Path = Path()) -> Params:
+    check_format(document, FORMAT_VERSION, source)
+    try:
+        return Params.model_validate(_with_plugins(document, root))
+    except ValidationError as error:
+        raise explain(error, str(source)) from None

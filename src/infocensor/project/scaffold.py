@@ -1,0 +1,72 @@
+"""Making a project folder outside the checkout, and keeping its generated files current."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from infocensor.project.folder import Project
+from infocensor.project.profiles import apply_profile
+from infocensor.support import VERSION
+from infocensor.support.defaults import TEMPLATES
+from infocensor.support.errors import InputError
+from infocensor.support.files import write_bytes, write_text
+from infocensor.support.yaml_files import read_yaml, write_yaml
+
+VERSION_FILE = "infocensor.version"
+_SOURCE_FOLDERS = ("src/infocensor", "models", "stages", "pipelines")
+_PROJECT_FILES = ("params.yaml", "dvc.yaml", "run_stage.sh", ".dvc", VERSION_FILE)
+
+
+def _write_pipeline(root: Path) -> None:
+    """There is no source here for the stages to depend on, so they depend on our version."""
+    pipeline = read_yaml(TEMPLATES / "dvc.yaml", editable=True)
+    for stage in pipeline["stages"].values():
+        dependencies = stage.get("do", stage)["deps"]
+        dependencies[:] = [d for d in dependencies if d not in _SOURCE_FOLDERS] + [VERSION_FILE]
+    write_yaml(root / "dvc.yaml", pipeline)
+    write_text(root / VERSION_FILE, f"{VERSION}\n")
+    write_bytes(root / "run_stage.sh", (TEMPLATES / "run_stage.sh").read_bytes())
+    write_text(root / ".infocensor" / "python", f"{sys.executable}\n")
+
+
+def _ensure_git(root: Path) -> bool:
+    if shutil.which("git") is None:
+        return False
+
+    def git(*arguments: str) -> int:
+        return subprocess.run(["git", *arguments], cwd=root, capture_output=True).returncode
+
+    # Status 1 means inside a repository and not ignored by it, which is where DVC can work.
+    return git("check-ignore", "dvc.yaml") == 1 or git("init") == 0
+
+
+def create_project(root: Path, profile: str) -> None:
+    for name in _PROJECT_FILES:
+        if (root / name).exists():
+            raise InputError(
+                f"{root} already holds {name}. Choose another folder; "
+                "to bring a project up to this release, run `infocensor upgrade` in it."
+            )
+    _write_pipeline(root)
+    no_scm = "" if _ensure_git(root) else "    no_scm = true\n"
+    write_text(root / ".dvc" / "config", (TEMPLATES / "dvc-config").read_text() + no_scm)
+    write_text(root / ".dvc" / ".gitignore", "/config.local\n/tmp\n/cache\n")
+    with (root / ".gitignore").open("a") as ignored:
+        ignored.write("\n" + (TEMPLATES / "gitignore").read_text())
+    write_bytes(root / "params.yaml", (TEMPLATES / "params.yaml").read_bytes())
+    apply_profile(root / "params.yaml", profile)
+
+
+def upgrade_project(project: Project) -> Path | None:
+    """Rewrites the generated files. Returns where a dvc.yaml that differed was kept."""
+    if not (project.root / VERSION_FILE).is_file():
+        raise InputError(f"{project.root} was not made by `infocensor init`. Update it with git.")
+    pipeline = project.root / "dvc.yaml"
+    before = pipeline.read_bytes() if pipeline.is_file() else None
+    _write_pipeline(project.root)
+    if before in (None, pipeline.read_bytes()):
+        return None
+    kept = pipeline.with_name(f"dvc.yaml.{len(list(project.root.glob('dvc.yaml.*.old'))) + 1}.old")
+    write_bytes(kept, before or b"")
+    return kept

@@ -1,0 +1,39 @@
+"""Rebuilding the mirror from a project's result files."""
+
+from infocensor.jobs.ledger import read_ledger
+from infocensor.project.folder import Project
+from infocensor.report.bundle import report_files
+from infocensor.report.page import PAGE_FILES
+from infocensor.report.study_files import study_files
+from infocensor.support.errors import InputError
+
+
+def sync_project(project: Project) -> int:
+    """Returns the number of models in the ledgers of `dvc repro`, its studies and every sweep."""
+    studies = sorted(project.study_ledger("*").parent.glob("*.json"))
+    paths = [project.ledger_file, *studies, *sorted(project.sweep_ledgers.glob("*.json"))]
+    ledgers = {path: read_ledger(path) for path in paths if path.is_file()}
+    if not ledgers:
+        raise InputError(f"{project.root} has no results yet. Run `dvc repro` or a sweep first.")
+    project.adopt_models()
+    on_page = {project.ledger_file, *map(project.study_ledger, project.params.studies.listed())}
+    everything: dict[str, bytes] = {}
+    for path, ledger in ledgers.items():
+        files = None
+        if all(map(ledger.is_complete, ledger.entries)):
+            files = study_files(path.stem, ledger) if path in studies else report_files(ledger)
+            everything |= files if path in on_page else {}
+        project.mirror.update(ledger, files)
+    # The page is taken as it stands, since params.yaml may have changed after it was made.
+    page = [project.reports / name for name in PAGE_FILES]
+    if on_page <= set(ledgers) and all(path.is_file() for path in page):
+        everything |= {path.name: path.read_bytes() for path in page}
+        project.mirror.update(ledgers[project.ledger_file], everything)
+    return len(
+        {
+            (e.task, e.model)
+            for ledger in ledgers.values()
+            for e in ledger.entries
+            if e.model in ledger.results
+        }
+    )

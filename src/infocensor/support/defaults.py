@@ -1,0 +1,14 @@
+"""The shipped defaults. They stand once, in the params.yaml that `infocensor init` hands out."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from infocensor.support.yaml_files import read_yaml
+
+TEMPLATES = Path(__file__).parents[1] / "templates"
+
+
+@cache
+def shipped(name: str = "params") -> Any:
+    return read_yaml(TEMPLATES / f"{name}.yaml")

@@ -1,0 +1,94 @@
+"""Hashes that name cached work."""
+
+import ast
+import hashlib
+import json
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.metadata import PackageNotFoundError, packages_distributions, version
+from importlib.util import decode_source, find_spec, resolve_name
+from pathlib import Path
+from typing import Any
+
+from infocensor.moved import homes
+from infocensor.support.errors import InputError
+
+# Libraries whose version cannot change a figure.
+_NO_ARITHMETIC = ("fsspec", "ruamel", "tqdm")
+_DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn"}
+
+
+def content_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _find(module: str) -> ModuleSpec | None:
+    """Without importing anything."""
+    parent = module.rpartition(".")[0]
+    if not parent:
+        return find_spec(module)
+    folders = (above := _find(parent)) and above.submodule_search_locations
+    return PathFinder.find_spec(module, list(folders)) if folders else None
+
+
+@cache
+def _imports(source: str, package: str | None) -> frozenset[str]:
+    """Every module that the source may import, also inside its functions."""
+    found = set[str]()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            found |= {module, *(f"{module}.{alias.name}" for alias in node.names)}
+    return frozenset(found)
+
+
+_distributions = cache(packages_distributions)
+
+
+@cache
+def _version(library: str) -> str | None:
+    """Without its build, such as +cpu: one run may span machines with and without a GPU."""
+    # The general look-up reads every installed package's list of files, which takes a second.
+    with suppress(PackageNotFoundError):
+        return version(_DISTRIBUTIONS.get(library, library)).partition("+")[0]
+    return " ".join(version(name) for name in sorted(_distributions().get(library, ()))) or None
+
+
+@cache
+def code_closure(modules: tuple[str, ...], sources: tuple[str, ...] = ()) -> dict[str, Any]:
+    """All that these modules and sources import: a path for a module, a version for a library."""
+    for module in modules:
+        if _find(module) is None and not homes(module):
+            raise InputError(f"The module {module} cannot be found. Install it on this machine.")
+    followed = {"infocensor", *(module.partition(".")[0] for module in modules)}
+    pending = {*modules, *(name for source in sources for name in _imports(source, None))}
+    found: dict[str, Any] = {}
+    visited = set[str]()
+    while pending := pending - visited:
+        visited.add(module := pending.pop())
+        top, parent = module.partition(".")[0], module.rpartition(".")[0]
+        if top in sys.stdlib_module_names or top in _NO_ARITHMETIC:
+            continue
+        if top not in followed and _version(top):
+            found[top] = _version(top)
+        elif (spec := _find(module)) and str(spec.origin).endswith(".py"):
+            found[module] = Path(str(spec.origin))
+            pending |= _imports(decode_source(found[module].read_bytes()), spec.parent)
+            # Our own root runs no arithmetic, and names every room for type checkers.
+            pending |= {parent} - {"", "infocensor"}
+        elif spec is None:
+            pending |= set(homes(module))
+    return found
+
+
+@cache
+def code_hash(modules: tuple[str, ...], sources: tuple[str, ...] = ()) -> str:
+    """So that edited code, or another version of a library, never meets a stale result."""
+    found = code_closure(modules, sources).items()
+    return content_hash(
+        {n: v if isinstance(v, str) else decode_source(v.read_bytes()) for n, v in found}
+    )

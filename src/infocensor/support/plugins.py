@@ -1,0 +1,85 @@
+"""Users' own classes, named as `path/to/file.py:Class` or `package.module:Class`."""
+
+import re
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from importlib.util import decode_source
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self, TypeVar, cast
+
+from pydantic import SerializationInfo, ValidationError, field_serializer
+
+from infocensor.support.errors import InputError, explain
+from infocensor.support.fingerprints import content_hash
+from infocensor.support.spec import Spec
+
+T = TypeVar("T")
+# A file travels inside each job that uses it, and Prefect limits a job's size.
+MAX_SOURCE_BYTES = 100_000
+
+
+@cache
+def _module(place: str, source: str | None) -> ModuleType:
+    if source is None:
+        return import_module(place)
+    module = ModuleType(f"infocensor_plugin_{content_hash([place, source])[:16]}")
+    sys.modules[module.__name__] = module
+    exec(compile(source, place, "exec"), vars(module))
+    return module
+
+
+class Plugin(Spec):
+    """Only `load` and `build` run the user's code."""
+
+    reference: str
+    # A file's text, so that a worker needs no copy of it. A module must be installed there.
+    source: str | None = None
+    keys: dict[str, Any] = {}
+
+    @classmethod
+    def find(cls, named: Any, root: Path) -> Self:
+        """`named` is the reference, or a mapping of it under `class` and of the class's keys."""
+        keys = dict(named) if isinstance(named, dict) else {"class": named}
+        reference = str(keys.pop("class", None))
+        if not re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+", reference):
+            raise InputError(
+                f"'{reference}' is neither path/to/file.py:Class nor package.module:Class."
+            )
+        path = root / reference.rpartition(":")[0]
+        if path.suffix != ".py":
+            return cls(reference=reference, keys=keys)
+        if not path.is_file() or path.stat().st_size > MAX_SOURCE_BYTES:
+            raise InputError(f"{path} is missing, or is over {MAX_SOURCE_BYTES:,} bytes.")
+        return cls(reference=reference, source=decode_source(path.read_bytes()), keys=keys)
+
+    @field_serializer("source")
+    def _in_brief(self, source: str | None, info: SerializationInfo) -> str | None:
+        return content_hash(source) if source and info.context == "brief" else source
+
+    @property
+    def place(self) -> str:
+        return self.reference.rpartition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return self.reference.rpartition(":")[2]
+
+    def load(self, base: Any) -> Any:
+        try:
+            found = getattr(_module(self.place, self.source), self.name)
+        except Exception as error:
+            raise InputError(
+                f"{self.reference} cannot be loaded: {type(error).__name__}: {error}"
+            ) from error
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise InputError(f"{self.reference} must extend {base.__module__}.{base.__name__}.")
+        return found
+
+    def build(self, base: Callable[..., T]) -> T:
+        try:
+            return cast(T, self.load(base)(**self.keys))
+        except ValidationError as error:
+            raise explain(error, self.reference) from None

@@ -1,0 +1,40 @@
+"""The base of every configuration object: frozen, hashable and strict about its keys."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The sentence that follows "unknown X": the nearest known name, or else all of them."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    nearest = get_close_matches(str(name).casefold(), by_folded, n=1)
+    if nearest:
+        return f"Did you mean '{by_folded[nearest[0]]}'?"
+    names = list(by_folded.values())
+    return f"Choose from: {', '.join(names[:20])}{', …' if len(names) > 20 else ''}."
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in values:
+                if key not in known and key not in cls.model_fields:
+                    raise ValueError(f"unknown key '{key}'. {suggest(key, known)}")
+        return values

@@ -1,0 +1,26 @@
+"""Plain-text tables that read well in a terminal and as Markdown."""
+
+import math
+from collections.abc import Sequence
+
+from tabulate import tabulate
+
+
+def percent(value: float | None, digits: int = 1) -> str:
+    return "–" if value is None or math.isnan(value) else f"{100 * value:.{digits}f}"
+
+
+def printable(text: object) -> str:
+    """A user's text on one line, without control characters that a terminal would obey."""
+    return "".join(c if c.isprintable() else " " for c in str(text))
+
+
+def markdown_cell(text: object) -> str:
+    return "".join(f"\\{c}" if c in "\\|<[`" else c for c in printable(text))
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
+    """The first `labels` columns are aligned left, and the figures right."""
+    head, *body = [[markdown_cell(cell) for cell in row] for row in (header, *rows)]
+    sides = ["left" if at < labels else "right" for at in range(len(head))]
+    return tabulate(body, head, "pipe", disable_numparse=True, colalign=sides if body else None)

@@ -1,0 +1,70 @@
+"""Reading and editing YAML without losing its comments."""
+
+import io
+from collections.abc import Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from infocensor.support.errors import InputError
+from infocensor.support.files import write_text
+
+
+def _editor() -> YAML:
+    editor = YAML()
+    editor.width = 200
+    editor.indent(mapping=2, sequence=4, offset=2)
+    editor.representer.add_representer(
+        type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    return editor
+
+
+def read_yaml(path: Path, *, editable: bool = False) -> Any:
+    """Plain data, or with `editable` a document that `write_yaml` can save with its comments."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist.")
+    try:
+        return (_editor() if editable else YAML(typ="safe", pure=True)).load(path.read_bytes())
+    except YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def editable_mapping(path: Path) -> Any:
+    document = read_yaml(path, editable=True)
+    if not isinstance(document, dict):
+        raise InputError(f"{path} holds no keys. Restore it.")
+    return document
+
+
+def yaml_text(document: Any) -> str:
+    text = io.StringIO()
+    _editor().dump(document, text)
+    return text.getvalue()
+
+
+def write_yaml(path: Path, document: Any) -> None:
+    write_text(path, yaml_text(document))
+
+
+def get_key(document: Mapping[str, Any], dotted: str) -> Any:
+    value: Any = document
+    for part in dotted.split("."):
+        value = value[part]
+    return value
+
+
+def set_key(document: MutableMapping[str, Any], dotted: str, value: Any) -> None:
+    *parents, last = dotted.split(".")
+    for part in parents:
+        document = document.setdefault(part, {})
+        if not isinstance(document, MutableMapping):
+            raise InputError(f"'{dotted}' is not a key: '{part}' holds a value, not more keys.")
+    if isinstance(value, list) and isinstance(document.get(last), list):
+        # In place, so that the list keeps its style and the comment after it.
+        document[last].clear()
+        document[last].extend(value)
+    else:
+        document[last] = value

@@ -1,0 +1,1 @@
+"""Training a method, resuming it, and scoring the result on its task."""

@@ -1,0 +1,126 @@
+"""The one trainer, for every method and kind of input."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from infocensor.data.dataset import Dataset
+from infocensor.models.methods import METHODS
+from infocensor.models.methods.base import Batch, Method, Problem
+from infocensor.models.networks.base import Architecture
+from infocensor.models.task import Classification
+from infocensor.support.seeding import seeded
+from infocensor.support.spec import Share, Spec
+from infocensor.training.checkpoint import History
+
+
+class Schedule(Spec):
+    epochs: PositiveInt = 20
+    batch_size: int = Field(default=128, ge=2)
+    lr: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 5e-4
+    # Shares of the epochs after which the rate is cut tenfold.
+    lr_cuts: tuple[Share, ...] = (0.5, 0.75)
+
+
+def rate_factor(epoch: int, epochs: int, cuts: tuple[float, ...]) -> float:
+    return 0.1 ** sum(epoch >= share * epochs for share in cuts)
+
+
+def shuffled_batches(rows: Tensor, batch_size: int) -> Tensor:
+    """One batch of row numbers per line. The last, short batch is dropped."""
+    size = min(batch_size, len(rows))
+    order = torch.randperm(len(rows), device="cpu")[: len(rows) // size * size]
+    return rows.cpu()[order].view(-1, size)
+
+
+def build_method(
+    name: str | type[Method[Any]],
+    config: Spec,
+    network: Architecture,
+    schedule: Schedule,
+    data: Dataset,
+    seed: int,
+) -> Method[Any]:
+    """A fresh method on the data's device, hiding every attribute that `data` holds."""
+    classes = tuple(len(labels.classes) for labels in data.sensitive.values())
+    task = Classification(data.target.classes)
+    problem = Problem(network, data.input_size, len(task.classes), classes, task)
+    with seeded("initialise", seed):
+        method = (METHODS[name] if isinstance(name, str) else name)(config, problem).to(
+            data.inputs.device
+        )
+    method.attach_optimisers(
+        lambda parameters: torch.optim.Adam(
+            parameters, lr=schedule.lr, weight_decay=schedule.weight_decay, fused=True
+        )
+    )
+    return method
+
+
+def train_epoch(method: Method[Any], data: Dataset, batches: Tensor) -> dict[str, Tensor]:
+    """The mean of each loss. Nothing is read back from the device."""
+    method.train()
+    sums: dict[str, Tensor] = {}
+    for inputs, rows in data.batches(batches):
+        sensitive = tuple(labels.codes[rows] for labels in data.sensitive.values())
+        for name, value in method.step(Batch(inputs, data.target.codes[rows], sensitive)).items():
+            sums[name] = sums.get(name, 0) + value.detach()
+    return {name: total / len(batches) for name, total in sums.items()}
+
+
+@torch.no_grad()
+def _validate(method: Method[Any], data: Dataset, rows: Tensor) -> dict[str, float]:
+    method.eval()
+    logits = torch.cat([method.head(method.censor(x)) for x, _ in data.batches(rows.split(256))])
+    target = data.target.codes[rows]
+    return {
+        "validation_accuracy": method.task.score(method.task.predictions(logits), target),
+        "validation_loss": float(method.task.loss(logits, target)),
+    }
+
+
+def train_epochs(
+    method: Method[Any],
+    data: Dataset,
+    schedule: Schedule,
+    *,
+    rows: Tensor,
+    validation: Tensor,
+    seed: int,
+    start: int = 0,
+) -> Iterator[dict[str, float]]:
+    """Trains, yielding each epoch's metrics. It ends early if one of them is not finite.
+
+    Each epoch has its own random stream, so a run resumed at `start` gives the same result.
+    """
+    for epoch in range(start, schedule.epochs):
+        lr = schedule.lr * rate_factor(epoch, schedule.epochs, schedule.lr_cuts)
+        for optimiser in method.optimisers.values():
+            optimiser.param_groups[0]["lr"] = lr
+        method.begin_epoch((epoch + 1) / schedule.epochs)
+        with seeded("epoch", seed, epoch):
+            losses = train_epoch(method, data, shuffled_batches(rows, schedule.batch_size))
+            metrics = {name: float(value) for name, value in losses.items()}
+            if len(validation):
+                metrics |= _validate(method, data, validation)
+        yield metrics
+        if diverged([metrics]):
+            return
+
+
+def finish(method: Method[Any], data: Dataset, seed: int) -> Method[Any]:
+    """The trained method as it is stored: on the CPU, in eval mode, and with its last step done."""
+    rows, data = data.rows("train"), data.to("cpu")
+    sensitive = tuple(labels.codes[rows] for labels in data.sensitive.values())
+    with seeded("baseline", seed):
+        method.cpu().eval().finish(Batch(data.inputs[rows], data.target.codes[rows], sensitive))
+    return method.eval()
+
+
+def diverged(history: History) -> bool:
+    return not all(math.isfinite(value) for metrics in history for value in metrics.values())
