@@ -4,6 +4,7 @@ from infocensor.jobs.ledger import Ledger
 from infocensor.jobs.plan import Execute, Plan
 from infocensor.jobs.result import Result
 from infocensor.project.folder import Project
+from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, write_bytes
 
 
@@ -22,7 +23,13 @@ def measure(project: Project, plan: Plan, execute: Execute) -> Ledger:
 def run(project: Project, plan: Plan, execute: Execute) -> None:
     trained = [entry for entry in plan.entries if entry.method in project.params.run.methods]
     for entry in trained:
-        project.store.adopt(project.model_folder(entry.task, entry.method) / f"seed-{entry.seed}")
+        folder = project.model_folder(entry.task, entry.method) / f"seed-{entry.seed}"
+        # DVC sees no change in a library, and the figures must be of the models that it holds.
+        if project.store.adopt(folder).key != entry.model:
+            raise InputError(
+                f"{folder} was trained with other code or libraries than are here now. Run "
+                "`dvc repro --force`, which computes only the jobs that changed."
+            )
     ledger = measure(project, plan, execute)
     with atomic(project.root / "artifacts" / "baselines", folder=True) as folder:
         for entry in plan.entries:

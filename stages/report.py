@@ -24,7 +24,7 @@ def run(project: Project) -> Path:
         own = read_ledger(project.study_ledger(name))
         studies[name] = _mirrored(project, own, study_files(name, own))
     # `compute` changes no result, and names the user's servers.
-    params = project.params.model_dump(mode="json", exclude={"compute"})
+    params = project.params.model_dump(mode="json", exclude={"compute"}, context="brief")
     page = page_files(main, studies, yaml_text(params))
     write_files(project.reports, page)
     everything = {n: c for part in (main, *studies.values()) for n, c in part.files.items()}

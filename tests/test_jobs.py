@@ -20,7 +20,7 @@ from infocensor.project.folder import Project
 from infocensor.report.summary import attacks_frame, summary_frame
 from infocensor.report.table_files import table_files
 from infocensor.report.tables import table_frame
-from infocensor.stages import preprocess
+from infocensor.stages import attack, preprocess
 from infocensor.support.defaults import shipped
 from infocensor.tracking.mirror import Mirror
 from infocensor.tracking.runs import headline
@@ -215,3 +215,12 @@ def test_the_table_withdraws_a_certificate_that_an_attack_beats(tmp_path):
     assert summary["certified"].isna().all()
     assert "REFUTED" in markdown(summary)
     assert "ERROR: an attack on new records beat" in markdown(summary)
+
+
+def test_a_model_from_other_code_is_not_attacked_in_the_stored_ones_name(finished):
+    project, plan, ledger = finished
+    (entry,) = plan.entries
+    stale = ledger.results[entry.model].model_copy(update={"key": "0" * 32})
+    project.store.export(stale, project.model_folder(entry.task, entry.method) / "seed-0")
+    with pytest.raises(InputError, match="other code or libraries"):
+        attack.run(project, plan, None)

@@ -29,69 +29,49 @@ decimal_option = click.option(
 )
 
 
+def columns_option(name: str, meaning: str, **options: Any) -> Callable[[CommandT], CommandT]:
+    text = f"{meaning} Repeat it for several."
+    return click.option(name, metavar="COL", multiple=True, help=text, **options)
+
+
+_TABLE_OPTIONS = (
+    columns_option("--sensitive", "An attribute to hide.", required=True),
+    columns_option("--drop", "A column to leave out."),
+    click.option("--group", metavar="COL", help="A person's id, whose rows stay together."),
+    click.option(
+        "--bins",
+        metavar="COL=N",
+        multiple=True,
+        callback=_parse_bins,
+        help="Bin a numeric label: age=4 for quartiles, or age=30,50 for those edges.",
+    ),
+    click.option("--budget", metavar="POINTS", type=float, help="The leak over a blind guess."),
+    click.option(
+        "--metric",
+        type=click.Choice(["accuracy", "balanced"]),
+        help="What the budget is in.  [default: it must hold in both]",
+    ),
+    click.option("--releases", metavar="K", default=1, help="Judge K releases of one record."),
+    click.option(
+        "--missing",
+        metavar="WORD",
+        multiple=True,
+        callback=lambda _, __, words: words or None,
+        help="A word that means 'no label'. Repeat it for several, or give '' for none.  "
+        "[default: NA, null, ? and the like]",
+    ),
+    click.option(
+        "--equal-rows",
+        type=click.Choice(["people", "copies"]),
+        help="Whether equal rows are different people, or copies of one.",
+    ),
+    click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True),
+    decimal_option,
+    click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the summary."),
+)
+
+
 def table_options(command: CommandT) -> CommandT:
-    options = [
-        click.option(
-            "--sensitive",
-            metavar="COL",
-            multiple=True,
-            required=True,
-            help="An attribute to hide. Repeat it for several.",
-        ),
-        click.option(
-            "--drop",
-            metavar="COL",
-            multiple=True,
-            help="A column to leave out. Repeat it for several.",
-        ),
-        click.option(
-            "--group",
-            metavar="COL",
-            help="Rows that share this column, such as a person's id, stay together.",
-        ),
-        click.option(
-            "--bins",
-            metavar="COL=N",
-            multiple=True,
-            callback=_parse_bins,
-            help="Bin a numeric label: age=4 for quartiles, or age=30,50 for those edges.",
-        ),
-        click.option(
-            "--budget",
-            metavar="POINTS",
-            type=float,
-            help="The leak allowed over a blind guess.",
-        ),
-        click.option(
-            "--metric",
-            type=click.Choice(["accuracy", "balanced"]),
-            help="What the budget is in.  [default: it must hold in both]",
-        ),
-        click.option(
-            "--releases",
-            metavar="K",
-            type=click.IntRange(min=1),
-            default=1,
-            show_default=True,
-            help="Judge K releases of one record, each with fresh noise.",
-        ),
-        click.option(
-            "--missing",
-            metavar="WORD",
-            multiple=True,
-            callback=lambda _, __, words: words or None,
-            help="A word that means 'no label'. Repeat it for several, or give '' for none.  "
-            "[default: NA, null, ? and the like]",
-        ),
-        click.option(
-            "--equal-rows",
-            type=click.Choice(["people", "copies"]),
-            help="Whether equal rows are different people, or copies of one.",
-        ),
-        click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True),
-        decimal_option,
-        click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the summary."),
-    ]
-    for option in reversed(options):
+    for option in reversed(_TABLE_OPTIONS):
         command = option(command)
     return command

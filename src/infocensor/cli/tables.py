@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from infocensor.cli.options import decimal_option, table_options
+from infocensor.cli.options import columns_option, decimal_option, table_options
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_replaceable, json_bytes, write_text
 
@@ -49,9 +49,7 @@ def _plain_warnings() -> Iterator[None]:
 @table_options
 @click.option("--model", metavar="DIR", type=_FOLDER, help="FILE holds this model's raw inputs.")
 @click.option("--all-new", is_flag=True, help="Vouch that the model has seen none of these rows.")
-@click.option(
-    "--constant", metavar="COL", multiple=True, help="Vouch that deployed rows lack this input too."
-)
+@columns_option("--constant", "Vouch that deployed rows lack this input too.")
 @click.option("--keyed", is_flag=True, help="Attack keyed noise, with --group as the person's id.")
 @click.option("--min-accuracy", metavar="PERCENT", type=float, help="The task must reach this too.")
 @_trust_option

@@ -7,46 +7,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
 from pydantic import ValidationError
 
-from infocensor.attacks.scoring import Attack
-from infocensor.auditing.engine import run_audit
 from infocensor.auditing.equal_rows import as_copies
-from infocensor.auditing.findings import Audit
 from infocensor.auditing.options import EqualRows, Options
 from infocensor.auditing.render import audit_html
-from infocensor.auditing.section import Section
-from infocensor.auditing.subject import Subject, encoded
-from infocensor.data.raw import model_inputs
 from infocensor.data.schema import Schema
-from infocensor.data.table import TEST_SHARE, column_warnings, table_dataset
+from infocensor.data.table import column_warnings, table_dataset
 from infocensor.fitting.conclusion import goal_finding, leak_findings, use_findings
+from infocensor.fitting.held_out import held_out_figures
 from infocensor.fitting.report import FitReport, search_plot
 from infocensor.fitting.search import Goal, Trial, search
-from infocensor.fitting.trials import Bench, mean_accuracy
+from infocensor.fitting.trials import Bench
 from infocensor.leakage.certificate import Metric
-from infocensor.leakage.fairness import fairness_figures
 from infocensor.model.api import REPORT_FILES, Model
 from infocensor.model.files import model_parts
-from infocensor.models.censor import Censor
 from infocensor.models.methods import METHODS, method_class
 from infocensor.models.methods.base import Method
 from infocensor.models.networks import Mlp
 from infocensor.models.recipe import RECIPES, config_at
-from infocensor.models.release import encode_all
 from infocensor.support.errors import InputError, explain
 from infocensor.support.files import json_bytes
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import flushed_denormals
-from infocensor.support.seeding import derive_seed
 from infocensor.support.spec import suggest
 from infocensor.tables.labels import Missing
 from infocensor.tables.loading import load_selection
 from infocensor.tables.numbers import DecimalMark
-from infocensor.tables.selection import Bins, Selection
-from infocensor.training.evaluation import majority_rate, predict_rows
+from infocensor.tables.selection import Bins
 
 
 def _method(named: str) -> tuple[str, type[Method[Any]]]:
@@ -56,36 +44,6 @@ def _method(named: str) -> tuple[str, type[Method[Any]]]:
     if named not in METHODS:
         raise InputError(f"Unknown method '{named}'. {suggest(named, METHODS)}")
     return named, METHODS[named]
-
-
-def _audit(
-    model: Model, chosen: Selection, roles: pd.Series, options: Options, notes: list[str]
-) -> tuple[Audit, Subject]:
-    # Clients also send rows that lack a label for training, so the same share of those is tested.
-    people = chosen.group_numbers()
-    drawn = np.random.default_rng(derive_seed("untrained", options.seed)).random(people.max() + 1)
-    roles = roles.reindex(chosen.rest.index).groupby(people).transform("first")
-    seen = roles.index[np.where(roles.isna(), drawn[people] >= TEST_SHARE, roles != "test")]
-
-    def view(rows: Selection) -> Subject:
-        inputs = model_inputs(rows.rest, model.record.inputs, None, rows.source)
-        return encoded(rows, model, inputs, rows.rest.index.isin(seen), options)
-
-    subject = view(chosen)
-    return run_audit(*subject, options, notes, view=view), subject
-
-
-def _undefended_attacks(
-    subject: Subject, censor: Censor, options: Options
-) -> dict[str, dict[Metric, Attack]]:
-    """On the rows that the audit scored."""
-    plain, found = subject._replace(releases=encode_all(censor, subject.inputs)), {}
-    for name, column in subject.chosen.sensitive.items():
-        options.progress(f"{name}: attacking the undefended model")
-        section = Section(plain, [column], options)
-        attempts = section.attackers.quick(section.releases)
-        found[name] = {metric: section.judge.best(attempts, metric) for metric in options.metrics}
-    return found
 
 
 @flushed_denormals()
@@ -136,13 +94,9 @@ def fit(
         )
     if any(value is not None and value < 1 for value in (dim, epochs)):
         raise InputError("dim and epochs must be 1 or more.")
+    tell = progress or (lambda _: None)
     options = Options(
-        budget,
-        seed=seed,
-        progress=progress or (lambda _: None),
-        metric=metric,
-        releases=releases,
-        equal_rows=equal_rows,
+        budget, seed=seed, progress=tell, metric=metric, releases=releases, equal_rows=equal_rows
     )
     labelled = load_selection(
         data,
@@ -188,7 +142,6 @@ def fit(
             else "Even an undefended model cannot predict the target."
         )
         raise InputError(f"Every model {trials[-1].status}, so none is kept. {cure}")
-    trained, test = models[best.strength], dataset.rows("test")
     schema = Schema(
         inputs=inputs,
         target=str(chosen.target.name),
@@ -197,48 +150,26 @@ def fit(
         bin_edges=chosen.bin_edges,
         private_columns=(),
     )
-    model = Model(**vars(model_parts(method, trained, dataset, schema)))
-    roles = pd.Series(dataset.roles["split"], chosen.rest.index)
-    audit, subject = _audit(model, labelled, roles, options, suspects)
-    own, plain = (encode_all(m.censor, dataset.inputs) for m in (trained, reference))
-    truth = dataset.target.codes
-    defended = method != "standard"
-    undefended_attacks = _undefended_attacks(subject, reference.censor, options) if defended else {}
-    accuracy = mean_accuracy(trained, own, truth, test)
-    best_accuracy, majority = (
-        mean_accuracy(reference, plain, truth, test),
-        majority_rate(truth[test]),
-    )
+    model = Model(**vars(model_parts(method, models[best.strength], dataset, schema)))
+    found = held_out_figures(model, reference, dataset, labelled, options, suspects)
     findings = [
-        goal_finding(goal, best, searched, audit),
-        *use_findings(accuracy, best_accuracy, majority),
-        *leak_findings(audit, undefended_attacks),
+        goal_finding(goal, best, searched, found["audit"]),
+        *use_findings(found["accuracy"], found["undefended_accuracy"], found["task_majority"]),
+        *leak_findings(found["audit"], found["undefended_attacks"]),
     ]
-    predictions = predict_rows(trained.head, own, test, seed)
     report = FitReport(
         method=method,
         strength=best.strength,
         schedule=bench.schedule,
         rows={role: len(dataset.rows(role)) for role in ("train", "validation", "test")},
-        accuracy=accuracy,
-        undefended_accuracy=best_accuracy,
-        undefended_attacks=undefended_attacks,
-        task_majority=majority,
-        fairness={
-            n: fairness_figures(predictions, s, test, len(dataset.target.classes))
-            for n, s in dataset.sensitive.items()
-        },
         undefended=undefended,
         trials=tuple(trials),
         goal_met=all(met for met, _ in findings),
         conclusion=" ".join(sentence for _, sentence in findings),
-        audit=audit,
+        **found,
     )
     if not report.goal_met:
         warnings.warn(report.conclusion, stacklevel=3)
-    contents = (
-        json_bytes(report.model_dump(mode="json")),
-        audit_html(audit).encode(),
-        search_plot(report),
-    )
+    page = audit_html(report.audit).encode()
+    contents = json_bytes(report.model_dump(mode="json")), page, search_plot(report)
     return replace(model, report_files=dict(zip(REPORT_FILES, contents, strict=True)))

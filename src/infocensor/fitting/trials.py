@@ -16,6 +16,7 @@ from infocensor.data.dataset import AttackRows, Dataset
 from infocensor.data.splits import STOP_SHARE, one_per_group, stratified_parts
 from infocensor.fitting.search import Trial
 from infocensor.leakage.certificate import Metric
+from infocensor.model.api import Model
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.edit import Edit
 from infocensor.models.methods.standard import StandardConfig
@@ -36,7 +37,9 @@ MIN_EPOCHS, MAX_EPOCHS = 3, 200
 LOSS_TIE = 0.01
 
 
-def mean_accuracy(method: Method[Any], releases: Release, target: Tensor, rows: Tensor) -> float:
+def mean_accuracy(
+    method: Method[Any] | Model, releases: Release, target: Tensor, rows: Tensor
+) -> float:
     repeats = RELEASES if releases.noisy else 1
     return mean(
         method.task.score(predict_rows(method.head, releases, rows, r), target[rows])

@@ -120,7 +120,7 @@ class EncodeJob(Job):
             return Output({"status": status})
         summary = {
             "status": status,
-            "accuracy": model.record.task.score(predictions, target),
+            "accuracy": model.task.score(predictions, target),
             "task_majority": majority_rate(target),
             "test_groups": len(data.independent(test)),
             "fairness": {

@@ -114,15 +114,16 @@ class Store:
                 (scratch / name).write_bytes(self.blob(digest))
             (scratch / RESULT_FILE).write_bytes(json_bytes(result.model_dump(mode="json")))
 
-    def adopt(self, folder: Path) -> None:
+    def adopt(self, folder: Path) -> Result:
         """Takes in an exported result, such as one that `dvc pull` brought."""
         path = folder / RESULT_FILE
         if not path.is_file():
             raise InputError(f"{path} is missing. Run `dvc repro` to train that model.")
         result = Result.model_validate(parse_versioned(path.read_bytes(), FORMAT_VERSION, path))
         if self.result(result.key) == result:
-            return
+            return result
         for name, digest in result.files.items():
             if self.put_blob((folder / name).read_bytes()) != digest:
                 raise InputError(f"{folder / name} is damaged. Run `dvc checkout --force`.")
         self.put_result(result)
+        return result

@@ -228,24 +228,20 @@ def certify(
             "and draws and max_rows be at least 2."
         )
     means, scales, (labels, *reordered) = _checked(mean, scale, sensitive)
+    asked: dict[str, Any] = {
+        "metric": metric,
+        "confidence": confidence,
+        "releases": releases,
+        "seed": seed,
+    }
 
     def bound(keys: pd.Series) -> Certificate:
         numbers, classes = pd.factorize(keys)
         if len(classes) < 2:
             raise InputError("sensitive has fewer than two classes, so there is nothing to infer.")
         known = torch.from_numpy(numbers >= 0)
-        return certify_codes(
-            means[known],
-            scales[known],
-            torch.from_numpy(numbers)[known],
-            len(classes),
-            metric=metric,
-            confidence=confidence,
-            releases=releases,
-            draws=draws,
-            max_rows=max_rows,
-            seed=seed,
-        )
+        rows = means[known], scales[known], torch.from_numpy(numbers)[known]
+        return certify_codes(*rows, len(classes), draws=draws, max_rows=max_rows, **asked)
 
     found = bound(keys := label_keys(labels, missing))
     if missing is None and (words := label_keys(labels, ())).count() > keys.count():

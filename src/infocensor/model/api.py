@@ -30,6 +30,7 @@ from infocensor.model.files import (
 from infocensor.model.noise import Ids, NoiseSource, id_texts, noise_source
 from infocensor.models.layers import Head
 from infocensor.models.release import Release, encode_all
+from infocensor.models.task import Task
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_replaceable, parse_versioned, write_folder
 from infocensor.tables.loading import aligned, as_table, source_name
@@ -73,6 +74,10 @@ class Model(ModelParts):
         """The accuracy, fairness, search and audit that `fit` measured on held-out rows."""
         content = self.report_files.get(REPORT)
         return None if content is None else parse_versioned(content, REPORT_VERSION, REPORT)
+
+    @property
+    def task(self) -> Task:
+        return self.record.task
 
     @cached_property
     def encoder_hash(self) -> str:
@@ -123,7 +128,7 @@ class Model(ModelParts):
     def predict(self, released: Any) -> NDArray[np.str_]:
         """The predicted class of each released row."""
         matrix = released_matrix(as_table(released), self.censor.dim, source_name(released))
-        return self.record.task.answers(head_outputs(self.head, matrix))["prediction"].to_numpy(str)
+        return self.task.answers(head_outputs(self.head, matrix))["prediction"].to_numpy(str)
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         check_replaceable(Path(folder), MODEL_FILES, force)

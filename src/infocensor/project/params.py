@@ -118,7 +118,7 @@ class Params(Spec):
     @property
     def blocks(self) -> dict[str, dict[str, Any]]:
         """Every method's keys. One under `baselines` has the standard model's width."""
-        standard = self.methods.get("standard", {})
+        standard = {} if "class" in (own := self.methods.get("standard", {})) else own
         listed: dict[str, Any] = {name: {} for name in sorted(BASELINES)} | self.baselines
         return {name: standard | keys for name, keys in listed.items()} | self.methods
 
