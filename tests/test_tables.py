@@ -50,7 +50,7 @@ SAVED = {
     ).encode(),
     "r index": (LINES[0] + "".join(f"{i},{line}" for i, line in enumerate(LINES[1:]))).encode(),
     "repeated header": "".join([*LINES[:3], LINES[0], *LINES[3:]]).encode(),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
 }
 
 
@@ -192,7 +192,7 @@ def test_a_numeric_attribute_is_binned_on_request(bins, counts):
         (bytes(range(256)) * 4, "t.csv", "not a text file"),
         (b"PAR1 cut short", "t.parquet", "damaged"),
         (b"not numpy", "t.npz", "damaged"),
-        (gzip.compress(CLEAN.encode())[:-20], "t.csv.gz", "damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "t.csv.gz", "damaged"),
     ],
 )
 def test_unusable_files_get_a_message_that_names_them(tmp_path, content, name, message):
