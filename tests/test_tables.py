@@ -114,9 +114,15 @@ def test_a_point_has_two_readings_only_beside_semicolons(tmp_path):
         ("n,bp\n" + "1,120|80\n" * 20, (), [[1, "120|80"]] * 20),
         ("text\nhello, world\nfoo, bar\n", ("text",), [["hello, world"], ["foo, bar"]]),
         ("0,1\n5,6\n", (), [[5, 6]]),
+        (
+            'n\tsize\n1\t5" pipe, long\n2\tsay "hi" now\n',
+            (),
+            [[1, '5" pipe, long'], [2, 'say "hi" now']],
+        ),
+        ("n;text\n" + '1;"a, b\nc, d\ne"\n' * 100, ("text",), [[1, "a, b\nc, d\ne"]] * 100),
         ("a,b\n1,2\nNA,NA\n,\n3,4\n", (), [[1, 2], [-1, -1], [3, 4]]),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_awkward_but_valid_files(tmp_path, content, text, rows):
     assert read_table(saved(tmp_path, content), text=text).fillna(-1).to_numpy().tolist() == rows

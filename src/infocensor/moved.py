@@ -64,6 +64,8 @@ MOVED = {
     "serving": "model.serving",
     "studies": "project.studies",
     "study_listing": "project.study_listing",
+    "tables.loading": "tables.frames",
+    "tables.reader": "tables.frames tables.layout",
     "tracking.sync": "project.sync",
     "training": "training.trainer",
     "yaml_files": "support.yaml_files",

@@ -18,7 +18,7 @@ from infocensor.auditing.subject import Subject, embeddings, encoded
 from infocensor.data.membership import RARE, recognise, surely_seen
 from infocensor.data.raw import model_inputs
 from infocensor.data.schema import text_columns
-from infocensor.data.storage import find_record
+from infocensor.data.storage import is_processed
 from infocensor.leakage.certificate import Metric
 from infocensor.model.api import Model, load
 from infocensor.support.errors import InputError
@@ -75,7 +75,7 @@ def _audit_model(
 
     chosen, releases, encoder = view(chosen)
     assert encoder is not None
-    raw = None if _is_processed(data) else chosen.whole
+    raw = None if is_processed(data) else chosen.whole
     losses = list(lost_columns(model.record, encoder.inputs, raw, constant))
     notes = [loss.message for loss in losses if not loss.whole]
     doubts = [loss.message for loss in losses if loss.whole]
@@ -97,14 +97,9 @@ def _audit_model(
     return run_audit(chosen, releases, encoder, options, notes, view=view, doubts=tuple(doubts))
 
 
-def _is_processed(data: Any) -> bool:
-    path = Path(data) if isinstance(data, str | os.PathLike) else None
-    return path is not None and path.is_file() and find_record(path) is not None
-
-
 def _stored_bins(model: Model, data: Any, sensitive: Any, target: Any) -> Bins:
     """A model is audited on the bins that it was trained to hide."""
-    if _is_processed(data):
+    if is_processed(data):
         return {}
     names = [*(sensitive if isinstance(sensitive, list | tuple) else [sensitive]), target]
     asked = {name.strip().casefold() for name in names if isinstance(name, str)}
@@ -177,6 +172,7 @@ def audit(
         text=text_columns(opened.record.inputs) if opened else (),
         missing=missing,
         partial=True,
+        use=opened.record.reads() if opened else None,
     )
     with flushed_denormals():
         if opened is None:

@@ -7,7 +7,7 @@ from infocensor.attacks.scoring import Attack
 from infocensor.auditing.findings import AttributeAudit, Audit, Utility, weakest
 from infocensor.leakage.certificate import METRIC_NAMES, VACUOUS
 from infocensor.support.text import percent
-from infocensor.tables.reader import gather
+from infocensor.tables.frames import gather
 
 MEANINGS = {
     "leaks": "the attack's interval lies above the limit",

@@ -101,6 +101,9 @@ def audit(
 )
 @click.option("--strength", "--lambda", type=float, help="The method's λ.  [default: searched for]")
 @click.option("--max-accuracy-loss", metavar="POINTS", type=float, default=1.5, show_default=True)
+@columns_option("--categorical", "Read it as categories, even if it holds numbers.")
+@columns_option("--numeric", "Read it as numbers, even if they have leading zeros.")
+@click.option("--dates", type=click.Choice(["day-first", "month-first"]), help="For 01/02/2024.")
 @click.option("--epochs", type=click.IntRange(min=1), help="[default: by the table's size]")
 @click.option(
     "--dim",
@@ -148,6 +151,7 @@ def fit(
     show_envvar=True,
     help="A secret that fixes each record's noise, so that a resend reveals nothing new. Use --id.",
 )
+@columns_option("--constant", "Vouch that this input is meant to be blank.")
 @decimal_option
 @_trust_option
 def encode(
@@ -174,7 +178,11 @@ def encode(
     "--out", type=_FILE, help="A .parquet, .csv or .tsv file.  [default: CSV on standard output]"
 )
 @_id_option
-def predict(model: Path, file: Path, out: Path | None, id_column: str | None) -> None:
+@click.option(
+    "--typed", is_flag=True, help="In Parquet, keep a target's numbers or booleans as such."
+)
+@_plain_warnings()
+def predict(model: Path, file: Path, out: Path | None, id_column: str | None, typed: bool) -> None:
     """The server's half: predict from the representations in FILE, with the head alone."""
     from infocensor.model.serving import predict_chunks, predict_file
     from infocensor.tables.writer import write_delimited
@@ -182,7 +190,7 @@ def predict(model: Path, file: Path, out: Path | None, id_column: str | None) ->
     if out is None:
         write_delimited(predict_chunks(model, file, id_column), sys.stdout, ",")
     else:
-        _tell(f"Wrote {predict_file(model, file, out, id_column):,} rows to {out}.")
+        _tell(f"Wrote {predict_file(model, file, out, id_column, typed):,} rows to {out}.")
 
 
 @click.command()

@@ -13,7 +13,7 @@ from infocensor.data.storage import find_record, pad_tokens, stack_images, store
 from infocensor.data.tweets import tokenize_tweet
 from infocensor.data.vocabulary import UNKNOWN, token_ids
 from infocensor.support.errors import InputError
-from infocensor.tables.reader import find_column
+from infocensor.tables.frames import find_column
 
 
 def _images(names: pd.Series, folder: Path, side: int, source: str) -> Tensor:

@@ -1,5 +1,8 @@
 """What a table's columns are, and how its rows become inputs. Stored with datasets and models."""
 
+import re
+from collections.abc import Callable
+
 import pandas as pd
 from pydantic import PositiveInt
 from torch import Tensor
@@ -7,6 +10,7 @@ from torch import Tensor
 from infocensor.data.dataset import InputKind
 from infocensor.data.membership import row_hashes
 from infocensor.support.spec import Spec
+from infocensor.tables.frames import fold
 from infocensor.tables.transform import TableTransform
 
 
@@ -46,16 +50,24 @@ class Schema(Spec):
     target: str
     sensitive: tuple[str, ...]
     group: str | None = None
+    # Whether the target is known to be text, even if it spells numbers.
+    text_target: bool = False
     # The inner edges of each binned column.
     bin_edges: dict[str, tuple[float, ...]] = {}
     # Further columns that give a label away. None in version 1, which did not list them.
     private_columns: tuple[str, ...] | None = None
 
+    def reads(self) -> Callable[[str], bool]:
+        """Tells whether a file's column holds inputs, raw or processed, alone or as a vector."""
+        names = {fold(name) for name in (*raw_columns(self.inputs), *input_columns(self.inputs))}
+        names |= {re.sub(r"_\d+$", "", name) for name in names}
+        return lambda column: fold(column) in names
+
     def is_private(self, column: str) -> bool:
         """Whether a column of this name must stay on the client."""
         names = [*self.sensitive, self.target, *(self.private_columns or ())]
         names += [*raw_columns(self.inputs), *input_columns(self.inputs)]
-        return column.strip().casefold() in {name.strip().casefold() for name in names}
+        return fold(column) in map(fold, names)
 
 
 def column_variety(layout: InputFormat, inputs: Tensor) -> dict[str, float]:

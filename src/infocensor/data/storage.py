@@ -1,5 +1,6 @@
 """The processed dataset on disk: one Parquet file that describes itself."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -101,3 +102,8 @@ def _dataset(record: DatasetRecord, frame: pd.DataFrame) -> Dataset:
         roles={column: frame[column].to_numpy(str) for column in ROLE_COLUMNS if column in frame},
         groups=frame[GROUP].to_numpy() if record.group else None,
     )
+
+
+def is_processed(data: Any) -> bool:
+    path = Path(data) if isinstance(data, str | os.PathLike) else None
+    return path is not None and path.is_file() and find_record(path) is not None

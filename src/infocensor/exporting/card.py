@@ -14,7 +14,7 @@ from infocensor.support.text import markdown_cell, text_table
 
 _PREPARATION = {
     "vector": "Give each column as it is. Use NaN for a missing number, and an empty string for a "
-    "missing category. The graph does all the preprocessing.",
+    "missing category. Give a date as seconds since 1970, in UTC. The graph does the rest.",
     "image": "Give RGB bytes. It is yours to turn the image upright and resize it, bilinearly.",
     "tokens": "Give positions in the `vocabulary` of inputs.json, with 1 for an unknown word, "
     "padded with 0. Splitting the text into words, as NLTK's TweetTokenizer does, is yours to do.",

@@ -16,7 +16,7 @@ from infocensor.data.schema import InputFormat, input_columns
 from infocensor.exporting.spellings import category_pattern
 from infocensor.model.noise import BYTES_PER_VALUE, standard_normal
 from infocensor.models.censor import Censor, add_noise
-from infocensor.tables.reader import gather
+from infocensor.tables.frames import gather
 from infocensor.tables.transform import CLIP, CategoricalColumn, NumericColumn
 
 # The first with RegexFullMatch.

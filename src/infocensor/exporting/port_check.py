@@ -12,7 +12,7 @@ from infocensor.data.schema import InputFormat
 from infocensor.exporting.client_graph import Port, example_inputs
 from infocensor.model.api import Model
 from infocensor.model.noise import standard_normal
-from infocensor.tables.transform import CategoricalColumn, NumericColumn
+from infocensor.tables.transform import CategoricalColumn, NumericColumn, TableTransform
 
 ROWS = 4
 
@@ -42,7 +42,14 @@ def _generated(
         port.name: cells[list(port.columns)].to_numpy().reshape(ROWS, *port.shape).tolist()
         for port in ports
     }
-    return given, torch.from_numpy(layout.table.apply(frame, "the generated rows"))
+    # The graph takes a date as its seconds, which are a number like any other.
+    columns = [
+        c.model_copy(update={"time": None}) if c.kind == "numeric" else c
+        for c in layout.table.columns
+    ]
+    return given, torch.from_numpy(
+        TableTransform(columns=tuple(columns)).apply(frame, "the generated rows")
+    )
 
 
 def port_check(model: Model, ports: Sequence[Port]) -> dict[str, Any]:

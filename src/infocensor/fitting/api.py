@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from pydantic import ValidationError
 
 from infocensor.auditing.equal_rows import as_copies
@@ -31,10 +32,13 @@ from infocensor.support.files import json_bytes
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import flushed_denormals
 from infocensor.support.spec import suggest
+from infocensor.tables.dates import DateOrder
 from infocensor.tables.labels import Missing
 from infocensor.tables.loading import load_selection
 from infocensor.tables.numbers import DecimalMark
-from infocensor.tables.selection import Bins
+from infocensor.tables.reader import UNTYPED
+from infocensor.tables.selection import Bins, Selection
+from infocensor.tables.transform import Hints
 
 
 def _method(named: str) -> tuple[str, type[Method[Any]]]:
@@ -44,6 +48,12 @@ def _method(named: str) -> tuple[str, type[Method[Any]]]:
     if named not in METHODS:
         raise InputError(f"Unknown method '{named}'. {suggest(named, METHODS)}")
     return named, METHODS[named]
+
+
+def _is_text(chosen: Selection) -> bool:
+    assert chosen.target is not None
+    kind = pd.api.types.infer_dtype(chosen.whole[chosen.target.name].astype(object))
+    return kind == "string" and UNTYPED not in chosen.whole.attrs
 
 
 @flushed_denormals()
@@ -64,6 +74,9 @@ def fit(
     releases: int = 1,
     missing: Missing = None,
     equal_rows: EqualRows | None = None,
+    categorical: str | Sequence[str] = (),
+    numeric: str | Sequence[str] = (),
+    dates: DateOrder | None = None,
     epochs: int | None = None,
     dim: int | None = None,
     decimal: DecimalMark | None = None,
@@ -82,6 +95,9 @@ def fit(
     `report["goal_met"]` is False. So it is for a model of no use, or one that leaks more than
     the undefended one.
 
+    `categorical` and `numeric` name columns whose kind is not to be guessed, and `dates` settles
+    one such as 01/02/2024. `report["columns"]` says how each was read.
+
     `method` is a name, or your own class as `path/to/file.py:Class` or `package.module:Class`.
     `recipe="authors"` trains InfoCensor with the authors' estimator and no warm-up.
     """
@@ -98,6 +114,13 @@ def fit(
     options = Options(
         budget, seed=seed, progress=tell, metric=metric, releases=releases, equal_rows=equal_rows
     )
+    said = {"categorical": categorical, "numeric": numeric}
+    try:
+        hints = Hints(
+            dates=dates, **{n: (v,) if isinstance(v, str) else tuple(v) for n, v in said.items()}
+        )
+    except ValidationError as error:
+        raise explain(error, "fit") from None
     labelled = load_selection(
         data,
         sensitive,
@@ -106,16 +129,17 @@ def fit(
         drop=drop,
         bins=bins,
         decimal=decimal,
+        text=hints.categorical,
         missing=missing,
         partial=True,
     )
     labelled = as_copies(labelled) if equal_rows == "copies" else labelled
     chosen = labelled.complete()
     assert chosen.target is not None
-    suspects = column_warnings(chosen)
+    suspects = column_warnings(chosen, hints)
     for suspect in suspects:
         warnings.warn(suspect, stacklevel=3)
-    dataset, inputs = table_dataset(chosen, seed)
+    dataset, inputs = table_dataset(chosen, seed, hints)
     # A narrow representation learns its noise sooner, and certifies more tightly.
     dim = dim or min(max(16, 2 * len(dataset.target.classes)), 128)
     options.progress("choosing a schedule on undefended models")
@@ -149,6 +173,7 @@ def fit(
         group=None if group is None or chosen.groups is None else str(chosen.groups.name),
         bin_edges=chosen.bin_edges,
         private_columns=(),
+        text_target=_is_text(chosen),
     )
     model = Model(**vars(model_parts(method, models[best.strength], dataset, schema)))
     found = held_out_figures(model, reference, dataset, labelled, options, suspects)
@@ -161,6 +186,7 @@ def fit(
         method=method,
         strength=best.strength,
         schedule=bench.schedule,
+        columns=inputs.table.readings() if inputs.table else {},
         rows={role: len(dataset.rows(role)) for role in ("train", "validation", "test")},
         undefended=undefended,
         trials=tuple(trials),

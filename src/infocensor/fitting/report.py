@@ -5,6 +5,7 @@ from matplotlib.figure import Figure
 from infocensor.attacks.scoring import Attack
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.render import audit_text
+from infocensor.auditing.wording import column_list
 from infocensor.fitting.search import Trial
 from infocensor.leakage.certificate import METRIC_NAMES, Metric
 from infocensor.model.api import REPORT_VERSION
@@ -20,6 +21,8 @@ class FitReport(Spec):
     strength: float
     schedule: Schedule
     rows: dict[str, int]
+    # How each input column was read.
+    columns: dict[str, str] = {}
     # On the test rows.
     accuracy: float
     undefended_accuracy: float
@@ -81,12 +84,31 @@ def held_out_lines(report: FitReport) -> list[str]:
     ]
 
 
+def columns_text(report: FitReport) -> list[str]:
+    kinds = dict.fromkeys(report.columns.values())
+    lines = [
+        f"  {kind}: {printable(column_list([n for n, k in report.columns.items() if k == kind]))}"
+        for kind in kinds
+    ]
+    return (
+        [
+            "\n".join(
+                ["The columns were read as below. --categorical and --numeric change that.", *lines]
+            )
+        ]
+        if lines
+        else []
+    )
+
+
 def fit_text(report: FitReport) -> str:
     search = (
         f"On {report.rows['validation']:,} validation rows, in percent:\n\n{trials_table(report)}"
     )
     held_out = "\n".join(held_out_lines(report))
-    return "\n\n".join([search, held_out, audit_text(report.audit), report.conclusion])
+    return "\n\n".join(
+        [*columns_text(report), search, held_out, audit_text(report.audit), report.conclusion]
+    )
 
 
 def search_plot(report: FitReport) -> bytes:

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from infocensor.data.raw import model_inputs
 from infocensor.data.schema import text_columns
+from infocensor.data.storage import is_processed
 from infocensor.model.files import (
     ENCODER,
     HEAD,
@@ -27,14 +29,15 @@ from infocensor.model.files import (
     load_parts,
     model_folder,
 )
+from infocensor.model.gaps import Gaps
 from infocensor.model.noise import Ids, NoiseSource, id_texts, noise_source
 from infocensor.models.layers import Head
 from infocensor.models.release import Release, encode_all
 from infocensor.models.task import Task
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_replaceable, parse_versioned, write_folder
+from infocensor.tables.frames import ENCODER_HASH, find_column, fold
 from infocensor.tables.loading import aligned, as_table, source_name
-from infocensor.tables.reader import find_column
 from infocensor.tables.transform import numeric_values
 from infocensor.training.checkpoint import dump_tensors
 
@@ -42,6 +45,16 @@ REPORT, REPORT_VERSION = "report.json", 2
 REPORT_FILES = (REPORT, "audit.html", "tradeoff.png")
 MODEL_FILES = (RECORD, ENCODER, HEAD, TRAINING_ROWS, *REPORT_FILES)
 BATCH_ROWS = 256
+
+
+def check_origin(frame: pd.DataFrame, encoder_hash: str, source: str) -> None:
+    """Only Parquet, and a frame read from it, says which model made its rows."""
+    if (made_by := frame.attrs.get(ENCODER_HASH, encoder_hash)) != encoder_hash:
+        raise InputError(
+            f"{source} was encoded by another model ({str(made_by)[:12]}, not "
+            f"{encoder_hash[:12]}), so "
+            "this one's answers would mean nothing. Encode the rows again with this model."
+        )
 
 
 def released_matrix(frame: pd.DataFrame, dim: int, source: str) -> Tensor:
@@ -86,7 +99,7 @@ class Model(ModelParts):
 
     def prepare(self, data: Any) -> Tensor:
         """The encoder's input for a table of raw rows, given as a path or a data frame."""
-        frame = as_table(data, text_columns(self.record.inputs))
+        frame = as_table(data, text_columns(self.record.inputs), use=self.record.reads())
         return model_inputs(frame, self.record.inputs, data, source_name(data))
 
     def encode(
@@ -96,21 +109,35 @@ class Model(ModelParts):
         seed: int | None = None,
         noise_key: str | bytes | None = None,
         ids: Any = None,
+        constant: str | Sequence[str] = (),
     ) -> NDArray[np.float32]:
         """One release of each row, with fresh noise from the operating system.
 
         A `seed` is for tests: whoever knows it can subtract the noise. With a secret `noise_key`,
         a person's record always gets the same noise, so sending it again reveals nothing new.
-        A key needs `ids`: the name of a column, or each row's person.
+        A key needs `ids`: the name of a column, or each row's person. An input column that is blank
+        or unknown throughout is an error, unless it is listed in `constant`.
         """
         noise, source = noise_source(seed, noise_key, self.encoder_hash), source_name(data)
         named = [ids] if isinstance(ids, str) else []
-        frame = as_table(data, [*text_columns(self.record.inputs), *named])
+        reads = self.record.reads()
+        frame = as_table(
+            data,
+            [*text_columns(self.record.inputs), *named],
+            use=lambda n: reads(n) or fold(n) in map(fold, named),
+        )
         if named:
             ids = id_texts(frame[find_column(frame, ids, source)])
         elif ids is not None:
             ids = id_texts(pd.Series(aligned(ids, "ids", data, len(frame))[0]))
-        return self.release(model_inputs(frame, self.record.inputs, data, source), noise, ids)
+        inputs, gaps = (
+            model_inputs(frame, self.record.inputs, data, source),
+            Gaps(self.record, source, constant),
+        )
+        if not is_processed(data):
+            gaps.count(frame, inputs)
+            gaps.report()
+        return self.release(inputs, noise, ids)
 
     def release(
         self, inputs: Tensor, noise: NoiseSource, ids: Ids | None = None
@@ -125,10 +152,20 @@ class Model(ModelParts):
         people = () if ids is None else (ids,)
         return releases.send(lambda: noise(inputs, self.censor.dim, *people))
 
-    def predict(self, released: Any) -> NDArray[np.str_]:
-        """The predicted class of each released row."""
-        matrix = released_matrix(as_table(released), self.censor.dim, source_name(released))
-        return self.task.answers(head_outputs(self.head, matrix))["prediction"].to_numpy(str)
+    def predict(self, released: Any, *, typed: bool | None = None) -> NDArray[Any]:
+        """The predicted class of each released row: its name, or with `typed` the target's own
+        number or boolean, so that it compares equal to the target."""
+        frame, source = as_table(released), source_name(released)
+        check_origin(frame, self.encoder_hash, source)
+        outputs = head_outputs(self.head, released_matrix(frame, self.censor.dim, source))
+        names, values = self.task.answers(outputs)["prediction"], self.record.class_values()
+        if values and typed is None:
+            warnings.warn(
+                "The predictions are text, but the target was not, so the two never compare equal. "
+                "Pass typed=True for the target's own type, or typed=False to keep the text.",
+                stacklevel=2,
+            )
+        return names.map(values).to_numpy() if values and typed else names.to_numpy(str)
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         check_replaceable(Path(folder), MODEL_FILES, force)

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -24,7 +25,7 @@ from infocensor.models.networks import Network
 from infocensor.models.networks.own import OwnNetwork
 from infocensor.models.task import Classification, Task
 from infocensor.support.errors import InputError, explain
-from infocensor.support.files import json_bytes, parse_versioned
+from infocensor.support.files import json_bytes, parse_versioned, recover
 from infocensor.support.fingerprints import content_hash
 from infocensor.tables.labels import sort_classes
 from infocensor.training.checkpoint import dump_tensors
@@ -49,6 +50,15 @@ class ModelRecord(Schema):
     # By input column, the share of rows that lacked its commonest value.
     variety: dict[str, float] = {}
     sha256: dict[str, str] = {}
+
+    def class_values(self) -> dict[str, Any]:
+        """Each class as the target held it, unless that was as text."""
+        with suppress(ValueError):
+            values = {name: json.loads(name.lower()) for name in self.classes}
+            kinds = set(map(type, values.values()))
+            if not self.text_target and (kinds == {bool} or kinds <= {int, float}):
+                return values
+        return {}
 
     @property
     def task(self) -> Task:
@@ -113,6 +123,7 @@ def dump_model(parts: ModelParts) -> dict[str, bytes]:
 
 def model_folder(path: Path) -> Path:
     """The pipeline keeps a folder per seed; with one seed, their parent will do."""
+    recover(path)
     seeds = [] if (path / RECORD).exists() else list(path.glob("seed-*"))
     return seeds[0] if len(seeds) == 1 else path
 

@@ -5,18 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from infocensor.data.raw import model_inputs
 from infocensor.data.schema import text_columns
-from infocensor.model.api import Model, head_outputs, released_matrix
-from infocensor.model.files import folder_reader, load_head, load_record, model_folder
+from infocensor.data.storage import is_processed
+from infocensor.model.api import Model, check_origin, head_outputs, released_matrix
+from infocensor.model.files import ENCODER, folder_reader, load_head, load_record, model_folder
+from infocensor.model.gaps import Gaps
 from infocensor.model.noise import NoiseSource, id_texts
 from infocensor.support.errors import InputError
+from infocensor.tables.frames import ENCODER_HASH, find_column, fold, spread
 from infocensor.tables.numbers import DecimalMark
-from infocensor.tables.reader import find_column, is_parquet, read_chunks, spread
-from infocensor.tables.writer import write_chunks
+from infocensor.tables.reader import UNTYPED, Use, is_parquet, read_chunks
+from infocensor.tables.writer import live_text, write_chunks
 
 # Bounds the memory that a piece's images or representations take.
 PIECE_ROWS = 8192
@@ -37,10 +41,20 @@ def _converted(
     whole_ids: bool,
     text: Sequence[str] = (),
     decimal: DecimalMark | None = None,
+    reads: Use = lambda name: name.startswith("z"),
 ) -> Iterator[pd.DataFrame]:
     """`convert` applied to each piece of the file, with the ids in front."""
-    for chunk in read_chunks(source, text=[*text, *filter(None, [id_column])], decimal=decimal):
+    named = [id_column] if id_column else []
+
+    def use(name: str) -> bool:
+        return reads(name) or fold(name) in map(fold, named)
+
+    for chunk in read_chunks(source, text=[*text, *named], decimal=decimal, use=use):
         ids = chunk[[find_column(chunk, id_column, str(source))] if id_column else []]
+        if UNTYPED in chunk.attrs and id_column:
+            ids = pd.DataFrame(
+                {live_text(ids.columns.to_series()).iloc[0]: live_text(ids.iloc[:, 0])}
+            )
         if whole_ids:
             if not ids.iloc[:, 0].astype("str").str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all():
                 raise _TextIdsError
@@ -57,14 +71,18 @@ def _converted(
             yield output
 
 
-def _write(pieces: Pieces, source: Path, out: Path, id_column: str | None) -> int:
+def _write(pieces: Pieces, source: Path, out: Path, id_column: str | None, **attrs: Any) -> int:
     """Ids keep their type. From a text file, they are numbers only if every one of them is."""
     if out.exists() and source.exists() and out.samefile(source):
         raise InputError(f"{out} is the input itself. Give another name to --out.")
-    if id_column and source.is_file() and not is_parquet(source):
+    if (
+        id_column
+        and source.is_file()
+        and not (is_parquet(source) or "json" in source.name.partition(".")[2])
+    ):
         with suppress(_TextIdsError):
-            return write_chunks(pieces(True), out)
-    return write_chunks(pieces(False), out)
+            return write_chunks(pieces(True), out, attrs)
+    return write_chunks(pieces(False), out, attrs)
 
 
 def encode_file(
@@ -75,6 +93,7 @@ def encode_file(
     *,
     id_column: str | None = None,
     decimal: DecimalMark | None = None,
+    constant: Sequence[str] = (),
 ) -> int:
     """Writes the released representation and nothing else but the id. Returns the row count."""
     record = model.record
@@ -90,30 +109,43 @@ def encode_file(
             stacklevel=2,
         )
 
-    def encoded(piece: pd.DataFrame) -> pd.DataFrame:
-        inputs = model_inputs(piece, record.inputs, source, str(source))
-        ids = id_texts(piece[find_column(piece, id_column, str(source))]) if id_column else None
-        return spread("z", model.release(inputs, noise, ids))
+    def pieces(whole_ids: bool) -> Iterator[pd.DataFrame]:
+        gaps, raw = Gaps(record, str(source), constant), not is_processed(source)
 
-    text = text_columns(record.inputs)
-    pieces = partial(_converted, source, encoded, id_column, text=text, decimal=decimal)
-    return _write(pieces, source, out, id_column)
+        def encoded(piece: pd.DataFrame) -> pd.DataFrame:
+            inputs = model_inputs(piece, record.inputs, source, str(source))
+            if raw:
+                gaps.count(piece, inputs)
+            ids = id_texts(piece[find_column(piece, id_column, str(source))]) if id_column else None
+            return spread("z", model.release(inputs, noise, ids))
+
+        text = text_columns(record.inputs)
+        yield from _converted(source, encoded, id_column, whole_ids, text, decimal, record.reads())
+        gaps.report()
+
+    return _write(pieces, source, out, id_column, **{ENCODER_HASH: model.encoder_hash})
 
 
 def predict_chunks(
-    folder: Path, source: Path, id_column: str | None, whole_ids: bool = False
+    folder: Path, source: Path, id_column: str | None, whole_ids: bool = False, typed: bool = False
 ) -> Iterator[pd.DataFrame]:
     """Needs only model.json and head.safetensors of the model's files."""
     read = folder_reader(model_folder(folder))
     record = load_record(read, folder)
-    head = load_head(read, record, folder)
+    head, values = load_head(read, record, folder), record.class_values() if typed else {}
 
     def predicted(piece: pd.DataFrame) -> pd.DataFrame:
+        check_origin(piece, record.sha256[ENCODER], str(source))
         released = released_matrix(piece, record.network.dim, str(source))
-        return record.task.answers(head_outputs(head, released))
+        answers = record.task.answers(head_outputs(head, released))
+        return answers.assign(prediction=answers["prediction"].map(values)) if values else answers
 
     return _converted(source, predicted, id_column, whole_ids)
 
 
-def predict_file(folder: Path, source: Path, out: Path, id_column: str | None = None) -> int:
-    return _write(partial(predict_chunks, folder, source, id_column), source, out, id_column)
+def predict_file(
+    folder: Path, source: Path, out: Path, id_column: str | None = None, typed: bool = False
+) -> int:
+    return _write(
+        partial(predict_chunks, folder, source, id_column, typed=typed), source, out, id_column
+    )

@@ -1,13 +1,19 @@
 """Writing files and folders so that a reader sees all of one or none of it."""
 
+import errno
 import hashlib
 import json
+import os
+import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from infocensor.support.errors import InputError
 
@@ -19,28 +25,55 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def recover(path: Path) -> None:
+    """After a kill: puts back what was being replaced, and clears what was half written."""
+    pattern = re.compile(rf"\.partial-[0-9a-f]{{8}}(?:\.(\d+))?-{re.escape(path.name)}(\.old)?")
+    with suppress(OSError):
+        for left in sorted(path.parent.glob(".partial-*")):
+            found = pattern.fullmatch(left.name)
+            if found is None or (found[1] and psutil.pid_exists(int(found[1]))):
+                continue
+            if found[2] and not path.exists():
+                left.rename(path)
+            _remove(left)
+
+
 @contextmanager
 def atomic(path: Path, *, folder: bool = False) -> Iterator[Path]:
     """Yields a scratch path that replaces `path` if the block succeeds, and vanishes if not."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}.{os.getpid()}-{path.name}")
     previous = scratch.with_name(f"{scratch.name}.old")
+    with _named(path, scratch):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if folder:
+                scratch.mkdir()
+            yield scratch
+            if folder and path.exists():
+                path.rename(previous)
+            scratch.replace(path)
+        finally:
+            if previous.exists() and not path.exists():
+                previous.rename(path)
+            _remove(scratch)
+            _remove(previous)
+
+
+@contextmanager
+def _named(path: Path, scratch: Path) -> Iterator[None]:
+    """The user knows nothing of the scratch path, nor of the folders made on the way to it."""
     try:
-        if folder:
-            scratch.mkdir()
-        yield scratch
-        if folder and path.exists():
-            path.rename(previous)
-        scratch.replace(path)
+        yield
     except OSError as error:
-        if previous.exists():
-            previous.rename(path)
-        if error.filename is None or str(error.filename).startswith(str(scratch)):
-            error.filename = str(path)
+        at = Path(error.filename or scratch)
+        if at.is_relative_to(scratch) or path.is_relative_to(at):
+            blocked = isinstance(error, FileExistsError) and at != scratch
+            code = errno.ENOTDIR if blocked else error.errno
+            error.filename, error.strerror = (
+                str(path),
+                os.strerror(code) if code else error.strerror,
+            )
         raise
-    finally:
-        _remove(scratch)
-        _remove(previous)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -101,6 +134,17 @@ def check_replaceable(folder: Path, ours: Collection[str], force: bool) -> None:
     """A folder with content is replaced only by `force`, and only if all of it is `ours`."""
     if Path.cwd().is_relative_to(folder.resolve()):
         raise InputError(f"{folder} holds the working directory. Name a new folder for the output.")
+    recover(folder)
+    # Whether anything can be written there, which must not first show after an hour's training.
+    nearest = next(parent for parent in folder.absolute().parents if parent.exists())
+    try:
+        os.rmdir(tempfile.mkdtemp(prefix=".partial-", suffix=f"-{folder.name}", dir=nearest))  # noqa: PTH106
+    except OSError as error:
+        raise InputError(
+            f"{folder} cannot be written: {error.strerror}. Choose another folder."
+        ) from None
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Name a folder for the output.")
     present = {path.name for path in folder.iterdir()} - {".DS_Store"} if folder.exists() else set()
     if not present:
         return

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -45,10 +46,16 @@ def label_keys(column: pd.Series, missing: Missing = None) -> pd.Series:
 
 
 def clean_labels(column: pd.Series, missing: Missing = None) -> pd.Series:
-    """Each label in its commonest spelling, and missing where the row has none."""
+    """Each label in its commonest spelling, with no stray full stop, or else missing."""
     spellings: dict[str, str] = {}
     for text in map(_clean, column.astype(object).value_counts().index):
         spellings.setdefault(text.casefold(), text)
+    for twin in [key for key in spellings if key.endswith(".") and key[:-1] in spellings]:
+        warnings.warn(
+            f"In '{column.name}', '{spellings[twin]}' is read as '{spellings[twin[:-1]]}'.",
+            stacklevel=2,
+        )
+        spellings[twin] = spellings[twin[:-1]]
     return label_keys(column, missing).map(spellings)
 
 

@@ -1,23 +1,31 @@
-"""Working out a delimited text file's encoding, delimiter, header row and decimal mark."""
+"""A delimited file's encoding, delimiter and header row, from a look at its two ends."""
 
 import csv
 import io
-from collections import Counter
+import math
+import re
 from collections.abc import Sequence
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from statistics import multimode
+from tempfile import TemporaryDirectory
 from typing import IO, NamedTuple
 
 import charset_normalizer
 
 from infocensor.support.errors import InputError
+from infocensor.tables.frames import check_size, fold
 from infocensor.tables.numbers import DecimalMark, evident_mark, is_number
 
-# In order of preference: a comma is the likeliest of these to stand inside a value.
 DELIMITERS = "\t;|,"
-# A character that no text holds.
-ONE_COLUMN = "\x1f"
 BLOCK_BYTES = 1 << 20
 SAMPLE_ROWS = 200
+MAX_COLUMNS = 20_000
+# A character that no text holds.
+ONE_COLUMN = "\x1f"
+_SNIFF = """SELECT Delimiter FROM sniff_csv(?, all_varchar = true, quote = '"', escape = '"',
+    comment = '', null_padding = true, parallel = false)"""
 
 
 class Layout(NamedTuple):
@@ -27,6 +35,10 @@ class Layout(NamedTuple):
     # Lines up to and including the header.
     header_lines: int
     decimal: DecimalMark | None
+    # The first rows under the header, the longest of their lines, and the file's last line.
+    sample: Sequence[list[str]] = ()
+    line_bytes: int = 1
+    last_line: str = ""
 
 
 def detect_encoding(content: bytes, source: str) -> str:
@@ -38,87 +50,73 @@ def detect_encoding(content: bytes, source: str) -> str:
     return "utf-8-sig" if match.encoding in ("ascii", "utf_8") else match.encoding
 
 
-def _telling_block(file: IO[bytes]) -> bytes:
-    """The first stretch of whole lines with more than ASCII in it, or else the start."""
-    first = file.read(BLOCK_BYTES)
-    if first.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return first[:4096]
-    first += file.readline(BLOCK_BYTES)
-    later = iter(lambda: file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES), b"")
-    return next((block for block in chain([first], later) if not block.isascii()), first)
-
-
-def _records(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the number of its last line."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except csv.Error:
-        return []
-    return [(line, cells) for line, cells in rows if any(cells)]
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(map(bool, cells))
-
-
-def _header(records: list[tuple[int, list[str]]], wanted: Sequence[str]) -> tuple[int, int]:
-    """The header's position among the records, and the width of the rows under it."""
-    widths = Counter(len(cells) for _, cells in records)
-    width = max(widths, key=lambda w: (w > 1 and widths[w] > 1, widths[w], w))
-    fullest = max(_filled(cells) for _, cells in records if len(cells) == width)
-    names = {name.strip().casefold() for name in wanted}
-
-    def rank(position: int) -> tuple[bool, bool, int]:
-        cells = records[position][1]
-        below = [cell for _, row in records[position + 1 : position + 2] for cell in row]
-        named = _filled(cells) >= min(fullest, 2) and not names.isdisjoint(map(str.casefold, cells))
-        # One name short, right above numbers, is a saved row index; otherwise it is a title.
-        indexed = _filled(cells) == fullest - 1 and any(map(is_number, below))
-        return named, _filled(cells) >= fullest or indexed, -position
-
-    return max(range(min(len(records), 50)), key=rank), width
-
-
-def _choose_delimiter(lines: list[str], wanted: Sequence[str]) -> str:
-    """The one whose header has a wanted name; else the earliest header over even rows."""
-    names = {name.strip().casefold() for name in wanted}
-    found = {}
-    for delimiter in DELIMITERS:
-        if records := _records(lines, delimiter):
-            position, width = _header(records, wanted)
-            line, header = records[position]
-            even = [len(cells) for _, cells in records[position:]].count(width) / len(records)
-            if width > 1:
-                named = not names.isdisjoint(map(str.casefold, header))
-                found[delimiter] = named, even, (-line, len(header) == width)
-    first = next((line.strip().strip('"').casefold() for line in lines if line.strip()), "")
-    if first in names and not any(named for named, _, _ in found.values()):
-        return ONE_COLUMN
-    # A row or two of slack: a title with a comma in it must not outvote a better delimiter.
-    enough = max((even for _, even, _ in found.values()), default=0) - 3 / max(len(lines), 12)
-    return max(found, key=lambda d: (found[d][0], found[d][1] > enough, found[d][2]), default=",")
-
-
-def detect_layout(file: IO[bytes], source: str, wanted: Sequence[str]) -> Layout:
-    encoding = detect_encoding(_telling_block(file), source)
+def _scan(file: IO[bytes], source: str, limit: float) -> tuple[str, str]:
+    """The encoding, which shows in the first block with more than ASCII, and the last block."""
+    telling = block = file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES)
+    while later := file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES):
+        check_size(source, file.tell(), limit, "bytes or more")
+        telling, block = later if telling.isascii() else telling, block[-BLOCK_BYTES:] + later
+    encoding = detect_encoding(telling[: 4096 if telling[:1] in b"\xff\xfe" else None], source)
     file.seek(0)
-    text = io.TextIOWrapper(file, encoding=encoding, newline="")
-    lines = list(islice(text, SAMPLE_ROWS))
-    text.detach().seek(0)
+    return encoding, block.decode(encoding, "replace")
 
-    delimiter = _choose_delimiter(lines, wanted)
-    records = _records(lines, delimiter)
-    if not records:
+
+def _delimiter(lines: list[str], asked: set[str]) -> str:
+    import duckdb  # Only text files need it.
+
+    sniffed = ONE_COLUMN
+    with TemporaryDirectory() as folder, suppress(duckdb.Error):
+        Path(folder, "sample.csv").write_text("".join(lines), encoding="utf-8")
+        offline = duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1})
+        sniffed = offline.execute(_SNIFF, [f"{folder}/sample.csv"]).fetchall()[0][0][0]
+    # DuckDB gives up on stray quotes, and on a sample that ends inside a quoted text.
+    headers = [line for line in lines[:50] if asked & set(map(fold, re.split('[,;|\t"]', line)))]
+    present = [mark for mark in DELIMITERS if mark in "".join(headers or lines[:10])]
+    return sniffed if sniffed in present else max(present or ",", key=(headers or lines)[0].count)
+
+
+def detect_layout(
+    file: IO[bytes], source: str, wanted: Sequence[str], limit: float = math.inf
+) -> Layout:
+    encoding, end = _scan(file, source, limit)
+    text = io.TextIOWrapper(file, encoding=encoding)
+    lines = text.readlines(8 * BLOCK_BYTES)[:SAMPLE_ROWS]
+    text.detach().seek(0)
+    if not (written := [line for line in lines if line.strip()]):
         raise InputError(f"{source} is empty. It needs a header row and data.")
-    position, width = _header(records, wanted)
-    header_lines, names = records[position]
-    body = [cells for _, cells in records[position + 1 :]]
-    if len(names) == width - 1 and any(cells[-1] for cells in body if len(cells) == width):
+    check_size(source, max(map(written[0].count, DELIMITERS)), MAX_COLUMNS, "columns")
+    asked = set(map(fold, wanted))
+    delimiter = (
+        ONE_COLUMN
+        if len(asked) == 1 and fold(written[0].strip('"\n')) in asked
+        else _delimiter(written, asked)
+    )
+    csv.field_size_limit(max(csv.field_size_limit(), 8 * BLOCK_BYTES))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    ends, rows = zip(
+        *((reader.line_num, [cell.strip() for cell in row]) for row in reader), strict=True
+    )
+    filled = [sum(map(bool, row)) for row in rows]
+    width = max(multimode([len(row) for row in rows if sum(map(bool, row)) > 1] or [1]))
+    fullest = max(count for count, row in zip(filled, rows, strict=True) if len(row) <= width) or 1
+
+    def rank(at: int) -> tuple[bool, bool]:
+        named = filled[at] >= min(fullest, 2) and not asked.isdisjoint(map(fold, rows[at]))
+        # One name short, right above numbers, is a saved row index; otherwise it is a title.
+        indexed = filled[at] == fullest - 1 > 0 and any(
+            map(is_number, chain(*rows[at + 1 : at + 2]))
+        )
+        return named, filled[at] >= fullest or indexed
+
+    at = max(range(min(len(rows), 50)), key=rank)
+    names, body = rows[at], [row for row in rows[at + 1 :] if any(row)]
+    if len(names) == width - 1 and any(row[-1] for row in body if len(row) == width):
         names = ["", *names]
     names += [""] * (width - len(names))
-    decimal = evident_mark(cell for cells in body for cell in cells)
-    if (delimiter, decimal) == (",", ","):
-        # Such cells are quoted, and say nothing of the file's other columns.
-        decimal = None
-    return Layout(encoding, delimiter, names, header_lines, decimal)
+    # Beside commas, a decimal comma is quoted, and says nothing of the file's other columns.
+    decimal = evident_mark(chain(*body))
+    decimal = None if decimal == delimiter else decimal
+    last = end.rstrip().splitlines()[-1:] or [""]
+    return Layout(
+        encoding, delimiter, names, ends[at], decimal, body, max(map(len, lines)), last[0]
+    )

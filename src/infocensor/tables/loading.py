@@ -6,49 +6,62 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import narwhals
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from infocensor.support.errors import InputError
-from infocensor.tables.labels import Missing
-from infocensor.tables.numbers import DecimalMark
-from infocensor.tables.reader import (
+from infocensor.tables.frames import (
     MAX_CELLS,
+    as_array,
     check_size,
-    read_table,
+    fold,
+    from_arrays,
     side_by_side,
     spread,
     tidy_frame,
 )
+from infocensor.tables.labels import Missing
+from infocensor.tables.numbers import DecimalMark
+from infocensor.tables.reader import Use, read_table
 from infocensor.tables.selection import Bins, Selection, select_columns
-
-
-def as_array(values: Any) -> np.ndarray:
-    if isinstance(values, Tensor):
-        values = values.detach().cpu()
-        # NumPy has no bfloat16.
-        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
-    try:
-        return np.asarray(values)
-    except ValueError:
-        raise InputError("The rows of the data differ in length.") from None
 
 
 def source_name(data: Any) -> str:
     return os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
 
 
+def _as_pandas(data: Any) -> Any:
+    """Anyone's data frame as pandas' own. Other things pass through."""
+    wrapped = (
+        data if isinstance(data, pd.DataFrame) else narwhals.from_native(data, pass_through=True)
+    )
+    wrapped = wrapped.collect() if isinstance(wrapped, narwhals.LazyFrame) else wrapped
+    return (
+        wrapped.to_arrow().to_pandas(integer_object_nulls=True)
+        if isinstance(wrapped, narwhals.DataFrame)
+        else data
+    )
+
+
 def as_table(
-    data: Any, text: Sequence[str] = (), decimal: DecimalMark | None = None
+    data: Any,
+    text: Sequence[str] = (),
+    decimal: DecimalMark | None = None,
+    use: Use = lambda _: True,
 ) -> pd.DataFrame:
     if isinstance(data, str | os.PathLike):
-        return read_table(Path(data), text=text, decimal=decimal)
+        return read_table(Path(data), text=text, decimal=decimal, use=use)
+    if isinstance(data, Mapping):
+        return from_arrays(data, "the data")
+    data = _as_pandas(data)
     table = data if isinstance(data, pd.DataFrame) else as_array(data)
     if not table.ndim or not table.size:
         raise InputError("The data is empty, or is not a path, data frame, array or tensor.")
     check_size("the data", table.size, MAX_CELLS, "values")
-    return tidy_frame(table if isinstance(table, pd.DataFrame) else spread("z", table), "the data")
+    if isinstance(table, np.ndarray):
+        table = pd.DataFrame(table) if table.dtype.names else spread("z", table)
+    return tidy_frame(table, "the data", text=text)
 
 
 def aligned(values: Any, name: str, data: Any, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
@@ -119,9 +132,13 @@ def load_selection(
     text: Sequence[str] = (),
     missing: Missing = None,
     partial: bool = False,
+    use: Use | None = None,
 ) -> Selection:
-    """Each label argument is a column's name, or holds one label per row."""
-    source, attributes = source_name(data), _named(sensitive)
+    """Each label argument is a column's name, or holds one label per row.
+
+    Of a file, only the labels and what `use` accepts are kept: by default, all but `drop`.
+    """
+    source, attributes = source_name(data), _named(_as_pandas(sensitive))
     given = dict(attributes)
     roles: dict[str, str | None] = {}
     for role, value in (("target", target), ("group", group)):
@@ -130,7 +147,13 @@ def load_selection(
         roles[role] = value if named else str(getattr(value, "name", None) or role)
         if (name := roles[role]) is not None:
             given.setdefault(name, None if named else value)
-    frame = as_table(data, [*text, *(name for name in given if name not in (bins or {}))], decimal)
+    drop = [drop] if isinstance(drop, str) else drop
+    needed, dropped = set(map(fold, given)), set(map(fold, drop))
+
+    def used(name: str) -> bool:
+        return fold(name) in needed or (use(name) if use else fold(name) not in dropped)
+
+    frame = as_table(data, [*text, *(n for n in given if n not in (bins or {}))], decimal, used)
     orders = {n: aligned(v, n, data, len(frame)) for n, v in given.items() if v is not None}
 
     def select(labels: Mapping[str, np.ndarray]) -> Selection:
@@ -141,7 +164,7 @@ def load_selection(
             sensitive=list(attributes),
             target=roles["target"],
             group=roles["group"],
-            drop=[drop] if isinstance(drop, str) else drop,
+            drop=drop,
             bins=bins,
             missing=missing,
             partial=partial,

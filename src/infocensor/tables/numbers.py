@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, get_args
 
 import pandas as pd
 
@@ -14,42 +15,35 @@ DecimalMark = Literal[".", ","]
 
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?", "-", "–", "—")
 
-_DECORATION = re.compile(r"[\s'’$€£¥]")
-_WORDS = {"true": "1", "false": "0"}
+# With a decimal point. The other reading swaps the two marks first.
+_NUMBER = re.compile(
+    r"[+-]?(((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)(e[+-]?\d+)?%?|inf(inity)?)"
+)
+_SWAP = str.maketrans(".,", ",.")
 
 
-def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
-    whole = rf"(\d+|[1-9]\d{{0,2}}(\{thousands}\d{{3}})+)"
-    return re.compile(rf"[+-]?(({whole}(\{decimal}\d*)?|\{decimal}\d+)(e[+-]?\d+)?%?|inf(inity)?)")
+def readings(cell: object) -> dict[DecimalMark, float]:
+    """The cell's value under each decimal mark that it can have."""
+    text = re.sub(r"[\s'’$€£¥]", "", unicodedata.normalize("NFKC", str(cell))).casefold()
+    text = re.sub(r"^\((.*)\)$", r"-\1", {"true": "1", "false": "0"}.get(text, text)).replace(
+        "−", "-"
+    )
+    forms: dict[DecimalMark, str] = {".": text, ",": text.translate(_SWAP)}
+    return {
+        mark: float(form.replace(",", "").rstrip("%")) / (100 if "%" in form else 1)
+        for mark, form in forms.items()
+        if _NUMBER.fullmatch(form)
+    }
 
 
-_NUMBER: dict[DecimalMark, re.Pattern[str]] = {".": _pattern(".", ","), ",": _pattern(",", ".")}
-
-
-def _bare(cell: str) -> str:
-    text = _DECORATION.sub("", unicodedata.normalize("NFKC", cell)).replace("−", "-").casefold()
-    if text.startswith("(") and text.endswith(")"):
-        text = f"-{text[1:-1]}"
-    return _WORDS.get(text, text)
-
-
-def _readings(text: str) -> list[DecimalMark]:
-    return [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
-
-
-def _value(text: str, mark: DecimalMark) -> float:
-    plain = text.replace("," if mark == "." else ".", "").replace(",", ".")
-    return float(plain[:-1]) / 100 if plain.endswith("%") else float(plain)
+def is_number(cell: str) -> bool:
+    return bool(readings(cell))
 
 
 def evident_mark(cells: Iterable[str]) -> DecimalMark | None:
     """The decimal mark of most of the cells that can be read in one way only."""
-    votes = [marks[0] for cell in set(cells) if len(marks := _readings(_bare(cell))) == 1]
-    return max(_NUMBER, key=votes.count) if votes else None
-
-
-def is_number(cell: str) -> bool:
-    return bool(_readings(_bare(cell)))
+    votes = Counter(next(iter(found)) for found in map(readings, set(cells)) if len(found) == 1)
+    return max(get_args(DecimalMark), key=votes.__getitem__) if votes else None
 
 
 def to_numbers(
@@ -63,22 +57,31 @@ def to_numbers(
     if mark == ".":
         with suppress(ValueError, TypeError):
             return pd.to_numeric(column.mask(column.isin(MISSING))).astype("float64")
-    texts = {}
-    for cell in column.dropna().unique():
-        if str(cell).strip() not in MISSING:
-            texts[cell] = _bare(str(cell))
-            if not _readings(texts[cell]):
-                return None
-    mark = evident_mark(texts.values()) or mark
-    values = {}
-    for cell, text in texts.items():
-        readings = _readings(text)
-        if mark is None and ("," in text or (doubt_points and "." in text)):
-            low, high = sorted((_value(text, reading) for reading in readings), key=abs)
+    cells = [cell for cell in column.dropna().unique() if str(cell).strip() not in MISSING]
+    if not all(map(is_number, cells)):
+        return None
+    mark, values = evident_mark(cells) or mark, {}
+    for cell, found in zip(cells, map(readings, cells), strict=True):
+        if mark is None and len(set(found.values())) > 1 and (doubt_points or "," in cell):
+            low, high = sorted(found.values(), key=abs)
             raise InputError(
                 f"{source}, row {column.index[column == cell][0]}, column '{column.name}': "
                 f"'{cell}' may mean {low:.12g} or {high:.12g}. "
                 "Give the decimal mark, with --decimal ',' or --decimal '.'."
             )
-        values[cell] = _value(text, mark if mark in readings else readings[0])
+        values[cell] = found.get(mark or ".", next(iter(found.values())))
     return column.map(values).astype("float64")
+
+
+def may_be_codes(cells: Sequence[str]) -> bool:
+    """Whether a sample has a leading zero, or only digits of one width, where one may yet come."""
+    digits = [cell for cell in cells if cell.isdecimal()]
+    widths = set(map(len, digits))
+    return any(len(cell) > 1 and cell[0] == "0" for cell in digits) or (
+        len(widths) == 1 and min(widths) > 2
+    )
+
+
+def holds_codes(column: pd.Series) -> bool:
+    """Nobody writes an amount as 03736."""
+    return any(re.fullmatch(r"0\d+", str(cell).strip()) for cell in column.dropna().unique())

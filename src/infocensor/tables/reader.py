@@ -1,253 +1,240 @@
-"""The one reader of users' tables: Parquet, CSV or TSV, and NumPy's .npz.
+"""The one reader of users' tables: Parquet, CSV or TSV, JSON lines, and NumPy's .npz.
 
 A frame's index is the row's number in the file, counted from 1 under the header, for messages.
+A column that `use` turns down costs no memory: it comes as False throughout.
 """
 
 import io
+import json
+import lzma
+import math
+import os
 import re
 import warnings
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from gzip import BadGzipFile, GzipFile
-from numbers import Real
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from gzip import BadGzipFile
+from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 from typing import IO, Any, cast
 
+import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infocensor.support.errors import InputError
-from infocensor.support.spec import suggest
-from infocensor.tables.layout import detect_layout
-from infocensor.tables.numbers import DecimalMark, is_number, to_numbers
+from infocensor.tables.frames import (
+    MAX_CELLS,
+    NAMELESS,
+    check_size,
+    flatten,
+    fold,
+    from_arrays,
+    refuse_repeated_names,
+    tidy_frame,
+)
+from infocensor.tables.layout import MAX_COLUMNS, Layout, detect_layout
+from infocensor.tables.numbers import DecimalMark, holds_codes, may_be_codes, to_numbers
+from infocensor.tables.stray_rows import check_header, records_only
 
-MAX_CELLS = 200_000_000
+# Unpacked, for a table that must fit in memory.
 MAX_TEXT_BYTES = 2 << 30
-MAX_COLUMNS = 20_000
-CHUNK_CELLS = 4_000_000
-# The key in a frame's `attrs` that names the vectors which were spread over its columns.
-VECTORS = "infocensor.vectors"
+CHUNK_CELLS, CHUNK_BYTES = 4_000_000, 64 << 20
+# In a frame's `attrs`, if its file does not tell text from numbers.
+UNTYPED = "infocensor.untyped"
 
-_NAMELESS = re.compile(r"(Unnamed: \d+(\.\d+)?|__index_level_\d+__)?")
-_DAMAGE = (pa.ArrowException, zipfile.BadZipFile, BadGzipFile, zlib.error, EOFError, UnicodeError)
+Use = Callable[[str], bool]
 
-
-def find_column(frame: pd.DataFrame, name: str, source: str) -> str:
-    """The frame's own spelling of `name`, forgiving case and surrounding spaces."""
-    if name in frame.columns:
-        return name
-    matches = [str(c) for c in frame.columns if str(c).casefold() == name.strip().casefold()]
-    if len(matches) != 1:
-        raise InputError(f"{source} has no column '{name}'. {suggest(name, frame.columns)}")
-    return matches[0]
-
-
-def check_size(source: str, size: int, limit: int, unit: str) -> None:
-    if size > limit:
-        raise InputError(
-            f"{source} holds {size:,} {unit}, and the limit is {limit:,}. Use a sample of it."
-        )
+_DAMAGE = (
+    pa.ArrowException,
+    zipfile.BadZipFile,
+    BadGzipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    UnicodeError,
+)
+_PACKINGS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
 
 
-def spread(name: str, matrix: np.ndarray) -> pd.DataFrame:
-    if matrix.ndim == 1:
-        return pd.DataFrame({name: matrix})
-    flat = matrix.reshape(len(matrix), -1)
-    frame = pd.DataFrame(flat, columns=[f"{name}_{i}" for i in range(flat.shape[1])])
-    frame.attrs[VECTORS] = (name,)
-    return frame
+def _every(name: str) -> bool:
+    return True
 
 
-def side_by_side(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    frame = pd.concat(parts, axis=1)
-    frame.attrs[VECTORS] = tuple({name: 0 for p in parts for name in p.attrs.get(VECTORS, ())})
-    return frame
-
-
-def gather(names: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """Undoes `spread`: each run x_0, x_1, … under its name x, and any other column alone."""
-    runs: list[tuple[str, list[str]]] = []
-    for name in names:
-        if runs and runs[-1][1][0].endswith("_0"):
-            stem = runs[-1][1][0].removesuffix("_0")
-            if name == f"{stem}_{len(runs[-1][1])}":
-                runs[-1] = stem, runs[-1][1]
-                runs[-1][1].append(name)
-                continue
-        runs.append((name, [name]))
-    return runs
-
-
-def _nested(column: pd.Series, source: str, first_row: int) -> pd.DataFrame:
-    """Vectors become a column per entry. Other lists, such as tags, and structs become text."""
-    first = np.asarray(column.dropna().iloc[0], dtype=object).ravel()[:1].tolist()
-    lengths = column.map(np.size, na_action="ignore")
-    odd = np.flatnonzero(lengths != lengths.mode()[0])
-    if first and isinstance(first[0], Real) and not len(odd):
-        return spread(str(column.name), np.stack(column.tolist()))
-    if first and isinstance(first[0], float | np.floating) and len(odd) < len(column) / 2:
-        raise InputError(
-            f"{source}, row {odd[0] + first_row}: the list in '{column.name}' is missing or does "
-            f"not have {lengths.mode()[0]:.0f} entries like the others. Remove that row."
-        )
-    return column.map(str, na_action="ignore").to_frame()
-
-
-def tidy_frame(frame: pd.DataFrame, source: str, first_row: int = 1) -> pd.DataFrame:
-    """Names as text, a named index as a column, and list columns spread into one per entry."""
-    frame = frame.reset_index(drop=all(n is None or n in frame for n in frame.index.names))
-    frame.columns = pd.Index([str(name).strip() for name in frame.columns])
-    parts = []
-    for name, column in frame.items():
-        first = next(iter(column.dropna()), None) if column.dtype == object else None
-        if isinstance(first, list | tuple | np.ndarray | dict):
-            parts.append(_nested(column, source, first_row))
-        elif not _NAMELESS.fullmatch(str(name)):
-            parts.append(column.to_frame())
-    tidy = side_by_side(parts) if parts else frame.iloc[:, :0]
-    _refuse_repeated_names(list(tidy.columns), source)
-    return tidy.set_axis(pd.RangeIndex(first_row, first_row + len(tidy)))
-
-
-def _refuse_repeated_names(names: list[str], source: str) -> None:
-    for name, count in Counter(names).items():
-        if name and count > 1:
-            raise InputError(f"{source} has {count} columns named '{name}'. Rename them.")
-
-
-def _parquet_chunks(path: Path, limited: bool) -> Iterator[pd.DataFrame]:
-    # Buffered, since one row group can be larger than memory.
-    file = pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16)
-    groups = [file.metadata.row_group(i) for i in range(file.metadata.num_row_groups)]
-    cells = sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
+def _parquet_chunks(
+    path: Path, limited: bool, text: Sequence[str], use: Use
+) -> Iterator[pd.DataFrame]:
+    meta, source = pq.read_metadata(path), str(path)
+    check_size(source, meta.num_columns, MAX_COLUMNS, "columns")
+    schema = meta.schema.to_arrow_schema()
+    refuse_repeated_names(schema.names, source)
+    unused = {name for name in schema.names if not use(name)}
+    groups = map(meta.row_group, range(meta.num_row_groups))
+    parts = [group.column(at) for group in groups for at in range(meta.num_columns)]
+    parts = [p for p in parts if p.path_in_schema.partition(".list.")[0] not in unused]
+    cells, size = sum(p.num_values for p in parts), sum(p.total_uncompressed_size for p in parts)
     if limited:
-        check_size(str(path), cells, MAX_CELLS, "values")
-    row = 1
-    for batch in file.iter_batches(max(1, CHUNK_CELLS * file.metadata.num_rows // max(cells, 1))):
-        frame = batch.to_pandas(integer_object_nulls=True)
-        # Pandas stores consecutive ids as a range, which a part of the file would lose.
-        for index in (file.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
-            if isinstance(index, dict) and index["name"] is not None:
-                ids = range(index["start"], index["stop"], index["step"])[row - 1 :][: len(frame)]
-                frame.index = (
-                    pd.Index(ids, name=index["name"]) if len(ids) == len(frame) else frame.index
-                )
-        yield tidy_frame(frame, str(path), row)
-        row += len(batch)
+        check_size(source, cells, MAX_CELLS, "values")
+        check_size(source, size, MAX_TEXT_BYTES, "bytes")
+    # A text that repeats is stored once, and must not be unpacked once for each row.
+    texts = [f.name for f in schema if f.type in (pa.string(), pa.large_string())]
+    # Buffered, since one row group can be larger than memory.
+    file = pq.ParquetFile(
+        path, metadata=meta, read_dictionary=texts, pre_buffer=False, buffer_size=1 << 16
+    )
+    rows = int(meta.num_rows / max(cells / CHUNK_CELLS, size / CHUNK_BYTES, 1)) or 1
+    # Pandas stores consecutive ids as a range, which a part of the file would lose.
+    indexes = (schema.pandas_metadata or {}).get("index_columns", ())
+    ranges = {
+        i["name"]: range(i["start"], i["stop"], i["step"]) for i in indexes if isinstance(i, dict)
+    }
+    start = 0
+    for batch in file.iter_batches(rows, columns=[n for n in schema.names if n not in unused]):
+        frame = batch.to_pandas(integer_object_nulls=True, ignore_metadata=True)
+        frame = frame.astype({name: object for name in texts if name in frame})
+        ids = {
+            n: r[start : start + len(frame)]
+            for n, r in ranges.items()
+            if n and n not in frame and len(r) == meta.num_rows
+        }
+        others = pd.DataFrame(dict.fromkeys(unused, False) | ids, frame.index)
+        frame = pd.concat([frame, others], axis=1)
+        frame.attrs = json.loads((schema.metadata or {}).get(b"PANDAS_ATTRS", "{}"))
+        yield tidy_frame(frame, source, start + 1, text)
+        start += len(batch)
 
 
 def _npz_frame(path: Path) -> pd.DataFrame:
     with zipfile.ZipFile(path) as archive:
-        size = sum(member.file_size for member in archive.infolist())
-    check_size(str(path), size, 8 * MAX_CELLS, "bytes")
+        check_size(str(path), sum(m.file_size for m in archive.infolist()), 8 * MAX_CELLS, "bytes")
     try:
         with np.load(path, allow_pickle=False) as stored:
-            arrays = {name: stored[name] for name in stored.files if stored[name].ndim}
+            return from_arrays({n: array for n, array in stored.items() if array.ndim}, str(path))
+    except InputError:
+        raise
     except ValueError:
         raise InputError(
-            f"{path} holds Python objects, which are never unpickled. "
-            "Save text labels as labels.astype(str)."
+            f"{path} holds Python objects, which are never unpickled. Save text labels as "
+            "labels.astype(str)."
         ) from None
-    if len({len(array) for array in arrays.values()}) != 1:
-        shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
-        raise InputError(f"{path}: every array needs one entry per row, but it holds {shapes}.")
-    parts = [
-        spread(name, array[:, 0] if array.shape[1:] == (1,) else array)
-        for name, array in arrays.items()
-    ]
-    return tidy_frame(side_by_side(parts), str(path))
+
+
+def _json_chunks(
+    file: IO[bytes], source: str, text: Sequence[str], use: Use
+) -> Iterator[pd.DataFrame]:
+    start, exact = (
+        1,
+        {"dtype": False, "convert_dates": False, "convert_axes": False, "precise_float": True},
+    )
+    while lines := file.readlines(CHUNK_BYTES):
+        try:
+            frame = pd.read_json(
+                io.StringIO(b"".join(lines).decode("utf-8-sig")), lines=True, **exact
+            )  # type: ignore[call-overload]
+        except (ValueError, AttributeError) as error:
+            raise InputError(f"{source} needs one JSON object on each line ({error}).") from None
+        yield tidy_frame(
+            frame.assign(**{n: False for n in frame if not use(str(n))}), source, start, text
+        )
+        start += len(frame)
+
+
+def _rows(file: IO[bytes], layout: Layout, source: str, **options: Any) -> Iterator[pd.DataFrame]:
+    lines, width = io.TextIOWrapper(file, encoding=layout.encoding), len(layout.names)
+    for _ in range(layout.header_lines):
+        lines.readline()
+    # Only empty cells are gaps: a row that says NA throughout is a record, not a blank line.
+    options |= {"na_values": [""], "keep_default_na": False, "skip_blank_lines": False}
+    options |= {
+        "names": range(width),
+        "index_col": False,
+        "skipinitialspace": True,
+        "low_memory": False,
+    }
+    size = max(1, min(CHUNK_CELLS // width, CHUNK_BYTES // layout.line_bytes))
+    try:
+        chunks = pd.read_csv(lines, sep=layout.delimiter, chunksize=size, **options)
+        while True:
+            # Pandas only warns when it would cut a long first row short.
+            with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+                if (chunk := next(chunks, None)) is None:
+                    return
+            named = [at for at, name in enumerate(layout.names) if not NAMELESS.fullmatch(name)]
+            yield chunk.set_axis(chunk.index + 1).dropna(how="all", subset=named)
+    except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
+        detail = re.sub(
+            r"(?<=line )\d+", lambda n: str(int(n[0]) + layout.header_lines), str(error)
+        )
+        raise InputError(
+            f"{source} has a malformed row ({detail.split('error: ')[-1].strip()}). "
+            "Quote values that hold the delimiter, and close every quote."
+        ) from None
+    finally:
+        lines.close()
 
 
 def text_chunks(
-    file: IO[bytes], source: str, text: Sequence[str], decimal: DecimalMark | None
+    file: IO[bytes],
+    source: str,
+    text: Sequence[str],
+    decimal: DecimalMark | None,
+    use: Use = _every,
+    limit: float = math.inf,
 ) -> Iterator[pd.DataFrame]:
-    """A delimited file in pieces. Columns named in `text` stay as they were typed."""
-    layout = detect_layout(file, source, text)
-    check_size(source, len(layout.names), MAX_COLUMNS, "columns")
-    _refuse_repeated_names(layout.names, source)
-    # Pandas names an array's columns 0, 1, 2 and so on.
-    counted = layout.names == [str(position) for position in range(len(layout.names))]
-    if all(map(is_number, layout.names)) and not (counted or set(text) & set(layout.names)):
-        raise InputError(f"{source} has no header row. Add one that names the columns.")
-    folded = {name.strip().casefold() for name in text}
-    verbatim = [i for i, name in enumerate(layout.names) if name.casefold() in folded]
-    named = [i for i, name in enumerate(layout.names) if not _NAMELESS.fullmatch(name)]
-    mark = decimal or layout.decimal
+    """A delimited file in pieces. Columns named in `text`, and codes like 03736, stay as typed."""
+    layout = detect_layout(file, source, text, limit)
+    check_header(layout, text, source)
+    mark, asked = decimal or layout.decimal, set(map(fold, text))
     # Where semicolons are in use, 1.234 is as likely to be a whole number.
     doubt = mark is None and layout.delimiter == ";"
-    lines = io.TextIOWrapper(file, encoding=layout.encoding, newline="")
-    for _ in range(layout.header_lines):
-        lines.readline()
-    chunks = pd.read_csv(
-        lines,
-        sep=layout.delimiter,
-        header=None,
-        names=range(len(layout.names)),
-        index_col=False,
-        decimal=mark or ".",
-        dtype="str" if doubt else dict.fromkeys(verbatim, "str"),
-        # Only empty cells: a row that says NA throughout is a record, not a blank line.
-        na_values=[""],
-        keep_default_na=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-        low_memory=False,
-        chunksize=max(1, CHUNK_CELLS // len(layout.names)),
-    )
-    while (chunk := _next_chunk(chunks, source, layout.header_lines)) is not None:
-        chunk = chunk.set_axis(chunk.index + 1)[named].dropna(how="all")
-        # Files joined end to end repeat their header.
-        repeats = (chunk.iloc[:, :3] == [layout.names[i] for i in named[:3]]).all(axis=1)
-        chunk = chunk[~repeats]
-        for position in named:
-            column = chunk[position].rename(layout.names[position])
-            if position not in verbatim and not pd.api.types.is_numeric_dtype(column):
+    verbatim = {at for at, name in enumerate(layout.names) if fold(name) in asked}
+    columns = enumerate(zip_longest(*layout.sample, fillvalue=""))
+    coded = {at for at, cells in columns if may_be_codes(cells)}
+    types = "str" if doubt else dict.fromkeys(verbatim | coded, "str")
+    chunks = filter(len, _rows(file, layout, source, decimal=mark or ".", dtype=types))
+    for number, (chunk, later) in enumerate(pairwise(chain(chunks, [None]))):
+        assert chunk is not None
+        chunk = records_only(chunk, layout, source, first=not number, last=later is None)
+        typed: dict[str, Any] = {}
+        for at, name in enumerate(layout.names):
+            column = chunk[at].rename(name)
+            if not use(name):
+                typed[name] = False
+            elif at in verbatim or pd.api.types.is_numeric_dtype(column) or holds_codes(column):
+                typed[name] = column
+            else:
                 numbers = to_numbers(column, mark, source, doubt_points=doubt)
-                chunk[position] = column if numbers is None else numbers
-        yield chunk.rename(columns=dict(enumerate(layout.names)))
+                typed[name] = column if numbers is None else numbers
+        frame = flatten(pd.DataFrame(typed, chunk.index), source, text)
+        frame.attrs[UNTYPED] = True
+        yield frame
 
 
-def _next_chunk(chunks: Iterator[Any], source: str, header_lines: int) -> pd.DataFrame | None:
-    with warnings.catch_warnings():
-        # Pandas only warns when it would cut a long first row short.
-        warnings.simplefilter("error", pd.errors.ParserWarning)
-        try:
-            return next(chunks, None)
-        except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
-            detail = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + header_lines), str(error))
+def _open_text(path: Path, limit: float, stack: ExitStack) -> IO[bytes]:
+    file = stack.enter_context(path.open("rb"))
+    start, size = file.peek(8), path.stat().st_size
+    packing = next((name for magic, name in _PACKINGS.items() if start.startswith(magic)), None)
+    if packing == "gzip":
+        # Its last bytes give the unpacked size, modulo 4 GiB. A file cut short has others there.
+        stated = int.from_bytes(os.pread(file.fileno(), 4, max(0, size - 4)), "little")
+        size = stated if stated < 1100 * size else size
+    elif start.startswith(b"PK\x03\x04"):
+        archive = stack.enter_context(zipfile.ZipFile(file))
+        tables = [
+            m for m in archive.infolist() if re.search(r"(^|/)[^./][^/]*\.[ct]sv$", m.filename)
+        ]
+        if len(tables) != 1:
             raise InputError(
-                f"{source} has a malformed row ({detail.split('error: ')[-1].strip()}). "
-                "Quote values that hold the delimiter, and close every quote."
-            ) from None
-
-
-@contextmanager
-def _open_text(path: Path, limited: bool) -> Iterator[IO[bytes]]:
-    with ExitStack() as stack:
-        file: IO[bytes] = stack.enter_context(path.open("rb"))
-        magic, size = file.read(4), path.stat().st_size
-        file.seek(0)
-        if magic.startswith(b"\x1f\x8b"):
-            file = cast(IO[bytes], stack.enter_context(GzipFile(fileobj=file)))
-        elif magic == b"PK\x03\x04":
-            archive = stack.enter_context(zipfile.ZipFile(file))
-            tables = [
-                m for m in archive.infolist() if re.search(r"(^|/)[^./][^/]*\.[ct]sv$", m.filename)
-            ]
-            if len(tables) != 1:
-                raise InputError(
-                    f"{path} is a workbook, or an archive without exactly one table. "
-                    "Save the table as CSV or Parquet."
-                )
-            file, size = stack.enter_context(archive.open(tables[0])), tables[0].file_size
-        if limited:
-            check_size(str(path), size, MAX_TEXT_BYTES, "bytes")
-        yield file
+                f"{path} is a workbook, or an archive without exactly one table. Save the table "
+                "as CSV or Parquet."
+            )
+        file, size = cast(Any, stack.enter_context(archive.open(tables[0]))), tables[0].file_size
+    check_size(str(path), size, limit, "bytes")
+    return cast(IO[bytes], stack.enter_context(fsspec.compression.compr[packing](file, mode="rb")))
 
 
 def is_parquet(path: Path) -> bool:
@@ -261,35 +248,49 @@ def read_chunks(
     text: Sequence[str] = (),
     decimal: DecimalMark | None = None,
     limited: bool = False,
+    use: Use = _every,
 ) -> Iterator[pd.DataFrame]:
     """The table in pieces of bounded size. An .npz file comes as one piece."""
     if not path.is_file():
-        raise InputError(f"{path} is not a file. Give a Parquet, CSV, TSV or .npz table.")
+        raise InputError(
+            f"{path} is not a file. Give a Parquet, CSV, TSV, JSON lines or .npz table."
+        )
+    limit, stack = MAX_TEXT_BYTES if limited else math.inf, ExitStack()
     try:
         if is_parquet(path):
-            yield from _parquet_chunks(path, limited)
+            yield from _parquet_chunks(path, limited, text, use)
         elif path.suffix.lower() == ".npz":
             yield _npz_frame(path)
+        elif re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", path.name, re.I):
+            yield from _json_chunks(_open_text(path, limit, stack), str(path), text, use)
         else:
-            with _open_text(path, limited) as file:
-                yield from text_chunks(file, str(path), text, decimal)
+            yield from text_chunks(
+                _open_text(path, limit, stack), str(path), text, decimal, use, limit
+            )
+    except MemoryError:
+        raise InputError(
+            f"{path} does not fit in memory. Leave columns out, or use a sample."
+        ) from None
     except _DAMAGE as error:
         raise InputError(f"{path} is damaged or cut short ({error}). Save it again.") from None
+    finally:
+        stack.close()
 
 
 def join_chunks(chunks: Iterator[pd.DataFrame], source: str) -> pd.DataFrame:
     kept, cells = [], 0
     for chunk in chunks:
         kept.append(chunk)
-        cells += chunk.size
-        check_size(source, cells, MAX_CELLS, "values or more")
+        check_size(source, cells := cells + chunk.size, MAX_CELLS, "values or more")
     if not cells:
         raise InputError(f"{source} has no rows of data.")
     return pd.concat(kept)
 
 
 def read_table(
-    path: Path, *, text: Sequence[str] = (), decimal: DecimalMark | None = None
+    path: Path, *, text: Sequence[str] = (), decimal: DecimalMark | None = None, use: Use = _every
 ) -> pd.DataFrame:
     """The whole table, within the size limits."""
-    return join_chunks(read_chunks(path, text=text, decimal=decimal, limited=True), str(path))
+    return join_chunks(
+        read_chunks(path, text=text, decimal=decimal, limited=True, use=use), str(path)
+    )

@@ -1,5 +1,7 @@
 """Dividing a user's table into its target, attributes, groups and remaining columns."""
 
+import shlex
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -8,13 +10,15 @@ import numpy as np
 import pandas as pd
 
 from infocensor.support.errors import InputError
+from infocensor.tables.frames import find_column
 from infocensor.tables.labels import Missing, check_classes, clean_labels, label_keys
-from infocensor.tables.numbers import to_numbers
-from infocensor.tables.reader import find_column
+from infocensor.tables.numbers import MISSING, evident_mark, is_number, to_numbers
 from infocensor.tables.transform import numeric_values
 
 # An attribute's bins: how many of equal size, or their inner edges.
 Bins = Mapping[str, int | Sequence[float]]
+# The share of a binned column that may be words, without the user saying so.
+FEW_WORDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,46 @@ class Selection:
         return np.where(numbers < 0, len(own) + own, numbers)
 
 
+def _amounts(column: pd.Series, source: str) -> np.ndarray:
+    """People type words among the numbers. A few leave their rows unlabelled, and are named."""
+    if not pd.api.types.is_numeric_dtype(column):
+        cells = column.dropna().astype(str).str.strip()
+        # Among points, ',30' is likelier a slip than 0.3.
+        slips = () if evident_mark(cells) == "," and cells.str.match(r"\d+,").any() else (",",)
+        counts = cells[~cells.isin(MISSING)].value_counts()
+        words = counts[[not is_number(cell) or cell.startswith(slips) for cell in counts.index]]
+        flags = " ".join(f"--missing {shlex.quote(word)}" for word in words.index[:10])
+        if words.sum() > FEW_WORDS * len(column):
+            raise InputError(
+                f"{source}: {words.sum():,} values of '{column.name}' are not numbers, so it "
+                f"cannot be binned. To leave their rows out, pass {flags}."
+            )
+        if len(words):
+            listed = ", ".join(f"'{word}' ({count})" for word, count in words[:10].items())
+            warnings.warn(
+                f"{words.sum():,} rows count as unlabelled, since '{column.name}' is no number "
+                f"there: {listed}.",
+                stacklevel=2,
+            )
+        numbers = to_numbers(cells[~cells.isin(words.index)], None, source)
+        column = column if numbers is None else numbers.reindex(column.index)
+    values = pd.Series(numeric_values(column, source, missing=True))
+    low, high = values.quantile([0.01, 0.99])
+    if high > low and (wild := values[(values - values.clip(low, high)).abs() > high - low]).size:
+        listed = ", ".join(f"{value:g}" for value in sorted(set(wild), key=abs)[-10:])
+        warnings.warn(
+            f"{len(wild):,} values of '{column.name}' lie far from the rest, and go into its "
+            f"outer bins: {listed}. "
+            "If they are slips, name each with --missing.",
+            stacklevel=2,
+        )
+    return values.to_numpy()
+
+
 def _bin(
     column: pd.Series, bins: int | Sequence[float], source: str
 ) -> tuple[pd.Series, tuple[float, ...]]:
-    numbers = None if pd.api.types.is_numeric_dtype(column) else to_numbers(column, None, source)
-    values = numeric_values(column if numbers is None else numbers, source, missing=True)
+    values = _amounts(column, source)
     known = values[~np.isnan(values)]
     if isinstance(bins, int | np.integer):
         if bins < 2 or not len(known):

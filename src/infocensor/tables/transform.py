@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from infocensor.support.errors import InputError
 from infocensor.support.spec import Spec
+from infocensor.tables.dates import DateOrder, date_order, date_values, holds_dates
+from infocensor.tables.frames import VECTORS, find_column, fold
 from infocensor.tables.labels import label_keys, sort_classes
-from infocensor.tables.numbers import MISSING, is_number, to_numbers
-from infocensor.tables.reader import VECTORS, find_column
+from infocensor.tables.numbers import MISSING, holds_codes, is_number, to_numbers
 
 MAX_CATEGORIES = 100
 # One wild value must not throw an encoder far outside what it was trained on.
@@ -19,13 +20,15 @@ CLIP = 10.0
 
 def numeric_values(column: pd.Series, source: str, *, missing: bool) -> NDArray[np.float64]:
     """The column as floats, or an error that names its first bad cell."""
+    if column.dtype.kind == "m":
+        column = column.dt.total_seconds()
     numbers = column if pd.api.types.is_numeric_dtype(column) else to_numbers(column, ".", source)
     if numbers is None:
         bad = column.dropna().astype(str).map(lambda c: not (is_number(c) or c.strip() in MISSING))
         row = bad.index[bad.to_numpy()][0]
         raise InputError(
             f"{source}, row {row}, column '{column.name}': '{str(column[row])[:40]}' is not a "
-            "number. Correct it, or leave the column out with --drop."
+            "number. Correct it, leave the column out with --drop, or fit it as --categorical."
         )
     values = numbers.to_numpy(np.float64, na_value=np.nan)
     wrong = np.isinf(values) if missing else ~np.isfinite(values)
@@ -38,6 +41,14 @@ def numeric_values(column: pd.Series, source: str, *, missing: bool) -> NDArray[
     return values
 
 
+class Hints(Spec):
+    """What the user says of the columns, in place of our guess."""
+
+    categorical: tuple[str, ...] = ()
+    numeric: tuple[str, ...] = ()
+    dates: DateOrder | None = None
+
+
 class NumericColumn(Spec):
     kind: Literal["numeric"] = "numeric"
     name: str
@@ -46,15 +57,27 @@ class NumericColumn(Spec):
     fill: float
     # Whether training rows had gaps, which then get an indicator of their own.
     flag_missing: bool
+    # A date's value is its seconds since 1970. The order is the training file's.
+    time: bool | None = None
+    order: DateOrder | None = None
 
     def features(self) -> list[str]:
         return [self.name, f"{self.name}=(missing)"] if self.flag_missing else [self.name]
 
-    def blank(self, column: pd.Series, source: str) -> bool:
-        return bool(np.isnan(numeric_values(column, source, missing=True)).all())
+    def describe(self) -> str:
+        order = f", {self.order.replace('-', ' ')}" if self.order else ""
+        return f"dates{order}" if self.time else "numbers"
+
+    def values(self, column: pd.Series, source: str) -> NDArray[np.float64]:
+        if self.time:
+            return date_values(column, self.order, source)
+        return numeric_values(column, source, missing=True)
+
+    def blanks(self, column: pd.Series, source: str) -> int:
+        return int(np.isnan(self.values(column, source)).sum())
 
     def apply(self, column: pd.Series, source: str) -> NDArray[np.float32]:
-        values = numeric_values(column, source, missing=True)
+        values = self.values(column, source)
         gaps = np.isnan(values)
         scaled = np.clip(
             (np.where(gaps, self.fill, values) - self.offset) / self.scale, -CLIP, CLIP
@@ -72,8 +95,11 @@ class CategoricalColumn(Spec):
     def features(self) -> list[str]:
         return [f"{self.name}={category}" for category in self.categories]
 
-    def blank(self, column: pd.Series, source: str) -> bool:
-        return not self.apply(column, source).any()
+    def describe(self) -> str:
+        return "categories" if self.categories else "unused, since no value repeats"
+
+    def blanks(self, column: pd.Series, source: str) -> int:
+        return int((~label_keys(column).isin(self.categories)).sum())
 
     def apply(self, column: pd.Series, source: str) -> NDArray[np.float32]:
         codes = pd.Index(self.categories, dtype=object).get_indexer(pd.Index(label_keys(column)))
@@ -82,9 +108,9 @@ class CategoricalColumn(Spec):
 
 def _holds_numbers(column: pd.Series) -> bool:
     """A column of numbers with a few typing errors is numeric, so that they get reported."""
-    if pd.api.types.is_numeric_dtype(column):
+    if pd.api.types.is_numeric_dtype(column) or column.dtype.kind == "m":
         return True
-    if isinstance(column.dtype, pd.CategoricalDtype):
+    if isinstance(column.dtype, pd.CategoricalDtype) or holds_codes(column):
         return False
     distinct = [str(cell) for cell in column.dropna().unique()[:1000]]
     numbers = sum(is_number(cell) or cell.strip() in MISSING for cell in distinct)
@@ -92,15 +118,22 @@ def _holds_numbers(column: pd.Series) -> bool:
 
 
 def _fit_column(
-    column: pd.Series, source: str, unit_range: bool
+    column: pd.Series, source: str, unit_range: bool, hints: Hints
 ) -> NumericColumn | CategoricalColumn:
     name = str(column.name)
-    if not _holds_numbers(column):
+    categorical, numeric = (
+        fold(name) in map(fold, own) for own in (hints.categorical, hints.numeric)
+    )
+    time = not (categorical or numeric) and holds_dates(column)
+    if categorical or not (numeric or time or _holds_numbers(column)):
         counts = label_keys(column).value_counts().sort_index().sort_values(kind="stable")
         return CategoricalColumn(
             name=name, categories=sort_classes(counts[counts > 1].index[-MAX_CATEGORIES:])
         )
-    values = numeric_values(column, source, missing=True)
+    order = date_order(column, hints.dates, source) if time else None
+    values = (
+        date_values(column, order, source) if time else numeric_values(column, source, missing=True)
+    )
     gaps = np.isnan(values)
     known = values[~gaps] if not gaps.all() else np.zeros(1)
     # Indicators keep their range: standardising a rare one would blow it up.
@@ -114,6 +147,8 @@ def _fit_column(
         scale=float(scale) or 1.0,
         fill=float(np.median(known)),
         flag_missing=bool(gaps.any()),
+        time=time or None,
+        order=order,
     )
 
 
@@ -123,9 +158,18 @@ class TableTransform(Spec):
     vectors: tuple[str, ...] | None = None
 
     @classmethod
-    def fit(cls, frame: pd.DataFrame, source: str, *, unit_range: bool = False) -> "TableTransform":
+    def fit(
+        cls,
+        frame: pd.DataFrame,
+        source: str,
+        *,
+        unit_range: bool = False,
+        hints: Hints | None = None,
+    ) -> "TableTransform":
         """Standardises numbers, or with `unit_range` scales them to [0, 1]."""
-        columns = tuple(_fit_column(column, source, unit_range) for _, column in frame.items())
+        columns = tuple(
+            _fit_column(column, source, unit_range, hints or Hints()) for _, column in frame.items()
+        )
         fitted = cls(columns=columns, vectors=frame.attrs.get(VECTORS, ()))
         if not fitted.features():
             raise InputError(f"{source} has no usable feature columns beside its labels.")
@@ -133,6 +177,9 @@ class TableTransform(Spec):
 
     def features(self) -> list[str]:
         return [feature for column in self.columns for feature in column.features()]
+
+    def readings(self) -> dict[str, str]:
+        return {column.name: column.describe() for column in self.columns}
 
     def text_columns(self) -> list[str]:
         return [column.name for column in self.columns if column.kind == "categorical"]

@@ -16,7 +16,7 @@ from infocensor.data.splits import SplitConfig
 from infocensor.data.vocabulary import build_vocabulary, token_ids
 from infocensor.support.errors import InputError
 from infocensor.support.spec import Spec
-from infocensor.tables.transform import TableTransform
+from infocensor.tables.transform import Hints, TableTransform
 
 Features = tuple[InputFormat, dict[str, Any]]
 
@@ -74,9 +74,14 @@ class DatasetSpec(Spec):
 
 
 def table_features(
-    raw: pd.DataFrame, training: pd.DataFrame, source: str, *, unit_range: bool = False
+    raw: pd.DataFrame,
+    training: pd.DataFrame,
+    source: str,
+    *,
+    unit_range: bool = False,
+    hints: Hints | None = None,
 ) -> Features:
-    transform = TableTransform.fit(training, source, unit_range=unit_range)
+    transform = TableTransform.fit(training, source, unit_range=unit_range, hints=hints)
     names, matrix = transform.features(), transform.apply(raw, source)
     inputs = InputFormat(kind="vector", size=len(names), table=transform)
     return inputs, dict(zip(names, matrix.T, strict=True))

@@ -18,7 +18,9 @@ from infocensor.data.datasets.base import (
 from infocensor.data.images import IMAGE_SUFFIXES, decode_images
 from infocensor.data.sources import read_source_table, source_files
 from infocensor.data.tweets import tokenize_tweet
+from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection, select_columns
+from infocensor.tables.transform import Hints
 
 # Safe in a stage's name, a path and a shell command.
 Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]*$")]
@@ -67,18 +69,20 @@ class Declared(DatasetSpec):
         )
 
 
-class DeclaredTable(Declared):
+class DeclaredTable(Declared, Hints):
     input_kind = "vector"
 
     kind: Literal["table"] = "table"
     drop: tuple[str, ...] = ()
 
     def read(self, source: Path) -> Records:
-        chosen = self._select(source, drop=self.drop)
+        chosen = self._select(source, self.categorical, self.drop)
+        for name in (*self.categorical, *self.numeric):
+            find_column(chosen.whole, name, chosen.source)
         return self._records(source, chosen, chosen.rest, "unusable_row")
 
     def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
-        return table_features(raw, training, source)
+        return table_features(raw, training, source, hints=self)
 
 
 class DeclaredText(Declared, TextDataset):

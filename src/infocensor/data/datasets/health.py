@@ -11,8 +11,8 @@ from infocensor.data.datasets.base import DatasetSpec, Features, Records, table_
 from infocensor.data.sources import read_source_table
 from infocensor.data.wheels import WheelMember, fetch_member
 from infocensor.support.errors import InputError
+from infocensor.tables.frames import find_column
 from infocensor.tables.labels import label_keys
-from infocensor.tables.reader import find_column
 from infocensor.tables.transform import numeric_values
 
 PUBLISHED_ROWS = 55_924

@@ -13,9 +13,10 @@ from infocensor.data.datasets.base import Records, TextDataset
 from infocensor.data.sources import TABLE_SUFFIXES, read_source_table, source_files
 from infocensor.data.tweets import tokenize_tweet
 from infocensor.support.errors import InputError
+from infocensor.tables.frames import find_column
 from infocensor.tables.labels import clean_labels, label_keys
 from infocensor.tables.layout import detect_encoding
-from infocensor.tables.reader import find_column, is_parquet
+from infocensor.tables.reader import is_parquet
 
 # Every download differs, so a source counts as PAN's if it is of about the paper's size.
 PUBLISHED_AUTHORS, PUBLISHED_TWEETS = range(15, 45), 10_000
