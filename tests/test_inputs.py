@@ -301,10 +301,11 @@ SUMS = ",".join(f"{value:.2f}" for value in loans(30)[["income", "height", "savi
         (f"{ROWS}Average,50,170,200,,,\n", "is a total"),
         (f"{HEAD}\n,k€,cm,EUR,,,\n{BODY}", "names units"),
         (f"{HEAD}\n-,[$],[cm],-,name,m/f,y/n\n{BODY}", "names units"),
+        (f"{HEAD}\n,-,-,-,,,\n{BODY}", "names units"),
         (f"{ROWS}1030,41.5,17", "is cut off"),
         (f"```csv\n{ROWS}```\n", "is cut off"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_row_that_is_no_record_is_dropped_and_counted(fitted, tmp_path, content, cause):
     expected = encode(fitted, tmp_path, ROWS, "--id", "id")[1]

@@ -49,7 +49,8 @@ def check_header(layout: Layout, wanted: Sequence[str], source: str) -> None:
 def _is_units(layout: Layout) -> bool:
     first = layout.sample[0] if layout.sample else []
     words = any(first[at] not in MISSING for at in _numeric(layout) if at < len(first))
-    return words and not any(map(is_number, first))
+    dashes = bool(first) and not "".join(first).strip("-–— ")
+    return dashes or (words and not any(map(is_number, first)))
 
 
 def _is_total(chunk: pd.DataFrame) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from infocensor.tables.labels import label_keys
+from infocensor.tables.numbers import is_number
 
 COPY_AGREEMENT = 0.99
 
@@ -15,7 +16,8 @@ def looks_like_id(column: pd.Series) -> bool:
     if len(column) < 20 or column.iloc[:1000].nunique() < 0.95 * min(len(column), 1000):
         return False
     if not pd.api.types.is_numeric_dtype(column):
-        return True
+        # Amounts with a typing error among them are text too.
+        return not any("." in str(cell) and is_number(cell) for cell in column.iloc[:20])
     values = column.dropna()
     if (values % 1 != 0).any():
         return False
