@@ -25,13 +25,20 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _still_writing(pid: int, left: Path) -> bool:
+    """A process that is younger than the file has only inherited the number, as in a container."""
+    with suppress(psutil.Error):
+        return bool(psutil.Process(pid).create_time() < left.lstat().st_ctime + 1)
+    return False
+
+
 def recover(path: Path) -> None:
     """After a kill: puts back what was being replaced, and clears what was half written."""
     pattern = re.compile(rf"\.partial-[0-9a-f]{{8}}(?:\.(\d+))?-{re.escape(path.name)}(\.old)?")
     with suppress(OSError):
         for left in sorted(path.parent.glob(".partial-*")):
             found = pattern.fullmatch(left.name)
-            if found is None or (found[1] and psutil.pid_exists(int(found[1]))):
+            if found is None or (found[1] and _still_writing(int(found[1]), left)):
                 continue
             if found[2] and not path.exists():
                 left.rename(path)

@@ -24,7 +24,7 @@ VECTORS, ENCODER_HASH = "infocensor.vectors", "infocensor.encoder"
 NAMELESS = re.compile(r"(Unnamed: \d+(\.\d+)?|__index_level_\d+__)?")
 # A list as Python, NumPy, torch or PostgreSQL print one.
 _PRINTED = re.compile(
-    r"\s*(?:\w+\()?[\[{]((?:[-+.,()\[\]\s\deE]|np\.[a-z]+|nan|inf)+)[\]}](?:.*\))?\s*"
+    r"\s*(?:\w+\()?[\[{]((?:[-+.,()\[\]\s\deE]|np\.[a-z]++|nan|inf)+)[\]}](?:.*\))?\s*"
 )
 _ENTRY = re.compile(r"(?<![\w.])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)", re.I)
 

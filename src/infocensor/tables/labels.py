@@ -40,9 +40,11 @@ def _clean(value: object) -> str:
 def label_keys(column: pd.Series, missing: Missing = None) -> pd.Series:
     """What makes two labels the same: 'Male ', 'male' and 'MALE' agree, as do 1 and 1.0."""
     words = MISSING if missing is None else [missing] if isinstance(missing, str) else missing
-    absent, values = {_clean(word).casefold() for word in ("", *words)}, column.astype(object)
-    keys = {value: _clean(value).casefold() for value in values.dropna().unique()}
-    return values.map({value: None if key in absent else key for value, key in keys.items()})
+    absent = {_clean(word).casefold() for word in ("", *words)}
+    codes, values = pd.factorize(column.to_numpy(object))
+    keys = [None if (key := _clean(value).casefold()) in absent else key for value in values]
+    # As objects, so that a long text which repeats is held once. A gap's code is -1.
+    return pd.Series(np.array([*keys, None], object)[codes], column.index, object, column.name)
 
 
 def clean_labels(column: pd.Series, missing: Missing = None) -> pd.Series:

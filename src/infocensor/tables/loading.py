@@ -153,7 +153,8 @@ def load_selection(
     def used(name: str) -> bool:
         return fold(name) in needed or (use(name) if use else fold(name) not in dropped)
 
-    frame = as_table(data, [*text, *(n for n in given if n not in (bins or {}))], decimal, used)
+    columns = [name for name, own in given.items() if own is None and name not in (bins or {})]
+    frame = as_table(data, [*text, *columns], decimal, used)
     orders = {n: aligned(v, n, data, len(frame)) for n, v in given.items() if v is not None}
 
     def select(labels: Mapping[str, np.ndarray]) -> Selection:

@@ -22,13 +22,17 @@ def numeric_values(column: pd.Series, source: str, *, missing: bool) -> NDArray[
     """The column as floats, or an error that names its first bad cell."""
     if column.dtype.kind == "m":
         column = column.dt.total_seconds()
-    numbers = column if pd.api.types.is_numeric_dtype(column) else to_numbers(column, ".", source)
+    numbers: pd.Series | None = column
+    if not pd.api.types.is_numeric_dtype(column):
+        # The first rows alone refuse a column of long texts at once.
+        fine = to_numbers(column.iloc[:20], ".", source) is not None
+        numbers = to_numbers(column, ".", source) if fine else None
     if numbers is None:
-        bad = column.dropna().astype(str).map(lambda c: not (is_number(c) or c.strip() in MISSING))
-        row = bad.index[bad.to_numpy()][0]
+        cells = ((row, str(cell)) for row, cell in column.dropna().items())
+        row, cell = next((r, c) for r, c in cells if not (is_number(c) or c.strip() in MISSING))
         raise InputError(
-            f"{source}, row {row}, column '{column.name}': '{str(column[row])[:40]}' is not a "
-            "number. Correct it, leave the column out with --drop, or fit it as --categorical."
+            f"{source}, row {row}, column '{column.name}': '{cell[:40]}' is not a number. "
+            "Correct it, leave the column out with --drop, or fit it as --categorical."
         )
     values = numbers.to_numpy(np.float64, na_value=np.nan)
     wrong = np.isinf(values) if missing else ~np.isfinite(values)
@@ -102,7 +106,9 @@ class CategoricalColumn(Spec):
         return int((~label_keys(column).isin(self.categories)).sum())
 
     def apply(self, column: pd.Series, source: str) -> NDArray[np.float32]:
-        codes = pd.Index(self.categories, dtype=object).get_indexer(pd.Index(label_keys(column)))
+        codes = pd.Index(self.categories, dtype=object).get_indexer(
+            pd.Index(label_keys(column), dtype=object)
+        )
         return np.asarray(codes[:, None] == np.arange(len(self.categories)), dtype=np.float32)
 
 
