@@ -60,6 +60,8 @@ stages:
     outs:
       - reports/summary.csv
       - reports/attacks.parquet
+      - reports/limit.csv
+      - reports/limit.csv
       - reports/table1.csv
       - reports/table1.md
       - reports/table1.tex

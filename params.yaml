@@ -6,7 +6,7 @@ run:
   datasets:  # `infocensor data add NAME PATH` adds to this, and to the tasks.
     health: data/downloads/health.csv.zip
   tasks: [health_age, health_gender]  # <dataset>_<attribute>
-  methods: [standard, adversarial, tiprdc, vae, infocensor]
+  methods: [standard, adversarial, tiprdc, vae, infocensor, tilted]
   baselines: [noise, leace, prediction]  # Methods made in the attack stage; not in the paper.
   splits: [whole, train]  # Tables 1 and 4.
   seeds: [0]
@@ -67,7 +67,8 @@ train:
     auxiliary: {epochs: 20, batch_size: 128, lr: 0.001, weight_decay: 0.0, lr_cuts: [0.75, 0.9]}
     transformer: [256, 256]
 
-# A key under `per_task` overrides the one above it, for that task. For a method of your own, add
+# A key under `per_task` overrides the one above it, for that task or dataset. Any method may have
+# `dim`, `network` and `schedule`, which change those under `train`. For a method of your own, add
 # a block with `class: path/to/file.py:Class`.
 methods:
   standard: {}
@@ -91,7 +92,7 @@ methods:
       twitter_gender: {beta: 0.0005}
   infocensor:
     estimator: sampled  # Or `released`, the authors', or `exact`. Each needs its own lambda.
-    dim: 64  # Replaces the network's. Any method may have this key.
+    dim: 64
     lambda: 0.35  # The weight of I(z;s).
     kappa: 0.5  # The weight of I(ŷ;s).
     warm_up: 0.8  # The share of the epochs over which lambda and kappa rise to their values.
@@ -105,11 +106,29 @@ methods:
       utkface_race: {lambda: 0.35}
       twitter_identity: {lambda: 0.1, compression: 0.0002}
       twitter_gender: {lambda: 0.2}
+  tilted:  # The class from `prediction`'s classifier, tilted away from the attribute.
+    lambda: 1.0  # The points of accuracy that one point of leak is worth.
+    metric: accuracy  # Or `balanced`, or `both`.
+    per_task:
+      health_age: {lambda: 1.1}
+      twitter_identity: {lambda: 0.5}
+      twitter_gender: {lambda: 0.75}
 
 baselines:
   noise: {scale: 2.0}  # As a multiple of the representation's standard deviation.
   leace: {}
-  prediction: {}
+  prediction:
+    folds: 3  # A classifier for each, which learns from the others.
+    trees: 100  # The most rounds of boosting beside an `mlp`.
+    per_task:
+      health:
+        schedule: {epochs: 12, batch_size: 192}
+      utkface:
+        mirror: true
+        schedule: {epochs: 24, batch_size: 192, lr: 0.002, shift: 2, flip: true}
+      twitter:
+        network: {kind: bag, hidden: [32], dropout: 0.3}
+        schedule: {epochs: 14, batch_size: 192}
 
 attack:
   grid: {lr: [0.001, 0.0001], dropout: [0.0, 0.1], weight_decay: [0.0, 0.0002]}

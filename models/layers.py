@@ -1,6 +1,6 @@
 """Building blocks that the networks share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -49,6 +49,18 @@ def dense_blocks(widths: Sequence[int], dropout: float, *, normalise: bool = Tru
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, dropout: float = 0.0) -> nn.Sequential:
     widths = [inputs, *hidden]
     return nn.Sequential(dense_blocks(widths, dropout), nn.Linear(widths[-1], outputs))
+
+
+def minimise(loss: Callable[[], Tensor], parameters: Iterable[Tensor]) -> None:
+    """For a convex loss over all rows at once."""
+    optimiser = torch.optim.LBFGS(parameters, max_iter=100, line_search_fn="strong_wolfe")
+
+    def evaluate() -> Tensor:
+        optimiser.zero_grad()
+        torch.autograd.backward(value := loss())
+        return value
+
+    optimiser.step(evaluate)
 
 
 class Head(nn.Module):

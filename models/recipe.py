@@ -1,7 +1,9 @@
 """A recipe: the settings that a method is trained with."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from infocensor.leakage.certificate import Metric
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
 from infocensor.support.defaults import shipped
@@ -22,7 +24,14 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 
 
-def config_at(method: str | type[Method[Any]], recipe: str, strength: float) -> Spec:
+def config_at(
+    method: str | type[Method[Any]],
+    recipe: str,
+    strength: float,
+    metrics: Sequence[Metric] = ("accuracy",),
+) -> Spec:
     kind = METHODS[method] if isinstance(method, str) else method
     config = kind.at_strength(strength)
+    if kind is METHODS["tilted"]:
+        return config.model_copy(update={"metric": metrics[0] if len(metrics) == 1 else "both"})
     return config.model_copy(update=RECIPES[recipe]) if kind is METHODS["infocensor"] else config

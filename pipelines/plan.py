@@ -12,10 +12,10 @@ from infocensor.jobs.attacks import AuxiliaryJob, CertifyJob, ClassicalJob, Grid
 from infocensor.jobs.base import DataRef, Job, with_needs
 from infocensor.jobs.encoders import EncodeJob, TrainJob
 from infocensor.jobs.ledger import Entry, SplitKeys
+from infocensor.jobs.limit import LimitJob
 from infocensor.jobs.plan import Plan
 from infocensor.jobs.store import Store
 from infocensor.models.methods import method_class
-from infocensor.models.methods.edit import Edit
 from infocensor.project.folder import Project
 from infocensor.project.params import Params
 from infocensor.support.files import sha256
@@ -51,22 +51,25 @@ def model_job(
     seed: int,
     changes: Mapping[str, Any] = {},
 ) -> TrainJob:
-    attribute, training = params.known_tasks()[task][1], params.train[data.name]
-    (config, dim), plugin = params.recipe(method, task, changes), params.plugin(method)
-    kind = method_class(method, plugin)
-    job = TrainJob(
+    config, plugin = params.recipe(method, task, changes).config, params.plugin(method)
+    kind, (network, schedule) = method_class(method, plugin), params.training(method, task, changes)
+    base = None
+    if name := kind.base(config):
+        # A vector is passed on, so its width is the heir's. A class has none.
+        width = {} if kind.release == "label" else {"dim": network.dim}
+        base = model_job(params, data, task, name, seed, width)
+        network, schedule = base.network, schedule if kind.trains_further else base.schedule
+    return TrainJob(
         data=data,
         method=method,
         config=config.model_dump(mode="json"),
-        sensitive=(attribute,) if kind.uses_sensitive else (),
-        network=training.network.model_copy(update={"dim": dim or training.network.dim}),
-        schedule=training.schedule,
+        sensitive=(params.known_tasks()[task][1],) if kind.uses_sensitive else (),
+        network=network,
+        schedule=schedule,
         seed=seed,
         plugin=plugin,
+        base=base,
     )
-    standard: dict[str, Any] = {"method": "standard", "config": {}, "sensitive": (), "plugin": None}
-    base = job.model_copy(update=standard) if issubclass(kind, Edit) else None
-    return job.model_copy(update={"base": base})
 
 
 def _attack_jobs(
@@ -134,6 +137,9 @@ def plan_model(
             encoding=encoding, attribute=attribute, confidence=confidence, draws=draws
         )
         jobs.append(certificate)
+    limit = None
+    if committee := next((j for j in (model, model.base) if j and j.method == "prediction"), None):
+        jobs.append(limit := LimitJob(encoding=EncodeJob(model=committee), attribute=attribute))
     entry = Entry(
         task=task,
         method=method,
@@ -146,6 +152,7 @@ def plan_model(
         encoding=encoding.key,
         certificate=certificate.key if certificate else None,
         splits=splits,
+        measure=limit.key if limit else None,
     )
     return Planned(entry, jobs)
 

@@ -17,6 +17,7 @@ from infocensor.jobs.measures import (
     ProjectionJob,
 )
 from infocensor.jobs.plan import Plan
+from infocensor.models.methods import method_class
 from infocensor.pipelines.plan import Planned, Source, assemble, model_job, plan_model
 from infocensor.project import studies
 from infocensor.project.params import Params
@@ -68,7 +69,9 @@ def _all_attributes(params: Params, task: str) -> list[Arm]:
 def _arms(params: Params, task: str, name: str, study: studies.Study) -> list[Arm]:
     match study:
         case studies.Projection() | studies.Histogram():
-            return _unchanged(*params.run.methods or ("standard", "infocensor"))
+            kinds = {name: method_class(name, params.plugin(name)) for name in params.run.methods}
+            vectors = [name for name, kind in kinds.items() if kind.release != "label"]
+            return _unchanged(*vectors or ("standard", "infocensor"))
         case studies.WeightSweep():
             return list(_weights(params, task, study)) or _unchanged("infocensor")
         case studies.Dimensions():
@@ -129,7 +132,11 @@ def _plan_arm(params: Params, source: Source, task: str, seed: int, arm: Arm, na
     )
     if measure := _measure(name, study, EncodeJob(model=model), entry.attribute):
         jobs.append(measure)
-    own = {"study": name, "variant": arm.variant, "measure": measure.key if measure else None}
+    own = {
+        "study": name,
+        "variant": arm.variant,
+        "measure": measure.key if measure else entry.measure,
+    }
     return Planned(entry.model_copy(update=own), jobs)
 
 

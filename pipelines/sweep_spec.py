@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +11,8 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationError
 
 from infocensor.data.prepared import locate_source, prepared_file
+from infocensor.jobs.base import with_needs
+from infocensor.jobs.encoders import TrainJob
 from infocensor.jobs.plan import Plan
 from infocensor.pipelines.plan import Planned, Source, assemble, plan_models
 from infocensor.project.folder import Project
@@ -60,11 +62,11 @@ def _override(document: dict[str, Any], key: str, value: Any, params: Params) ->
     set_key(document, key, copy.deepcopy(value))
     # Otherwise a task's own value, or a method's own width, would silently win over the swept one.
     match key.split("."):
-        case ["methods", method, name] if name != "per_task":
-            per_task = document["methods"][method].get("per_task")
+        case ["methods" | "baselines" as section, method, name, *rest] if name != "per_task":
+            per_task = document[section][method].get("per_task")
             for own in per_task.values() if isinstance(per_task, dict) else ():
-                if isinstance(own, dict):
-                    own.pop(name, None)
+                if isinstance(own, dict) and name in own:
+                    set_key(own, ".".join([name, *rest]), copy.deepcopy(value))
         case ["train", dataset, "network", "dim"]:
             for method, task in product(params.methods, params.run.tasks):
                 if params.known_tasks()[task][0] == dataset and params.recipe(method, task).dim:
@@ -95,10 +97,11 @@ def _variants(project: Project, spec: SweepSpec) -> Iterator[tuple[dict[str, Any
         yield variant, parse_params(document, f"the sweep {spec.name}", project.root)
 
 
-def _affects(key: str, method: str, task: str, dataset: str) -> bool:
+def _affects(key: str, methods: Collection[str], task: str, dataset: str) -> bool:
+    """`methods` are the model's own, and those that it starts from."""
     section, block, inner, name, *_ = [*key.split("."), "", "", ""]
     if section in ("methods", "baselines"):
-        return block in ("", method) and (inner != "per_task" or name in ("", task))
+        return block in ("", *methods) and (inner != "per_task" or name in ("", task, dataset))
     return section not in ("train", "preprocess") or block in ("", dataset)
 
 
@@ -117,9 +120,8 @@ def sweep_plan(project: Project, spec: SweepSpec) -> tuple[Plan, list[Source]]:
             sources[name] = known[identity]
         for entry, jobs in plan_models(params, sources):
             dataset = params.known_tasks()[entry.task][0]
-            own = {
-                k: v for k, v in variant.items() if _affects(k, entry.method, entry.task, dataset)
-            }
+            methods = {job.method for job in with_needs(jobs) if isinstance(job, TrainJob)}
+            own = {k: v for k, v in variant.items() if _affects(k, methods, entry.task, dataset)}
             labelled = entry.model_copy(update={"variant": own})
             models.setdefault(labelled.name, Planned(labelled, jobs))
     return assemble(profile, models.values()), list(known.values())

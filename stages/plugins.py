@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from infocensor.models.methods import method_class
 from infocensor.models.networks.own import OwnNetwork
 from infocensor.project.folder import Project
 from infocensor.support.files import write_text
@@ -35,4 +36,10 @@ def run(project: Project) -> None:
     ]
     _link(project, folder, params.attack.extra)
     for method in params.blocks:
-        _link(project, folder / method, [params.plugin(method), *networks])
+        kind = method_class(method, params.plugin(method))
+        configs = (params.recipe(method, task).config for task in params.run.tasks)
+        bases = sorted(set(filter(None, map(kind.base, configs))))
+        _link(project, folder / method, [*map(params.plugin, [method, *bases]), *networks])
+        # Its `train` stage names its own keys alone, and must see a change in these too.
+        for base in bases:
+            write_text(folder / method / f"{base}.txt", f"{params.blocks[base]}\n")

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from infocensor.jobs.base import with_needs
 from infocensor.jobs.plan import Execute, Plan
 from infocensor.jobs.result import Result
 from infocensor.project.folder import Project
@@ -22,7 +23,10 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
         for entry in entries:
             result = results[entry.model]
             project.store.export(result, folder / f"seed-{entry.seed}")
-            for epoch, metrics in enumerate(result.summary["history"], 1):
+            # A method with no epochs of its own shows those of the model that it starts from.
+            first = results[with_needs([plan.jobs[entry.model]])[0].key]
+            history = result.summary["history"] or first.summary["history"]
+            for epoch, metrics in enumerate(history, 1):
                 curves.append({"seed": entry.seed, "epoch": epoch, "task_loss": None, **metrics})
             if result.summary["diverged"]:
                 say(

@@ -27,6 +27,8 @@ SMALL = {
     "methods.infocensor.per_task.health_gender.dim": 8,
     "train.health.schedule.epochs": 6,
     "train.health.schedule.batch_size": 32,
+    "baselines.prediction.trees": 10,
+    "baselines.prediction.per_task.health.schedule": {},
     "attack.schedule.hidden": [32, 32],
     "attack.schedule.batch_size": 32,
     "certificate.draws": 500,

@@ -1,6 +1,7 @@
 """Real DVC, Prefect and MLflow, on generated data, in a path with a space."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -13,7 +14,9 @@ from mlflow import MlflowClient
 import infocensor
 from infocensor.tracking.client import local_uri
 
-METHODS = ["standard", "adversarial", "tiprdc", "vae", "infocensor"]
+METHODS = ["standard", "adversarial", "tiprdc", "vae", "infocensor", "tilted"]
+# A run for each model and for each of its six attack jobs, and two of the reports.
+RUNS = 9 * (1 + 6) + 2
 
 
 def stored_results(root):
@@ -65,7 +68,7 @@ def root(interrupted):
 def test_a_killed_run_keeps_its_cells_and_leaves_no_process(interrupted):
     root, before, orphans, _ = interrupted
     after = grid_results(root)
-    assert 4 <= len(before) < len(after) == 8 * 2 * 2
+    assert 4 <= len(before) < len(after) == 9 * 2 * 2
     assert all(after[name] == result for name, result in before.items())
     assert not orphans
 
@@ -75,11 +78,11 @@ def test_the_reports_hold_every_cell(interrupted):
     table, attacks = summary(root), pd.read_parquet(root / "reports/attacks.parquet")
     assert list(table["method"].unique()) == [*METHODS, "noise", "leace", "prediction"]
     assert (table["status"] == "ok").all()
-    assert set(table.dropna(subset="certified")["method"]) == {"infocensor", "noise", "prediction"}
+    assert set(table.dropna(subset="certified")["method"]) == {*METHODS[-2:], "noise", "prediction"}
     cells = attacks[attacks["attack"].isin(["basic", "decensor"])]
     assert (
         len(cells.drop_duplicates(["method", "split", "attack", "lr", "dropout", "weight_decay"]))
-        == 8 * 32
+        == 9 * 32
     )
     best = cells.pivot_table("accuracy", ["method", "split"], "attack", aggfunc="max")
     ours = table.set_index(["method", "split"]).sort_index()[["basic", "decensor"]]
@@ -87,6 +90,16 @@ def test_the_reports_hold_every_cell(interrupted):
     assert "# Table 1" in output
     assert "NOT the published dataset" in output
     assert "(83.1)" not in output
+
+
+def test_the_limit_passes_through_the_class_releases_and_the_table_names_their_classifier(root):
+    limit = pd.read_csv(root / "reports/limit.csv").set_index("lambda")
+    table = summary(root).query("split == 'train'").set_index("method")
+    for strength, method in ((0, "prediction"), (1, "tilted")):
+        for column in ("accuracy", "certified"):
+            assert limit.loc[strength, column] == pytest.approx(table.loc[method, column], abs=1e-5)
+    assert "tilted and prediction: the class comes from" in (root / "reports/table1.md").read_text()
+    assert "prediction.txt" in os.listdir(root / "artifacts/plugins/tilted")
 
 
 def test_a_second_run_does_nothing_and_dvc_shows_the_results(root):
@@ -100,7 +113,7 @@ def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
     runs = mlflow_runs(local_uri(root))
     models = {r.info.run_id: r for r in runs if r.data.tags["kind"] == "model"}
     attacks = [r for r in runs if r.data.tags["kind"] == "attack"]
-    assert (len(models), len(attacks), len(runs)) == (8, 8 * 6, 8 + 8 * 6 + 2)
+    assert (len(models), len(attacks), len(runs)) == (9, 9 * 6, RUNS)
     assert all(
         models[r.data.tags["mlflow.parentRunId"]].data.tags["method"] == r.data.tags["method"]
         for r in attacks
@@ -122,7 +135,7 @@ def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
         run("infocensor", "sync", cwd=folder)
         runs = mlflow_runs(local_uri(folder))
         model = next(r for r in runs if r.data.tags["kind"] == "model")
-        assert len(runs) == 58
+        assert len(runs) == RUNS
         assert model.info.artifact_uri.startswith(folder.as_uri())
         assert len(MlflowClient(local_uri(folder)).list_artifacts(model.info.run_id, "model")) == 4
 
@@ -190,4 +203,4 @@ def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
         result["job"]["kind"] for name, result in stored_results(copy).items() if name not in before
     )
     assert kinds == ["classical"] * 2 + ["encode"] + ["grid"] * 4 + ["train"]
-    assert len(mlflow_runs(local_uri(copy))) == 58 + 1 + 6 + 2
+    assert len(mlflow_runs(local_uri(copy))) == RUNS + 1 + 6 + 2

@@ -38,6 +38,8 @@ def root(tmp_path, monkeypatch):
             1,
             "train.health.schedule: unknown key 'epoch'. Did you mean 'epochs'",
         ),
+        ("methods.vae.schedule.epoch", 3, "Did you mean 'epochs'"),
+        ("methods.vae.network.kind", "cnn", "methods.vae, health_gender: this dataset needs"),
         ("methods.vae.dim", 0, "methods.vae: dim: Input should be greater than 0"),
         ("studies.figures.figure33", {}, "Did you mean 'figure3'"),
         ("studies.tables.table2", {"tasks": ["health_age"]}, "table2.tasks: unknown name"),
@@ -121,7 +123,9 @@ def test_a_profile_respects_deletions_and_names_what_it_replaces(root):
     document = read_yaml(root / "params.yaml")
     del document["preprocess"]["twitter"], document["train"]["twitter"], document["methods"]["vae"]
     for task in ("twitter_identity", "twitter_gender"):
-        del document["methods"]["infocensor"]["per_task"][task]
+        for method in ("infocensor", "tilted"):
+            del document["methods"][method]["per_task"][task]
+    del document["baselines"]["prediction"]["per_task"]["twitter"]
     document["run"]["methods"].remove("vae")
     document["methods"]["infocensor"]["lambda"] = 0.77
     write_yaml(root / "params.yaml", document)
@@ -181,6 +185,17 @@ def test_a_sweep_varies_only_the_models_that_a_key_affects(root):
     assert weights == [("standard", None), ("infocensor", 0.1), ("infocensor", 0.2)]
     plan = plan_of(root, "methods: [leace]\ngrid: {preprocess.health.sample: [200, 300]}")
     assert [entry.data_rows for entry in plan.entries] == [200, 300]
+
+
+def test_a_sweep_of_a_classifier_reaches_the_method_that_starts_from_it(root):
+    text = "methods: [tilted, standard]\ngrid: {baselines.prediction.schedule.epochs: [2, 3]}"
+    plan = plan_of(root, text)
+    models = [plan.jobs[entry.model] for entry in plan.entries]
+    assert [job.base and job.base.schedule.epochs for job in models] == [2, None, 3]
+    plan = plan_of(root, "methods: [tilted]\ngrid: {methods.tilted.lambda: [1, 2, 3]}")
+    assert [job.method for job in plan.jobs.values() if job.kind == "train"].count(
+        "prediction"
+    ) == 1
 
 
 def test_a_swept_width_wins_over_a_methods_own_on_that_dataset_alone(root):

@@ -1,4 +1,4 @@
-from itertools import islice
+from itertools import islice, product
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from infocensor.attacks.attacker import Case
 from infocensor.attacks.classical import run_attackers
 from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.grid import accuracy, attack_grid
+from infocensor.data.images import jitter
 from infocensor.models.layers import Dropout
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch
@@ -111,15 +112,24 @@ def derived(name, data, standard, **config):
     return method.censor, method.head
 
 
-@pytest.mark.parametrize(("name", "config"), [("noise", {"scale": 1}), ("prediction", {})])
-def test_noise_and_releasing_the_prediction_lower_it_too(leaky, name, config):
+def test_noise_lowers_it_too(leaky):
     data, standard, (_, undefended_leak) = leaky
-    censor, head = derived(name, data, standard, **config)
-    task, leak = accuracy_and_leak(censor, head, data)
+    task, leak = accuracy_and_leak(*derived("noise", data, standard, scale=1), data)
     assert leak < undefended_leak - 0.08
     assert task > 0.8
-    if name == "prediction":
-        assert censor(data.inputs).unique(dim=0).tolist() == [[0, 1], [1, 0]]
+
+
+def test_infocensor_can_go_on_from_the_standard_model(leaky):
+    data, standard, (undefended_accuracy, undefended_leak) = leaky
+    config = METHODS["infocensor"].Config(estimator="sampled", lambda_=1.0, from_standard=True)
+    schedule, base = Schedule(epochs=10, batch_size=64, lr=3e-3), (standard.censor, standard.head)
+    method = build_method("infocensor", config, NETWORKS["vector"], schedule, data, 0, base)
+    assert torch.equal(method.censor.mean.weight, standard.censor.mean.weight)
+    list(epochs(method, data, schedule))
+    task, leak = accuracy_and_leak(method.censor, method.head, data)
+    assert (method.censor.stochastic, standard.censor.stochastic) == (True, False)
+    assert leak < undefended_leak - 0.08
+    assert task > undefended_accuracy - 0.05
 
 
 def test_leace_defeats_a_linear_probe_which_is_all_that_it_promises():
@@ -162,7 +172,9 @@ def test_each_encoder_learns_its_kind_of_input(kind):
 def test_a_batch_may_lack_a_class(name):
     data = planted(100)
     only = torch.zeros(8, dtype=torch.long)
-    losses = start(name, data, Schedule()).step(Batch(data.inputs[:8], only, (only,)))
+    method = start(name, data, Schedule())
+    method.rows = data.rows("train")[:8]
+    losses = method.step(Batch(data.inputs[:8], only, (only,)))
     assert all(loss.isfinite() for loss in losses.values())
 
 
@@ -218,3 +230,11 @@ def test_collapse_is_told_from_a_rare_class():
     assert model_status(releases, torch.zeros(1000).long(), target) == "collapsed"
     assert model_status(releases, target, target) == "ok"
     assert model_status(Release(torch.full((1000, 2), torch.nan)), target, target) == "diverged"
+
+
+def test_jitter_moves_and_mirrors_each_image_by_itself():
+    images = torch.zeros(400, 9, 9, 3, dtype=torch.uint8)
+    images[:, 4, 2] = 255
+    spots = jitter(images, shift=1, flip=True)[..., 0].nonzero()
+    assert spots[:, 0].tolist() == list(range(400))
+    assert set(map(tuple, spots[:, 1:].tolist())) == set(product((3, 4, 5), (1, 2, 3, 5, 6, 7)))

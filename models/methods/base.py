@@ -1,12 +1,15 @@
 """What the trainer asks of a method: its networks, their optimisers and one step."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from infocensor.models.censor import ReleaseKind
+from infocensor.data.dataset import Dataset
+from infocensor.models.censor import Censor, ReleaseKind
+from infocensor.models.layers import Head
 from infocensor.models.networks.base import Architecture
 from infocensor.models.task import Classification, Task
 from infocensor.support.spec import Spec
@@ -42,6 +45,15 @@ class Method(nn.Module, Generic[ConfigT]):
     # The key of `Config` that trades accuracy for privacy, and where `fit` starts its search.
     strength_key: ClassVar[str] = "lambda"
     usual_strength: ClassVar[float] = 0.5
+    # Whether it has epochs of its own after `start_from`, or goes straight to `finish`.
+    trains_further: ClassVar[bool] = True
+    # The numbers of the rows that `step` or `finish` is given, for what `prepare` holds on each.
+    rows: Tensor
+
+    @classmethod
+    def base(cls, config: Spec) -> str | None:
+        """The method whose trained model it starts from, if any."""
+        return None
 
     @classmethod
     def has_strength(cls) -> bool:
@@ -59,6 +71,12 @@ class Method(nn.Module, Generic[ConfigT]):
         self.task = problem.task or Classification(tuple(map(str, range(problem.target_classes))))
         self.head = self.task.head(problem.network)
         self.optimisers: dict[str, torch.optim.Optimizer] = {}
+
+    def start_from(self, censor: Censor, head: Head) -> None:
+        self.censor, self.head = copy.deepcopy(censor), copy.deepcopy(head)
+
+    def prepare(self, data: Dataset, seed: int) -> None:
+        """Runs once before the first epoch. It may learn from the training rows alone."""
 
     def players(self) -> dict[str, list[nn.Module]]:
         """The networks that each optimiser updates."""

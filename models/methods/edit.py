@@ -1,22 +1,26 @@
 """Methods that edit the last layer of a trained standard model."""
 
-import copy
 from abc import abstractmethod
 
 import torch
 from torch import Tensor, nn
 
-from infocensor.models.censor import Censor
-from infocensor.models.layers import Head
+from infocensor.models.layers import Head, minimise
 from infocensor.models.methods.base import Batch, ConfigT, Losses, Method, Problem
 from infocensor.models.methods.standard import Standard
 from infocensor.models.release import encode_all
+from infocensor.support.spec import Spec
 
 
 class Edit(Method[ConfigT]):
     """Trains as `standard` does, so a standard model that is at hand can stand in for that."""
 
     uses_sensitive = False
+    trains_further = False
+
+    @classmethod
+    def base(cls, config: Spec) -> str | None:
+        return "standard"
 
     def __init__(self, config: ConfigT, problem: Problem) -> None:
         super().__init__(config, problem)
@@ -28,9 +32,6 @@ class Edit(Method[ConfigT]):
     @abstractmethod
     def edit(self, released: Tensor, training: Batch) -> None:
         """Changes `self.censor`, whose outputs for the training rows are `released`."""
-
-    def start_from(self, censor: Censor, head: Head) -> None:
-        self.censor, self.head = copy.deepcopy(censor), copy.deepcopy(head)
 
     @torch.no_grad()
     def append_affine(self, weight: Tensor, bias: Tensor) -> None:
@@ -54,16 +55,8 @@ class Edit(Method[ConfigT]):
         )
         self.head.eval().load_state_dict(weights)
         released = encode_all(self.censor, training.inputs).once()
-        optimiser = torch.optim.LBFGS(
-            self.head.parameters(), max_iter=100, line_search_fn="strong_wolfe"
+        weight = self.head.linear.weight
+        minimise(
+            lambda: self.task_loss(released, training) + 1e-5 * weight.square().sum(),
+            self.head.parameters(),
         )
-
-        def loss() -> Tensor:
-            optimiser.zero_grad()
-            value = (
-                self.task_loss(released, training) + 1e-5 * self.head.linear.weight.square().sum()
-            )
-            torch.autograd.backward(value)
-            return value
-
-        optimiser.step(loss)

@@ -1,8 +1,11 @@
 """InfoCensor: a Gaussian release, trained against I(z;s) and I(ŷ;s)."""
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import nn
 
+from infocensor.models.censor import Censor
 from infocensor.models.estimators import Estimator
+from infocensor.models.layers import Head
 from infocensor.models.loss import InfoCensorLoss
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
 from infocensor.support.spec import Spec
@@ -17,6 +20,8 @@ class InfoCensorConfig(Spec):
     temperature: PositiveFloat = 0.1
     # The share of the epochs over which λ and κ rise to their values, so the task is learnt first.
     warm_up: float = Field(default=0.0, ge=0, le=1)
+    # Go on from the trained standard model, where the task is slow to learn.
+    from_standard: bool = False
 
 
 class InfoCensor(Method[InfoCensorConfig]):
@@ -28,13 +33,23 @@ class InfoCensor(Method[InfoCensorConfig]):
         # κ falls with λ, since it alone could cost more accuracy than the user allows.
         return InfoCensorConfig.model_validate({"lambda": strength, "kappa": min(strength, 0.5)})
 
+    @classmethod
+    def base(cls, config: Spec) -> str | None:
+        return "standard" if isinstance(config, InfoCensorConfig) and config.from_standard else None
+
     def __init__(self, config: InfoCensorConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         self.penalty = InfoCensorLoss(
             config.lambda_,
             config.kappa,
-            **config.model_dump(exclude={"lambda_", "kappa", "warm_up"}),
+            **config.model_dump(exclude={"lambda_", "kappa", "warm_up", "from_standard"}),
         )
+
+    def start_from(self, censor: Censor, head: Head) -> None:
+        super().start_from(censor, head)
+        self.censor.release = self.release
+        for weights in self.censor.log_variance.parameters():
+            nn.init.zeros_(weights)
 
     def begin_epoch(self, progress: float) -> None:
         share = min(1.0, progress / self.config.warm_up) if self.config.warm_up else 1.0

@@ -4,11 +4,17 @@ from typing import Annotated
 
 from pydantic import Field
 
+from infocensor.models.networks.bag import Bag
 from infocensor.models.networks.cnn import Cnn
+from infocensor.models.networks.committee import Committee
 from infocensor.models.networks.lstm import Lstm
 from infocensor.models.networks.mlp import Mlp
 from infocensor.models.networks.own import OwnNetwork
 
-Network = Annotated[Mlp | Cnn | Lstm | OwnNetwork, Field(discriminator="kind")]
+Network = Annotated[Mlp | Cnn | Lstm | Bag | OwnNetwork, Field(discriminator="kind")]
+# What a stored model may hold. Methods make a committee; params.yaml names none.
+StoredNetwork = Annotated[
+    Mlp | Cnn | Lstm | Bag | OwnNetwork | Committee, Field(discriminator="kind")
+]
 
-__all__ = ["Cnn", "Lstm", "Mlp", "Network", "OwnNetwork"]
+__all__ = ["Bag", "Cnn", "Lstm", "Mlp", "Network", "OwnNetwork", "StoredNetwork"]

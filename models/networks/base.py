@@ -28,6 +28,10 @@ class Architecture(Spec):
         """The part of TIPRDC's critic that reads the raw input, and its output width."""
         raise InputError(f"`tiprdc` needs {type(self).__name__} to define `critic_view`.")
 
+    def single(self) -> "Architecture":
+        """The one plain network that this is, or is made of."""
+        return self
+
     def censor(self, size: int, release: ReleaseKind) -> Censor:
         return Censor(self.backbone(size), self.hidden[-1], self.dim, release=release)
 

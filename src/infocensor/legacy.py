@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from infocensor.attacks.attacker import Case
 from infocensor.attacks.classical import Likelihood, run_attackers
@@ -23,6 +23,7 @@ from infocensor.models.censor import ReleaseKind as Release  # noqa: F401
 from infocensor.models.layers import Head
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch, Problem
+from infocensor.models.methods.edit import Edit
 from infocensor.models.methods.noise import NoiseConfig
 from infocensor.models.networks import Mlp
 from infocensor.support.spec import Spec
@@ -59,13 +60,27 @@ def class_probabilities(head: Head, released: Tensor) -> np.ndarray:
     return head_outputs(head, released).softmax(1).numpy()
 
 
+class _OwnClass(Edit[Spec]):
+    """The class that a given standard model predicts."""
+
+    release = "label"
+
+    def edit(self, released: Tensor, training: Batch) -> None:
+        self.append_affine(self.head.linear.weight, self.head.linear.bias)
+
+    def refit_head(self, training: Batch) -> None:
+        self.head = Head(self.censor.dim, self.censor.dim).eval()
+        nn.init.eye_(self.head.linear.weight)
+        nn.init.zeros_(self.head.linear.bias)
+
+
 class Baseline(Spec):
     kind: str
 
     def derive(
         self, standard: ModelParts, inputs: Tensor, target: Tensor, sensitive: Labels
     ) -> tuple[Censor, Head]:
-        kind: Any = METHODS[self.kind]
+        kind: Any = _OwnClass if self.kind == "prediction" else METHODS[self.kind]
         problem = Problem(Mlp(), 1, standard.head.linear.out_features, (len(sensitive.classes),))
         method = kind(kind.Config(**self.model_dump(exclude={"kind"})), problem)
         method.start_from(standard.censor, standard.head)

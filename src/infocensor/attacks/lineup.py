@@ -84,7 +84,7 @@ class Attackers:
             data.to(default_device()),
             "s",
             self.rows,
-            record.network,
+            record.network.single(),
             AUXILIARY_SCHEDULE,
             patience=LINEUP.auxiliary_patience,
             seed=self.seed,

@@ -91,7 +91,8 @@ def audit(
     "--method",
     default="infocensor",
     show_default=True,
-    help="Or standard, adversarial, tiprdc, vae, noise, leace, prediction, or FILE.py:Class.",
+    help="`tilted` sends only a class, and leaks least. Or prediction, standard, adversarial, "
+    "tiprdc, vae, noise, leace, or FILE.py:Class.",
 )
 @click.option(
     "--recipe",

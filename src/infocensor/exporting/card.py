@@ -9,6 +9,7 @@ from infocensor.data.schema import raw_columns
 from infocensor.exporting.client_graph import Port
 from infocensor.fitting.report import FitReport, held_out_lines
 from infocensor.model.api import Model
+from infocensor.models.networks.committee import Committee
 from infocensor.support import VERSION
 from infocensor.support.text import markdown_cell, text_table
 
@@ -19,6 +20,11 @@ _PREPARATION = {
     "tokens": "Give positions in the `vocabulary` of inputs.json, with 1 for an unknown word, "
     "padded with 0. Splitting the text into words, as NLTK's TweetTokenizer does, is yours to do.",
 }
+_CLASS_ONLY = (
+    "**Only a class is sent**, so the server can serve no second task, and has no probabilities "
+    "for the single record. **The client holds a predictor of each hidden attribute.** With a "
+    "`lambda` above 0, the class depends on its guesses: check that you may decide in that way."
+)
 
 
 def _listed(pairs: Iterable[tuple[str, str]]) -> str:
@@ -99,6 +105,7 @@ def model_card(
         "# Model card",
         _listed(facts),
         *(map(markdown_cell, [*held_out_lines(report), report.conclusion]) if report else ()),
+        *([_CLASS_ONLY] if isinstance(record.network, Committee) else []),
         "## What leaks",
         *_measured(audit or (report.audit if report else None)),
         "## The client: client.onnx",

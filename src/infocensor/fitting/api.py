@@ -17,6 +17,7 @@ from infocensor.data.schema import Schema
 from infocensor.data.table import column_warnings, table_dataset
 from infocensor.fitting.conclusion import goal_finding, leak_findings, use_findings
 from infocensor.fitting.held_out import held_out_figures
+from infocensor.fitting.outlook import limit_sentences
 from infocensor.fitting.report import FitReport, search_plot
 from infocensor.fitting.search import Goal, Trial, search
 from infocensor.fitting.trials import Bench
@@ -95,6 +96,9 @@ def fit(
     `report["goal_met"]` is False. So it is for a model of no use, or one that leaks more than
     the undefended one.
 
+    `method="tilted"` sends only a class, which leaks least and has an exact certificate. Its
+    curve is in `report["limit"]` whatever the method, as an estimate of the best possible.
+
     `categorical` and `numeric` name columns whose kind is not to be guessed, and `dates` settles
     one such as 01/02/2024. `report["columns"]` says how each was read.
 
@@ -152,11 +156,13 @@ def fit(
     def attempt(value: float) -> Trial:
         options.progress(f"training {method} at strength {value:g}")
         try:
-            models[value], _ = bench.train(kind, config_at(kind, recipe, value), reference)
+            models[value], _ = bench.train(kind, config_at(kind, recipe, value, bench.metrics))
         except ValidationError as error:
             raise explain(error, f"{method} at strength {value:g}") from None
         return bench.measure(models[value], value)
 
+    options.progress("estimating the limit")
+    limit = bench.limit()
     searched = strength is None and kind.has_strength()
     trials = search(attempt, kind.usual_strength, goal) if searched else [attempt(strength or 0.0)]
     if (best := goal.choose(trials)) is None:
@@ -190,6 +196,8 @@ def fit(
         rows={role: len(dataset.rows(role)) for role in ("train", "validation", "test")},
         undefended=undefended,
         trials=tuple(trials),
+        limit=tuple(limit),
+        outlook=" ".join(limit_sentences(goal, best, limit, sends_class=kind.release == "label")),
         goal_met=all(met for met, _ in findings),
         conclusion=" ".join(sentence for _, sentence in findings),
         **found,

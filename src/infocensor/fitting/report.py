@@ -9,7 +9,7 @@ from infocensor.auditing.wording import column_list
 from infocensor.fitting.search import Trial
 from infocensor.leakage.certificate import METRIC_NAMES, Metric
 from infocensor.model.api import REPORT_VERSION
-from infocensor.support.plots import COLOURS, finish_axes, render
+from infocensor.support.plots import COLOURS, draw_limit, finish_axes, render
 from infocensor.support.spec import Spec
 from infocensor.support.text import percent, printable, text_table
 from infocensor.training.trainer import Schedule
@@ -32,6 +32,9 @@ class FitReport(Spec):
     # On the validation rows.
     undefended: Trial
     trials: tuple[Trial, ...]
+    # What `tilted` gives at each strength, and what that says of this model.
+    limit: tuple[Trial, ...] = ()
+    outlook: str = ""
     goal_met: bool
     conclusion: str
     audit: Audit
@@ -106,9 +109,8 @@ def fit_text(report: FitReport) -> str:
         f"On {report.rows['validation']:,} validation rows, in percent:\n\n{trials_table(report)}"
     )
     held_out = "\n".join(held_out_lines(report))
-    return "\n\n".join(
-        [*columns_text(report), search, held_out, audit_text(report.audit), report.conclusion]
-    )
+    parts = [search, report.outlook, held_out, audit_text(report.audit), report.conclusion]
+    return "\n\n".join(filter(None, [*columns_text(report), *parts]))
 
 
 def search_plot(report: FitReport) -> bytes:
@@ -138,6 +140,8 @@ def search_plot(report: FitReport) -> bytes:
                     rotation=90,
                 )
     axes.margins(0.12)
+    limit = [trial for trial in report.limit if trial.accuracy is not None]
+    draw_limit(axes, [t.accuracy or 0 for t in limit], [t.leak or 0 for t in limit])
     finish_axes(axes, "Task accuracy (%), higher is better", "Estimated leak (%), lower is better")
     figure.legend(loc="outside right center", frameon=False)
     return render(figure)

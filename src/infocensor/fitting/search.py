@@ -43,13 +43,20 @@ class Goal(NamedTuple):
             else trial.excess <= self.budget
         )
 
+    def safely_met_by(self, trial: Trial) -> bool:
+        """A budget must hold again on other rows, and at its very edge would fail half the time."""
+        if self.budget is None or not self.met_by(trial):
+            return self.met_by(trial)
+        margin = (trial.leak_bound or 0) - (trial.leak or 0) if trial.leak_bound else 0
+        return (trial.excess or 0) + min(margin, (self.budget - margin) / 2) <= self.budget
+
     def wants_stronger(self, trial: Trial) -> bool:
-        return trial.status == "ok" and self.met_by(trial) == (self.budget is None)
+        return trial.status == "ok" and self.safely_met_by(trial) == (self.budget is None)
 
     def choose(self, trials: Sequence[Trial]) -> Trial | None:
-        """The best trial that meets the goal; else the nearest miss; None if all broke."""
+        """The best trial that safely meets the goal; else the nearest; None if all broke."""
         working = [trial for trial in trials if trial.status == "ok"]
-        met = [trial for trial in working if self.met_by(trial)]
+        met = [trial for trial in working if self.safely_met_by(trial)]
         if self.budget is not None and not met:
             return min(working, key=lambda trial: trial.excess or 0, default=None)
         if self.budget is None and working:

@@ -17,11 +17,13 @@ from infocensor.data.splits import STOP_SHARE, one_per_group, stratified_parts
 from infocensor.fitting.search import Trial
 from infocensor.leakage.certificate import Metric
 from infocensor.model.api import Model
+from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
-from infocensor.models.methods.edit import Edit
+from infocensor.models.methods.prediction import ClassMethod, PredictionConfig
 from infocensor.models.methods.standard import StandardConfig
 from infocensor.models.networks import Mlp
 from infocensor.models.release import Release, encode_all
+from infocensor.models.tilt import limit_releases
 from infocensor.support.runtime import default_device
 from infocensor.support.spec import Spec
 from infocensor.tables.labels import Labels
@@ -55,22 +57,34 @@ class Bench:
     seed: int
     schedule: Schedule = field(default_factory=Schedule)
     options: Options = field(default_factory=Options)
+    trained: dict[Any, tuple[Method[Any], float]] = field(default_factory=dict, init=False)
 
-    def train(
-        self, name: str | type[Method[Any]], config: Spec, standard: Method[Any] | None = None
-    ) -> tuple[Method[Any], float]:
-        """The trained method, and its validation loss. An edit starts from `standard`."""
-        data, loss = self.data.to(default_device()), math.nan
-        method = build_method(name, config, self.network, self.schedule, data, self.seed)
-        if standard is not None and isinstance(method, Edit):
-            method.start_from(standard.censor, standard.head)
-        else:
+    def train(self, name: str | type[Method[Any]], config: Spec) -> tuple[Method[Any], float]:
+        """The trained method, and its validation loss. Each is trained once."""
+        kind = METHODS[name] if isinstance(name, str) else name
+        if (key := (kind, config.model_dump_json())) in self.trained:
+            return self.trained[key]
+        data, loss, schedule, start = self.data.to(default_device()), math.nan, self.schedule, None
+        if base := kind.base(config):
+            first, _ = self.train(base, METHODS[base].Config())
+            start = first.censor, first.head
+        if issubclass(kind, ClassMethod):
+            # Each member of a committee learns from two thirds of a batch.
+            schedule = schedule.model_copy(update={"batch_size": schedule.batch_size * 3 // 2})
+        method = build_method(kind, config, self.network, schedule, data, self.seed, start)
+        if start is None or kind.trains_further:
             rows, validation = data.rows("train"), data.rows("validation")
             *_, last = train_epochs(
-                method, data, self.schedule, rows=rows, validation=validation, seed=self.seed
+                method, data, schedule, rows=rows, validation=validation, seed=self.seed
             )
             loss = math.inf if diverged([last]) else last["validation_loss"]
-        return finish(method, self.data, self.seed), loss
+        self.trained[key] = finish(method, self.data, self.seed), loss
+        return self.trained[key]
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        """The first is the one to minimise. A budget must hold in each."""
+        return self.options.metrics[: 1 if self.options.budget is None else None]
 
     def tuned(self, epochs: int | None) -> tuple["Bench", Method[Any]]:
         """The bench with the schedule that suits an undefended model best, and that model.
@@ -88,18 +102,26 @@ class Bench:
         # Defences need steps to learn their noise, so a near tie goes to the longer schedule.
         return next((bench, method) for bench, method, loss in tried if loss <= lowest + LOSS_TIE)
 
+    def limit(self) -> list[Trial]:
+        """What `tilted` gives at each strength, which estimates the best that any method can."""
+        committee, _ = self.train("prediction", PredictionConfig())
+        curve = limit_releases(committee.censor.backbone, self.data, self.seed, self.metrics)
+        return [self._trial(committee, releases, strength) for strength, releases in curve]
+
     def measure(self, method: Method[Any], strength: float) -> Trial:
-        releases, rows = encode_all(method.censor, self.data.inputs), self.data.rows("validation")
-        target = self.data.target.codes
+        return self._trial(method, encode_all(method.censor, self.data.inputs), strength)
+
+    def _trial(self, method: Method[Any], releases: Release, strength: float) -> Trial:
+        rows, target = self.data.rows("validation"), self.data.target.codes
         status = model_status(releases, predict_rows(method.head, releases, rows, 0), target[rows])
         if status == "diverged":
             return Trial(strength=strength, status=status)
         attributes = list(self.data.sensitive.values())
         if (joint := auditable_joint(attributes)) is not None:
             attributes.append(joint)
-        # The first metric is the one to minimise. A budget must hold in each.
-        metrics = self.options.metrics[: 1 if self.options.budget is None else None]
-        found = np.array([self._leaks(releases, labels, rows, metrics) for labels in attributes])
+        found = np.array(
+            [self._leaks(releases, labels, rows, self.metrics) for labels in attributes]
+        )
         leaks, bounds, baselines = found.T
         return Trial(
             strength=strength,

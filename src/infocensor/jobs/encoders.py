@@ -12,7 +12,6 @@ from infocensor.model.files import dump_model, load_parts, model_parts
 from infocensor.model.noise import trial_noise
 from infocensor.models.methods import METHODS, method_class
 from infocensor.models.methods.base import Method
-from infocensor.models.methods.edit import Edit
 from infocensor.models.networks import Network
 from infocensor.models.release import RELEASES, Release
 from infocensor.support.plugins import Plugin
@@ -34,7 +33,7 @@ class TrainJob(Job):
     schedule: Schedule
     seed: int
     plugin: Plugin | None = None
-    # The standard model that an edit starts from.
+    # The model that this one starts from.
     base: "TrainJob | None" = None
 
     @property
@@ -82,13 +81,13 @@ class TrainJob(Job):
         whole, schema = context.dataset(self.data)
         data, kind = whole.hiding(self.sensitive), method_class(self.method, self.plugin)
         config, placed = kind.Config.model_validate(self.config), data.to(context.device)
-        method = build_method(kind, config, self.network, self.schedule, placed, self.seed)
-        history: History = []
-        if self.base is not None and isinstance(method, Edit):
-            standard, broken = self.base.model(context), context.summary(self.base)["diverged"]
-            method.start_from(standard.censor, standard.head)
-        else:
-            broken = diverged(history := self._train(method, placed, context))
+        base = self.base.model(context) if self.base else None
+        start = (base.censor, base.head) if base else None
+        method = build_method(kind, config, self.network, self.schedule, placed, self.seed, start)
+        broken = self.base is not None and context.summary(self.base)["diverged"]
+        trains = not broken and (base is None or kind.trains_further)
+        history = self._train(method, placed, context) if trains else []
+        broken = broken or diverged(history)
         parts = model_parts(
             self.method, method if broken else finish(method, data, self.seed), data, schema
         )

@@ -34,7 +34,7 @@ class Entry(Spec):
     encoding: str
     certificate: str | None
     splits: dict[str, SplitKeys]
-    # The study that planned this model, if one did, and its job that describes the model.
+    # The study that planned this model, if one did, and a job that describes the model further.
     study: str | None = None
     measure: str | None = None
 

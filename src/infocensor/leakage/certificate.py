@@ -170,7 +170,9 @@ def certify_classes(
     The best table from class to attribute has at least the hits of the true best one on these
     rows. Those are binomial, so Clopper and Pearson's bound holds with no union bound.
     """
-    table = torch.from_numpy(pd.crosstab(released.numpy(), codes.numpy()).to_numpy(copy=True))
+    (sent, rank), (present, place) = (v.unique(return_inverse=True) for v in (released, codes))
+    table = (rank * len(present) + place).bincount(minlength=len(sent) * len(present))
+    table = table.view(len(sent), -1)
     counts, hits, rows = table.sum(0), int(table.amax(1).sum()), len(codes)
     estimate = hits / rows
     bound = float(betaincinv(hits + 1, rows - hits, confidence)) if hits < rows else 1.0

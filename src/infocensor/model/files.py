@@ -21,7 +21,7 @@ from infocensor.data.schema import Schema, column_variety
 from infocensor.models.censor import Censor, ReleaseKind
 from infocensor.models.layers import Head
 from infocensor.models.methods.base import Method
-from infocensor.models.networks import Network
+from infocensor.models.networks import StoredNetwork
 from infocensor.models.networks.own import OwnNetwork
 from infocensor.models.task import Classification, Task
 from infocensor.support.errors import InputError, explain
@@ -44,7 +44,7 @@ class ModelRecord(Schema):
     format_version: int = FORMAT_VERSION
     method: str
     config: dict[str, Any]
-    network: Network
+    network: StoredNetwork
     release: ReleaseKind
     classes: tuple[str, ...]
     # By input column, the share of rows that lacked its commonest value.
@@ -197,9 +197,9 @@ def load_head(read: ReadFile, record: ModelRecord, source: object) -> Head:
 
 def load_parts(read: ReadFile, source: object, *, trust_code: bool = False) -> ModelParts:
     record = load_record(read, source)
-    if isinstance(record.network, OwnNetwork) and not trust_code:
+    if isinstance(network := record.network.single(), OwnNetwork) and not trust_code:
         raise InputError(
-            f"{source} would run the code of {record.network.plugin.reference!r}. If you trust "
+            f"{source} would run the code of {network.plugin.reference!r}. If you trust "
             "whoever made this model, pass --trust-code, or trust_code=True in Python."
         )
     with torch.random.fork_rng(devices=[]):

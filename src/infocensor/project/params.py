@@ -35,7 +35,7 @@ from infocensor.support.spec import Spec, suggest
 from infocensor.training.trainer import Schedule
 
 FORMAT_VERSION = 1
-_NETWORK_FOR = {"vector": "mlp", "image": "cnn", "tokens": "lstm"}
+_NETWORKS_FOR = {"vector": ["mlp"], "image": ["cnn"], "tokens": ["lstm", "bag"]}
 # The methods that `baselines` knows without a block for them.
 BASELINES = {"noise", "leace", "prediction"}
 
@@ -65,10 +65,19 @@ class Training(Spec):
     transformer: tuple[PositiveInt, ...] = Field(default=TRANSFORMER, min_length=1)
 
 
-class Width(Spec):
-    """The one key under a method that belongs to its network."""
+class Overrides(Spec):
+    """The keys under a method that change its dataset's `train` block."""
 
     dim: PositiveInt | None = None
+    # With a `kind`, it replaces the network.
+    network: dict[str, Any] = {}
+    schedule: dict[str, Any] = {}
+
+    def apply(self, training: Training) -> Training:
+        own = {} if "kind" in self.network else training.network.model_dump()
+        network = own | self.network | ({"dim": self.dim} if self.dim else {})
+        schedule = training.schedule.model_dump() | self.schedule
+        return Training.model_validate(vars(training) | {"network": network, "schedule": schedule})
 
 
 class Certification(Spec):
@@ -117,24 +126,38 @@ class Params(Spec):
 
     @property
     def blocks(self) -> dict[str, dict[str, Any]]:
-        """Every method's keys. One under `baselines` has the standard model's width."""
-        standard = {} if "class" in (own := self.methods.get("standard", {})) else own
-        listed: dict[str, Any] = {name: {} for name in sorted(BASELINES)} | self.baselines
-        return {name: standard | keys for name, keys in listed.items()} | self.methods
+        """Every method's keys. `standard` is always at hand, since others start from it."""
+        known: dict[str, Any] = {name: {} for name in ("standard", *sorted(BASELINES))}
+        return known | self.baselines | self.methods
 
     def plugin(self, method: str) -> Plugin | None:
         return self.blocks[method].get("class")
 
-    def recipe(self, method: str, task: str, changes: Mapping[str, Any] = {}) -> Recipe:
-        """A method's keys for this task, with `changes` on top."""
+    def _keys(
+        self, method: str, task: str, changes: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Overrides]:
         # 0.2.0 allowed a baseline to repeat its name as its `kind`.
         keys = {k: v for k, v in self.blocks[method].items() if (k, v) != ("kind", method)}
-        keys |= keys.pop("per_task", {}).get(task, {}) | dict(changes)
-        kind, width = (
-            method_class(method, keys.pop("class", None)),
-            Width(dim=keys.pop("dim", None)),
+        per_task, dataset = keys.pop("per_task", {}), self.known_tasks().get(task, ("",))[0]
+        keys |= per_task.get(dataset, {}) | per_task.get(task, {}) | dict(changes)
+        if method not in self.methods and "dim" not in keys:
+            keys["dim"] = self._keys("standard", task, {})[1].dim if method != "standard" else None
+        keys.pop("class", None)
+        return keys, Overrides(**{k: keys.pop(k) for k in Overrides.model_fields if k in keys})
+
+    def recipe(self, method: str, task: str, changes: Mapping[str, Any] = {}) -> Recipe:
+        """A method's keys for this task, with `changes` on top. A baseline has standard's width."""
+        keys, overrides = self._keys(method, task, changes)
+        kind = method_class(method, self.plugin(method))
+        return Recipe(kind.Config.model_validate(keys), overrides.dim)
+
+    def training(
+        self, method: str, task: str, changes: Mapping[str, Any] = {}
+    ) -> tuple[Network, Schedule]:
+        training = self._keys(method, task, changes)[1].apply(
+            self.train[self.known_tasks()[task][0]]
         )
-        return Recipe(kind.Config.model_validate(keys), width.dim)
+        return training.network, training.schedule
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -153,7 +176,8 @@ class Params(Spec):
                     f"run.tasks: {task} has no data. Run `infocensor data add {dataset} PATH`."
                 )
         for dataset in self.run.datasets:
-            self._check_network(dataset)
+            network = self.train[dataset].network if dataset in self.train else None
+            self._check_network(dataset, network, f"train.{dataset}")
         for method in self.blocks:
             self._check_method(method)
         self._check_studies()
@@ -173,12 +197,10 @@ class Params(Spec):
                 weights = [key for key, value in keys.items() if isinstance(value, float)]
                 _check_names(f"{where}.vary", [curve.vary], weights)
 
-    def _check_network(self, dataset: str) -> None:
-        spec, training = self.preprocess[dataset], self.train.get(dataset)
-        wanted = _NETWORK_FOR[spec.input_kind]
-        if training is None or training.network.kind not in (wanted, "own"):
-            raise ValueError(f"train.{dataset}: this dataset needs `network: {{kind: {wanted}}}`.")
-        network = training.network
+    def _check_network(self, dataset: str, network: Network | None, where: str) -> None:
+        wanted = _NETWORKS_FOR[(spec := self.preprocess[dataset]).input_kind]
+        if network is None or network.kind not in (*wanted, "own"):
+            raise ValueError(f"{where}: this dataset needs `network: {{kind: {wanted[0]}}}`.")
         if (
             isinstance(spec, ImageDataset)
             and isinstance(network, Cnn)
@@ -193,12 +215,17 @@ class Params(Spec):
             isinstance(v, dict) for v in per_task.values()
         ):
             raise ValueError(f"methods.{method}.per_task: give a mapping of keys for each task.")
-        _check_names(f"methods.{method}.per_task", per_task, self.known_tasks())
-        for task in ("", *per_task):
+        _check_names(
+            f"methods.{method}.per_task", per_task, [*self.known_tasks(), *self.preprocess]
+        )
+        for task in ("", *per_task, *self.run.tasks):
+            where = f"{section}.{method}" + (f".per_task.{task}" if task in per_task else "")
             try:
                 self.recipe(method, task)
+                if task in self.run.tasks:
+                    network, _ = self.training(method, task)
+                    self._check_network(self.known_tasks()[task][0], network, f"{where}, {task}")
             except ValidationError as error:
-                where = f"{section}.{method}" + (f".per_task.{task}" if task else "")
                 raise ValueError(str(explain(error, where))) from None
 
 

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from infocensor.jobs.ledger import Ledger
+from infocensor.report.limit import limit_frame
 from infocensor.report.summary import attacks_frame, summary_frame
-from infocensor.report.table_files import absent_table_files, table_files
+from infocensor.report.table_files import absent_table_files, csv_bytes, table_files
 from infocensor.report.tables import TABLE_OF_SPLIT, table_frame
 from infocensor.report.tradeoff import tradeoff_figure
 from infocensor.support.files import json_bytes, write_files
@@ -13,13 +14,14 @@ _METRICS = ["accuracy", "attack", "basic", "decensor", "strongest", "certified",
 
 
 def report_files(ledger: Ledger) -> dict[str, bytes]:
-    summary = summary_frame(ledger)
+    summary, limits = summary_frame(ledger), limit_frame(ledger)
     files = {
         "summary.csv": summary.to_csv(
             index=False, float_format="%.6g", lineterminator="\n"
         ).encode(),
         "attacks.parquet": attacks_frame(ledger).to_parquet(index=False),
-        "tradeoff.png": tradeoff_figure(summary),
+        "limit.csv": csv_bytes(limits),
+        "tradeoff.png": tradeoff_figure(summary, limits),
     }
     for split, number in TABLE_OF_SPLIT.items():
         runs = summary[summary["split"] == split]

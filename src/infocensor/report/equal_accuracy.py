@@ -5,20 +5,14 @@ from itertools import product
 
 import pandas as pd
 
+from infocensor.leakage.frontier import least_leak
+
 
 def leak_at(curve: pd.DataFrame, accuracy: float, column: str = "strongest") -> float:
-    """The least leak that the curve offers at this accuracy or better; NaN if it offers none.
-
-    Between two models it is read off the straight line, which is what sending each record through
-    one of the two at random would give.
-    """
+    """NaN if the curve never reaches this accuracy."""
     points = curve.loc[curve["status"] == "ok", ["accuracy", column]].dropna().to_numpy()
-    above, below = points[points[:, 0] >= accuracy], points[points[:, 0] < accuracy]
-    between = [
-        low[1] + (high[1] - low[1]) * (accuracy - low[0]) / (high[0] - low[0])
-        for low, high in product(below, above)
-    ]
-    return float(min([*above[:, 1], *between], default=math.nan))
+    leak = least_leak(points, accuracy)
+    return math.nan if leak is None else float(leak)
 
 
 def at_equal_accuracy(frontier: pd.DataFrame) -> pd.DataFrame:

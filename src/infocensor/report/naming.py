@@ -24,11 +24,12 @@ def _training(ledger: Ledger, entry: Entry) -> dict[str, Any]:
 def recipe_name(ledger: Ledger, entry: Entry) -> str:
     job = ledger.results[entry.model].job
     keys = job.get("config") or job.get("baseline", {})
-    named = {key: value for key, value in keys.items() if key not in _MINOR}
+    named = {key: value for key, value in keys.items() if key not in _MINOR and value is not False}
     return _pairs(named | {"dim": _training(ledger, entry)["network"]["dim"]})
 
 
 def schedule_name(ledger: Ledger, entry: Entry) -> str:
-    schedule = dict(_training(ledger, entry)["schedule"])
+    keys = _training(ledger, entry)["schedule"]
+    schedule = {k: v for k, v in keys.items() if v or k not in ("shift", "flip")}
     schedule["lr_cuts"] = "/".join(f"{cut:g}" for cut in schedule["lr_cuts"]) or "none"
     return _pairs(schedule)

@@ -23,6 +23,10 @@ HEADINGS = (
 )
 _PAPER_FIGURES = ["accuracy", "basic", "decensor", "mi_prediction", "avg_spd"]
 _ROW_NAMES = {"only_izs": "only I(z;s)", "only_iys": "only I(ŷ;s)", "multi": "all attributes"}
+_COMMITTEE = (
+    "the class comes from a committee of cross-fitted classifiers, which is stronger than the "
+    "other methods' one network."
+)
 
 
 class Section(NamedTuple):
@@ -84,12 +88,15 @@ def _section(task: object, rows: pd.DataFrame) -> Section:
         "Check that the test rows are independent, and took no part in training."
         for method in rows.loc[rows["refuted_certificate"].notna(), "method"]
     ]
+    # A `prediction` of 0.2.0 had no folds: it was the standard model's own.
+    voted = (rows["method"] == "tilted") | rows["recipe"].str.contains("folds=")
+    stronger = f" {' and '.join(rows['method'][voted].unique())}: {_COMMITTEE}" * int(voted.any())
     return Section(
         f"{task} ({sizes} rows{', NOT the published dataset' if borrowed_name else ''})",
         [_row(row) for row in rows.to_dict("records")],
         f"Attribute: majority class {percent(mean['majority'])}, from the task label alone "
         f"{percent(mean['label_only'])}, from the raw input {percent(mean['raw_input'])}. "
-        f"Task: majority class {percent(mean['task_majority'])}.{''.join(errors)}",
+        f"Task: majority class {percent(mean['task_majority'])}.{stronger}{''.join(errors)}",
     )
 
 

@@ -6,10 +6,17 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from infocensor.support.plots import COLOURS, MARKERS, draw_references, finish_axes, render
+from infocensor.support.plots import (
+    COLOURS,
+    MARKERS,
+    draw_limit,
+    draw_references,
+    finish_axes,
+    render,
+)
 
 
-def tradeoff_figure(summary: pd.DataFrame) -> bytes:
+def tradeoff_figure(summary: pd.DataFrame, limits: pd.DataFrame | None = None) -> bytes:
     runs = summary[summary["split"] == summary["split"].iloc[0]]
     tasks, methods = runs["task"].unique(), list(runs["method"].unique())
     columns = min(2, len(tasks))
@@ -21,8 +28,12 @@ def tradeoff_figure(summary: pd.DataFrame) -> bytes:
         draw_references(axes, group)
         for method, points in group[group["status"] == "ok"].groupby("method", sort=False):
             x, y = 100 * points["accuracy"], 100 * points["attack"]
-            style = methods.index(method) % len(COLOURS)
-            axes.plot(x, y, MARKERS[style], color=COLOURS[style], ms=8, label=method)
+            turn, style = divmod(methods.index(method), len(COLOURS))
+            marker = MARKERS[(style + 3 * turn) % len(MARKERS)]
+            axes.plot(x, y, marker, color=COLOURS[style], ms=8, label=method)
+        if limits is not None:
+            limit = limits[limits["task"] == task]
+            draw_limit(axes, limit["accuracy"], limit["attack"])
         legend |= {str(line.get_label()): line for line in axes.lines}
         finish_axes(axes, "Task accuracy (%), higher is better", "Best attack (%), lower is better")
     figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)

@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable
 from typing import Literal
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
@@ -52,3 +53,11 @@ def draw_references(axes: Axes, runs: pd.DataFrame, columns: Iterable[str] = REF
     for column in columns:
         label, line = REFERENCES[column]
         axes.axhline(100 * runs[column].mean(), color="#666666", ls=line, lw=1, label=label)
+
+
+def draw_limit(axes: Axes, accuracy: Iterable[float], leak: Iterable[float]) -> None:
+    """Behind the points, and as far as their accuracies reach. Call it after they are drawn."""
+    if points := sorted(zip(accuracy, leak, strict=True)):
+        (low, high), (x, y) = axes.get_xlim(), 100 * np.array(points).T
+        axes.plot(x, y, color=COLOURS[7], lw=4, alpha=0.6, zorder=1, label="estimated limit")
+        axes.set_xlim(low, max(high, x[-1] + 0.03 * (high - low)))

@@ -9,6 +9,7 @@ quick:
   train.utkface.auxiliary.epochs: 6
   train.twitter.schedule.epochs: 8
   train.twitter.auxiliary.epochs: 6
+  baselines.prediction.per_task.utkface.schedule.epochs: 8
   attack.schedule.epochs: 6
   attack.schedule.patience_steps: 0
 

@@ -17,6 +17,7 @@ figures:
       vae: {method: vae, vary: beta, factors: [1, 30, 300]}
       noise: {method: noise, vary: scale, factors: [0.5, 1, 1.5, 2]}
       infocensor: {method: infocensor, vary: lambda, factors: [0.25, 0.5, 1, 2, 4]}
+      tilted: {method: tilted, vary: lambda, factors: [0.5, 1, 1.5]}
       released_estimator:
         method: infocensor
         set: {estimator: released, lambda: 0.25, dim: null, warm_up: 0, compression: 0}

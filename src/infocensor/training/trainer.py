@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from infocensor.data.dataset import Dataset
+from infocensor.data.images import jitter
+from infocensor.models.censor import Censor
+from infocensor.models.layers import Head
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch, Method, Problem
 from infocensor.models.networks.base import Architecture
@@ -25,6 +28,9 @@ class Schedule(Spec):
     weight_decay: NonNegativeFloat = 5e-4
     # Shares of the epochs after which the rate is cut tenfold.
     lr_cuts: tuple[Share, ...] = (0.5, 0.75)
+    # Images are moved by up to this many pixels, and with `flip` half of them are mirrored.
+    shift: NonNegativeInt = 0
+    flip: bool = False
 
 
 def rate_factor(epoch: int, epochs: int, cuts: tuple[float, ...]) -> float:
@@ -45,15 +51,20 @@ def build_method(
     schedule: Schedule,
     data: Dataset,
     seed: int,
+    base: tuple[Censor, Head] | None = None,
 ) -> Method[Any]:
-    """A fresh method on the data's device, hiding every attribute that `data` holds."""
+    """A method on the data's device, hiding every attribute that `data` holds.
+
+    `base` is the trained model of the method that it starts from.
+    """
     classes = tuple(len(labels.classes) for labels in data.sensitive.values())
     task = Classification(data.target.classes)
     problem = Problem(network, data.input_size, len(task.classes), classes, task)
     with seeded("initialise", seed):
-        method = (METHODS[name] if isinstance(name, str) else name)(config, problem).to(
-            data.inputs.device
-        )
+        method = (METHODS[name] if isinstance(name, str) else name)(config, problem)
+        if base is not None:
+            method.start_from(*base)
+        method.to(data.inputs.device).prepare(data, seed)
     method.attach_optimisers(
         lambda parameters: torch.optim.Adam(
             parameters, lr=schedule.lr, weight_decay=schedule.weight_decay, fused=True
@@ -62,11 +73,16 @@ def build_method(
     return method
 
 
-def train_epoch(method: Method[Any], data: Dataset, batches: Tensor) -> dict[str, Tensor]:
+def train_epoch(
+    method: Method[Any], data: Dataset, batches: Tensor, schedule: Schedule | None = None
+) -> dict[str, Tensor]:
     """The mean of each loss. Nothing is read back from the device."""
     method.train()
     sums: dict[str, Tensor] = {}
     for inputs, rows in data.batches(batches):
+        if data.kind == "image" and schedule and (schedule.shift or schedule.flip):
+            inputs = jitter(inputs, schedule.shift, schedule.flip)
+        method.rows = rows
         sensitive = tuple(labels.codes[rows] for labels in data.sensitive.values())
         for name, value in method.step(Batch(inputs, data.target.codes[rows], sensitive)).items():
             sums[name] = sums.get(name, 0) + value.detach()
@@ -104,7 +120,9 @@ def train_epochs(
             optimiser.param_groups[0]["lr"] = lr
         method.begin_epoch((epoch + 1) / schedule.epochs)
         with seeded("epoch", seed, epoch):
-            losses = train_epoch(method, data, shuffled_batches(rows, schedule.batch_size))
+            losses = train_epoch(
+                method, data, shuffled_batches(rows, schedule.batch_size), schedule
+            )
             metrics = {name: float(value) for name, value in losses.items()}
             if len(validation):
                 metrics |= _validate(method, data, validation)
@@ -117,6 +135,7 @@ def finish(method: Method[Any], data: Dataset, seed: int) -> Method[Any]:
     """The trained method as it is stored: on the CPU, in eval mode, and with its last step done."""
     rows, data = data.rows("train"), data.to("cpu")
     sensitive = tuple(labels.codes[rows] for labels in data.sensitive.values())
+    method.rows = rows
     with seeded("baseline", seed):
         method.cpu().eval().finish(Batch(data.inputs[rows], data.target.codes[rows], sensitive))
     return method.eval()

@@ -25,8 +25,9 @@ DRAWINGS = {
         "Lower and further right is better. The right panel enlarges the corner where the noisy "
         "encoders lie, and adds their certificates as hollow marks and one model's 95% "
         "intervals. Models that collapsed or lost "
-        "much accuracy are in the data file only.",
-        sweeps.sweep_data,
+        "much accuracy are in the data file only. The grey band is the estimated limit: the curve "
+        "of `tilted` on the test rows, which no encoder could pass if its posteriors were true.",
+        frontier.frontier_data,
         frontier.draw_frontier,
     ),
     "figure3": Drawing(

@@ -6,7 +6,17 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from infocensor.support.plots import COLOURS, MARKERS, draw_references, finish_axes, task_panels
+from infocensor.jobs.ledger import Ledger
+from infocensor.report.figures.sweeps import sweep_data
+from infocensor.report.limit import limit_frame
+from infocensor.support.plots import (
+    COLOURS,
+    MARKERS,
+    draw_limit,
+    draw_references,
+    finish_axes,
+    task_panels,
+)
 
 # Models that lose more than this share of what `standard` gains over a guess are not drawn.
 LARGEST_LOSS = 0.35
@@ -15,6 +25,13 @@ _SINGLE: dict[str, dict[str, Any]] = {
     "prediction": {"marker": "<", "ms": 9, "label": "prediction only"},
     "default": {"marker": "*", "ms": 17, "mfc": "none", "label": "InfoCensor as configured"},
 }
+
+
+def frontier_data(ledger: Ledger) -> pd.DataFrame:
+    """The swept models, and the points of the estimated limit as the method `limit`."""
+    limit = limit_frame(ledger).rename(columns={"lambda": "value"})
+    limit = limit.assign(method="limit", status="ok", swept_method="tilted")
+    return pd.concat([sweep_data(ledger), *([limit] if len(limit) else [])], ignore_index=True)
 
 
 def _draw_curves(axes: Axes, rows: pd.DataFrame, order: list[str], certificates: bool) -> None:
@@ -51,16 +68,19 @@ def _enlarge(axes: Axes, rows: pd.DataFrame) -> None:
 
 
 def draw_frontier(data: pd.DataFrame) -> Figure:
+    limits, data = (data[(data["method"] == "limit") == wanted] for wanted in (True, False))
     figure, bands = task_panels(data, 2, (5.2, 4.9))
     order = [name for name in data["method"].unique() if name not in _SINGLE]
     for rows, band in bands:
         best, guess = rows["accuracy"].max(), rows["task_majority"].mean()
         useful = rows["accuracy"] >= best - LARGEST_LOSS * abs(best - guess)
         shown = rows[(rows["status"] == "ok") & useful]
+        limit = limits[limits["task"] == rows["task"].iloc[0]]
         whole, corner = band.subplots(1, 2)
         for axes, title in ((whole, "All methods"), (corner, "Enlarged, with certificates")):
             draw_references(axes, rows)
             _draw_curves(axes, shown, order, certificates=axes is corner)
+            draw_limit(axes, limit["accuracy"], limit["attack"])
             finish_axes(axes, "Task accuracy (%)", "Best attack (%)")
             axes.set_title(title)
         if len(shown):
