@@ -61,7 +61,6 @@ stages:
       - reports/summary.csv
       - reports/attacks.parquet
       - reports/limit.csv
-      - reports/limit.csv
       - reports/table1.csv
       - reports/table1.md
       - reports/table1.tex

@@ -1,7 +1,6 @@
 """Real DVC, Prefect and MLflow, on generated data, in a path with a space."""
 
 import json
-import os
 import shutil
 import subprocess
 
@@ -99,7 +98,7 @@ def test_the_limit_passes_through_the_class_releases_and_the_table_names_their_c
         for column in ("accuracy", "certified"):
             assert limit.loc[strength, column] == pytest.approx(table.loc[method, column], abs=1e-5)
     assert "tilted and prediction: the class comes from" in (root / "reports/table1.md").read_text()
-    assert "prediction.txt" in os.listdir(root / "artifacts/plugins/tilted")
+    assert (root / "artifacts/plugins/tilted/prediction.txt").is_file()
 
 
 def test_a_second_run_does_nothing_and_dvc_shows_the_results(root):

@@ -26,6 +26,7 @@ from infocensor.models.methods.base import Batch, Problem
 from infocensor.models.methods.edit import Edit
 from infocensor.models.methods.noise import NoiseConfig
 from infocensor.models.networks import Mlp
+from infocensor.project.params import Overrides as Width  # noqa: F401
 from infocensor.support.spec import Spec
 from infocensor.tables.labels import Labels
 
