@@ -111,6 +111,7 @@ methods:
     metric: accuracy  # Or `balanced`, or `both`.
     per_task:
       health_age: {lambda: 1.1}
+      utkface: {lambda: 0.5}
       twitter_identity: {lambda: 0.5}
       twitter_gender: {lambda: 0.75}
 

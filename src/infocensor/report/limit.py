@@ -4,16 +4,18 @@ import pandas as pd
 
 from infocensor.jobs.ledger import Ledger
 
-COLUMNS = ["task", "lambda", "accuracy", "attack", "certified"]
+_POINT, _FIGURES = ["task", "lambda"], ["accuracy", "attack", "certified"]
 
 
 def limit_frame(ledger: Ledger) -> pd.DataFrame:
     """The mean over seeds. It is empty if the run has neither `prediction` nor `tilted`."""
-    tasks = {entry.measure: entry.task for entry in ledger.entries if entry.measure}
+    # Several models share one classifier, and any of them holds it.
+    holders = {entry.measure: entry for entry in ledger.entries if entry.measure}
     points = [
-        {"task": task} | point
-        for key, task in tasks.items()
+        {"task": entry.task, "model_jobs": entry.model} | point
+        for key, entry in holders.items()
         for point in ledger.results[key].summary.get("limit", ())
     ]
-    frame = pd.DataFrame(points, columns=COLUMNS)
-    return frame.groupby(["task", "lambda"], sort=False, as_index=False).mean()
+    frame = pd.DataFrame(points, columns=[*_POINT, *_FIGURES, "model_jobs"])
+    merged = dict.fromkeys(_FIGURES, "mean") | {"model_jobs": " ".join}
+    return frame.groupby(_POINT, sort=False, as_index=False).agg(merged)
