@@ -102,8 +102,12 @@ methods:
     per_task:
       health_age: {lambda: 0.25, kappa: 0.1, dim: 16}
       health_gender: {lambda: 0.5, dim: 16}
-      utkface_gender: {lambda: 0.35}
-      utkface_race: {lambda: 0.35}
+      utkface:  # Faces are slow to learn, so it goes on from the trained `standard`.
+        from_standard: true
+        warm_up: 0.5
+        schedule: {epochs: 24, lr: 0.002, shift: 2, flip: true}
+      utkface_gender: {lambda: 0.25}
+      utkface_race: {lambda: 0.25}
       twitter_identity: {lambda: 0.1, compression: 0.0002}
       twitter_gender: {lambda: 0.2}
   tilted:  # The class from `prediction`'s classifier, tilted away from the attribute.

@@ -22,8 +22,8 @@ def training_ahead(project: Project, plan: Plan) -> Iterator[Execute]:
     trainings = [job for job in plan.jobs.values() if isinstance(job, TrainJob)]
     slots = Slots(project.params.compute, project.store)
 
-    def run(job: Job) -> Result:
-        return [slots.run(step, True) for step in with_needs([job])][-1]
+    def run(job: Job) -> dict[str, Result]:
+        return {step.key: slots.run(step, True) for step in with_needs([job])}
 
     def execute(jobs: list[Job], arrived: Arrived) -> None:
         cached = cached_results(trainings, project.store)
@@ -35,7 +35,7 @@ def training_ahead(project: Project, plan: Plan) -> Iterator[Execute]:
                 threads.submit(slots.run, later)
         for job, future in zip(own, futures, strict=True):
             try:
-                arrived({job.key: future.result()})
+                arrived(future.result())
             except CrashError as error:
                 raise JobsFailedError(f"{job.label()}: {error}. Run again to resume it.") from None
 

@@ -9,6 +9,7 @@ quick:
   train.utkface.auxiliary.epochs: 6
   train.twitter.schedule.epochs: 8
   train.twitter.auxiliary.epochs: 6
+  methods.infocensor.per_task.utkface.schedule: {epochs: 8, lr: 0.002, shift: 2, flip: true}
   baselines.prediction.per_task.utkface.schedule.epochs: 8
   attack.schedule.epochs: 6
   attack.schedule.patience_steps: 0
@@ -47,6 +48,9 @@ paper:
   methods.infocensor.per_task.health_age.dim: null
   methods.infocensor.per_task.health_gender.lambda: 0.5
   methods.infocensor.per_task.health_gender.dim: null
+  methods.infocensor.per_task.utkface.from_standard: false
+  methods.infocensor.per_task.utkface.warm_up: 0.0
+  methods.infocensor.per_task.utkface.schedule: {}
   methods.infocensor.per_task.utkface_gender.lambda: 0.25
   methods.infocensor.per_task.utkface_race.lambda: 0.25
   methods.infocensor.per_task.twitter_identity.lambda: 0.1
