@@ -92,6 +92,8 @@ def test_profiles_switch_back_and_forth_and_keep_comments(tmp_path, monkeypatch)
     assert paper.recipe("infocensor", "health_gender").config.lambda_ == 0.5
     authors = paper.recipe("infocensor", "utkface_gender")
     assert (authors.config.estimator, authors.config.warm_up, authors.dim) == ("released", 0, None)
+    assert not authors.config.from_standard
+    assert paper.training("infocensor", "utkface_race")[1] == paper.train["utkface"].schedule
     assert len(paper.studies.listed()) == 10
     cli("profile", "cpu")
     assert read_yaml(tmp_path / "params.yaml") == read_yaml(TEMPLATES / "params.yaml")

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 import torch
 from generated import labels, loans, planted
-from harness import cli
+from harness import cli, run, small_project
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linprog
@@ -245,3 +246,12 @@ def test_a_budget_keeps_a_margin_for_the_rows_that_will_certify_it():
     trials, goal = [trial(0.9, 0.589), trial(0.88, 0.575), trial(0.8, 0.55)], Goal(0, 0.1)
     assert all(map(goal.met_by, trials))
     assert goal.choose(trials).accuracy == 0.88
+
+
+def test_its_stage_trains_the_classifier_too_when_no_other_stage_has(tmp_path):
+    root = small_project(tmp_path, {"compute.workers": 1})
+    run("infocensor", "stage", "preprocess", "health", cwd=root)
+    run("infocensor", "stage", "train", "health_gender", "tilted", cwd=root)
+    curve = pd.read_csv(root / "artifacts/curves/health_gender-tilted.csv")
+    assert list(curve["epoch"]) == [1, 2, 3, 4, 5, 6]
+    assert curve["task_loss"].iloc[-1] < curve["task_loss"].iloc[0]
