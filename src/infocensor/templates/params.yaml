@@ -115,7 +115,8 @@ methods:
     metric: accuracy  # Or `balanced`, or `both`.
     per_task:
       health_age: {lambda: 1.1}
-      utkface: {lambda: 0.5}
+      utkface_gender: {lambda: 0.2}
+      utkface_race: {lambda: 0.5}
       twitter_identity: {lambda: 0.5}
       twitter_gender: {lambda: 0.75}
 
