@@ -5,7 +5,7 @@ distribution μ_c, the best rule is argmax_c [gain(c, x) − λ · μ_c · p(s|x
 the mean of that maximum, which is convex in them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +24,7 @@ from infocensor.models.release import ClassRelease
 TEMPERATURES = (0.03, 0.005, 0.001)
 # The tie-breakers' weight for each unit of λ. It must outweigh what the members differ by.
 NUDGE = 0.02
-# The values of λ that trace the limit.
+# The values of λ that trace the limit. With the true posteriors, no encoder could pass it.
 LIMIT_STRENGTHS = (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 30)
 # No more rows than give this many gains.
 MAX_CELLS = 500_000
@@ -92,18 +92,18 @@ class Tilts:
         return torch.cat([each, *costs, nudge * each], 1)
 
 
-def limit_releases(
+def tilted_releases(
     classifier: torch.nn.Module, data: Dataset, seed: int, metrics: Sequence[Metric]
-) -> Iterator[tuple[float, ClassRelease]]:
-    """What each λ would release for every row. `data` and `seed` are the classifier's own.
-
-    With the true posteriors, no encoder and head could leak less at the same accuracy.
-    """
+) -> Callable[[float], ClassRelease]:
+    """What a λ would release for every row. `data` and `seed` are the classifier's own."""
     assert isinstance(classifier, Posteriors)
     rows, folds = data.rows("train"), classifier.committee.draw_folds(data, seed)
     tilts = Tilts(classifier.unseen(data.inputs[rows], folds[rows]), classifier.outputs)
     with torch.no_grad():
         posteriors = torch.cat([classifier(batch) for batch in data.inputs.split(256)])
-    for lambda_ in LIMIT_STRENGTHS:
+
+    def release(lambda_: float) -> ClassRelease:
         chosen = (posteriors @ tilts.rule(lambda_, metrics).T).argmax(1)
-        yield lambda_, ClassRelease(one_hot(chosen, tilts.outputs[0]).float())
+        return ClassRelease(one_hot(chosen, tilts.outputs[0]).float())
+
+    return release

@@ -21,7 +21,7 @@ from infocensor.leakage.certificate import certify_classes
 from infocensor.models.methods import METHODS
 from infocensor.models.networks import Bag, Cnn, Lstm, Mlp
 from infocensor.models.release import encode_all
-from infocensor.models.tilt import Tilts, limit_releases, solve_tilt
+from infocensor.models.tilt import Tilts, solve_tilt, tilted_releases
 from infocensor.models.trees import Trees
 from infocensor.training.trainer import Schedule, build_method, finish, train_epochs
 
@@ -120,14 +120,14 @@ def test_with_any_network_the_tilt_trades_accuracy_for_leak(kind, network):
     secret = labels(torch.where(follows, data.target.codes, data.sensitive["s"].codes))
     data, test = replace(data, sensitive={"s": secret}), data.rows("test")
     base = committee(data, network, mirror=kind == "image")
-    curve, found = dict(limit_releases(base.censor.backbone, data, 0, ["accuracy"])), {}
+    curve, found = tilted_releases(base.censor.backbone, data, 0, ["accuracy"]), {}
     for strength in (0, 5):
         config, start = METHODS["tilted"].at_strength(strength), (base.censor, base.head)
         method = finish(
             build_method("tilted", config, network, Schedule(), data, 0, start), data, 0
         )
         sent = encode_all(method.censor, data.inputs)
-        assert torch.equal(sent.mean, curve[strength].mean)
+        assert torch.equal(sent.mean, curve(strength).mean)
         assert torch.equal(method.head(sent.mean).argmax(1), sent.mean.argmax(1))
         hits = sent.mean[test].argmax(1) == data.target.codes[test]
         found[strength] = hits.float().mean(), sent.certify(secret, test).estimate
@@ -144,7 +144,7 @@ def test_rows_that_the_classifier_is_equally_sure_of_are_parted():
     data.inputs[:, 0], data.inputs[:, 1] = data.target.codes, secret.codes
     data = replace(data, sensitive={"s": secret})
     classifier = committee(data, Mlp(hidden=(16,)), epochs=4).classifier
-    sent = dict(limit_releases(classifier, data, 0, ["accuracy"]))[3]
+    sent = tilted_releases(classifier, data, 0, ["accuracy"])(3)
     assert sent.certify(secret, test).estimate < 0.58
     assert (sent.mean.argmax(1) == data.target.codes)[test].float().mean() > 0.68
 

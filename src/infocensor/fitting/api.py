@@ -28,6 +28,7 @@ from infocensor.models.methods import METHODS, method_class
 from infocensor.models.methods.base import Method
 from infocensor.models.networks import Mlp
 from infocensor.models.recipe import RECIPES, config_at
+from infocensor.models.tilt import LIMIT_STRENGTHS
 from infocensor.support.errors import InputError, explain
 from infocensor.support.files import json_bytes
 from infocensor.support.plugins import Plugin
@@ -151,18 +152,21 @@ def fit(
     bench, reference = bench.tuned(epochs)
     undefended = bench.measure(reference, 0.0)
     goal = Goal((undefended.accuracy or 0) - max_accuracy_loss / 100, budget and budget / 100)
-    models: dict[float, Method[Any]] = {}
+
+    def trained(value: float) -> Method[Any]:
+        try:
+            return bench.train(kind, config_at(kind, recipe, value, bench.metrics))[0]
+        except ValidationError as error:
+            raise explain(error, f"{method} at strength {value:g}") from None
+
+    options.progress("estimating the limit")
+    tilted = bench.tilted()
+    limit = [tilted(value) for value in LIMIT_STRENGTHS]
 
     def attempt(value: float) -> Trial:
         options.progress(f"training {method} at strength {value:g}")
-        try:
-            models[value], _ = bench.train(kind, config_at(kind, recipe, value, bench.metrics))
-        except ValidationError as error:
-            raise explain(error, f"{method} at strength {value:g}") from None
-        return bench.measure(models[value], value)
+        return tilted(value) if kind is METHODS["tilted"] else bench.measure(trained(value), value)
 
-    options.progress("estimating the limit")
-    limit = bench.limit()
     searched = strength is None and kind.has_strength()
     trials = search(attempt, kind.usual_strength, goal) if searched else [attempt(strength or 0.0)]
     if (best := goal.choose(trials)) is None:
@@ -181,7 +185,7 @@ def fit(
         private_columns=(),
         text_target=_is_text(chosen),
     )
-    model = Model(**vars(model_parts(method, models[best.strength], dataset, schema)))
+    model = Model(**vars(model_parts(method, trained(best.strength), dataset, schema)))
     found = held_out_figures(model, reference, dataset, labelled, options, suspects)
     findings = [
         goal_finding(goal, best, searched, found["audit"]),

@@ -1,6 +1,7 @@
 """Training one candidate model and measuring it, without touching the test rows."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from statistics import mean
 from typing import Any
@@ -23,7 +24,7 @@ from infocensor.models.methods.prediction import ClassMethod, PredictionConfig
 from infocensor.models.methods.standard import StandardConfig
 from infocensor.models.networks import Mlp
 from infocensor.models.release import Release, encode_all
-from infocensor.models.tilt import limit_releases
+from infocensor.models.tilt import tilted_releases
 from infocensor.support.runtime import default_device
 from infocensor.support.spec import Spec
 from infocensor.tables.labels import Labels
@@ -68,16 +69,18 @@ class Bench:
         if base := kind.base(config):
             first, _ = self.train(base, METHODS[base].Config())
             start = first.censor, first.head
+        rows, validation = data.rows("train"), data.rows("validation")
         if issubclass(kind, ClassMethod):
             # Each member of a committee learns from two thirds of a batch.
             schedule = schedule.model_copy(update={"batch_size": schedule.batch_size * 3 // 2})
+            # Until it is calibrated, its validation loss is slow to get and says nothing.
+            validation = validation[:0]
         method = build_method(kind, config, self.network, schedule, data, self.seed, start)
         if start is None or kind.trains_further:
-            rows, validation = data.rows("train"), data.rows("validation")
             *_, last = train_epochs(
                 method, data, schedule, rows=rows, validation=validation, seed=self.seed
             )
-            loss = math.inf if diverged([last]) else last["validation_loss"]
+            loss = math.inf if diverged([last]) else last.get("validation_loss", math.nan)
         self.trained[key] = finish(method, self.data, self.seed), loss
         return self.trained[key]
 
@@ -102,11 +105,11 @@ class Bench:
         # Defences need steps to learn their noise, so a near tie goes to the longer schedule.
         return next((bench, method) for bench, method, loss in tried if loss <= lowest + LOSS_TIE)
 
-    def limit(self) -> list[Trial]:
-        """What `tilted` gives at each strength, which estimates the best that any method can."""
+    def tilted(self) -> Callable[[float], Trial]:
+        """What `tilted` gives at any strength, from one pass of its classifier over the rows."""
         committee, _ = self.train("prediction", PredictionConfig())
-        curve = limit_releases(committee.censor.backbone, self.data, self.seed, self.metrics)
-        return [self._trial(committee, releases, strength) for strength, releases in curve]
+        release = tilted_releases(committee.censor.backbone, self.data, self.seed, self.metrics)
+        return lambda strength: self._trial(committee, release(strength), strength)
 
     def measure(self, method: Method[Any], strength: float) -> Trial:
         return self._trial(method, encode_all(method.censor, self.data.inputs), strength)

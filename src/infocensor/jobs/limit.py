@@ -6,7 +6,7 @@ from infocensor.data.dataset import Dataset
 from infocensor.jobs.base import Context
 from infocensor.jobs.measures import MeasureJob
 from infocensor.models.release import Release
-from infocensor.models.tilt import limit_releases
+from infocensor.models.tilt import LIMIT_STRENGTHS, tilted_releases
 from infocensor.training.evaluation import hit_rate
 
 
@@ -20,8 +20,9 @@ class LimitJob(MeasureJob):
     def measure(self, releases: Release, data: Dataset, context: Context) -> dict[str, Any]:
         job, test, points = self.encoding.model, data.rows("test"), []
         classifier, labels = job.model(context).censor.backbone, data.sensitive[self.attribute]
-        curve = limit_releases(classifier, data.hiding(job.sensitive), job.seed, ["accuracy"])
-        for lambda_, sent in curve:
+        release = tilted_releases(classifier, data.hiding(job.sensitive), job.seed, ["accuracy"])
+        for lambda_ in LIMIT_STRENGTHS:
+            sent = release(lambda_)
             bound = sent.certify(labels, data.independent(test))
             accuracy = hit_rate(sent.mean[test].argmax(1), data.target.codes[test])
             point = {"lambda": lambda_, "accuracy": accuracy}

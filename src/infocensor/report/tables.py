@@ -24,8 +24,8 @@ HEADINGS = (
 _PAPER_FIGURES = ["accuracy", "basic", "decensor", "mi_prediction", "avg_spd"]
 _ROW_NAMES = {"only_izs": "only I(z;s)", "only_iys": "only I(ŷ;s)", "multi": "all attributes"}
 _COMMITTEE = (
-    "the class comes from a committee of cross-fitted classifiers, which is stronger than the "
-    "other methods' one network."
+    "the class comes from a committee of cross-fitted classifiers, which is larger and often "
+    "stronger than the other methods' one network."
 )
 
 
