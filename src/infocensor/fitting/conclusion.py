@@ -76,10 +76,11 @@ def leak_findings(
             own, theirs = found.attack(metric), attacks[metric].accuracy
             if own.accuracy >= theirs and own.low > found.baseline(metric):
                 worse = own.low > theirs
+                cure = "--metric balanced, or " if metric == "balanced" else ""
                 yield (
                     not worse,
                     f"It LEAKS {'MORE THAN' if worse else 'AS MUCH AS'} the undefended model: "
                     f"{name} is read with {own.accuracy:.1%} {METRIC_NAMES[metric]}, against "
-                    f"{theirs:.1%}. Try another strength or method.",
+                    f"{theirs:.1%}. Try {cure}another strength or method.",
                 )
                 break

@@ -107,7 +107,7 @@ methods:
         warm_up: 0.5
         schedule: {epochs: 24, lr: 0.002, shift: 2, flip: true}
       utkface_gender: {lambda: 0.25}
-      utkface_race: {lambda: 0.25}
+      utkface_race: {lambda: 0.15, kappa: 0.15}
       twitter_identity: {lambda: 0.1, compression: 0.0002}
       twitter_gender: {lambda: 0.2}
   tilted:  # The class from `prediction`'s classifier, tilted away from the attribute.

@@ -53,6 +53,7 @@ paper:
   methods.infocensor.per_task.utkface.schedule: {}
   methods.infocensor.per_task.utkface_gender.lambda: 0.25
   methods.infocensor.per_task.utkface_race.lambda: 0.25
+  methods.infocensor.per_task.utkface_race.kappa: 0.5
   methods.infocensor.per_task.twitter_identity.lambda: 0.1
   methods.infocensor.per_task.twitter_identity.compression: 0.001
   methods.infocensor.per_task.twitter_gender.lambda: 0.1
