@@ -125,9 +125,7 @@ def test_a_profile_respects_deletions_and_names_what_it_replaces(root):
     document = read_yaml(root / "params.yaml")
     del document["preprocess"]["twitter"], document["train"]["twitter"], document["methods"]["vae"]
     for task in ("twitter_identity", "twitter_gender"):
-        for method in ("infocensor", "tilted"):
-            del document["methods"][method]["per_task"][task]
-    del document["baselines"]["prediction"]["per_task"]["twitter"]
+        del document["methods"]["infocensor"]["per_task"][task]
     document["run"]["methods"].remove("vae")
     document["methods"]["infocensor"]["lambda"] = 0.77
     write_yaml(root / "params.yaml", document)

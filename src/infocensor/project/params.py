@@ -27,6 +27,7 @@ from infocensor.models.networks import Cnn, Network
 from infocensor.models.networks.own import OwnNetwork
 from infocensor.models.recipe import Recipe
 from infocensor.project.studies import Frontier, Studies
+from infocensor.support.defaults import shipped
 from infocensor.support.errors import explain
 from infocensor.support.files import check_format
 from infocensor.support.plugins import Plugin
@@ -214,10 +215,11 @@ class Params(Spec):
         if not isinstance(per_task, dict) or not all(
             isinstance(v, dict) for v in per_task.values()
         ):
-            raise ValueError(f"methods.{method}.per_task: give a mapping of keys for each task.")
-        _check_names(
-            f"methods.{method}.per_task", per_task, [*self.known_tasks(), *self.preprocess]
-        )
+            raise ValueError(f"{section}.{method}.per_task: give a mapping of keys for each task.")
+        # The shipped entries may outlive a dataset that the user has deleted.
+        usual = shipped()[section].get(method, {}).get("per_task", {})
+        known = {*self.known_tasks(), *self.preprocess}
+        _check_names(f"{section}.{method}.per_task", per_task.keys() - usual.keys(), sorted(known))
         for task in ("", *per_task, *self.run.tasks):
             where = f"{section}.{method}" + (f".per_task.{task}" if task in per_task else "")
             try:
