@@ -131,7 +131,7 @@ def test_with_any_network_the_tilt_trades_accuracy_for_leak(kind, network):
         assert torch.equal(method.head(sent.mean).argmax(1), sent.mean.argmax(1))
         hits = sent.mean[test].argmax(1) == data.target.codes[test]
         found[strength] = hits.float().mean(), sent.certify(secret, test).estimate
-    assert torch.equal(curve[0].mean, encode_all(base.censor, data.inputs).mean)
+    assert torch.equal(curve(0).mean, encode_all(base.censor, data.inputs).mean)
     assert found[0][0] > 0.8
     assert found[5][1] < found[0][1] - 0.04
 
