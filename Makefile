@@ -9,7 +9,7 @@ setup: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable ".[cluster,export,dev]"
+	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable ".[backbones,cluster,export,dev]"
 	touch $@
 
 # The checkout is a project too, and its params.yaml is written from the package's defaults.

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor, nn
 
-ReleaseKind = Literal["sample", "mean", "label"]
+ReleaseKind = Literal["sample", "mean", "label", "measured", "centroid"]
 
 # Keeps 1 / variance and its products inside float32.
 LOG_VARIANCE_LIMIT = 20.0
@@ -48,7 +48,8 @@ class Censor(nn.Module):
     Sending `distribution(x).mean` instead voids the protection and its certificate.
 
     `release` is "sample" for a draw from p(z|x). The baselines use "mean", a deterministic
-    vector, and "label", the one-hot position of the mean's largest entry.
+    vector, and "label", the one-hot position of the mean's largest entry. "measured" is a draw
+    that is too faithful to certify, and "centroid" is for `CentroidCensor`.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class Censor(nn.Module):
 
     @property
     def stochastic(self) -> bool:
-        return self.release == "sample"
+        return self.release in ("sample", "measured")
 
     def distribution(self, *inputs: Tensor) -> Gaussian:
         features = self._features(*inputs)
@@ -94,3 +95,18 @@ class Censor(nn.Module):
                 "Pool or flatten its output, and pass its width as `features`."
             )
         return features
+
+
+class CentroidCensor(Censor):
+    """Releases the one of a few fixed vectors that `mean` scores highest."""
+
+    def __init__(self, backbone: nn.Module, features: int, dim: int, count: int) -> None:
+        super().__init__(backbone, features, count, release="centroid")
+        self.centroids = nn.Buffer(torch.zeros(count, dim))
+
+    @property
+    def dim(self) -> int:
+        return self.centroids.shape[1]
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.centroids[self.mean(self._features(*inputs)).argmax(1)]

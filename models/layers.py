@@ -63,6 +63,13 @@ def minimise(loss: Callable[[], Tensor], parameters: Iterable[Tensor]) -> None:
     optimiser.step(evaluate)
 
 
+@torch.no_grad()
+def follow(average: nn.Module, learner: nn.Module, rate: float) -> None:
+    """One step of a moving average of the weights."""
+    for slow, fast in zip(average.parameters(), learner.parameters(), strict=True):
+        slow.lerp_(fast, rate)
+
+
 class Head(nn.Module):
     """The server's half: one linear layer from the representation to class scores."""
 
@@ -74,3 +81,13 @@ class Head(nn.Module):
     def forward(self, released: Tensor) -> Tensor:
         logits: Tensor = self.linear(self.dropout(released))
         return logits
+
+
+class NoHead(Head):
+    """With no target, the server uses the release as it is."""
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+
+    def forward(self, released: Tensor) -> Tensor:
+        return released

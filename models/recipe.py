@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from infocensor.leakage.certificate import Metric
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
+from infocensor.models.tilt import TiltConfig
 from infocensor.support.defaults import shipped
 from infocensor.support.spec import Spec
 
@@ -32,6 +33,6 @@ def config_at(
 ) -> Spec:
     kind = METHODS[method] if isinstance(method, str) else method
     config = kind.at_strength(strength)
-    if kind is METHODS["tilted"]:
+    if isinstance(config, TiltConfig):
         return config.model_copy(update={"metric": metrics[0] if len(metrics) == 1 else "both"})
     return config.model_copy(update=RECIPES[recipe]) if kind is METHODS["infocensor"] else config

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from infocensor.data.membership import row_hashes
 from infocensor.leakage.certificate import Certificate, certify_classes, certify_codes
 from infocensor.models.censor import Censor, add_noise
 from infocensor.tables.labels import Labels
@@ -61,9 +62,13 @@ class ClassRelease(Release):
 
     no_certificate = None
 
+    def classes(self, rows: Tensor) -> Tensor:
+        return self.mean[rows].argmax(1)
+
     def certify(self, labels: Labels, rows: Tensor, **options: Any) -> Certificate:
-        released = self.mean[rows].argmax(1)
-        return certify_classes(released, labels.codes[rows], len(labels.classes), **options)
+        return certify_classes(
+            self.classes(rows), labels.codes[rows], len(labels.classes), **options
+        )
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class GaussianRelease(Release):
     sent: Tensor | None = None
     pinned: Tensor | None = None
     noisy = True
-    no_certificate = None
+    no_certificate: ClassVar[str | None] = None
 
     def draw(self, rows: Tensor) -> Tensor:
         mean = self.mean[rows]
@@ -99,10 +104,28 @@ class GaussianRelease(Release):
         return certify_codes(*own, len(labels.classes), **options)
 
 
+@dataclass(frozen=True)
+class CentroidRelease(ClassRelease):
+    """One of a few vectors for each row. Which one is all that it tells."""
+
+    def classes(self, rows: Tensor) -> Tensor:
+        return row_hashes(self.mean[rows])
+
+
+@dataclass(frozen=True)
+class MeasuredRelease(GaussianRelease):
+    no_certificate = "a release that keeps neighbours tells rows apart, so it can only be measured"
+
+    def certify(self, labels: Labels, rows: Tensor, **options: Any) -> None:  # type: ignore[override]
+        return None
+
+
 RELEASES: dict[str, type[Release]] = {
     "mean": Release,
     "label": ClassRelease,
     "sample": GaussianRelease,
+    "measured": MeasuredRelease,
+    "centroid": CentroidRelease,
 }
 
 
@@ -115,4 +138,5 @@ def encode_all(censor: Censor, inputs: Tensor) -> Release:
         return RELEASES[censor.release](torch.cat([censor(batch).cpu() for batch in batches]))
     gaussians = (censor.distribution(batch) for batch in batches)
     means, scales = zip(*((g.mean.cpu(), g.scale.cpu()) for g in gaussians), strict=True)
-    return GaussianRelease(torch.cat(means), torch.cat(scales))
+    kind = MeasuredRelease if censor.release == "measured" else GaussianRelease
+    return kind(torch.cat(means), torch.cat(scales))

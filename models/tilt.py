@@ -7,10 +7,12 @@ the mean of that maximum, which is convex in them.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import Field, NonNegativeFloat
 from scipy.optimize import minimize
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -19,6 +21,7 @@ from infocensor.data.dataset import Dataset
 from infocensor.leakage.certificate import Metric
 from infocensor.models.networks.committee import Posteriors
 from infocensor.models.release import ClassRelease
+from infocensor.support.spec import Spec
 
 # The maximum is smoothed, less and less.
 TEMPERATURES = (0.03, 0.005, 0.001)
@@ -28,6 +31,16 @@ NUDGE = 0.02
 LIMIT_STRENGTHS = (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 30)
 # No more rows than give this many gains.
 MAX_CELLS = 500_000
+
+
+class TiltConfig(Spec):
+    # The points of gain, such as accuracy, that one point of leak is worth.
+    lambda_: NonNegativeFloat = Field(default=1.0, alias="lambda")
+    metric: Metric | Literal["both"] = "accuracy"
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        return get_args(Metric) if self.metric == "both" else (self.metric,)
 
 
 def solve_tilt(gains: Tensor, secrets: Sequence[Tensor], lambda_: float) -> list[Tensor]:

@@ -106,7 +106,11 @@ def _attack_jobs(
         for start in range(0, len(settings), size)
     ]
     subject: dict[str, Any] = {"encoding": encoding, "attribute": attribute, "split": split}
-    jobs += [ClassicalJob(**subject, attackers=attack.classical)] if attack.classical else []
+    jobs += (
+        [ClassicalJob(**subject, attackers=attack.classical, schedule=attack.schedule)]
+        if attack.classical
+        else []
+    )
     return auxiliary, jobs + [ClassicalJob(**subject, plugin=own) for own in attack.extra]
 
 
@@ -160,6 +164,8 @@ def plan_model(
 def plan_models(params: Params, sources: Mapping[str, Source]) -> Iterator[Planned]:
     run = params.run
     for task, method, seed in product(run.tasks, run.methods + run.baselines, run.seeds):
+        if not params.applies(method, task):
+            continue
         source = sources[params.known_tasks()[task][0]]
         model = model_job(params, source.data, task, method, seed)
         yield plan_model(params, source, task, method, model)

@@ -107,7 +107,7 @@ def _measure(
 
 def _scope(params: Params, study: studies.Study) -> Params:
     """The tasks, seeds and attacks of this study, under the `whole` split."""
-    tasks, seeds, attack = params.run.tasks, params.run.seeds, params.attack
+    tasks, seeds, attack = tuple(params.tasks_with_target()), params.run.seeds, params.attack
     if isinstance(study, studies.FigureStudy):
         first: dict[str, str] = {}
         for task in tasks:
@@ -143,7 +143,8 @@ def _plan_arm(params: Params, source: Source, task: str, seed: int, arm: Arm, na
 def study_plan(params: Params, sources: Mapping[str, Source], name: str) -> Plan:
     if (study := params.studies.listed().get(name)) is None:
         raise InputError(f"{name} is not listed under `studies`. Run `infocensor studies`.")
-    scoped = _scope(params, study)
+    if not (scoped := _scope(params, study)).run.tasks:
+        raise InputError(f"{name} needs a task with a target. Remove it from `studies`.")
     try:
         planned = [
             _plan_arm(scoped, sources[params.known_tasks()[task][0]], task, seed, arm, name)

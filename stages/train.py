@@ -13,8 +13,16 @@ from infocensor.support.progress import say
 
 def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) -> None:
     entries = [entry for entry in plan.entries if (entry.task, entry.method) == (task, method)]
-    if not entries:
+    listed = project.params.run
+    if task not in listed.tasks or method not in listed.methods + listed.baselines:
         raise InputError(f"{task}-{method} is not among the tasks and methods under `run`.")
+    curves_file = project.root / "artifacts" / "curves" / f"{task}-{method}.csv"
+    if not entries:
+        # DVC pairs every task with every method, and needs each pair's outputs.
+        with atomic(project.model_folder(task, method), folder=True) as folder:
+            write_text(folder / "SKIPPED.txt", f"{method} does not apply to {task}.\n")
+        write_text(curves_file, "seed,epoch,task_loss\n")
+        return
     results: dict[str, Result] = {}
     execute([plan.jobs[entry.model] for entry in entries], results.update)
 
@@ -33,7 +41,7 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
                     f"Warning: {entry.name} diverged: its loss is not finite. "
                     "Lower lr or its weights."
                 )
-    curves_file = project.root / "artifacts" / "curves" / f"{task}-{method}.csv"
-    write_text(curves_file, pd.DataFrame(curves).to_csv(index=False))
+    table = pd.DataFrame(curves or None, columns=None if curves else ["seed", "epoch", "task_loss"])
+    write_text(curves_file, table.to_csv(index=False))
     own = plan.ledger(results).model_copy(update={"entries": tuple(entries)})
     project.mirror.try_update(own)

@@ -2,11 +2,14 @@
 
 import pkgutil
 from collections import UserDict
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any, cast
 
 from infocensor.models.methods.base import Method
 from infocensor.support.plugins import Plugin
+
+NO_TARGET = ("geometry", "centroid")
 
 
 class _Registry(UserDict[str, Any]):
@@ -21,12 +24,19 @@ class _Registry(UserDict[str, Any]):
             self.data[name] = [v for v in own if isinstance(v, type) and issubclass(v, Method)][-1]
         return cast(type[Method[Any]], self.data[name])
 
+    def __iter__(self) -> Iterator[str]:
+        """Those that take a target, so that one loop can train them all. `data` names every one."""
+        return (name for name in self.data if name not in NO_TARGET)
+
+    def __len__(self) -> int:
+        return len(list(self.__iter__()))
+
 
 METHODS = _Registry(
     {
         found.name: None
         for found in pkgutil.iter_modules(__path__)
-        if found.name not in ("base", "edit")
+        if found.name not in ("base", "edit", "no_target")
     }
 )
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from infocensor.data.dataset import Dataset
+from infocensor.data.dataset import Dataset, Keeps
 from infocensor.models.censor import Censor, ReleaseKind
 from infocensor.models.layers import Head
 from infocensor.models.networks.base import Architecture
@@ -40,6 +40,7 @@ class Method(nn.Module, Generic[ConfigT]):
 
     Config: ClassVar[Any] = Spec
     release: ClassVar[ReleaseKind] = "mean"
+    serves: ClassVar[tuple[Keeps, ...]] = ("classes", "number")
     # A method that ignores the attribute is trained once and serves every task of its dataset.
     uses_sensitive: ClassVar[bool] = True
     # The key of `Config` that trades accuracy for privacy, and where `fit` starts its search.
@@ -72,6 +73,14 @@ class Method(nn.Module, Generic[ConfigT]):
         self.head = self.task.head(problem.network)
         self.optimisers: dict[str, torch.optim.Optimizer] = {}
 
+    def betas(self) -> tuple[float, float]:
+        """Adam's."""
+        return 0.9, 0.999
+
+    @property
+    def has_steps(self) -> bool:
+        return True
+
     def start_from(self, censor: Censor, head: Head) -> None:
         self.censor, self.head = copy.deepcopy(censor), copy.deepcopy(head)
 
@@ -103,7 +112,7 @@ class Method(nn.Module, Generic[ConfigT]):
         return torch.cat(columns, 1).float()
 
     def task_loss(self, released: Tensor, batch: Batch) -> Tensor:
-        return self.task.loss(self.head(released), batch.target)
+        return self.task.loss(self.head(released), self.task.truth(batch.inputs, batch.target))
 
     def finish(self, training: Batch) -> None:
         """Runs once after the last epoch, on the CPU, with all training rows."""

@@ -15,6 +15,8 @@ from infocensor.support.spec import Spec
 class Edit(Method[ConfigT]):
     """Trains as `standard` does, so a standard model that is at hand can stand in for that."""
 
+    serves = Standard.serves
+    has_steps = Standard.has_steps
     uses_sensitive = False
     trains_further = False
 
@@ -45,7 +47,8 @@ class Edit(Method[ConfigT]):
     def finish(self, training: Batch) -> None:
         self.edit(encode_all(self.censor, training.inputs).mean, training)
         self.censor.release = self.release
-        self.refit_head(training)
+        if self.task.keeps != "geometry":
+            self.refit_head(training)
 
     def refit_head(self, training: Batch) -> None:
         """Logistic regression, so that an edited encoder is judged with a head that suits it."""

@@ -42,6 +42,7 @@ class InfoCensor(Method[InfoCensorConfig]):
         self.penalty = InfoCensorLoss(
             config.lambda_,
             config.kappa,
+            single_output="value",
             **config.model_dump(exclude={"lambda_", "kappa", "warm_up", "from_standard"}),
         )
 

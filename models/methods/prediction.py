@@ -29,6 +29,7 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
     """Trains a committee. It learns the attributes too, which the tilt and the limit need."""
 
     release = "label"
+    serves = ("classes",)
 
     def __init__(self, config: ConfigT, problem: Problem) -> None:
         own = config if isinstance(config, PredictionConfig) else PredictionConfig()

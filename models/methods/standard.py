@@ -10,7 +10,13 @@ class StandardConfig(Spec):
 
 class Standard(Method[StandardConfig]):
     Config = StandardConfig
+    serves = ("classes", "number", "geometry")
     uses_sensitive = False
+
+    @property
+    def has_steps(self) -> bool:
+        # With no target, the encoder starts out right.
+        return self.task.keeps != "geometry"
 
     def step(self, batch: Batch) -> Losses:
         task = self.task_loss(self.censor(batch.inputs), batch)

@@ -1,27 +1,17 @@
 """The predicted class, tilted away from what would give the attribute away."""
 
-from typing import Literal, get_args
-
-from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
-from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import Censor
 from infocensor.models.layers import Head
 from infocensor.models.methods.base import Batch
 from infocensor.models.methods.prediction import ClassMethod
-from infocensor.models.tilt import Tilts
+from infocensor.models.tilt import TiltConfig, Tilts
 from infocensor.support.spec import Spec
 
 
-class TiltedConfig(Spec):
-    # The points of accuracy that one point of leak is worth.
-    lambda_: NonNegativeFloat = Field(default=1.0, alias="lambda")
-    metric: Metric | Literal["both"] = "accuracy"
-
-    @property
-    def metrics(self) -> tuple[Metric, ...]:
-        return get_args(Metric) if self.metric == "both" else (self.metric,)
+class TiltedConfig(TiltConfig):
+    pass
 
 
 class Tilted(ClassMethod[TiltedConfig]):

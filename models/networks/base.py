@@ -5,6 +5,7 @@ from abc import abstractmethod
 from pydantic import Field, PositiveInt
 from torch import nn
 
+from infocensor.data.dataset import Dataset
 from infocensor.models.censor import Censor, ReleaseKind
 from infocensor.models.layers import Head
 from infocensor.support.errors import InputError
@@ -34,6 +35,10 @@ class Architecture(Spec):
 
     def censor(self, size: int, release: ReleaseKind) -> Censor:
         return Censor(self.backbone(size), self.hidden[-1], self.dim, release=release)
+
+    def start(self, censor: Censor, data: Dataset) -> None:
+        """With no target: makes a new encoder keep the inputs' geometry."""
+        raise InputError("A dataset with no target needs `network: {kind: residual}`.")
 
     def head(self, classes: int) -> Head:
         return Head(self.dim, classes, self.dropout)

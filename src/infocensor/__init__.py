@@ -11,9 +11,12 @@ from infocensor.support import VERSION
 if TYPE_CHECKING:
     from infocensor.auditing.api import audit
     from infocensor.auditing.findings import Audit
+    from infocensor.exporting.package import export_model as export_model
     from infocensor.fitting.api import fit
+    from infocensor.fitting.transformer import CensorTransformer
     from infocensor.leakage.certificate import Certificate, certify
     from infocensor.model.api import Model, load
+    from infocensor.model.own_censor import wrap
     from infocensor.models.censor import Censor
     from infocensor.models.loss import InfoCensorLoss
     from infocensor.support.errors import InputError
@@ -22,14 +25,17 @@ __version__ = VERSION
 __all__ = [
     "Audit",
     "Censor",
+    "CensorTransformer",
     "Certificate",
     "InfoCensorLoss",
     "InputError",
     "Model",
     "audit",
     "certify",
+    "export_model",
     "fit",
     "load",
+    "wrap",
 ]
 
 # Imported on first use, so that the command line starts without torch.
@@ -42,7 +48,10 @@ _MODULES = {
     "Model": "model.api",
     "audit": "auditing.api",
     "certify": "leakage.certificate",
+    "export_model": "exporting.package",
     "fit": "fitting.api",
+    "CensorTransformer": "fitting.transformer",
+    "wrap": "model.own_censor",
     "load": "model.api",
 }
 

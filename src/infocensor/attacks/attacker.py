@@ -32,6 +32,10 @@ class Case:
     settings: tuple[Setting, ...] = ()
     schedule: AttackSchedule = field(default_factory=AttackSchedule)
     decensoring: Decensoring | None = None
+    # Each row's vector before it was censored. Those of the scored rows are not the attacker's.
+    raw: Tensor | None = None
+    # What an attacker has learnt from `raw`, which serves for any release of the same rows.
+    learnt: dict[str, Any] = field(default_factory=dict)
 
     @property
     def asked(self) -> Tensor:

@@ -29,8 +29,8 @@ def train_auxiliary(
 
     The features are zero on the scored rows, whose inputs a de-censoring attacker never sees.
     """
-    revealing = replace(data, target=data.sensitive[attribute], sensitive={})
-    method = build_method("standard", StandardConfig(), network, schedule, revealing, seed)
+    revealing = replace(data, target=data.sensitive[attribute], sensitive={}, keeps="classes")
+    method = build_method("standard", StandardConfig(), network.single(), schedule, revealing, seed)
     best, curve = None, list[float]()
     for metrics in train_epochs(
         method, revealing, schedule, rows=rows.fit, validation=rows.stop, seed=seed

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from infocensor.attacks.attacker import Attacker, Case
 from infocensor.attacks.grid import Guesses
+from infocensor.attacks.inversion import Inversion, Reading
+from infocensor.attacks.quadratic import Quadratic
 from infocensor.data.dataset import AttackRows
 from infocensor.data.membership import row_hashes
 from infocensor.leakage.mixture import Mixture, Observations, observe
@@ -20,7 +22,9 @@ from infocensor.models.release import GaussianRelease, Release
 from infocensor.support.plugins import Plugin
 from infocensor.tables.labels import Labels
 
-Classical = Literal["logistic", "trees", "neighbours", "likelihood", "lookup"]
+Classical = Literal[
+    "logistic", "trees", "neighbours", "likelihood", "lookup", "quadratic", "inversion", "reading"
+]
 
 # These attackers compare every scored row with every known one, so the known ones are capped.
 MAX_NEIGHBOURS = 20_000
@@ -115,7 +119,8 @@ class Trees(Attacker):
 
 
 ATTACKERS: dict[str, type[Attacker]] = {
-    kind.__name__.lower(): kind for kind in (Logistic, Trees, Neighbours, Likelihood, Lookup)
+    kind.__name__.lower(): kind
+    for kind in (Logistic, Trees, Neighbours, Likelihood, Lookup, Quadratic, Inversion, Reading)
 }
 
 

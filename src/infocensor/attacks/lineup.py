@@ -1,6 +1,6 @@
 """The one lineup of attackers: `attack` in params.yaml, whose shipped values audits use too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,9 @@ class Attackers:
     rows: AttackRows
     seed: int
     extra: tuple[Plugin, ...] = ()
+    # As in `Case`.
+    raw: Tensor | None = None
+    learnt: dict[str, Any] = field(default_factory=dict, init=False)
 
     def mlps(
         self,
@@ -63,7 +66,16 @@ class Attackers:
         return {f"{name} {s}": g for s, g in zip(settings, Mlps().attack(case), strict=True)}
 
     def classical(self, releases: Release, *names: str | Plugin) -> Attempts:
-        return run_attackers(Case(releases, self.labels, self.rows, self.seed), names)
+        case = Case(
+            releases,
+            self.labels,
+            self.rows,
+            self.seed,
+            schedule=SCHEDULE,
+            raw=self.raw,
+            learnt=self.learnt,
+        )
+        return run_attackers(case, names)
 
     def everything(self, releases: Release) -> Attempts:
         others = self.classical(releases, *LINEUP.classical, *self.extra)
@@ -71,8 +83,12 @@ class Attackers:
 
     def quick(self, releases: Release) -> Attempts:
         return self.mlps(releases, ONE_SETTING) | self.classical(
-            releases, "logistic", "trees", "lookup"
+            releases, "logistic", "trees", "lookup", "quadratic"
         )
+
+    def searching(self, releases: Release) -> Attempts:
+        """The few that are strongest against embeddings, for trying many of those."""
+        return self.classical(releases, "quadratic", "reading")
 
     def with_inputs(
         self, releases: Release, inputs: Tensor, record: Any

@@ -8,19 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import torch
 
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.equal_rows import as_copies
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.lost_columns import lost_columns
+from infocensor.auditing.neighbours import neighbours_among, read_reference, vectors
 from infocensor.auditing.options import EqualRows, Options
 from infocensor.auditing.subject import Subject, embeddings, encoded
 from infocensor.data.membership import RARE, recognise, surely_seen
-from infocensor.data.raw import model_inputs
+from infocensor.data.raw import read_inputs, tabled
 from infocensor.data.schema import text_columns
 from infocensor.data.storage import is_processed
 from infocensor.leakage.certificate import Metric
 from infocensor.model.api import Model, load
+from infocensor.model.own_censor import wrap
+from infocensor.models.censor import Censor
 from infocensor.support.errors import InputError
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import flushed_denormals
@@ -34,24 +39,31 @@ from infocensor.tables.suspects import looks_like_id
 SURELY_SEEN = 0.1
 
 
-def _audit_embeddings(chosen: Selection, options: Options) -> Audit:
+def _audit_embeddings(chosen: Selection, options: Options, reference: pd.DataFrame | None) -> Audit:
     if options.releases > 1 or options.keyed:
         raise InputError(
             "--releases and --keyed need the encoder's noise, so give --model and raw inputs."
         )
 
     def view(rows: Selection) -> Subject:
-        return embeddings(as_copies(rows) if options.equal_rows == "copies" else rows)
+        subject = embeddings(as_copies(rows) if options.equal_rows == "copies" else rows)
+        if reference is None:
+            return subject
+        return subject._replace(raw=torch.tensor(reference.loc[rows.rest.index].to_numpy()))
 
     notes = [
         f"'{name}' looks like an id, but is audited as a feature. Leave it out with --drop."
         for name, column in chosen.rest.items()
         if looks_like_id(column)
     ]
-    subject = view(chosen)
-    if not subject.inputs.any():
+    chosen, releases, _, raw = view(chosen)
+    if not releases.mean.any():
         notes.append("All rows have the same features. Is this the file that you meant?")
-    return run_audit(*subject, options, notes, view=view)
+    found = run_audit(chosen, releases, None, options, notes, view=view, raw=raw)
+    if raw is None:
+        return found
+    kept = neighbours_among(raw, vectors(chosen.rest, chosen.source), chosen)
+    return found.model_copy(update={"neighbours": kept})
 
 
 def _audit_model(
@@ -63,17 +75,17 @@ def _audit_model(
     constant: Sequence[str],
 ) -> Audit:
     def view(rows: Selection) -> Subject:
-        inputs = model_inputs(rows.whole, model.record.inputs, data, rows.source)
+        inputs, contents = read_inputs(rows.whole, model.record.inputs, data, rows.source)
         seen, doubt = np.zeros(len(inputs), bool) if all_new else None, 0.0
         if not all_new and model.training_rows is not None:
             seen, doubt = recognise(
-                inputs, model.training_rows, np.random.default_rng(options.seed)
+                contents, model.training_rows, np.random.default_rng(options.seed)
             )
-        subject = encoded(rows, model, inputs, seen, options, doubt)
+        subject = encoded(rows, model, inputs, seen, options, doubt, contents)
         copies = options.equal_rows == "copies"
         return subject._replace(chosen=as_copies(rows, inputs)) if copies else subject
 
-    chosen, releases, encoder = view(chosen)
+    chosen, releases, encoder, uncensored = view(chosen)
     assert encoder is not None
     raw = None if is_processed(data) else chosen.whole
     losses = list(lost_columns(model.record, encoder.inputs, raw, constant))
@@ -83,7 +95,7 @@ def _audit_model(
     if (
         all_new
         and known is not None
-        and (share := surely_seen(encoder.inputs, known)) > SURELY_SEEN
+        and (share := surely_seen(encoder.contents, known)) > SURELY_SEEN
     ):
         doubts.append(f"At least {share:.0%} of the rows are training rows. Leave out --all-new.")
     if doubts:
@@ -94,7 +106,9 @@ def _audit_model(
             "row. The certificate is loosened for them. If the model has seen none of these "
             "people, say so with --all-new."
         )
-    return run_audit(chosen, releases, encoder, options, notes, view=view, doubts=tuple(doubts))
+    return run_audit(
+        chosen, releases, encoder, options, notes, view=view, doubts=tuple(doubts), raw=uncensored
+    )
 
 
 def _stored_bins(model: Model, data: Any, sensitive: Any, target: Any) -> Bins:
@@ -106,6 +120,19 @@ def _stored_bins(model: Model, data: Any, sensitive: Any, target: Any) -> Bins:
     return {n: edges for n, edges in model.record.bin_edges.items() if n.casefold() in asked}
 
 
+def _opened(model: Any, data: Any) -> Model | None:
+    if isinstance(model, Censor):
+        return wrap(model, data, trained_on=False)
+    if isinstance(model, str | os.PathLike):
+        return load(model)
+    if model is None or isinstance(model, Model):
+        return model
+    raise InputError(
+        f"The model is a {type(model).__name__}. Give a Model, its folder or a Censor. For any "
+        "other encoder, audit its outputs, with its inputs as `reference`."
+    )
+
+
 def audit(
     data: Any,
     sensitive: Any,
@@ -113,7 +140,9 @@ def audit(
     target: Any = None,
     drop: str | Sequence[str] = (),
     group: Any = None,
-    model: Model | str | os.PathLike[str] | None = None,
+    model: Model | Censor | str | os.PathLike[str] | None = None,
+    reference: Any = None,
+    certified: bool = False,
     all_new: bool = False,
     budget: float | None = None,
     metric: Metric | None = None,
@@ -136,7 +165,9 @@ def audit(
     `model` it holds that model's raw inputs: the bytes that `encode` would send are attacked, and
     de-censoring, repeated releases and the certificate join in; see `certify` for what that
     assumes. Rows that the model has seen are recognised and left out of it, unless `all_new`
-    vouches that there are none.
+    vouches that there are none. A bare `Censor` does not know its training rows: see `wrap`.
+    With no model, `reference` holds the same rows before censoring. It adds the neighbours that
+    are kept, and the attack that inverts the release.
 
     `sensitive` is a column name, a list of them, an array of labels or a dict of such arrays.
     `target` (the task label, for its floor) and `group` (whose rows stay on one side) are a name
@@ -157,12 +188,15 @@ def audit(
         keyed=keyed,
         equal_rows=equal_rows,
         attackers=tuple(Plugin.find(named, Path()) for named in attackers),
+        certified=certified,
     )
-    opened = model if model is None or isinstance(model, Model) else load(model)
+    if model is not None and reference is not None:
+        raise InputError("Give a model or a reference, not both: a model has the raw rows already.")
+    opened = _opened(model, data)
     if opened is not None and min_accuracy is not None and target is None:
         target = opened.record.target
     chosen = load_selection(
-        data,
+        tabled(data, opened.record.inputs.backbone if opened else None),
         sensitive,
         target=target,
         group=group,
@@ -176,7 +210,8 @@ def audit(
     )
     with flushed_denormals():
         if opened is None:
-            return _audit_embeddings(chosen, options)
+            before = None if reference is None else read_reference(reference, chosen, decimal)
+            return _audit_embeddings(chosen, options, before)
         vouched = [constant] if isinstance(constant, str) else constant
         found = _audit_model(chosen, data, opened, options, all_new, vouched)
     for error in found.errors:

@@ -3,9 +3,11 @@
 from datetime import UTC, datetime
 
 import pandas as pd
+from torch import Tensor
 
 from infocensor.attacks.scoring import auditable_joint
 from infocensor.auditing.findings import AttributeAudit, Audit
+from infocensor.auditing.neighbours import model_neighbours
 from infocensor.auditing.options import Options
 from infocensor.auditing.readings import View, settled
 from infocensor.auditing.section import Section
@@ -56,9 +58,10 @@ def run_audit(
     *,
     view: View | None = None,
     doubts: tuple[str, ...] = (),
+    raw: Tensor | None = None,
 ) -> Audit:
     """`view` gives the releases of other rows of the table. `doubts` hold for every attribute."""
-    subject, warnings = Subject(chosen, releases, encoder), list(warnings)
+    subject, warnings = Subject(chosen, releases, encoder, raw), list(warnings)
     utility = measure_utility(subject, options, warnings)
     if utility and doubts and utility.verdict == "useful":
         utility = utility.model_copy(update={"verdict": "inconclusive"})
@@ -99,6 +102,7 @@ def run_audit(
         releases=options.releases,
         keyed=options.keyed,
         utility=utility,
+        neighbours=model_neighbours(subject),
         errors=tuple(errors),
         model_sha256=encoder.sha256 if encoder else None,
         columns=tuple(raw_columns(encoder.record.inputs) if encoder else chosen.rest.columns),

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from infocensor.attacks.scoring import Attack, Candidate, GroupRecall
 from infocensor.leakage.certificate import ASSUMPTIONS, VACUOUS, Metric
+from infocensor.leakage.geometry import Neighbours
 from infocensor.support.errors import InputError
 from infocensor.support.files import parse_versioned
 from infocensor.support.spec import Spec
@@ -111,6 +112,7 @@ class Audit(Spec):
     releases: int = 1
     keyed: bool = False
     utility: Utility | None = None
+    neighbours: Neighbours | None = None
     # Each is an attack that beat its certificate.
     errors: tuple[str, ...] = ()
     model_sha256: str | None = None

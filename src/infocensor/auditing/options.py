@@ -27,8 +27,12 @@ class Options:
     keyed: bool = False
     equal_rows: EqualRows | None = None
     attackers: tuple[Plugin, ...] = ()
+    # Whether only a certificate passes.
+    certified: bool = False
 
     def __post_init__(self) -> None:
+        if self.certified and self.budget is None:
+            raise InputError("--certified needs a --budget for the certificate to meet.")
         if self.budget is not None and not 0 <= self.budget <= 100:
             raise InputError(
                 f"The budget is in points of accuracy, from 0 to 100, not {self.budget}."

@@ -33,6 +33,8 @@ def audit_text(audit: Audit) -> str:
     lines = [wording.overview(audit)]
     for name, found in audit.sections():
         lines += _section(name, found)
+    if audit.neighbours:
+        lines += ["", wording.neighbours_line(audit.neighbours)]
     if audit.utility:
         lines += ["", wording.utility_line(audit.utility)]
     if any(found.certified is not None for _, found in audit.sections()):

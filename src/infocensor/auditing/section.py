@@ -28,7 +28,7 @@ class Section:
 
     def __init__(self, subject: Subject, columns: Sequence[pd.Series], options: Options) -> None:
         labelled = pd.concat(columns, axis=1).notna().all(axis=1)
-        self.chosen, self.releases, self.encoder = subject.take(labelled)
+        self.chosen, self.releases, self.encoder, self.raw = subject.take(labelled)
         self.labels = joint_labels([encode_labels(column[labelled]) for column in columns])
         self.options, self.groups = options, self.chosen.group_numbers()
         self.warnings: list[str] = []
@@ -48,7 +48,9 @@ class Section:
         self.fresh = one_per_group(self.unseen, self.groups, rng)
         self.scored_on_seen = bool(self.seen[self.rows.score.numpy()].any())
 
-        self.attackers = Attackers(self.labels, self.rows, options.seed, options.attackers)
+        self.attackers = Attackers(
+            self.labels, self.rows, options.seed, options.attackers, self.raw
+        )
         self.judge = Judge(self.labels, self.rows, self.groups, options.confidence)
 
     @property
@@ -68,6 +70,8 @@ class Section:
                 self.releases, self.encoder.inputs, self.encoder.record
             )
             single |= decensored
+        elif self.raw is not None:
+            raw = replace(self.attackers, raw=None).quick(Release(self.raw))
 
         counts = sorted({count, *((1, *REPEATS) if self.options.repeated else ())})
         attempts = {k: self._repeated(name, single, k) for k in counts}
@@ -197,6 +201,9 @@ class Section:
             overall = weakest([gate.verdict for gate in gates])
             update = {"gates": gates, "limit": gates[0].limit, "verdict": overall}
             found = found.model_copy(update=update)
+        if self.options.certified and found.verdict == "no_leak_found":
+            why = found.certificate_note or "its bound lies above the limit"
+            return found.doubted(f"No attack exceeded the limit, but it is not certified: {why}.")
         if self.errors:
             return found.doubted("An attack beat the certificate.")
         if self.maybe_memorised and found.verdict != "certified":

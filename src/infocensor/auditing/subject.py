@@ -1,7 +1,7 @@
 """What is audited: a table's releases, row by row, and what is known of their encoder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,10 +41,12 @@ class Encoder:
     sha256: str | None = None
     # Why no certificate would be true of these rows.
     void: str | None = None
+    # As in `Inputs`.
+    contents: Tensor = field(default_factory=torch.Tensor)
 
     def take(self, kept: NDArray[np.bool_]) -> "Encoder":
         by_row: dict[str, Any] = {
-            n: v for n, v in vars(self).items() if isinstance(v, Tensor | np.ndarray)
+            n: v for n, v in vars(self).items() if isinstance(v, Tensor | np.ndarray) and len(v)
         }
         return replace(self, **{name: values[kept] for name, values in by_row.items()})
 
@@ -53,13 +55,18 @@ class Subject(NamedTuple):
     chosen: Selection
     releases: Release
     encoder: Encoder | None = None
+    # The vectors before they were censored, if the audit has them.
+    raw: Tensor | None = None
 
     def take(self, kept: pd.Series) -> "Subject":
         if kept.all():
             return self
         mask = kept.to_numpy(bool, copy=True)
         releases = self.releases.take(torch.from_numpy(mask))
-        return Subject(self.chosen.take(kept), releases, self.encoder and self.encoder.take(mask))
+        encoder, raw = self.encoder and self.encoder.take(mask), self.raw
+        return Subject(
+            self.chosen.take(kept), releases, encoder, None if raw is None else raw[mask]
+        )
 
     @property
     def inputs(self) -> Tensor:
@@ -95,6 +102,7 @@ def encoded(
     seen: NDArray[np.bool_] | None,
     options: Options,
     doubt: float = 0.0,
+    contents: Tensor | None = None,
 ) -> Subject:
     """The rows as they leave a client. Only the noise's secret is the audit's own."""
     ids: Sequence[str] | None = None
@@ -104,19 +112,22 @@ def encoded(
         # Without ids, `encode` gives equal inputs equal noise, as if all were one person.
         numbers = np.zeros(len(inputs)) if chosen.groups is None else chosen.group_numbers()
         ids = numbers.astype(str).tolist()
-    known, releases = model.training_rows, model.sent(inputs, noise, ids)
+    known, releases = model.training_rows, model.sent(inputs, noise, ids, contents)
+    contents = inputs if contents is None else contents
     encoder = Encoder(
         model.record,
         inputs,
         seen,
         doubt,
-        shared_inputs(inputs, known) if doubt and known is not None else None,
+        shared_inputs(contents, known) if doubt and known is not None else None,
         model.head,
         model.encoder_hash,
+        contents=contents,
     )
     if not releases.once().isfinite().all():
         raise InputError(f"The model's releases of {chosen.source} are not finite. Train it again.")
     if options.keyed and chosen.groups is None and releases.noisy:
         void = "keyed noise needs each person's id, so give it as --group, and as --id to encode"
         encoder = replace(encoder, void=void)
-    return Subject(chosen, releases, encoder)
+    vectors = model.record.inputs.kind == "vector"
+    return Subject(chosen, releases, encoder, inputs if vectors else None)

@@ -36,6 +36,10 @@ def measure_utility(subject: Subject, options: Options, warnings: list[str]) -> 
     """Without a model, the attackers learn the task instead, and the best of them stands for it."""
     if options.min_accuracy is None:
         return None
+    if subject.encoder and subject.encoder.record.keeps != "classes":
+        raise InputError(
+            "--min-accuracy is for a model that predicts classes, and this one does not."
+        )
     if subject.chosen.target is None:
         raise InputError("--min-accuracy needs the task's label. Name its column with --target.")
     section = Section(subject, [subject.chosen.target], options)

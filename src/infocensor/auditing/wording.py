@@ -6,6 +6,7 @@ from typing import NamedTuple
 from infocensor.attacks.scoring import Attack
 from infocensor.auditing.findings import AttributeAudit, Audit, Utility, weakest
 from infocensor.leakage.certificate import METRIC_NAMES, VACUOUS
+from infocensor.leakage.geometry import Neighbours
 from infocensor.support.text import percent
 from infocensor.tables.frames import gather
 
@@ -23,6 +24,13 @@ _HEADLINES = {
     "too_inaccurate": "Too inaccurate: the task falls short of what was asked",
     "refuted": "Error: an attack beat the certificate",
     "measured": "No verdict on the leak: no budget was set",
+}
+# By the release of a model with no target.
+MODES = {
+    "measured": "MEASURED, NOT CERTIFIED: this release keeps neighbours, so no bound applies. Its "
+    "figures rest on our attacks, and a better attack may exist.",
+    "centroid": "This release is one of a few centroids, so an audit on new rows bounds every "
+    "attack. It keeps topics, and hardly any nearest neighbours.",
 }
 TERMS = {
     "Release": "The numbers that leave the client for one record. With fresh noise, each further "
@@ -44,6 +52,8 @@ TERMS = {
     "Task label alone": "What the right answer to the task gives away. No accurate model hides it.",
     "Raw input": "An attack on the unprotected record, for comparison.",
     "Noiseless mean": "An attack on the release without its noise, which many releases approach.",
+    "Neighbours kept": "The share of a record's ten nearest records, by cosine, that are still its "
+    "ten nearest once all are released. It falls as the pool of records grows.",
     "Recall": "The share of one class that the attacker recognises.",
     "AUC": "How well the attacker ranks people by class: 0.5 is blind, and 1 is perfect.",
 }
@@ -60,7 +70,7 @@ def rate(value: float | None) -> str:
 
 
 def bound(value: float | None) -> str:
-    return rate(value) + (" (vacuous)" if value is not None and value >= VACUOUS else "")
+    return "none (vacuous)" if value is not None and value >= VACUOUS else rate(value)
 
 
 def interval(attack: Attack) -> str:
@@ -164,4 +174,15 @@ def utility_line(utility: Utility) -> str:
     return (
         f"The task's accuracy is {interval(utility.accuracy)}, by {utility.accuracy.name}, and "
         f"must be at least {rate(utility.minimum)}: {utility.verdict}."
+    )
+
+
+def neighbours_line(found: Neighbours) -> str:
+    within = "".join(
+        f" Searching within one class of {name} keeps {rate(kept)}."
+        for name, kept in found.within_class.items()
+    )
+    return (
+        f"Among {found.pool:,} rows, {rate(found.kept)} of the ten nearest neighbours are kept, "
+        f"and {rate(found.within_hundred)} stay within the nearest hundred.{within}"
     )

@@ -48,6 +48,8 @@ def _plain_warnings() -> Iterator[None]:
 @click.option("--target", metavar="COL", help="The task label, which sets a floor on the leak.")
 @table_options
 @click.option("--model", metavar="DIR", type=_FOLDER, help="FILE holds this model's raw inputs.")
+@click.option("--reference", type=_FILE, help="The same rows before censoring, with no model.")
+@click.option("--certified", is_flag=True, help="Pass the budget only with a certificate.")
 @click.option("--all-new", is_flag=True, help="Vouch that the model has seen none of these rows.")
 @columns_option("--constant", "Vouch that deployed rows lack this input too.")
 @click.option("--keyed", is_flag=True, help="Attack keyed noise, with --group as the person's id.")
@@ -69,7 +71,7 @@ def audit(
     from infocensor.model.api import load
     from infocensor.support.runtime import tune_process
 
-    if html and html.resolve() == file.resolve():
+    if html and html.resolve() in (file.resolve(), (options["reference"] or file).resolve()):
         raise InputError(f"{html} is the input itself. Give another name to --html.")
     tune_process()
     trust_code = options.pop("trust_code")
@@ -84,15 +86,24 @@ def audit(
 
 @click.command()
 @click.argument("file", type=_FILE)
-@click.option("--target", metavar="COL", required=True, help="The label to predict.")
+@click.option("--target", metavar="COL", help="What to predict. With none, neighbours are kept.")
+@click.option(
+    "--task",
+    type=click.Choice(["classification", "regression"]),
+    help="For a target of numbers.  [default: by its values]",
+)
+@columns_option("--features", "An input.  [default: an embedding if there is one, or else all]")
+@click.option("--text", metavar="COL", help="Embed this column's texts with --backbone.")
+@click.option("--image", metavar="COL", help="Embed the images at this column's paths.")
+@click.option("--backbone", metavar="NAME", help="A Hugging Face name, or a folder.")
+@click.option("--image-size", metavar="PIXELS", type=int, help="[default: the backbone's own]")
 @table_options
 @click.option("--out", metavar="DIR", type=_FOLDER, required=True, help="Where the model goes.")
 @click.option(
     "--method",
-    default="infocensor",
-    show_default=True,
     help="`tilted` sends only a class, and leaks least. Or prediction, standard, adversarial, "
-    "tiprdc, vae, noise, leace, or FILE.py:Class.",
+    "tiprdc, vae, noise, leace, or FILE.py:Class.  "
+    "[default: infocensor, or with no target geometry]",
 )
 @click.option(
     "--recipe",
@@ -102,6 +113,20 @@ def audit(
 )
 @click.option("--strength", "--lambda", type=float, help="The method's λ.  [default: searched for]")
 @click.option("--max-accuracy-loss", metavar="POINTS", type=float, default=1.5, show_default=True)
+@click.option(
+    "--min-neighbours",
+    metavar="PERCENT",
+    type=float,
+    help="With no target: keep this share of ten neighbours.",
+)
+@click.option("--certified", is_flag=True, help="With no target: send a centroid, with a bound.")
+@click.option(
+    "--centroids",
+    metavar="N",
+    type=click.IntRange(2, 256),
+    help="For --certified.  [default: up to 32, by the rows]",
+)
+@columns_option("--probe", "With no target: a label to score the release on, unseen in training.")
 @columns_option("--categorical", "Read it as categories, even if it holds numbers.")
 @columns_option("--numeric", "Read it as numbers, even if they have leading zeros.")
 @click.option("--dates", type=click.Choice(["day-first", "month-first"]), help="For 01/02/2024.")
@@ -109,7 +134,7 @@ def audit(
 @click.option(
     "--dim",
     type=click.IntRange(1, 4096),
-    help="The representation's width.  [default: 16, or more for many classes]",
+    help="The representation's width.  [default: 16 or more; with no target, searched for]",
 )
 @_force_option
 def fit(
@@ -120,7 +145,7 @@ def fit(
     If no model reaches the goal, or the model is of no use, it is saved and the exit status is 1.
     """
     from infocensor.fitting.api import fit as run
-    from infocensor.fitting.report import FitReport, fit_text
+    from infocensor.fitting.reports import read_report
     from infocensor.model.api import MODEL_FILES, REPORT
     from infocensor.support.runtime import tune_process
 
@@ -131,8 +156,8 @@ def fit(
     with _plain_warnings():
         model = run(file, sensitive=list(dict.fromkeys(sensitive)), progress=_tell, **options)
     model.save(out, force=force)
-    report = FitReport.model_validate(model.report)
-    click.echo(model.report_files[REPORT].decode().rstrip() if as_json else fit_text(report))
+    report = read_report(model.report or {})
+    click.echo(model.report_files[REPORT].decode().rstrip() if as_json else report.text())
     _tell(f"Saved the model in {out}, with audit.html and tradeoff.png.")
     sys.exit(0 if report.goal_met else 1)
 
@@ -211,7 +236,8 @@ def export(model: Path, out: Path, audit: Path | None, trust_code: bool, force: 
     opened = load(model, trust_code=trust_code)
     export_model(opened, out, force=force, audit=read_audit(audit) if audit else None)
     _tell(f"Wrote {out}. Its MODEL_CARD.md says how to run each half.")
-    _tell("Ship client.onnx. No certificate covers encoder.onnx, whose noise can be foretold.")
+    if (out / "encoder.onnx").exists():
+        _tell("Ship client.onnx. No certificate covers encoder.onnx, whose noise can be foretold.")
 
 
 COMMANDS = (audit, fit, encode, predict, export)

@@ -1,8 +1,8 @@
 """A dataset in memory: inputs, a target, named sensitive attributes and its splits."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,10 @@ from torch import Tensor
 from infocensor.data.vocabulary import PADDING
 from infocensor.tables.labels import Labels
 
+T = TypeVar("T")
 InputKind = Literal["vector", "image", "tokens"]
+# What a representation must keep: a target's classes, a target's number, or the inputs' geometry.
+Keeps = Literal["classes", "number", "geometry"]
 AuxiliarySplit = Literal["whole", "train"]
 
 # A dataset with groups has this column, which says "yes" on one random row of each.
@@ -29,11 +32,16 @@ class AttackRows(NamedTuple):
     score: Tensor
 
 
+def no_target(rows: int) -> Labels:
+    return Labels(torch.zeros(rows, dtype=torch.int64), ("",))
+
+
 @dataclass(frozen=True)
 class Dataset:
     kind: InputKind
     inputs: Tensor
     input_size: int
+    # For a number, the codes are its values. For geometry, all rows have one class.
     target: Labels
     sensitive: Mapping[str, Labels]
     row_ids: NDArray[np.str_]
@@ -41,6 +49,17 @@ class Dataset:
     roles: Mapping[str, NDArray[np.str_]]
     # Equal for the rows of one person, where people have several.
     groups: NDArray[np.intp] | None = None
+    keeps: Keeps = "classes"
+    # As in `Inputs`, where that differs from the inputs.
+    contents: Tensor | None = None
+    # Not copied by `replace`, so that it never outlives the rows that it is true of.
+    _memory: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def remembered(self, key: object, make: Callable[[], T]) -> T:
+        """For what every model of a search would work out again."""
+        if key not in self._memory:
+            self._memory[key] = make()
+        return cast(T, self._memory[key])
 
     def __len__(self) -> int:
         return len(self.inputs)

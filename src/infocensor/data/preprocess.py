@@ -45,7 +45,8 @@ def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetR
     record = DatasetRecord(
         rows=len(raw),
         features=inputs.size if inputs.kind == "vector" else None,
-        target=next(iter(names)),
+        target=None if recipe.keeps == "geometry" else next(iter(names)),
+        keeps=recipe.keeps,
         sensitive=recipe.attributes(),
         identifying=recipe.identifying,
         classes={name: len(classes) for name, classes in names.items()},

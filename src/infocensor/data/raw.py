@@ -1,5 +1,6 @@
 """Turning a user's raw rows into a trained model's inputs."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -7,39 +8,72 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from infocensor.data.backbone import Backbone, Inputs, stack_hashes
 from infocensor.data.images import decode_images
-from infocensor.data.schema import InputFormat
+from infocensor.data.schema import CONTENT, InputFormat
 from infocensor.data.storage import find_record, pad_tokens, stack_images, stored_inputs
 from infocensor.data.tweets import tokenize_tweet
 from infocensor.data.vocabulary import UNKNOWN, token_ids
 from infocensor.support.errors import InputError
 from infocensor.tables.frames import find_column
 
+# A tensor for a user's own module stands in a table as this column of row numbers.
+TENSOR_ROW = "tensor_row"
 
-def _images(names: pd.Series, folder: Path, side: int, source: str) -> Tensor:
-    paths = [folder / str(name).strip() for name in names]
+
+def tabled(data: Any, backbone: Backbone | None) -> Any:
+    """What to read as a table, in place of `data`."""
+    if backbone is None or backbone.kind != "module":
+        return data
+    return pd.DataFrame({TENSOR_ROW: range(len(backbone.rows_of(data)))})
+
+
+def texts(column: pd.Series) -> pd.Series:
+    return column.astype(object).fillna("").astype(str).str.strip()
+
+
+def _images(names: pd.Series, origin: Any, side: int, source: str) -> Iterator[bytes]:
+    folder = Path(origin).parent if isinstance(origin, str | Path) else Path()
+    paths = (folder / name for name in texts(names))
     files = ((str(path), path.read_bytes() if path.is_file() else b"") for path in paths)
-    images = list(decode_images(files, side))
-    for row, image in zip(names.index, images, strict=True):
+    for row, image in zip(names.index, decode_images(files, side), strict=True):
         if image.pixels is None:
             raise InputError(f"{source}, row {row}: {image.name} is missing or is not an image.")
-    return stack_images((image.pixels for image in images), side)
+        yield image.pixels
 
 
-def model_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: str) -> Tensor:
+def embedded(column: pd.Series, backbone: Backbone, origin: Any, source: str) -> Inputs:
+    records: Any = texts(column)
+    if backbone.kind == "image":
+        side = backbone.shape[0]
+        records = (stack_images([p], side)[0] for p in _images(column, origin, side, source))
+    elif backbone.kind == "module":
+        records = map(backbone.rows_of(origin).__getitem__, column.tolist())
+    return backbone.embed(records, len(column))
+
+
+def read_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: str) -> Inputs:
     """`origin` is where the frame came from. If it is a path, images lie relative to it."""
     path = Path(origin) if isinstance(origin, str | Path) else None
     if path is not None and (record := find_record(path)) is not None:
         unused = {"table": {"vectors"}}
         if record.inputs.model_dump(exclude=unused) != inputs.model_dump(exclude=unused):
             raise InputError(f"{source} was processed differently from this model's training data.")
-        return stored_inputs(frame, inputs)
+        values = stored_inputs(frame, inputs)
+        return Inputs(values, stack_hashes(frame[CONTENT]) if inputs.backbone else values)
     if inputs.table is not None:
-        return torch.from_numpy(inputs.table.apply(frame, source))
+        return Inputs(values := torch.from_numpy(inputs.table.apply(frame, source)), values)
     column = frame[find_column(frame, str(inputs.column), source)]
+    if inputs.backbone is not None:
+        return embedded(column, inputs.backbone, origin, source)
     if inputs.kind == "image":
-        return _images(column, path.parent if path else Path(), inputs.size, source)
-    documents = (
-        tokenize_tweet(text)[: inputs.max_tokens] for text in column.fillna("").astype(str)
-    )
-    return pad_tokens(ids or [UNKNOWN] for ids in token_ids(documents, inputs.vocabulary or ()))
+        values = stack_images(_images(column, origin, inputs.size, source), inputs.size)
+    else:
+        documents = (tokenize_tweet(text)[: inputs.max_tokens] for text in texts(column))
+        ids = token_ids(documents, inputs.vocabulary or ())
+        values = pad_tokens(own or [UNKNOWN] for own in ids)
+    return Inputs(values, values)
+
+
+def model_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: str) -> Tensor:
+    return read_inputs(frame, inputs, origin, source).values

@@ -7,11 +7,15 @@ import pandas as pd
 from pydantic import PositiveInt
 from torch import Tensor
 
-from infocensor.data.dataset import InputKind
+from infocensor.data.backbone import Backbone
+from infocensor.data.dataset import InputKind, Keeps
 from infocensor.data.membership import row_hashes
 from infocensor.support.spec import Spec
 from infocensor.tables.frames import fold
 from infocensor.tables.transform import TableTransform
+
+# With a backbone, this column of a processed file holds each record's hash.
+CONTENT = "content_hash"
 
 
 class InputFormat(Spec):
@@ -23,6 +27,8 @@ class InputFormat(Spec):
     max_tokens: PositiveInt | None = None
     # The column of a user's table that holds the text or the image's path.
     column: str | None = None
+    # It turns that column into a vector of `size`.
+    backbone: Backbone | None = None
 
 
 def raw_columns(inputs: InputFormat) -> list[str]:
@@ -40,6 +46,8 @@ def text_columns(inputs: InputFormat) -> list[str]:
 def input_columns(inputs: InputFormat) -> list[str]:
     if inputs.table is not None:
         return inputs.table.features()
+    if inputs.backbone is not None:
+        return [f"embedding_{index}" for index in range(inputs.size)]
     return ["pixels" if inputs.kind == "image" else "tokens"]
 
 
@@ -47,7 +55,8 @@ class Schema(Spec):
     """Fitted on the training rows. The records of a dataset and of a model both extend it."""
 
     inputs: InputFormat
-    target: str
+    target: str | None
+    keeps: Keeps = "classes"
     sensitive: tuple[str, ...]
     group: str | None = None
     # Whether the target is known to be text, even if it spells numbers.
@@ -60,12 +69,17 @@ class Schema(Spec):
     def reads(self) -> Callable[[str], bool]:
         """Tells whether a file's column holds inputs, raw or processed, alone or as a vector."""
         names = {fold(name) for name in (*raw_columns(self.inputs), *input_columns(self.inputs))}
-        names |= {re.sub(r"_\d+$", "", name) for name in names}
+        names |= {re.sub(r"_\d+$", "", name) for name in names} | {CONTENT}
         return lambda column: fold(column) in names
 
     def is_private(self, column: str) -> bool:
         """Whether a column of this name must stay on the client."""
-        names = [*self.sensitive, self.target, *(self.private_columns or ())]
+        names = [
+            *self.sensitive,
+            *filter(None, [self.target]),
+            CONTENT,
+            *(self.private_columns or ()),
+        ]
         names += [*raw_columns(self.inputs), *input_columns(self.inputs)]
         return fold(column) in map(fold, names)
 

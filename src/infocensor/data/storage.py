@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from infocensor.data.dataset import GROUP, Dataset
-from infocensor.data.schema import InputFormat, Schema, input_columns
+from infocensor.data.backbone import stack_hashes
+from infocensor.data.dataset import GROUP, Dataset, no_target
+from infocensor.data.schema import CONTENT, InputFormat, Schema, input_columns
 from infocensor.data.splits import ROLE_COLUMNS
 from infocensor.data.vocabulary import PADDING
 from infocensor.support.errors import InputError
@@ -96,11 +97,13 @@ def _dataset(record: DatasetRecord, frame: pd.DataFrame) -> Dataset:
         kind=record.inputs.kind,
         inputs=stored_inputs(frame, record.inputs),
         input_size=record.inputs.size,
-        target=labels[record.target],
+        target=no_target(len(frame)) if record.target is None else labels[record.target],
         sensitive={name: labels[name] for name in record.sensitive},
         row_ids=frame["row_id"].to_numpy(str),
         roles={column: frame[column].to_numpy(str) for column in ROLE_COLUMNS if column in frame},
         groups=frame[GROUP].to_numpy() if record.group else None,
+        keeps=record.keeps,
+        contents=stack_hashes(frame[CONTENT]) if record.inputs.backbone else None,
     )
 
 

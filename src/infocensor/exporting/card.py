@@ -7,7 +7,7 @@ from infocensor.auditing import wording
 from infocensor.auditing.findings import Audit
 from infocensor.data.schema import raw_columns
 from infocensor.exporting.client_graph import Port
-from infocensor.fitting.report import FitReport, held_out_lines
+from infocensor.fitting.reports import read_report
 from infocensor.model.api import Model
 from infocensor.models.networks.committee import Committee
 from infocensor.support import VERSION
@@ -20,10 +20,33 @@ _PREPARATION = {
     "tokens": "Give positions in the `vocabulary` of inputs.json, with 1 for an unknown word, "
     "padded with 0. Splitting the text into words, as NLTK's TweetTokenizer does, is yours to do.",
 }
+_BACKBONES = {
+    "text": "Give the tokens that tokenizer.json makes of the stripped text, after any `prompt` of "
+    "inputs.json, padded with -1. The graph holds the backbone.",
+    "image": f"{_PREPARATION['image']} The graph holds the backbone.",
+    "module": "Give the tensor that your own module takes. The graph holds that module.",
+}
+_CALLS = {"text": 'encode_texts(["a text", "another"])', "image": 'encode_images(["a.jpg"])'}
 _CLASS_ONLY = (
     "**Only a class is sent**, so the server can serve no second task, and has no probabilities "
     "for the single record. **The client holds a predictor of each hidden attribute.** With a "
     "`lambda` above 0, the class depends on its guesses: check that you may decide in that way."
+)
+_LEGACY = (
+    "**No certificate covers encoder.onnx.** It is kept for programs that use it, and takes "
+    "the preprocessed `x` that inputs.json describes. Any noise in it comes from ONNX "
+    "Runtime's generator, which an attacker can foretell and subtract."
+)
+_SERVER = (
+    "## The server: head/",
+    "    mlflow models serve -m head --env-manager local --host 127.0.0.1 --port 5001",
+    'Post `{"inputs": [[…], …]}`, a list of `z` rows, to `/invocations`.',
+    "typed_head/ is the same model with its input in its signature, which registries ask for.",
+)
+_INDEX = (
+    "## The server",
+    "There is no head. Use `z` as it is, as in a cosine index. Encode queries with this client "
+    "too: `z` does not lie in the space of the raw embeddings.",
 )
 
 
@@ -46,6 +69,8 @@ def _measured(audit: Audit | None) -> Iterator[str]:
     yield from (f"**Warning:** {markdown_cell(warning)}" for warning in audit.warnings)
     yield _listed(wording.provenance(audit))
     yield wording.overview(audit)
+    if audit.neighbours:
+        yield markdown_cell(wording.neighbours_line(audit.neighbours))
     if audit.utility:
         yield wording.utility_line(audit.utility)
     for name, found in audit.sections():
@@ -67,7 +92,8 @@ def _client(model: Model, ports: Sequence[Port]) -> Iterator[str]:
     rows = [[p.name, p.type, f"({', '.join(map(str, ['rows', *p.shape]))})"] for p in ports]
     yield text_table(["Input", "Type", "Shape"], rows, 3)
     yield f"The output is `z`: float32, (rows, {model.censor.dim}). Send it and nothing else."
-    yield _PREPARATION[model.record.inputs.kind]
+    backbone = model.record.inputs.backbone
+    yield _BACKBONES[backbone.kind] if backbone else _PREPARATION[model.record.inputs.kind]
     yield (
         "Fill `random` from the system's secure generator, anew for every row: `os.urandom`, "
         "`SecRandomCopyBytes` or `SecureRandom`. **With bytes that are seeded, reused or seen by "
@@ -76,10 +102,11 @@ def _client(model: Model, ports: Sequence[Port]) -> Iterator[str]:
         else "This encoder is deterministic, so `random` is empty."
     )
     yield "`client.py` is the whole of a client:"
-    yield "    from client import encode\n\n    z = encode(columns)  # Each input's values."
+    call = _CALLS.get(backbone.kind if backbone else "", "encode(columns)  # Each input's values.")
+    yield f"    from client import {call.partition('(')[0]}\n\n    z = {call}"
     yield (
         "`port_check.json` has generated rows with their bytes and releases. A port must match "
-        "them to 1e-5; `python client.py` runs that check."
+        "them to its `tolerance`; `python client.py` runs that check."
     )
 
 
@@ -91,11 +118,12 @@ def model_card(
     version: int,
 ) -> str:
     record = model.record
-    report = None if model.report is None else FitReport.model_validate(model.report)
+    report = None if model.report is None else read_report(model.report)
     facts = [
-        ("Predicts", record.target),
+        ("Predicts", record.target or "nothing"),
         ("Trained to hide", ", ".join(record.sensitive) or "nothing"),
         ("Input columns", wording.column_list(raw_columns(record.inputs))),
+        *([("Backbone", own.describe())] if (own := record.inputs.backbone) else []),
         ("Method", ", ".join([record.method, *(f"{k} {v}" for k, v in record.config.items())])),
         ("Model's hash (SHA-256)", model.encoder_hash),
         ("Exported by", f"infocensor {VERSION}, in export format {version}"),
@@ -103,19 +131,16 @@ def model_card(
     ]
     parts = [
         "# Model card",
+        *([f"**{wording.MODES[record.release]}**"] if record.release in wording.MODES else []),
         _listed(facts),
-        *(map(markdown_cell, [*held_out_lines(report), report.conclusion]) if report else ()),
+        *(map(markdown_cell, [*report.held_out_lines(), report.conclusion]) if report else ()),
         *([_CLASS_ONLY] if isinstance(record.network, Committee) else []),
         "## What leaks",
         *_measured(audit or (report.audit if report else None)),
         "## The client: client.onnx",
         *_client(model, ports),
-        "**No certificate covers encoder.onnx.** It is kept for programs that use it, and takes "
-        "the preprocessed `x` that inputs.json describes. Any noise in it comes from ONNX "
-        "Runtime's generator, which an attacker can foretell and subtract.",
-        "## The server: head/",
-        "    mlflow models serve -m head --env-manager local --host 127.0.0.1 --port 5001",
-        'Post `{"inputs": [[…], …]}`, a list of `z` rows, to `/invocations`.',
+        *([_LEGACY] if "encoder.onnx" in hashes else []),
+        *(_INDEX if record.keeps == "geometry" else _SERVER),
         "## Terms",
         _listed(wording.TERMS.items()),
         "## Files",

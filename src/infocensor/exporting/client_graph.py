@@ -12,16 +12,20 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
+from infocensor.data.pretrained import NO_TOKEN
 from infocensor.data.schema import InputFormat, input_columns
 from infocensor.exporting.spellings import category_pattern
 from infocensor.model.noise import BYTES_PER_VALUE, standard_normal
 from infocensor.models.censor import Censor, add_noise
+from infocensor.support.errors import InputError
 from infocensor.tables.frames import gather
 from infocensor.tables.transform import CLIP, CategoricalColumn, NumericColumn
 
 # The first with RegexFullMatch.
 OPSET = 20
-RANDOM, OUTPUT = "random", "z"
+RANDOM, OUTPUT, LENGTH = "random", "z", "length"
+# One ONNX file holds no more.
+MAX_WEIGHT_BYTES = 1_900_000_000
 # Sets the graph's inner names apart from users' columns.
 _INNER = "infocensor::"
 _TYPES = {
@@ -29,6 +33,8 @@ _TYPES = {
     "float64": TensorProto.DOUBLE,
     "uint8": TensorProto.UINT8,
     "int32": TensorProto.INT32,
+    "int64": TensorProto.INT64,
+    "float32": TensorProto.FLOAT,
 }
 
 
@@ -36,23 +42,29 @@ class Port(NamedTuple):
     """An input of the graph. `shape` leaves out the rows."""
 
     name: str
-    type: Literal["string", "float64", "uint8", "int32"]
-    shape: tuple[int, ...]
+    type: Literal["string", "float64", "float32", "uint8", "int32", "int64"]
+    shape: tuple[int | str, ...]
     # The raw columns that it holds.
     columns: tuple[str, ...] = ()
 
 
 class _Client(nn.Module):
-    def __init__(self, censor: Censor) -> None:
+    def __init__(self, backbone: nn.Module, censor: Censor) -> None:
         super().__init__()
-        self.censor = censor
+        self.backbone, self.censor = backbone, censor
 
-    def forward(self, x: Tensor, random: Tensor) -> Tensor:
-        gaussian = self.censor.distribution(x)
+    def forward(self, x: Tensor, random: Tensor | None = None) -> Tensor:
+        if random is None:
+            return self.censor.forward(self.backbone(x))
+        gaussian = self.censor.distribution(self.backbone(x))
         return add_noise(gaussian.mean, gaussian.scale, standard_normal(random))
 
 
 def example_inputs(inputs: InputFormat) -> Tensor:
+    if (backbone := inputs.backbone) and backbone.kind == "text":
+        return torch.tensor([[1, 2, 3, 4, 5], [1, 2, 3, NO_TOKEN, NO_TOKEN]], dtype=torch.int32)
+    if backbone:
+        return torch.zeros(2, *backbone.shape, dtype=getattr(torch, str(backbone.dtype)))
     if inputs.kind == "image":
         return torch.zeros(2, inputs.size, inputs.size, 3, dtype=torch.uint8)
     if inputs.kind == "tokens":
@@ -60,10 +72,14 @@ def example_inputs(inputs: InputFormat) -> Tensor:
     return torch.zeros(2, inputs.size)
 
 
-def traced(module: nn.Module, examples: dict[str, Tensor]) -> onnx.ModelProto:
+def traced(
+    module: nn.Module, examples: dict[str, Tensor], *, any_length: bool = False
+) -> onnx.ModelProto:
     """The graph's only output is the release: the mean never leaves it."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     shapes = tuple({0: "rows"} for _ in examples)
+    if any_length:
+        shapes[0][1] = LENGTH
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
@@ -85,6 +101,12 @@ def traced(module: nn.Module, examples: dict[str, Tensor]) -> onnx.ModelProto:
 
 def ports(inputs: InputFormat, censor: Censor) -> list[Port]:
     random = Port(RANDOM, "uint8", (BYTES_PER_VALUE * censor.dim * censor.stochastic,))
+    if backbone := inputs.backbone:
+        if backbone.kind == "text":
+            return [Port("tokens", "int32", (LENGTH,), (str(inputs.column),)), random]
+        assert backbone.dtype is not None
+        name = "pixels" if backbone.kind == "image" else "x"
+        return [Port(name, backbone.dtype, backbone.shape, (str(inputs.column),)), random]
     if inputs.table is None:
         shape = tuple(example_inputs(inputs).shape[1:])
         return [
@@ -163,8 +185,17 @@ def client_graph(inputs: InputFormat, censor: Censor) -> onnx.ModelProto:
     *given, random = every = ports(inputs, censor)
     examples = {"x": example_inputs(inputs)}
     if censor.stochastic:
-        examples[RANDOM] = torch.zeros(2, *random.shape, dtype=torch.uint8)
-    core = traced(_Client(censor) if censor.stochastic else censor, examples)
+        examples[RANDOM] = torch.zeros(2, int(random.shape[0]), dtype=torch.uint8)
+    backbone = inputs.backbone.network().cpu() if inputs.backbone else nn.Identity()
+    if sum(own.nbytes for own in backbone.parameters()) > MAX_WEIGHT_BYTES:
+        raise InputError("The backbone is too large for one ONNX file, which holds 2 GB.")
+    try:
+        core = traced(_Client(backbone, censor), examples, any_length=LENGTH in given[0].shape)
+    except torch.onnx.OnnxExporterError as error:
+        if inputs.backbone is None:
+            raise
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise InputError(f"torch cannot turn {inputs.backbone.name} into ONNX: {cause}") from error
     core = onnx.compose.add_prefix(core, _INNER)
 
     before = _Preprocessing()

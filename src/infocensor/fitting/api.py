@@ -3,74 +3,92 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-import pandas as pd
 from pydantic import ValidationError
+from torch import nn
 
 from infocensor.auditing.equal_rows import as_copies
 from infocensor.auditing.options import EqualRows, Options
-from infocensor.auditing.render import audit_html
-from infocensor.data.schema import Schema
-from infocensor.data.table import column_warnings, table_dataset
-from infocensor.fitting.conclusion import goal_finding, leak_findings, use_findings
-from infocensor.fitting.held_out import held_out_figures
-from infocensor.fitting.outlook import limit_sentences
-from infocensor.fitting.report import FitReport, search_plot
-from infocensor.fitting.search import Goal, Trial, search
-from infocensor.fitting.trials import Bench
+from infocensor.data.dataset import Keeps
+from infocensor.data.raw import TENSOR_ROW, tabled
+from infocensor.data.table import column_warnings, kept_by, table_dataset
+from infocensor.fitting.no_target import fit_geometry
+from infocensor.fitting.probes import read_probes
+from infocensor.fitting.reports import Report, with_report
+from infocensor.fitting.request import Request, open_backbone, with_inputs
+from infocensor.fitting.with_target import fit_target
 from infocensor.leakage.certificate import Metric
-from infocensor.model.api import REPORT_FILES, Model
-from infocensor.model.files import model_parts
+from infocensor.model.api import Model
 from infocensor.models.methods import METHODS, method_class
 from infocensor.models.methods.base import Method
-from infocensor.models.networks import Mlp
-from infocensor.models.recipe import RECIPES, config_at
-from infocensor.models.tilt import LIMIT_STRENGTHS
+from infocensor.models.recipe import RECIPES
 from infocensor.support.errors import InputError, explain
-from infocensor.support.files import json_bytes
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import flushed_denormals
 from infocensor.support.spec import suggest
 from infocensor.tables.dates import DateOrder
+from infocensor.tables.frames import fold
 from infocensor.tables.labels import Missing
 from infocensor.tables.loading import load_selection
 from infocensor.tables.numbers import DecimalMark
-from infocensor.tables.reader import UNTYPED
-from infocensor.tables.selection import Bins, Selection
+from infocensor.tables.selection import Bins, TaskKind
 from infocensor.tables.transform import Hints
 
-
-def _method(named: str) -> tuple[str, type[Method[Any]]]:
-    if ":" in named:
-        plugin = Plugin.find(named, Path())
-        return plugin.name, method_class(named, plugin)
-    if named not in METHODS:
-        raise InputError(f"Unknown method '{named}'. {suggest(named, METHODS)}")
-    return named, METHODS[named]
+_TARGETS = {
+    "classes": "a target of classes",
+    "number": "a regression",
+    "geometry": "a fit with no target",
+}
 
 
-def _is_text(chosen: Selection) -> bool:
-    assert chosen.target is not None
-    kind = pd.api.types.infer_dtype(chosen.whole[chosen.target.name].astype(object))
-    return kind == "string" and UNTYPED not in chosen.whole.attrs
+def _method(named: str | None, keeps: Keeps, certified: bool) -> tuple[str, type[Method[Any]]]:
+    usual = "centroid" if certified else "geometry" if keeps == "geometry" else "infocensor"
+    if ":" in (name := named or usual):
+        plugin = Plugin.find(name, Path())
+        name, kind = plugin.name, method_class(name, plugin)
+    elif name in METHODS:
+        kind = METHODS[name]
+    else:
+        raise InputError(f"Unknown method '{name}'. {suggest(name, METHODS.data)}")
+    if keeps not in kind.serves:
+        suited = ", ".join(own for own in METHODS.data if keeps in METHODS[own].serves)
+        raise InputError(f"{name} is not for {_TARGETS[keeps]}. Choose from: {suited}.")
+    if certified and kind.release != "centroid":
+        raise InputError(
+            f"--certified releases a centroid, which {name} does not. Give one of them."
+        )
+    return name, kind
+
+
+def _names(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 @flushed_denormals()
 def fit(
     data: Any,
     *,
-    target: Any,
+    target: Any = None,
     sensitive: Any,
+    task: TaskKind | None = None,
+    features: str | Sequence[str] = (),
+    text: str | None = None,
+    image: str | None = None,
+    image_size: int | None = None,
+    backbone: str | nn.Module | None = None,
     drop: str | Sequence[str] = (),
     group: Any = None,
     bins: Bins | None = None,
-    method: str = "infocensor",
+    method: str | None = None,
     recipe: str = "default",
     strength: float | None = None,
     max_accuracy_loss: float = 1.5,
+    min_neighbours: float | None = None,
+    certified: bool = False,
+    centroids: int | None = None,
+    probe: str | Sequence[str] = (),
     budget: float | None = None,
     metric: Metric | None = None,
     releases: int = 1,
@@ -85,7 +103,7 @@ def fit(
     seed: int = 0,
     progress: Callable[[str], None] | None = None,
 ) -> Model:
-    """Trains an encoder that predicts `target` and hides `sensitive`, and audits it.
+    """Trains an encoder that hides `sensitive`, and audits it.
 
     The table and its label arguments are as for `audit`. Rows are split 60/20/20 for training,
     choosing and the final figures, which are in the model's `report`.
@@ -100,114 +118,107 @@ def fit(
     `method="tilted"` sends only a class, which leaks least and has an exact certificate. Its
     curve is in `report["limit"]` whatever the method, as an estimate of the best possible.
 
+    With no `target`, the inputs' nearest neighbours are kept instead. The goal is then `budget`,
+    or `min_neighbours` in percent, or else the curve's knee. That release is measured by attacks
+    alone; `certified` sends a centroid, which has a bound. `probe` names tasks to score it on.
+
+    `features` picks the inputs. `text` or `image` names a column for `backbone` to embed: a
+    Hugging Face name or a folder. `backbone` may also be your own module, and `data` its tensor.
+    `task` says whether a target of numbers holds classes or amounts, where that is not evident.
+
     `categorical` and `numeric` name columns whose kind is not to be guessed, and `dates` settles
     one such as 01/02/2024. `report["columns"]` says how each was read.
 
     `method` is a name, or your own class as `path/to/file.py:Class` or `package.module:Class`.
     `recipe="authors"` trains InfoCensor with the authors' estimator and no warm-up.
     """
-    method, kind = _method(method)
     if recipe not in RECIPES:
         raise InputError(f"Unknown recipe '{recipe}'. {suggest(recipe, RECIPES)}")
-    if not (0 <= max_accuracy_loss <= 100 and 0 <= (strength or 0) < math.inf) or target is None:
-        raise InputError(
-            "fit needs a target, a strength of 0 or more, and a loss of 0 to 100 points."
-        )
+    if not (0 <= max_accuracy_loss <= 100 and 0 <= (strength or 0) < math.inf):
+        raise InputError("fit needs a strength of 0 or more, and a loss of 0 to 100 points.")
     if any(value is not None and value < 1 for value in (dim, epochs)):
         raise InputError("dim and epochs must be 1 or more.")
+    if task not in (None, *get_args(TaskKind)) or (task and target is None):
+        raise InputError("--task is 'classification' or 'regression', and needs a --target.")
+    if target is not None and (certified or probe or min_neighbours is not None):
+        raise InputError(
+            "--min-neighbours, --probe and --certified are for a fit with no --target. With one, "
+            "the model is certified anyway, and --max-accuracy-loss says what to keep."
+        )
+    if centroids is not None and not (
+        (certified or method == "centroid") and 2 <= centroids <= 256
+    ):
+        raise InputError("--centroids goes with --certified, and is from 2 to 256.")
+    if min_neighbours is not None and not 1 < min_neighbours <= 100:
+        raise InputError(
+            f"--min-neighbours is in percent, above 1 and up to 100, not {min_neighbours}."
+        )
     tell = progress or (lambda _: None)
     options = Options(
         budget, seed=seed, progress=tell, metric=metric, releases=releases, equal_rows=equal_rows
     )
-    said = {"categorical": categorical, "numeric": numeric}
     try:
-        hints = Hints(
-            dates=dates, **{n: (v,) if isinstance(v, str) else tuple(v) for n, v in said.items()}
-        )
+        hints = Hints(dates=dates, categorical=_names(categorical), numeric=_names(numeric))
     except ValidationError as error:
         raise explain(error, "fit") from None
+    if features and backbone is not None:
+        raise InputError(
+            "Give --features or a backbone, not both: its embedding is the only input."
+        )
+    embedder, probes = open_backbone(data, backbone, text, image, image_size), _names(probe)
+    column = text or image or (embedder and TENSOR_ROW)
+    if isinstance(target, str) and fold(target) in map(fold, hints.categorical):
+        task = task or "classification"
     labelled = load_selection(
-        data,
+        tabled(data, embedder),
         sensitive,
         target=target,
         group=group,
         drop=drop,
         bins=bins,
         decimal=decimal,
-        text=hints.categorical,
+        text=(*hints.categorical, *probes, *filter(None, [text, image])),
         missing=missing,
         partial=True,
+        task=task,
+        aside=probes,
     )
+    named = [column] if column else _names(features)
+    labelled = with_inputs(labelled, named, embeds_text=text is not None)
     labelled = as_copies(labelled) if equal_rows == "copies" else labelled
     chosen = labelled.complete()
-    assert chosen.target is not None
-    suspects = column_warnings(chosen, hints)
-    for suspect in suspects:
-        warnings.warn(suspect, stacklevel=3)
-    dataset, inputs = table_dataset(chosen, seed, hints)
-    # A narrow representation learns its noise sooner, and certifies more tightly.
-    dim = dim or min(max(16, 2 * len(dataset.target.classes)), 128)
-    options.progress("choosing a schedule on undefended models")
-    bench = Bench(dataset, chosen.group_numbers(), Mlp(dim=dim), seed, options=options)
-    bench, reference = bench.tuned(epochs)
-    undefended = bench.measure(reference, 0.0)
-    goal = Goal((undefended.accuracy or 0) - max_accuracy_loss / 100, budget and budget / 100)
+    method, kind = _method(method, kept_by(chosen), certified)
+    probed = read_probes(chosen, probes, missing)
+    notes = column_warnings(chosen, hints, inputs=embedder is None, task_said=task is not None)
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    dataset, layout = table_dataset(chosen, seed, hints, backbone=embedder, origin=data)
+    grouped_by = None if group is None or chosen.groups is None else str(chosen.groups.name)
+    request = Request(labelled, dataset, layout, data, options, grouped_by, probes, tuple(notes))
 
-    def trained(value: float) -> Method[Any]:
-        try:
-            return bench.train(kind, config_at(kind, recipe, value, bench.metrics))[0]
-        except ValidationError as error:
-            raise explain(error, f"{method} at strength {value:g}") from None
-
-    options.progress("estimating the limit")
-    tilted = bench.tilted()
-    limit = [tilted(value) for value in LIMIT_STRENGTHS]
-
-    def attempt(value: float) -> Trial:
-        options.progress(f"training {method} at strength {value:g}")
-        return tilted(value) if kind is METHODS["tilted"] else bench.measure(trained(value), value)
-
-    searched = strength is None and kind.has_strength()
-    trials = search(attempt, kind.usual_strength, goal) if searched else [attempt(strength or 0.0)]
-    if (best := goal.choose(trials)) is None:
-        cure = (
-            "Lower the strength."
-            if undefended.status == "ok"
-            else "Even an undefended model cannot predict the target."
+    report: Report
+    sizes = {"epochs": epochs, "dim": dim}
+    if target is None:
+        model, report = fit_geometry(
+            request,
+            method,
+            kind,
+            probed,
+            strength=strength,
+            min_neighbours=min_neighbours,
+            centroids=centroids,
+            **sizes,
         )
-        raise InputError(f"Every model {trials[-1].status}, so none is kept. {cure}")
-    schema = Schema(
-        inputs=inputs,
-        target=str(chosen.target.name),
-        sensitive=tuple(dataset.sensitive),
-        group=None if group is None or chosen.groups is None else str(chosen.groups.name),
-        bin_edges=chosen.bin_edges,
-        private_columns=(),
-        text_target=_is_text(chosen),
-    )
-    model = Model(**vars(model_parts(method, trained(best.strength), dataset, schema)))
-    found = held_out_figures(model, reference, dataset, labelled, options, suspects)
-    findings = [
-        goal_finding(goal, best, searched, found["audit"]),
-        *use_findings(found["accuracy"], found["undefended_accuracy"], found["task_majority"]),
-        *leak_findings(found["audit"], found["undefended_attacks"]),
-    ]
-    report = FitReport(
-        method=method,
-        strength=best.strength,
-        schedule=bench.schedule,
-        columns=inputs.table.readings() if inputs.table else {},
-        rows={role: len(dataset.rows(role)) for role in ("train", "validation", "test")},
-        undefended=undefended,
-        trials=tuple(trials),
-        limit=tuple(limit),
-        outlook=" ".join(limit_sentences(goal, best, limit, sends_class=kind.release == "label")),
-        goal_met=all(met for met, _ in findings),
-        conclusion=" ".join(sentence for _, sentence in findings),
-        **found,
-    )
+    else:
+        model, report = fit_target(
+            request,
+            method,
+            kind,
+            recipe=recipe,
+            strength=strength,
+            max_accuracy_loss=max_accuracy_loss,
+            **sizes,
+        )
     if not report.goal_met:
         warnings.warn(report.conclusion, stacklevel=3)
-    page = audit_html(report.audit).encode()
-    contents = json_bytes(report.model_dump(mode="json")), page, search_plot(report)
-    return replace(model, report_files=dict(zip(REPORT_FILES, contents, strict=True)))
+    return with_report(model, report)

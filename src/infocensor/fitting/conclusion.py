@@ -55,12 +55,14 @@ def goal_finding(goal: Goal, chosen: Trial, searched: bool, audit: Audit) -> Fin
     )
 
 
-def use_findings(accuracy: float, undefended: float, majority: float) -> Iterator[Finding]:
+def use_findings(
+    accuracy: float, undefended: float, majority: float, *, score: str = "accuracy"
+) -> Iterator[Finding]:
     if accuracy - majority <= max(0.0, USEFUL_SHARE * (undefended - majority)):
         cure = "Lower the strength, or allow more leak." if undefended > majority else ""
         yield (
             False,
-            f"This model is OF NO USE: its accuracy is {accuracy:.1%}, where a blind guess gets "
+            f"This model is OF NO USE: its {score} is {accuracy:.1%}, where a blind guess gets "
             f"{majority:.1%} and an undefended model {undefended:.1%}. {cure}".strip(),
         )
 

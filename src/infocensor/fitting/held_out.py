@@ -11,24 +11,23 @@ from infocensor.auditing.findings import Audit
 from infocensor.auditing.options import Options
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject, encoded
-from infocensor.data.dataset import Dataset
-from infocensor.data.raw import model_inputs
+from infocensor.data.raw import read_inputs
 from infocensor.data.table import TEST_SHARE
+from infocensor.fitting.request import Request
 from infocensor.fitting.trials import mean_accuracy
 from infocensor.leakage.certificate import Metric
-from infocensor.leakage.fairness import fairness_figures
 from infocensor.model.api import Model
 from infocensor.models.censor import Censor
 from infocensor.models.methods.base import Method
 from infocensor.models.release import encode_all
 from infocensor.support.seeding import derive_seed
 from infocensor.tables.selection import Selection
-from infocensor.training.evaluation import majority_rate, predict_rows
+from infocensor.training.evaluation import predict_rows
 
 
-def _audit(
-    model: Model, chosen: Selection, roles: pd.Series, options: Options, notes: list[str]
-) -> tuple[Audit, Subject]:
+def held_out_audit(model: Model, request: Request) -> tuple[Audit, Subject]:
+    chosen, options = request.labelled, request.options
+    roles = pd.Series(request.data.roles["split"], chosen.complete().rest.index)
     # Clients also send rows that lack a label for training, so the same share of those is tested.
     people = chosen.group_numbers()
     drawn = np.random.default_rng(derive_seed("untrained", options.seed)).random(people.max() + 1)
@@ -36,11 +35,13 @@ def _audit(
     seen = roles.index[np.where(roles.isna(), drawn[people] >= TEST_SHARE, roles != "test")]
 
     def view(rows: Selection) -> Subject:
-        inputs = model_inputs(rows.rest, model.record.inputs, None, rows.source)
-        return encoded(rows, model, inputs, rows.rest.index.isin(seen), options)
+        origin = request.origin if request.layout.backbone else None
+        inputs, contents = read_inputs(rows.rest, request.layout, origin, rows.source)
+        return encoded(rows, model, inputs, rows.rest.index.isin(seen), options, 0.0, contents)
 
-    subject = view(chosen)
-    return run_audit(*subject, options, notes, view=view), subject
+    _, releases, encoder, raw = subject = view(chosen)
+    audit = run_audit(chosen, releases, encoder, options, list(request.notes), view=view, raw=raw)
+    return audit, subject
 
 
 def _undefended_attacks(
@@ -56,32 +57,20 @@ def _undefended_attacks(
     return found
 
 
-def held_out_figures(
-    model: Model,
-    undefended: Method[Any],
-    data: Dataset,
-    labelled: Selection,
-    options: Options,
-    notes: list[str],
-) -> dict[str, Any]:
-    """The report's fields that come from the test rows. `data` holds the complete rows."""
-    roles = pd.Series(data.roles["split"], labelled.complete().rest.index)
-    audit, subject = _audit(model, labelled, roles, options, notes)
+def held_out_figures(model: Model, undefended: Method[Any], request: Request) -> dict[str, Any]:
+    """The report's fields that come from the test rows."""
+    (audit, subject), data, task = held_out_audit(model, request), request.data, model.task
     own, plain = (encode_all(m.censor, data.inputs) for m in (model, undefended))
     test, truth, defended = data.rows("test"), data.target.codes, model.record.method != "standard"
-    predictions, classes = (
-        predict_rows(model.head, own, test, options.seed),
-        len(data.target.classes),
-    )
+    predictions = predict_rows(model.head, own, test, request.options.seed, task)
     return {
+        "score": "accuracy" if data.keeps == "classes" else "R²",
         "accuracy": mean_accuracy(model, own, truth, test),
         "undefended_accuracy": mean_accuracy(undefended, plain, truth, test),
-        "undefended_attacks": _undefended_attacks(subject, undefended.censor, options)
+        "undefended_attacks": _undefended_attacks(subject, undefended.censor, request.options)
         if defended
         else {},
-        "task_majority": majority_rate(truth[test]),
-        "fairness": {
-            n: fairness_figures(predictions, s, test, classes) for n, s in data.sensitive.items()
-        },
+        "task_majority": task.blind_score(truth[test]),
+        "fairness": {n: task.fairness(predictions, s, test) for n, s in data.sensitive.items()},
         "audit": audit,
     }

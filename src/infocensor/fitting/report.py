@@ -23,6 +23,8 @@ class FitReport(Spec):
     rows: dict[str, int]
     # How each input column was read.
     columns: dict[str, str] = {}
+    # What `accuracy` and its like hold. For a target that is a number, that is R².
+    score: str = "accuracy"
     # On the test rows.
     accuracy: float
     undefended_accuracy: float
@@ -38,6 +40,15 @@ class FitReport(Spec):
     goal_met: bool
     conclusion: str
     audit: Audit
+
+    def held_out_lines(self) -> list[str]:
+        return held_out_lines(self)
+
+    def text(self) -> str:
+        return fit_text(self)
+
+    def plot(self) -> bytes:
+        return search_plot(self)
 
 
 def trials_table(report: FitReport) -> str:
@@ -65,14 +76,14 @@ def trials_table(report: FitReport) -> str:
                 note,
             ]
         )
-    return text_table(["Strength", "Accuracy", "Leak", "Leak bound", ""], rows)
+    return text_table(["Strength", report.score.capitalize(), "Leak", "Leak bound", ""], rows)
 
 
 def held_out_lines(report: FitReport) -> list[str]:
+    blind = f", majority class {report.task_majority:.1%}" if report.score == "accuracy" else ""
     return [
-        f"Accuracy on {report.rows['test']:,} held-out rows: {report.accuracy:.1%} "
-        f"(undefended {report.undefended_accuracy:.1%}, majority class "
-        f"{report.task_majority:.1%}).",
+        f"{report.score.capitalize()} on {report.rows['test']:,} held-out rows: "
+        f"{report.accuracy:.1%} (undefended {report.undefended_accuracy:.1%}{blind}).",
         *(
             f"The undefended model gives {printable(name)} away with "
             + " and ".join(f"{a.accuracy:.1%} {METRIC_NAMES[m]}" for m, a in attacks.items())
@@ -81,16 +92,21 @@ def held_out_lines(report: FitReport) -> list[str]:
         ),
         *(
             f"Fairness across {printable(name)}: I(ŷ;s) {figures['mi_prediction']:.4f} nats, "
-            f"average SPD {figures['avg_spd']:.3f}."
+            f"average SPD {figures['avg_spd']:.3f}"
+            + (
+                f" over deciles, means {figures['mean_gap']:.4g} apart."
+                if "mean_gap" in figures
+                else "."
+            )
             for name, figures in report.fairness.items()
         ),
     ]
 
 
-def columns_text(report: FitReport) -> list[str]:
-    kinds = dict.fromkeys(report.columns.values())
+def columns_text(columns: dict[str, str]) -> list[str]:
+    kinds = dict.fromkeys(columns.values())
     lines = [
-        f"  {kind}: {printable(column_list([n for n, k in report.columns.items() if k == kind]))}"
+        f"  {kind}: {printable(column_list([n for n, k in columns.items() if k == kind]))}"
         for kind in kinds
     ]
     return (
@@ -110,7 +126,7 @@ def fit_text(report: FitReport) -> str:
     )
     held_out = "\n".join(held_out_lines(report))
     parts = [search, report.outlook, held_out, audit_text(report.audit), report.conclusion]
-    return "\n\n".join(filter(None, [*columns_text(report), *parts]))
+    return "\n\n".join(filter(None, [*columns_text(report.columns), *parts]))
 
 
 def search_plot(report: FitReport) -> bytes:
@@ -142,6 +158,8 @@ def search_plot(report: FitReport) -> bytes:
     axes.margins(0.12)
     limit = [trial for trial in report.limit if trial.accuracy is not None]
     draw_limit(axes, [t.accuracy or 0 for t in limit], [t.leak or 0 for t in limit])
-    finish_axes(axes, "Task accuracy (%), higher is better", "Estimated leak (%), lower is better")
+    finish_axes(
+        axes, f"Task {report.score} (%), higher is better", "Estimated leak (%), lower is better"
+    )
     figure.legend(loc="outside right center", frameon=False)
     return render(figure)

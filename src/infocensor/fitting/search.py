@@ -26,6 +26,11 @@ class Trial(Spec):
     leak_bound: float | None = None
     # The largest excess of that bound over a blind guess, among the attributes and metrics.
     excess: float | None = None
+    # What `leak` would be with no release.
+    blind: float | None = None
+    # With no target: the release's noise and width.
+    noise: float | None = None
+    width: int | None = None
 
 
 class Goal(NamedTuple):
@@ -67,11 +72,13 @@ class Goal(NamedTuple):
         return max(met, key=lambda trial: trial.accuracy or 0, default=None)
 
 
-def search(attempt: Callable[[float], Trial], start: float, goal: Goal) -> list[Trial]:
+def search(
+    attempt: Callable[[float], Trial], start: float, goal: Goal, count: int = TRIALS
+) -> list[Trial]:
     """Steps by a constant factor until the goal's edge is bracketed, then bisects in log space."""
     weak, strong, strength = 0.0, math.inf, start
     trials = []
-    for _ in range(TRIALS):
+    for _ in range(count):
         trials.append(attempt(strength))
         weak, strong = (strength, strong) if goal.wants_stronger(trials[-1]) else (weak, strength)
         between = (

@@ -1,19 +1,21 @@
 """Training one candidate model and measuring it, without touching the test rows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from statistics import mean
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ValidationError
 from torch import Tensor
 
 from infocensor.attacks.lineup import Attackers
 from infocensor.attacks.scoring import Judge, auditable_joint, majority_for
 from infocensor.auditing.options import Options
 from infocensor.data.dataset import AttackRows, Dataset
+from infocensor.data.membership import row_digests
 from infocensor.data.splits import STOP_SHARE, one_per_group, stratified_parts
 from infocensor.fitting.search import Trial
 from infocensor.leakage.certificate import Metric
@@ -22,9 +24,11 @@ from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.prediction import ClassMethod, PredictionConfig
 from infocensor.models.methods.standard import StandardConfig
-from infocensor.models.networks import Mlp
+from infocensor.models.networks.base import Architecture
+from infocensor.models.recipe import config_at
 from infocensor.models.release import Release, encode_all
 from infocensor.models.tilt import tilted_releases
+from infocensor.support.errors import explain
 from infocensor.support.runtime import default_device
 from infocensor.support.spec import Spec
 from infocensor.tables.labels import Labels
@@ -43,9 +47,10 @@ LOSS_TIE = 0.01
 def mean_accuracy(
     method: Method[Any] | Model, releases: Release, target: Tensor, rows: Tensor
 ) -> float:
-    repeats = RELEASES if releases.noisy else 1
+    # A share of neighbours is already a mean of ten for each row.
+    repeats = RELEASES if releases.noisy and method.task.keeps != "geometry" else 1
     return mean(
-        method.task.score(predict_rows(method.head, releases, rows, r), target[rows])
+        method.task.score(predict_rows(method.head, releases, rows, r, method.task), target[rows])
         for r in range(repeats)
     )
 
@@ -54,35 +59,55 @@ def mean_accuracy(
 class Bench:
     data: Dataset
     groups: NDArray[np.intp]
-    network: Mlp
+    network: Architecture
     seed: int
     schedule: Schedule = field(default_factory=Schedule)
     options: Options = field(default_factory=Options)
     trained: dict[Any, tuple[Method[Any], float]] = field(default_factory=dict, init=False)
+    # By their labels' hash. What they learn of the raw inputs serves every trial.
+    attackers: dict[bytes, Attackers] = field(default_factory=dict, init=False)
 
     def train(self, name: str | type[Method[Any]], config: Spec) -> tuple[Method[Any], float]:
         """The trained method, and its validation loss. Each is trained once."""
         kind = METHODS[name] if isinstance(name, str) else name
         if (key := (kind, config.model_dump_json())) in self.trained:
             return self.trained[key]
-        data, loss, schedule, start = self.data.to(default_device()), math.nan, self.schedule, None
+        data = self.data.remembered("placed", lambda: self.data.to(default_device()))
+        loss, schedule, start = math.nan, self.schedule, None
         if base := kind.base(config):
             first, _ = self.train(base, METHODS[base].Config())
             start = first.censor, first.head
         rows, validation = data.rows("train"), data.rows("validation")
+        if data.keeps == "geometry":
+            validation = validation[:0]
         if issubclass(kind, ClassMethod):
             # Each member of a committee learns from two thirds of a batch.
             schedule = schedule.model_copy(update={"batch_size": schedule.batch_size * 3 // 2})
             # Until it is calibrated, its validation loss is slow to get and says nothing.
             validation = validation[:0]
         method = build_method(kind, config, self.network, schedule, data, self.seed, start)
-        if start is None or kind.trains_further:
+        if (start is None or kind.trains_further) and method.has_steps:
             *_, last = train_epochs(
                 method, data, schedule, rows=rows, validation=validation, seed=self.seed
             )
             loss = math.inf if diverged([last]) else last.get("validation_loss", math.nan)
         self.trained[key] = finish(method, self.data, self.seed), loss
         return self.trained[key]
+
+    def at_strength(
+        self,
+        kind: type[Method[Any]],
+        strength: float,
+        recipe: str = "default",
+        changes: Mapping[str, Any] = {},
+    ) -> Method[Any]:
+        """Of `changes`, each applies if the method has that key."""
+        try:
+            config = config_at(kind, recipe, strength, self.metrics)
+            own = {key: value for key, value in changes.items() if key in type(config).model_fields}
+            return self.train(kind, config.model_copy(update=own))[0]
+        except ValidationError as error:
+            raise explain(error, f"{kind.__name__.lower()} at strength {strength:g}") from None
 
     @property
     def metrics(self) -> tuple[Metric, ...]:
@@ -115,8 +140,10 @@ class Bench:
         return self._trial(method, encode_all(method.censor, self.data.inputs), strength)
 
     def _trial(self, method: Method[Any], releases: Release, strength: float) -> Trial:
-        rows, target = self.data.rows("validation"), self.data.target.codes
-        status = model_status(releases, predict_rows(method.head, releases, rows, 0), target[rows])
+        rows, task = self.data.rows("validation"), method.task
+        target = task.truth(self.data.inputs, self.data.target.codes)
+        predictions = predict_rows(method.head, releases, rows, 0, task)
+        status = model_status(releases, predictions, target[rows], task)
         if status == "diverged":
             return Trial(strength=strength, status=status)
         attributes = list(self.data.sensitive.values())
@@ -132,6 +159,7 @@ class Bench:
             accuracy=mean_accuracy(method, releases, target, rows),
             leak=leaks[0].mean(),
             leak_bound=bounds[0].mean(),
+            blind=baselines[0].mean(),
             excess=(bounds - baselines).max(),
         )
 
@@ -150,7 +178,12 @@ class Bench:
             stop, fit = stratified_parts(known, codes, self.groups, [STOP_SHARE], rng)
             split = AttackRows(fit, stop, rows)
             judge = Judge(labels, split, self.groups, CONFIDENCE)
-            attempts = Attackers(labels, split, self.seed).quick(releases)
+            attackers = Attackers(labels, split, self.seed, raw=self.data.inputs)
+            if self.data.keeps == "geometry":
+                attackers = self.attackers.setdefault(row_digests(labels.codes[None])[0], attackers)
+                attempts = attackers.searching(releases)
+            else:
+                attempts = attackers.quick(releases)
             attacks = [judge.best(attempts, metric) for metric in metrics]
             found = [(attack.accuracy, attack.high) for attack in attacks]
         blind = {"accuracy": majority_for(labels, rows), "balanced": 1 / classes}

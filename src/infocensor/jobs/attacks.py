@@ -89,7 +89,8 @@ class AttackJob(Job):
         data, _ = context.dataset(self.encoding.model.data)
         rows, labels = self.rows(data), data.sensitive[self.attribute]
         judge = Judge(labels, rows, data.people(), 0.95)
-        case = Case(releases, labels, rows, self.encoding.model.seed)
+        raw = data.inputs if data.kind == "vector" else None
+        case = Case(releases, labels, rows, self.encoding.model.seed, raw=raw)
         cells = [
             judge.cell(name, guesses)
             | {"epochs": guesses.epochs, "curve": list(filter(math.isfinite, guesses.curve))}
@@ -141,6 +142,7 @@ class ClassicalJob(AttackJob):
 
     kind: Literal["classical"] = "classical"
     attackers: tuple[Classical, ...] = ()
+    schedule: AttackSchedule = AttackSchedule()
     plugin: Plugin | None = None
 
     @property
@@ -151,6 +153,7 @@ class ClassicalJob(AttackJob):
         return f"{self.encoding.model.label()} {self.attack} on {self.attribute} ({self.split})"
 
     def attempts(self, case: Case, context: Context) -> list[tuple[str, Guesses, dict[str, Any]]]:
+        case = replace(case, schedule=self.schedule)
         found = run_attackers(case, [self.plugin] if self.plugin else self.attackers)
         return [(name, guesses, {}) for name, guesses in found.items()]
 

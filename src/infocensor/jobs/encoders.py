@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from infocensor.data.dataset import Dataset
 from infocensor.jobs.base import Context, DataRef, Job, Output
-from infocensor.leakage.fairness import fairness_figures
 from infocensor.model.api import Model
 from infocensor.model.files import dump_model, load_parts, model_parts
 from infocensor.model.noise import trial_noise
@@ -17,7 +16,7 @@ from infocensor.models.release import RELEASES, Release
 from infocensor.support.plugins import Plugin
 from infocensor.support.progress import progress_bar
 from infocensor.training.checkpoint import History, dump_state, dump_tensors, restore_state
-from infocensor.training.evaluation import majority_rate, model_status, predict_rows
+from infocensor.training.evaluation import model_status, predict_rows
 from infocensor.training.trainer import Schedule, build_method, diverged, finish, train_epochs
 
 RELEASES_FILE = "releases.safetensors"
@@ -105,25 +104,26 @@ class EncodeJob(Job):
         return f"{self.model.label()} encode"
 
     def run(self, context: Context) -> Output:
-        if context.summary(self.model)["diverged"]:
-            return Output({"status": "diverged"})
         data, dataset = context.dataset(self.model.data)
+        if context.summary(self.model)["diverged"]:
+            return Output({"status": "diverged", "keeps": data.keeps})
         model = self.model.model(context)
         model.censor.to(context.device)
-        releases = model.sent(data.inputs, trial_noise(self.model.seed))
-        test, classes = data.rows("test"), len(data.target.classes)
-        predictions = predict_rows(model.head, releases, test, self.model.seed)
-        target = data.target.codes[test]
-        status = model_status(releases, predictions, target)
+        releases = model.sent(data.inputs, trial_noise(self.model.seed), contents=data.contents)
+        test, task = data.rows("test"), model.task
+        predictions = predict_rows(model.head, releases, test, self.model.seed, task)
+        target = task.truth(data.inputs[test], data.target.codes[test])
+        status = model_status(releases, predictions, target, task)
         if status == "diverged":
-            return Output({"status": status})
+            return Output({"status": status, "keeps": data.keeps})
         summary = {
             "status": status,
-            "accuracy": model.task.score(predictions, target),
-            "task_majority": majority_rate(target),
+            "accuracy": task.score(predictions, target),
+            "task_majority": task.blind_score(target),
+            "keeps": task.keeps,
             "test_groups": len(data.independent(test)),
             "fairness": {
-                name: fairness_figures(predictions, labels, test, classes)
+                name: task.fairness(predictions, labels, test)
                 for name, labels in data.sensitive.items()
                 if name not in dataset.identifying
             },

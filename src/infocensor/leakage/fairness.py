@@ -48,3 +48,15 @@ def fairness_figures(
         "mi_prediction": prediction_information(predictions, codes),
         "avg_spd": average_spd(predictions, codes, classes),
     }
+
+
+def amount_fairness(predictions: Tensor, sensitive: Tensor) -> dict[str, float]:
+    """The same figures for the predictions' deciles, and the widest gap between groups' means."""
+    edges = predictions.sort().values[torch.arange(1, 10) * len(predictions) // 10]
+    deciles = torch.bucketize(predictions, edges)
+    means = torch.stack([predictions[sensitive == code].mean() for code in sensitive.unique()])
+    return {
+        "mi_prediction": prediction_information(deciles, sensitive),
+        "avg_spd": average_spd(deciles, sensitive, 10),
+        "mean_gap": float(means.max() - means.min()),
+    }

@@ -13,12 +13,13 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from infocensor.data.raw import model_inputs
+from infocensor.data.raw import read_inputs, tabled
 from infocensor.data.schema import text_columns
 from infocensor.data.storage import is_processed
 from infocensor.model.files import (
+    BACKBONE,
     ENCODER,
     HEAD,
     RECORD,
@@ -43,7 +44,7 @@ from infocensor.training.checkpoint import dump_tensors
 
 REPORT, REPORT_VERSION = "report.json", 2
 REPORT_FILES = (REPORT, "audit.html", "tradeoff.png")
-MODEL_FILES = (RECORD, ENCODER, HEAD, TRAINING_ROWS, *REPORT_FILES)
+MODEL_FILES = (RECORD, ENCODER, HEAD, TRAINING_ROWS, BACKBONE, *REPORT_FILES)
 BATCH_ROWS = 256
 
 
@@ -99,8 +100,11 @@ class Model(ModelParts):
 
     def prepare(self, data: Any) -> Tensor:
         """The encoder's input for a table of raw rows, given as a path or a data frame."""
-        frame = as_table(data, text_columns(self.record.inputs), use=self.record.reads())
-        return model_inputs(frame, self.record.inputs, data, source_name(data))
+        layout = self.record.inputs
+        frame = as_table(
+            tabled(data, layout.backbone), text_columns(layout), use=self.record.reads()
+        )
+        return read_inputs(frame, layout, data, source_name(data)).values
 
     def encode(
         self,
@@ -122,7 +126,7 @@ class Model(ModelParts):
         named = [ids] if isinstance(ids, str) else []
         reads = self.record.reads()
         frame = as_table(
-            data,
+            tabled(data, self.record.inputs.backbone),
             [*text_columns(self.record.inputs), *named],
             use=lambda n: reads(n) or fold(n) in map(fold, named),
         )
@@ -130,35 +134,56 @@ class Model(ModelParts):
             ids = id_texts(frame[find_column(frame, ids, source)])
         elif ids is not None:
             ids = id_texts(pd.Series(aligned(ids, "ids", data, len(frame))[0]))
-        inputs, gaps = (
-            model_inputs(frame, self.record.inputs, data, source),
-            Gaps(self.record, source, constant),
-        )
+        inputs, contents = read_inputs(frame, self.record.inputs, data, source)
+        gaps = Gaps(self.record, source, constant)
         if not is_processed(data):
             gaps.count(frame, inputs)
             gaps.report()
-        return self.release(inputs, noise, ids)
+        return self.release(inputs, noise, ids, contents)
 
     def release(
-        self, inputs: Tensor, noise: NoiseSource, ids: Ids | None = None
+        self,
+        inputs: Tensor,
+        noise: NoiseSource,
+        ids: Ids | None = None,
+        contents: Tensor | None = None,
     ) -> NDArray[np.float32]:
-        return self.sent(inputs, noise, ids).once().numpy()
+        return self.sent(inputs, noise, ids, contents).once().numpy()
 
-    def sent(self, inputs: Tensor, noise: NoiseSource, ids: Ids | None = None) -> Release:
+    def sent(
+        self,
+        inputs: Tensor,
+        noise: NoiseSource,
+        ids: Ids | None = None,
+        contents: Tensor | None = None,
+    ) -> Release:
         """The rows' distribution, with the bytes that leave the client."""
         # Whole batches only: rounding depends on a batch's size, and must not betray a resend.
         padding = inputs[:1].expand(-len(inputs) % BATCH_ROWS, *inputs.shape[1:])
         releases = encode_all(self.censor, torch.cat([inputs, padding])).take(slice(len(inputs)))
         people = () if ids is None else (ids,)
-        return releases.send(lambda: noise(inputs, self.censor.dim, *people))
+        hashed = inputs if contents is None else contents
+        return releases.send(lambda: noise(hashed, self.censor.dim, *people))
+
+    def _answers(self, released: Any) -> pd.DataFrame:
+        frame, source = as_table(released), source_name(released)
+        check_origin(frame, self.encoder_hash, source)
+        matrix = released_matrix(frame, self.censor.dim, source)
+        return self.task.answers(head_outputs(self.head, matrix))
+
+    def predict_proba(self, released: Any) -> NDArray[np.float32]:
+        """Each released row's probability of each class, in the order of `record.classes`."""
+        answers = self._answers(released)
+        if not self.record.classes:
+            raise InputError("This model predicts a number, which has no classes. Use predict.")
+        return answers.iloc[:, 1:].to_numpy()
 
     def predict(self, released: Any, *, typed: bool | None = None) -> NDArray[Any]:
         """The predicted class of each released row: its name, or with `typed` the target's own
-        number or boolean, so that it compares equal to the target."""
-        frame, source = as_table(released), source_name(released)
-        check_origin(frame, self.encoder_hash, source)
-        outputs = head_outputs(self.head, released_matrix(frame, self.censor.dim, source))
-        names, values = self.task.answers(outputs)["prediction"], self.record.class_values()
+        number or boolean, so that it compares equal to the target. A regression gives floats."""
+        names, values = self._answers(released)["prediction"], self.record.class_values()
+        if not self.record.classes:
+            return names.to_numpy()
         if values and typed is None:
             warnings.warn(
                 "The predictions are text, but the target was not, so the two never compare equal. "
@@ -172,12 +197,15 @@ class Model(ModelParts):
         write_folder(Path(folder), dump_model(self) | dict(self.report_files))
 
 
-def load(folder: str | os.PathLike[str], *, trust_code: bool = False) -> Model:
+def load(
+    folder: str | os.PathLike[str], *, trust_code: bool = False, backbone: nn.Module | None = None
+) -> Model:
     """Opens a model that `fit` or the pipeline saved, checking its files' hashes.
 
-    One whose network is a user's own class runs that code, and so needs `trust_code`.
+    One whose network is a user's own class runs that code, and so needs `trust_code`. One
+    that starts with a user's own module needs such a module as `backbone`, to take its weights.
     """
     path = model_folder(Path(folder))
-    parts = load_parts(folder_reader(path), path, trust_code=trust_code)
+    parts = load_parts(folder_reader(path), path, trust_code=trust_code, backbone=backbone)
     reports = {name: (path / name).read_bytes() for name in REPORT_FILES if (path / name).is_file()}
     return Model(**vars(parts), report_files=reports)

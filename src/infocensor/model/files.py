@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,7 +23,7 @@ from infocensor.models.layers import Head
 from infocensor.models.methods.base import Method
 from infocensor.models.networks import StoredNetwork
 from infocensor.models.networks.own import OwnNetwork
-from infocensor.models.task import Classification, Task
+from infocensor.models.task import Classification, Geometry, Regression, Task
 from infocensor.support.errors import InputError, explain
 from infocensor.support.files import json_bytes, parse_versioned, recover
 from infocensor.support.fingerprints import content_hash
@@ -32,7 +32,7 @@ from infocensor.training.checkpoint import dump_tensors
 
 FORMAT_VERSION = 2
 RECORD, ENCODER, HEAD = "model.json", "encoder.safetensors", "head.safetensors"
-TRAINING_ROWS = "training_rows.safetensors"
+TRAINING_ROWS, BACKBONE = "training_rows.safetensors", "backbone.safetensors"
 
 # A file's name to its content.
 ReadFile = Callable[[str], bytes]
@@ -47,6 +47,8 @@ class ModelRecord(Schema):
     network: StoredNetwork
     release: ReleaseKind
     classes: tuple[str, ...]
+    # The mean and standard deviation of a target that is a number.
+    target_units: tuple[float, float] | None = None
     # By input column, the share of rows that lacked its commonest value.
     variety: dict[str, float] = {}
     sha256: dict[str, str] = {}
@@ -56,13 +58,15 @@ class ModelRecord(Schema):
         with suppress(ValueError):
             values = {name: json.loads(name.lower()) for name in self.classes}
             kinds = set(map(type, values.values()))
-            if not self.text_target and (kinds == {bool} or kinds <= {int, float}):
+            if values and not self.text_target and (kinds == {bool} or kinds <= {int, float}):
                 return values
         return {}
 
     @property
     def task(self) -> Task:
-        return Classification(self.classes)
+        if self.target_units is not None:
+            return Regression(*self.target_units)
+        return Geometry() if self.keeps == "geometry" else Classification(self.classes)
 
 
 @dataclass(frozen=True)
@@ -86,18 +90,22 @@ class ModelParts:
 
 def model_parts(name: str, method: Method[Any], data: Dataset, schema: Schema) -> ModelParts:
     """A finished method as a model, for the pipeline and `fit` alike."""
+    others = data.roles["split"] != "train"
     record = {key: getattr(schema, key) for key in Schema.model_fields} | {
         "sensitive": tuple(data.sensitive),
         "method": name,
         "config": method.config.model_dump(mode="json"),
         "network": method.problem.network.model_copy(update={"dim": method.censor.dim}),
         "release": method.censor.release,
-        "classes": data.target.classes,
+        "keeps": data.keeps,
+        "classes": data.target.classes if data.keeps == "classes" else (),
+        "target_units": astuple(method.task) if isinstance(method.task, Regression) else None,
         # Not on the training rows, whose own categories are the ones that the model knows.
-        "variety": column_variety(schema.inputs, data.inputs[data.roles["split"] != "train"]),
+        "variety": column_variety(schema.inputs, data.inputs[others if others.any() else ~others]),
     }
     # One person's copies count once, or they would pass for people with equal inputs.
-    seen = pd.DataFrame({"hash": row_hashes(data.inputs), "person": data.people()})
+    contents = data.inputs if data.contents is None else data.contents
+    seen = pd.DataFrame({"hash": row_hashes(contents), "person": data.people()})
     hashes = torch.tensor(seen[data.roles["split"] != "test"].drop_duplicates()["hash"].to_numpy())
     return ModelParts(
         ModelRecord.model_validate(record), method.censor, method.head, hashes.sort().values
@@ -113,6 +121,10 @@ def dump_model(parts: ModelParts) -> dict[str, bytes]:
     files = {ENCODER: dump_tensors(parts.censor.state_dict())}
     if parts.training_rows is not None:
         files[TRAINING_ROWS] = dump_tensors({"hashes": parts.training_rows})
+    if (backbone := parts.record.inputs.backbone) and backbone.kind == "module":
+        weights = backbone.network().state_dict()
+        # Copies, since a module may tie two of its weights.
+        files[BACKBONE] = dump_tensors({name: own.clone() for name, own in weights.items()})
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     document = parts.record.model_dump(mode="json")
     document |= {"format_version": FORMAT_VERSION, "sha256": digests}
@@ -195,8 +207,26 @@ def load_head(read: ReadFile, record: ModelRecord, source: object) -> Head:
     return head
 
 
-def load_parts(read: ReadFile, source: object, *, trust_code: bool = False) -> ModelParts:
+def _attach(read: ReadFile, record: ModelRecord, source: object, module: nn.Module | None) -> None:
+    if not (own := record.inputs.backbone) or own.kind != "module":
+        if module is not None:
+            raise InputError(f"{source} was not made with a module of your own. Pass no backbone.")
+        return
+    if module is not None:
+        own.attach(module)
+    try:
+        own.network().load_state_dict(_load_tensors(read, BACKBONE, record, source))
+    except RuntimeError as error:
+        raise InputError(
+            f"That module is not built as {source}'s {own.name} was: {error}"
+        ) from None
+
+
+def load_parts(
+    read: ReadFile, source: object, *, trust_code: bool = False, backbone: nn.Module | None = None
+) -> ModelParts:
     record = load_record(read, source)
+    _attach(read, record, source, backbone)
     if isinstance(network := record.network.single(), OwnNetwork) and not trust_code:
         raise InputError(
             f"{source} would run the code of {network.plugin.reference!r}. If you trust "

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import pandas as pd
 from torch import Tensor
 
+from infocensor.data.raw import texts
 from infocensor.data.schema import raw_columns
 from infocensor.data.vocabulary import UNKNOWN
 from infocensor.model.files import ModelRecord
@@ -34,11 +35,16 @@ class Gaps:
         self.columns = [
             c for c in (table.columns if table else ()) if c.features() and c.name not in vouched
         ]
-        self.text = None if record.inputs.kind != "tokens" or vouched else str(record.inputs.column)
+        self.embedded = bool(record.inputs.backbone and record.inputs.backbone.kind == "text")
+        reads_text = (self.embedded or record.inputs.kind == "tokens") and not vouched
+        self.text = None if not reads_text else str(record.inputs.column)
 
     def count(self, frame: pd.DataFrame, inputs: Tensor) -> None:
         self.rows += len(frame)
-        if self.text:
+        if self.text and self.embedded:
+            own = frame[find_column(frame, self.text, self.source)]
+            self.counts[self.text] += int((texts(own) == "").sum())
+        elif self.text:
             self.counts[self.text] += int((inputs <= UNKNOWN).all(1).sum())
         for column in self.columns:
             self.counts[column.name] += column.blanks(

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from infocensor.data.raw import model_inputs
+from infocensor.data.raw import read_inputs
 from infocensor.data.schema import text_columns
 from infocensor.data.storage import is_processed
 from infocensor.model.api import Model, check_origin, head_outputs, released_matrix
@@ -113,11 +113,11 @@ def encode_file(
         gaps, raw = Gaps(record, str(source), constant), not is_processed(source)
 
         def encoded(piece: pd.DataFrame) -> pd.DataFrame:
-            inputs = model_inputs(piece, record.inputs, source, str(source))
+            inputs, contents = read_inputs(piece, record.inputs, source, str(source))
             if raw:
                 gaps.count(piece, inputs)
             ids = id_texts(piece[find_column(piece, id_column, str(source))]) if id_column else None
-            return spread("z", model.release(inputs, noise, ids))
+            return spread("z", model.release(inputs, noise, ids, contents))
 
         text = text_columns(record.inputs)
         yield from _converted(source, encoded, id_column, whole_ids, text, decimal, record.reads())

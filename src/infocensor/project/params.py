@@ -22,7 +22,7 @@ from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.datasets import AnyDataset
 from infocensor.data.datasets.base import ImageDataset
 from infocensor.data.datasets.declared import Name
-from infocensor.models.methods import METHODS, method_class
+from infocensor.models.methods import METHODS, NO_TARGET, method_class
 from infocensor.models.networks import Cnn, Network
 from infocensor.models.networks.own import OwnNetwork
 from infocensor.models.recipe import Recipe
@@ -36,9 +36,14 @@ from infocensor.support.spec import Spec, suggest
 from infocensor.training.trainer import Schedule
 
 FORMAT_VERSION = 1
-_NETWORKS_FOR = {"vector": ["mlp"], "image": ["cnn"], "tokens": ["lstm", "bag"]}
+_NETWORKS_FOR = {
+    "vector": ["mlp"],
+    "image": ["cnn"],
+    "tokens": ["lstm", "bag"],
+    "geometry": ["residual"],
+}
 # The methods that `baselines` knows without a block for them.
-BASELINES = {"noise", "leace", "prediction"}
+BASELINES = {"noise", "leace", "prediction", *NO_TARGET}
 
 
 class Run(Spec):
@@ -134,6 +139,11 @@ class Params(Spec):
     def plugin(self, method: str) -> Plugin | None:
         return self.blocks[method].get("class")
 
+    def applies(self, method: str, task: str) -> bool:
+        """Some methods need a target, and some a dataset with none."""
+        keeps = self.preprocess[self.known_tasks()[task][0]].keeps
+        return keeps in method_class(method, self.plugin(method)).serves
+
     def _keys(
         self, method: str, task: str, changes: Mapping[str, Any]
     ) -> tuple[dict[str, Any], Overrides]:
@@ -167,7 +177,9 @@ class Params(Spec):
             raise ValueError("run.methods: name at least one.")
         _check_names("run.tasks", self.run.tasks, tasks)
         _check_names("run.datasets", self.run.datasets, self.preprocess)
-        _check_names("methods", [name for name in self.blocks if not self.plugin(name)], METHODS)
+        _check_names(
+            "methods", [name for name in self.blocks if not self.plugin(name)], METHODS.data
+        )
         _check_names("run.methods", self.run.methods, self.methods)
         _check_names("run.baselines", self.run.baselines, self.blocks.keys() - self.run.methods)
         _check_names("train", self.train, self.preprocess)
@@ -181,12 +193,21 @@ class Params(Spec):
             self._check_network(dataset, network, f"train.{dataset}")
         for method in self.blocks:
             self._check_method(method)
+        for task in self.run.tasks:
+            if not any(self.applies(m, task) for m in self.run.methods + self.run.baselines):
+                raise ValueError(
+                    f"run.methods: none suits {task}. {' and '.join(NO_TARGET)} are for a dataset "
+                    "with no target, and most others for one that has a target."
+                )
         self._check_studies()
         return self
 
+    def tasks_with_target(self) -> list[str]:
+        return [task for task in self.run.tasks if self.applies("prediction", task)]
+
     def _check_studies(self) -> None:
         for name, study in self.studies.listed().items():
-            _check_names(f"studies: {name}.tasks", study.tasks or (), self.run.tasks)
+            _check_names(f"studies: {name}.tasks", study.tasks or (), self.tasks_with_target())
             _check_names(f"studies: {name} needs methods", ("standard", "infocensor"), self.methods)
             for label, curve in study.curves.items() if isinstance(study, Frontier) else ():
                 where = f"studies: {name}.curves.{label}"
@@ -199,7 +220,8 @@ class Params(Spec):
                 _check_names(f"{where}.vary", [curve.vary], weights)
 
     def _check_network(self, dataset: str, network: Network | None, where: str) -> None:
-        wanted = _NETWORKS_FOR[(spec := self.preprocess[dataset]).input_kind]
+        spec = self.preprocess[dataset]
+        wanted = _NETWORKS_FOR["geometry" if spec.keeps == "geometry" else spec.network_input()]
         if network is None or network.kind not in (*wanted, "own"):
             raise ValueError(f"{where}: this dataset needs `network: {{kind: {wanted[0]}}}`.")
         if (
@@ -224,7 +246,7 @@ class Params(Spec):
             where = f"{section}.{method}" + (f".per_task.{task}" if task in per_task else "")
             try:
                 self.recipe(method, task)
-                if task in self.run.tasks:
+                if task in self.run.tasks and self.applies(method, task):
                     network, _ = self.training(method, task)
                     self._check_network(self.known_tasks()[task][0], network, f"{where}, {task}")
             except ValidationError as error:

@@ -13,7 +13,7 @@ FIGURES = ("accuracy", "basic", "decensor", "attack", "certified", "mi_predictio
 # The number of independent rows behind each accuracy.
 _ROWS = {"accuracy": "test_groups"} | dict.fromkeys((*FIGURES[1:4], "strongest"), "scored_groups")
 _REFERENCES = ("majority", "label_only", "raw_input", "task_majority", "refuted_certificate")
-_ORIGIN = ("recipe", "schedule", "profile", "data_rows", "published_data", "data_sha256")
+_ORIGIN = ("recipe", "schedule", "profile", "data_rows", "published_data", "data_sha256", "keeps")
 
 
 def _interval(runs: pd.DataFrame, column: str) -> tuple[float, float]:

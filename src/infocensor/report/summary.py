@@ -40,6 +40,7 @@ _FIGURES = [
     "attack",
     "certified_balanced",
     "refuted_certificate",
+    "keeps",
 ]
 
 
@@ -97,6 +98,7 @@ def _refuted(ledger: Ledger, entry: Entry, certified: float | None) -> bool:
 def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
     cells = attack_cells(ledger, entry, split)
     model = dict(ledger.results[entry.encoding].summary)
+    model.setdefault("keeps", "classes")
     fairness = model.pop("fairness", {}).get(entry.attribute, {})
     row = model | fairness | ledger.results[entry.splits[split].auxiliary].summary
     if entry.certificate:

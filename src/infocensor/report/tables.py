@@ -27,6 +27,10 @@ _COMMITTEE = (
     "the class comes from a committee of cross-fitted classifiers, which is larger and often "
     "stronger than the other methods' one network."
 )
+_NO_TARGET = (
+    "There is no target: Accuracy is the share of a test row's ten nearest neighbours that are "
+    "kept. A row with no certified figure is measured only."
+)
 
 
 class Section(NamedTuple):
@@ -91,12 +95,15 @@ def _section(task: object, rows: pd.DataFrame) -> Section:
     # A `prediction` of 0.2.0 had no folds: it was the standard model's own.
     voted = (rows["method"] == "tilted") | rows["recipe"].str.contains("folds=")
     stronger = f" {' and '.join(rows['method'][voted].unique())}: {_COMMITTEE}" * int(voted.any())
+    floor = f"from the task label alone {percent(mean['label_only'])}, "
+    use = f"Task: majority class {percent(mean['task_majority'])}."
+    if (rows["keeps"] == "geometry").any():
+        floor, use = "", _NO_TARGET
     return Section(
         f"{task} ({sizes} rows{', NOT the published dataset' if borrowed_name else ''})",
         [_row(row) for row in rows.to_dict("records")],
-        f"Attribute: majority class {percent(mean['majority'])}, from the task label alone "
-        f"{percent(mean['label_only'])}, from the raw input {percent(mean['raw_input'])}. "
-        f"Task: majority class {percent(mean['task_majority'])}.{stronger}{''.join(errors)}",
+        f"Attribute: majority class {percent(mean['majority'])}, {floor}from the raw input "
+        f"{percent(mean['raw_input'])}. {use}{stronger}{''.join(errors)}",
     )
 
 

@@ -35,6 +35,7 @@ def tradeoff_figure(summary: pd.DataFrame, limits: pd.DataFrame | None = None) -
             limit = limits[limits["task"] == task]
             draw_limit(axes, limit["accuracy"], limit["attack"])
         legend |= {str(line.get_label()): line for line in axes.lines}
-        finish_axes(axes, "Task accuracy (%), higher is better", "Best attack (%), lower is better")
+        use = "Neighbours kept" if (group["keeps"] == "geometry").any() else "Task accuracy"
+        finish_axes(axes, f"{use} (%), higher is better", "Best attack (%), lower is better")
     figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
     return render(figure)

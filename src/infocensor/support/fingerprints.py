@@ -16,7 +16,9 @@ from infocensor.moved import homes
 from infocensor.support.errors import InputError
 
 # Libraries whose version cannot change a figure.
-_NO_ARITHMETIC = ("fsspec", "ruamel", "tqdm")
+_NO_ARITHMETIC: tuple[str, ...] = ("fsspec", "platformdirs", "ruamel", "tqdm")
+# Nor can a backbone's: a job gets its embeddings as data, and a worker need not have them.
+_NO_ARITHMETIC += ("huggingface_hub", "sentence_transformers", "transformers")
 _DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn"}
 
 

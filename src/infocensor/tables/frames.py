@@ -46,6 +46,17 @@ def find_column(frame: pd.DataFrame, name: str, source: str) -> str:
     return matches[0]
 
 
+def find_columns(frame: pd.DataFrame, name: str, source: str) -> list[str]:
+    """That column, or name_0, name_1 and so on if it was a list column."""
+    if name not in frame and f"{name}_0" in frame:
+        return [
+            c
+            for c in frame.columns
+            if c.removeprefix(f"{name}_").isdecimal() and c.startswith(f"{name}_")
+        ]
+    return [find_column(frame, name, source)]
+
+
 def check_size(source: str, size: int, limit: float, unit: str) -> None:
     if size > limit:
         raise InputError(

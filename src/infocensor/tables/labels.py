@@ -15,6 +15,8 @@ from infocensor.support.errors import InputError
 from infocensor.tables.numbers import MISSING
 
 MAX_CLASSES = 1000
+# More different numbers than this may be an amount.
+MANY_CLASSES = 20
 
 # The words that mean "no label", beside an empty cell. None stands for the usual ones.
 Missing = str | Sequence[str] | None
@@ -28,6 +30,9 @@ class Labels(NamedTuple):
 
     def to(self, device: torch.device | str) -> "Labels":
         return Labels(self.codes.to(device), self.classes)
+
+    def take(self, rows: Tensor) -> "Labels":
+        return Labels(self.codes[rows], self.classes)
 
 
 def _clean(value: object) -> str:
@@ -79,6 +84,10 @@ def encode_labels(column: pd.Series, classes: tuple[str, ...] | None = None) -> 
     return Labels(torch.tensor(codes.to_numpy(np.int64)), classes)
 
 
+def too_many_classes(classes: int, rows: int) -> bool:
+    return classes > MAX_CLASSES or classes > rows / 2
+
+
 def check_classes(column: pd.Series, source: str) -> None:
     """Refuses a label column that nobody could learn: one class, or a class for each row."""
     count, name = column.nunique(), column.name
@@ -87,7 +96,7 @@ def check_classes(column: pd.Series, source: str) -> None:
             f"{source}: '{name}' has {count} class, and at least two are needed. If a word such "
             "as NA is a class, pass --missing ''."
         )
-    if count > MAX_CLASSES or count > len(column) / 2:
+    if too_many_classes(count, len(column)):
         raise InputError(
             f"{source}: '{name}' has {count:,} different values in {len(column):,} rows, so it is "
             f"an id or a measurement, not a class (the limit is {MAX_CLASSES:,} classes). "

@@ -24,7 +24,7 @@ from infocensor.tables.frames import (
 from infocensor.tables.labels import Missing
 from infocensor.tables.numbers import DecimalMark
 from infocensor.tables.reader import Use, read_table
-from infocensor.tables.selection import Bins, Selection, select_columns
+from infocensor.tables.selection import Bins, Selection, TaskKind, select_columns
 
 
 def source_name(data: Any) -> str:
@@ -133,10 +133,13 @@ def load_selection(
     missing: Missing = None,
     partial: bool = False,
     use: Use | None = None,
+    task: TaskKind | None = "classification",
+    aside: Sequence[str] = (),
 ) -> Selection:
     """Each label argument is a column's name, or holds one label per row.
 
-    Of a file, only the labels and what `use` accepts are kept: by default, all but `drop`.
+    Of a file, only the labels and what `use` accepts are kept: by default, all but `drop`. The
+    columns `aside` are read, but are not inputs.
     """
     source, attributes = source_name(data), _named(_as_pandas(sensitive))
     given = dict(attributes)
@@ -148,7 +151,7 @@ def load_selection(
         if (name := roles[role]) is not None:
             given.setdefault(name, None if named else value)
     drop = [drop] if isinstance(drop, str) else drop
-    needed, dropped = set(map(fold, given)), set(map(fold, drop))
+    needed, dropped = set(map(fold, [*given, *aside])), set(map(fold, drop))
 
     def used(name: str) -> bool:
         return fold(name) in needed or (use(name) if use else fold(name) not in dropped)
@@ -165,10 +168,12 @@ def load_selection(
             sensitive=list(attributes),
             target=roles["target"],
             group=roles["group"],
-            drop=drop,
+            drop=[*drop, *aside],
             bins=bins,
             missing=missing,
             partial=partial,
+            task=task,
+            decimal=decimal,
         )
 
     likelier = {name: order for name, (order, _) in orders.items()}

@@ -3,22 +3,41 @@
 import shlex
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from infocensor.support.errors import InputError
-from infocensor.tables.frames import find_column
-from infocensor.tables.labels import Missing, check_classes, clean_labels, label_keys
-from infocensor.tables.numbers import MISSING, evident_mark, is_number, to_numbers
+from infocensor.tables.frames import find_column, find_columns
+from infocensor.tables.labels import (
+    MANY_CLASSES,
+    Missing,
+    check_classes,
+    clean_labels,
+    label_keys,
+    too_many_classes,
+)
+from infocensor.tables.numbers import (
+    MISSING,
+    DecimalMark,
+    evident_mark,
+    holds_codes,
+    is_number,
+    to_numbers,
+)
 from infocensor.tables.transform import numeric_values
 
 # An attribute's bins: how many of equal size, or their inner edges.
 Bins = Mapping[str, int | Sequence[float]]
 # The share of a binned column that may be words, without the user saying so.
 FEW_WORDS = 0.01
+# Where classes are needed of a target that is a number, as for the leak's floor, it gets these.
+AMOUNT_BINS = 10
+
+TaskKind = Literal["classification", "regression"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +57,10 @@ class Selection:
     with_gaps: "Selection | None" = None
     # The same with the labels in their other possible order, and why there are two.
     reordered: "tuple[Selection, str] | None" = None
+    # The values of a target that is a number. `target` then holds their bins.
+    amounts: pd.Series | None = None
+    # The table's rows before any were left out.
+    all_rows: pd.Index = field(default_factory=lambda: pd.Index([]))
 
     def take(self, kept: pd.Series) -> "Selection":
         if kept.all():
@@ -49,6 +72,7 @@ class Selection:
             target=None if self.target is None else self.target[kept],
             sensitive={name: column[kept] for name, column in self.sensitive.items()},
             groups=None if self.groups is None else self.groups[kept],
+            amounts=None if self.amounts is None else self.amounts[kept],
             unlabelled=self.unlabelled + int((~kept).sum()),
         )
 
@@ -56,6 +80,12 @@ class Selection:
         """The rows that have every label, and their group."""
         columns = [c for c in (self.target, self.groups, *self.sensitive.values()) if c is not None]
         return self.take(pd.concat(columns, axis=1).notna().all(axis=1))
+
+    def reading(self, names: list[str]) -> "Selection":
+        """With only these columns as inputs."""
+        gaps, other = self.with_gaps and self.with_gaps.reading(names), self.reordered
+        reordered = other and (other[0].reading(names), other[1])
+        return replace(self, rest=self.rest[names], with_gaps=gaps, reordered=reordered)
 
     def column(self, name: str) -> pd.Series:
         return self.rest[find_column(self.rest, name, self.source)]
@@ -67,7 +97,22 @@ class Selection:
         return np.where(numbers < 0, len(own) + own, numbers)
 
 
-def _amounts(column: pd.Series, source: str) -> np.ndarray:
+def _is_amount(column: pd.Series) -> bool:
+    """Many different numbers that have fractions, or are too many to be classes."""
+    cells = label_keys(column).dropna()
+    distinct = cells.drop_duplicates()
+    if (
+        len(distinct) <= MANY_CLASSES
+        or distinct.iloc[:1000].map(is_number).mean() <= 0.8
+        or holds_codes(column)
+    ):
+        return False
+    return too_many_classes(len(distinct), len(cells)) or bool(
+        distinct.str.contains(r"\d[.,]\d").any()
+    )
+
+
+def _amounts(column: pd.Series, source: str, decimal: DecimalMark | None = None) -> np.ndarray:
     """People type words among the numbers. A few leave their rows unlabelled, and are named."""
     if not pd.api.types.is_numeric_dtype(column):
         cells = column.dropna().astype(str).str.strip()
@@ -79,7 +124,7 @@ def _amounts(column: pd.Series, source: str) -> np.ndarray:
         if words.sum() > FEW_WORDS * len(column):
             raise InputError(
                 f"{source}: {words.sum():,} values of '{column.name}' are not numbers, so it "
-                f"cannot be binned. To leave their rows out, pass {flags}."
+                f"cannot be read as an amount. To leave their rows out, pass {flags}."
             )
         if len(words):
             listed = ", ".join(f"'{word}' ({count})" for word, count in words[:10].items())
@@ -88,15 +133,15 @@ def _amounts(column: pd.Series, source: str) -> np.ndarray:
                 f"there: {listed}.",
                 stacklevel=2,
             )
-        numbers = to_numbers(cells[~cells.isin(words.index)], None, source)
+        numbers = to_numbers(cells[~cells.isin(words.index)], decimal, source)
         column = column if numbers is None else numbers.reindex(column.index)
     values = pd.Series(numeric_values(column, source, missing=True))
     low, high = values.quantile([0.01, 0.99])
     if high > low and (wild := values[(values - values.clip(low, high)).abs() > high - low]).size:
         listed = ", ".join(f"{value:g}" for value in sorted(set(wild), key=abs)[-10:])
         warnings.warn(
-            f"{len(wild):,} values of '{column.name}' lie far from the rest, and go into its "
-            f"outer bins: {listed}. "
+            f"{len(wild):,} values of '{column.name}' lie far from the rest, and are kept: "
+            f"{listed}. "
             "If they are slips, name each with --missing.",
             stacklevel=2,
         )
@@ -104,9 +149,8 @@ def _amounts(column: pd.Series, source: str) -> np.ndarray:
 
 
 def _bin(
-    column: pd.Series, bins: int | Sequence[float], source: str
+    column: pd.Series, values: np.ndarray, bins: int | Sequence[float], source: str
 ) -> tuple[pd.Series, tuple[float, ...]]:
-    values = _amounts(column, source)
     known = values[~np.isnan(values)]
     if isinstance(bins, int | np.integer):
         if bins < 2 or not len(known):
@@ -137,8 +181,13 @@ def select_columns(
     bins: Bins | None = None,
     missing: Missing = None,
     partial: bool = False,
+    task: TaskKind | None = "classification",
+    decimal: DecimalMark | None = None,
 ) -> Selection:
-    """With `partial`, a row needs only one attribute, and its other labels may be gaps."""
+    """With `partial`, a row needs only one attribute, and its other labels may be gaps.
+
+    With no `task`, the target's values decide.
+    """
 
     def find(name: str) -> str:
         return find_column(frame, name, source)
@@ -155,14 +204,29 @@ def select_columns(
             "the attacker would never have seen the classes that it is scored on."
         )
     columns = {name: frame[name] for name in [*attributes, *([target] if target else [])]}
-    edges = {}
+
+    def numbers(name: str) -> np.ndarray:
+        present = frame[name]
+        if missing is not None:
+            present = present.where(label_keys(present, missing).notna())
+        return _amounts(present, source, decimal)
+
+    edges, amounts = {}, None
     for name, wanted in (bins or {}).items():
         if (binned := find(name)) not in columns:
             raise InputError(f"Only the target or a sensitive column can be binned, not '{name}'.")
-        present = columns[binned]
-        if missing is not None:
-            present = present.where(label_keys(present, missing).notna())
-        columns[binned], edges[binned] = _bin(present, wanted, source)
+        if binned == target and task == "regression":
+            raise InputError(
+                f"--bins makes classes of '{name}', so it cannot be a regression's target."
+            )
+        columns[binned], edges[binned] = _bin(frame[binned], numbers(binned), wanted, source)
+    if (
+        target
+        and target not in edges
+        and (task == "regression" or (task is None and _is_amount(frame[target])))
+    ):
+        amounts = pd.Series(numbers(target), frame.index, name=target)
+        columns[target], _ = _bin(amounts, amounts.to_numpy(), AMOUNT_BINS, source)
     labels = pd.DataFrame({name: clean_labels(column, missing) for name, column in columns.items()})
     keys = label_keys(frame[group], missing) if group else None
     kept = labels.notna().all(axis=1) & (True if keys is None else keys.notna())
@@ -173,9 +237,7 @@ def select_columns(
 
     unused = {*labels, *([group] if group else [])}
     for name in drop:
-        # A list column was spread into name_0, name_1 and so on.
-        spread = [c for c in frame if str(c).removeprefix(f"{name}_").isdecimal() and c != name]
-        unused.update(spread if name not in frame and f"{name}_0" in frame else [find(name)])
+        unused.update(find_columns(frame, name, source))
     everything = Selection(
         source=source,
         whole=frame,
@@ -185,6 +247,8 @@ def select_columns(
         groups=keys,
         unlabelled=0,
         bin_edges=edges,
+        amounts=amounts,
+        all_rows=frame.index,
     )
     unsaid = missing is None and labels[attributes].isna().any(axis=None)
     return replace(everything.take(kept), with_gaps=everything if unsaid else None)

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from infocensor.support.errors import InputError
 from infocensor.support.spec import Spec
 from infocensor.tables.dates import DateOrder, date_order, date_values, holds_dates
-from infocensor.tables.frames import VECTORS, find_column, fold
+from infocensor.tables.frames import VECTORS, find_column, fold, gather
 from infocensor.tables.labels import label_keys, sort_classes
 from infocensor.tables.numbers import MISSING, holds_codes, is_number, to_numbers
 
 MAX_CATEGORIES = 100
 # One wild value must not throw an encoder far outside what it was trained on.
 CLIP = 10.0
+EMBEDDING_WIDTH = 16
 
 
 def numeric_values(column: pd.Series, source: str, *, missing: bool) -> NDArray[np.float64]:
@@ -158,6 +159,26 @@ def _fit_column(
     )
 
 
+def is_embedding(frame: pd.DataFrame) -> bool:
+    """A list column, or many columns of fractions. Others are measures, each in its own unit."""
+    if [name for name, _ in gather(list(frame.columns))] in (
+        [n] for n in frame.attrs.get(VECTORS, ())
+    ):
+        return True
+    return frame.shape[1] >= EMBEDDING_WIDTH and all(kind.kind == "f" for kind in frame.dtypes)
+
+
+def embedding_among(frame: pd.DataFrame) -> list[str] | None:
+    """The columns of the one embedding that the table holds beside others, if it does."""
+    runs = [
+        run
+        for name, run in gather(list(frame.columns))
+        if len(run) > 1 and (len(run) >= EMBEDDING_WIDTH or name in frame.attrs.get(VECTORS, ()))
+    ]
+    runs = runs or [[str(name) for name, column in frame.items() if column.dtype.kind == "f"]]
+    return runs[0] if len(runs) == 1 and is_embedding(frame[runs[0]]) else None
+
+
 class TableTransform(Spec):
     columns: tuple[NumericColumn | CategoricalColumn, ...]
     # The list columns x that were spread into x_0, x_1, …. None if that was not recorded.
@@ -171,11 +192,25 @@ class TableTransform(Spec):
         *,
         unit_range: bool = False,
         hints: Hints | None = None,
+        keep_angles: bool = False,
     ) -> "TableTransform":
-        """Standardises numbers, or with `unit_range` scales them to [0, 1]."""
+        """Standardises numbers, or with `unit_range` scales them to [0, 1].
+
+        With `keep_angles`, an embedding's entries share one scale, so that its geometry stays.
+        """
         columns = tuple(
             _fit_column(column, source, unit_range, hints or Hints()) for _, column in frame.items()
         )
+        if keep_angles and is_embedding(frame):
+            matrix = np.stack([numeric_values(c, source, missing=False) for _, c in frame.items()])
+            centres = matrix.mean(1)
+            scale = float(np.abs(matrix - centres[:, None]).max()) or 1.0
+            columns = tuple(
+                NumericColumn(
+                    name=name, offset=centre, scale=scale, fill=centre, flag_missing=False
+                )
+                for name, centre in zip(frame.columns, centres.tolist(), strict=True)
+            )
         fitted = cls(columns=columns, vectors=frame.attrs.get(VECTORS, ()))
         if not fitted.features():
             raise InputError(f"{source} has no usable feature columns beside its labels.")

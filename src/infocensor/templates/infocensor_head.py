@@ -14,6 +14,8 @@ class ServedHead:
         weights = load_file(folder / "head.safetensors")
         self.weight, self.bias = weights["linear.weight"], weights["linear.bias"]
         self.classes = json.loads((folder / "classes.json").read_bytes())
+        # The mean and standard deviation of a target that is a number.
+        self.units = json.loads((folder / "units.json").read_bytes())
 
     def predict(self, model_input: Any) -> pd.DataFrame:
         names = [f"z_{index}" for index in range(self.weight.shape[1])]
@@ -23,6 +25,9 @@ class ServedHead:
         if released.shape[1:] != (len(names),) or not np.isfinite(released).all():
             raise ValueError(f"Send rows of {len(names)} finite numbers: z_0 to {names[-1]}.")
         logits = released @ self.weight.T + self.bias
+        if self.units:
+            amounts = logits[:, 0].astype(np.float64) * self.units[1] + self.units[0]
+            return pd.DataFrame({"prediction": amounts})
         weights = np.exp(logits - logits.max(1, keepdims=True))
         columns = [f"p_{name}" for name in self.classes]
         output = pd.DataFrame(weights / weights.sum(1, keepdims=True), columns=columns)

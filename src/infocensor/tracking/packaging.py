@@ -5,6 +5,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import mlflow.pyfunc
+import numpy as np
+import torch
+from mlflow.models import ModelSignature, infer_signature
+from mlflow.types import Schema, TensorSpec
 
 from infocensor.model.files import HEAD, ModelParts
 from infocensor.support.defaults import TEMPLATES
@@ -14,16 +18,25 @@ from infocensor.training.checkpoint import dump_tensors
 LOADER = "infocensor_head"
 
 
-def save_head(model: ModelParts, folder: Path) -> None:
+def save_head(model: ModelParts, folder: Path, *, typed: bool = False) -> None:
+    """Its signature gives the outputs, and with `typed` the input.
+
+    MLflow enforces an input's signature, and would then refuse float64 rows, or an id column.
+    """
+    record = model.record
     contents = {
         HEAD: dump_tensors(model.head.state_dict()),
-        "classes.json": json_bytes(model.record.classes),
+        "classes.json": json_bytes(record.classes),
+        "units.json": json_bytes(record.target_units),
     }
+    answers = record.task.answers(torch.zeros(1, len(record.classes) or 1))
+    inputs = Schema([TensorSpec(np.dtype("float32"), (-1, model.censor.dim))])
     with tempfile.TemporaryDirectory() as scratch:
         write_folder(Path(scratch, "head"), contents)
         mlflow.pyfunc.save_model(
             str(folder),
             loader_module=LOADER,
+            signature=ModelSignature(inputs if typed else None, infer_signature(answers).inputs),
             data_path=str(Path(scratch, "head")),
             code_paths=[str(TEMPLATES / f"{LOADER}.py")],
             pip_requirements=[

@@ -140,6 +140,8 @@ def headline(ledger: Ledger, entry: Entry) -> tuple[str, dict[str, float]]:
         figures = {name: first[name] for name in _MODEL_METRICS}
         for split, row in rows.items():
             figures |= {f"{name}_{split}": row[name] for name in _SPLIT_METRICS}
+    if first["keeps"] == "geometry":
+        figures["neighbours_kept"] = first["accuracy"]
     return first["status"], {
         name: round(value, 6) for name, value in figures.items() if not math.isnan(value)
     }

@@ -7,34 +7,37 @@ from torch import Tensor
 
 from infocensor.models.layers import Head
 from infocensor.models.release import Release
+from infocensor.models.task import COLLAPSED_SHARE as COLLAPSED_SHARE
+from infocensor.models.task import Classification, Task
 from infocensor.support.seeding import seeded
 
 Status = Literal["ok", "collapsed", "diverged"]
 
-# A model that gives this share of rows one class has collapsed, unless it beats that guess.
-COLLAPSED_SHARE = 0.99
-
-
-@torch.no_grad()
-def predict_rows(head: Head, releases: Release, rows: Tensor, seed: int) -> Tensor:
-    """The predicted class of one release of each row."""
-    with seeded("prediction", seed):
-        released = releases.draw(rows)
-    predictions: Tensor = head.eval()(released.to(head.linear.weight.device)).argmax(1).cpu()
-    return predictions
+_CLASSES = Classification(())
 
 
 def majority_rate(codes: Tensor) -> float:
-    return int(codes.unique(return_counts=True)[1].max()) / len(codes)
+    return _CLASSES.blind_score(codes)
 
 
 def hit_rate(predictions: Tensor, codes: Tensor) -> float:
-    return int((predictions == codes).sum()) / len(codes)
+    return _CLASSES.score(predictions, codes)
 
 
-def model_status(releases: Release, predictions: Tensor, target: Tensor) -> Status:
+@torch.no_grad()
+def predict_rows(
+    head: Head, releases: Release, rows: Tensor, seed: int, task: Task = _CLASSES
+) -> Tensor:
+    """The prediction from one release of each row."""
+    with seeded("prediction", seed):
+        released = releases.draw(rows)
+    device = next(head.parameters(), released).device
+    return task.predictions(head.eval()(released.to(device))).cpu()
+
+
+def model_status(
+    releases: Release, predictions: Tensor, target: Tensor, task: Task = _CLASSES
+) -> Status:
     if not all(tensor.isfinite().all() for tensor in releases.tensors().values()):
         return "diverged"
-    # Measured against the errors of the constant guess, so that rare classes are judged fairly.
-    useless = 1 - hit_rate(predictions, target) > 0.95 * (1 - majority_rate(target))
-    return "collapsed" if useless and majority_rate(predictions) >= COLLAPSED_SHARE else "ok"
+    return "collapsed" if task.collapsed(predictions, target) else "ok"

@@ -15,7 +15,7 @@ from infocensor.models.layers import Head
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch, Method, Problem
 from infocensor.models.networks.base import Architecture
-from infocensor.models.task import Classification
+from infocensor.models.task import task_of
 from infocensor.support.seeding import seeded
 from infocensor.support.spec import Share, Spec
 from infocensor.training.checkpoint import History
@@ -58,16 +58,21 @@ def build_method(
     `base` is the trained model of the method that it starts from.
     """
     classes = tuple(len(labels.classes) for labels in data.sensitive.values())
-    task = Classification(data.target.classes)
-    problem = Problem(network, data.input_size, len(task.classes), classes, task)
+    problem = Problem(network, data.input_size, len(data.target.classes), classes, task_of(data))
     with seeded("initialise", seed):
         method = (METHODS[name] if isinstance(name, str) else name)(config, problem)
         if base is not None:
             method.start_from(*base)
+        elif data.keeps == "geometry":
+            method.problem.network.start(method.censor, data)
         method.to(data.inputs.device).prepare(data, seed)
     method.attach_optimisers(
         lambda parameters: torch.optim.Adam(
-            parameters, lr=schedule.lr, weight_decay=schedule.weight_decay, fused=True
+            parameters,
+            lr=schedule.lr,
+            betas=method.betas(),
+            weight_decay=schedule.weight_decay,
+            fused=True,
         )
     )
     return method
@@ -93,6 +98,9 @@ def train_epoch(
 def _validate(method: Method[Any], data: Dataset, rows: Tensor) -> dict[str, float]:
     method.eval()
     logits = torch.cat([method.head(method.censor(x)) for x, _ in data.batches(rows.split(256))])
+    if data.keeps == "geometry":
+        # The loss compares all pairs of rows, so the score alone is taken.
+        return {"validation_accuracy": method.task.score(logits, data.inputs[rows])}
     target = data.target.codes[rows]
     return {
         "validation_accuracy": method.task.score(method.task.predictions(logits), target),
@@ -114,7 +122,7 @@ def train_epochs(
 
     Each epoch has its own random stream, so a run resumed at `start` gives the same result.
     """
-    for epoch in range(start, schedule.epochs):
+    for epoch in range(start, schedule.epochs if method.has_steps else 0):
         lr = schedule.lr * rate_factor(epoch, schedule.epochs, schedule.lr_cuts)
         for optimiser in method.optimisers.values():
             optimiser.param_groups[0]["lr"] = lr

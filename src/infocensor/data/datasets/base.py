@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from pydantic import Field, PositiveInt
 
-from infocensor.data.dataset import InputKind
+from infocensor.data.dataset import InputKind, Keeps
 from infocensor.data.schema import InputFormat
 from infocensor.data.splits import SplitConfig
 from infocensor.data.vocabulary import build_vocabulary, token_ids
@@ -26,7 +26,7 @@ class Records:
     """The usable rows of a source. The frames share one index: the row ids."""
 
     raw: pd.DataFrame
-    # The target first, then the sensitive attributes, as text.
+    # Any target first, then the sensitive attributes, as text.
     labels: pd.DataFrame
     dropped: Counter[str]
     # Rows with equal values here stay on one side of every split.
@@ -45,6 +45,13 @@ class DatasetSpec(Spec):
     split: SplitConfig = SplitConfig()
     sample: PositiveInt | None = None
     max_unusable: float = Field(default=0.05, ge=0, le=1)
+
+    @property
+    def keeps(self) -> Keeps:
+        return "classes"
+
+    def network_input(self) -> InputKind:
+        return self.input_kind
 
     @abstractmethod
     def attributes(self) -> tuple[str, ...]: ...
@@ -80,8 +87,11 @@ def table_features(
     *,
     unit_range: bool = False,
     hints: Hints | None = None,
+    keep_angles: bool = False,
 ) -> Features:
-    transform = TableTransform.fit(training, source, unit_range=unit_range, hints=hints)
+    transform = TableTransform.fit(
+        training, source, unit_range=unit_range, hints=hints, keep_angles=keep_angles
+    )
     names, matrix = transform.features(), transform.apply(raw, source)
     inputs = InputFormat(kind="vector", size=len(names), table=transform)
     return inputs, dict(zip(names, matrix.T, strict=True))

@@ -1,12 +1,16 @@
 """Users' own datasets, declared in params.yaml: a table, a text table, or labelled images."""
 
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pandas as pd
-from pydantic import Field, StringConstraints
+import pyarrow as pa
+from pydantic import Field, StringConstraints, model_validator
 
+from infocensor.data.backbone import Backbone
+from infocensor.data.dataset import InputKind, Keeps
 from infocensor.data.datasets.base import (
     DatasetSpec,
     Features,
@@ -16,7 +20,11 @@ from infocensor.data.datasets.base import (
     table_features,
 )
 from infocensor.data.images import IMAGE_SUFFIXES, decode_images
+from infocensor.data.raw import texts
+from infocensor.data.schema import CONTENT, InputFormat, input_columns
 from infocensor.data.sources import read_source_table, source_files
+from infocensor.data.storage import stack_images
+from infocensor.data.table import geometry_columns
 from infocensor.data.tweets import tokenize_tweet
 from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection, select_columns
@@ -27,7 +35,8 @@ Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]*$")]
 
 
 class Declared(DatasetSpec):
-    target: str
+    # Without one, the inputs' geometry is kept.
+    target: str | None = None
     # The attribute's name in tasks and reports, and its column in the table.
     sensitive: dict[Name, str] = Field(min_length=1)
     bins: dict[str, Annotated[int, Field(ge=2)]] = {}
@@ -35,13 +44,17 @@ class Declared(DatasetSpec):
     # The words that mean "no label", if not the usual ones.
     missing: tuple[str, ...] | None = None
 
+    @property
+    def keeps(self) -> Keeps:
+        return "geometry" if self.target is None else "classes"
+
     def attributes(self) -> tuple[str, ...]:
         return tuple(self.sensitive)
 
     def _select(
         self, source: Path, text: tuple[str, ...] = (), drop: tuple[str, ...] = ()
     ) -> Selection:
-        columns = [self.target, *self.sensitive.values(), *([self.group] if self.group else [])]
+        columns = filter(None, [self.target, *self.sensitive.values(), self.group])
         table = read_source_table(source, [*text, *columns])
         return select_columns(
             table,
@@ -61,9 +74,10 @@ class Declared(DatasetSpec):
         )
         self.check_unusable(source, unusable, len(chosen.rest) + chosen.unlabelled, "rows")
         named = dict(zip(self.sensitive, chosen.sensitive.values(), strict=True))
-        labels = pd.DataFrame({"target": chosen.target, **named}).loc[raw.index]
+        target = {} if chosen.target is None else {"target": chosen.target}
+        labels = pd.DataFrame(target | named).loc[raw.index]
         groups = None if chosen.groups is None else chosen.groups.loc[raw.index]
-        private = (self.target, *self.sensitive.values())
+        private = (*filter(None, [self.target]), *self.sensitive.values())
         return Records(
             raw, labels, +unusable, groups, private_columns=private, bin_edges=chosen.bin_edges
         )
@@ -79,13 +93,39 @@ class DeclaredTable(Declared, Hints):
         chosen = self._select(source, self.categorical, self.drop)
         for name in (*self.categorical, *self.numeric):
             find_column(chosen.whole, name, chosen.source)
-        return self._records(source, chosen, chosen.rest, "unusable_row")
+        raw = chosen.rest if self.target else geometry_columns(chosen.rest, chosen.source)
+        return self._records(source, chosen, raw, "unusable_row")
 
     def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
-        return table_features(raw, training, source, hints=self)
+        return table_features(raw, training, source, hints=self, keep_angles=not self.target)
 
 
-class DeclaredText(Declared, TextDataset):
+class Embeddable(Declared):
+    # A Hugging Face name or a folder, and the revision that it must have.
+    backbone: str | None = None
+    revision: str | None = None
+
+    @model_validator(mode="after")
+    def _has_geometry(self) -> Self:
+        if self.target is None and self.backbone is None:
+            raise ValueError("give a `target`, or a `backbone` whose embeddings are to be kept.")
+        return self
+
+    def network_input(self) -> InputKind:
+        return "vector" if self.backbone else self.input_kind
+
+    def _backbone(self, kind: Literal["text", "image"], side: int | None = None) -> Backbone:
+        return Backbone.named(kind, str(self.backbone), side, self.revision)
+
+
+def _embedded(backbone: Backbone, column: str, records: Iterable[Any], count: int) -> Features:
+    values, hashes = backbone.embed(records, count)
+    inputs = InputFormat(kind="vector", size=values.shape[1], column=column, backbone=backbone)
+    contents = {CONTENT: pa.array(map(bytes, hashes.numpy()), pa.binary())}
+    return inputs, dict(zip(input_columns(inputs), values.numpy().T, strict=True)) | contents
+
+
+class DeclaredText(Embeddable, TextDataset):
     kind: Literal["text"] = "text"
     text: str = "text"
 
@@ -94,23 +134,41 @@ class DeclaredText(Declared, TextDataset):
 
     def read(self, source: Path) -> Records:
         chosen = self._select(source, (self.text,))
-        tokens = chosen.column(self.text).fillna("").astype(str).map(tokenize_tweet)
+        whole = texts(chosen.column(self.text))
+        tokens = whole if self.backbone else whole.map(tokenize_tweet)
         raw = tokens[tokens.map(len) > 0].to_frame("tokens")
         return self._records(source, chosen, raw, "empty_text")
 
+    def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
+        if self.backbone is None:
+            return super().featurise(raw, training, source)
+        return _embedded(self._backbone("text"), self.text, raw["tokens"], len(raw))
 
-class DeclaredImages(Declared, ImageDataset):
+
+class DeclaredImages(Embeddable, ImageDataset):
     """A folder or archive of images, with one CSV or TSV file that names and labels them."""
 
     kind: Literal["images"] = "images"
     file: str = "file"
+
+    def _side(self) -> int:
+        """A backbone has its own, unless one is given."""
+        own = self.backbone and "side" not in self.model_fields_set
+        return self._backbone("image").shape[0] if own else self.side
+
+    def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
+        if self.backbone is None:
+            return super().featurise(raw, training, source)
+        side = self._side()
+        images = (stack_images([pixels], side)[0] for pixels in raw["pixels"])
+        return _embedded(self._backbone("image", side), self.file, images, len(raw))
 
     def read(self, source: Path) -> Records:
         chosen = self._select(source, (self.file,))
         files = (f for f in source_files(source) if f.has_suffix(*IMAGE_SUFFIXES))
         # An image answers to every tail of its path that no other image shares.
         found: dict[tuple[str, ...], bytes | None] = {}
-        for image in decode_images(((str(f.path), f.read()) for f in files), self.side):
+        for image in decode_images(((str(f.path), f.read()) for f in files), self._side()):
             parts = PurePosixPath(image.name).parts
             for start in range(len(parts)):
                 found[parts[start:]] = None if parts[start:] in found else image.pixels

@@ -1,0 +1,82 @@
+"""Attacks that know uncensored vectors beside their releases, as anyone with the encoder does."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from infocensor.attacks.attacker import MAX_FIT_ROWS, Attacker, Case
+from infocensor.attacks.config import Setting
+from infocensor.attacks.fitting import Objective, fit_stack, predict
+from infocensor.attacks.grid import Guesses
+from infocensor.attacks.whitening import CHUNK_ROWS, Draw, attacker_view
+from infocensor.models.networks.readers import Readers, train_readers
+from infocensor.support.runtime import default_device
+from infocensor.support.seeding import seeded
+
+_SETTING = (Setting(lr=2e-3),)
+READING_MIN_GAIN = 0.003
+
+
+def _learnt(draw: Draw, targets: Tensor, case: Case, min_gain: float) -> Tensor:
+    """A network's estimate of `targets` on the asked rows. It sees fresh noise in every epoch."""
+
+    def feed(chosen: Tensor, members: list[int]) -> Tensor:
+        return draw(chosen)[None]
+
+    objective = Objective(targets, targets.shape[1])
+    schedule = case.schedule.model_copy(update={"min_gain": min_gain})
+    fitted = fit_stack(feed, objective, case.rows, _SETTING, schedule, case.seed)
+    return predict(fitted, feed, case.asked, case.seed)[0].T
+
+
+def _reader(case: Case, raw: Tensor) -> Readers:
+    if "reader" not in case.learnt:
+        known = case.known(MAX_FIT_ROWS)
+        labels = case.labels.take(known).to(raw.device)
+        with seeded("reader", case.seed):
+            case.learnt["reader"], _ = train_readers(raw[known], [labels], known)
+    return cast(Readers, case.learnt["reader"])
+
+
+def _view(case: Case) -> Draw:
+    releases = case.releases.pin(case.asked).to(default_device())
+    return attacker_view(releases, case.rows.fit, whiten=True)
+
+
+class Inversion(Attacker):
+    """Learns to undo the release, and reads the attribute from the vector that it recovers."""
+
+    def attack(self, case: Case) -> list[Guesses]:
+        if case.raw is None:
+            return []
+        raw, known, draw = case.raw.to(default_device()), case.known(MAX_FIT_ROWS), _view(case)
+        reader = _reader(case, raw)
+        with seeded("inversion", case.seed):
+            scaled = reader.scaled(raw)
+            # Least squares, which for whitened releases is one product. A network learns the rest.
+            linear = draw(known).T @ scaled[known] / len(known)
+            for rows in torch.arange(len(raw)).split(CHUNK_ROWS):
+                scaled[rows] -= draw(rows) @ linear
+            recovered = draw(case.asked) @ linear + _learnt(
+                draw, scaled, case, case.schedule.transformer_min_gain
+            )
+        return [case.guesses(reader.from_scaled(recovered).cpu())]
+
+
+class Reading(Attacker):
+    """Recovers only what a reader makes of the raw vector, a far less noisy lesson than a label."""
+
+    def attack(self, case: Case) -> list[Guesses]:
+        if case.raw is None:
+            return []
+        raw = case.raw.to(default_device())
+        read = torch.cat([_reader(case, raw)(part) for part in raw.split(CHUNK_ROWS)])
+        prior, spread = (
+            read[case.rows.fit].mean(0),
+            read[case.rows.fit].std(0).mean().clamp_min(1e-6),
+        )
+        recovered = (
+            _learnt(_view(case), (read - prior) / spread, case, READING_MIN_GAIN) * spread + prior
+        )
+        return [case.guesses(recovered.cpu().clamp_min(1e-4))]

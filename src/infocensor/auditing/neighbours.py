@@ -1,0 +1,70 @@
+"""The geometry that an audited release keeps, given the model or the rows before censoring."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from infocensor.auditing.subject import MAX_FEATURES, Subject
+from infocensor.data.splits import MIN_UNSEEN
+from infocensor.leakage.geometry import Neighbours, neighbours_kept
+from infocensor.support.errors import InputError
+from infocensor.tables.frames import fold
+from infocensor.tables.labels import label_keys
+from infocensor.tables.loading import as_table, source_name
+from infocensor.tables.numbers import DecimalMark
+from infocensor.tables.selection import Selection
+from infocensor.tables.transform import embedding_among, numeric_values
+
+
+def vectors(frame: pd.DataFrame, source: str) -> Tensor:
+    """Centred in float64, and with one scale for all columns."""
+    matrix = np.stack([numeric_values(c, source, missing=False) for _, c in frame.items()], 1)
+    matrix -= matrix.mean(0)
+    return torch.from_numpy(matrix / (np.abs(matrix).max() or 1)).float()
+
+
+def read_reference(reference: Any, chosen: Selection, decimal: DecimalMark | None) -> pd.DataFrame:
+    """Its feature columns. Rows are paired by position, which any label in both must bear out."""
+    source = source_name(reference).replace("the data", "the reference")
+    others = [name for name in chosen.whole.columns if name not in chosen.rest]
+    frame, rows = as_table(reference, others, decimal), len(chosen.all_rows)
+    if len(frame) != rows:
+        raise InputError(
+            f"{source} has {len(frame):,} rows and {chosen.source} {rows:,}. A reference holds "
+            "the same rows in the same order."
+        )
+    frame = frame.set_axis(chosen.all_rows)
+    for name in frame.columns.intersection(others):
+        theirs, ours = (
+            label_keys(frame.loc[chosen.whole.index, name]),
+            label_keys(chosen.whole[name]),
+        )
+        if (differ := theirs.fillna("") != ours.fillna("")).any():
+            raise InputError(
+                f"{source} and {chosen.source} differ in '{name}' at row {differ.idxmax()}. A "
+                "reference holds the same rows in the same order."
+            )
+    features = frame[[name for name in frame.columns if fold(name) not in map(fold, others)]]
+    features = features[embedding_among(features) or features.columns]
+    if not 0 < features.shape[1] <= MAX_FEATURES:
+        raise InputError(f"{source} must have 1 to {MAX_FEATURES:,} feature columns.")
+    return pd.DataFrame(vectors(features, source).numpy(), frame.index)
+
+
+def neighbours_among(raw: Tensor, released: Tensor, chosen: Selection) -> Neighbours:
+    classes = {n: torch.tensor(pd.factorize(column)[0]) for n, column in chosen.sensitive.items()}
+    return neighbours_kept(raw, released, classes)
+
+
+def model_neighbours(subject: Subject) -> Neighbours | None:
+    """For a model with no target, among the rows that it has not seen."""
+    if subject.encoder is None or subject.encoder.record.keeps != "geometry":
+        return None
+    if (seen := subject.encoder.seen) is not None:
+        if (~seen).sum() < MIN_UNSEEN:
+            return None
+        subject = subject.take(pd.Series(~seen, subject.chosen.rest.index))
+    return neighbours_among(subject.inputs, subject.releases.once(), subject.chosen)

@@ -1,0 +1,82 @@
+"""`fit` with a target: the least leak at which the target can still be predicted."""
+
+from typing import Any
+
+from infocensor.fitting.conclusion import goal_finding, leak_findings, use_findings
+from infocensor.fitting.held_out import held_out_figures
+from infocensor.fitting.outlook import limit_sentences
+from infocensor.fitting.report import FitReport
+from infocensor.fitting.request import Request
+from infocensor.fitting.search import Goal, Trial, search
+from infocensor.fitting.trials import Bench
+from infocensor.model.api import Model
+from infocensor.models.methods import METHODS
+from infocensor.models.methods.base import Method
+from infocensor.models.networks import Mlp
+from infocensor.models.tilt import LIMIT_STRENGTHS
+from infocensor.support.errors import InputError
+
+
+def fit_target(
+    request: Request,
+    method: str,
+    kind: type[Method[Any]],
+    *,
+    recipe: str,
+    strength: float | None,
+    max_accuracy_loss: float,
+    epochs: int | None,
+    dim: int | None,
+) -> tuple[Model, FitReport]:
+    data, options = request.data, request.options
+    # A narrow representation learns its noise sooner, and certifies more tightly.
+    dim = dim or min(max(16, 2 * len(data.target.classes)), 128)
+    options.progress("choosing a schedule on undefended models")
+    bench = Bench(data, data.people(), Mlp(dim=dim), options.seed, options=options)
+    bench, reference = bench.tuned(epochs)
+    undefended, budget = bench.measure(reference, 0.0), options.budget
+    goal = Goal((undefended.accuracy or 0) - max_accuracy_loss / 100, budget and budget / 100)
+
+    limit = []
+    if data.keeps == "classes":
+        options.progress("estimating the limit")
+        tilted = bench.tilted()
+        limit = [tilted(value) for value in LIMIT_STRENGTHS]
+
+    def attempt(value: float) -> Trial:
+        options.progress(f"training {method} at strength {value:g}")
+        if kind is METHODS["tilted"]:
+            return tilted(value)
+        return bench.measure(bench.at_strength(kind, value, recipe), value)
+
+    searched = strength is None and kind.has_strength()
+    trials = search(attempt, kind.usual_strength, goal) if searched else [attempt(strength or 0.0)]
+    if (best := goal.choose(trials)) is None:
+        cure = (
+            "Lower the strength."
+            if undefended.status == "ok"
+            else "Even an undefended model cannot predict the target."
+        )
+        raise InputError(f"Every model {trials[-1].status}, so none is kept. {cure}")
+    model = request.model(method, bench.at_strength(kind, best.strength, recipe))
+    found = held_out_figures(model, reference, request)
+    scores = (found[name] for name in ("accuracy", "undefended_accuracy", "task_majority"))
+    findings = [
+        goal_finding(goal, best, searched, found["audit"]),
+        *use_findings(*scores, score=found["score"]),
+        *leak_findings(found["audit"], found["undefended_attacks"]),
+    ]
+    outlook = limit_sentences(goal, best, limit, sends_class=kind.release == "label")
+    return model, FitReport(
+        method=method,
+        strength=best.strength,
+        schedule=bench.schedule,
+        undefended=undefended,
+        trials=tuple(trials),
+        limit=tuple(limit),
+        outlook=" ".join(outlook) if limit else "",
+        goal_met=all(met for met, _ in findings),
+        conclusion=" ".join(sentence for _, sentence in findings),
+        **request.described(),
+        **found,
+    )
