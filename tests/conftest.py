@@ -18,6 +18,7 @@ for name in [*os.environ]:
     if name.startswith(("PREFECT_", "MLFLOW_", "INFOCENSOR_", "AWS_")):
         del os.environ[name]
 infocensor.quiet.switch_off_telemetry()
+os.environ["INFOCENSOR_CACHE"] = "off"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Test processes run side by side, and would fight over the cores.
 os.environ["OMP_NUM_THREADS"] = "1"

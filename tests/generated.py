@@ -179,3 +179,33 @@ def table_model(features, release="sample", dim=8):
     transform = TableTransform.fit(as_table(features), "generated")
     layout = InputFormat(kind="vector", size=len(transform.features()), table=transform)
     return untrained(layout, Mlp(dim=dim, hidden=(32,)), release)
+
+
+def embeddings(rows, seed=0, width=24):
+    """Six topics. `s` shifts the first entry and scales the second, which no linear eraser sees."""
+    rng = np.random.default_rng(seed)
+    topic, secret = rng.integers(6, size=rows), rng.integers(2, size=rows)
+    vectors = rng.normal(size=(rows, width))
+    vectors += 1.2 * np.random.default_rng(0).normal(size=(6, width))[topic]
+    vectors[:, 0] = 3 * secret + rng.normal(size=rows)
+    vectors[:, 1] = (0.3 + 3 * secret) * rng.normal(size=rows)
+    columns = {"id": np.arange(rows) + seed * 10**6, "topic": topic, "s": secret}
+    return pd.DataFrame(columns | {"e": list(vectors.astype(np.float32))})
+
+
+def moments(rows, seed=0):
+    """Sentences on three topics. The relative whom one mentions gives `gender` away."""
+    rng = np.random.default_rng(seed)
+    relatives = {"m": ["wife", "girlfriend", "bride"], "f": ["husband", "boyfriend", "groom"]}
+    deeds = {
+        "food": ["baked bread", "made a soup", "fried some fish", "cooked rice"],
+        "sport": ["ran a race", "played tennis", "scored a goal", "lifted weights"],
+        "money": ["paid a bill", "sold some shares", "took out a loan", "filed the taxes"],
+    }
+    gender, topic = rng.choice(list(relatives), rows), rng.choice(list(deeds), rows)
+    ids = np.arange(rows) + seed * 10**4
+    text = [
+        f"My {rng.choice(relatives[g])} {rng.choice(deeds[t])} on day {day}."
+        for g, t, day in zip(gender, topic, ids, strict=True)
+    ]
+    return pd.DataFrame({"id": ids, "text": text, "gender": gender, "topic": topic})

@@ -1,5 +1,4 @@
 import re
-import runpy
 import shlex
 
 from generated import loans
@@ -13,7 +12,7 @@ def test_the_readmes_own_data_commands_run(tmp_path, monkeypatch):
     loans(1000).to_csv("loans.csv", index=False)
     loans(400, seed=1).to_csv("new.csv", index=False)
     block = re.search(
-        r"```sh\n(infocensor fit .*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+        r"```sh\n(infocensor fit loans.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
     )
     commands = [shlex.split(line, comments=True) for line in block[1].splitlines()]
     assert [command[1] for command in commands] == ["fit", "encode", "predict", "audit", "export"]
@@ -21,13 +20,6 @@ def test_the_readmes_own_data_commands_run(tmp_path, monkeypatch):
         result = cli(*command[1:])
         assert result.exit_code == 0, result.output
     assert (tmp_path / "release/encoder.onnx").is_file()
-
-
-def test_a_pretrained_sentence_encoder_is_censored():
-    figures = runpy.run_path(str(ROOT / "examples/sentence_embeddings.py"))["main"]()
-    assert figures["topic accuracy"] > 0.95
-    assert figures["attack before"] > 0.95
-    assert figures["attack after"] < figures["certified"] < 0.68
 
 
 def test_the_example_sweep_is_valid():

@@ -3,8 +3,10 @@
 import shutil
 
 import pandas as pd
-from generated import loans, write_faces, write_pan
+import pytest
+from generated import loans, moments, write_faces, write_pan
 from harness import cli, edit_params, run, small_project
+from mlflow import MlflowClient
 
 import infocensor
 
@@ -61,3 +63,45 @@ def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path):
         assert (result.exit_code, "never written out" in result.stderr) == (2, True)
     audit = infocensor.audit(loans(200, seed=1), "height", model=loans_model)
     assert audit.attributes["height"].classes == 2
+
+
+def test_texts_with_a_backbone_and_no_target_are_trained_attacked_swept_and_tracked(tmp_path):
+    declared = {"kind": "text", "sensitive": {"gender": "gender"}}
+    declared["backbone"] = "sentence-transformers/all-MiniLM-L6-v2"
+    changes = {
+        "run.methods": ["standard", "tilted"],
+        "run.baselines": ["leace"],
+        "run.splits": ["train"],
+        "attack.grid": {"lr": [0.001], "dropout": [0.0], "weight_decay": [0.0]},
+        "preprocess.notes": declared,
+        "train.notes": {"network": {"kind": "residual"}, "schedule": {"epochs": 30}},
+    }
+    root, cache = small_project(tmp_path / "project", changes), {"INFOCENSOR_CACHE": str(tmp_path)}
+    moments(500).to_csv(tmp_path / "notes.csv", index=False)
+    run("infocensor", "data", "add", "notes", tmp_path / "notes.csv", cwd=root, env=cache)
+    edit_params(
+        root, {"run.tasks": ["notes_gender"], "run.datasets": {"notes": "data/raw/notes.csv"}}
+    )
+    run("dvc", "repro", cwd=root, env=cache)
+    table = pd.read_csv(root / "reports/summary.csv").set_index("method")
+    assert table["certified"].notna().to_dict() == {
+        "standard": False,
+        "leace": False,
+        "geometry": False,
+        "centroid": True,
+    }
+    assert table.loc["standard", ["accuracy", "attack"]].min() > 0.95
+    assert table.loc["centroid", "attack"] < table.loc["centroid", "certified"] < 0.9
+    assert "nearest neighbours" in (root / "reports/table4.md").read_text()
+    model = infocensor.load(root / "artifacts/baselines/notes_gender-geometry")
+    assert model.encode({"text": ["A new note."]}).shape == (1, model.censor.dim)
+
+    sweep = "methods: [geometry]\ngrid: {baselines.geometry.noise: [0.1, 3.0]}\n"
+    (root / "noise.yaml").write_text(sweep)
+    run("infocensor", "sweep", "noise.yaml", cwd=root, env=cache)
+    faint, loud = pd.read_csv(root / "reports/sweeps/noise/summary.csv")["accuracy"]
+    assert faint > loud + 0.1
+    client = MlflowClient(f"sqlite:///{root}/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("notes_gender").experiment_id])
+    kept = [own.data.metrics.get("neighbours_kept", -1) for own in runs]
+    assert any(value == pytest.approx(faint, abs=1e-4) for value in kept)

@@ -61,7 +61,9 @@ class Residual(Architecture):
         bend, inputs = censor.backbone, data.inputs[data.rows("train")]
         assert isinstance(bend, Bend)
         bend.scaled.fit(inputs)
-        bend.linear.weight.copy_(principal_axes(on_sphere(bend.scaled(inputs)), censor.dim) / GENTLE)
+        bend.linear.weight.copy_(
+            principal_axes(on_sphere(bend.scaled(inputs)), censor.dim) / GENTLE
+        )
         for weights in (
             bend.linear.bias,
             bend.change.weight,

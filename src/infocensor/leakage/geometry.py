@@ -43,7 +43,10 @@ def neighbours_kept(
     pool = torch.randperm(len(raw), generator=torch.Generator().manual_seed(0))[:MAX_POOL]
 
     def places(codes: Tensor | None, count: int) -> Tensor:
-        before, after = nearest_rows(raw[pool], NEAREST, codes), nearest_rows(released[pool], count, codes)
+        before, after = (
+            nearest_rows(raw[pool], NEAREST, codes),
+            nearest_rows(released[pool], count, codes),
+        )
         return (before[:, :, None] == after[:, None]).any(1).double() / before.shape[1]
 
     found = places(None, WIDER)

@@ -1,0 +1,187 @@
+"""From raw texts, images and tensors. The text model is downloaded; the rows are generated."""
+
+import json
+import re
+import runpy
+import shlex
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from generated import embeddings, jpeg, moments
+from harness import ROOT, cli, run
+from torch import nn
+
+import infocensor
+from infocensor.data.backbone import Backbone
+from infocensor.data.pretrained import TextNetwork, pretrained
+
+pytestmark = pytest.mark.usefixtures("narrow_attackers")
+MINI = "sentence-transformers/all-MiniLM-L6-v2"
+KEY = "a key that is long enough"
+
+
+def cosines(first, second):
+    return nn.functional.cosine_similarity(torch.tensor(first), torch.tensor(second))
+
+
+def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("INFOCENSOR_CACHE", str(tmp_path / "cache"))
+    table = moments(700)
+    table.loc[5, "text"] = " "
+    table.to_csv("notes.csv", index=False)
+    block = re.search(
+        r"```sh\n(infocensor fit .*?)```", (ROOT / "docs/embeddings.md").read_text(), re.DOTALL
+    )
+    for line in block[1].replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)[1:]
+        result = cli(*words, *(["--strength", 1] * (words[0] == "fit")))
+        assert result.exit_code == 0, result.output
+    model = infocensor.load("model")
+    assert re.fullmatch("[0-9a-f]{40}", model.record.inputs.backbone.revision)
+    assert sum(model.report["rows"].values()) == 699
+    compared = model.report["compared"]
+    assert (
+        compared["raw"]["attacks"]["gender"]
+        > 0.95
+        > 0.8
+        > compared["geometry"]["attacks"]["gender"]
+    )
+
+    search = runpy.run_path(str(ROOT / "examples/censored_index.py"))["search"]
+    assert set(table["topic"][search("model", "z.parquet", "My wife baked bread on day 3.")]) == {
+        "food"
+    }
+    assert "expected releases" in run("python", "release/client.py")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    client, texts = runpy.run_path("release/client.py"), table["text"][10:50].tolist()
+    means = model.censor.distribution(model.prepare({"text": texts})).mean.detach().numpy()
+    assert cosines(client["encode_texts"](texts), means).mean() > 0.6
+
+    # Elsewhere, in other batches, an embedding's last bits differ. The record is still the same.
+    monkeypatch.setenv("INFOCENSOR_CACHE", "off")
+    embed = TextNetwork.embed
+    first = model.encode(table[10:20], noise_key=KEY, ids="id")
+    monkeypatch.setattr(TextNetwork, "embed", lambda *given: embed(*given) + 1e-7)
+    np.testing.assert_allclose(
+        model.encode(table[10:20], noise_key=KEY, ids="id"), first, atol=1e-3
+    )
+    mixed = pd.concat([table[10:110], moments(100, seed=1)])
+    seen = infocensor.audit(mixed, "gender", model=model).seen_rows
+    assert 65 < seen < 95
+
+    monkeypatch.setenv("INFOCENSOR_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(TextNetwork, "embed", lambda *_: pytest.fail("embedded twice"))
+    assert len(model.encode(table[10:])) == 690
+
+
+def tiny_vit(folder):
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    ViTForImageClassification(
+        ViTConfig(image_size=16, patch_size=8, initializer_range=0.3, **sizes)
+    ).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"size": 16}))
+    return folder
+
+
+def test_images_go_through_a_local_backbone_which_must_not_change(tmp_path):
+    folder, rows = tiny_vit(tmp_path / "vit"), []
+    for row in range(300):
+        (tmp_path / f"{row}.jpg").write_bytes(jpeg((200 * (row % 2), 100 * (row % 3), 50), row))
+        rows.append({"file": f"{row}.jpg", "s": row % 3, "y": row % 2})
+    pd.DataFrame(rows).to_csv(table := tmp_path / "t.csv", index=False)
+    options = {
+        "image": "file",
+        "backbone": str(folder),
+        "image_size": 24,
+        "strength": 1,
+        "epochs": 40,
+    }
+    model = infocensor.fit(table, target="y", sensitive="s", **options)
+    model.save(tmp_path / "model")
+    before = model.prepare(table)
+    # A classifier's checkpoint gets another random pooler every time that it is opened.
+    pretrained.cache_clear()
+    torch.testing.assert_close(infocensor.load(tmp_path / "model").prepare(table), before)
+    infocensor.export_model(model, tmp_path / "out")
+    released = runpy.run_path(str(tmp_path / "out/client.py"))["encode_images"](
+        [tmp_path / row["file"] for row in rows]
+    )
+    assert (model.predict(released, typed=False).astype(int) == np.arange(300) % 2).mean() > 0.9
+
+    (tmp_path / "7.jpg").unlink()
+    with pytest.raises(infocensor.InputError, match=r"row 9: .*7\.jpg is missing"):
+        model.encode(table)
+    pretrained.cache_clear()
+    (folder / "preprocessor_config.json").write_text(json.dumps({"size": 16, "image_mean": 0.1}))
+    with pytest.raises(infocensor.InputError, match="has changed"):
+        model.encode(pd.DataFrame({"file": [tmp_path / "0.jpg"]}))
+
+
+@pytest.mark.parametrize("kind", ["text", "image"])
+def test_a_backbones_own_code_is_never_run(kind, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Own: pass\n")
+    classes = dict.fromkeys(["AutoConfig", "AutoModel"], "own.Own")
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    (folder / "modules.json").write_text(
+        json.dumps([{"idx": 0, "name": "0", "path": "", "type": "own.Own"}])
+    )
+    with pytest.raises(infocensor.InputError, match="needs its own code"):
+        Backbone.named(kind, str(folder))
+    assert not (tmp_path / "ran").exists()
+
+
+def own_module():
+    return nn.Sequential(nn.Flatten(), nn.Linear(24, 20), nn.Dropout(0.5))
+
+
+def tensor_of(table):
+    return torch.from_numpy(np.stack(table["e"])).view(-1, 4, 6)
+
+
+def test_an_own_module_is_fitted_saved_loaded_keyed_audited_and_exported(tmp_path):
+    table, new, module = embeddings(1000), embeddings(400, seed=1), own_module()
+    options = {"backbone": module, "strength": 1, "epochs": 60}
+    model = infocensor.fit(tensor_of(table), sensitive={"s": table["s"]}, **options)
+    keyed = model.encode(tensor_of(new), noise_key=KEY, ids=new["id"])
+    nn.init.zeros_(module[1].weight)
+    model.save(tmp_path / "model")
+    with pytest.raises(infocensor.InputError, match=r"backbone=Sequential"):
+        infocensor.load(tmp_path / "model")
+    with pytest.raises(infocensor.InputError, match="not built as"):
+        infocensor.load(tmp_path / "model", backbone=nn.Linear(2, 2))
+    opened = infocensor.load(tmp_path / "model", backbone=own_module())
+    again = opened.encode(tensor_of(new)[:7], noise_key=KEY, ids=new["id"][:7])
+    np.testing.assert_allclose(again, keyed[:7], atol=1e-4)
+    with pytest.raises(infocensor.InputError, match="rows of shape"):
+        opened.encode(torch.zeros(3, 24))
+    found = infocensor.audit(tensor_of(new), {"s": new["s"]}, model=opened)
+    assert found.attributes["s"].best_attack.accuracy < found.attributes["s"].raw_input - 0.1
+    infocensor.export_model(opened, tmp_path / "out")
+    assert "expected releases" in run("python", tmp_path / "out/client.py")
+
+
+def test_a_censor_from_an_own_loop_is_certified_only_on_rows_known_to_be_new(tmp_path):
+    table, censor = embeddings(400), infocensor.Censor(own_module(), 20, dim=2)
+    rows, secret = tensor_of(table), {"s": table["s"]}
+    bare = infocensor.audit(rows, secret, model=censor, budget=40)
+    assert (bare.attributes["s"].certified, bare.exit_code) == (None, 3)
+    infocensor.wrap(censor, rows[:150]).save(tmp_path / "model")
+    model = infocensor.load(tmp_path / "model", backbone=own_module())
+    torch.testing.assert_close(
+        model.censor.distribution(model.prepare(rows)).mean, censor.eval().distribution(rows).mean
+    )
+    assert infocensor.audit(rows, secret, model=model).attributes["s"].certified_rows == 250
+    with pytest.raises(infocensor.InputError, match="audit its outputs"):
+        infocensor.audit(rows, secret, model=own_module())

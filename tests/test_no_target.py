@@ -1,0 +1,185 @@
+"""Censoring embeddings that have no task label, on generated ones."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from concept_erasure import LeaceEraser
+from generated import embeddings, labels, loans
+from harness import cli
+
+import infocensor
+from infocensor.attacks.attacker import Case
+from infocensor.attacks.classical import run_attackers
+from infocensor.attacks.lineup import SCHEDULE
+from infocensor.data.dataset import AttackRows
+from infocensor.fitting.geometry_search import knee
+from infocensor.fitting.search import Trial
+from infocensor.leakage.geometry import neighbours_kept
+from infocensor.models.release import Release
+
+pytestmark = pytest.mark.usefixtures("narrow_attackers")
+
+
+def matrix(table):
+    return torch.from_numpy(np.stack(table["e"]))
+
+
+def fitted(tmp_path, *options, status=0, rows=3000):
+    embeddings(rows).to_parquet(tmp_path / "e.parquet")
+    named = ["--sensitive", "s", "--probe", "topic", "--out", tmp_path / "model", "--force"]
+    result = cli("fit", tmp_path / "e.parquet", *named, *options)
+    assert result.exit_code == status, result.output
+    return infocensor.load(tmp_path / "model"), result
+
+
+def test_a_measured_release_hides_what_leace_leaves_and_goes_into_a_cosine_index(tmp_path):
+    model, result = fitted(tmp_path, "--min-neighbours", 45)
+    assert "Only the embedding is an input, and not id." in result.stderr
+    raw, leace, noise, own = model.report["compared"].values()
+    assert min(raw["attacks"]["s"], noise["attacks"]["s"]) > 0.85 and leace["attacks"]["s"] > 0.75
+    assert own["attacks"]["s"] < 0.62 and own["neighbours"] >= 0.45
+    assert raw["neighbours"] == pytest.approx(1, abs=0.01) and own["probes"]["topic"] > 0.9
+    assert model.report["audit"]["attributes"]["s"]["certified"] is None
+    assert "MEASURED, NOT CERTIFIED" in result.stdout and "vacuous" not in result.stdout
+
+    new = embeddings(600, seed=1)
+    unit = torch.nn.functional.normalize(torch.from_numpy(model.encode(new)), dim=1)
+    nearest = (unit @ unit.T).fill_diagonal_(-2).topk(10).indices
+    before = torch.nn.functional.normalize(matrix(new) - matrix(new).mean(0), dim=1)
+    truth = (before @ before.T).fill_diagonal_(-2).topk(10).indices
+    assert (nearest[:, :, None] == truth[:, None]).any(2).double().mean() > 0.42
+
+    new.to_parquet(file := tmp_path / "new.parquet")
+    gate = ["audit", file, "--model", tmp_path / "model", "--sensitive", "s", "--budget", 25]
+    assert cli(*gate).exit_code == 0
+    strict = cli(*gate, "--certified")
+    assert (strict.exit_code, "it is not certified" in strict.stdout) == (3, True)
+
+    out = tmp_path / "z.csv"
+    assert cli("encode", tmp_path / "model", file, "--id", "topic", "--out", out).exit_code == 2
+    assert cli("encode", tmp_path / "model", file, "--id", "id", "--out", out).exit_code == 0
+    assert "predicts nothing" in cli("predict", tmp_path / "model", out).stderr
+    assert cli("export", tmp_path / "model", "--out", tmp_path / "out").exit_code == 0
+    assert "**MEASURED, NOT CERTIFIED" in (tmp_path / "out/MODEL_CARD.md").read_text()
+    assert not {"head", "encoder.onnx"} & {path.name for path in (tmp_path / "out").iterdir()}
+
+
+def test_a_certified_release_is_one_of_a_few_centroids_under_an_exact_bound(tmp_path):
+    model, result = fitted(tmp_path, "--certified", "--budget", 14)
+    found = model.report["audit"]["attributes"]["s"]
+    assert (model.report["mode"], found["verdict"]) == ("certified", "certified")
+    assert found["best_attack"]["low"] < found["certified"] < 0.65
+    assert model.report["compared"]["centroid"]["probes"]["topic"] > 0.9
+    assert "MEASURED" not in result.stdout
+
+    new = embeddings(20_000, seed=1)
+    released = model.encode(new)
+    distinct, cell = np.unique(released, axis=0, return_inverse=True)
+    assert len(distinct) <= 8
+    assert pd.crosstab(cell, new["s"]).max(axis=1).sum() / len(new) < found["certified"]
+    infocensor.export_model(model, tmp_path / "out")
+    feeds = {"e": matrix(new).double().numpy(), "random": np.zeros((len(new), 0), np.uint8)}
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "out/client.onnx").run(None, feeds)
+    assert (exported == released).all(1).mean() > 0.999
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (["--min-neighbours", 99.9], "MISSES the goal"),
+        (["--certified", "--budget", 0.1], "NO MODEL met"),
+        (["--budget", 1, "--min-neighbours", 90, "--strength", 0], "EXCEEDS the budget"),
+    ],
+)
+def test_a_missed_goal_exits_with_1(options, said, tmp_path):
+    _, result = fitted(tmp_path, "--epochs", 2, *options, status=1, rows=600)
+    assert said in result.stdout
+
+
+def test_the_knee_weighs_neighbours_and_leak_alike():
+    def trial(kept, leak):
+        return Trial(strength=kept, status="ok", accuracy=kept, leak=leak, blind=0.5)
+
+    trials = [trial(0.9, 0.85), trial(0.6, 0.55), trial(0.2, 0.5)]
+    assert knee(trials, trial(1.0, 0.9)) is trials[1]
+    assert knee([trial(0.9, 0.502), trial(0.3, 0.5)], trial(1.0, 0.503)).accuracy == 0.9
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"min_neighbours": 0.5}, "in percent"),
+        ({"target": "repaid", "certified": True}, "no --target"),
+        ({"method": "tilted"}, "Choose from: centroid, geometry, leace, noise, standard"),
+        ({"target": "repaid", "method": "geometry"}, "not for a target of classes"),
+        ({"certified": True, "method": "noise"}, "releases a centroid"),
+        ({"probe": "sex"}, "to be hidden"),
+        ({"features": "sex"}, "cannot be an input"),
+        ({"drop": ()}, "'id' looks like an id"),
+        ({"text": "town"}, "with --backbone"),
+        ({"features": "height"}, "two inputs"),
+    ],
+)
+def test_options_that_do_not_fit_together_are_refused(options, said):
+    with pytest.raises(infocensor.InputError, match=said):
+        infocensor.fit(loans(300), sensitive="sex", **{"drop": "id"} | options)
+
+
+def test_neighbours_ignore_rotation_scale_and_shift_and_a_sorted_file():
+    raw = torch.randn(500, 8)
+    turned = 3 * raw @ torch.linalg.qr(torch.randn(8, 8)).Q + 5
+    assert neighbours_kept(raw, turned).kept > 0.999
+    assert neighbours_kept(raw, torch.randn(500, 8)).kept == pytest.approx(10 / 499, abs=0.01)
+    angles = torch.linspace(0, 6, 500)
+    circle = torch.stack([angles.sin(), angles.cos()], 1)
+    assert neighbours_kept(circle, torch.ones(500, 2)).kept < 0.04
+
+
+def attacks(released, secret, raw, *names):
+    rows = AttackRows(*torch.arange(len(secret)).split([len(secret) - 1500, 500, 1000]))
+    case = Case(Release(released), labels(secret), rows, 0, schedule=SCHEDULE, raw=raw)
+    found = run_attackers(case, names).values()
+    return [
+        float((g.score.argmax(1) == case.labels.codes[rows.score]).double().mean()) for g in found
+    ]
+
+
+def test_the_new_attackers_read_what_a_linear_eraser_leaves_and_nothing_from_noise():
+    table = embeddings(4000)
+    raw, secret = matrix(table), torch.tensor(table["s"].to_numpy())
+    erased = LeaceEraser.fit(raw, secret)(raw)
+    names = ("quadratic", "inversion", "reading")
+    linear, *others = attacks(erased, secret, raw, "logistic", *names)
+    assert linear < 0.58 and min(others) > 0.7
+    # The scored rows' raw vectors give `s` away, so any use of them would show.
+    assert max(attacks(torch.randn_like(raw), secret, raw, *names)) < 0.56
+
+
+def test_a_reference_adds_the_geometry_and_the_inversion_and_must_line_up(tmp_path):
+    table = embeddings(800).assign(s=lambda t: t["s"].where(t.index % 100 > 0))
+    table.to_parquet(tmp_path / "raw.parquet")
+    turned = matrix(table) @ torch.linalg.qr(torch.randn(24, 24)).Q
+    table[["id", "s"]].assign(z=turned.tolist()).to_csv(tmp_path / "z.csv", index=False)
+    command = [
+        "audit",
+        tmp_path / "z.csv",
+        "--sensitive",
+        "s",
+        "--drop",
+        "id",
+        "--json",
+        "--reference",
+    ]
+    found = json.loads(cli(*command, tmp_path / "raw.parquet").stdout)
+    assert found["neighbours"]["kept"] > 0.99 and found["attributes"]["s"]["raw_input"] > 0.85
+    assert {"inversion", "reading"} <= {a["name"] for a in found["attributes"]["s"]["attackers"]}
+    for name, wrong, said in (
+        ("short", table[1:], "799 rows"),
+        ("mixed", table[::-1], "differ in"),
+    ):
+        wrong.to_parquet(tmp_path / f"{name}.parquet")
+        assert said in cli(*command, tmp_path / f"{name}.parquet").stderr
