@@ -7,7 +7,7 @@ WORKDIR /source
 COPY . .
 # uv knows where each build of torch is published.
 RUN uv pip install --no-cache --compile-bytecode --python /opt/infocensor/bin/python \
-    --torch-backend "${FLAVOUR}" --constraint constraints.txt ".[cluster,export]"
+    --torch-backend "${FLAVOUR}" --constraint constraints.txt ".[backbones,cluster,export]"
 
 FROM python:3.11.13-slim-bookworm
 RUN apt-get update \

@@ -135,6 +135,13 @@ baselines:
       twitter:
         network: {kind: bag, hidden: [32], dropout: 0.3}
         schedule: {epochs: 14, batch_size: 192}
+  # For a dataset with no target. `geometry` keeps neighbours; `centroid` has a certificate.
+  geometry:
+    lambda: 1.0
+    noise: 0.25
+    width: 96
+    schedule: {batch_size: 256, lr: 0.001, weight_decay: 0.0, lr_cuts: []}
+  centroid: {lambda: 2.0, count: 32}
 
 attack:
   grid: {lr: [0.001, 0.0001], dropout: [0.0, 0.1], weight_decay: [0.0, 0.0002]}
@@ -153,7 +160,7 @@ attack:
     average_steps: 100  # Judge an attacker by a moving average of its weights; 0 for the last ones.
   auxiliary_patience: 3
   settings_per_job: 8  # From all 8 stacked in one job to 1 each.
-  classical: [logistic, trees, neighbours, likelihood, lookup]
+  classical: [logistic, trees, neighbours, likelihood, lookup, quadratic, inversion, reading]
   extra: []  # Your own attackers, each as path/to/file.py:Class.
 
 certificate: {enabled: true, confidence: 0.95, draws: 10000}

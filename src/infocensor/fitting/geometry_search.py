@@ -12,10 +12,12 @@ from infocensor.fitting.trials import Bench, mean_accuracy
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.geometry import Geometry
 from infocensor.models.release import Release, encode_all
+from infocensor.support.defaults import shipped
 from infocensor.training.trainer import Schedule
 
 # Each map takes as long as the audit's MLPs, so there are few. Its noise is quick to change.
-MAPS, STEPS, BATCH = 3, 900, 256
+MAPS, STEPS = 3, 900
+SCHEDULE = Schedule.model_validate(shipped()["baselines"]["geometry"]["schedule"])
 ROWS_PER_CENTROID = 300
 LEAST_NOISE, MOST_NOISE = 0.1, 3.0
 # Neighbours are aimed at with this much room, over the root of the rows, to hold on other rows.
@@ -23,13 +25,10 @@ ROOM = 0.6
 
 
 def geometry_bench(bench: Bench, epochs: int | None) -> Bench:
-    steps = max(1, len(bench.data.rows("train")) // BATCH)
+    steps = max(1, len(bench.data.rows("train")) // SCHEDULE.batch_size)
     # A small table has had all that it can give after fewer steps.
     usual = max(4, round(min(STEPS, 300 + 20 * steps) / steps))
-    schedule = Schedule(
-        epochs=epochs or usual, batch_size=BATCH, lr=1e-3, weight_decay=0, lr_cuts=()
-    )
-    return replace(bench, schedule=schedule)
+    return replace(bench, schedule=SCHEDULE.model_copy(update={"epochs": epochs or usual}))
 
 
 def with_noise(releases: Release, noise: float) -> Release:

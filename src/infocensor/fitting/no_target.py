@@ -131,10 +131,8 @@ def _findings(
         hides = attack.accuracy < before or attack.low <= found.majority
         yield (
             hides,
-            (
-                f"The best attack on {name} gets {attack.accuracy:.1%}, against {before:.1%} on the raw "
-                f"embedding and {found.majority:.1%} blind{'.' if hides else ': it HIDES NOTHING.'}"
-            ),
+            f"The best attack on {name} gets {attack.accuracy:.1%}, against {before:.1%} on the "
+            f"raw embedding and {found.majority:.1%} blind{'' if hides else ': it HIDES NOTHING'}.",
         )
 
 
