@@ -64,7 +64,7 @@ def minimise(loss: Callable[[], Tensor], parameters: Iterable[Tensor]) -> None:
 
 
 @torch.no_grad()
-def follow(average: nn.Module, learner: nn.Module, rate: float) -> None:
+def follow(average: nn.Module, learner: nn.Module, rate: float | Tensor) -> None:
     """One step of a moving average of the weights."""
     for slow, fast in zip(average.parameters(), learner.parameters(), strict=True):
         slow.lerp_(fast, rate)

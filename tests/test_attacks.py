@@ -131,7 +131,9 @@ def test_averaged_weights_make_a_better_attacker_of_the_same_steps():
     releases = GaussianRelease(data.inputs, torch.full_like(data.inputs, 4.0))
     rows, secret = data.attack_rows("whole"), data.sensitive["s"]
     for steps in (0, 100):
-        schedule = SMALL.model_copy(update={"patience": None, "average_steps": steps})
+        schedule = SMALL.model_copy(
+            update={"patience": None, "lr_cuts": (), "average_steps": steps}
+        )
         (found,) = attack_grid(releases, secret, rows, [Setting(lr=0.1)], schedule, seed=0)
         losses.append(nn.functional.cross_entropy(found.score, secret.codes[rows.score]))
     assert losses[1] < losses[0]

@@ -120,7 +120,7 @@ def test_images_go_through_a_local_backbone_which_must_not_change(tmp_path):
     assert (model.predict(released, typed=False).astype(int) == np.arange(300) % 2).mean() > 0.9
 
     (tmp_path / "7.jpg").unlink()
-    with pytest.raises(infocensor.InputError, match=r"row 9: .*7\.jpg is missing"):
+    with pytest.raises(infocensor.InputError, match=r"row 8: .*7\.jpg is missing"):
         model.encode(table)
     pretrained.cache_clear()
     (folder / "preprocessor_config.json").write_text(json.dumps({"size": 16, "image_mean": 0.1}))

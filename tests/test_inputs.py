@@ -260,7 +260,7 @@ def test_ages_as_people_type_them_are_binned_with_the_slips_named():
         chosen = select(pd.DataFrame({"x": 0, "s": typed}), bins={"s": [40]})
     assert (chosen.unlabelled, chosen.sensitive["s"].iloc[-1]) == (3, "40 or more")
     assert "'prefer not to say' (1)" in str(told[0].message)
-    assert "outer bins: 586" in str(told[1].message)
+    assert "are kept: 586" in str(told[1].message)
     many = pd.DataFrame({"x": 0, "s": typed[-50:-1]})
     with pytest.raises(InputError, match="--missing 'prefer not to say'"):
         select(many, bins={"s": 2})

@@ -9,7 +9,7 @@ from typing import Any, cast
 from infocensor.models.methods.base import Method
 from infocensor.support.plugins import Plugin
 
-NO_TARGET = ("geometry", "centroid")
+NO_TARGET = ("geometry", "selective", "centroid")
 
 
 class _Registry(UserDict[str, Any]):

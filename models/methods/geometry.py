@@ -23,7 +23,9 @@ from infocensor.models.release import encode_all
 from infocensor.support.spec import Spec
 
 # The weights of the network critic and the moment critic at λ = 1, and of staying near the start.
-NETWORK, MOMENTS, ANCHOR = 20.0, 1.0, 0.2
+NETWORK, MOMENTS, ANCHOR = 5.0, 1.0, 0.2
+# The map opposes the critic's accuracy, which this makes smooth. Opposing its loss leaves more.
+SOFTNESS = 0.25
 CRITIC_STEPS, WHITEN_EVERY = 2, 50
 # A row comes with this many of its nearest, which are sought in blocks so that time stays linear.
 COMPANIONS, NEAR, BLOCK = 3, 20, 20_000
@@ -46,7 +48,7 @@ class Geometry(NoTarget[GeometryConfig]):
 
     @classmethod
     def at_strength(cls, strength: float) -> Spec:
-        width = min(256, max(16, 8 * round(12 / max(strength, 1e-3) ** 0.5)))
+        width = min(256, max(16, 8 * round(12 / max(strength, 1e-3))))
         return GeometryConfig.model_validate({"lambda": strength, "width": width})
 
     def __init__(self, config: GeometryConfig, problem: Problem) -> None:
@@ -59,7 +61,7 @@ class Geometry(NoTarget[GeometryConfig]):
         self.critic = nn.Sequential(*layers, nn.Linear(128, classes))
         self.whitening, self.means = nn.Buffer(torch.eye(dim)), nn.Buffer(torch.zeros(classes, dim))
         self.covariances = nn.Buffer(torch.zeros(classes * (classes <= MAX_COVARIANCES), dim, dim))
-        self.share, self.steps = 1.0, 0
+        self.share, self.steps, self.taken = 1.0, 0, nn.Buffer(torch.zeros(()))
 
     def betas(self) -> tuple[float, float]:
         # Momentum would carry each player past the other.
@@ -108,11 +110,9 @@ class Geometry(NoTarget[GeometryConfig]):
         mean: Tensor = self.learner(inputs)
         return mean + self.config.noise * torch.randn_like(mean)
 
-    def _information(self, whitened: Tensor, soft: Tensor) -> Tensor:
-        """The network critic's estimate of I(z;s), summed over the attributes."""
-        scores = self.critic(whitened).split(list(self.problem.sensitive_classes), 1)
-        guesses = torch.cat([own.log_softmax(1) for own in scores], 1)
-        return (soft * (guesses - self.prior.log())).sum(1).mean()
+    def _log_softmax(self, scores: Tensor) -> Tensor:
+        parts = scores.split(list(self.problem.sensitive_classes), 1)
+        return torch.cat([own.log_softmax(1) for own in parts], 1)
 
     def _surprise(self, soft: Tensor) -> Tensor:
         """(classes, rows): weights under which a moment is zero if the release tells nothing."""
@@ -131,7 +131,8 @@ class Geometry(NoTarget[GeometryConfig]):
             if len(self.covariances):
                 self.covariances.lerp_((weights[:, :, None] * whitened).mT @ whitened, 0.05)
         for part, known in zip(whitened.split(size), soft.split(size), strict=True):
-            self.descend(-self._information(part, known), "critic")
+            guesses = self._log_softmax(self.critic(part) + self.prior.log())
+            self.descend(-(known * guesses).sum(1).mean(), "critic")
 
     def step(self, batch: Batch) -> Losses:
         self._teach_critics(len(batch.inputs))
@@ -143,12 +144,14 @@ class Geometry(NoTarget[GeometryConfig]):
         if len(self.covariances):
             witness = witness + (whitened @ self.covariances * whitened).sum(2) / 2
         moments = (self._surprise(soft) * witness).sum(0).mean()
-        information, task = self._information(whitened, soft), self.task.loss(released, inputs)
+        guesses = self._log_softmax(self.critic(whitened) / SOFTNESS).exp()
+        advantage = ((soft - self.prior) * guesses).sum(1).mean()
+        task = self.task.loss(released, inputs)
         drift = 1 - cosine_similarity(released, self.starts[places]).mean()
-        penalty = self.share * self.config.lambda_ * (NETWORK * information + MOMENTS * moments)
+        penalty = self.share * self.config.lambda_ * (NETWORK * advantage + MOMENTS * moments)
         self.descend(task + ANCHOR * drift + penalty)
-        follow(self.censor.backbone, self.learner, 0.01)
-        return {"task_loss": task, "information": information, "moments": moments}
+        follow(self.censor.backbone, self.learner, (8 / self.taken.add_(1)).clamp(0.01, 1))
+        return {"task_loss": task, "advantage": advantage, "moments": moments}
 
     @torch.no_grad()
     def finish(self, training: Batch) -> None:

@@ -1,14 +1,24 @@
-"""What the methods for embeddings with no target share: they first learn to read the attributes."""
+"""What the methods with no target share: reading the attributes, and placing tilted centroids."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from infocensor.data.dataset import Dataset
+from infocensor.models.censor import CentroidCensor
 from infocensor.models.methods.base import ConfigT, Method
+from infocensor.models.networks.centroids import Place
 from infocensor.models.networks.readers import Readers, train_readers
+from infocensor.models.networks.residual import on_sphere, principal_axes
+from infocensor.models.tilt import TiltConfig, tilt_costs
 from infocensor.support.seeding import seeded
+
+# How often the centroids move to the rows that the tilt has given them.
+MOVES = 2
+# With fewer, the tilt would balance only these rows, and a certificate would be loose.
+ROWS_PER_CENTROID, FEWEST_CENTROIDS = 300, 8
 
 
 class Reading(NamedTuple):
@@ -30,3 +40,58 @@ class NoTarget(Method[ConfigT]):
 
     def prepare(self, data: Dataset, seed: int) -> None:
         self.reading = data.remembered(("reading", seed), lambda: read_attributes(data, seed))
+
+
+class CentroidConfig(TiltConfig):
+    count: int = Field(default=32, ge=2, le=256)
+    # The release's width, if the input is wider.
+    width: PositiveInt = 128
+
+
+CentroidConfigT = TypeVar("CentroidConfigT", bound=CentroidConfig)
+
+
+def usual_count(rows: int) -> int:
+    return min(max(rows // ROWS_PER_CENTROID, FEWEST_CENTROIDS), CentroidConfig().count)
+
+
+def _nearness(directions: Tensor, centroids: Tensor) -> Tensor:
+    """Minus half the squared distance, but for a term that all centroids share."""
+    return directions @ centroids.T - centroids.square().sum(1) / 2
+
+
+class WithCentroids(NoTarget[CentroidConfigT]):
+    has_steps = False
+
+    def prepare(self, data: Dataset, seed: int) -> None:
+        super().prepare(data, seed)
+        self.seed = seed
+
+    @torch.no_grad()
+    def place_centroids(
+        self, censor: CentroidCensor, inputs: Tensor, rows: Tensor, most: int
+    ) -> None:
+        """For these `rows` of the training `inputs`."""
+        from sklearn.cluster import KMeans  # Slow to import, and only this needs it.
+
+        place = censor.backbone
+        assert isinstance(place, Place)
+        place.readers.load_state_dict(self.reading.readers.state_dict())
+        place.axes.copy_(principal_axes(on_sphere(place.readers.scaled(inputs)), censor.dim))
+        directions, unseen = place.direction(inputs[rows]), self.reading.unseen.cpu()[rows]
+        count = min(most, self.config.count, len(directions.unique(dim=0)))
+        means = KMeans(count, n_init=3, random_state=self.seed % 2**32).fit(directions.numpy())
+        centroids = torch.tensor(means.cluster_centers_).float()
+        secrets = unseen.split(list(self.problem.sensitive_classes), 1)
+        for move in range(MOVES + 1):
+            gains = _nearness(directions, centroids)
+            costs = tilt_costs(gains, secrets, self.config.lambda_, self.config.metrics)
+            if move < MOVES:
+                chosen = (gains - unseen @ costs.T).argmax(1)
+                sizes = chosen.bincount(minlength=count)[:, None] + 1
+                centroids = centroids.index_add(0, chosen, directions) / sizes
+        # With too few different rows, the spare places repeat earlier ones.
+        order = torch.arange(self.config.count) % count
+        censor.mean.weight.copy_(torch.cat([centroids, -costs], 1)[order])
+        censor.mean.bias.copy_(-centroids.square().sum(1)[order] / 2)
+        censor.centroids.copy_(centroids[order])

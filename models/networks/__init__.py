@@ -13,11 +13,12 @@ from infocensor.models.networks.lstm import Lstm
 from infocensor.models.networks.mlp import Mlp
 from infocensor.models.networks.own import OwnNetwork
 from infocensor.models.networks.residual import Residual
+from infocensor.models.networks.veiled import Veiled
 
 Network = Annotated[Mlp | Cnn | Lstm | Bag | Residual | OwnNetwork, Field(discriminator="kind")]
 # What a stored model may hold. Methods make a committee; params.yaml names none.
 StoredNetwork = Annotated[
-    Mlp | Cnn | Lstm | Bag | Residual | OwnNetwork | Committee | Centroids | Bare,
+    Mlp | Cnn | Lstm | Bag | Residual | OwnNetwork | Committee | Centroids | Veiled | Bare,
     Field(discriminator="kind"),
 ]
 

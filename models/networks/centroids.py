@@ -37,7 +37,7 @@ class Centroids(Architecture):
     def backbone(self, size: int) -> Place:
         return Place(size, self.dim, self.outputs)
 
-    def censor(self, size: int, release: ReleaseKind) -> Censor:
+    def censor(self, size: int, release: ReleaseKind) -> CentroidCensor:
         return CentroidCensor(
             self.backbone(size), self.dim + sum(self.outputs), self.dim, self.count
         )

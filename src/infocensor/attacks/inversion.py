@@ -15,17 +15,20 @@ from infocensor.support.runtime import default_device
 from infocensor.support.seeding import seeded
 
 _SETTING = (Setting(lr=2e-3),)
-READING_MIN_GAIN = 0.003
+# Of the raw vector's own size.
+NOTHING_LEFT = 0.01
+# A map that was trained against an attacker gives its leak up only after a long plateau.
+READING_MIN_GAIN, READING_PATIENCE = 0.002, 4
 
 
-def _learnt(draw: Draw, targets: Tensor, case: Case, min_gain: float) -> Tensor:
+def _learnt(draw: Draw, targets: Tensor, case: Case, **stopping: float) -> Tensor:
     """A network's estimate of `targets` on the asked rows. It sees fresh noise in every epoch."""
 
     def feed(chosen: Tensor, members: list[int]) -> Tensor:
         return draw(chosen)[None]
 
     objective = Objective(targets, targets.shape[1])
-    schedule = case.schedule.model_copy(update={"min_gain": min_gain})
+    schedule = case.schedule.model_copy(update=stopping)
     fitted = fit_stack(feed, objective, case.rows, _SETTING, schedule, case.seed)
     return predict(fitted, feed, case.asked, case.seed)[0].T
 
@@ -58,9 +61,10 @@ class Inversion(Attacker):
             linear = draw(known).T @ scaled[known] / len(known)
             for rows in torch.arange(len(raw)).split(CHUNK_ROWS):
                 scaled[rows] -= draw(rows) @ linear
-            recovered = draw(case.asked) @ linear + _learnt(
-                draw, scaled, case, case.schedule.transformer_min_gain
-            )
+            recovered, rest = draw(case.asked) @ linear, scaled[known].square().mean().sqrt()
+            if rest > NOTHING_LEFT:
+                gain = case.schedule.transformer_min_gain
+                recovered += rest * _learnt(draw, scaled.div_(rest), case, min_gain=gain)
         return [case.guesses(reader.from_scaled(recovered).cpu())]
 
 
@@ -76,7 +80,7 @@ class Reading(Attacker):
             read[case.rows.fit].mean(0),
             read[case.rows.fit].std(0).mean().clamp_min(1e-6),
         )
-        recovered = (
-            _learnt(_view(case), (read - prior) / spread, case, READING_MIN_GAIN) * spread + prior
-        )
+        patience = READING_PATIENCE * case.schedule.patience_steps
+        stopping = {"min_gain": READING_MIN_GAIN, "patience_steps": patience}
+        recovered = _learnt(_view(case), (read - prior) / spread, case, **stopping) * spread + prior
         return [case.guesses(recovered.cpu().clamp_min(1e-4))]

@@ -86,9 +86,9 @@ class Attackers:
             releases, "logistic", "trees", "lookup", "quadratic"
         )
 
-    def searching(self, releases: Release) -> Attempts:
-        """The few that are strongest against embeddings, for trying many of those."""
-        return self.classical(releases, "quadratic", "reading")
+    def searching(self, releases: Release, *, bent: bool = False) -> Attempts:
+        """The strongest few against embeddings. Only one that a network has `bent` needs all."""
+        return self.classical(releases, "quadratic", "inversion", *["reading"] * bent)
 
     def with_inputs(
         self, releases: Release, inputs: Tensor, record: Any

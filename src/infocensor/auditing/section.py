@@ -14,7 +14,7 @@ from infocensor.attacks.scoring import Judge, joint_labels, majority_for
 from infocensor.auditing.findings import AttributeAudit, Gate, Repeated, verdict, weakest
 from infocensor.auditing.options import Options
 from infocensor.auditing.subject import Subject
-from infocensor.data.splits import audit_rows, one_per_group
+from infocensor.data.splits import MIN_UNSEEN, audit_rows, one_per_group, stopping_on_new
 from infocensor.leakage.certificate import METRIC_NAMES, Certificate, Metric
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.tables.labels import encode_labels
@@ -43,6 +43,11 @@ class Section:
         doubt = self.encoder.doubt if self.encoder else 0.0
         self.doubt = max(doubt, min(doubt * len(self.groups) / len(people), float(people.mean())))
         self.rows = audit_rows(self.labels.codes.numpy(), self.groups, self.seen, rng)
+        self.trained = None
+        if self.encoder is not None and self.encoder.record.keeps == "geometry":
+            self.trained = self.seen if self.encoder.trained is None else self.encoder.trained
+            split = self.rows, self.labels.codes.numpy(), self.groups
+            self.rows = stopping_on_new(*split, self.trained, options.seed)
         self.unseen = torch.from_numpy(np.flatnonzero(~self.seen))
         # The certificate's rows.
         self.fresh = one_per_group(self.unseen, self.groups, rng)
@@ -69,7 +74,7 @@ class Section:
             decensored, raw = self.attackers.with_inputs(
                 self.releases, self.encoder.inputs, self.encoder.record
             )
-            single |= decensored
+            single |= decensored | self._without_training_rows()
         elif self.raw is not None:
             raw = replace(self.attackers, raw=None).quick(Release(self.raw))
 
@@ -106,6 +111,15 @@ class Section:
             **repeated,
         )
         return self._judged(name, found)
+
+    def _without_training_rows(self) -> Attempts:
+        """Those may mislead an attacker, so some learn from the other rows alone."""
+        fit = self.rows.fit
+        new = fit if self.trained is None else fit[~self.trained[fit.numpy()]]
+        if not MIN_UNSEEN <= len(new) < len(fit):
+            return {}
+        found = replace(self.attackers, rows=self.rows._replace(fit=new)).quick(self.releases)
+        return {f"{name}, without training rows": guesses for name, guesses in found.items()}
 
     def _repeated(self, name: str, single: Attempts, count: int) -> Attempts:
         """An attacker with several releases may also look at only one."""

@@ -43,6 +43,8 @@ class Encoder:
     void: str | None = None
     # As in `Inputs`.
     contents: Tensor = field(default_factory=torch.Tensor)
+    # Those of the seen rows that it trained on, where that is known. The others only tuned it.
+    trained: NDArray[np.bool_] | None = None
 
     def take(self, kept: NDArray[np.bool_]) -> "Encoder":
         by_row: dict[str, Any] = {

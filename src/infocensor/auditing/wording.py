@@ -7,6 +7,8 @@ from infocensor.attacks.scoring import Attack
 from infocensor.auditing.findings import AttributeAudit, Audit, Utility, weakest
 from infocensor.leakage.certificate import METRIC_NAMES, VACUOUS
 from infocensor.leakage.geometry import Neighbours
+from infocensor.model.files import ModelRecord
+from infocensor.models.networks.veiled import Veiled
 from infocensor.support.text import percent
 from infocensor.tables.frames import gather
 
@@ -26,12 +28,16 @@ _HEADLINES = {
     "measured": "No verdict on the leak: no budget was set",
 }
 # By the release of a model with no target.
-MODES = {
+_MODES = {
     "measured": "MEASURED, NOT CERTIFIED: this release keeps neighbours, so no bound applies. Its "
     "figures rest on our attacks, and a better attack may exist.",
     "centroid": "This release is one of a few centroids, so an audit on new rows bounds every "
     "attack. It keeps topics, and hardly any nearest neighbours.",
 }
+_VEILED = (
+    "A record that would give an attribute away is sent as a noisy centroid, so a search finds it "
+    "only by its topic. The others are sent almost as they are."
+)
 TERMS = {
     "Release": "The numbers that leave the client for one record. With fresh noise, each further "
     "release of the same record leaks more.",
@@ -186,3 +192,9 @@ def neighbours_line(found: Neighbours) -> str:
         f"Among {found.pool:,} rows, {rate(found.kept)} of the ten nearest neighbours are kept, "
         f"and {rate(found.within_hundred)} stay within the nearest hundred.{within}"
     )
+
+
+def mode_of(record: ModelRecord) -> str:
+    """What kind of promise a model with no target makes. Empty for any other."""
+    veils = [_VEILED] if isinstance(record.network, Veiled) else []
+    return " ".join([_MODES.get(record.release, ""), *veils])

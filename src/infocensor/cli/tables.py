@@ -103,7 +103,7 @@ def audit(
     "--method",
     help="`tilted` sends only a class, and leaks least. Or prediction, standard, adversarial, "
     "tiprdc, vae, noise, leace, or FILE.py:Class.  "
-    "[default: infocensor, or with no target geometry]",
+    "[default: infocensor; with no target, the better of geometry and selective]",
 )
 @click.option(
     "--recipe",

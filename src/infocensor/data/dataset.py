@@ -1,7 +1,8 @@
 """A dataset in memory: inputs, a target, named sensitive attributes and its splits."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -52,8 +53,11 @@ class Dataset:
     keeps: Keeps = "classes"
     # As in `Inputs`, where that differs from the inputs.
     contents: Tensor | None = None
-    # Not copied by `replace`, so that it never outlives the rows that it is true of.
-    _memory: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @cached_property
+    def _memory(self) -> dict[object, Any]:
+        """Not copied by `replace`, so that it never outlives the rows that it is true of."""
+        return {}
 
     def remembered(self, key: object, make: Callable[[], T]) -> T:
         """For what every model of a search would work out again."""

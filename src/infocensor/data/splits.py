@@ -75,6 +75,22 @@ def audit_rows(
     return AttackRows(fit, stop, score)
 
 
+def stopping_on_new(
+    rows: AttackRows, strata: Units, groups: Units, trained: NDArray[np.bool_], seed: int
+) -> AttackRows:
+    """Attackers are chosen on known rows that the encoder did not train on, if there are enough.
+
+    An encoder can hide its own training rows better than any others, or even turn their leak round.
+    """
+    known = np.concatenate([rows.fit.numpy(), rows.stop.numpy()])
+    new = known[~trained[known]]
+    if len(np.unique(groups[new])) < MIN_UNSEEN or len(new) == len(known):
+        return rows
+    share = min(1.0, STOP_SHARE * len(known) / len(new))
+    stop, _ = stratified_parts(new, strata, groups, [share], np.random.default_rng(seed))
+    return AttackRows(torch.from_numpy(np.setdiff1d(known, stop.numpy())), stop, rows.score)
+
+
 def draw_splits(groups: Units, config: SplitConfig) -> dict[str, NDArray[np.str_]]:
     """A role for each row under each split. Rows that share a group number stay together."""
     _, unit_of_row = np.unique(groups, return_inverse=True)

@@ -131,7 +131,7 @@ def model_card(
     ]
     parts = [
         "# Model card",
-        *([f"**{wording.MODES[record.release]}**"] if record.release in wording.MODES else []),
+        *([f"**{mode}**"] if (mode := wording.mode_of(record)) else []),
         _listed(facts),
         *(map(markdown_cell, [*report.held_out_lines(), report.conclusion]) if report else ()),
         *([_CLASS_ONLY] if isinstance(record.network, Committee) else []),

@@ -119,8 +119,9 @@ def fit(
     curve is in `report["limit"]` whatever the method, as an estimate of the best possible.
 
     With no `target`, the inputs' nearest neighbours are kept instead. The goal is then `budget`,
-    or `min_neighbours` in percent, or else the curve's knee. That release is measured by attacks
-    alone; `certified` sends a centroid, which has a bound. `probe` names tasks to score it on.
+    or `min_neighbours` in percent, or else the curve's knee. Unless `method` or `strength` is
+    given, the better of `geometry` and `selective` is taken. Both are measured by attacks alone;
+    `certified` sends a centroid, which has a bound. `probe` names tasks to score it on.
 
     `features` picks the inputs. `text` or `image` names a column for `backbone` to embed: a
     Hugging Face name or a folder. `backbone` may also be your own module, and `data` its tensor.
@@ -187,6 +188,7 @@ def fit(
     labelled = with_inputs(labelled, named, embeds_text=text is not None)
     labelled = as_copies(labelled) if equal_rows == "copies" else labelled
     chosen = labelled.complete()
+    pinned = certified or method is not None or strength is not None
     method, kind = _method(method, kept_by(chosen), certified)
     probed = read_probes(chosen, probes, missing)
     notes = column_warnings(chosen, hints, inputs=embedder is None, task_said=task is not None)
@@ -207,6 +209,7 @@ def fit(
             strength=strength,
             min_neighbours=min_neighbours,
             centroids=centroids,
+            pinned=pinned,
             **sizes,
         )
     else:

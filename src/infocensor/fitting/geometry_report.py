@@ -19,6 +19,7 @@ class Compared(Spec):
     """One way to release the embedding, on the test rows."""
 
     neighbours: float
+    within_hundred: float
     attacks: dict[str, float]
     probes: dict[str, float]
 
@@ -53,16 +54,26 @@ class GeometryReport(Spec):
     def _trials_table(self) -> str:
         rows = [
             [
+                str(trial.method),
                 f"{trial.strength:g}",
                 str(trial.width),
                 f"{trial.noise:g}" if trial.noise else "–",
                 *map(percent, (trial.accuracy, trial.leak)),
                 "chosen" if trial == self.chosen else "" if trial.status == "ok" else trial.status,
             ]
-            for trial in sorted(self.trials, key=lambda trial: (trial.strength, trial.noise or 0))
+            for trial in sorted(self.trials, key=lambda t: (t.method, t.strength, t.noise or 0))
         ]
-        raw = ["raw", "–", "–", *map(percent, (self.undefended.accuracy, self.undefended.leak)), ""]
-        return text_table(["Strength", "Width", "Noise", "Neighbours", "Leak", ""], [raw, *rows])
+        raw = [
+            "raw",
+            "–",
+            "–",
+            "–",
+            *map(percent, (self.undefended.accuracy, self.undefended.leak)),
+            "",
+        ]
+        return text_table(
+            ["Method", "Strength", "Width", "Noise", "Neighbours", "Leak", ""], [raw, *rows]
+        )
 
     def _comparison_table(self) -> str:
         attributes = self.audit.attributes
@@ -71,12 +82,24 @@ class GeometryReport(Spec):
             *(f"Probe for {n}" for n in self.blind_probes),
         ]
         rows = [
-            [label, *map(percent, (own.neighbours, *own.attacks.values(), *own.probes.values()))]
+            [
+                label,
+                *map(
+                    percent,
+                    (
+                        own.neighbours,
+                        own.within_hundred,
+                        *own.attacks.values(),
+                        *own.probes.values(),
+                    ),
+                ),
+            ]
             for label, own in self.compared.items()
         ]
         blind = (*(found.majority for found in attributes.values()), *self.blind_probes.values())
         return text_table(
-            ["", "Neighbours", *header], [*rows, ["blind guess", "–", *map(percent, blind)]]
+            ["", "Neighbours", "In 100", *header],
+            [*rows, ["blind guess", "–", "–", *map(percent, blind)]],
         )
 
     def text(self) -> str:

@@ -1,8 +1,9 @@
 """Searching for the strength and the noise at which an embedding best meets a goal."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from statistics import geometric_mean, mean
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from infocensor.fitting.search import Goal, Trial, search
 from infocensor.fitting.trials import Bench, mean_accuracy
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.geometry import Geometry
-from infocensor.models.release import Release, encode_all
+from infocensor.models.methods.no_target import usual_count
+from infocensor.models.methods.selective import Selective
+from infocensor.models.release import GaussianRelease, encode_all
 from infocensor.support.defaults import shipped
 from infocensor.training.trainer import Schedule
 
 # Each map takes as long as the audit's MLPs, so there are few. Its noise is quick to change.
 MAPS, STEPS = 3, 900
 SCHEDULE = Schedule.model_validate(shipped()["baselines"]["geometry"]["schedule"])
-ROWS_PER_CENTROID = 300
+KNEE_SHARES = (0.1, 0.25, 0.45, 0.7)
 LEAST_NOISE, MOST_NOISE = 0.1, 3.0
 # Neighbours are aimed at with this much room, over the root of the rows, to hold on other rows.
 ROOM = 0.6
@@ -31,14 +34,20 @@ def geometry_bench(bench: Bench, epochs: int | None) -> Bench:
     return replace(bench, schedule=SCHEDULE.model_copy(update={"epochs": epochs or usual}))
 
 
-def with_noise(releases: Release, noise: float) -> Release:
-    return replace(releases, scale=torch.full_like(releases.mean, noise))  # type: ignore[call-arg]
+def validation_neighbours(bench: Bench, method: Method[Any], noise: float | None = None) -> float:
+    """The share that is kept, with any other `noise` in place of the method's own."""
+    inputs = bench.data.inputs[bench.data.rows("validation")]
+    releases = encode_all(method.censor, inputs)
+    if noise is not None:
+        releases = GaussianRelease(releases.mean, torch.full_like(releases.mean, noise))
+    return mean_accuracy(method, releases, inputs, torch.arange(len(inputs)))
 
 
-def most_noise(enough: Callable[[float], bool], low: float, high: float, steps: int) -> float:
-    """Bisects for the edge up to which `enough` holds, in log space."""
+def bisect(enough: Callable[[float], bool], low: float, high: float, steps: int) -> float:
+    """The edge up to which `enough` holds. Above zero, the steps are in log space."""
+    middle_of = mean if low == 0 else geometric_mean
     for _ in range(steps):
-        middle = float(f"{math.sqrt(low * high):.3g}")
+        middle = float(f"{middle_of([low, high]):.3g}")
         low, high = (middle, high) if enough(middle) else (low, middle)
     return low
 
@@ -57,70 +66,103 @@ def removed(trial: Trial, raw: Trial) -> float:
 
 @dataclass
 class GeometrySearch:
+    """Of one method."""
+
     bench: Bench
+    name: str
     kind: type[Method[Any]]
     # Its `min_accuracy` is the share of neighbours, or 0.
     goal: Goal
     dim: int | None
     centroids: int | None = None
-    trials: list[Trial] = field(default_factory=list)
+    # By strength and noise.
+    trials: dict[tuple[float, float | None], Trial] = field(default_factory=dict)
 
     def method(self, strength: float, noise: float | None = None) -> Method[Any]:
         keys = {} if self.dim is None else {"width": self.dim}
-        # Each centroid loosens the certificate, unless there are rows enough to pin it down.
-        usual = min(max(len(self.bench.data.rows("train")) // ROWS_PER_CENTROID, 8), 32)
-        keys["count"] = self.centroids or usual
+        keys["count"] = self.centroids or usual_count(len(self.bench.data.rows("train")))
         method = self.bench.at_strength(self.kind, strength, changes=keys)
         if noise is not None and isinstance(method, Geometry):
             method.set_noise(noise)
         return method
 
     def _measured(self, strength: float, noise: float | None = None) -> Trial:
-        method = self.method(strength, noise)
-        own = {"noise": getattr(method.config, "noise", None), "width": method.censor.dim}
-        self.trials.append(self.bench.measure(method, strength).model_copy(update=own))
-        return self.trials[-1]
+        if (strength, noise) not in self.trials:
+            method = self.method(strength, noise)
+            own = {"noise": getattr(method.config, "noise", None), "width": method.censor.dim}
+            trial = self.bench.measure(method, strength)
+            self.trials[strength, noise] = trial.model_copy(update=own | {"method": self.name})
+        return self.trials[strength, noise]
 
-    def _noise_for_neighbours(self, strength: float) -> float:
-        method, rows = self.method(strength), self.bench.data.rows("validation")
-        inputs = self.bench.data.inputs[rows]
-        releases, every = encode_all(method.censor, inputs), torch.arange(len(rows))
-        aim = self.goal.min_accuracy + ROOM / math.sqrt(len(rows))
-        return most_noise(
-            lambda noise: mean_accuracy(method, with_noise(releases, noise), inputs, every) >= aim,
+    @property
+    def aim(self) -> float:
+        return self.goal.min_accuracy + ROOM / math.sqrt(len(self.bench.data.rows("validation")))
+
+    def attempt(self, strength: float) -> Trial:
+        self.bench.options.progress(f"trying {self.name} at strength {strength:g}")
+        if self.kind is not Geometry or not self.goal.min_accuracy:
+            return self._measured(strength)
+        method = self.method(strength)
+        noise = bisect(
+            lambda noise: validation_neighbours(self.bench, method, noise) >= self.aim,
             LEAST_NOISE,
             MOST_NOISE,
             7,
         )
+        return self._measured(strength, noise)
 
-    def attempt(self, strength: float) -> Trial:
-        self.bench.options.progress(f"training at strength {strength:g}")
-        aims = self.kind is Geometry and self.goal.min_accuracy
-        return self._measured(strength, self._noise_for_neighbours(strength) if aims else None)
+    def keeping(self, neighbours: float) -> Trial:
+        """`selective`, veiling as many rows as leaves this share of neighbours."""
 
-    def _noises(self, best: Trial) -> Iterator[Trial]:
+        def enough(share: float) -> bool:
+            return validation_neighbours(self.bench, self.method(share)) >= neighbours
+
+        return self.attempt(bisect(enough, 0, 1, 7))
+
+    def _noises(self, best: Trial) -> None:
         """More noise for a map that misses its budget, and less for one that meets it."""
         met, noise = self.goal.safely_met_by(best), best.noise or LEAST_NOISE
         for _ in range(2 if met else 4):
             noise = round(min(MOST_NOISE, max(LEAST_NOISE, noise * (0.6 if met else 1.7))), 3)
             self.bench.options.progress(f"trying noise {noise:g}")
-            yield (trial := self._measured(best.strength, noise))
-            if self.goal.safely_met_by(trial) != met:
+            if self.goal.safely_met_by(self._measured(best.strength, noise)) != met:
                 return
 
-    def run(self, strength: float | None, raw: Trial) -> Trial | None:
+    def _search_shares(self) -> None:
+        if self.goal.min_accuracy:
+            self.keeping(self.aim)
+        elif self.goal.budget is not None:
+            bisect(lambda kept: self.goal.safely_met_by(self.attempt(round(1 - kept, 3))), 0, 1, 5)
+        else:
+            for share in KNEE_SHARES:
+                self.attempt(share)
+
+    def _search_strengths(self, raw: Trial) -> None:
         goal, usual = self.goal, self.kind.usual_strength
+        if goal.budget is None and not goal.min_accuracy:
+            tried = [self.attempt(float(f"{usual * factor:.3g}")) for factor in (1, 1 / 3)]
+            weaker = knee(tried, raw) is tried[-1]
+            self.attempt(float(f"{usual * (1 / 9 if weaker else 3):.3g}"))
+            return
+        best = goal.choose(search(self.attempt, usual, goal, MAPS if self.kind is Geometry else 5))
+        if best and self.kind is Geometry and not goal.min_accuracy:
+            self._noises(best)
+
+    def run(self, strength: float | None, raw: Trial) -> None:
         if strength is not None or not self.kind.has_strength():
             self.attempt(strength or 0.0)
-        elif goal.budget is None and not goal.min_accuracy:
-            for factor in (1, 1 / 3):
-                self.attempt(float(f"{usual * factor:.3g}"))
-            weaker = knee(self.trials, raw) is self.trials[-1]
-            self.attempt(float(f"{usual * (1 / 9 if weaker else 3):.3g}"))
-            return knee(self.trials, raw)
+        elif self.kind is Selective:
+            self._search_shares()
         else:
-            search(self.attempt, usual, goal, MAPS if self.kind is Geometry else 5)
-        best = goal.choose(self.trials)
-        if best and self.kind is Geometry and goal.budget is not None and not goal.min_accuracy:
-            list(self._noises(best))
-        return goal.choose(self.trials)
+            self._search_strengths(raw)
+
+
+def better_of(maps: GeometrySearch, veils: GeometrySearch) -> GeometrySearch:
+    """The one that leaks less, at a first try of each with the same neighbours."""
+    first = maps.attempt(maps.kind.usual_strength)
+    second = veils.keeping(veils.aim if veils.goal.min_accuracy else first.accuracy or 0)
+    return maps if first.status == "ok" and (first.leak or 0) < (second.leak or 0) else veils
+
+
+def choose(goal: Goal, trials: list[Trial], raw: Trial) -> Trial | None:
+    return knee(trials, raw) if goal == Goal(0, None) else goal.choose(trials)

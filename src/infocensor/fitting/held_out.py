@@ -1,5 +1,6 @@
 """Measuring the chosen model, once, on the rows that played no part in choosing it."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,9 @@ def held_out_audit(model: Model, request: Request) -> tuple[Audit, Subject]:
     def view(rows: Selection) -> Subject:
         origin = request.origin if request.layout.backbone else None
         inputs, contents = read_inputs(rows.rest, request.layout, origin, rows.source)
-        return encoded(rows, model, inputs, rows.rest.index.isin(seen), options, 0.0, contents)
+        own = encoded(rows, model, inputs, rows.rest.index.isin(seen), options, 0.0, contents)
+        trained = rows.rest.index.isin(roles.index[roles == "train"])
+        return own._replace(encoder=own.encoder and replace(own.encoder, trained=trained))
 
     _, releases, encoder, raw = subject = view(chosen)
     audit = run_audit(chosen, releases, encoder, options, list(request.notes), view=view, raw=raw)

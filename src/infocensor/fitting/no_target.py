@@ -8,20 +8,22 @@ import torch
 from infocensor.auditing.findings import Audit, weakest
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject
-from infocensor.auditing.wording import MODES
+from infocensor.auditing.wording import mode_of
 from infocensor.fitting.conclusion import Finding, goal_finding
 from infocensor.fitting.geometry_report import Compared, GeometryReport
 from infocensor.fitting.geometry_search import (
     GeometrySearch,
+    better_of,
+    bisect,
+    choose,
     geometry_bench,
-    most_noise,
-    with_noise,
+    validation_neighbours,
 )
 from infocensor.fitting.held_out import held_out_audit
 from infocensor.fitting.probes import blind_probe, probe_accuracy
 from infocensor.fitting.request import Request
 from infocensor.fitting.search import Goal, Trial
-from infocensor.fitting.trials import Bench, mean_accuracy
+from infocensor.fitting.trials import Bench
 from infocensor.leakage.geometry import neighbours_kept
 from infocensor.model.api import Model
 from infocensor.model.noise import trial_noise
@@ -37,43 +39,45 @@ from infocensor.tables.labels import Labels
 USEFUL_FACTOR = 2.0
 
 
-def _baselines(bench: Bench, kept: float) -> dict[str, Censor]:
+def _baselines(bench: Bench, kept: float) -> dict[str, Censor | None]:
     """The noise is as much as keeps the share `kept` of the validation rows' neighbours."""
-    inputs = bench.data.inputs[bench.data.rows("validation")]
     unit = bench.at_strength(METHODS["noise"], 1.0)
-    releases, every = encode_all(unit.censor, inputs), torch.arange(len(inputs))
-    assert releases.scale is not None
-    spread = float(releases.scale[0, 0])
-    scale = most_noise(
-        lambda noise: (
-            mean_accuracy(unit, with_noise(releases, noise * spread), inputs, every) >= kept
-        ),
-        0.01,
-        30,
-        8,
+    spread = float(unit.censor.distribution(bench.data.inputs[:1]).scale.detach()[0, 0])
+    scale = bisect(
+        lambda own: validation_neighbours(bench, unit, own * spread) >= kept, 0.01, 30, 8
     )
-    strengths = {"raw": ("standard", 0.0), "LEACE": ("leace", 0.0), "noise": ("noise", scale)}
-    return {label: bench.at_strength(METHODS[n], s).censor for label, (n, s) in strengths.items()}
+    return {
+        "raw": None,
+        "LEACE": bench.at_strength(METHODS["leace"], 0.0).censor,
+        "noise": bench.at_strength(METHODS["noise"], scale).censor,
+    }
 
 
 def _compared(
-    censor: Censor, attacks: Mapping[str, float], request: Request, probes: Mapping[str, Labels]
+    censor: Censor | None,
+    attacks: Mapping[str, float],
+    request: Request,
+    probes: Mapping[str, Labels],
 ) -> Compared:
     data, test = request.data, request.data.rows("test")
     sent = _sent(censor, data.inputs, request.options.seed).once()
+    found = neighbours_kept(data.inputs[test], sent[test])
     return Compared(
-        neighbours=neighbours_kept(data.inputs[test], sent[test]).kept,
+        neighbours=found.kept,
+        within_hundred=found.within_hundred,
         attacks=dict(attacks),
         probes={name: probe_accuracy(sent, data, labels) for name, labels in probes.items()},
     )
 
 
-def _sent(censor: Censor, inputs: torch.Tensor, seed: int) -> Release:
+def _sent(censor: Censor | None, inputs: torch.Tensor, seed: int) -> Release:
+    if censor is None:
+        return Release(inputs)
     return encode_all(censor, inputs).send(lambda: trial_noise(seed)(inputs, censor.dim))
 
 
 def _baseline_attacks(
-    baselines: Mapping[str, Censor], subject: Subject, request: Request
+    baselines: Mapping[str, Censor | None], subject: Subject, request: Request
 ) -> dict[str, dict[str, float]]:
     """On the rows that the audit scored, by the attackers that the search used."""
     found: dict[str, dict[str, float]] = {label: {} for label in baselines}
@@ -147,7 +151,9 @@ def fit_geometry(
     epochs: int | None,
     dim: int | None,
     centroids: int | None,
+    pinned: bool,
 ) -> tuple[Model, GeometryReport]:
+    """Unless the method is `pinned`, `selective` takes its place if that leaks less."""
     data, options = request.data, request.options
     if data.input_size < 2:
         raise InputError(
@@ -157,12 +163,16 @@ def fit_geometry(
         Bench(data, data.people(), Residual(), options.seed, options=options), epochs
     )
     options.progress("attacking the raw embedding")
-    undefended = bench.measure(bench.at_strength(METHODS["standard"], 0.0), 0.0)
+    undefended = bench.measure_inputs()
     goal = Goal((min_neighbours or 0) / 100, options.budget and options.budget / 100)
-    searching = GeometrySearch(bench, kind, goal, dim, centroids)
-    if (best := searching.run(strength, undefended)) is None:
+    kinds = {method: kind} | ({} if pinned else {"selective": METHODS["selective"]})
+    searches = {n: GeometrySearch(bench, n, own, goal, dim, centroids) for n, own in kinds.items()}
+    (searches[method] if pinned else better_of(*searches.values())).run(strength, undefended)
+    trials = [trial for own in searches.values() for trial in own.trials.values()]
+    if (best := choose(goal, trials, undefended)) is None:
         raise InputError("Every model diverged, so none is kept. Lower the strength.")
-    model = request.model(method, searching.method(best.strength, best.noise))
+    method = str(best.method)
+    model = request.model(method, searches[method].method(best.strength, best.noise))
 
     audit, subject = held_out_audit(model, request)
     baselines = _baselines(bench, best.accuracy or 0)
@@ -174,7 +184,7 @@ def fit_geometry(
     findings = list(
         _findings(goal, best, audit, compared[method], compared["raw"], certifiable=certifiable)
     )
-    mode = "" if certifiable else MODES["measured"]
+    mode = "" if certifiable else mode_of(model.record)
     return model, GeometryReport(
         mode="certified" if certifiable else "measured",
         method=method,
@@ -183,7 +193,7 @@ def fit_geometry(
         compared=compared,
         blind_probes={name: blind_probe(data, labels) for name, labels in probes.items()},
         undefended=undefended,
-        trials=tuple(searching.trials),
+        trials=tuple(trials),
         chosen=best,
         goal_met=all(met for met, _ in findings),
         conclusion=" ".join([*(sentence for _, sentence in findings), mode]).strip(),

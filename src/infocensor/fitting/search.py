@@ -28,7 +28,8 @@ class Trial(Spec):
     excess: float | None = None
     # What `leak` would be with no release.
     blind: float | None = None
-    # With no target: the release's noise and width.
+    # With no target: the method, and the release's noise and width.
+    method: str | None = None
     noise: float | None = None
     width: int | None = None
 

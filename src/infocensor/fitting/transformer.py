@@ -42,8 +42,9 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     """Hides `sensitive_features` in embeddings, and keeps their neighbours. `y` plays no part.
 
     It trains one model on all rows, and measures nothing: audit `model_` on other rows, or use
-    `infocensor.fit`, which searches and audits. `strength` is the method's λ, `noise` its standard
-    deviation, and `dim` the output's width. With `certified`, the output is one of a few centroids.
+    `infocensor.fit`, which searches and audits. `strength` is `geometry`'s λ, or the share of rows
+    that `selective` veils. `noise` is `geometry`'s standard deviation, and `dim` the output's
+    width. With `certified`, the output is one of a few centroids, whatever the `method`.
 
     `random_state` fixes the training only. Each `transform` draws fresh noise from the system.
     """
@@ -54,6 +55,7 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         self,
         strength: float | None = None,
         *,
+        method: str = "geometry",
         noise: float | None = None,
         certified: bool = False,
         dim: int | None = None,
@@ -61,6 +63,7 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         random_state: Any = None,
     ) -> None:
         self.strength, self.noise, self.certified = strength, noise, certified
+        self.method = method
         self.dim, self.epochs, self.random_state = dim, epochs, random_state
 
     @flushed_denormals()
@@ -71,15 +74,19 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         for name in ("noise", "dim", "epochs"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"{name} must be above 0, not {value}.")
+        if self.method not in ("geometry", "selective"):
+            raise InputError(f"method is 'geometry' or 'selective', not {self.method!r}.")
+        name = "centroid" if self.certified else self.method
         attributes = _attributes(sensitive_features, X, len(matrix))
         unset: dict[str, Any] = dict.fromkeys(["target", "group", "bins", "decimal"])
         chosen = load_selection(matrix, attributes, drop=(), **unset)
         options = Options(seed=int(check_random_state(self.random_state).randint(2**31)))
         data, layout = table_dataset(chosen, options.seed, held_out=False)
         bench = geometry_bench(Bench(data, data.people(), Residual(), options.seed), self.epochs)
-        kind = METHODS[name := "centroid" if self.certified else "geometry"]
+        kind = METHODS[name]
         strength = kind.usual_strength if self.strength is None else self.strength
-        method = GeometrySearch(bench, kind, Goal(0, None), self.dim).method(strength, self.noise)
+        search = GeometrySearch(bench, name, kind, Goal(0, None), self.dim)
+        method = search.method(strength, self.noise)
         self.model_ = Request(chosen, data, layout, None, options).model(name, method)
         self._n_features_out = method.censor.dim
         return self

@@ -136,6 +136,10 @@ class Bench:
         release = tilted_releases(committee.censor.backbone, self.data, self.seed, self.metrics)
         return lambda strength: self._trial(committee, release(strength), strength)
 
+    def measure_inputs(self) -> Trial:
+        """With no target: the embedding as it is."""
+        return self._trial(self.at_strength(METHODS["standard"], 0), Release(self.data.inputs), 0)
+
     def measure(self, method: Method[Any], strength: float) -> Trial:
         return self._trial(method, encode_all(method.censor, self.data.inputs), strength)
 
@@ -149,8 +153,9 @@ class Bench:
         attributes = list(self.data.sensitive.values())
         if (joint := auditable_joint(attributes)) is not None:
             attributes.append(joint)
+        bent = method.has_steps and method.uses_sensitive and method.trains_further
         found = np.array(
-            [self._leaks(releases, labels, rows, self.metrics) for labels in attributes]
+            [self._leaks(releases, labels, rows, self.metrics, bent) for labels in attributes]
         )
         leaks, bounds, baselines = found.T
         return Trial(
@@ -164,7 +169,12 @@ class Bench:
         )
 
     def _leaks(
-        self, releases: Release, labels: Labels, rows: Tensor, metrics: tuple[Metric, ...]
+        self,
+        releases: Release,
+        labels: Labels,
+        rows: Tensor,
+        metrics: tuple[Metric, ...],
+        bent: bool,
     ) -> list[tuple[float, float, float]]:
         """By metric: an estimate of the best attack, a bound above it, and a blind guess."""
         rng, classes = np.random.default_rng(self.seed), len(labels.classes)
@@ -181,10 +191,14 @@ class Bench:
             attackers = Attackers(labels, split, self.seed, raw=self.data.inputs)
             if self.data.keeps == "geometry":
                 attackers = self.attackers.setdefault(row_digests(labels.codes[None])[0], attackers)
-                attempts = attackers.searching(releases)
+                # The stop rows trained the encoder and would choose badly, so every attack counts.
+                tried = [{n: g} for n, g in attackers.searching(releases, bent=bent).items()]
             else:
-                attempts = attackers.quick(releases)
-            attacks = [judge.best(attempts, metric) for metric in metrics]
+                tried = [attackers.quick(releases)]
+            attacks = [
+                max((judge.best(own, metric) for own in tried), key=lambda attack: attack.accuracy)
+                for metric in metrics
+            ]
             found = [(attack.accuracy, attack.high) for attack in attacks]
         blind = {"accuracy": majority_for(labels, rows), "balanced": 1 / classes}
         return [(*pair, blind[metric]) for pair, metric in zip(found, metrics, strict=True)]

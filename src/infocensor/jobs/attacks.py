@@ -15,6 +15,7 @@ from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.grid import Decensoring, Guesses, accuracy
 from infocensor.attacks.scoring import Judge
 from infocensor.data.dataset import AttackRows, AuxiliarySplit, Dataset
+from infocensor.data.splits import stopping_on_new
 from infocensor.jobs.base import Context, DataRef, Job, Output
 from infocensor.jobs.encoders import EncodeJob
 from infocensor.leakage.certificate import Metric
@@ -81,7 +82,11 @@ class AttackJob(Job):
         """Each attacker's name, guesses and setting."""
 
     def rows(self, data: Dataset) -> AttackRows:
-        return data.attack_rows(self.split)
+        rows = data.attack_rows(self.split)
+        if data.keeps != "geometry":
+            return rows
+        codes, trained = data.sensitive[self.attribute].codes, data.roles["split"] == "train"
+        return stopping_on_new(rows, codes.numpy(), data.people(), trained, 0)
 
     def run(self, context: Context) -> Output:
         if (releases := self.encoding.releases(context)) is None:

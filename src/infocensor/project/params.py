@@ -196,7 +196,7 @@ class Params(Spec):
         for task in self.run.tasks:
             if not any(self.applies(m, task) for m in self.run.methods + self.run.baselines):
                 raise ValueError(
-                    f"run.methods: none suits {task}. {' and '.join(NO_TARGET)} are for a dataset "
+                    f"run.methods: none suits {task}. {', '.join(NO_TARGET)} are for a dataset "
                     "with no target, and most others for one that has a target."
                 )
         self._check_studies()

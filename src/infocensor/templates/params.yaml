@@ -135,12 +135,13 @@ baselines:
       twitter:
         network: {kind: bag, hidden: [32], dropout: 0.3}
         schedule: {epochs: 14, batch_size: 192}
-  # For a dataset with no target. `geometry` keeps neighbours; `centroid` has a certificate.
+  # For a dataset with no target. The first two keep neighbours; `centroid` has a certificate.
   geometry:
     lambda: 1.0
     noise: 0.25
     width: 96
     schedule: {batch_size: 256, lr: 0.001, weight_decay: 0.0, lr_cuts: []}
+  selective: {share: 0.3}  # Of the rows, which are sent as centroids.
   centroid: {lambda: 2.0, count: 32}
 
 attack:

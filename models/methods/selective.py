@@ -1,0 +1,64 @@
+"""For embeddings with no target: only the rows that give an attribute away are sent as centroids.
+
+A smooth map hides a leak, and a patient attacker finds much of it again. This destroys it, and
+where few rows carry most of the leak, as with texts, it costs fewer neighbours.
+"""
+
+import math
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from infocensor.models.methods.base import Batch, Problem
+from infocensor.models.methods.no_target import CentroidConfig, WithCentroids, usual_count
+from infocensor.models.networks.veiled import LIKENESS, Veil, Veiled
+
+BALANCING_STEPS = 40
+
+
+class SelectiveConfig(CentroidConfig):
+    # The share of rows to veil.
+    share: float = Field(default=0.3, ge=0, le=1)
+    # Of the other rows, whose entries have a standard deviation of 1.
+    noise: PositiveFloat = 0.05
+    width: PositiveInt = 512
+
+
+class Selective(WithCentroids[SelectiveConfig]):
+    Config = SelectiveConfig
+    release = "measured"
+    strength_key = "share"
+    usual_strength = 0.3
+
+    def __init__(self, config: SelectiveConfig, problem: Problem) -> None:
+        dim = min(config.width, problem.input_size)
+        network = Veiled(dim=dim, count=config.count, outputs=problem.sensitive_classes)
+        super().__init__(config, problem._replace(network=network))
+
+    def _veiled_rows(self, veil: Veil) -> torch.Tensor:
+        """The most telling ones, in such a mix that being veiled tells nothing."""
+        unseen = self.reading.unseen.cpu()
+        prior, count = unseen.mean(0), max(1, round(self.config.share * len(unseen)))
+        veil.neutral.copy_(prior)
+        veil.weights.copy_(prior.clamp_min(1e-6).rsqrt())
+        for _ in range(BALANCING_STEPS):
+            rows = veil.telling(unseen).topk(count).indices
+            veil.neutral.add_(unseen[rows].mean(0) - prior, alpha=0.1)
+        telling, rows = veil.telling(unseen).topk(count)
+        # A new row may tell more, or less, than any of these.
+        edges = {0.0: torch.finfo(telling.dtype).max, 1.0: -1.0}
+        veil.threshold.fill_(edges.get(self.config.share, float(telling[-1])))
+        return rows
+
+    @torch.no_grad()
+    def finish(self, training: Batch) -> None:
+        censor, veil = self.censor, self.censor.backbone
+        assert isinstance(veil, Veil)
+        rows = self._veiled_rows(veil)
+        self.place_centroids(veil.coarse, training.inputs, rows, usual_count(len(rows)))
+        for weights in (*censor.mean.parameters(), *censor.log_variance.parameters()):
+            weights.zero_()
+        torch.nn.init.eye_(censor.mean.weight)
+        faint = 2 * math.log(self.config.noise)
+        censor.log_variance.bias.fill_(faint)
+        censor.log_variance.weight[:, -1] = math.log(1 - LIKENESS**2) - faint
