@@ -14,7 +14,7 @@ def run(project: Project) -> str:
     for row in product(
         wanted.tasks, wanted.methods + wanted.baselines, wanted.seeds, wanted.splits
     ):
-        if row not in present:
+        if row not in present and project.params.applies(row[1], row[0]):
             raise InputError(
                 "Results are missing for {}-{}, seed {}, split {}. Run `dvc repro`.".format(*row)
             )

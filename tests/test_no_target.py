@@ -7,15 +7,16 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from concept_erasure import LeaceEraser
 from generated import embeddings, labels, loans
-from harness import cli
+from harness import cli, run
 
 import infocensor
 from infocensor.attacks.attacker import Case
 from infocensor.attacks.classical import run_attackers
+from infocensor.attacks.grid import accuracy
 from infocensor.attacks.lineup import SCHEDULE
 from infocensor.data.dataset import AttackRows
+from infocensor.data.splits import stopping_on_new
 from infocensor.fitting.geometry_search import knee
 from infocensor.fitting.search import Trial
 from infocensor.leakage.geometry import neighbours_kept
@@ -40,9 +41,10 @@ def test_a_measured_release_hides_what_leace_leaves_and_goes_into_a_cosine_index
     model, result = fitted(tmp_path, "--min-neighbours", 45)
     assert "Only the embedding is an input, and not id." in result.stderr
     raw, leace, noise, own = model.report["compared"].values()
+    assert model.record.method == "geometry"
     assert min(raw["attacks"]["s"], noise["attacks"]["s"]) > 0.85 and leace["attacks"]["s"] > 0.75
     assert own["attacks"]["s"] < 0.62 and own["neighbours"] >= 0.45
-    assert raw["neighbours"] == pytest.approx(1, abs=0.01) and own["probes"]["topic"] > 0.9
+    assert raw["neighbours"] == pytest.approx(1, abs=1e-3) and own["probes"]["topic"] > 0.9
     assert model.report["audit"]["attributes"]["s"]["certified"] is None
     assert "MEASURED, NOT CERTIFIED" in result.stdout and "vacuous" not in result.stdout
 
@@ -66,6 +68,54 @@ def test_a_measured_release_hides_what_leace_leaves_and_goes_into_a_cosine_index
     assert cli("export", tmp_path / "model", "--out", tmp_path / "out").exit_code == 0
     assert "**MEASURED, NOT CERTIFIED" in (tmp_path / "out/MODEL_CARD.md").read_text()
     assert not {"head", "encoder.onnx"} & {path.name for path in (tmp_path / "out").iterdir()}
+
+
+def few_tell(rows, seed=0):
+    """A fifth of the rows give `s` away, and the others hold no trace of it."""
+    table = embeddings(rows, seed)
+    vectors, rng = np.stack(table["e"]), np.random.default_rng(seed + 9)
+    telling = rng.random(rows) < 0.2
+    vectors[:, :2] = 0.1 * rng.normal(size=(rows, 2))
+    vectors[:, 0] += 6 * telling * (2 * table["s"].to_numpy() - 1)
+    return table.assign(e=list(vectors)), telling
+
+
+def test_selective_veils_the_rows_that_tell_and_sends_the_others_as_they_are(tmp_path):
+    options = {"sensitive": "s", "features": "e", "method": "selective", "min_neighbours": 55}
+    model = infocensor.fit(few_tell(2000)[0], **options)
+    own, raw = (model.report["compared"][name] for name in ("selective", "raw"))
+    assert own["neighbours"] >= 0.55 and own["attacks"]["s"] < raw["attacks"]["s"]
+    assert "only by its topic" in model.report["conclusion"]
+    names = {found["name"] for found in model.report["audit"]["attributes"]["s"]["attackers"]}
+    assert "logistic, without training rows" in names
+
+    model.save(tmp_path / "model")
+    (new, telling), opened = few_tell(500, seed=1), infocensor.load(tmp_path / "model")
+    first, second = (torch.from_numpy(opened.encode(new)) for _ in range(2))
+    veiled = torch.cosine_similarity(first, second).numpy() < 0.9
+    assert veiled[telling].mean() > 0.98 and veiled[~telling].mean() < 0.3
+    infocensor.export_model(opened, tmp_path / "out")
+    assert "only by its topic" in (tmp_path / "out/MODEL_CARD.md").read_text()
+    assert "expected releases" in run("python", tmp_path / "out/client.py")
+
+
+def test_attackers_are_chosen_on_rows_that_the_encoder_did_not_train_on():
+    rows, people = AttackRows(*torch.arange(1000).split([640, 160, 200])), np.arange(1000) // 2
+    trained = people % 4 > 0
+    moved = stopping_on_new(rows, people % 2, people, trained, 0)
+    assert len(moved.stop) == 160 and not trained[moved.stop].any()
+    assert sorted([*moved.fit.tolist(), *moved.stop.tolist()]) == list(range(800))
+    assert not set(people[moved.fit]) & set(people[moved.stop])
+    assert stopping_on_new(rows, people % 2, people, np.ones(1000, bool), 0) is rows
+
+
+def test_inversion_reads_the_faithful_rows_among_drowned_ones():
+    table = embeddings(4000)
+    raw, secret = matrix(table), torch.tensor(table["s"].to_numpy())
+    drowned = (torch.arange(4000) % 2 == 0)[:, None]
+    released = torch.where(drowned, torch.randn_like(raw), raw * torch.logspace(-3, 0, 24))
+    # The raw vector gives about 95%, and half of the rows are noise.
+    assert attacks(released, secret, raw, "inversion")[0] > 0.68
 
 
 def test_a_certified_release_is_one_of_a_few_centroids_under_an_exact_bound(tmp_path):
@@ -114,7 +164,7 @@ def test_the_knee_weighs_neighbours_and_leak_alike():
     [
         ({"min_neighbours": 0.5}, "in percent"),
         ({"target": "repaid", "certified": True}, "no --target"),
-        ({"method": "tilted"}, "Choose from: centroid, geometry, leace, noise, standard"),
+        ({"method": "tilted"}, "Choose from: centroid, geometry, leace, noise, selective"),
         ({"target": "repaid", "method": "geometry"}, "not for a target of classes"),
         ({"certified": True, "method": "noise"}, "releases a centroid"),
         ({"probe": "sex"}, "to be hidden"),
@@ -142,16 +192,18 @@ def test_neighbours_ignore_rotation_scale_and_shift_and_a_sorted_file():
 def attacks(released, secret, raw, *names):
     rows = AttackRows(*torch.arange(len(secret)).split([len(secret) - 1500, 500, 1000]))
     case = Case(Release(released), labels(secret), rows, 0, schedule=SCHEDULE, raw=raw)
-    found = run_attackers(case, names).values()
+    truth = case.labels.codes[rows.score]
     return [
-        float((g.score.argmax(1) == case.labels.codes[rows.score]).double().mean()) for g in found
+        max(accuracy(found.score, truth) for found in run_attackers(case, [name]).values())
+        for name in names
     ]
 
 
 def test_the_new_attackers_read_what_a_linear_eraser_leaves_and_nothing_from_noise():
     table = embeddings(4000)
     raw, secret = matrix(table), torch.tensor(table["s"].to_numpy())
-    erased = LeaceEraser.fit(raw, secret)(raw)
+    # Only the first entry's mean depends on `s`.
+    erased = raw[:, 1:]
     names = ("quadratic", "inversion", "reading")
     linear, *others = attacks(erased, secret, raw, "logistic", *names)
     assert linear < 0.58 and min(others) > 0.7
@@ -174,7 +226,9 @@ def test_a_reference_adds_the_geometry_and_the_inversion_and_must_line_up(tmp_pa
         "--json",
         "--reference",
     ]
-    found = json.loads(cli(*command, tmp_path / "raw.parquet").stdout)
+    result = cli(*command, tmp_path / "raw.parquet")
+    assert result.exit_code == 0, result.output
+    found = json.loads(result.stdout)
     assert found["neighbours"]["kept"] > 0.99 and found["attributes"]["s"]["raw_input"] > 0.85
     assert {"inversion", "reading"} <= {a["name"] for a in found["attributes"]["s"]["attackers"]}
     for name, wrong, said in (

@@ -88,6 +88,7 @@ def test_texts_with_a_backbone_and_no_target_are_trained_attacked_swept_and_trac
         "standard": False,
         "leace": False,
         "geometry": False,
+        "selective": False,
         "centroid": True,
     }
     assert table.loc["standard", ["accuracy", "attack"]].min() > 0.95

@@ -129,7 +129,8 @@ def run_attackers(case: Case, named: Sequence[str | Plugin]) -> dict[str, Guesse
     found: dict[str, Guesses] = {}
     for own in named:
         attacker = ATTACKERS[own]() if isinstance(own, str) else own.build(Attacker)
+        name = own if isinstance(own, str) else own.name
         for guesses in attacker.attack(case):
-            name = own if isinstance(own, str) else own.name
-            found[f"{name} {len(found)}" if name in found else name] = guesses
+            number = 1 + sum(other.split()[0] == name for other in found)
+            found[f"{name} {number}" if number > 1 else name] = guesses
     return found

@@ -4,6 +4,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from infocensor.attacks.attacker import MAX_FIT_ROWS, Attacker, Case
 from infocensor.attacks.config import Setting
@@ -17,6 +18,9 @@ from infocensor.support.seeding import seeded
 _SETTING = (Setting(lr=2e-3),)
 # Of the raw vector's own size.
 NOTHING_LEFT = 0.01
+# The best-recovered rows are narrowed down to these shares. A release is unlike them if its squared
+# Mahalanobis distance is this many times the usual one.
+FAITHFUL_SHARES, UNUSUAL = (0.4, 0.15, 0.15), 4
 # A map that was trained against an attacker gives its leak up only after a long plateau.
 READING_MIN_GAIN, READING_PATIENCE = 0.002, 4
 
@@ -47,6 +51,29 @@ def _view(case: Case) -> Draw:
     return attacker_view(releases, case.rows.fit, whiten=True)
 
 
+def _least_squares(released: Tensor, raw: Tensor) -> tuple[Tensor, Tensor]:
+    """The map from one to the other, and the inverse of the releases' second moments."""
+    moments = (released.T @ released).double() / len(released)
+    moments.diagonal().add_(1e-6)
+    inverse = moments.inverse()
+    return (inverse @ (released.T @ raw).double() / len(raw)).float(), inverse.float()
+
+
+def _faithful_part(released: Tensor, raw: Tensor, asked: Tensor) -> tuple[Tensor, Tensor]:
+    """Some rows may be sent far more faithfully than the rest, and deserve a map of their own.
+
+    Gives what it recovers of the `asked` releases, and which of them are like those rows.
+    """
+    released, asked = (pad(part, (0, 1), value=1.0) for part in (released, asked))
+    rows = torch.arange(len(raw), device=raw.device)
+    for share in FAITHFUL_SHARES:
+        linear, _ = _least_squares(released[rows], raw[rows])
+        count = min(len(raw), max(round(share * len(raw)), 3 * released.shape[1]))
+        rows = (released @ linear - raw).square().sum(1).topk(count, largest=False).indices
+    linear, inverse = _least_squares(released[rows], raw[rows])
+    return asked @ linear, (asked @ inverse * asked).sum(1) < UNUSUAL * released.shape[1]
+
+
 class Inversion(Attacker):
     """Learns to undo the release, and reads the attribute from the vector that it recovers."""
 
@@ -56,16 +83,21 @@ class Inversion(Attacker):
         raw, known, draw = case.raw.to(default_device()), case.known(MAX_FIT_ROWS), _view(case)
         reader = _reader(case, raw)
         with seeded("inversion", case.seed):
-            scaled = reader.scaled(raw)
+            scaled, released, asked = reader.scaled(raw), draw(known), draw(case.asked)
+            exact, like = _faithful_part(released, scaled[known], asked)
             # Least squares, which for whitened releases is one product. A network learns the rest.
-            linear = draw(known).T @ scaled[known] / len(known)
+            linear = released.T @ scaled[known] / len(known)
             for rows in torch.arange(len(raw)).split(CHUNK_ROWS):
                 scaled[rows] -= draw(rows) @ linear
-            recovered, rest = draw(case.asked) @ linear, scaled[known].square().mean().sqrt()
+            recovered, rest = asked @ linear, scaled[known].square().mean().sqrt()
             if rest > NOTHING_LEFT:
                 gain = case.schedule.transformer_min_gain
                 recovered += rest * _learnt(draw, scaled.div_(rest), case, min_gain=gain)
-        return [case.guesses(reader.from_scaled(recovered).cpu())]
+        found = [reader.from_scaled(recovered).cpu()]
+        if like.any() and not like.all():
+            blind = case.labels.codes[known].bincount(minlength=found[0].shape[1]) / len(known)
+            found.append(torch.where(like[:, None].cpu(), reader.from_scaled(exact).cpu(), blind))
+        return [case.guesses(own) for own in found]
 
 
 class Reading(Attacker):
