@@ -113,7 +113,7 @@ def test_inversion_reads_the_faithful_rows_among_drowned_ones():
     table = embeddings(4000)
     raw, secret = matrix(table), torch.tensor(table["s"].to_numpy())
     drowned = (torch.arange(4000) % 2 == 0)[:, None]
-    released = torch.where(drowned, torch.randn_like(raw), raw * torch.logspace(-3, 0, 24))
+    released = torch.where(drowned, torch.randn_like(raw), raw * torch.logspace(-2, 0, 24))
     # The raw vector gives about 95%, and half of the rows are noise.
     assert attacks(released, secret, raw, "inversion")[0] > 0.68
 

@@ -70,8 +70,14 @@ def _faithful_part(released: Tensor, raw: Tensor, asked: Tensor) -> tuple[Tensor
         linear, _ = _least_squares(released[rows], raw[rows])
         count = min(len(raw), max(round(share * len(raw)), 3 * released.shape[1]))
         rows = (released @ linear - raw).square().sum(1).topk(count, largest=False).indices
-    linear, inverse = _least_squares(released[rows], raw[rows])
-    return asked @ linear, (asked @ inverse * asked).sum(1) < UNUSUAL * released.shape[1]
+
+    def like(part: Tensor, rows: Tensor) -> Tensor:
+        _, inverse = _least_squares(released[rows], raw[rows])
+        return (part @ inverse * part).sum(1) < UNUSUAL * part.shape[1]
+
+    # The very best are too alike to say what a faithful row looks like.
+    rows = like(released, rows)
+    return asked @ _least_squares(released[rows], raw[rows])[0], like(asked, rows)
 
 
 class Inversion(Attacker):

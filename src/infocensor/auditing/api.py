@@ -206,6 +206,8 @@ def audit(
         text=text_columns(opened.record.inputs) if opened else (),
         missing=missing,
         partial=True,
+        # Dropped columns, such as ids, show whether the reference's rows are the same.
+        aside=() if reference is None else [drop] if isinstance(drop, str) else drop,
         use=opened.record.reads() if opened else None,
     )
     with flushed_denormals():

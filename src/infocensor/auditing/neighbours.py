@@ -27,7 +27,7 @@ def vectors(frame: pd.DataFrame, source: str) -> Tensor:
 
 
 def read_reference(reference: Any, chosen: Selection, decimal: DecimalMark | None) -> pd.DataFrame:
-    """Its feature columns. Rows are paired by position, which any label in both must bear out."""
+    """Its feature columns. Rows are paired by position, which any id or label must bear out."""
     source = source_name(reference).replace("the data", "the reference")
     others = [name for name in chosen.whole.columns if name not in chosen.rest]
     frame, rows = as_table(reference, others, decimal), len(chosen.all_rows)
