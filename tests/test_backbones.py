@@ -48,14 +48,16 @@ def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, 
     assert raw > 0.95 > 0.8 > own
 
     search = runpy.run_path(str(ROOT / "examples/censored_index.py"))["search"]
-    assert set(table["topic"][search("model", "z.parquet", "My wife baked bread on day 3.")]) == {
-        "food"
-    }
+    # The noise is fresh, so one query alone could go astray.
+    queries = [f"My wife baked bread on day {day}." for day in range(20)]
+    found = [row for query in queries for row in search("model", "z.parquet", query)]
+    assert (table["topic"][found] == "food").mean() > 0.7
     assert "expected releases" in run("python", "release/client.py")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     client, texts = runpy.run_path("release/client.py"), table["text"][10:50].tolist()
     means = model.censor.distribution(model.prepare({"text": texts})).mean.detach().numpy()
-    assert cosines(client["encode_texts"](texts), means).mean() > 0.6
+    average = np.mean([client["encode_texts"](texts) for _ in range(20)], 0)
+    assert cosines(average, means).mean() > 0.8
 
     # Elsewhere, in other batches, an embedding's last bits differ. The record is still the same.
     monkeypatch.setenv("INFOCENSOR_CACHE", "off")

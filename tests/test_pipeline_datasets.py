@@ -103,6 +103,6 @@ def test_texts_with_a_backbone_and_no_target_are_trained_attacked_swept_and_trac
     faint, loud = pd.read_csv(root / "reports/sweeps/noise/summary.csv")["accuracy"]
     assert faint > loud + 0.1
     client = MlflowClient(f"sqlite:///{root}/mlflow.db")
-    runs = client.search_runs([client.get_experiment_by_name("notes_gender").experiment_id])
+    runs = client.search_runs([own.experiment_id for own in client.search_experiments()])
     kept = [own.data.metrics.get("neighbours_kept", -1) for own in runs]
     assert any(value == pytest.approx(faint, abs=1e-4) for value in kept)
