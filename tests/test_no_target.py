@@ -137,6 +137,15 @@ def test_a_certified_release_is_one_of_a_few_centroids_under_an_exact_bound(tmp_
     assert (exported == released).all(1).mean() > 0.999
 
 
+def test_a_certificate_that_misses_its_budget_tries_fewer_centroids_not_more_tilt():
+    options = {"sensitive": "s", "features": "e", "certified": True, "budget": 0.1}
+    with pytest.warns(UserWarning, match="NO MODEL met"):
+        trials = infocensor.fit(embeddings(600), **options).report["trials"]
+        pinned = infocensor.fit(embeddings(600), centroids=6, **options).report["trials"]
+    assert [(t["strength"], t["centroids"]) for t in trials] == [(2, 8), (2, 5), (2, 3), (2, 2)]
+    assert [t["centroids"] for t in pinned] == [6]
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [
@@ -167,6 +176,7 @@ def test_the_knee_weighs_neighbours_and_leak_alike():
         ({"method": "tilted"}, "Choose from: centroid, geometry, leace, noise, selective"),
         ({"target": "repaid", "method": "geometry"}, "not for a target of classes"),
         ({"certified": True, "method": "noise"}, "releases a centroid"),
+        ({"method": "selective", "strength": 2}, "share.*less than or equal to 1"),
         ({"probe": "sex"}, "to be hidden"),
         ({"features": "sex"}, "cannot be an input"),
         ({"drop": ()}, "'id' looks like an id"),

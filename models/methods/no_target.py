@@ -19,6 +19,8 @@ from infocensor.support.seeding import seeded
 MOVES = 2
 # With fewer, the tilt would balance only these rows, and a certificate would be loose.
 ROWS_PER_CENTROID, FEWEST_CENTROIDS = 300, 8
+# The centroids start from k-means on no more rows than this.
+MAX_CLUSTERED = 20_000
 
 
 class Reading(NamedTuple):
@@ -79,8 +81,9 @@ class WithCentroids(NoTarget[CentroidConfigT]):
         place.readers.load_state_dict(self.reading.readers.state_dict())
         place.axes.copy_(principal_axes(on_sphere(place.readers.scaled(inputs)), censor.dim))
         directions, unseen = place.direction(inputs[rows]), self.reading.unseen.cpu()[rows]
-        count = min(most, self.config.count, len(directions.unique(dim=0)))
-        means = KMeans(count, n_init=3, random_state=self.seed % 2**32).fit(directions.numpy())
+        some = directions[:: 1 + len(directions) // MAX_CLUSTERED]
+        count = min(most, self.config.count, len(some.unique(dim=0)))
+        means = KMeans(count, n_init=3, random_state=self.seed % 2**32).fit(some.numpy())
         centroids = torch.tensor(means.cluster_centers_).float()
         secrets = unseen.split(list(self.problem.sensitive_classes), 1)
         for move in range(MOVES + 1):

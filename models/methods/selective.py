@@ -10,10 +10,12 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from infocensor.models.methods.base import Batch, Problem
-from infocensor.models.methods.no_target import CentroidConfig, WithCentroids, usual_count
+from infocensor.models.methods.no_target import FEWEST_CENTROIDS, CentroidConfig, WithCentroids
 from infocensor.models.networks.veiled import LIKENESS, Veil, Veiled
 
 BALANCING_STEPS = 40
+# With fewer, the tilt would not hold on new rows.
+VEILED_PER_CENTROID = 100
 
 
 class SelectiveConfig(CentroidConfig):
@@ -22,6 +24,7 @@ class SelectiveConfig(CentroidConfig):
     # Of the other rows, whose entries have a standard deviation of 1.
     noise: PositiveFloat = 0.05
     width: PositiveInt = 512
+    count: int = Field(default=64, ge=2, le=256)
 
 
 class Selective(WithCentroids[SelectiveConfig]):
@@ -55,7 +58,8 @@ class Selective(WithCentroids[SelectiveConfig]):
         censor, veil = self.censor, self.censor.backbone
         assert isinstance(veil, Veil)
         rows = self._veiled_rows(veil)
-        self.place_centroids(veil.coarse, training.inputs, rows, usual_count(len(rows)))
+        most = max(len(rows) // VEILED_PER_CENTROID, FEWEST_CENTROIDS)
+        self.place_centroids(veil.coarse, training.inputs, rows, most)
         for weights in (*censor.mean.parameters(), *censor.log_variance.parameters()):
             weights.zero_()
         torch.nn.init.eye_(censor.mean.weight)

@@ -54,7 +54,7 @@ class GeometryReport(Spec):
     def _trials_table(self) -> str:
         rows = [
             [
-                str(trial.method),
+                str(trial.method) + (f", 1 of {trial.centroids}" if trial.centroids else ""),
                 f"{trial.strength:g}",
                 str(trial.width),
                 f"{trial.noise:g}" if trial.noise else "–",

@@ -11,6 +11,7 @@ import torch
 from infocensor.fitting.search import Goal, Trial, search
 from infocensor.fitting.trials import Bench, mean_accuracy
 from infocensor.models.methods.base import Method
+from infocensor.models.methods.centroid import Centroid
 from infocensor.models.methods.geometry import Geometry
 from infocensor.models.methods.no_target import usual_count
 from infocensor.models.methods.selective import Selective
@@ -21,10 +22,12 @@ from infocensor.training.trainer import Schedule
 # Each map takes as long as the audit's MLPs, so there are few. Its noise is quick to change.
 MAPS, STEPS = 3, 900
 SCHEDULE = Schedule.model_validate(shipped()["baselines"]["geometry"]["schedule"])
-KNEE_SHARES = (0.1, 0.25, 0.45, 0.7)
+KNEE_SHARES, SHARE_STEP = (0.1, 0.25, 0.45, 0.7), 0.015
 LEAST_NOISE, MOST_NOISE = 0.1, 3.0
 # Neighbours are aimed at with this much room, over the root of the rows, to hold on other rows.
 ROOM = 0.6
+# Of the centroids, this share stays each time that a certificate misses its budget.
+FEWER = 0.7
 
 
 def geometry_bench(bench: Bench, epochs: int | None) -> Bench:
@@ -75,24 +78,34 @@ class GeometrySearch:
     goal: Goal
     dim: int | None
     centroids: int | None = None
-    # By strength and noise.
-    trials: dict[tuple[float, float | None], Trial] = field(default_factory=dict)
+    # By strength, noise and centroids.
+    trials: dict[tuple[float, float | None, int | None], Trial] = field(default_factory=dict)
 
-    def method(self, strength: float, noise: float | None = None) -> Method[Any]:
-        keys = {} if self.dim is None else {"width": self.dim}
-        keys["count"] = self.centroids or usual_count(len(self.bench.data.rows("train")))
-        method = self.bench.at_strength(self.kind, strength, changes=keys)
+    @property
+    def count(self) -> int | None:
+        """Of the centroids that a certified release starts with."""
+        usual = usual_count(len(self.bench.data.rows("train")))
+        return self.centroids or usual if self.kind is Centroid else None
+
+    def method(self, strength: float, noise: float | None = None, **keys: Any) -> Method[Any]:
+        """Of the config's `keys`, those that are None stay as they are."""
+        keys = {"width": self.dim, "count": self.count} | keys
+        given = {key: own for key, own in keys.items() if own is not None}
+        method = self.bench.at_strength(self.kind, strength, changes=given)
         if noise is not None and isinstance(method, Geometry):
             method.set_noise(noise)
         return method
 
-    def _measured(self, strength: float, noise: float | None = None) -> Trial:
-        if (strength, noise) not in self.trials:
-            method = self.method(strength, noise)
+    def _measured(
+        self, strength: float, noise: float | None = None, count: int | None = None
+    ) -> Trial:
+        count = count or self.count
+        if (key := (strength, noise, count)) not in self.trials:
+            method = self.method(strength, noise, count=count)
             own = {"noise": getattr(method.config, "noise", None), "width": method.censor.dim}
-            trial = self.bench.measure(method, strength)
-            self.trials[strength, noise] = trial.model_copy(update=own | {"method": self.name})
-        return self.trials[strength, noise]
+            own |= {"method": self.name, "centroids": count}
+            self.trials[key] = self.bench.measure(method, strength).model_copy(update=own)
+        return self.trials[key]
 
     @property
     def aim(self) -> float:
@@ -114,10 +127,14 @@ class GeometrySearch:
     def keeping(self, neighbours: float) -> Trial:
         """`selective`, veiling as many rows as leaves this share of neighbours."""
 
-        def enough(share: float) -> bool:
-            return validation_neighbours(self.bench, self.method(share)) >= neighbours
+        def enough(share: float, **keys: Any) -> bool:
+            return validation_neighbours(self.bench, self.method(share, **keys)) >= neighbours
 
-        return self.attempt(bisect(enough, 0, 1, 7))
+        # The tilt is slow to solve and costs few neighbours, so the share is first sought without.
+        share = bisect(lambda own: enough(own, lambda_=0), 0, 1, 7)
+        while share and not enough(share):
+            share = max(0, round(share - SHARE_STEP, 3))
+        return self.attempt(share)
 
     def _noises(self, best: Trial) -> None:
         """More noise for a map that misses its budget, and less for one that meets it."""
@@ -128,9 +145,20 @@ class GeometrySearch:
             if self.goal.safely_met_by(self._measured(best.strength, noise)) != met:
                 return
 
+    def _within_budget(self) -> None:
+        """The usual tilt already balances every centroid. Past it, only fewer of them help."""
+        trial = self.attempt(usual := self.kind.usual_strength)
+        if self.goal.safely_met_by(trial):
+            search(self.attempt, usual, self.goal, 5)
+        while not (self.centroids or self.goal.safely_met_by(trial)) and (trial.centroids or 0) > 2:
+            count = int(FEWER * (trial.centroids or 0))
+            self.bench.options.progress(f"trying {count} centroids")
+            trial = self._measured(usual, count=count)
+
     def _search_shares(self) -> None:
         if self.goal.min_accuracy:
-            self.keeping(self.aim)
+            if not self.trials:
+                self.keeping(self.aim)
         elif self.goal.budget is not None:
             bisect(lambda kept: self.goal.safely_met_by(self.attempt(round(1 - kept, 3))), 0, 1, 5)
         else:
@@ -153,6 +181,8 @@ class GeometrySearch:
             self.attempt(strength or 0.0)
         elif self.kind is Selective:
             self._search_shares()
+        elif self.kind is Centroid and self.goal.budget is not None:
+            self._within_budget()
         else:
             self._search_strengths(raw)
 

@@ -172,7 +172,8 @@ def fit_geometry(
     if (best := choose(goal, trials, undefended)) is None:
         raise InputError("Every model diverged, so none is kept. Lower the strength.")
     method = str(best.method)
-    model = request.model(method, searches[method].method(best.strength, best.noise))
+    trained = searches[method].method(best.strength, best.noise, count=best.centroids)
+    model = request.model(method, trained)
 
     audit, subject = held_out_audit(model, request)
     baselines = _baselines(bench, best.accuracy or 0)

@@ -28,10 +28,11 @@ class Trial(Spec):
     excess: float | None = None
     # What `leak` would be with no release.
     blind: float | None = None
-    # With no target: the method, and the release's noise and width.
+    # With no target: the method, and the release's noise, width and number of centroids.
     method: str | None = None
     noise: float | None = None
     width: int | None = None
+    centroids: int | None = None
 
 
 class Goal(NamedTuple):
