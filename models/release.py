@@ -89,6 +89,10 @@ class GaussianRelease(Release):
     def variance(self, rows: Tensor) -> Tensor:
         return self.scale[rows].double().square()
 
+    def averaged(self, count: int) -> Self:
+        """The mean of that many fresh releases of each row."""
+        return type(self)(self.mean, self.scale / count**0.5)
+
     def send(self, normal: Callable[[], Tensor]) -> Self:
         return replace(self, sent=add_noise(self.mean, self.scale, normal()))
 

@@ -99,6 +99,21 @@ def test_selective_veils_the_rows_that_tell_and_sends_the_others_as_they_are(tmp
     assert "expected releases" in run("python", tmp_path / "out/client.py")
 
 
+def test_a_gate_on_resent_records_sends_every_attacker_against_their_average():
+    model = infocensor.CensorTransformer(strength=0.01, noise=10, epochs=2, random_state=0)
+    known, new = embeddings(600), embeddings(1500, seed=1)
+    model.fit(matrix(known).numpy(), sensitive_features=known["s"])
+    asked = {"sensitive": {"s": new["s"].to_numpy()}, "model": model.model_, "budget": 20}
+    once, resent = (
+        infocensor.audit(matrix(new).numpy(), releases=count, **asked).attributes["s"]
+        for count in (1, 1000)
+    )
+    assert (once.verdict, resent.verdict) == ("no_leak_found", "leaks")
+    names = {found.name for found in resent.attackers}
+    assert {f"{own} on the average" for own in ("quadratic", "inversion", "reading")} <= names
+    assert once.repeated[-1].attack.accuracy > once.best_attack.accuracy + 0.1
+
+
 def test_attackers_are_chosen_on_rows_that_the_encoder_did_not_train_on():
     rows, people = AttackRows(*torch.arange(1000).split([640, 160, 200])), np.arange(1000) // 2
     trained = people % 4 > 0

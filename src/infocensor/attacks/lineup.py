@@ -124,10 +124,10 @@ class Attackers:
             torch.cat([p.origin + p.offset, p.spread.clamp_min(1e-60).log()], 1).float()
             for p in parts
         ]
-        case = Case(GaussianRelease(mean, scale), self.labels, self.rows, self.seed)
-        average = GaussianRelease(mean, scale / count**0.5)
+        single = GaussianRelease(mean, scale)
+        case = Case(single, self.labels, self.rows, self.seed)
         return (
             {"likelihood": Likelihood(repeats=count).attack(case)[0]}
-            | self.mlps(average, ONE_SETTING, "mlp on the average")
+            | self.mlps(single.averaged(count), ONE_SETTING, "mlp on the average")
             | self.mlps(Release(torch.cat(both)), ONE_SETTING, "mlp on average and spread")
         )

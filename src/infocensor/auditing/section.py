@@ -92,7 +92,8 @@ class Section:
                 Repeated(releases=k, attack=judge.best(own), certified=upper.get((k, "accuracy")))
                 for k, own in attempts.items()
             ]
-            repeated["mean_attack"] = judge.best(self.attackers.quick(Release(self.releases.mean)))
+            mean = Release(self.releases.mean)
+            repeated["mean_attack"] = judge.best(self.attackers.quick(mean) | self._undoing(mean))
         found = AttributeAudit(
             classes=len(self.labels.classes),
             majority=self._majority(name),
@@ -127,7 +128,15 @@ class Section:
             return single
         self.options.progress(f"{name}: {count} releases of one record")
         several = self.attackers.repeated(self.releases.mean, self.releases.scale, count)
-        return single | several
+        average = self.releases.averaged(count)
+        # A verdict rests on the count that was asked for, so there every attacker has a go.
+        gated = count == self.options.releases
+        others = self.attackers.everything(average) if gated else self._undoing(average)
+        return single | several | {f"{n} on the average": own for n, own in others.items()}
+
+    def _undoing(self, releases: Release) -> Attempts:
+        """With no target, these are stronger than any attack on the release alone."""
+        return {} if self.trained is None else self.attackers.searching(releases)
 
     def _no_certificate(self) -> str | None:
         if self.encoder is None:

@@ -124,11 +124,9 @@ def overview(audit: Audit) -> str:
         if audit.dropped_rows
         else ""
     )
-    seen = (
-        f" The model has seen {audit.seen_rows:,}, which the certificate leaves out."
-        if audit.seen_rows
-        else ""
-    )
+    certified = any(found.certified is not None for _, found in audit.sections())
+    aside = ", which the certificate leaves out" if certified else ""
+    seen = f" The model has seen {audit.seen_rows:,}{aside}." if audit.seen_rows else ""
     width = f"of {audit.features:,} features"
     width = width if audit.seen_rows is None else f"with releases {audit.features:,} wide"
     return (

@@ -112,7 +112,8 @@ class GeometrySearch:
         return self.goal.min_accuracy + ROOM / math.sqrt(len(self.bench.data.rows("validation")))
 
     def attempt(self, strength: float) -> Trial:
-        self.bench.options.progress(f"trying {self.name} at strength {strength:g}")
+        if all(trial.strength != strength for trial in self.trials.values()):
+            self.bench.options.progress(f"trying {self.name} at strength {strength:g}")
         if self.kind is not Geometry or not self.goal.min_accuracy:
             return self._measured(strength)
         method = self.method(strength)
