@@ -157,7 +157,7 @@ def test_a_certificate_that_misses_its_budget_tries_fewer_centroids_not_more_til
     with pytest.warns(UserWarning, match="NO MODEL met"):
         trials = infocensor.fit(embeddings(600), **options).report["trials"]
         pinned = infocensor.fit(embeddings(600), centroids=6, **options).report["trials"]
-    assert [(t["strength"], t["centroids"]) for t in trials] == [(2, 8), (2, 5), (2, 3), (2, 2)]
+    assert [(t["strength"], t["centroids"]) for t in trials] == [(2, 8), (2, 5), (2, 4)]
     assert [t["centroids"] for t in pinned] == [6]
 
 
@@ -259,6 +259,7 @@ def test_a_reference_adds_the_geometry_and_the_inversion_and_must_line_up(tmp_pa
     for name, wrong, said in (
         ("short", table[1:], "799 rows"),
         ("mixed", table[::-1], "differ in"),
+        ("capitals", table[::-1].rename(columns=str.upper), "differ in"),
     ):
         wrong.to_parquet(tmp_path / f"{name}.parquet")
         assert said in cli(*command, tmp_path / f"{name}.parquet").stderr

@@ -37,11 +37,10 @@ def read_reference(reference: Any, chosen: Selection, decimal: DecimalMark | Non
             "the same rows in the same order."
         )
     frame = frame.set_axis(chosen.all_rows)
-    for name in frame.columns.intersection(others):
-        theirs, ours = (
-            label_keys(frame.loc[chosen.whole.index, name]),
-            label_keys(chosen.whole[name]),
-        )
+    columns = {fold(name): name for name in frame.columns}
+    for name in (name for name in others if fold(name) in columns):
+        theirs = label_keys(frame.loc[chosen.whole.index, columns[fold(name)]])
+        ours = label_keys(chosen.whole[name])
         if (differ := theirs.fillna("") != ours.fillna("")).any():
             raise InputError(
                 f"{source} and {chosen.source} differ in '{name}' at row {differ.idxmax()}. A "

@@ -27,7 +27,7 @@ LEAST_NOISE, MOST_NOISE = 0.1, 3.0
 # Neighbours are aimed at with this much room, over the root of the rows, to hold on other rows.
 ROOM = 0.6
 # Of the centroids, this share stays each time that a certificate misses its budget.
-FEWER = 0.7
+FEWER, FEWEST = 0.7, 4
 
 
 def geometry_bench(bench: Bench, epochs: int | None) -> Bench:
@@ -151,8 +151,9 @@ class GeometrySearch:
         trial = self.attempt(usual := self.kind.usual_strength)
         if self.goal.safely_met_by(trial):
             search(self.attempt, usual, self.goal, 5)
-        while not (self.centroids or self.goal.safely_met_by(trial)) and (trial.centroids or 0) > 2:
-            count = int(FEWER * (trial.centroids or 0))
+        count = trial.centroids or 0
+        while count > FEWEST and not (self.centroids or self.goal.safely_met_by(trial)):
+            count = max(FEWEST, int(FEWER * count))
             self.bench.options.progress(f"trying {count} centroids")
             trial = self._measured(usual, count=count)
 
