@@ -11,10 +11,12 @@ stages:
     outs: [data/downloads]
 
   # Its output is links, so an edit of a linked file makes the stages that use it due.
+  # It also fills the job cache from pulled outputs, so it runs first after any change.
   plugins:
     cmd: sh run_stage.sh plugins
     deps: [src/infocensor, models, stages, pipelines]
-    params: [methods, baselines, train, attack]
+    params:
+      - params.yaml:
     outs:
       - artifacts/plugins:
           cache: false

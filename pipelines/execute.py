@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from infocensor.jobs.base import Job, cached_results
+from infocensor.jobs.base import Job
 from infocensor.jobs.plan import Arrived
+from infocensor.jobs.reuse import reusable_results
 from infocensor.pipelines.server import prefect_server, use_local_settings
 from infocensor.pipelines.slots import Slots
 from infocensor.project.folder import Project
@@ -24,7 +25,7 @@ def orchestration(project: Project, pool: str | None) -> Iterator[None]:
 
 def execute(project: Project, pool: str | None, jobs: list[Job], arrived: Arrived) -> None:
     """Jobs that are stored already cost nothing, and if all are, Prefect is not even started."""
-    cached = cached_results(jobs, project.store)
+    cached = reusable_results(jobs, project.store)
     pending = [job for job in jobs if job.key not in cached]
     say(f"{len(jobs)} jobs: {len(cached)} cached, {len(pending)} to compute")
     arrived(cached)
@@ -41,7 +42,10 @@ def execute(project: Project, pool: str | None, jobs: list[Job], arrived: Arrive
             # Spare threads keep the slots busy while a finished job's thread writes to MLflow.
             width = 2 * len(runner) + 2
         else:
-            runner, width = Pool(pool, project.store, compute.threads), POOL_WIDTH
+            runner, width = (
+                Pool(pool, project.store, compute.threads, compute.start_minutes),
+                POOL_WIDTH,
+            )
         fan_out(
             pending,
             runner.run,

@@ -1,12 +1,15 @@
 """The driver's side of a work pool: submit a job, wait for it, and read its result."""
 
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from uuid import UUID
+from typing import TypeVar
+from uuid import UUID, uuid4
 
 import httpx
-from prefect.client.orchestration import get_client
-from prefect.client.schemas.objects import State
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.objects import State, WorkerStatus
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling
 
@@ -15,25 +18,80 @@ from infocensor.jobs.base import Job, cached_results
 from infocensor.jobs.result import Result
 from infocensor.jobs.store import Store
 from infocensor.pipelines.names import JOB_FLOW
+from infocensor.pipelines.server import check_server
 from infocensor.pipelines.slots import CrashError
 from infocensor.support.errors import InputError, JobsFailedError
+from infocensor.support.progress import say
 
-POLL_SECONDS = 2
-# A server that restarts is waited for, this many polls in a row.
-MAX_MISSED_POLLS = 150
+POLL_SECONDS, ROLL_CALL_SECONDS = 2, 20
+# A server that restarts, or a proxy that cannot reach it, is waited for this long.
+OUTAGE_SECONDS = 600
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+T = TypeVar("T")
+
+
+def _deployment(client: SyncPrefectClient, pool: str) -> UUID:
+    try:
+        return client.read_deployment_by_name(f"{JOB_FLOW}/{pool}").id
+    except ObjectNotFound:
+        raise InputError(
+            f"The pool '{pool}' is not set up. Run `infocensor deploy --pool {pool}`."
+        ) from None
+
+
+def _live_workers(client: SyncPrefectClient, pool: str) -> int:
+    return sum(own.status == WorkerStatus.ONLINE for own in client.read_workers_for_work_pool(pool))
+
+
+def _no_worker(pool: str) -> str:
+    return f"The pool '{pool}' has no live worker. Start one: `infocensor worker --pool {pool}`."
+
+
+def describe_pool(pool: str) -> str:
+    """Raises an InputError if a job could not run there now."""
+    check_server()
+    with get_client(sync_client=True) as client:
+        _deployment(client, pool)
+        if not (count := _live_workers(client, pool)):
+            raise InputError(_no_worker(pool))
+    return f"{pool}, with {count} live worker{'s' * (count > 1)}"
 
 
 class Pool:
-    def __init__(self, name: str, store: Store, threads: int) -> None:
-        self._store, self._threads = store, threads
-        self._stopped = threading.Event()
-        try:
-            with get_client(sync_client=True) as client:
-                self._deployment = client.read_deployment_by_name(f"{JOB_FLOW}/{name}").id
-        except ObjectNotFound:
-            raise InputError(
-                f"The pool '{name}' is not set up. Run `infocensor deploy --pool {name}`."
-            ) from None
+    def __init__(self, name: str, store: Store, threads: int, start_minutes: float = 60) -> None:
+        self._name, self._store, self._threads = name, store, threads
+        self._start_minutes, self._stopped = start_minutes, threading.Event()
+        self._lock, self._next_roll_call, self._warned = threading.Lock(), 0.0, False
+        with get_client(sync_client=True) as client:
+            self._deployment = self._patiently(lambda: _deployment(client, name))
+
+    def _patiently(self, ask: Callable[[], T]) -> T:
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        while True:
+            try:
+                return ask()
+            except httpx.HTTPStatusError as error:
+                if error.response.status_code not in PASSING_STATUSES:
+                    raise
+            except httpx.TransportError:
+                pass
+            if time.monotonic() > deadline:
+                raise JobsFailedError("the Prefect server stopped answering")
+            if self._stopped.wait(POLL_SECONDS):
+                raise InterruptedError("the run was stopped")
+
+    def _roll_call(self, client: SyncPrefectClient) -> None:
+        """One of the waiting jobs asks now and then. Each absence gets one warning."""
+        with self._lock:
+            if time.monotonic() < self._next_roll_call:
+                return
+            self._next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
+        with suppress(httpx.HTTPError):
+            nobody = not _live_workers(client, self._name)
+            if nobody and not self._warned:
+                say(f"Warning: {_no_worker(self._name)} The jobs wait for it.")
+            self._warned = nobody
 
     def close(self) -> None:
         self._stopped.set()
@@ -48,10 +106,16 @@ class Pool:
             "version": infocensor.__version__,
             "threads": self._threads,
         }
-        # No idempotency key: with one, a resubmission would get the crashed run back.
+        # A request that is sent again must not make a second run, but a resubmission must.
+        attempt = uuid4().hex
         with get_client(sync_client=True) as client:
-            run = client.create_flow_run_from_deployment(
-                self._deployment, parameters=parameters, name=job.label()
+            run = self._patiently(
+                lambda: client.create_flow_run_from_deployment(
+                    self._deployment,
+                    parameters=parameters,
+                    name=job.label(),
+                    idempotency_key=attempt,
+                )
             )
         state = self._wait(run.id)
         # The store decides: a worker may die after it has delivered.
@@ -66,20 +130,26 @@ class Pool:
         raise JobsFailedError(state.message or state.name or "it failed")
 
     def _wait(self, run: UUID) -> State:
-        missed, state = 0, None
+        state, taken = None, None
         with get_client(sync_client=True) as client:
-            while not self._stopped.wait(POLL_SECONDS):
-                try:
-                    state, missed = client.read_flow_run(run).state, 0
-                except httpx.TransportError:
-                    missed += 1
-                    if missed > MAX_MISSED_POLLS:
-                        raise JobsFailedError("the Prefect server stopped answering") from None
-                if state is not None and state.is_final():
-                    return state
-            # Nobody waits for this job any more, so it should not take up a worker.
-            with suppress(httpx.HTTPError):
-                client.set_flow_run_state(
-                    run, Cancelling() if state and state.is_running() else Cancelled()
-                )
-        raise InterruptedError("the run was stopped")
+            try:
+                while not self._stopped.wait(POLL_SECONDS):
+                    state = self._patiently(lambda: client.read_flow_run(run)).state
+                    if state is None or state.is_scheduled():
+                        self._roll_call(client)
+                    elif state.is_final():
+                        return state
+                    elif state.is_pending():
+                        taken = taken or time.monotonic()
+                        if time.monotonic() - taken > 60 * self._start_minutes:
+                            raise JobsFailedError(
+                                f"it did not start within {self._start_minutes:g} minutes. See "
+                                "why its pod is pending, or raise compute.start_minutes."
+                            )
+                raise InterruptedError("the run was stopped")
+            except (JobsFailedError, InterruptedError):
+                # Nobody waits for this job any more, so it should not take up a worker.
+                begun = state is not None and (state.is_running() or state.is_pending())
+                with suppress(httpx.HTTPError):
+                    client.set_flow_run_state(run, Cancelling() if begun else Cancelled())
+                raise

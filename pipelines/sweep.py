@@ -4,9 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from infocensor.jobs.base import cached_results
 from infocensor.jobs.ledger import Ledger
 from infocensor.jobs.plan import Plan
+from infocensor.jobs.reuse import reusable_results
 from infocensor.pipelines.execute import execute, orchestration
 from infocensor.pipelines.names import SWEEP_FLOW, slug
 from infocensor.pipelines.plan import Source
@@ -22,7 +22,8 @@ from infocensor.support.text import percent
 
 def list_jobs(project: Project, spec_file: Path) -> str:
     plan, _ = sweep_plan(project, read_spec(spec_file))
-    cached = cached_results(plan.jobs.values(), project.store)
+    project.adopt_results()
+    cached = reusable_results(plan.jobs.values(), project.store)
     lines = [
         f"{'cached' if key in cached else 'to run'}  {key[:8]}  {job.label()}"
         for key, job in plan.jobs.items()
@@ -57,10 +58,13 @@ def compute_sweep(
     """The body of a sweep's flow. Returns its headline table."""
     from prefect.artifacts import create_table_artifact
 
+    claim = plan.claim(project.store)
+    project.adopt_results()
     for source in sources:
         source.upload(project.store)
     ledger = measure(project, plan, partial(execute, project, pool))
     write_bytes(project.sweep_ledgers / f"{name}.json", ledger.dump())
+    project.store.remove(claim)
     folder = project.reports / "sweeps" / name
     files = write_report(ledger, folder)
     project.mirror.try_update(ledger, files)

@@ -21,6 +21,7 @@ def measure(project: Project, plan: Plan, execute: Execute) -> Ledger:
 
 
 def run(project: Project, plan: Plan, execute: Execute) -> None:
+    claim = plan.claim(project.store)
     trained = [entry for entry in plan.entries if entry.method in project.params.run.methods]
     for entry in trained:
         folder = project.model_folder(entry.task, entry.method) / f"seed-{entry.seed}"
@@ -30,6 +31,9 @@ def run(project: Project, plan: Plan, execute: Execute) -> None:
                 f"{folder} was trained with other code or libraries than are here now. Run "
                 "`dvc repro --force`, which computes only the jobs that changed."
             )
+    # Their files are exported below.
+    for entry in plan.entries:
+        project.store.forget_unless_whole(entry.model)
     ledger = measure(project, plan, execute)
     with atomic(project.root / "artifacts" / "baselines", folder=True) as folder:
         for entry in plan.entries:
@@ -37,3 +41,4 @@ def run(project: Project, plan: Plan, execute: Execute) -> None:
                 name = f"{entry.task}-{entry.method}/seed-{entry.seed}"
                 project.store.export(ledger.results[entry.model], folder / name)
     write_bytes(project.ledger_file, ledger.dump())
+    project.store.remove(claim)

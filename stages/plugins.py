@@ -30,6 +30,8 @@ def _link(project: Project, folder: Path, plugins: Iterable[Plugin | None]) -> N
 
 def run(project: Project) -> None:
     params, folder = project.params, project.root / "artifacts" / "plugins"
+    # DVC deletes a stage's outputs before it runs, so those of `dvc pull` are taken in here.
+    project.adopt_results()
     shutil.rmtree(folder, ignore_errors=True)
     networks = [
         t.network.plugin for t in params.train.values() if isinstance(t.network, OwnNetwork)

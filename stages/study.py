@@ -8,9 +8,11 @@ from infocensor.support.files import write_bytes, write_files
 
 
 def run(project: Project, name: str, plan: Plan, execute: Execute) -> None:
+    claim = plan.claim(project.store)
     project.adopt_models()
     ledger = measure(project, plan, execute)
     files = study_files(name, ledger)
     write_bytes(project.study_ledger(name), ledger.dump())
+    project.store.remove(claim)
     write_files(project.reports, files)
     project.mirror.try_update(ledger, files)

@@ -24,6 +24,8 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
         write_text(curves_file, "seed,epoch,task_loss\n")
         return
     results: dict[str, Result] = {}
+    # It stays until the `attack` stage is done.
+    plan.claim(project.store)
     execute([plan.jobs[entry.model] for entry in entries], results.update)
 
     curves = []

@@ -1,6 +1,8 @@
 """A Prefect server, an MLflow server and workers, each in its own folder, all on loopback."""
 
-from contextlib import ExitStack, suppress
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import psutil
@@ -68,6 +70,28 @@ class Cluster(ExitStack):
             .raise_for_status()
             .json()
         )
+
+    @contextmanager
+    def proxy(self, fault):
+        """Passes each request on to Prefect. `fault` may name a status to send back instead."""
+        origin = self.api.removesuffix("/api")
+
+        class Proxy(BaseHTTPRequestHandler):
+            def do_GET(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                asked = {"content": body, "headers": dict(self.headers), "timeout": 60}
+                answer = httpx.request(self.command, origin + self.path, trust_env=False, **asked)
+                self.send_response(fault(self.path, answer) or answer.status_code)
+                self.send_header("Content-Type", "application/json")
+                self.end_headers()
+                self.wfile.write(answer.content)
+
+            do_POST = do_GET
+
+        with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            yield f"http://127.0.0.1:{server.server_port}/api"
+            server.shutdown()
 
     def flow_runs(self, flow="infocensor-job", state=None):
         wanted = {"state": {"type": {"any_": [state]}}} if state else {}

@@ -4,9 +4,13 @@ import pandas as pd
 import pytest
 from cluster import Cluster
 from harness import edit_params, mlflow_runs, run, small_project, wait_for
+from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from infocensor.jobs.ledger import read_ledger
+from infocensor.pipelines import remote
+from infocensor.pipelines.plan import project_plan
 from infocensor.project.folder import Project
+from infocensor.support.errors import InputError, JobsFailedError
 
 pytestmark = pytest.mark.cluster
 
@@ -143,6 +147,40 @@ def test_dvc_repro_sends_its_attacks_to_the_pool(cluster, local_table):
     assert sum("seed 4" in job["name"] for job in cluster.flow_runs(state="COMPLETED")) == 2
 
 
+def test_a_pool_rides_out_a_proxy_says_it_has_no_worker_and_gives_a_stuck_job_up(
+    cluster, local, monkeypatch, capsys
+):
+    cluster.run(*DEPLOY, "--pool", "empty", cwd=cluster.root)
+    made, polls = [], []
+
+    def fault(path, answer):
+        """The first request for a run arrives, but its answer is lost."""
+        if path.endswith("/create_flow_run"):
+            made.append(answer.json()["id"])
+            return 502 if len(made) == 1 else None
+        if made and path.endswith(f"/flow_runs/{made[0]}"):
+            polls.append(path)
+            if len(polls) == 7:
+                cluster.post(f"flow_runs/{made[0]}/set_state", state={"type": "PENDING"})
+            return 503 if len(polls) < 5 else None
+
+    monkeypatch.setattr(remote, "POLL_SECONDS", 0.05)
+    job = next(iter(project_plan(local).jobs.values()))
+    with (
+        cluster.proxy(fault) as address,
+        temporary_settings({PREFECT_API_URL: address, PREFECT_CLIENT_MAX_RETRIES: 0}),
+    ):
+        assert "live workers" in remote.describe_pool("infocensor")
+        with pytest.raises(InputError, match="no live worker"):
+            remote.describe_pool("empty")
+        with pytest.raises(JobsFailedError, match="did not start"):
+            remote.Pool("empty", local.store, 1, start_minutes=0.01).run(job)
+    assert capsys.readouterr().err.count("no live worker") == 1
+    assert made[0] == made[1]
+    (left,) = cluster.post("flow_runs/filter", flow_runs={"id": {"any_": made}})
+    assert left["state_type"].startswith("CANCEL")
+
+
 def test_a_worker_of_another_version_refuses_the_job(cluster):
     (deployment,) = cluster.post(
         "deployments/filter", deployments={"name": {"any_": ["infocensor"]}}
@@ -158,8 +196,9 @@ def test_deploy_can_be_repeated_and_its_schedule_fires_by_itself(cluster, local_
     for _ in range(2):
         cluster.run(*DEPLOY, "nightly.yaml", "--cron", "* * * * *", cwd=cluster.root)
     deployments = cluster.post("deployments/filter")
-    assert sorted(len(deployment["schedules"]) for deployment in deployments) == [0, 1]
-    assert len(cluster.post("automations/filter")) == len(cluster.post("work_pools/filter")) == 2
+    assert sorted(len(own["schedules"]) for own in deployments if own["name"] != "empty") == [0, 1]
+    for kind in ("automations", "work_pools"):
+        assert sum("infocensor" in own["name"] for own in cluster.post(f"{kind}/filter")) == 2
     cluster.start("scheduled", "infocensor", "worker", "--driver")
     wait_for(
         lambda: any(

@@ -99,6 +99,7 @@ def test_an_attack_epoch_crosses_to_the_device_once():
 def test_workers_are_pinned_to_the_visible_gpus(monkeypatch):
     monkeypatch.setattr(runtime, "cpu_cores", lambda: 6)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(runtime, "gpu_fault", lambda: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     assert runtime.worker_devices("auto", None, 1) == ["3", "5"]
     assert runtime.worker_devices("auto", 3, 1) == ["3", "5", "3"]
@@ -106,3 +107,19 @@ def test_workers_are_pinned_to_the_visible_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(InputError, match="sees no GPU"):
         runtime.worker_devices("cuda", None, 1)
+
+
+@pytest.mark.parametrize(("starts", "said"), [(False, "driver 580"), (True, "V100 is too old")])
+def test_an_unusable_gpu_is_an_error_or_a_warning_and_every_core(starts, said, monkeypatch, capsys):
+    seen = {"device_count": 1, "is_available": starts, "get_arch_list": ["sm_75", "sm_90a"]}
+    for name, value in (
+        seen | {"get_device_capability": (7, 0), "get_device_name": "V100"}
+    ).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(runtime, "cpu_cores", lambda: 3)
+    with pytest.raises(InputError, match=said):
+        runtime.worker_devices("cuda", None, 1)
+    assert runtime.worker_devices("auto", None, 1) == [""] * 3
+    assert said in capsys.readouterr().err
+    assert runtime.default_device().type == "cpu"

@@ -7,15 +7,24 @@ import subprocess
 import pandas as pd
 import psutil
 import pytest
-from harness import background, mlflow_runs, run, small_project, wait_for
+from harness import (
+    background,
+    edit_params,
+    free_port,
+    mlflow_runs,
+    run,
+    small_project,
+    wait_for,
+    wait_for_server,
+)
 from mlflow import MlflowClient
 
 import infocensor
 from infocensor.tracking.client import local_uri
 
 METHODS = ["standard", "adversarial", "tiprdc", "vae", "infocensor", "tilted"]
-# A run for each model and for each of its six attack jobs, and two of the reports.
-RUNS = 9 * (1 + 6) + 2
+# A run for each model and for each of its six attack jobs, and one for the reports.
+RUNS = 9 * (1 + 6) + 1
 
 
 def stored_results(root):
@@ -125,8 +134,28 @@ def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
         len(MlflowClient(local_uri(root)).get_metric_history(ours.info.run_id, "epoch/task_loss"))
         == 6
     )
+    for attack in attacks:
+        figures = attack.data.metrics
+        assert figures[f"attack_accuracy/{attack.data.tags['best']}"] == figures["attack_accuracy"]
+    client, (report,) = (
+        MlflowClient(local_uri(root)),
+        [r for r in runs if r.data.tags["kind"] == "report"],
+    )
+    files = {file.path for file in client.list_artifacts(report.info.run_id)}
+    assert {"table1.md", "index.html"} <= files
+
+    # As 0.2.0 left them: a view that the UI does not list, and attacks that name no setting.
+    experiment, view = ours.info.experiment_id, "mlflow.sharedViewState.methods"
+    client.set_experiment_tag(experiment, view, '{"orderByAsc": true}')
+    client.set_experiment_tag(experiment, "mlflow.note.content", "Mine")
+    client.delete_tag(attacks[0].info.run_id, "chosen")
     run("infocensor", "sync", cwd=root)
     assert len(mlflow_runs(local_uri(root))) == len(runs)
+    tags = client.get_experiment(experiment).tags
+    assert (
+        "attack_whole" in json.loads(tags[view])["state"] and tags["mlflow.note.content"] == "Mine"
+    )
+    assert client.get_run(attacks[0].info.run_id).data.tags == attacks[0].data.tags
 
 
 def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
@@ -173,7 +202,7 @@ def test_studies_are_stages_that_reuse_the_runs_models(root, tmp_path):
     run("infocensor", "studies", "table3", "figure4", cwd=copy)
     before, output = stored_results(copy), run("dvc", "repro", cwd=copy)
     ran = [line.split("'")[1] for line in output.splitlines() if line.startswith("Running stage")]
-    assert ran == ["table@table3", "figure@figure4", "report"]
+    assert ran == ["plugins", "table@table3", "figure@figure4", "report"]
     fresh = [r["job"] for name, r in stored_results(copy).items() if name not in before]
     assert [len(job["sensitive"]) for job in fresh if job["kind"] == "train"] == [2]
     claims = pd.read_csv(copy / "reports/claims.csv")
@@ -185,15 +214,48 @@ def test_studies_are_stages_that_reuse_the_runs_models(root, tmp_path):
     assert (copy / "reports/figure4.png").is_file()
 
 
-def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
-    copy = shutil.copytree(root, tmp_path / "copy")
+def commit(root):
     identity = ["user.name", "test"], ["user.email", "test@example.org"]
     for command in (
         *(["config", *pair] for pair in identity),
         ["add", "-A"],
         ["commit", "-qm", "Start"],
     ):
-        subprocess.run(["git", *command], cwd=copy, check=True)
+        subprocess.run(["git", *command], cwd=root, check=True)
+
+
+def test_a_colleague_who_pulls_has_the_tables_the_ui_and_a_warm_cache(root, tmp_path):
+    ours, theirs = shutil.copytree(root, tmp_path / "ours"), tmp_path / "theirs"
+    run("dvc", "remote", "add", "--default", "team", tmp_path / "remote", cwd=ours)
+    commit(ours)
+    run("dvc", "push", cwd=ours)
+    subprocess.run(["git", "clone", "-q", ours, theirs], check=True)
+    run("infocensor", "upgrade", cwd=theirs)
+    run("dvc", "pull", cwd=theirs)
+    assert summary(theirs).equals(summary(root))
+
+    port = free_port()
+    with background("infocensor", "ui", "--port", port, cwd=theirs, log=tmp_path / "log") as ui:
+        wait_for_server(f"http://127.0.0.1:{port}/health", ui)
+        assert len(mlflow_runs(f"http://127.0.0.1:{port}")) == RUNS
+
+    edit_params(theirs, {"methods.vae.beta": 0.05})
+    run("dvc", "repro", cwd=theirs)
+    before = stored_results(root)
+    made = [own for name, own in stored_results(theirs).items() if own != before.get(name)]
+    # The auxiliary models' features are too large to share, and quick to make again.
+    kinds = ["auxiliary"] * 2 + ["classical"] * 2 + ["encode"] + ["grid"] * 4 + ["train"]
+    assert sorted(own["job"]["kind"] for own in made) == kinds
+    others = [summary(own).query("method != 'vae'") for own in (root, theirs)]
+    assert others[0].equals(others[1])
+
+    assert "with 8 results" in run("infocensor", "store", "prune", cwd=theirs)
+    (theirs / "all.yaml").write_text("")
+    assert " 0 to run" in run("infocensor", "sweep", "all.yaml", "--dry-run", cwd=theirs)
+
+
+def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
+    commit(copy := shutil.copytree(root, tmp_path / "copy"))
     before = stored_results(copy)
     output = run("dvc", "exp", "run", "--temp", "-S", "methods.vae.beta=0.05", cwd=copy)
     ran = [line.split("'")[1] for line in output.splitlines() if line.startswith("Running stage")]
@@ -202,4 +264,4 @@ def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
         result["job"]["kind"] for name, result in stored_results(copy).items() if name not in before
     )
     assert kinds == ["classical"] * 2 + ["encode"] + ["grid"] * 4 + ["train"]
-    assert len(mlflow_runs(local_uri(copy))) == RUNS + 1 + 6 + 2
+    assert len(mlflow_runs(local_uri(copy))) == RUNS + 1 + 6 + 1

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import infocensor
-from infocensor.cli import cluster, pipeline, project, tables
+from infocensor.cli import cluster, doctor, pipeline, project, tables
 
 # click and Python would end all of these with 1, which a gate's caller reads as a verdict.
 BAD_INPUT, CRASH, INTERRUPTED, CLOSED_PIPE = 2, 70, 130, 141
@@ -57,6 +57,6 @@ def main() -> None:
     """Train encoders that hide sensitive attributes, attack them, and bound what still leaks."""
 
 
-for _module in (project, pipeline, tables, cluster):
+for _module in (project, pipeline, tables, cluster, doctor):
     for _command in _module.COMMANDS:
         main.add_command(_command)

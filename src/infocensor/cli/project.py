@@ -11,6 +11,7 @@ from infocensor.project.folder import Project
 from infocensor.project.profiles import PROFILES, apply_profile
 from infocensor.project.scaffold import create_project, upgrade_project
 from infocensor.project.study_listing import switch_on_studies
+from infocensor.support.errors import InputError
 
 
 @click.command()
@@ -85,10 +86,18 @@ def add(name: str, paths: tuple[Path, ...]) -> None:
 @click.option("--port", type=click.IntRange(1, 65535), default=5000, show_default=True)
 def ui(port: int) -> None:
     """Serve the project's MLflow UI on loopback."""
+    from infocensor.project.sync import sync_project
     from infocensor.tracking.client import open_client, server_command
     from infocensor.tracking.views import view_links
 
-    home, address = Project.find(Path.cwd()).home, f"http://127.0.0.1:{port}"
+    project, address = Project.find(Path.cwd()), f"http://127.0.0.1:{port}"
+    home = project.home
+    # Results that `dvc pull` brought are not in MLflow yet.
+    try:
+        if project.ledgers() and project.mirror.uri is None:
+            sync_project(project)
+    except InputError as error:
+        click.echo(f"Warning: {error}", err=True)
     click.echo(f"The MLflow UI is starting at {address}. Stop it with Ctrl-C.")
     for name, link in view_links(open_client(None, home), address).items():
         click.echo(f"  {name}: {link}")
@@ -103,4 +112,42 @@ def sync() -> None:
     click.echo(f"MLflow holds all {sync_project(Project.find(Path.cwd()))} models of this project.")
 
 
-COMMANDS = (init, upgrade, profile, studies, data, ui, sync)
+@click.group()
+def store() -> None:
+    """Look after the job cache."""
+
+
+@store.command()
+@click.option("--dry-run", is_flag=True, help="Only say what would be freed.")
+@click.option(
+    "--keep-days",
+    type=click.FloatRange(min=0),
+    default=0,
+    help="Also keep every result this young. Use it on a store that other projects share.",
+)
+def prune(dry_run: bool, keep_days: float) -> None:
+    """Free all but the jobs of the last run, its studies and sweeps, and of unfinished runs."""
+    from infocensor.jobs.ledger import read_ledger
+    from infocensor.jobs.prune import prune as prune_store
+    from infocensor.support.files import sha256
+
+    project = Project.find(Path.cwd())
+
+    # Read only once pruning has begun: a run drops its claim after it writes its ledger.
+    def named() -> set[str]:
+        keys = {key for path in project.ledgers() for key in read_ledger(path).results}
+        return keys | set(map(sha256, project.processed("*").parent.glob("*.parquet")))
+
+    done = prune_store(project.store, named, keep_days=keep_days, dry_run=dry_run)
+    click.echo(
+        f"{'Would free' if dry_run else 'Freed'} {done.freed_bytes / 1e6:,.1f} MB, with "
+        f"{done.results:,} results. {done.kept_bytes / 1e6:,.1f} MB stay"
+        + (
+            f", in part for {done.unfinished_runs} unfinished runs."
+            if done.unfinished_runs
+            else "."
+        )
+    )
+
+
+COMMANDS = (init, upgrade, profile, studies, data, ui, sync, store)

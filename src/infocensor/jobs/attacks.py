@@ -33,6 +33,7 @@ FEATURES_FILE = "features.safetensors"
 class AuxiliaryJob(Job):
     """What no encoder affects: de-censoring's auxiliary model, the floors and the ceiling."""
 
+    scratch = True
     kind: Literal["auxiliary"] = "auxiliary"
     data: DataRef
     attribute: str

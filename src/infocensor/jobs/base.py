@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import safetensors.torch
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from infocensor.data.dataset import Dataset
 from infocensor.data.storage import DatasetRecord, parse_dataset
+from infocensor.jobs.claims import wait_for_pruning
 from infocensor.jobs.result import Result
 from infocensor.jobs.store import Store
 from infocensor.models.networks.own import OwnNetwork
@@ -65,6 +66,9 @@ class Context:
 
 
 class Job(Spec):
+    # Whether its files can be made again without voiding what was computed from them.
+    scratch: ClassVar[bool] = False
+
     def needs(self) -> list["Job"]:
         """The jobs whose results this one reads: those among its fields."""
         return [value for _, value in self if isinstance(value, Job)]
@@ -109,12 +113,12 @@ def with_needs(jobs: Iterable[Job]) -> list[Job]:
     return [job for _, job in sorted(depths.values(), key=lambda pair: pair[0])]
 
 
-def cached_results(jobs: Iterable[Job], store: Store) -> dict[str, Result]:
+def cached_results(jobs: Iterable[Job], store: Store, *, whole: bool = True) -> dict[str, Result]:
     """The stored results that were computed from the very inputs that are stored now."""
     found: dict[str, Result] = {}
     for job in with_needs(jobs):
         inputs = [found.get(need.key) for need in job.needs()]
-        result = store.result(job.key) if all(inputs) else None
+        result = (store.result if whole else store.record)(job.key) if all(inputs) else None
         if result and result.inputs == tuple(need.digest for need in inputs if need):
             found[job.key] = result
     return found
@@ -135,16 +139,23 @@ def run_job(job: Job, store: Store, *, progress: bool = False) -> Result:
         store.put_checkpoint(job.key, content, time.time() - started)
 
     output = job.run(Context(store, device, inputs, progress, checkpoint, save_checkpoint))
+    digests = tuple(inputs[need.key].digest for need in job.needs())
+    lost = store.record(job.key) if job.scratch else None
     result = Result(
         key=job.key,
         job=job.own_fields(),
         summary=output.summary,
         files={name: store.put_blob(content) for name, content in output.files.items()},
-        inputs=tuple(inputs[need.key].digest for need in job.needs()),
+        inputs=digests,
+        stands_for=lost.digest if lost and lost.inputs == digests else None,
         started=started,
         seconds=time.time() - started,
         device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
     )
     store.put_result(result)
+    # A pruning that began before the result was there takes its files for strays.
+    wait_for_pruning(store)
+    for content in output.files.values():
+        store.put_blob(content)
     store.remove(f"checkpoints/{job.key}")
     return result

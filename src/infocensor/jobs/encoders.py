@@ -97,6 +97,7 @@ class TrainJob(Job):
 class EncodeJob(Job):
     """Encodes every row once, for all attacks, and scores the model on the test rows."""
 
+    scratch = True
     kind: Literal["encode"] = "encode"
     model: TrainJob
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from infocensor.jobs.base import Job
+from infocensor.jobs.claims import claim
 from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.jobs.result import Result
+from infocensor.jobs.store import Store
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,10 @@ class Plan:
     entries: tuple[Entry, ...]
     # By key, each after the jobs that it needs.
     jobs: dict[str, Job]
+
+    def claim(self, store: Store) -> str:
+        """Keeps its jobs and data from being pruned, until this name is removed from the store."""
+        return claim(store, self.jobs, {entry.data_sha256 for entry in self.entries})
 
     def ledger(self, results: dict[str, Result]) -> Ledger:
         planned = {key: results[key] for key in self.jobs if key in results}

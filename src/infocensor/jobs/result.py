@@ -20,7 +20,9 @@ class Result(Spec):
     started: float
     seconds: float
     device: str
+    # The digest of a result whose files were lost, and which this one was made to replace.
+    stands_for: str | None = None
 
     @property
     def digest(self) -> str:
-        return content_hash([self.key, self.summary, self.files])
+        return self.stands_for or content_hash([self.key, self.summary, self.files])

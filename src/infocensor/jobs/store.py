@@ -1,11 +1,13 @@
 """The job cache, in a folder or an S3 bucket. Data, models and results all travel through it.
 
 blobs/<sha256>       file contents, checked against their name on every read
-results/<key>.json   written last, so a result that exists is whole
+results/<key>.json   written last; one that `dvc pull` brought may lack its files
 checkpoints/<key>    unfinished training
+claims/, pruning/    see claims.py
 """
 
 import hashlib
+import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,11 +22,15 @@ from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, json_bytes, parse_versioned, write_bytes
 
 RESULT_FILE = "result.json"
+# With these, S3's client waits about a minute for a store that restarts or is overloaded.
+_PATIENT = {"AWS_RETRY_MODE": "standard", "AWS_MAX_ATTEMPTS": "11"}
 
 
 class Store:
     def __init__(self, url: str) -> None:
         self.url = url
+        for name, value in _PATIENT.items() if url.startswith("s3") else ():
+            os.environ.setdefault(name, value)
         try:
             # Other machines write here too, so a cached listing would go stale.
             self._fs, self._root = url_to_fs(url, use_listings_cache=False)
@@ -63,6 +69,14 @@ class Store:
         with self._reaching(), suppress(FileNotFoundError):
             self._fs.rm_file(f"{self._root}/{name}")
 
+    def listing(self, folder: str) -> dict[str, int]:
+        """Each name with its size, but for files that are still being written."""
+        with self._reaching(), suppress(FileNotFoundError):
+            found = self._fs.ls(f"{self._root}/{folder}", detail=True)
+            sizes = {own["name"].rpartition("/")[2]: own["size"] for own in found}
+            return {f"{folder}/{n}": size for n, size in sizes.items() if n and n[0] != "."}
+        return {}
+
     def has_blob(self, digest: str) -> bool:
         with self._reaching(), suppress(FileNotFoundError):
             return bool(self._fs.info(f"{self._root}/blobs/{digest}")["type"] == "file")
@@ -84,14 +98,22 @@ class Store:
             )
         return content
 
-    def result(self, key: str) -> Result | None:
-        """A damaged result counts as absent, and is computed again."""
-        content = self.read(f"results/{key}.json")
+    def record(self, key: str) -> Result | None:
+        """The result, with or without its files. A damaged one is absent, and computed again."""
         try:
-            result = None if content is None else Result.model_validate_json(content)
+            return Result.model_validate_json(self.read(f"results/{key}.json") or b"")
         except ValidationError:
             return None
-        return result if result and all(map(self.has_blob, result.files.values())) else None
+
+    def has_files(self, result: Result) -> bool:
+        return all(map(self.has_blob, result.files.values()))
+
+    def result(self, key: str) -> Result | None:
+        return found if (found := self.record(key)) and self.has_files(found) else None
+
+    def forget_unless_whole(self, key: str) -> None:
+        if self.result(key) is None:
+            self.remove(f"results/{key}.json")
 
     def put_result(self, result: Result) -> None:
         self.write(f"results/{result.key}.json", json_bytes(result.model_dump(mode="json")))

@@ -1,6 +1,7 @@
 """A project folder: where its parameters, outputs and caches lie."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -82,6 +83,26 @@ class Project:
 
         for exported in (self.root / "artifacts").glob(f"*/*/seed-*/{RESULT_FILE}"):
             self.store.adopt(exported.parent)
+
+    def adopt_results(self) -> None:
+        """Warms the store with all that `dvc pull` brought. What is damaged is computed again."""
+        from infocensor.jobs.ledger import read_ledger
+
+        with suppress(InputError, FileNotFoundError):
+            self.adopt_models()
+        for path in (self.ledger_file, *self.study_ledgers()):
+            with suppress(InputError):
+                for key, result in read_ledger(path).results.items():
+                    if (own := self.store.record(key)) is None or own.digest != result.digest:
+                        self.store.put_result(result)
+
+    def study_ledgers(self) -> list[Path]:
+        return sorted(self.study_ledger("*").parent.glob("*.json"))
+
+    def ledgers(self) -> list[Path]:
+        """Of `dvc repro`, its studies and every sweep."""
+        sweeps = sorted(self.sweep_ledgers.glob("*.json"))
+        return [p for p in (self.ledger_file, *self.study_ledgers(), *sweeps) if p.is_file()]
 
     def study_ledger(self, study: str) -> Path:
         return self.root / "artifacts" / "studies" / f"{study}.json"

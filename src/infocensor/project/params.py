@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import (
     Field,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     ValidationError,
     field_validator,
@@ -97,6 +98,7 @@ class Compute(Spec):
     workers: PositiveInt | None = None
     threads: PositiveInt = 1
     resubmissions: NonNegativeInt = 2
+    start_minutes: PositiveFloat = 60
     pool: str | None = None
     store: str | None = None
     tracking_uri: str | None = None

@@ -10,9 +10,8 @@ from infocensor.support.errors import InputError
 
 def sync_project(project: Project) -> int:
     """Returns the number of models in the ledgers of `dvc repro`, its studies and every sweep."""
-    studies = sorted(project.study_ledger("*").parent.glob("*.json"))
-    paths = [project.ledger_file, *studies, *sorted(project.sweep_ledgers.glob("*.json"))]
-    ledgers = {path: read_ledger(path) for path in paths if path.is_file()}
+    studies = project.study_ledgers()
+    ledgers = {path: read_ledger(path) for path in project.ledgers()}
     if not ledgers:
         raise InputError(f"{project.root} has no results yet. Run `dvc repro` or a sweep first.")
     project.adopt_models()

@@ -11,6 +11,7 @@ from infocensor.jobs.ledger import Ledger
 from infocensor.report.equal_accuracy import at_equal_accuracy
 from infocensor.report.figure_claims import FIGURE_CLAIMS
 from infocensor.report.figures import DRAWINGS
+from infocensor.report.key import table_key
 from infocensor.report.study_files import study_data
 from infocensor.report.summary import summary_frame
 from infocensor.report.table_claims import TABLE_CLAIMS
@@ -81,7 +82,13 @@ def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str
     frontier = studies.get("frontier")
     page = render_page(
         "infocensor.report",
-        {"percent": percent, "sections": sections, "preamble": preamble, "trace": _trace},
+        {
+            "percent": percent,
+            "sections": sections,
+            "preamble": preamble,
+            "trace": _trace,
+            "key": table_key,
+        },
         profile=main.ledger.profile,
         summary=summary,
         opening=frontier.files["frontier.png"] if frontier else main.files["tradeoff.png"],

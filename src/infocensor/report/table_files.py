@@ -3,6 +3,7 @@
 import pandas as pd
 from tabulate import tabulate
 
+from infocensor.report.key import table_key
 from infocensor.report.tables import HEADINGS, TITLES, preamble, sections
 from infocensor.support.text import text_table
 from infocensor.tables.writer import inert_text
@@ -24,7 +25,7 @@ def _markdown(table: pd.DataFrame, number: int) -> str:
     parts = [f"# Table {number}: {TITLES[number]}", preamble(table)]
     for title, rows, note in sections(table):
         parts += [f"## {title}", text_table(HEADINGS, rows), note]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(filter(None, [*parts, table_key(table)])) + "\n"
 
 
 def _latex(table: pd.DataFrame, number: int) -> str:

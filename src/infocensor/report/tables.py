@@ -119,5 +119,6 @@ def preamble(table: pd.DataFrame) -> str:
         "Accuracies are in percent, and the paper's figures in brackets.\n"
         "Basic and De-censoring are the paper's: the best of its settings on the scored rows.\n"
         "Best attack is chosen among all attackers on validation rows, if any, and scored once.\n"
-        "The certificate covers new records only, not the training rows."
+        "The certificate covers new records only, not the training rows. Where it is empty, no "
+        "bound applies, which does not mean safe."
     )

@@ -10,6 +10,8 @@ from typing import Literal
 import torch
 
 from infocensor.support.errors import InputError
+from infocensor.support.gpus import gpu_fault
+from infocensor.support.progress import say
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 
@@ -23,6 +25,11 @@ def cpu_cores() -> int:
 def visible_gpus(choice: DeviceChoice) -> list[str]:
     """The values of CUDA_VISIBLE_DEVICES that each pin a process to one of our GPUs."""
     count = 0 if choice == "cpu" else torch.cuda.device_count()
+    if count and (fault := gpu_fault()):
+        if choice == "cuda":
+            raise InputError(fault)
+        say(f"Warning: {fault} Until then, the CPU's cores are used.")
+        return []
     if choice == "cuda" and not count:
         raise InputError("The device is set to 'cuda', but torch sees no GPU. Use 'auto' or 'cpu'.")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -36,7 +43,7 @@ def worker_devices(choice: DeviceChoice, workers: int | None, threads: int) -> l
 
 
 def default_device() -> torch.device:
-    if not torch.cuda.is_available():
+    if not torch.cuda.is_available() or gpu_fault():
         return torch.device("cpu")
     torch.cuda.init()
     return torch.device("cuda")
@@ -57,6 +64,11 @@ def tune_process() -> None:
     """For processes that are ours alone: these settings outlive the call."""
     torch.set_flush_denormal(True)
     torch.backends.cudnn.deterministic = True
+    # By default cuDNN would round its products' inputs to ten bits.
+    torch.backends.cudnn.allow_tf32 = False
+    if os.environ.get("CUDA_VISIBLE_DEVICES") != "" and torch.cuda.device_count():
+        # Or `index_add_` and its like would sum in whatever order the GPU's threads arrive.
+        torch.use_deterministic_algorithms(True, warn_only=True)
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # glibc would hand each large activation back to the kernel, and fault it in again.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)

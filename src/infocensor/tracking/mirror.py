@@ -17,7 +17,7 @@ from infocensor.jobs.store import Store
 from infocensor.support.errors import InputError
 from infocensor.support.files import write_files
 from infocensor.support.progress import say
-from infocensor.tracking.client import local_artifacts, open_client
+from infocensor.tracking.client import DATABASE, local_artifacts, open_client
 from infocensor.tracking.runs import (
     RunContent,
     attack_run,
@@ -26,15 +26,18 @@ from infocensor.tracking.runs import (
     model_run,
     report_run,
 )
-from infocensor.tracking.views import experiment_tags
+from infocensor.tracking.views import REPORTS, experiment_tags, missing_tags, run_link
 
 IDENTITY_TAG = "infocensor.id"
-REPORTS = "reports"
 RETRY_SECONDS = 30
 
 
 def without_credentials(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
+def _reason(error: Exception) -> str:
+    return without_credentials(" ".join(str(error).split()))[:200]
 
 
 class Mirror:
@@ -60,12 +63,24 @@ class Mirror:
             raise
         except Exception as error:
             self._experiments.clear()
-            reason = " ".join(str(error).split())[:200]
+            reason = _reason(error)
             message = (
                 f"MLflow at {self.uri or self.home} could not be updated ({reason}). The results "
                 "are safe in their files: run `infocensor sync` once it works again."
             )
             raise InputError(without_credentials(message)) from None
+
+    def describe(self) -> str:
+        """Raises an InputError if it does not answer."""
+        place = without_credentials(self.uri or str(self.home / DATABASE))
+        try:
+            return f"{place}: {len(self.client.search_experiments())} experiments"
+        except Exception as error:
+            raise InputError(
+                f"{place} does not answer ({_reason(error)}). Check that it runs, that "
+                "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD are set if it asks for "
+                "them, and after a 403 that its allowed hosts hold this name."
+            ) from None
 
     def try_update(
         self, ledger: Ledger, report: dict[str, bytes] | None = None, *, last: bool = True
@@ -98,21 +113,20 @@ class Mirror:
 
     def _link(self, name: str, identity: str) -> str | None:
         experiment, runs = self._experiments.get(name, ("", {}))
-        run = runs.get(identity)
+        if (run := runs.get(identity)) is None:
+            return None
         base = self.uri if self.uri and self.uri.startswith("http") else "http://127.0.0.1:5000"
-        page = (
-            f"{base.rstrip('/')}/#/experiments/{experiment}/runs/{run.info.run_id}" if run else None
-        )
-        return page and without_credentials(page)
+        page = run_link(base.rstrip("/"), experiment, run.info.run_id, artifacts=name == REPORTS)
+        return without_credentials(page)
 
     def _mirror_entry(self, ledger: Ledger, entry: Entry) -> None:
         # A study's weights stay in the job cache: there are many, and `dvc pull` lacks them.
         stored = {} if entry.study else ledger.results[entry.model].files
-        content = model_run(ledger, entry)
+        content, has_blob = model_run(ledger, entry), self.store.has_blob
         model = self._ensure_run(
             experiment_name(entry),
             content,
-            lambda: {f"model/{n}": self.store.blob(d) for n, d in stored.items()},
+            lambda: {f"model/{n}": self.store.blob(d) for n, d in stored.items() if has_blob(d)},
         )
         for split, keys in entry.splits.items():
             for key in keys.attacks:
@@ -132,21 +146,36 @@ class Mirror:
         self._finished.add(entry.model_dump_json())
 
     def _mirror_report(self, ledger: Ledger, report: dict[str, bytes]) -> None:
+        """The page, which comes later, joins the tables in their run."""
         content = report_run(ledger, report)
-        self._ensure_run(REPORTS, content, lambda: report | {"results.json": ledger.dump()})
+        run = self._ensure_run(REPORTS, content, dict)
+        if not content.uploaded.items() <= run.data.tags.items():
+            self._log_files(run, report | {"results.json": ledger.dump()})
+            self._tag(run, content.uploaded)
+
+    def _tag(self, run: Run, tags: dict[str, str]) -> None:
+        self.client.log_batch(run.info.run_id, tags=[RunTag(*pair) for pair in tags.items()])
+        run.data.tags.update(tags)
+
+    def _log_files(self, run: Run, files: dict[str, bytes]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            write_files(Path(folder), files)
+            self.client.log_artifacts(run.info.run_id, folder)
 
     def _experiment(self, name: str) -> tuple[str, dict[str, Run]]:
         """Its id, and its runs by identity."""
         if name not in self._experiments:
             found = self.client.get_experiment_by_name(f"infocensor/{name}")
+            tags = experiment_tags(with_view=name != REPORTS)
             if found is None:
                 location = None if self.uri else f"{local_artifacts(self.home)}/{name}"
-                tags = experiment_tags(with_view=name != REPORTS)
                 experiment = self.client.create_experiment(f"infocensor/{name}", location, tags)
             else:
                 experiment = found.experiment_id
                 if found.lifecycle_stage == "deleted":
                     self.client.restore_experiment(experiment)
+                for pair in missing_tags(tags, found.tags).items():
+                    self.client.set_experiment_tag(experiment, *pair)
             page = self.client.search_runs([experiment])
             runs = list(page)
             while page.token:
@@ -167,6 +196,9 @@ class Mirror:
         if run is not None and (
             run.info.status == "FINISHED" or content.identity in self._finished
         ):
+            # A run from an earlier release lacks some.
+            if new := {k: own for k, own in content.tags.items() if k not in run.data.tags}:
+                self._tag(run, new | {"mlflow.runName": content.name})
             return run
         started = int(content.started * 1000)
         if run is None:
@@ -184,9 +216,7 @@ class Mirror:
             run.info.run_id, points, [Param(*pair) for pair in content.params.items()]
         )
         if files := artifacts():
-            with tempfile.TemporaryDirectory() as folder:
-                write_files(Path(folder), files)
-                self.client.log_artifacts(run.info.run_id, folder)
+            self._log_files(run, files)
         self.client.set_terminated(run.info.run_id, end_time=started + int(content.seconds * 1000))
         self._finished.add(content.identity)
         return run

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from infocensor.attacks.config import Setting
+from infocensor.attacks.scoring import ranked
 from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.jobs.result import Result
 from infocensor.report.summary import PAPER_ATTACKS, summary_row
@@ -35,6 +36,8 @@ class RunContent:
     metrics: dict[str, list[float]] = field(default_factory=dict)
     started: float = 0.0
     seconds: float = 0.0
+    # Tags that are set once its files are up, and say which those are.
+    uploaded: dict[str, str] = field(default_factory=dict)
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
@@ -52,6 +55,11 @@ def _tags(entry: Entry, result: Result, kind: str) -> dict[str, str]:
     tags = {"kind": kind, "task": entry.task, "method": entry.method, "seed": str(entry.seed)}
     tags |= {"study": entry.study} if entry.study else {}
     return tags | {"job": result.key, "device": result.device}
+
+
+def _model_name(entry: Entry) -> str:
+    seed = f"seed {entry.seed}" if entry.seed else ""
+    return " ".join(filter(None, [entry.method, entry.variant_label, seed]))
 
 
 def experiment_name(entry: Entry) -> str:
@@ -72,12 +80,7 @@ def model_run(ledger: Ledger, entry: Entry) -> RunContent:
     in_study = [entry.study, entry.variant] if entry.study else []
     return RunContent(
         identity=content_hash([entry.task, entry.method, result.digest, *in_study]),
-        name=" ".join(
-            filter(
-                None,
-                [entry.method, entry.variant_label, (entry.seed and f"seed {entry.seed}") or ""],
-            )
-        ),
+        name=_model_name(entry),
         tags=_tags(entry, result, "model") | {"profile": ledger.profile},
         params=_flatten(job | {"task": entry.task, "method": entry.method, "seed": entry.seed})
         | weights,
@@ -99,6 +102,9 @@ def attack_run(entry: Entry, split: str, result: Result, parent: str) -> RunCont
     for name, cell in zip(names, cells, strict=True):
         metrics[f"attack_accuracy/{name}"] = [cell["accuracy"]]
         metrics[f"stop_loss/{name}"] = cell["curve"]
+    tags = _tags(entry, result, "attack") | {"attack": attack, "split": split}
+    picks = {"best": sorted(cells, key=lambda cell: -cell["accuracy"]), "chosen": ranked(cells)}
+    tags |= {tag: names[cells.index(order[0])] for tag, order in picks.items() if order}
     job = {
         name: value
         for name, value in result.job.items()
@@ -106,8 +112,8 @@ def attack_run(entry: Entry, split: str, result: Result, parent: str) -> RunCont
     }
     return RunContent(
         identity=content_hash([parent, result.digest]),
-        name=f"{entry.method} {attack} {split}",
-        tags=_tags(entry, result, "attack") | {"attack": attack, "split": split},
+        name=f"{_model_name(entry)} {attack} {split}",
+        tags=tags,
         params=_flatten(job | {"settings": ", ".join(names)}, "attack."),
         metrics=metrics,
         started=result.started,
@@ -116,17 +122,17 @@ def attack_run(entry: Entry, split: str, result: Result, parent: str) -> RunCont
 
 
 def report_run(ledger: Ledger, report: dict[str, bytes]) -> RunContent:
-    """Named by its results and its data files: a picture's bytes vary with matplotlib."""
+    # Only its data files tell one report from another: a picture's bytes vary with matplotlib.
+    data = b"".join(report[name] for name in sorted(report) if name.endswith(".csv"))
     results = sorted(result.digest for result in ledger.results.values())
     study = next((entry.study for entry in ledger.entries), None)
     tasks = ", ".join(dict.fromkeys(entry.task for entry in ledger.entries))
-    subject = "full report" if "index.html" in report else study
-    data = b"".join(report[name] for name in sorted(report) if name.endswith(".csv"))
     return RunContent(
-        identity=content_hash([results, hashlib.sha256(data).hexdigest()]),
-        name=f"{f'{subject}: ' if subject else ''}{tasks} ({ledger.profile})",
+        identity=content_hash([results, study]),
+        name=f"{f'{study}: ' if study else ''}{tasks} ({ledger.profile})",
         tags={"kind": "report", "profile": ledger.profile} | ({"study": study} if study else {}),
         started=time.time(),
+        uploaded={"page" if "index.html" in report else "tables": hashlib.sha256(data).hexdigest()},
     )
 
 

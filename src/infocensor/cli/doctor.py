@@ -1,0 +1,107 @@
+"""`infocensor doctor`: one line on each thing that a run depends on, with the cure of any fault."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from uuid import uuid4
+
+import click
+
+from infocensor.project.folder import Project
+from infocensor.support.errors import InputError
+
+
+def _device(project: Project | None) -> str:
+    import torch
+
+    from infocensor.support.gpus import gpu_fault
+    from infocensor.support.runtime import cpu_cores, visible_gpus
+
+    choice = project.params.compute.device if project else "auto"
+    if choice != "cpu" and (fault := gpu_fault()):
+        raise InputError(fault)
+    names = [torch.cuda.get_device_name(index) for index in range(len(visible_gpus(choice)))]
+    return ", ".join(names) or f"{cpu_cores()} CPU cores"
+
+
+def _build(project: Project | None) -> str:
+    import torch
+
+    build = f"torch {torch.__version__}, for " + (
+        f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
+    )
+    if not (program := shutil.which("nvidia-smi")):
+        return f"{build}; no NVIDIA driver"
+    asked = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
+    done = subprocess.run(asked, capture_output=True, text=True)
+    driver = (done.stdout + done.stderr).strip().partition("\n")[0]
+    if project and project.params.compute.device == "cpu":
+        return build
+    if done.returncode:
+        raise InputError(f"The NVIDIA driver does not answer ({driver}). Reinstall it, or reboot.")
+    if not torch.version.cuda:
+        raise InputError(f"{build}, although driver {driver} is here. Install a CUDA build.")
+    return f"{build}; driver {driver}"
+
+
+def _store(project: Project) -> str:
+    # A run waits for a store that restarts, but this asks how it is now.
+    os.environ["AWS_MAX_ATTEMPTS"] = "1"
+    store, name = project.store, f"doctor-{uuid4().hex}"
+    try:
+        store.write(name, b"doctor")
+        read = store.read(name)
+        store.remove(name)
+    except OSError as error:
+        raise InputError(
+            f"{store.url} cannot be written ({error.strerror}). Choose another compute.store."
+        ) from None
+    if read != b"doctor":
+        raise InputError(f"{store.url} did not give back what was written. Choose another store.")
+    size = sum(store.listing("blobs").values()) / 1e6
+    return f"{store.url}: {len(store.listing('results')):,} results, {size:,.0f} MB"
+
+
+def _pool(project: Project) -> str:
+    if (pool := project.params.compute.pool) is None:
+        return "none: jobs run on this machine"
+    from infocensor.pipelines.remote import describe_pool
+
+    return describe_pool(pool)
+
+
+def _tracking(project: Project) -> str:
+    return project.mirror.describe()
+
+
+@click.command()
+def doctor() -> None:
+    """Check the device, and in a project its store, pool and MLflow. Exits with 1 on a fault."""
+    try:
+        project = Project.find(Path.cwd())
+    except InputError:
+        project = None
+    checks: dict[str, Callable[[], str]] = {
+        "device": lambda: _device(project),
+        "torch": lambda: _build(project),
+    }
+    if project is not None:
+        _ = project.params  # A fault in params.yaml is the only one worth reading.
+        own = {"store": _store, "pool": _pool, "tracking": _tracking}
+        checks |= {name: partial(check, project) for name, check in own.items()}
+    faults = 0
+    for name, check in checks.items():
+        try:
+            click.echo(f"ok     {name:9}{check()}")
+        except InputError as error:
+            click.echo(f"FAULT  {name:9}{error}")
+            faults += 1
+    if project is None:
+        click.echo("This folder is in no project, so no store, pool or MLflow was checked.")
+    raise SystemExit(int(faults > 0))
+
+
+COMMANDS = (doctor,)

@@ -1,0 +1,70 @@
+"""The links that `infocensor ui` prints, in Chromium. Run by `make test-browser`, outside CI."""
+
+import os
+import re
+import shutil
+
+import pytest
+from harness import ROOT, background, free_port, run, small_project, wait_for_server
+
+from infocensor.support.yaml_files import read_yaml
+
+pytestmark = pytest.mark.browser
+HOST = "team.test"
+
+
+def compose_settings(port):
+    """Those that let a browser on another host in."""
+    given = read_yaml(ROOT / "compose.yaml")["services"]["mlflow"]["environment"]
+    return {
+        name: value.replace("${PUBLIC_HOST:-localhost}", HOST).replace(":5000", f":{port}")
+        for name, value in given.items()
+        if "ALLOWED" in name
+    }
+
+
+@pytest.fixture(scope="module")
+def links(tmp_path_factory):
+    two = {"run.methods": ["standard", "infocensor"], "run.baselines": [], "attack.classical": []}
+    root, port = small_project(tmp_path_factory.mktemp("ui") / "project", two), free_port()
+    (root / "all.yaml").write_text("")
+    run("infocensor", "sweep", "all.yaml", cwd=root)
+    where = {"cwd": root, "log": root.parent / "log", "env": compose_settings(port)}
+    with background("infocensor", "ui", "--port", port, **where) as ui:
+        wait_for_server(f"http://127.0.0.1:{port}/health", ui)
+        yield dict(re.findall(r"infocensor/(\S+): (http\S+)", where["log"].read_text()))
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    assert program, "Install Chromium, or name its program in CHROMIUM."
+    names = f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program, args=[names, "--no-proxy-server"])
+        page = browser.new_page(viewport={"width": 1900, "height": 1000})
+        page.set_default_timeout(90_000)
+        yield page
+        browser.close()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", HOST])
+def test_the_links_lead_to_the_saved_view_and_to_table_1(host, links, page):
+    page.goto(links["health_gender"].replace("127.0.0.1", host))
+    column = page.get_by_role("columnheader", name="decensor_whole").first
+    column.wait_for()
+    page.reload()
+    page.get_by_role("button", name=re.compile("Views|Methods side by side")).first.click()
+    page.get_by_role("menu").get_by_text("Methods side by side").click()
+    page.get_by_role("button", name="Override saved view").click()
+    page.get_by_role("link", name="infocensor", exact=True).click()
+    page.go_back()
+    page.reload()
+    column.wait_for()
+
+    page.goto(links["reports"].replace("127.0.0.1", host))
+    page.get_by_text("table1.md", exact=True).click()
+    page.get_by_text("De-censoring").first.wait_for()
+    assert re.search(r"infocensor\D+\d\d\.\d", page.locator("body").inner_text())
