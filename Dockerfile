@@ -11,7 +11,7 @@ RUN uv pip install --no-cache --compile-bytecode --python /opt/infocensor/bin/py
 
 FROM python:3.11.13-slim-bookworm
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends git tini \
+    && apt-get install --yes --no-install-recommends git socat tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 infocensor
 COPY --from=build /opt/infocensor /opt/infocensor

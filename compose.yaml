@@ -3,10 +3,7 @@ name: infocensor
 
 x-image: &image
   image: infocensor:${FLAVOUR:-cpu}
-  build:
-    context: .
-    args:
-      FLAVOUR: ${FLAVOUR:-cpu}
+  pull_policy: never
   restart: unless-stopped
 
 x-worker: &worker
@@ -21,7 +18,7 @@ x-worker: &worker
     AWS_EC2_METADATA_DISABLED: "true"
   depends_on:
     pools: {condition: service_completed_successfully}
-    store: {condition: service_started}
+    store-gate: {condition: service_started}
 
 services:
   postgres:
@@ -41,7 +38,8 @@ services:
   store:
     image: chrislusf/seaweedfs:4.18
     restart: unless-stopped
-    # Only the S3 gateway checks credentials, so everything else stays on the container's loopback.
+    # Only S3's HTTP port checks credentials, and its gRPC port would follow it onto the network.
+    # So all of it stays on the container's loopback, and `store-gate` passes that one port on.
     command:
       - server
       - -dir=/data
@@ -49,7 +47,7 @@ services:
       - -volume.max=0
       - -master.volumeSizeLimitMB=1024
       - -s3
-      - -s3.ip.bind=0.0.0.0
+      - -s3.port=8334
       - -s3.port.iceberg=0
     environment:
       AWS_ACCESS_KEY_ID: ${AWS_ACCESS_KEY_ID:?}
@@ -57,8 +55,24 @@ services:
     volumes: ["store:/data"]
     ports: ["${BIND:-127.0.0.1}:8333:8333"]
 
+  store-gate:
+    <<: *image
+    # A store that restarts gets a new network, so this ends without it, and is restarted into that.
+    command:
+      - sh
+      - -c
+      - >-
+        socat TCP-LISTEN:8333,fork,reuseaddr TCP:127.0.0.1:8334 &
+        while socat -u /dev/null TCP:127.0.0.1:8334,retry=20; do sleep 5; done
+    network_mode: service:store
+
   prefect:
     <<: *image
+    # For all services. If each built it, they would race for one tag.
+    build:
+      context: .
+      args:
+        FLAVOUR: ${FLAVOUR:-cpu}
     command: [prefect, server, start, --host, 0.0.0.0]
     environment:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://infocensor@postgres/prefect
@@ -83,7 +97,9 @@ services:
       MLFLOW_AUTH_ADMIN_PASSWORD: ${MLFLOW_TRACKING_PASSWORD:?}
       MLFLOW_FLASK_SERVER_SECRET_KEY: ${MLFLOW_FLASK_SERVER_SECRET_KEY:?}
       # Any other Host header gets a 403, although /health still answers.
-      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,localhost:5000,127.0.0.1:5000,${PUBLIC_HOST:-localhost}:5000
+      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,localhost:5000,127.0.0.1:5000,${PUBLIC_HOST:-localhost}:5000,${PUBLIC_HOST:-localhost}
+      # The UI searches with POST, which any other origin is refused.
+      MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: http://${PUBLIC_HOST:-localhost}:5000,https://${PUBLIC_HOST:-localhost}
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
     depends_on:
       postgres: {condition: service_healthy}
