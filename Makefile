@@ -3,12 +3,22 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: defaults setup repro studies test test-cluster lint bench
+.PHONY: defaults setup repro studies test test-cluster test-browser lint bench
 
 setup: $(VENV)/installed
 
+# An environment that is broken, or of a Python that is too old or not the one you name, is made anew.
+VERSION := -c 'import sys; print(sys.version_info[:2] >= (3, 11) and sys.version_info[:2])'
+HAVE := $(shell $(VENV)/bin/python $(VERSION) 2>/dev/null)
+WANT := $(if $(filter file,$(origin PYTHON)),$(HAVE),$(shell $(PYTHON) $(VERSION)))
+ifneq ($(filter-out False,$(HAVE)),$(or $(WANT),none))
+.PHONY: $(VENV)/installed
+CLEAR := --clear
+endif
+
 $(VENV)/installed: pyproject.toml constraints.txt
-	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("This needs Python 3.11 or newer. Name one: make setup PYTHON=python3.11")'
+	$(if $(CLEAR),,test -x $(VENV)/bin/pip || )$(PYTHON) -m venv $(CLEAR) $(VENV)
 	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable ".[backbones,cluster,export,dev]"
 	touch $@
 
@@ -24,10 +34,14 @@ studies: setup
 	$(VENV)/bin/dvc repro
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not cluster"
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not cluster and not browser"
 
 test-cluster: setup
 	$(VENV)/bin/pytest -m cluster
+
+test-browser: setup
+	$(VENV)/bin/python -m pip install playwright==1.66.1
+	$(VENV)/bin/pytest -m browser
 
 lint: setup
 	$(VENV)/bin/ruff check .
