@@ -10,6 +10,7 @@ from infocensor.jobs.ledger import read_ledger
 from infocensor.pipelines import remote
 from infocensor.pipelines.plan import project_plan
 from infocensor.project.folder import Project
+from infocensor.stages import preprocess
 from infocensor.support.errors import InputError, JobsFailedError
 
 pytestmark = pytest.mark.cluster
@@ -165,6 +166,7 @@ def test_a_pool_rides_out_a_proxy_says_it_has_no_worker_and_gives_a_stuck_job_up
             return 503 if len(polls) < 5 else None
 
     monkeypatch.setattr(remote, "POLL_SECONDS", 0.05)
+    preprocess.run(local, "health")
     job = next(iter(project_plan(local).jobs.values()))
     with (
         cluster.proxy(fault) as address,
