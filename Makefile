@@ -52,3 +52,4 @@ lint: setup
 bench: setup
 	$(VENV)/bin/dvc repro preprocess@health
 	$(VENV)/bin/python -m benchmarks.bench
+	$(VENV)/bin/python -m benchmarks.embeddings
