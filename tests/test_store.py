@@ -52,6 +52,16 @@ def test_lost_files_are_made_again_only_for_a_job_that_needs_them(finished):
     assert sorted(job.kind for job in pending(plan, store)) == ["encode", "grid", "grid", "train"]
 
 
+def test_damaged_outputs_do_not_stop_the_run_that_would_replace_them(finished):
+    project, plan, results = finished
+    folder = project.model_folder("health_gender", "vae") / "seed-0"
+    project.store.export(results[plan.entries[0].model], folder)
+    for path in (folder / "result.json", project.ledger_file):
+        write_bytes(path, b'{"format_version": 1}')
+    project.adopt_results()
+    assert pending(plan, project.store) == []
+
+
 def test_features_that_come_out_otherwise_on_another_machine_void_no_attack(finished, monkeypatch):
     project, plan, results = finished
     old = results[plan.entries[0].splits["whole"].auxiliary]
@@ -76,6 +86,7 @@ def test_prune_frees_only_what_no_ledger_names_and_no_run_has_claimed(finished, 
     write_bytes(project.ledger_file, ledger.dump())
     store.put_checkpoint(plan.entries[0].model, b"state", 1.0)
     blobs = store.listing("blobs")
+    store.write("results/notes.json", b"mine")
 
     assert "with 4 results" in cli("store", "prune", "--dry-run").stdout
     assert "with 0 results" in cli("store", "prune", "--keep-days", 1).stdout
@@ -87,7 +98,7 @@ def test_prune_frees_only_what_no_ledger_names_and_no_run_has_claimed(finished, 
     monkeypatch.setattr(time, "time", lambda: later)
     assert "with 4 results" in cli("store", "prune").stdout
     assert len(store.listing("blobs")) < len(blobs) and not store.listing("checkpoints")
-    assert all(store.result(key) for key in newer.jobs)
+    assert all(store.result(key) for key in newer.jobs) and store.read("results/notes.json")
     assert store.has_blob(newer.entries[0].data_sha256)
     assert [key for key in results if store.record(key)] == [
         plan.entries[0].splits["whole"].auxiliary

@@ -8,6 +8,7 @@ claims/, pruning/    see claims.py
 
 import hashlib
 import os
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,10 +19,11 @@ from fsspec.implementations.local import LocalFileSystem
 from pydantic import ValidationError
 
 from infocensor.jobs.result import FORMAT_VERSION, Result
-from infocensor.support.errors import InputError
+from infocensor.support.errors import InputError, explain
 from infocensor.support.files import atomic, json_bytes, parse_versioned, write_bytes
 
 RESULT_FILE = "result.json"
+_OURS = re.compile(r"([0-9a-f]{32}){1,2}(\.json)?")
 # With these, S3's client waits about a minute for a store that restarts or is overloaded.
 _PATIENT = {"AWS_RETRY_MODE": "standard", "AWS_MAX_ATTEMPTS": "11"}
 
@@ -70,11 +72,11 @@ class Store:
             self._fs.rm_file(f"{self._root}/{name}")
 
     def listing(self, folder: str) -> dict[str, int]:
-        """Each name with its size, but for files that are still being written."""
+        """Our files there, with their sizes. Unfinished ones and anyone else's are left out."""
         with self._reaching(), suppress(FileNotFoundError):
             found = self._fs.ls(f"{self._root}/{folder}", detail=True)
             sizes = {own["name"].rpartition("/")[2]: own["size"] for own in found}
-            return {f"{folder}/{n}": size for n, size in sizes.items() if n and n[0] != "."}
+            return {f"{folder}/{n}": size for n, size in sizes.items() if _OURS.fullmatch(n)}
         return {}
 
     def has_blob(self, digest: str) -> bool:
@@ -141,7 +143,10 @@ class Store:
         path = folder / RESULT_FILE
         if not path.is_file():
             raise InputError(f"{path} is missing. Run `dvc repro` to train that model.")
-        result = Result.model_validate(parse_versioned(path.read_bytes(), FORMAT_VERSION, path))
+        try:
+            result = Result.model_validate(parse_versioned(path.read_bytes(), FORMAT_VERSION, path))
+        except ValidationError as error:
+            raise explain(error, f"{path} is damaged") from None
         if self.result(result.key) == result:
             return result
         for name, digest in result.files.items():
