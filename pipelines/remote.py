@@ -24,8 +24,8 @@ from infocensor.support.errors import InputError, JobsFailedError
 from infocensor.support.progress import say
 
 POLL_SECONDS, ROLL_CALL_SECONDS = 2, 20
-# A server that restarts, or a proxy that cannot reach it, is waited for this long.
-OUTAGE_SECONDS = 600
+# A server that restarts, or a proxy that cannot reach it, is waited for, this many polls in a row.
+MAX_MISSED_POLLS = 300
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 T = TypeVar("T")
@@ -67,8 +67,7 @@ class Pool:
             self._deployment = self._patiently(lambda: _deployment(client, name))
 
     def _patiently(self, ask: Callable[[], T]) -> T:
-        deadline = time.monotonic() + OUTAGE_SECONDS
-        while True:
+        for _ in range(MAX_MISSED_POLLS):
             try:
                 return ask()
             except httpx.HTTPStatusError as error:
@@ -76,10 +75,9 @@ class Pool:
                     raise
             except httpx.TransportError:
                 pass
-            if time.monotonic() > deadline:
-                raise JobsFailedError("the Prefect server stopped answering")
             if self._stopped.wait(POLL_SECONDS):
                 raise InterruptedError("the run was stopped")
+        raise JobsFailedError("the Prefect server stopped answering")
 
     def _roll_call(self, client: SyncPrefectClient) -> None:
         """One of the waiting jobs asks now and then. Each absence gets one warning."""
