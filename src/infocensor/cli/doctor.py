@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
@@ -35,11 +34,11 @@ def _build(project: Project | None) -> str:
     )
     if not (program := shutil.which("nvidia-smi")):
         return f"{build}; no NVIDIA driver"
+    if project and project.params.compute.device == "cpu":
+        return build
     asked = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
     done = subprocess.run(asked, capture_output=True, text=True)
     driver = (done.stdout + done.stderr).strip().partition("\n")[0]
-    if project and project.params.compute.device == "cpu":
-        return build
     if done.returncode:
         raise InputError(f"The NVIDIA driver does not answer ({driver}). Reinstall it, or reboot.")
     if not torch.version.cuda:
@@ -73,10 +72,6 @@ def _pool(project: Project) -> str:
     return describe_pool(pool)
 
 
-def _tracking(project: Project) -> str:
-    return project.mirror.describe()
-
-
 @click.command()
 def doctor() -> None:
     """Check the device, and in a project its store, pool and MLflow. Exits with 1 on a fault."""
@@ -90,8 +85,11 @@ def doctor() -> None:
     }
     if project is not None:
         _ = project.params  # A fault in params.yaml is the only one worth reading.
-        own = {"store": _store, "pool": _pool, "tracking": _tracking}
-        checks |= {name: partial(check, project) for name, check in own.items()}
+        checks |= {
+            "store": lambda: _store(project),
+            "pool": lambda: _pool(project),
+            "tracking": lambda: project.mirror.describe(),
+        }
     faults = 0
     for name, check in checks.items():
         try:

@@ -159,6 +159,7 @@ class GeometrySearch:
 
     def _search_shares(self) -> None:
         if self.goal.min_accuracy:
+            # Or `better_of` has found it already.
             if not self.trials:
                 self.keeping(self.aim)
         elif self.goal.budget is not None:

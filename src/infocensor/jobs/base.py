@@ -155,7 +155,8 @@ def run_job(job: Job, store: Store, *, progress: bool = False) -> Result:
     store.put_result(result)
     # A pruning that began before the result was there takes its files for strays.
     wait_for_pruning(store)
-    for content in output.files.values():
-        store.put_blob(content)
+    for name, digest in result.files.items():
+        if not store.has_blob(digest):
+            store.put_blob(output.files[name])
     store.remove(f"checkpoints/{job.key}")
     return result
