@@ -11,7 +11,7 @@ from infocensor.pipelines.slots import Slots
 from infocensor.project.folder import Project
 from infocensor.support.progress import say
 
-# Jobs that may wait on a pool at once. Each costs the driver a thread and a poll every few seconds.
+# Jobs that may wait on a pool at once. Each costs the driver a thread.
 POOL_WIDTH = 256
 
 

@@ -4,12 +4,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 from uuid import UUID, uuid4
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
-from prefect.client.schemas.objects import State, WorkerStatus
+from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
+from prefect.client.schemas.objects import FlowRun, State, WorkerStatus
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling
 
@@ -27,6 +29,7 @@ POLL_SECONDS, ROLL_CALL_SECONDS = 2, 20
 # A server that restarts, or a proxy that cannot reach it, is waited for, this many polls in a row.
 MAX_MISSED_POLLS = 300
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+RUNS_PER_REQUEST = 128
 
 T = TypeVar("T")
 
@@ -62,12 +65,40 @@ class Pool:
     def __init__(self, name: str, store: Store, threads: int, start_minutes: float = 60) -> None:
         self._name, self._store, self._threads = name, store, threads
         self._start_minutes, self._stopped = start_minutes, threading.Event()
-        self._lock, self._next_roll_call, self._warned = threading.Lock(), 0.0, False
+        self._polling, self._next_poll, self._next_roll_call = threading.Lock(), 0.0, 0.0
+        self._warned = self._server_gone = False
+        # The runs that are waited for, as the last poll found them.
+        self._states: dict[UUID, State | None] = {}
         with get_client(sync_client=True) as client:
             self._deployment = self._patiently(lambda: _deployment(client, name))
+            self._under_way = self._patiently(lambda: self._unfinished_runs(client))
+
+    def _unfinished_runs(self, client: SyncPrefectClient) -> dict[str, UUID]:
+        """Those of a driver that was killed, or of a colleague's, by their jobs' keys."""
+        ours = DeploymentFilter.model_validate({"id": {"any_": [self._deployment]}})
+        unfinished = FlowRunFilter.model_validate(
+            {"state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}}}
+        )
+        runs: list[FlowRun] = []
+        while page := client.read_flow_runs(
+            deployment_filter=ours, flow_run_filter=unfinished, offset=len(runs)
+        ):
+            runs += page
+        return {
+            run.parameters["key"]: run.id
+            for run in runs
+            if self._terms().items() <= run.parameters.items()
+        }
+
+    def _terms(self) -> dict[str, str | int]:
+        return {
+            "store": self._store.url,
+            "version": infocensor.__version__,
+            "threads": self._threads,
+        }
 
     def _patiently(self, ask: Callable[[], T]) -> T:
-        for _ in range(MAX_MISSED_POLLS):
+        for _ in range(0 if self._server_gone else MAX_MISSED_POLLS):
             try:
                 return ask()
             except httpx.HTTPStatusError as error:
@@ -77,14 +108,35 @@ class Pool:
                 pass
             if self._stopped.wait(POLL_SECONDS):
                 raise InterruptedError("the run was stopped")
+        self._server_gone = True
         raise JobsFailedError("the Prefect server stopped answering")
 
+    def _poll(self, client: SyncPrefectClient) -> None:
+        """One waiting job asks for all: a request from each would swamp the server."""
+        if time.monotonic() < self._next_poll or not self._polling.acquire(blocking=False):
+            return
+        try:
+            runs = list(self._states)
+            for start in range(0, len(runs), RUNS_PER_REQUEST):
+                self._patiently(partial(self._read, client, runs[start : start + RUNS_PER_REQUEST]))
+            self._roll_call(client)
+            self._next_poll = time.monotonic() + POLL_SECONDS
+        finally:
+            self._polling.release()
+
+    def _read(self, client: SyncPrefectClient, runs: list[UUID]) -> None:
+        wanted = FlowRunFilter.model_validate({"id": {"any_": runs}})
+        found = client.read_flow_runs(flow_run_filter=wanted, limit=len(runs))
+        states = {own.id: own.state for own in found}
+        for run in runs:
+            if run in self._states:
+                self._states[run] = states.get(run, Cancelled(message="its run was deleted"))
+
     def _roll_call(self, client: SyncPrefectClient) -> None:
-        """One of the waiting jobs asks now and then. Each absence gets one warning."""
-        with self._lock:
-            if time.monotonic() < self._next_roll_call:
-                return
-            self._next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
+        """Each absence gets one warning."""
+        if time.monotonic() < self._next_roll_call:
+            return
+        self._next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
         with suppress(httpx.HTTPError):
             nobody = not _live_workers(client, self._name)
             if nobody and not self._warned:
@@ -97,13 +149,11 @@ class Pool:
     def run(self, job: Job) -> Result:
         if self._stopped.is_set():
             raise InterruptedError("the run was stopped")
-        parameters = {
-            "job": job.model_dump(mode="json"),
-            "key": job.key,
-            "store": self._store.url,
-            "version": infocensor.__version__,
-            "threads": self._threads,
-        }
+        if earlier := self._under_way.pop(job.key, None):
+            self._wait(earlier)
+            if result := cached_results([job], self._store).get(job.key):
+                return result
+        parameters = {"job": job.model_dump(mode="json"), "key": job.key} | self._terms()
         # A request that is sent again must not make a second run, but a resubmission must.
         attempt = uuid4().hex
         with get_client(sync_client=True) as client:
@@ -129,15 +179,14 @@ class Pool:
 
     def _wait(self, run: UUID) -> State:
         state, taken = None, None
+        self._states[run] = None
         with get_client(sync_client=True) as client:
             try:
                 while not self._stopped.wait(POLL_SECONDS):
-                    state = self._patiently(lambda: client.read_flow_run(run)).state
-                    if state is None or state.is_scheduled():
-                        self._roll_call(client)
-                    elif state.is_final():
+                    self._poll(client)
+                    if (state := self._states[run]) and (state.is_final() or state.is_cancelling()):
                         return state
-                    elif state.is_pending():
+                    if state and state.is_pending():
                         taken = taken or time.monotonic()
                         if time.monotonic() - taken > 60 * self._start_minutes:
                             raise JobsFailedError(
@@ -148,6 +197,9 @@ class Pool:
             except (JobsFailedError, InterruptedError):
                 # Nobody waits for this job any more, so it should not take up a worker.
                 begun = state is not None and (state.is_running() or state.is_pending())
-                with suppress(httpx.HTTPError):
-                    client.set_flow_run_state(run, Cancelling() if begun else Cancelled())
+                if not self._server_gone:
+                    with suppress(httpx.HTTPError):
+                        client.set_flow_run_state(run, Cancelling() if begun else Cancelled())
                 raise
+            finally:
+                del self._states[run]

@@ -1,10 +1,11 @@
-"""Starting Prefect's process workers, each pinned to one device and running one job at a time."""
+"""Starting a machine's workers, each pinned to one device and running one job at a time."""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 from prefect.client.orchestration import get_client
@@ -13,6 +14,8 @@ from prefect.exceptions import ObjectNotFound
 from infocensor.pipelines.server import check_server
 from infocensor.support.errors import InputError
 from infocensor.support.progress import say
+
+RESTART_SECONDS = 5
 
 
 def worker_environment(gpu: str) -> dict[str, str]:
@@ -24,26 +27,28 @@ def worker_environment(gpu: str) -> dict[str, str]:
 
 
 def run_workers(pool: str, gpus: list[str]) -> int:
-    """Runs a worker for each entry of `gpus` ("" is the CPU) until all have ended."""
+    """Runs a worker for each entry of `gpus` ("" is the CPU) until a signal stops them."""
     check_server()
     try:
         with get_client(sync_client=True) as client:
             client.read_work_pool(pool)
     except ObjectNotFound:
         raise InputError(f"There is no pool '{pool}'. Run `infocensor deploy` first.") from None
-    workers = []
-    for index, gpu in enumerate(gpus):
+
+    def start(index: int) -> subprocess.Popen[bytes]:
+        gpu = gpus[index]
         name = f"{socket.gethostname()}-{os.getpid()}-{index}-{f'gpu{gpu}' if gpu else 'cpu'}"
-        options = ["--pool", pool, "--name", name, "--limit", "1", "--install-policy", "never"]
-        command = [sys.executable, "-m", "prefect", "worker", "start", *options]
-        workers.append(subprocess.Popen(command, env=worker_environment(gpu)))
         say(f"Started the worker {name} on the pool {pool}")
+        command = [sys.executable, "-P", "-m", "infocensor.pipelines.warm_worker", pool, name]
+        return subprocess.Popen(command, env=worker_environment(gpu))
 
-    def stop(*_: object) -> None:
-        for worker in workers:
-            worker.terminate()
-
-    signal.signal(signal.SIGTERM, stop)
-    # A terminal sends Ctrl-C to the workers too; they are waited for below.
-    signal.signal(signal.SIGINT, stop)
+    stopped = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopped.set())
+    workers = [start(index) for index in range(len(gpus))]
+    while not stopped.wait(RESTART_SECONDS):
+        # Prefect's workers give up on a server that is away for a few minutes.
+        workers = [own if own.poll() is None else start(index) for index, own in enumerate(workers)]
+    for worker in workers:
+        worker.terminate()
     return int(any([worker.wait() for worker in workers]))  # noqa: C419 (every one is waited for)

@@ -1,12 +1,14 @@
 """A Prefect server, an MLflow server and workers, each in its own folder, all on loopback."""
 
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import psutil
 from harness import background, free_port, kill_tree, run, wait_for, wait_for_server
+
+from infocensor.jobs.store import Store
 
 
 class Cluster(ExitStack):
@@ -16,9 +18,11 @@ class Cluster(ExitStack):
         self.prefect_port, self.mlflow_port = free_port(), free_port()
         self.api = f"http://127.0.0.1:{self.prefect_port}/api"
         self.mlflow_uri = f"http://127.0.0.1:{self.mlflow_port}"
+        self.mlflow_database, self.settings = "sqlite:///mlflow.db", {}
 
     def environment(self, name):
-        return {"PREFECT_API_URL": self.api, "PREFECT_HOME": str(self.folder / name / "prefect")}
+        home = str(self.folder / name / "prefect")
+        return {"PREFECT_API_URL": self.api, "PREFECT_HOME": home} | self.settings
 
     def start(self, name, *command, cwd=None, env=None):
         (self.folder / name).mkdir(exist_ok=True)
@@ -31,10 +35,8 @@ class Cluster(ExitStack):
     def start_prefect(self):
         options = ["--host", "127.0.0.1", "--port", self.prefect_port, "--no-ui"]
         eager = {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5"}
-        wait_for_server(
-            f"{self.api}/health",
-            self.start("prefect", "prefect", "server", "start", *options, env=eager),
-        )
+        self.prefect = self.start("prefect", "prefect", "server", "start", *options, env=eager)
+        wait_for_server(f"{self.api}/health", self.prefect)
 
     def start_mlflow(self):
         options = [
@@ -45,7 +47,7 @@ class Cluster(ExitStack):
             "--workers",
             1,
             "--backend-store-uri",
-            "sqlite:///mlflow.db",
+            self.mlflow_database,
         ]
         self.mlflow = self.start(
             "mlflow",
@@ -103,11 +105,14 @@ class Cluster(ExitStack):
         def find():
             for job in self.flow_runs(state="RUNNING"):
                 for worker in (w for w in self.workers if w.poll() is None):
-                    for process in reversed(psutil.Process(worker.pid).children(recursive=True)):
-                        with suppress(psutil.Error):
-                            if process.environ().get("PREFECT__FLOW_RUN_ID") == job["id"]:
-                                process.suspend()
+                    for process in psutil.Process(worker.pid).children(recursive=True):
+                        if str(process.pid) == job["infrastructure_pid"]:
+                            process.suspend()
+                            if not Store(job["parameters"]["store"]).record(
+                                job["parameters"]["key"]
+                            ):
                                 return worker, process
+                            process.resume()
 
         return wait_for(find, "a running job")
 

@@ -159,7 +159,7 @@ def test_a_pool_rides_out_a_proxy_says_it_has_no_worker_and_gives_a_stuck_job_up
         if path.endswith("/create_flow_run"):
             made.append(answer.json()["id"])
             return 502 if len(made) == 1 else None
-        if made and path.endswith(f"/flow_runs/{made[0]}"):
+        if made and path.endswith("/flow_runs/filter"):
             polls.append(path)
             if len(polls) == 7:
                 cluster.post(f"flow_runs/{made[0]}/set_state", state={"type": "PENDING"})

@@ -1,0 +1,48 @@
+"""A process that runs job after job, so that it imports, starts CUDA and reads the data once.
+
+It reads the id of a flow run from each line of its input, and answers with a line.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+from uuid import UUID
+
+COMPLETED, FAILED, OUTDATED = "completed", "failed", "outdated"
+
+
+def code_changed_since(moment: float) -> bool:
+    """Keys come from the code on disk, so they would not be true of what this process holds."""
+    files = (getattr(own, "__dict__", {}).get("__file__") for own in list(sys.modules.values()))
+    paths = (Path(file) for file in files if isinstance(file, str))
+    try:
+        # Installers keep a file's own time of modification, but cannot keep this one.
+        return any(path.stat().st_ctime > moment for path in paths if path.is_absolute())
+    except FileNotFoundError:
+        return True
+
+
+def main() -> None:
+    started = time.time()
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    from prefect.client.orchestration import get_client
+    from prefect.engine import handle_engine_signals
+    from prefect.flow_engine import run_flow_sync
+
+    from infocensor.pipelines.entrypoints import job_flow
+
+    for done, line in enumerate(sys.stdin):
+        if done and code_changed_since(started):
+            print(OUTDATED, file=answers)
+            return
+        with handle_engine_signals(UUID(line.strip())), get_client(sync_client=True) as client:
+            run = client.read_flow_run(UUID(line.strip()))
+            state = run_flow_sync(job_flow, run, run.parameters, return_type="state")
+        print(COMPLETED if state and state.is_completed() else FAILED, file=answers)
+
+
+if __name__ == "__main__":
+    main()
