@@ -1,9 +1,11 @@
 PYTHON ?= python3
+# The build of torch on Linux: auto (the one that fits the driver, or the CPU's), cpu, cu126, cu130.
+TORCH ?= auto
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: defaults setup repro studies test test-cluster test-browser lint bench
+.PHONY: defaults setup repro studies test test-cluster test-browser test-gpu drill lint bench
 
 setup: $(VENV)/installed
 
@@ -19,6 +21,11 @@ endif
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("This needs Python 3.11 or newer. Name one: make setup PYTHON=python3.11")'
 	$(if $(CLEAR),,test -x $(VENV)/bin/pip || )$(PYTHON) -m venv $(CLEAR) $(VENV)
+ifeq ($(shell uname),Linux)
+	$(VENV)/bin/python -m pip install --constraint constraints.txt uv
+	$(VENV)/bin/uv pip install --python $(VENV) --torch-backend $(TORCH) --no-deps --constraint constraints.txt torch \
+		|| { test $(TORCH) = auto && echo "No fitting build of torch could be fetched, so pip takes its usual one."; }
+endif
 	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable ".[backbones,cluster,export,dev]"
 	touch $@
 
@@ -34,7 +41,7 @@ studies: setup
 	$(VENV)/bin/dvc repro
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not cluster and not browser"
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not (cluster or browser or drill or gpu)"
 
 test-cluster: setup
 	$(VENV)/bin/pytest -m cluster
@@ -42,6 +49,12 @@ test-cluster: setup
 test-browser: setup
 	$(VENV)/bin/python -m pip install playwright==1.66.1
 	$(VENV)/bin/pytest -m browser
+
+test-gpu: setup
+	$(VENV)/bin/pytest -m gpu --capture no
+
+drill: setup
+	$(VENV)/bin/pytest -m drill --capture no
 
 lint: setup
 	$(VENV)/bin/ruff check .
