@@ -1,7 +1,6 @@
 """Creating our pools, deployments, schedule and automation on a Prefect server. Safe to repeat."""
 
 import json
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -9,11 +8,7 @@ from uuid import UUID
 from prefect import Flow
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
-from prefect.client.schemas.objects import StateType
 from prefect.client.schemas.schedules import CronSchedule
-from prefect.events.actions import ChangeFlowRunState
-from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
-from prefect.events.schemas.events import ResourceSpecification
 from prefect.exceptions import ObjectNotFound
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
@@ -22,6 +17,7 @@ import infocensor
 from infocensor.pipelines import entrypoints
 from infocensor.pipelines.names import driver_pool
 from infocensor.pipelines.server import check_server
+from infocensor.pipelines.silence import watch_for_dead_workers
 from infocensor.pipelines.sweep_spec import read_spec
 from infocensor.quiet import QUIET
 from infocensor.support.errors import InputError
@@ -101,38 +97,6 @@ def _deploy(
     )
 
 
-def _watch_for_dead_workers(client: SyncPrefectClient, pool: str, kind: str, seconds: int) -> None:
-    """A run whose worker died would stay Running for ever. Crashed, it is resubmitted."""
-    # A pod may rightly wait a long time for a GPU; a process that has not started is lost.
-    signs = ["heartbeat", "Running", *(["Pending", "Submitting"] if kind == "process" else [])]
-    related: Any = {"prefect.resource.role": "work-pool", "prefect.resource.name": pool}
-    automation = AutomationCore(
-        name=f"{pool}: crash runs whose worker died",
-        trigger=EventTrigger(
-            match=ResourceSpecification({"prefect.resource.id": "prefect.flow-run.*"}),
-            match_related=related,
-            after={f"prefect.flow-run.{sign}" for sign in signs},
-            expect={"prefect.flow-run.*"},
-            for_each={"prefect.resource.id"},
-            posture=Posture.Proactive,
-            threshold=1,
-            within=timedelta(seconds=seconds),
-        ),
-        actions=[
-            ChangeFlowRunState(
-                name=None,
-                force=False,
-                state=StateType.CRASHED,
-                message="its worker stopped sending heartbeats",
-            )
-        ],
-    )
-    if existing := client.read_automations_by_name(automation.name):
-        client.update_automation(existing[0].id, automation)
-    else:
-        client.create_automation(automation)
-
-
 def deploy(
     pool: str, sweep: Sweep | None, *, dead_after: int, kubernetes_template: Path | None
 ) -> list[str]:
@@ -145,7 +109,7 @@ def deploy(
             p: _ensure_pool(client, p, t) for p, t in ((pool, template), (driver_pool(pool), None))
         }
         for created, kind in kinds.items():
-            _watch_for_dead_workers(client, created, kind, dead_after)
+            watch_for_dead_workers(client, created, kind, dead_after)
         _deploy(client, entrypoints.job_flow, pool, pool)
         lines = [f"pool        {created} ({kind})" for created, kind in kinds.items()]
         lines.append(f"automation  crashes runs that are silent for {dead_after} s")

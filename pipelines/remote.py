@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TypeVar
 from uuid import UUID, uuid4
@@ -13,6 +13,7 @@ from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, State, WorkerStatus
 from prefect.exceptions import ObjectNotFound
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from prefect.states import Cancelled, Cancelling
 
 import infocensor
@@ -21,6 +22,7 @@ from infocensor.jobs.result import Result
 from infocensor.jobs.store import Store
 from infocensor.pipelines.names import JOB_FLOW
 from infocensor.pipelines.server import check_server
+from infocensor.pipelines.silence import Watchdog
 from infocensor.pipelines.slots import CrashError
 from infocensor.support.errors import InputError, JobsFailedError
 from infocensor.support.progress import say
@@ -32,6 +34,11 @@ PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 RUNS_PER_REQUEST = 128
 
 T = TypeVar("T")
+
+
+def _no_long_waits() -> AbstractContextManager[object]:
+    """Prefect's client sleeps longer after each try, and Ctrl-C would have to wait for it."""
+    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1})
 
 
 def _deployment(client: SyncPrefectClient, pool: str) -> UUID:
@@ -71,6 +78,7 @@ class Pool:
         self._states: dict[UUID, State | None] = {}
         with get_client(sync_client=True) as client:
             self._deployment = self._patiently(lambda: _deployment(client, name))
+            self._watchdog = self._patiently(lambda: Watchdog(client, name))
             self._under_way = self._patiently(lambda: self._unfinished_runs(client))
 
     def _unfinished_runs(self, client: SyncPrefectClient) -> dict[str, UUID]:
@@ -100,7 +108,8 @@ class Pool:
     def _patiently(self, ask: Callable[[], T]) -> T:
         for _ in range(0 if self._server_gone else MAX_MISSED_POLLS):
             try:
-                return ask()
+                with _no_long_waits():
+                    return ask()
             except httpx.HTTPStatusError as error:
                 if error.response.status_code not in PASSING_STATUSES:
                     raise
@@ -119,7 +128,9 @@ class Pool:
             runs = list(self._states)
             for start in range(0, len(runs), RUNS_PER_REQUEST):
                 self._patiently(partial(self._read, client, runs[start : start + RUNS_PER_REQUEST]))
-            self._roll_call(client)
+            with suppress(httpx.HTTPError), _no_long_waits():
+                self._roll_call(client)
+                self._watchdog.look(client, dict(self._states))
             self._next_poll = time.monotonic() + POLL_SECONDS
         finally:
             self._polling.release()
@@ -137,11 +148,10 @@ class Pool:
         if time.monotonic() < self._next_roll_call:
             return
         self._next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
-        with suppress(httpx.HTTPError):
-            nobody = not _live_workers(client, self._name)
-            if nobody and not self._warned:
-                say(f"Warning: {_no_worker(self._name)} The jobs wait for it.")
-            self._warned = nobody
+        nobody = not _live_workers(client, self._name)
+        if nobody and not self._warned:
+            say(f"Warning: {_no_worker(self._name)} The jobs wait for it.")
+        self._warned = nobody
 
     def close(self) -> None:
         self._stopped.set()
@@ -198,7 +208,7 @@ class Pool:
                 # Nobody waits for this job any more, so it should not take up a worker.
                 begun = state is not None and (state.is_running() or state.is_pending())
                 if not self._server_gone:
-                    with suppress(httpx.HTTPError):
+                    with suppress(httpx.HTTPError), _no_long_waits():
                         client.set_flow_run_state(run, Cancelling() if begun else Cancelled())
                 raise
             finally:

@@ -19,6 +19,8 @@ _LOCAL_SETTINGS = {
     # The temporary server logs a harmless traceback if it is stopped in the middle of a write.
     "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
 }
+# With these a flow's own requests wait about eight minutes for a server that was there at first.
+_RETRIES = 8
 
 
 def use_local_settings(state: Path) -> None:
@@ -54,12 +56,19 @@ def check_server() -> None:
 @contextmanager
 def prefect_server(*, required: bool) -> Iterator[None]:
     from prefect.server.api.server import SubprocessASGIServer
-    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+    from prefect.settings import (
+        PREFECT_API_URL,
+        PREFECT_CLIENT_MAX_RETRIES,
+        get_current_settings,
+        temporary_settings,
+    )
 
     settings = get_current_settings()
     if required or settings.api.url:
         check_server()
-        yield
+        retries = max(settings.client.max_retries, _RETRIES)
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries}):
+            yield
         return
     server = SubprocessASGIServer()
     # Two servers that create one database at the same time both fail.

@@ -8,8 +8,6 @@ import httpx
 import psutil
 from harness import background, free_port, kill_tree, run, wait_for, wait_for_server
 
-from infocensor.jobs.store import Store
-
 
 class Cluster(ExitStack):
     def __init__(self, folder):
@@ -99,20 +97,20 @@ class Cluster(ExitStack):
         wanted = {"state": {"type": {"any_": [state]}}} if state else {}
         return self.post("flow_runs/filter", flows={"name": {"any_": [flow]}}, flow_runs=wanted)
 
-    def running_job(self):
-        """Freezes a job's process in the middle of its run. Returns its worker and that process."""
+    def runs_of(self, key):
+        return [own for own in self.flow_runs() if own["parameters"]["key"] == key]
+
+    def running_job(self, key):
+        """Waits until the job runs. Returns its worker and its process."""
 
         def find():
-            for job in self.flow_runs(state="RUNNING"):
-                for worker in (w for w in self.workers if w.poll() is None):
-                    for process in psutil.Process(worker.pid).children(recursive=True):
-                        if str(process.pid) == job["infrastructure_pid"]:
-                            process.suspend()
-                            if not Store(job["parameters"]["store"]).record(
-                                job["parameters"]["key"]
-                            ):
-                                return worker, process
-                            process.resume()
+            pids = {
+                r["infrastructure_pid"] for r in self.runs_of(key) if r["state_type"] == "RUNNING"
+            }
+            for worker in (w for w in self.workers if w.poll() is None):
+                for process in psutil.Process(worker.pid).children(recursive=True):
+                    if str(process.pid) in pids:
+                        return worker, process
 
         return wait_for(find, "a running job")
 

@@ -1,14 +1,26 @@
 """Sweeps on a real Prefect server with two workers. The tests share one cluster, in order."""
 
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import copy_context
+
+import httpx
 import pandas as pd
+import psutil
 import pytest
 from cluster import Cluster
 from harness import edit_params, mlflow_runs, run, small_project, wait_for
-from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+from prefect.client.orchestration import get_client
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from infocensor.jobs.ledger import read_ledger
+from infocensor.jobs.store import Store
 from infocensor.pipelines import remote
 from infocensor.pipelines.plan import project_plan
+from infocensor.pipelines.silence import watch_for_dead_workers
+from infocensor.pipelines.slots import CrashError
 from infocensor.project.folder import Project
 from infocensor.stages import preprocess
 from infocensor.support.errors import InputError, JobsFailedError
@@ -29,7 +41,7 @@ DEPLOY = ("infocensor", "deploy", "--dead-after", 45)
 def local(tmp_path_factory):
     """Every seed, run with no cluster in a project of its own."""
     root = small_project(tmp_path_factory.mktemp("local"), ONE_MODEL)
-    (root / "all.yaml").write_text("seeds: [0, 1, 2, 3, 4]")
+    (root / "all.yaml").write_text("seeds: [0, 1, 2, 3, 4, 5]")
     run("infocensor", "sweep", "all.yaml", cwd=root)
     return Project(root)
 
@@ -40,7 +52,7 @@ def local_table(local):
 
 
 def skip_to_the_attacks(local, cluster, seeds):
-    """Hands the cluster these seeds' models, since each job on a pool costs seconds to start."""
+    """Hands the cluster these seeds' models, so that only their attacks are left."""
     ledger, store = read_ledger(local.sweep_ledgers / "all.json"), Project(cluster.root).store
     for entry in (entry for entry in ledger.entries if entry.seed in seeds):
         for key in (entry.model, entry.encoding, entry.splits["whole"].auxiliary):
@@ -59,7 +71,7 @@ def cluster(tmp_path_factory, local):
             "tracking_uri": cluster.mlflow_uri,
         }
         cluster.root = small_project(cluster.folder / "project", ONE_MODEL | {"compute": shared})
-        skip_to_the_attacks(local, cluster, seeds=(1, 2, 3, 4))
+        skip_to_the_attacks(local, cluster, seeds=(1, 2, 3, 4, 5))
         cluster.run(*DEPLOY, cwd=cluster.root)
         cluster.start_worker()
         cluster.start_worker()
@@ -74,6 +86,18 @@ def start_sweep(cluster, seed):
     return cluster.start(
         f"sweep{seed}", "infocensor", "sweep", f"seed{seed}.yaml", cwd=cluster.root
     )
+
+
+@contextmanager
+def held_attack(cluster, local, seed):
+    """One of the seed's attacks cannot end: its checkpoint is a pipe that nobody writes to."""
+    entries = read_ledger(local.sweep_ledgers / "all.json").entries
+    key = next(own for own in entries if own.seed == seed).splits["whole"].attacks[0]
+    pipe = cluster.folder / "store/checkpoints" / key
+    pipe.parent.mkdir(exist_ok=True)
+    os.mkfifo(pipe)
+    yield key
+    pipe.unlink()
 
 
 def finish_sweep(cluster, seed, driver):
@@ -95,11 +119,12 @@ def assert_complete(cluster, local_table, seed, folder=None):
     return runs
 
 
-def test_both_workers_take_jobs_and_a_second_sweep_computes_nothing(cluster, local_table):
+def test_two_warm_workers_take_the_jobs_and_a_second_sweep_computes_nothing(cluster, local_table):
     finish_sweep(cluster, 0, start_sweep(cluster, 0))
     runs = assert_complete(cluster, local_table, 0)
     for worker in ("worker0", "worker1"):
         assert "submitting flow run" in (cluster.folder / f"{worker}.log").read_text()
+    assert len({job["infrastructure_pid"] for job in cluster.flow_runs()}) == 2
     (artifact,) = cluster.post("artifacts/filter")
     model = next(r for r in runs if r.data.tags["kind"] == "model")
     assert (
@@ -112,29 +137,53 @@ def test_both_workers_take_jobs_and_a_second_sweep_computes_nothing(cluster, loc
     assert_complete(cluster, local_table, 0)
 
 
-def test_a_killed_job_is_resubmitted(cluster, local_table):
-    driver = start_sweep(cluster, 1)
-    cluster.running_job()[1].kill()
+def test_a_killed_job_is_resubmitted(cluster, local, local_table):
+    with held_attack(cluster, local, 1) as key:
+        driver = start_sweep(cluster, 1)
+        cluster.running_job(key)[1].kill()
     assert "crashed" in finish_sweep(cluster, 1, driver)
     assert_complete(cluster, local_table, 1)
 
 
-def test_a_worker_killed_with_its_job_is_noticed(cluster, local_table):
-    driver = start_sweep(cluster, 2)
-    cluster.kill(cluster.running_job()[0])
+def test_a_worker_killed_with_its_job_is_noticed(cluster, local, local_table):
+    with held_attack(cluster, local, 2) as key:
+        driver = start_sweep(cluster, 2)
+        cluster.kill(cluster.running_job(key)[0])
     cluster.start_worker()
     assert "stopped sending heartbeats" in finish_sweep(cluster, 2, driver)
     assert_complete(cluster, local_table, 2)
 
 
-def test_work_goes_on_without_mlflow_and_sync_catches_up(cluster, local_table):
-    driver = start_sweep(cluster, 3)
-    wait_for(
-        lambda: any(r.data.tags.get("seed") == "3" for r in mlflow_runs(cluster.mlflow_uri)),
-        "a mirrored run",
-        pause=1,
-    )
-    cluster.kill(cluster.mlflow)
+def test_a_new_driver_waits_for_a_job_under_way_and_cancelling_ends_it(cluster, local, local_table):
+    with held_attack(cluster, local, 5) as key:
+        driver = start_sweep(cluster, 5)
+        process = cluster.running_job(key)[1]
+        cluster.kill(driver)
+        driver = start_sweep(cluster, 5)
+        wait_for(lambda: len(cluster.flow_runs("infocensor-jobs", "RUNNING")) == 2, "its fan-out")
+        time.sleep(5)
+        (only,) = cluster.runs_of(key)
+        cluster.post(f"flow_runs/{only['id']}/set_state", state={"type": "CANCELLING"})
+    finish_sweep(cluster, 5, driver)
+    assert_complete(cluster, local_table, 5)
+    process.wait(timeout=60)
+    assert sorted(own["state_type"] for own in cluster.runs_of(key)) == ["CANCELLED", "COMPLETED"]
+
+
+def test_a_worker_that_ends_is_started_again(cluster):
+    log = cluster.folder / f"worker{len(cluster.workers) - 1}.log"
+    wait_for(lambda: "started!" in log.read_text(), "the first start", seconds=120)
+    (worker,) = psutil.Process(cluster.workers[-1].pid).children()
+    worker.kill()
+    wait_for(lambda: log.read_text().count("started!") == 2, "the second start", seconds=120)
+
+
+def test_work_goes_on_without_mlflow_and_sync_catches_up(cluster, local, local_table):
+    with held_attack(cluster, local, 3) as key:
+        driver = start_sweep(cluster, 3)
+        process = cluster.running_job(key)[1]
+        cluster.kill(cluster.mlflow)
+        process.kill()
     assert "run `infocensor sync`" in finish_sweep(cluster, 3, driver)
     cluster.start_mlflow()
     cluster.run("infocensor", "sync", cwd=cluster.root)
@@ -158,7 +207,7 @@ def test_a_pool_rides_out_a_proxy_says_it_has_no_worker_and_gives_a_stuck_job_up
         """The first request for a run arrives, but its answer is lost."""
         if path.endswith("/create_flow_run"):
             made.append(answer.json()["id"])
-            return 502 if len(made) == 1 else None
+            return 504 if len(made) == 1 else None
         if made and path.endswith("/flow_runs/filter"):
             polls.append(path)
             if len(polls) == 7:
@@ -170,7 +219,7 @@ def test_a_pool_rides_out_a_proxy_says_it_has_no_worker_and_gives_a_stuck_job_up
     job = next(iter(project_plan(local).jobs.values()))
     with (
         cluster.proxy(fault) as address,
-        temporary_settings({PREFECT_API_URL: address, PREFECT_CLIENT_MAX_RETRIES: 0}),
+        temporary_settings({PREFECT_API_URL: address}),
     ):
         assert "live workers" in remote.describe_pool("infocensor")
         with pytest.raises(InputError, match="no live worker"):
@@ -181,6 +230,29 @@ def test_a_pool_rides_out_a_proxy_says_it_has_no_worker_and_gives_a_stuck_job_up
     assert made[0] == made[1]
     (left,) = cluster.post("flow_runs/filter", flow_runs={"id": {"any_": made}})
     assert left["state_type"].startswith("CANCEL")
+
+
+def test_the_driver_crashes_a_silent_run_that_the_automation_missed(cluster, local):
+    (automation,) = (own for own in cluster.post("automations/filter") if "empty:" in own["name"])
+    job, store = next(iter(project_plan(local).jobs.values())), Store(str(cluster.folder / "none"))
+    with temporary_settings({PREFECT_API_URL: cluster.api}), ThreadPoolExecutor() as threads:
+        with get_client(sync_client=True) as client:
+            watch_for_dead_workers(client, "empty", "process", seconds=10)
+        pool = remote.Pool("empty", store, 1)
+        httpx.delete(
+            f"{cluster.api}/automations/{automation['id']}", trust_env=False
+        ).raise_for_status()
+        waiting = threads.submit(copy_context().run, pool.run, job)
+        try:
+            (taken,) = wait_for(
+                lambda: [r for r in cluster.runs_of(job.key) if r["state_type"] == "SCHEDULED"],
+                "a run",
+            )
+            cluster.post(f"flow_runs/{taken['id']}/set_state", state={"type": "PENDING"})
+            with pytest.raises(CrashError, match="heartbeats"):
+                waiting.result(timeout=300)
+        finally:
+            pool.close()
 
 
 def test_a_worker_of_another_version_refuses_the_job(cluster):

@@ -90,6 +90,10 @@ def strike(cluster, fault, chance):
         getattr(cluster, f"start_{fault}")()
 
 
+def delivered(cluster):
+    return (cluster.folder / "driver.log").read_text().count("Finished in state Completed")
+
+
 def warm_processes(cluster):
     """Those that are in the middle of a job."""
     running = {run["infrastructure_pid"] for run in cluster.flow_runs(state="RUNNING")}
@@ -128,6 +132,10 @@ def test_a_sweep_under_faults_gives_the_same_results(undisturbed, tmp_path):
             time.sleep(chance.uniform(0, 2))
             print(f"{len(stored_results(cluster))} results: {fault}", flush=True)
             strike(cluster, fault, chance)
+            if fault in OUTAGES:
+                # Or the driver's next kill would hide that it did not get over the outage.
+                seen = delivered(cluster)
+                wait_for(lambda seen=seen: due(0) and delivered(cluster) > seen, "the driver")
         results, table = finish(cluster)
     assert {key: own.digest for key, own in results.items()} == {
         key: own.digest for key, own in undisturbed[0].items()

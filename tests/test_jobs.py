@@ -1,6 +1,10 @@
 """Jobs, their store and their reports, in one process."""
 
 import multiprocessing
+import os
+import sys
+import time
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,6 +20,7 @@ from infocensor.jobs.store import Store
 from infocensor.jobs.wire import parse_job
 from infocensor.pipelines.plan import project_plan
 from infocensor.pipelines.slots import CrashError, Slots
+from infocensor.pipelines.warm_process import code_changed_since
 from infocensor.project.folder import Project
 from infocensor.report.summary import attacks_frame, summary_frame
 from infocensor.report.table_files import table_files
@@ -224,3 +229,22 @@ def test_a_model_from_other_code_is_not_attacked_in_the_stored_ones_name(finishe
     project.store.export(stale, project.model_folder(entry.task, entry.method) / "seed-0")
     with pytest.raises(InputError, match="other code or libraries"):
         attack.run(project, plan, None)
+
+
+@pytest.mark.parametrize("change", ["edited", "replaced by an older file", "removed"])
+def test_a_warm_process_notices_changed_code(tmp_path, monkeypatch, change):
+    source, older = tmp_path / "loaded.py", tmp_path / "older.py"
+    source.write_text("x = 1")
+    monkeypatch.setitem(sys.modules, "loaded", SimpleNamespace(__file__=str(source)))
+    started = source.stat().st_ctime
+    assert not code_changed_since(started)
+    time.sleep(0.05)
+    if change == "edited":
+        source.write_text("x = 2")
+    elif change == "removed":
+        source.unlink()
+    else:
+        older.write_text("x = 0")
+        os.utime(older, (0, 0))
+        older.replace(source)
+    assert code_changed_since(started)

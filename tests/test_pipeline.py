@@ -130,6 +130,9 @@ def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
     row = summary(root).set_index(["method", "split"]).loc["infocensor", "whole"]
     assert ours.data.metrics["basic_whole"] == pytest.approx(row["basic"], abs=1e-5)
     assert ours.data.params["method.kappa"] == "0.5"
+    shared = {frozenset(n for n in r.data.params if "method." not in n) for r in models.values()}
+    assert len(shared) == 1
+    assert sum("method.lambda" in r.data.params for r in models.values()) == 5
     assert (
         len(MlflowClient(local_uri(root)).get_metric_history(ours.info.run_id, "epoch/task_loss"))
         == 6
