@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from infocensor.support.errors import InputError
+from infocensor.support.progress import say
 
 _LOCAL_SETTINGS = {
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",
@@ -19,7 +20,7 @@ _LOCAL_SETTINGS = {
     # The temporary server logs a harmless traceback if it is stopped in the middle of a write.
     "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
 }
-# With these a flow's own requests wait about eight minutes for a server that was there at first.
+# With these a flow's own requests wait about eight minutes for a server that is away.
 _RETRIES = 8
 
 
@@ -30,17 +31,32 @@ def use_local_settings(state: Path) -> None:
     Path(os.environ["PREFECT_HOME"]).mkdir(parents=True, exist_ok=True)
 
 
-def check_server() -> None:
-    """Fails at once, where Prefect's client would retry or end in a traceback."""
+def check_server(*, patient: bool = False) -> None:
+    """Fails at once, without a traceback. A `patient` check waits while a proxy says 502 or 503."""
     import httpx
     from prefect.client.orchestration import get_client
-    from prefect.settings import get_current_settings
+    from prefect.settings import (
+        PREFECT_CLIENT_MAX_RETRIES,
+        get_current_settings,
+        temporary_settings,
+    )
 
     if not get_current_settings().api.url:
         raise InputError("A work pool needs a Prefect server. Set PREFECT_API_URL to its address.")
-    try:
+
+    def ask() -> None:
         with get_client(sync_client=True) as client:
             client.read_work_pools(limit=1)
+
+    try:
+        try:
+            with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}):
+                ask()
+        except httpx.HTTPStatusError as error:
+            if not patient or error.response.status_code not in (502, 503):
+                raise
+            say("Warning: the Prefect server is away. Waiting some minutes for it.")
+            ask()
     except (httpx.HTTPError, RuntimeError) as error:
         status = (
             f"status {error.response.status_code}"
@@ -65,9 +81,9 @@ def prefect_server(*, required: bool) -> Iterator[None]:
 
     settings = get_current_settings()
     if required or settings.api.url:
-        check_server()
         retries = max(settings.client.max_retries, _RETRIES)
         with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries}):
+            check_server(patient=True)
             yield
         return
     server = SubprocessASGIServer()

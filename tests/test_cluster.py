@@ -19,6 +19,7 @@ from infocensor.jobs.ledger import read_ledger
 from infocensor.jobs.store import Store
 from infocensor.pipelines import remote
 from infocensor.pipelines.plan import project_plan
+from infocensor.pipelines.server import check_server, prefect_server
 from infocensor.pipelines.silence import watch_for_dead_workers
 from infocensor.pipelines.slots import CrashError
 from infocensor.project.folder import Project
@@ -230,6 +231,20 @@ def test_a_pool_rides_out_a_proxy_says_it_has_no_worker_and_gives_a_stuck_job_up
     assert made[0] == made[1]
     (left,) = cluster.post("flow_runs/filter", flow_runs={"id": {"any_": made}})
     assert left["state_type"].startswith("CANCEL")
+
+
+def test_a_sweep_waits_for_a_server_that_is_away_at_its_start(cluster, capsys):
+    refusals = iter([503] * 4)
+    with (
+        cluster.proxy(
+            lambda path, _: next(refusals, None) if "work_pools" in path else None
+        ) as address,
+        temporary_settings({PREFECT_API_URL: address}),
+    ):
+        with pytest.raises(InputError, match="status 503"):
+            check_server()
+        with prefect_server(required=True):
+            assert "Waiting" in capsys.readouterr().err
 
 
 def test_the_driver_crashes_a_silent_run_that_the_automation_missed(cluster, local):

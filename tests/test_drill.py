@@ -59,7 +59,7 @@ def stored_results(cluster):
 
 def finish(cluster):
     """Returns the results and the table, once the store and MLflow hold each thing once."""
-    assert cluster.driver.wait(timeout=1800) == 0, (cluster.folder / "driver.log").read_text()
+    assert cluster.driver.wait(timeout=1800) == 0, f"see {cluster.folder / 'driver.log'}"
     results = read_ledger(Project(cluster.root).sweep_ledgers / "drill.json").results
     assert len(results) == len(stored_results(cluster)) == JOBS
     runs = mlflow_runs(cluster.mlflow_uri)
@@ -125,7 +125,7 @@ def test_a_sweep_under_faults_gives_the_same_results(undisturbed, tmp_path):
         for fault, moment in zip(faults, moments, strict=True):
 
             def due(moment=moment):
-                assert cluster.driver.poll() is None, (tmp_path / "driver.log").read_text()
+                assert cluster.driver.poll() is None, f"see {tmp_path / 'driver.log'}"
                 return len(stored_results(cluster)) >= moment
 
             wait_for(due, f"{moment} results", pause=2)
