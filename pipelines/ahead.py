@@ -12,7 +12,7 @@ from infocensor.jobs.base import Job, cached_results, with_needs
 from infocensor.jobs.encoders import TrainJob
 from infocensor.jobs.plan import Arrived, Execute, Plan
 from infocensor.jobs.result import Result
-from infocensor.pipelines.slots import CrashError, Slots
+from infocensor.pipelines.slots import FOR_EVER, CrashError, Slots
 from infocensor.project.folder import Project
 from infocensor.support.errors import JobsFailedError
 
@@ -35,7 +35,7 @@ def training_ahead(project: Project, plan: Plan) -> Iterator[Execute]:
                 threads.submit(slots.run, later)
         for job, future in zip(own, futures, strict=True):
             try:
-                arrived(future.result())
+                arrived(future.result(FOR_EVER))
             except CrashError as error:
                 raise JobsFailedError(f"{job.label()}: {error}. Run again to resume it.") from None
 

@@ -12,7 +12,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from infocensor.jobs.base import Job
 from infocensor.jobs.plan import Arrived
 from infocensor.jobs.result import Result
-from infocensor.pipelines.slots import CrashError
+from infocensor.pipelines.slots import FOR_EVER, CrashError
 from infocensor.support.errors import InputError, JobsFailedError
 from infocensor.support.progress import progress_bar, say
 
@@ -61,7 +61,7 @@ def fan_out(
                     key, return_state=False, wait_for=needs
                 )
             for future in futures.values():
-                future.wait()
+                future.wait(FOR_EVER)
         except BaseException:
             stop()
             raise

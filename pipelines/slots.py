@@ -17,6 +17,9 @@ from infocensor.pipelines.forking import worker_context
 from infocensor.project.params import Compute
 from infocensor.support.runtime import become_worker, worker_devices
 
+# Once MLflow has imported polars, Ctrl-C cannot break a wait that has no timeout.
+FOR_EVER = threading.TIMEOUT_MAX
+
 
 class CrashError(RuntimeError):
     """A job's process died. Unlike an error raised by the job, this is worth another try."""
@@ -101,7 +104,7 @@ class Slots:
                 future = slot.open().submit(
                     _run, job.model_dump(mode="json"), self._store.url, progress
                 )
-            return Result.model_validate_json(future.result())
+            return Result.model_validate_json(future.result(FOR_EVER))
         except BrokenProcessPool:
             with self._lock:
                 slot.close()

@@ -1,6 +1,7 @@
 """Sweeps on a real Prefect server with two workers. The tests share one cluster, in order."""
 
 import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -136,6 +137,18 @@ def test_two_warm_workers_take_the_jobs_and_a_second_sweep_computes_nothing(clus
     assert "5 cached, 0 to compute" in finish_sweep(cluster, 0, start_sweep(cluster, 0))
     assert len(cluster.flow_runs()) == 5
     assert_complete(cluster, local_table, 0)
+
+
+def test_ctrl_c_cancels_the_jobs(cluster, local):
+    # A shell ignores it for background commands, and the driver would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with held_attack(cluster, local, 1) as key:
+        driver = start_sweep(cluster, 1)
+        process = cluster.running_job(key)[1]
+        driver.send_signal(signal.SIGINT)
+        assert driver.wait(timeout=120) == 130
+        process.wait(timeout=120)
+    assert [own["state_type"] for own in cluster.runs_of(key)] == ["CANCELLED"]
 
 
 def test_a_killed_job_is_resubmitted(cluster, local, local_table):

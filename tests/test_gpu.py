@@ -12,8 +12,8 @@ from infocensor.project.scaffold import create_project
 pytestmark = pytest.mark.gpu
 
 FIGURES = ["accuracy", "attack", "certified"]
-# A GPU draws other random numbers, so its figures differ as another seed's do.
-TOLERANCE = 0.05
+# A GPU draws other random numbers, so its figures differ as other seeds' do: by up to 0.013.
+TOLERANCE = 0.03
 
 
 def quick_run(root, device, seeds=(0, 1, 2)):
@@ -35,7 +35,7 @@ def on_gpu(tmp_path_factory):
 
 def test_a_gpu_gives_the_figures_of_the_cpu(on_gpu, tmp_path):
     on_cpu = quick_run(tmp_path, "cpu")
-    print("\n", on_gpu.join(on_cpu, lsuffix=" GPU", rsuffix=" CPU").round(3).to_string())
+    print("\n", pd.concat({"GPU": on_gpu, "CPU": on_cpu}, axis=1).round(3).to_string())
     pd.testing.assert_frame_equal(on_gpu, on_cpu, rtol=0, atol=TOLERANCE)
 
 
