@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 from uuid import UUID, uuid4
@@ -13,7 +13,6 @@ from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, State, WorkerStatus
 from prefect.exceptions import ObjectNotFound
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from prefect.states import Cancelled, Cancelling
 
 import infocensor
@@ -21,7 +20,7 @@ from infocensor.jobs.base import Job, cached_results
 from infocensor.jobs.result import Result
 from infocensor.jobs.store import Store
 from infocensor.pipelines.names import JOB_FLOW
-from infocensor.pipelines.server import check_server
+from infocensor.pipelines.server import check_server, no_long_waits
 from infocensor.pipelines.silence import Watchdog
 from infocensor.pipelines.slots import CrashError
 from infocensor.support.errors import InputError, JobsFailedError
@@ -34,11 +33,6 @@ PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 RUNS_PER_REQUEST = 128
 
 T = TypeVar("T")
-
-
-def _no_long_waits() -> AbstractContextManager[object]:
-    """Prefect's client sleeps longer after each try, and Ctrl-C would have to wait for it."""
-    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1})
 
 
 def _deployment(client: SyncPrefectClient, pool: str) -> UUID:
@@ -70,7 +64,8 @@ def describe_pool(pool: str) -> str:
 
 class Pool:
     def __init__(self, name: str, store: Store, threads: int, start_minutes: float = 60) -> None:
-        self._name, self._store, self._threads = name, store, threads
+        self._name, self._store = name, store
+        self._terms = {"store": store.url, "version": infocensor.__version__, "threads": threads}
         self._start_minutes, self._stopped = start_minutes, threading.Event()
         self._polling, self._next_poll, self._next_roll_call = threading.Lock(), 0.0, 0.0
         self._warned = self._server_gone = False
@@ -95,20 +90,13 @@ class Pool:
         return {
             run.parameters["key"]: run.id
             for run in runs
-            if self._terms().items() <= run.parameters.items()
-        }
-
-    def _terms(self) -> dict[str, str | int]:
-        return {
-            "store": self._store.url,
-            "version": infocensor.__version__,
-            "threads": self._threads,
+            if self._terms.items() <= run.parameters.items()
         }
 
     def _patiently(self, ask: Callable[[], T]) -> T:
         for _ in range(0 if self._server_gone else MAX_MISSED_POLLS):
             try:
-                with _no_long_waits():
+                with no_long_waits():
                     return ask()
             except httpx.HTTPStatusError as error:
                 if error.response.status_code not in PASSING_STATUSES:
@@ -128,7 +116,7 @@ class Pool:
             runs = list(self._states)
             for start in range(0, len(runs), RUNS_PER_REQUEST):
                 self._patiently(partial(self._read, client, runs[start : start + RUNS_PER_REQUEST]))
-            with suppress(httpx.HTTPError), _no_long_waits():
+            with suppress(httpx.HTTPError), no_long_waits():
                 self._roll_call(client)
                 self._watchdog.look(client, dict(self._states))
             self._next_poll = time.monotonic() + POLL_SECONDS
@@ -163,7 +151,7 @@ class Pool:
             self._wait(earlier)
             if result := cached_results([job], self._store).get(job.key):
                 return result
-        parameters = {"job": job.model_dump(mode="json"), "key": job.key} | self._terms()
+        parameters = {"job": job.model_dump(mode="json"), "key": job.key} | self._terms
         # A request that is sent again must not make a second run, but a resubmission must.
         attempt = uuid4().hex
         with get_client(sync_client=True) as client:
@@ -208,7 +196,7 @@ class Pool:
                 # Nobody waits for this job any more, so it should not take up a worker.
                 begun = state is not None and (state.is_running() or state.is_pending())
                 if not self._server_gone:
-                    with suppress(httpx.HTTPError), _no_long_waits():
+                    with suppress(httpx.HTTPError), no_long_waits():
                         client.set_flow_run_state(run, Cancelling() if begun else Cancelled())
                 raise
             finally:

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from filelock import FileLock
@@ -31,15 +31,18 @@ def use_local_settings(state: Path) -> None:
     Path(os.environ["PREFECT_HOME"]).mkdir(parents=True, exist_ok=True)
 
 
+def no_long_waits() -> AbstractContextManager[object]:
+    """Prefect's client sleeps longer after each try, and Ctrl-C would have to wait for it."""
+    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1})
+
+
 def check_server(*, patient: bool = False) -> None:
     """Fails at once, without a traceback. A `patient` check waits while a proxy says 502 or 503."""
     import httpx
     from prefect.client.orchestration import get_client
-    from prefect.settings import (
-        PREFECT_CLIENT_MAX_RETRIES,
-        get_current_settings,
-        temporary_settings,
-    )
+    from prefect.settings import get_current_settings
 
     if not get_current_settings().api.url:
         raise InputError("A work pool needs a Prefect server. Set PREFECT_API_URL to its address.")
@@ -50,7 +53,7 @@ def check_server(*, patient: bool = False) -> None:
 
     try:
         try:
-            with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}):
+            with no_long_waits():
                 ask()
         except httpx.HTTPStatusError as error:
             if not patient or error.response.status_code not in (502, 503):

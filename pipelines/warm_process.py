@@ -35,12 +35,12 @@ def main() -> None:
 
     from infocensor.pipelines.entrypoints import job_flow
 
-    for done, line in enumerate(sys.stdin):
+    for done, run_id in enumerate(UUID(line.strip()) for line in sys.stdin):
         if done and code_changed_since(started):
             print(OUTDATED, file=answers)
             return
-        with handle_engine_signals(UUID(line.strip())), get_client(sync_client=True) as client:
-            run = client.read_flow_run(UUID(line.strip()))
+        with handle_engine_signals(run_id), get_client(sync_client=True) as client:
+            run = client.read_flow_run(run_id)
             state = run_flow_sync(job_flow, run, run.parameters, return_type="state")
         print(COMPLETED if state and state.is_completed() else FAILED, file=answers)
 

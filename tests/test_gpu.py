@@ -16,12 +16,12 @@ FIGURES = ["accuracy", "attack", "certified"]
 TOLERANCE = 0.03
 
 
-def quick_run(root, device, seeds=(0, 1, 2)):
+def quick_run(root, device):
     create_project(root, "quick")
     health_table(4000).to_csv(root / "health.csv", index=False)
     own = {"run.datasets.health": "health.csv", "run.tasks": ["health_gender"]}
     edit_params(root, own | {"compute.device": device})
-    (root / "all.yaml").write_text(f"seeds: {list(seeds)}\nsplits: [whole]")
+    (root / "all.yaml").write_text("seeds: [0, 1, 2]\nsplits: [whole]")
     run("infocensor", "sweep", "all.yaml", cwd=root)
     results = read_ledger(Project(root).sweep_ledgers / "all.json").results.values()
     assert {own.device == "cpu" for own in results} == {device == "cpu"}
