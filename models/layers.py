@@ -17,10 +17,13 @@ def mask_pool(size: int, rate: float) -> Tensor:
     return (uniform >= rate) / (1 - rate)
 
 
+def mask_offset() -> int:
+    return int(torch.randint(MASK_OFFSETS, (), device="cpu"))
+
+
 def mask_window(pool: Tensor) -> Tensor:
     """A window at a random offset along the last axis of one or more mask pools."""
-    offset = int(torch.randint(MASK_OFFSETS, (), device="cpu"))
-    return pool.narrow(-1, offset, pool.shape[-1] - MASK_OFFSETS)
+    return pool.narrow(-1, mask_offset(), pool.shape[-1] - MASK_OFFSETS)
 
 
 class Dropout(nn.Dropout):

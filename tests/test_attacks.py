@@ -49,8 +49,14 @@ def test_the_stack_trains_like_separate_torch_models(monkeypatch):
         torch.optim.Adam(t.parameters(), s.lr, weight_decay=s.weight_decay)
         for t, s in zip(twins, settings, strict=True)
     ]
-    masks, draw_mask = [], stack._mask
-    monkeypatch.setattr(stack, "_mask", lambda hidden: masks.append(draw_mask(hidden)) or masks[-1])
+    masks, draw_masks = [], stack._masks
+
+    def noted(hidden):
+        drawn = dict(draw_masks(hidden))
+        masks.append(torch.stack([drawn.get(at, torch.ones(16, 32)) for at in range(len(hidden))]))
+        return list(drawn.items())
+
+    monkeypatch.setattr(stack, "_masks", noted)
     inputs, objective = torch.randn(32, 6), Objective(torch.randint(3, (32,)), 3)
 
     for step in range(20):

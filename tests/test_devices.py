@@ -44,6 +44,7 @@ class OneDevice(TorchDispatchMode):
 def unfused_adam(monkeypatch):
     adam = torch.optim.Adam
     monkeypatch.setattr(torch.optim, "Adam", lambda *a, fused, **options: adam(*a, **options))
+    monkeypatch.setattr(torch, "_fused_adam_", lambda *_, **__: None)
 
 
 def transfers(epoch, batches):

@@ -3,20 +3,27 @@
 Activations are laid out (members, units, rows): a layer is one batched product, batch norm is a
 group norm along the last axis, and nothing is copied in between. All members start from the same
 weights and see the same batches and masks, so a member's result does not depend on its company.
+The backward pass is written out, so that it works in place and puts each gradient where Adam reads.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from infocensor.attacks.config import Setting
-from infocensor.models.layers import mask_pool, mask_window
+from infocensor.models.layers import mask_offset, mask_pool
 
 EPSILON = 1e-5
 AVERAGE_EVERY = 4
+# Floats in a cache line. Each member's weights start on one.
+ALIGNMENT = 16
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "fused": True}
+_ADAM |= {"amsgrad": False, "maximize": False}
 # A weight and a bias per layer, with batch norm folded in.
 Layers = list[tuple[Tensor, Tensor]]
 
@@ -49,6 +56,12 @@ def _hidden_layers(parameters: list[Tensor]) -> list[list[Tensor]]:
     return [parameters[at : at + 3] for at in range(0, len(parameters) - 2, 3)]
 
 
+def _drop(values: Tensor, masks: list[tuple[int, Tensor]]) -> Tensor:
+    for position, mask in masks:
+        values[position].mul_(mask)
+    return values
+
+
 class Stack:
     """`members` lists the settings still being trained, by their position in `settings`.
 
@@ -65,70 +78,88 @@ class Stack:
         initial = _initial_parameters(widths)
         self.settings = settings
         self._shapes = [parameter.shape for parameter in initial]
-        flat = torch.cat([parameter.flatten() for parameter in initial]).to(device)
-        # Adam sees one flat vector per member, so each group takes one fused update.
-        self._vectors = [flat.clone() for _ in settings]
-        self._average_steps, self._steps = average_steps, 0
-        self._averages = [flat.clone() for _ in settings] if average_steps else self._vectors
-        groups: dict[tuple[float, float], list[Tensor]] = {}
-        for setting, vector in zip(settings, self._vectors, strict=True):
-            groups.setdefault((setting.lr, setting.weight_decay), []).append(vector)
-        self._optimiser = torch.optim.Adam(
-            [
-                {"params": vectors, "lr": lr, "initial_lr": lr, "weight_decay": decay}
-                for (lr, decay), vectors in groups.items()
-            ],
-            fused=True,
-        )
-        self.keep(list(range(len(settings))))
+        flat = torch.cat([parameter.flatten() for parameter in initial])
+        flat = torch.nn.functional.pad(flat, (0, -len(flat) % ALIGNMENT)).to(device)
+        # A row for each member: its weights, Adam's two moments, and the averaged weights.
+        self._weights = flat.repeat(len(settings), 1)
+        self._moments = [torch.zeros_like(self._weights) for _ in range(2)]
+        self._averages = self._weights.clone() if average_steps else self._weights
+        self._counts = torch.zeros(len(settings), device=device)
+        self._average_steps, self._steps, self._factor = average_steps, 0, 1.0
+        self.members = list(range(len(settings)))
+        self.keep(self.members)
 
     def keep(self, members: list[int]) -> None:
         """Packs these members side by side. The others cost nothing from here on."""
-        self.members = members
-        flat = torch.stack([self._vectors[member] for member in members])
-        self._gradient = torch.zeros_like(flat)
-        for vector in self._vectors:
-            vector.grad = None
-        for position, member in enumerate(members):
-            self._vectors[member].data = flat[position]
-            self._vectors[member].grad = self._gradient[position]
-        self.parameters = [part.detach().requires_grad_() for part in self._unflatten(flat)]
-        self._rates = [self.settings[member].dropout for member in members]
-        self._mask_pools: dict[int, Tensor] = {}
+        kept, self.members = [self.members.index(member) for member in members], members
+        self._weights, self._counts = self._weights[kept], self._counts[kept]
+        self._moments = [moment[kept] for moment in self._moments]
+        self._averages = self._averages[kept] if self._average_steps else self._weights
+        gradient = torch.zeros_like(self._weights)
+        self.parameters, self._gradients = self._unflatten(self._weights), self._unflatten(gradient)
+        own = [self.settings[member] for member in members]
+        # Members of one rate and decay take one fused update.
+        self._groups = {
+            key: [
+                [rows[at] for at, s in enumerate(own) if (s.lr, s.weight_decay) == key]
+                for rows in (self._weights, gradient, *self._moments, self._counts)
+            ]
+            for key in {(s.lr, s.weight_decay) for s in own}
+        }
+        self._dropping = [(at, s.dropout) for at, s in enumerate(own) if s.dropout]
+        self._mask_pools: dict[tuple[int, float], Tensor] = {}
 
     def scale_rates(self, factor: float) -> None:
-        for group in self._optimiser.param_groups:
-            group["lr"] = group["initial_lr"] * factor
+        self._factor = factor
 
     def step(self, inputs: Tensor, loss: Callable[[Tensor], Tensor]) -> None:
         """One update of every member. `loss` sums the members' losses from their outputs."""
-        count = len(self.members)
-        hidden = inputs.mT.expand(count, -1, -1)
+        hidden, passed = inputs.mT.expand(len(self.members), -1, -1), []
         for weight, gain, shift in _hidden_layers(self.parameters):
-            hidden = torch.bmm(weight, hidden)
-            units = hidden.view(1, -1, hidden.shape[-1])
-            normalised = torch.group_norm(units, units.shape[1], gain.flatten(), shift.flatten())
-            hidden = normalised.relu_().view_as(hidden)
-            # Drawn even when no member drops out, to keep the random stream the same.
-            mask = self._mask(hidden)
-            if any(self._rates):
-                hidden = hidden * mask
-        outputs = torch.baddbmm(self.parameters[-1], self.parameters[-2], hidden)
-        gradients = torch.autograd.grad(loss(outputs), self.parameters)
-        torch.cat([gradient.reshape(count, -1) for gradient in gradients], 1, out=self._gradient)
-        self._optimiser.step()
+            product, gains = torch.bmm(weight, hidden), gain.flatten()
+            # One image, with a channel and a group for each unit of each member.
+            sizes = 1, len(gains), product.shape[2], len(gains)
+            units = product.view(sizes[:3])
+            normalised, *statistics = torch.native_group_norm(
+                units, gains, shift.flatten(), *sizes, EPSILON
+            )
+            masks = self._masks(product)
+            passed.append((hidden, masks, (units, *statistics, gains, *sizes)))
+            hidden = _drop(normalised.relu_().view_as(product), masks)
+        weight, bias = self.parameters[-2:]
+        outputs = torch.baddbmm(bias, weight, hidden).requires_grad_()
+        (slope,) = torch.autograd.grad(loss(outputs), outputs)
+        torch.bmm(slope, hidden.mT, out=self._gradients[-2])
+        torch.sum(slope, 2, keepdim=True, out=self._gradients[-1])
+        for at in reversed(range(0, len(self.parameters) - 2, 3)):
+            slope = torch.bmm(weight.mT, slope)
+            torch.ops.aten.threshold_backward.grad_input(slope, hidden, 0, grad_input=slope)
+            (hidden, masks, norm), weight = passed.pop(), self.parameters[at]
+            below, *own = torch.ops.aten.native_group_norm_backward(
+                _drop(slope, masks).view_as(norm[0]), *norm, [True] * 3
+            )
+            slope = below.view_as(slope)
+            torch.bmm(slope, hidden.mT, out=self._gradients[at])
+            for gradient, found in zip(self._gradients[at + 1 : at + 3], own, strict=True):
+                gradient.copy_(found.view_as(gradient))
+        self._update()
+
+    def _update(self) -> None:
+        # Not the class `Adam`, which imports torch's compiler: a second of every audit.
+        for (lr, decay), (weights, gradients, first, second, counts) in self._groups.items():
+            rates = {"lr": lr * self._factor, "weight_decay": decay}
+            adam(weights, gradients, first, second, [], counts, **rates, **_ADAM)
         self._steps += 1
         if self._average_steps and self._steps % AVERAGE_EVERY == 0:
             # Early on the window is short, so that the untrained weights are soon forgotten.
             window = max(AVERAGE_EVERY, min(self._average_steps, self._steps / 4))
-            for member in self.members:
-                self._averages[member].lerp_(self._vectors[member], AVERAGE_EVERY / window)
+            self._averages.lerp_(self._weights, AVERAGE_EVERY / window)
 
     @torch.no_grad()
     def freeze(self, sample: Tensor) -> Layers:
         """The members in eval mode, with batch norm's statistics measured on `sample`."""
         layers: Layers = []
-        parameters = self._unflatten(torch.stack([self._averages[m] for m in self.members]))
+        parameters = self._unflatten(self._averages)
         hidden = sample.mT.expand(len(self.members), -1, -1)
         for weight, gain, shift in _hidden_layers(parameters):
             hidden = torch.bmm(weight, hidden)
@@ -140,14 +171,18 @@ class Stack:
         return [*layers, (parameters[-2].clone(), parameters[-1].clone())]
 
     def _unflatten(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([shape.numel() for shape in self._shapes], 1)
+        sizes = [shape.numel() for shape in self._shapes]
+        parts = flat[:, : sum(sizes)].split(sizes, 1)
         return [
             part.view(len(flat), *shape) for part, shape in zip(parts, self._shapes, strict=True)
         ]
 
-    def _mask(self, hidden: Tensor) -> Tensor:
-        size = hidden.shape[1] * hidden.shape[2]
-        if size not in self._mask_pools:
-            pools = torch.stack([mask_pool(size, rate) for rate in self._rates])
-            self._mask_pools[size] = pools.to(hidden.device)
-        return mask_window(self._mask_pools[size]).view_as(hidden)
+    def _masks(self, hidden: Tensor) -> list[tuple[int, Tensor]]:
+        """For each member that drops out, its position and its mask."""
+        # Drawn even when no member drops out, to keep the random stream the same.
+        shape, offset, masks = hidden.shape[1:], mask_offset(), []
+        for position, rate in self._dropping:
+            if (key := (shape.numel(), rate)) not in self._mask_pools:
+                self._mask_pools[key] = mask_pool(*key).to(hidden.device)
+            masks.append((position, self._mask_pools[key].as_strided(shape, (shape[1], 1), offset)))
+        return masks
