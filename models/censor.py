@@ -5,10 +5,9 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor, nn
 
-ReleaseKind = Literal["sample", "mean", "label", "measured", "centroid"]
+from infocensor.models.dense import LOG_VARIANCE_LIMIT
 
-# Keeps 1 / variance and its products inside float32.
-LOG_VARIANCE_LIMIT = 20.0
+ReleaseKind = Literal["sample", "mean", "label", "measured", "centroid"]
 
 
 def add_noise(mean: Tensor, scale: Tensor, normal: Tensor) -> Tensor:

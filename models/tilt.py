@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat
-from scipy.optimize import minimize
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -48,6 +47,8 @@ def solve_tilt(gains: Tensor, secrets: Sequence[Tensor], lambda_: float) -> list
 
     The rows must be ones that the posteriors were not learnt from.
     """
+    from scipy.optimize import minimize  # Slow to import, and every model's record leads here.
+
     sizes, kept = [own.shape[1] for own in secrets], max(2000, MAX_CELLS // gains.shape[1])
     stride = -(-len(gains) // kept)
     gains, joined = gains[::stride].double(), torch.cat(list(secrets), 1)[::stride].double()

@@ -1,9 +1,7 @@
 """Worker processes on this machine: one pinned to each GPU, or one for each CPU core."""
 
-import multiprocessing
 import os
 import queue
-import signal
 import threading
 from typing import Any, Self
 
@@ -15,6 +13,7 @@ from infocensor.jobs.store import Store
 from infocensor.jobs.wire import parse_job
 from infocensor.pipelines.forking import worker_context
 from infocensor.project.params import Compute
+from infocensor.support.cores import die_with_parent
 from infocensor.support.runtime import become_worker, worker_devices
 
 # Once MLflow has imported polars, Ctrl-C cannot break a wait that has no timeout.
@@ -25,18 +24,10 @@ class CrashError(RuntimeError):
     """A job's process died. Unlike an error raised by the job, this is worth another try."""
 
 
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
-
 def _start(gpu: str, threads: int) -> None:
     # CUDA reads this on first use, which comes later.
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    die_with_parent()
     become_worker(threads)
 
 

@@ -45,7 +45,7 @@ MOVED = {
     "membership": "data.membership",
     "mixture": "leakage.mixture",
     "model": "model.api legacy",
-    "model_files": "model.files",
+    "model_files": "model.files model.folder",
     "models.censor": "legacy",
     "models.methods": "legacy",
     "models.spec": "support.spec",

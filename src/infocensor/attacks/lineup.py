@@ -1,6 +1,9 @@
 """The one lineup of attackers: `attack` in params.yaml, whose shipped values audits use too."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,7 @@ from infocensor.attacks.grid import Decensoring, Guesses
 from infocensor.data.dataset import AttackRows, Dataset
 from infocensor.leakage.mixture import observe
 from infocensor.models.release import GaussianRelease, Release
+from infocensor.support.cores import side_by_side, usable_cores
 from infocensor.support.defaults import shipped
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import default_device
@@ -40,6 +44,12 @@ AUXILIARY_SCHEDULE, TRANSFORMER = Schedule(weight_decay=0), (256,)
 ONE_SETTING = (Setting(dropout=0.1),)
 
 Attempts = dict[str, Guesses]
+Piece = Callable[[], Attempts]
+
+
+def joined(parts: Iterable[Attempts]) -> Attempts:
+    """By name, so that a tie does not depend on how the work was divided."""
+    return dict(sorted((pair for part in parts for pair in part.items()), key=itemgetter(0)))
 
 
 @dataclass(frozen=True)
@@ -77,9 +87,18 @@ class Attackers:
         )
         return run_attackers(case, names)
 
+    def pieces(self, releases: Release) -> list[Piece]:
+        """All of them, as work that can run side by side."""
+        grid = LINEUP.grid.settings()
+        half = len(grid) // 2
+        stacks = [grid[half:], grid[:half]] if half and usable_cores() > 1 else [grid]
+        return [
+            partial(self.classical, releases, *LINEUP.classical, *self.extra),
+            *(partial(self.mlps, releases, settings) for settings in stacks),
+        ]
+
     def everything(self, releases: Release) -> Attempts:
-        others = self.classical(releases, *LINEUP.classical, *self.extra)
-        return self.mlps(releases, LINEUP.grid.settings()) | others
+        return joined(side_by_side(self.pieces(releases)))
 
     def quick(self, releases: Release) -> Attempts:
         return self.mlps(releases, ONE_SETTING) | self.classical(

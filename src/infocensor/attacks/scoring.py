@@ -80,6 +80,13 @@ def majority_for(labels: Labels, rows: Tensor) -> float:
     return overall if low <= overall <= high else own
 
 
+def _area(scores: Tensor, positive: Tensor) -> float:
+    """Under the ROC curve. Importing scikit-learn for this would take a third of a small audit."""
+    others = scores[~positive].sort().values
+    ranks = [torch.searchsorted(others, scores[positive], side=side) for side in ("left", "right")]
+    return float(torch.cat(ranks).double().mean()) / len(others)
+
+
 @dataclass(frozen=True)
 class Judge:
     labels: Labels
@@ -118,13 +125,11 @@ class Judge:
         )
 
     def balanced(self, guesses: Mapping[str, Guesses]) -> dict[str, Any]:
-        from sklearn.metrics import roc_auc_score  # Slow to import, and no job needs it.
-
         attack, recalls = self._balanced(guesses)
         truth = self.labels.codes[self.rows.score]
         posteriors = guesses[attack.name].score.log_softmax(1).nan_to_num()
         present = truth.unique().tolist()
-        areas = [roc_auc_score(truth == c, posteriors[:, c]) for c in present if len(present) > 1]
+        areas = [_area(posteriors[:, c], truth == c) for c in present if len(present) > 1]
         return {
             "balanced_attack": attack.name,
             "balanced_accuracy": attack.accuracy,

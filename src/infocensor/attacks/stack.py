@@ -56,6 +56,16 @@ def _hidden_layers(parameters: list[Tensor]) -> list[list[Tensor]]:
     return [parameters[at : at + 3] for at in range(0, len(parameters) - 2, 3)]
 
 
+def _normalised(product: Tensor, gain: Tensor, shift: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+    """Batch norm and ReLU. Also the arguments of the norm's backward pass."""
+    gains = gain.flatten()
+    # One image, with a channel and a group for each unit of each member.
+    sizes = 1, len(gains), product.shape[2], len(gains)
+    units = product.view(sizes[:3])
+    outputs, *statistics = torch.native_group_norm(units, gains, shift.flatten(), *sizes, EPSILON)
+    return outputs.relu_().view_as(product), (units, *statistics, gains, *sizes)
+
+
 def _drop(values: Tensor, masks: list[tuple[int, Tensor]]) -> Tensor:
     for position, mask in masks:
         values[position].mul_(mask)
@@ -116,16 +126,9 @@ class Stack:
         """One update of every member. `loss` sums the members' losses from their outputs."""
         hidden, passed = inputs.mT.expand(len(self.members), -1, -1), []
         for weight, gain, shift in _hidden_layers(self.parameters):
-            product, gains = torch.bmm(weight, hidden), gain.flatten()
-            # One image, with a channel and a group for each unit of each member.
-            sizes = 1, len(gains), product.shape[2], len(gains)
-            units = product.view(sizes[:3])
-            normalised, *statistics = torch.native_group_norm(
-                units, gains, shift.flatten(), *sizes, EPSILON
-            )
-            masks = self._masks(product)
-            passed.append((hidden, masks, (units, *statistics, gains, *sizes)))
-            hidden = _drop(normalised.relu_().view_as(product), masks)
+            active, norm = _normalised(torch.bmm(weight, hidden), gain, shift)
+            passed.append((hidden, masks := self._masks(active), norm))
+            hidden = _drop(active, masks)
         weight, bias = self.parameters[-2:]
         outputs = torch.baddbmm(bias, weight, hidden).requires_grad_()
         (slope,) = torch.autograd.grad(loss(outputs), outputs)
@@ -136,7 +139,7 @@ class Stack:
             torch.ops.aten.threshold_backward.grad_input(slope, hidden, 0, grad_input=slope)
             (hidden, masks, norm), weight = passed.pop(), self.parameters[at]
             below, *own = torch.ops.aten.native_group_norm_backward(
-                _drop(slope, masks).view_as(norm[0]), *norm, [True] * 3
+                _drop(slope, masks).view(1, -1, slope.shape[2]), *norm, [True] * 3
             )
             slope = below.view_as(slope)
             torch.bmm(slope, hidden.mT, out=self._gradients[at])
@@ -147,7 +150,7 @@ class Stack:
     def _update(self) -> None:
         # Not the class `Adam`, which imports torch's compiler: a second of every audit.
         for (lr, decay), (weights, gradients, first, second, counts) in self._groups.items():
-            rates = {"lr": lr * self._factor, "weight_decay": decay}
+            rates: dict[str, Any] = {"lr": lr * self._factor, "weight_decay": decay}
             adam(weights, gradients, first, second, [], counts, **rates, **_ADAM)
         self._steps += 1
         if self._average_steps and self._steps % AVERAGE_EVERY == 0:
@@ -162,12 +165,10 @@ class Stack:
         parameters = self._unflatten(self._averages)
         hidden = sample.mT.expand(len(self.members), -1, -1)
         for weight, gain, shift in _hidden_layers(parameters):
-            hidden = torch.bmm(weight, hidden)
-            mean = hidden.mean(2, keepdim=True)
-            variance = hidden.sub_(mean).square().mean(2, keepdim=True)
-            factor = gain[:, :, None] * torch.rsqrt(variance + EPSILON)
-            layers.append((weight * factor, shift[:, :, None] - mean * factor))
-            hidden = hidden.mul_(factor).add_(shift[:, :, None]).relu_()
+            hidden, (_, mean, inverse, *_) = _normalised(torch.bmm(weight, hidden), gain, shift)
+            factor = gain * inverse.view_as(gain)
+            bias = shift - mean.view_as(gain) * factor
+            layers.append((weight * factor[:, :, None], bias[:, :, None]))
         return [*layers, (parameters[-2].clone(), parameters[-1].clone())]
 
     def _unflatten(self, flat: Tensor) -> list[Tensor]:

@@ -1,7 +1,9 @@
 """Auditing a representation against one attribute."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import pandas as pd
 import torch
 
 from infocensor.attacks.classical import label_only
-from infocensor.attacks.lineup import Attackers, Attempts
+from infocensor.attacks.lineup import Attackers, Attempts, joined
 from infocensor.attacks.scoring import Judge, joint_labels, majority_for
 from infocensor.auditing.findings import AttributeAudit, Gate, Repeated, verdict, weakest
 from infocensor.auditing.options import Options
@@ -17,6 +19,7 @@ from infocensor.auditing.subject import Subject
 from infocensor.data.splits import MIN_UNSEEN, audit_rows, one_per_group, stopping_on_new
 from infocensor.leakage.certificate import METRIC_NAMES, Certificate, Metric
 from infocensor.models.release import GaussianRelease, Release
+from infocensor.support.cores import side_by_side
 from infocensor.tables.labels import encode_labels
 from infocensor.training.evaluation import majority_rate
 
@@ -68,32 +71,30 @@ class Section:
     def audit(self, name: str) -> AttributeAudit:
         judge, count = self.judge, self.options.releases
         self.options.progress(f"{name}: attacking")
-        single, raw = self.attackers.everything(self.releases), None
-        if self.encoder is not None:
-            self.options.progress(f"{name}: de-censoring")
-            decensored, raw = self.attackers.with_inputs(
-                self.releases, self.encoder.inputs, self.encoder.record
-            )
-            single |= decensored | self._without_training_rows()
-        elif self.raw is not None:
-            raw = replace(self.attackers, raw=None).quick(Release(self.raw))
-
         counts = sorted({count, *((1, *REPEATS) if self.options.repeated else ())})
-        attempts = {k: self._repeated(name, single, k) for k in counts}
-        bounds = {(k, "accuracy"): self._certificate("accuracy", k) for k in counts}
-        bounds[count, "balanced"] = self._certificate("balanced", count)
+        work = self._attacks(counts)
+        asked: list[tuple[int, Metric]] = [*((k, "accuracy") for k in counts), (count, "balanced")]
+        certificates = [partial(self._certificate, metric, k) for k, metric in asked]
+        results: list[Any] = side_by_side([*(piece for _, piece in work), *certificates])
+        done, bounds = defaultdict(list), dict(zip(asked, results[len(work) :], strict=True))
+        for (subject, _), result in zip(work, results, strict=False):
+            done[subject].append(result)
+        for decensored, on_inputs in done.pop("inputs", ()):
+            done[1].append(decensored)
+            done["raw"].append(on_inputs)
+        # An attacker with several releases may also look at only one.
+        attempts, raw = {k: joined(done[1] + done[k]) for k in counts}, joined(done["raw"])
         note = self._no_certificate() or self._refutation(name, attempts, bounds)
         upper = {key: found.upper_bound for key, found in bounds.items() if found and not note}
         proven = None if note else bounds[count, "accuracy"]
 
         repeated: dict[str, Any] = {"repeated": (), "mean_attack": None}
-        if self.releases.noisy and self.options.repeated:
+        if done["mean"]:
             repeated["repeated"] = [
                 Repeated(releases=k, attack=judge.best(own), certified=upper.get((k, "accuracy")))
                 for k, own in attempts.items()
             ]
-            mean = Release(self.releases.mean)
-            repeated["mean_attack"] = judge.best(self.attackers.quick(mean) | self._undoing(mean))
+            repeated["mean_attack"] = judge.best(joined(done["mean"]))
         found = AttributeAudit(
             classes=len(self.labels.classes),
             majority=self._majority(name),
@@ -113,6 +114,24 @@ class Section:
         )
         return self._judged(name, found)
 
+    def _attacks(self, counts: list[int]) -> list[tuple[int | str, Callable[[], Any]]]:
+        """Each piece of work, after what it attacks: a number of releases, or something else."""
+        attackers, releases = self.attackers, self.releases
+        work: list[tuple[int | str, Callable[[], Any]]] = []
+        if self.encoder is not None:
+            known = self.encoder.inputs, self.encoder.record
+            work.append(("inputs", partial(attackers.with_inputs, releases, *known)))
+            work.append((1, self._without_training_rows))
+        elif self.raw is not None:
+            work.append(("raw", partial(replace(attackers, raw=None).quick, Release(self.raw))))
+        work += [(1, piece) for piece in attackers.pieces(releases)]
+        if isinstance(releases, GaussianRelease):
+            work += [(k, partial(self._repeated, releases, k)) for k in counts if k > 1]
+        if releases.noisy and self.options.repeated:
+            mean = Release(releases.mean)
+            work.append(("mean", lambda: attackers.quick(mean) | self._undoing(mean)))
+        return work
+
     def _without_training_rows(self) -> Attempts:
         """Those may mislead an attacker, so some learn from the other rows alone."""
         fit = self.rows.fit
@@ -122,17 +141,13 @@ class Section:
         found = replace(self.attackers, rows=self.rows._replace(fit=new)).quick(self.releases)
         return {f"{name}, without training rows": guesses for name, guesses in found.items()}
 
-    def _repeated(self, name: str, single: Attempts, count: int) -> Attempts:
-        """An attacker with several releases may also look at only one."""
-        if count == 1 or not isinstance(self.releases, GaussianRelease):
-            return single
-        self.options.progress(f"{name}: {count} releases of one record")
-        several = self.attackers.repeated(self.releases.mean, self.releases.scale, count)
-        average = self.releases.averaged(count)
+    def _repeated(self, releases: GaussianRelease, count: int) -> Attempts:
+        several = self.attackers.repeated(releases.mean, releases.scale, count)
+        average = releases.averaged(count)
         # A verdict rests on the count that was asked for, so there every attacker has a go.
         gated = count == self.options.releases
         others = self.attackers.everything(average) if gated else self._undoing(average)
-        return single | several | {f"{n} on the average": own for n, own in others.items()}
+        return several | {f"{n} on the average": own for n, own in others.items()}
 
     def _undoing(self, releases: Release) -> Attempts:
         """With no target, these are stronger than any attack on the release alone."""

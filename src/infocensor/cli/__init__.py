@@ -1,6 +1,8 @@
 """The `infocensor` command. Each command imports what it needs when it runs, so help is instant."""
 
+import atexit
 import errno
+import gc
 import io
 import sys
 import traceback
@@ -55,6 +57,9 @@ class _Commands(click.Group):
 @click.version_option(infocensor.__version__, message="%(version)s")
 def main() -> None:
     """Train encoders that hide sensitive attributes, attack them, and bound what still leaks."""
+    # Imports make a million objects and no garbage. Searching them took a fifth of a small command.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 for _module in (project, pipeline, tables, cluster, doctor):

@@ -184,15 +184,14 @@ def encode(
     model: Path, file: Path, out: Path, seed: int | None, noise_key: str | None, **options: Any
 ) -> None:
     """The client's half: write the released representation of each row of FILE."""
-    from infocensor.model.api import load
     from infocensor.model.noise import noise_source
-    from infocensor.model.serving import encode_file
+    from infocensor.model.serving import encode_file, open_client
 
-    opened = load(model, trust_code=options.pop("trust_code"))
+    opened = open_client(model, file, trust_code=options.pop("trust_code"))
     with _plain_warnings():
         noise = noise_source(seed, noise_key, opened.encoder_hash)
         rows = encode_file(opened, file, out, noise, **options)
-    if seed is not None and opened.censor.stochastic:
+    if seed is not None and opened.stochastic:
         _tell("Warning: whoever guesses the seed can subtract the noise. No certificate holds.")
     _tell(f"Wrote {rows:,} rows to {out}.")
 

@@ -1,4 +1,9 @@
-"""A frozen network that turns each raw record into a vector, before anything is censored."""
+"""A frozen network that turns each raw record into a vector, before anything is censored.
+
+Every model's record names this class, so what runs a network is imported only where it is used.
+"""
+
+from __future__ import annotations
 
 import copy
 import hashlib
@@ -6,19 +11,14 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
-import torch
 from pydantic import PositiveInt, PrivateAttr
-from torch import Tensor, nn
 
-from infocensor.data.embedding_cache import EmbeddingCache
-from infocensor.data.pretrained import ImageNetwork, TextNetwork, pretrained, revision_of
 from infocensor.support.errors import InputError
 from infocensor.support.fingerprints import content_hash
-from infocensor.support.progress import progress_bar
-from infocensor.support.runtime import default_device
+from infocensor.support.lazy import torch
 from infocensor.support.spec import Spec
 from infocensor.tables.frames import as_array
 
@@ -27,20 +27,20 @@ CHUNK = 1024
 
 
 class Inputs(NamedTuple):
-    values: Tensor
+    values: torch.Tensor
     # What tells one record from another, for keyed noise and for knowing a training row again.
     # After a backbone it is a hash of the record: an embedding's last bits vary with its batch.
-    contents: Tensor
+    contents: torch.Tensor
 
 
-def weights_hash(module: nn.Module) -> str:
+def weights_hash(module: torch.nn.Module) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(module.state_dict().items()):
         digest.update(name.encode() + as_array(tensor).tobytes())
     return digest.hexdigest()
 
 
-def _record_hash(record: str | Tensor) -> bytes:
+def _record_hash(record: str | torch.Tensor) -> bytes:
     # Adding zero drops the sign of a zero.
     content = (
         record.encode(errors="replace")
@@ -50,15 +50,15 @@ def _record_hash(record: str | Tensor) -> bytes:
     return hashlib.sha256(content).digest()
 
 
-def as_tensor(data: Any) -> Tensor:
-    array = data if isinstance(data, Tensor) else as_array(data)
+def as_tensor(data: Any) -> torch.Tensor:
+    array = data if isinstance(data, torch.Tensor) else as_array(data)
     if (
         array.ndim < 2
         or not len(array)
         or (isinstance(array, np.ndarray) and array.dtype.kind not in "biuf")
     ):
         raise InputError("Your own module takes its rows as one tensor or array of numbers.")
-    return array.detach().cpu() if isinstance(array, Tensor) else torch.tensor(array)
+    return array.detach().cpu() if isinstance(array, torch.Tensor) else torch.tensor(array)
 
 
 class Backbone(Spec):
@@ -70,7 +70,7 @@ class Backbone(Spec):
     # Of one record, unless that is a text.
     shape: tuple[PositiveInt, ...] = ()
     dtype: Literal["float32", "uint8", "int64"] | None = None
-    _module: nn.Module | None = PrivateAttr(None)
+    _module: Any = PrivateAttr(None)
 
     @classmethod
     def named(
@@ -80,6 +80,8 @@ class Backbone(Spec):
         side: int | None = None,
         revision: str | None = None,
     ) -> Self:
+        from infocensor.data.pretrained import ImageNetwork, revision_of
+
         name = str(Path(name).resolve()) if Path(name).is_dir() else name
         own = cls(kind=kind, name=name, revision=revision_of(name, revision))
         if isinstance(network := own.network(), ImageNetwork):
@@ -88,7 +90,7 @@ class Backbone(Spec):
         return own
 
     @classmethod
-    def of(cls, module: nn.Module, example: Any) -> Self:
+    def of(cls, module: torch.nn.Module, example: Any) -> Self:
         """Holds a copy, so that training the module further does not change a model."""
         rows = as_tensor(example)
         whole: Any = "uint8" if rows.dtype == torch.uint8 else "int64"
@@ -102,10 +104,12 @@ class Backbone(Spec):
         own.attach(module)
         return own
 
-    def attach(self, module: nn.Module) -> None:
+    def attach(self, module: torch.nn.Module) -> None:
         self._module = copy.deepcopy(module).cpu().float().eval().requires_grad_(False)
 
-    def network(self) -> nn.Module:
+    def network(self) -> torch.nn.Module:
+        from infocensor.data.pretrained import pretrained
+
         if self.kind != "module":
             return pretrained(self.kind, self.name, self.revision)
         if self._module is None:
@@ -113,12 +117,12 @@ class Backbone(Spec):
                 f"This model starts with your own {self.name}, whose code is not stored. Open it "
                 f"in Python, with infocensor.load(folder, backbone={self.name}(…))."
             )
-        return self._module
+        return cast(torch.nn.Module, self._module)
 
     def describe(self) -> str:
         return f"embedded by {self.name}, revision {self.revision[:12]}"
 
-    def rows_of(self, data: Any) -> Tensor:
+    def rows_of(self, data: Any) -> torch.Tensor:
         rows = as_tensor(data)
         if rows.shape[1:] != self.shape or rows.is_floating_point() != (self.dtype == "float32"):
             raise InputError(
@@ -127,24 +131,29 @@ class Backbone(Spec):
             )
         return rows.to(getattr(torch, str(self.dtype)))
 
-    @torch.no_grad()
-    def _vectors(self, records: Sequence[Any]) -> Tensor:
+    def _vectors(self, records: Sequence[Any]) -> torch.Tensor:
+        from infocensor.data.pretrained import TextNetwork
+        from infocensor.support.runtime import default_device
+
         if isinstance(network := self.network(), TextNetwork):
             return network.embed(records)
         device, size = default_device(), min(256, 1 + (1 << 20) // math.prod(self.shape))
         parts = [
             network.to(device)(rows.to(device)) for rows in torch.stack(list(records)).split(size)
         ]
-        if not isinstance(parts[0], Tensor) or parts[0].ndim != 2:
+        if not isinstance(parts[0], torch.Tensor) or parts[0].ndim != 2:
             raise InputError(
                 f"{self.name} must return one (rows, features) tensor. Pool its output."
             )
         return torch.cat(parts).float().cpu()
 
-    def hashes(self, records: Iterable[str | Tensor]) -> Tensor:
+    def hashes(self, records: Iterable[str | torch.Tensor]) -> torch.Tensor:
         return stack_hashes(map(_record_hash, records))
 
-    def embed(self, records: Iterable[str | Tensor], count: int) -> Inputs:
+    def embed(self, records: Iterable[str | torch.Tensor], count: int) -> Inputs:
+        from infocensor.data.embedding_cache import EmbeddingCache
+        from infocensor.support.progress import progress_bar
+
         # A module's code is not in its hash, so its results cannot be kept.
         cache = EmbeddingCache(None if self.kind == "module" else content_hash(self.model_dump()))
         pending, hashes, known = iter(records), list[bytes](), dict[bytes, bytes]()
@@ -154,7 +163,8 @@ class Backbone(Spec):
                 hashes += (own := list(map(_record_hash, chunk)))
                 known |= cache.find(own)
                 if new := {h: r for h, r in zip(own, chunk, strict=True) if h not in known}:
-                    vectors = self._vectors(list(new.values()))
+                    with torch.no_grad():
+                        vectors = self._vectors(list(new.values()))
                     if not vectors.isfinite().all():
                         raise InputError(
                             f"{self.name} gives values that are not finite for some rows."
@@ -170,5 +180,5 @@ class Backbone(Spec):
         return Inputs(values.view(len(hashes), -1), stack_hashes(hashes))
 
 
-def stack_hashes(hashes: Iterable[bytes]) -> Tensor:
+def stack_hashes(hashes: Iterable[bytes]) -> torch.Tensor:
     return torch.frombuffer(bytearray().join(hashes), dtype=torch.uint8).view(-1, 32)

@@ -1,16 +1,17 @@
 """A dataset in memory: inputs, a target, named sensitive attributes and its splits."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from infocensor.data.vocabulary import PADDING
+from infocensor.support.lazy import torch
 from infocensor.tables.labels import Labels
 
 T = TypeVar("T")
@@ -28,9 +29,9 @@ GROUP = "group_number"
 class AttackRows(NamedTuple):
     """The attacker fits on `fit`, stops and chooses on `stop`, and is scored on `score`."""
 
-    fit: Tensor
-    stop: Tensor
-    score: Tensor
+    fit: torch.Tensor
+    stop: torch.Tensor
+    score: torch.Tensor
 
 
 def no_target(rows: int) -> Labels:
@@ -40,7 +41,7 @@ def no_target(rows: int) -> Labels:
 @dataclass(frozen=True)
 class Dataset:
     kind: InputKind
-    inputs: Tensor
+    inputs: torch.Tensor
     input_size: int
     # For a number, the codes are its values. For geometry, all rows have one class.
     target: Labels
@@ -52,7 +53,7 @@ class Dataset:
     groups: NDArray[np.intp] | None = None
     keeps: Keeps = "classes"
     # As in `Inputs`, where that differs from the inputs.
-    contents: Tensor | None = None
+    contents: torch.Tensor | None = None
 
     @cached_property
     def _memory(self) -> dict[object, Any]:
@@ -68,13 +69,13 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def rows(self, role: str, column: str = "split") -> Tensor:
+    def rows(self, role: str, column: str = "split") -> torch.Tensor:
         return torch.from_numpy(np.flatnonzero(self.roles[column] == role))
 
     def people(self) -> NDArray[np.intp]:
         return np.arange(len(self)) if self.groups is None else self.groups
 
-    def independent(self, rows: Tensor) -> Tensor:
+    def independent(self, rows: torch.Tensor) -> torch.Tensor:
         """One row of each group among `rows`."""
         marks = self.roles.get(INDEPENDENT)
         return rows if marks is None else rows[torch.from_numpy(marks == "yes")[rows]]
@@ -82,10 +83,10 @@ class Dataset:
     def attack_rows(self, split: AuxiliarySplit) -> AttackRows:
         return AttackRows(*(self.rows(role, f"aux_{split}") for role in AttackRows._fields))
 
-    def hiding(self, attributes: Sequence[str]) -> "Dataset":
+    def hiding(self, attributes: Sequence[str]) -> Dataset:
         return replace(self, sensitive={name: self.sensitive[name] for name in attributes})
 
-    def to(self, device: torch.device | str) -> "Dataset":
+    def to(self, device: torch.device | str) -> Dataset:
         return replace(
             self,
             inputs=self.inputs.to(device),
@@ -93,7 +94,9 @@ class Dataset:
             sensitive={name: labels.to(device) for name, labels in self.sensitive.items()},
         )
 
-    def batches(self, batches: Tensor | Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(
+        self, batches: torch.Tensor | Sequence[torch.Tensor]
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each batch's inputs and row numbers. Tokens lose the padding that no row needs.
 
         Row numbers and lengths cross between host and device once, not once a batch.

@@ -1,27 +1,33 @@
 """Recognising the rows that a model has seen, from hashes of their inputs."""
 
+from __future__ import annotations
+
 import hashlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
+
+from infocensor.support.lazy import torch
 
 RARE = 0.01
 
 
-def row_digests(inputs: Tensor, *, key: bytes = b"", size: int = 8) -> list[bytes]:
+def row_digests(
+    inputs: torch.Tensor | NDArray[Any], *, key: bytes = b"", size: int = 8
+) -> list[bytes]:
     """A hash of each row's content. Padding and the sign of zero are not content."""
-    rows = inputs.cpu().numpy().reshape(len(inputs), -1)
-    if inputs.is_floating_point():
+    rows = (inputs if isinstance(inputs, np.ndarray) else inputs.cpu().numpy()).reshape(
+        len(inputs), -1
+    )
+    if rows.dtype.kind == "f":
         rows = rows + np.float32(0)
     contents = (row.tobytes().rstrip(b"\0") for row in rows)
     return [hashlib.blake2b(content, key=key, digest_size=size).digest() for content in contents]
 
 
-def row_hashes(inputs: Tensor) -> Tensor:
+def row_hashes(inputs: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(b"".join(row_digests(inputs)), "<i8").copy())
 
 
@@ -35,19 +41,19 @@ def _coincidence(counts: pd.Series) -> float:
     return float(counts[counts > 1].sum() / counts.sum())
 
 
-def surely_seen(inputs: Tensor, seen: Tensor) -> float:
+def surely_seen(inputs: torch.Tensor, seen: torch.Tensor) -> float:
     """The share of rows that match a seen one, beyond what chance would explain."""
     matched = float(torch.isin(row_hashes(inputs), seen).double().mean())
     return max(0.0, matched - _coincidence(pd.Series(seen.numpy()).value_counts()))
 
 
-def shared_inputs(inputs: Tensor, seen: Tensor) -> NDArray[np.bool_]:
+def shared_inputs(inputs: torch.Tensor, seen: torch.Tensor) -> NDArray[np.bool_]:
     """The rows whose inputs several seen rows have, where a new row most likely passes for seen."""
     hashes, counts = seen.unique(return_counts=True)
     return torch.isin(row_hashes(inputs), hashes[counts > 1]).numpy()
 
 
-def recognise(inputs: Tensor, seen: Tensor, rng: np.random.Generator) -> Recognised:
+def recognise(inputs: torch.Tensor, seen: torch.Tensor, rng: np.random.Generator) -> Recognised:
     """Which rows match a seen one. Different people can have equal inputs, so a match may be new.
 
     How often that happens is estimated by how often the seen rows match each other.

@@ -1,20 +1,19 @@
 """Turning a user's raw rows into a trained model's inputs."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
-from torch import Tensor
 
 from infocensor.data.backbone import Backbone, Inputs, stack_hashes
-from infocensor.data.images import decode_images
 from infocensor.data.schema import CONTENT, InputFormat
 from infocensor.data.storage import find_record, pad_tokens, stack_images, stored_inputs
-from infocensor.data.tweets import tokenize_tweet
 from infocensor.data.vocabulary import UNKNOWN, token_ids
 from infocensor.support.errors import InputError
+from infocensor.support.lazy import torch
 from infocensor.tables.frames import find_column
 
 # A tensor for a user's own module stands in a table as this column of row numbers.
@@ -33,6 +32,8 @@ def texts(column: pd.Series) -> pd.Series:
 
 
 def _images(names: pd.Series, origin: Any, side: int, source: str) -> Iterator[bytes]:
+    from infocensor.data.images import decode_images  # A table needs no Pillow.
+
     folder = Path(origin).parent if isinstance(origin, str | Path) else Path()
     paths = (folder / name for name in texts(names))
     files = ((str(path), path.read_bytes() if path.is_file() else b"") for path in paths)
@@ -69,11 +70,15 @@ def read_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: s
     if inputs.kind == "image":
         values = stack_images(_images(column, origin, inputs.size, source), inputs.size)
     else:
+        from infocensor.data.tweets import tokenize_tweet  # Nor the list of emoji.
+
         documents = (tokenize_tweet(text)[: inputs.max_tokens] for text in texts(column))
         ids = token_ids(documents, inputs.vocabulary or ())
         values = pad_tokens(own or [UNKNOWN] for own in ids)
     return Inputs(values, values)
 
 
-def model_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: str) -> Tensor:
+def model_inputs(
+    frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: str
+) -> torch.Tensor:
     return read_inputs(frame, inputs, origin, source).values

@@ -1,15 +1,17 @@
 """What a table's columns are, and how its rows become inputs. Stored with datasets and models."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable
 
 import pandas as pd
 from pydantic import PositiveInt
-from torch import Tensor
 
 from infocensor.data.backbone import Backbone
 from infocensor.data.dataset import InputKind, Keeps
 from infocensor.data.membership import row_hashes
+from infocensor.support.lazy import torch
 from infocensor.support.spec import Spec
 from infocensor.tables.frames import fold
 from infocensor.tables.transform import TableTransform
@@ -84,7 +86,7 @@ class Schema(Spec):
         return fold(column) in map(fold, names)
 
 
-def column_variety(layout: InputFormat, inputs: Tensor) -> dict[str, float]:
+def column_variety(layout: InputFormat, inputs: torch.Tensor) -> dict[str, float]:
     """By raw column, the share of rows that the model can tell from its commonest value.
 
     Gaps, unknown categories and clipped numbers all lower it.

@@ -1,16 +1,17 @@
 """Dividing rows, for the pipeline, `fit` and `audit` alike. A person's rows stay together."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 from pydantic import Field
-from torch import Tensor
 
 from infocensor.data.dataset import INDEPENDENT, AttackRows
 from infocensor.support.errors import InputError
+from infocensor.support.lazy import torch
 from infocensor.support.spec import Spec
 
 ROLE_COLUMNS = ("split", "aux_whole", "aux_train", INDEPENDENT)
@@ -50,7 +51,7 @@ def _take(units: Units, share: float) -> tuple[Units, Units]:
 
 def stratified_parts(
     rows: Units, strata: Units, groups: Units, shares: Sequence[float], rng: np.random.Generator
-) -> list[Tensor]:
+) -> list[torch.Tensor]:
     """A part of `rows` for each share, and then the remainder. Groups stay whole."""
     units, first = np.unique(groups[rows], return_index=True)
     order = _shuffled(units, rng, strata[rows][first])
@@ -120,7 +121,7 @@ def draw_splits(groups: Units, config: SplitConfig) -> dict[str, NDArray[np.str_
     return roles
 
 
-def one_per_group(rows: Tensor, groups: Units, rng: np.random.Generator) -> Tensor:
+def one_per_group(rows: torch.Tensor, groups: Units, rng: np.random.Generator) -> torch.Tensor:
     shuffled = rng.permutation(rows.numpy())
     return torch.from_numpy(shuffled[np.unique(groups[shuffled], return_index=True)[1]])
 

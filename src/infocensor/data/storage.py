@@ -1,5 +1,7 @@
 """The processed dataset on disk: one Parquet file that describes itself."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
 from typing import Any
@@ -8,8 +10,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
-from torch import Tensor
 
 from infocensor.data.backbone import stack_hashes
 from infocensor.data.dataset import GROUP, Dataset, no_target
@@ -18,6 +18,7 @@ from infocensor.data.splits import ROLE_COLUMNS
 from infocensor.data.vocabulary import PADDING
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, json_bytes, parse_versioned
+from infocensor.support.lazy import torch
 from infocensor.tables.labels import encode_labels
 
 FORMAT_VERSION = 2
@@ -63,16 +64,16 @@ def read_record(path: Path) -> DatasetRecord:
     return record
 
 
-def pad_tokens(documents: Any) -> Tensor:
+def pad_tokens(documents: Any) -> torch.Tensor:
     rows = [torch.tensor(np.asarray(ids), dtype=torch.int32) for ids in documents]
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
 
 
-def stack_images(images: Any, side: int) -> Tensor:
+def stack_images(images: Any, side: int) -> torch.Tensor:
     return torch.frombuffer(bytearray().join(images), dtype=torch.uint8).view(-1, side, side, 3)
 
 
-def stored_inputs(frame: pd.DataFrame, inputs: InputFormat) -> Tensor:
+def stored_inputs(frame: pd.DataFrame, inputs: InputFormat) -> torch.Tensor:
     if inputs.kind == "image":
         return stack_images(frame["pixels"], inputs.size)
     if inputs.kind == "tokens":

@@ -13,6 +13,8 @@ FACTOR = 3.0
 LEAK_TIE = 0.002
 # If no model is accurate enough, those this close to the best one are the nearest misses.
 ACCURACY_TIE = 0.005
+# The search ends when less than this is left to gain: about the error of a rate on 10,000 rows.
+FLAT = 0.005
 
 
 class Trial(Spec):
@@ -60,6 +62,16 @@ class Goal(NamedTuple):
     def wants_stronger(self, trial: Trial) -> bool:
         return trial.status == "ok" and self.safely_met_by(trial) == (self.budget is None)
 
+    def is_settled(self, weak: Trial | None, strong: Trial | None) -> bool:
+        """Whether no strength between these two, the nearest on each side, could gain `FLAT`."""
+        if self.budget is not None:
+            ends = [own.accuracy or 0 for own in (weak, strong) if own and own.status == "ok"]
+            return len(ends) == 2 and ends[0] - ends[1] < FLAT
+        if weak is None or weak.leak is None:
+            return False
+        least = strong.leak if strong and strong.status == "ok" else weak.blind
+        return least is not None and weak.leak - least < FLAT
+
     def choose(self, trials: Sequence[Trial]) -> Trial | None:
         """The best trial that safely meets the goal; else the nearest; None if all broke."""
         working = [trial for trial in trials if trial.status == "ok"]
@@ -77,14 +89,20 @@ class Goal(NamedTuple):
 def search(
     attempt: Callable[[float], Trial], start: float, goal: Goal, count: int = TRIALS
 ) -> list[Trial]:
-    """Steps by a constant factor until the goal's edge is bracketed, then bisects in log space."""
-    weak, strong, strength = 0.0, math.inf, start
-    trials = []
+    """Steps by a constant factor until the goal's edge is bracketed, then bisects in log space.
+
+    It stops early where the curve is flat.
+    """
+    weak = strong = None
+    strength, trials = start, []
     for _ in range(count):
-        trials.append(attempt(strength))
-        weak, strong = (strength, strong) if goal.wants_stronger(trials[-1]) else (weak, strength)
-        between = (
-            weak * FACTOR if math.isinf(strong) else math.sqrt(weak * strong) or strong / FACTOR
-        )
+        trials.append(trial := attempt(strength))
+        weak, strong = (trial, strong) if goal.wants_stronger(trial) else (weak, trial)
+        if goal.is_settled(weak, strong):
+            break
+        if weak and strong:
+            between = math.sqrt(weak.strength * strong.strength)
+        else:
+            between = strength * FACTOR if weak else strength / FACTOR
         strength = float(f"{between:.3g}")
     return trials

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -23,11 +24,12 @@ from infocensor.model.api import Model
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.prediction import ClassMethod, PredictionConfig
-from infocensor.models.methods.standard import StandardConfig
+from infocensor.models.methods.standard import Standard, StandardConfig
 from infocensor.models.networks.base import Architecture
 from infocensor.models.recipe import config_at
 from infocensor.models.release import Release, encode_all
 from infocensor.models.tilt import tilted_releases
+from infocensor.support.cores import side_by_side
 from infocensor.support.errors import explain
 from infocensor.support.runtime import default_device
 from infocensor.support.spec import Spec
@@ -121,14 +123,20 @@ class Bench:
         defence is held to, and memorised rows would hide nothing about new ones.
         """
         per_epoch = max(1, len(self.data.rows("train")) // self.schedule.batch_size)
-        tried = []
+        benches = []
         for steps, decay in SCHEDULES:
             usual = min(max(round(steps / per_epoch), MIN_EPOCHS), MAX_EPOCHS)
-            bench = replace(self, schedule=Schedule(epochs=epochs or usual, weight_decay=decay))
-            tried.append((bench, *bench.train("standard", StandardConfig())))
+            schedule = Schedule(epochs=epochs or usual, weight_decay=decay)
+            benches.append(replace(self, schedule=schedule))
+        trained = side_by_side(
+            [partial(own.train, "standard", StandardConfig()) for own in benches]
+        )
+        tried = [(bench, *own) for bench, own in zip(benches, trained, strict=True)]
         lowest = min(loss for _, _, loss in tried)
         # Defences need steps to learn their noise, so a near tie goes to the longer schedule.
-        return next((bench, method) for bench, method, loss in tried if loss <= lowest + LOSS_TIE)
+        bench, method, loss = next(own for own in tried if own[2] <= lowest + LOSS_TIE)
+        bench.trained[Standard, StandardConfig().model_dump_json()] = method, loss
+        return bench, method
 
     def tilted(self) -> Callable[[float], Trial]:
         """What `tilted` gives at any strength, from one pass of its classifier over the rows."""

@@ -1,5 +1,6 @@
 """`fit` with a target: the least leak at which the target can still be predicted."""
 
+from functools import cache
 from typing import Any
 
 from infocensor.fitting.conclusion import goal_finding, leak_findings, use_findings
@@ -8,12 +9,15 @@ from infocensor.fitting.outlook import limit_sentences
 from infocensor.fitting.report import FitReport
 from infocensor.fitting.request import Request
 from infocensor.fitting.search import Goal, Trial, search
-from infocensor.fitting.trials import Bench
+from infocensor.fitting.trials import Bench, mean_accuracy
 from infocensor.model.api import Model
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
+from infocensor.models.methods.prediction import ClassMethod
 from infocensor.models.networks import Mlp
+from infocensor.models.release import encode_all
 from infocensor.models.tilt import LIMIT_STRENGTHS
+from infocensor.support.cores import side_by_side
 from infocensor.support.errors import InputError
 
 
@@ -34,23 +38,31 @@ def fit_target(
     options.progress("choosing a schedule on undefended models")
     bench = Bench(data, data.people(), Mlp(dim=dim), options.seed, options=options)
     bench, reference = bench.tuned(epochs)
-    undefended, budget = bench.measure(reference, 0.0), options.budget
-    goal = Goal((undefended.accuracy or 0) - max_accuracy_loss / 100, budget and budget / 100)
-
-    limit = []
-    if data.keeps == "classes":
-        options.progress("estimating the limit")
-        tilted = bench.tilted()
-        limit = [tilted(value) for value in LIMIT_STRENGTHS]
+    releases, rows = encode_all(reference.censor, data.inputs), data.rows("validation")
+    accuracy = mean_accuracy(reference, releases, data.target.codes, rows)
+    goal = Goal(accuracy - max_accuracy_loss / 100, options.budget and options.budget / 100)
+    tilted, sends_tilted = cache(bench.tilted), kind is METHODS["tilted"]
 
     def attempt(value: float) -> Trial:
         options.progress(f"training {method} at strength {value:g}")
-        if kind is METHODS["tilted"]:
-            return tilted(value)
+        if sends_tilted:
+            return tilted()(value)
         return bench.measure(bench.at_strength(kind, value, recipe), value)
 
+    def tried() -> list[Trial]:
+        return search(attempt, kind.usual_strength, goal) if searched else [attempt(strength or 0)]
+
+    def estimated_limit() -> list[Trial]:
+        return [tilted()(value) for value in LIMIT_STRENGTHS if data.keeps == "classes"]
+
     searched = strength is None and kind.has_strength()
-    trials = search(attempt, kind.usual_strength, goal) if searched else [attempt(strength or 0.0)]
+    if issubclass(kind, ClassMethod):
+        options.progress("training the committee")
+        tilted()
+    # The search comes first, so that its models stay in this process.
+    trials, limit, (undefended,) = side_by_side(
+        [tried, estimated_limit, lambda: [bench.measure(reference, 0.0)]]
+    )
     if (best := goal.choose(trials)) is None:
         cure = (
             "Lower the strength."

@@ -18,22 +18,21 @@ from torch import Tensor, nn
 from infocensor.data.raw import read_inputs, tabled
 from infocensor.data.schema import text_columns
 from infocensor.data.storage import is_processed
-from infocensor.model.files import (
+from infocensor.model.files import ModelParts, dump_model, load_parts
+from infocensor.model.folder import (
     BACKBONE,
     ENCODER,
     HEAD,
     RECORD,
     TRAINING_ROWS,
-    ModelParts,
-    dump_model,
     folder_reader,
-    load_parts,
     model_folder,
 )
 from infocensor.model.gaps import Gaps
 from infocensor.model.noise import Ids, NoiseSource, id_texts, noise_source
+from infocensor.models.dense import BATCH_ROWS, dense_distribution, is_dense
 from infocensor.models.layers import Head
-from infocensor.models.release import Release, encode_all
+from infocensor.models.release import GaussianRelease, Release, encode_all
 from infocensor.models.task import Task
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_replaceable, parse_versioned, write_folder
@@ -45,7 +44,6 @@ from infocensor.training.checkpoint import dump_tensors
 REPORT, REPORT_VERSION = "report.json", 2
 REPORT_FILES = (REPORT, "audit.html", "tradeoff.png")
 MODEL_FILES = (RECORD, ENCODER, HEAD, TRAINING_ROWS, BACKBONE, *REPORT_FILES)
-BATCH_ROWS = 256
 
 
 def check_origin(frame: pd.DataFrame, encoder_hash: str, source: str) -> None:
@@ -92,6 +90,10 @@ class Model(ModelParts):
     @property
     def task(self) -> Task:
         return self.record.task
+
+    @property
+    def stochastic(self) -> bool:
+        return self.censor.stochastic
 
     @cached_property
     def encoder_hash(self) -> str:
@@ -158,12 +160,17 @@ class Model(ModelParts):
         contents: Tensor | None = None,
     ) -> Release:
         """The rows' distribution, with the bytes that leave the client."""
-        # Whole batches only: rounding depends on a batch's size, and must not betray a resend.
-        padding = inputs[:1].expand(-len(inputs) % BATCH_ROWS, *inputs.shape[1:])
-        releases = encode_all(self.censor, torch.cat([inputs, padding])).take(slice(len(inputs)))
         people = () if ids is None else (ids,)
         hashed = inputs if contents is None else contents
-        return releases.send(lambda: noise(hashed, self.censor.dim, *people))
+        return self._distribution(inputs).send(lambda: noise(hashed, self.censor.dim, *people))
+
+    def _distribution(self, inputs: Tensor) -> Release:
+        if not is_dense(self.record.network.kind, self.censor.release):
+            padding = inputs[:1].expand(-len(inputs) % BATCH_ROWS, *inputs.shape[1:])
+            return encode_all(self.censor, torch.cat([inputs, padding])).take(slice(len(inputs)))
+        state = {name: own.cpu().numpy() for name, own in self.censor.state_dict().items()}
+        mean, scale = map(torch.from_numpy, dense_distribution(state, inputs.numpy(force=True)))
+        return GaussianRelease(mean, scale) if self.stochastic else Release(mean)
 
     def _answers(self, released: Any) -> pd.DataFrame:
         frame, source = as_table(released), source_name(released)

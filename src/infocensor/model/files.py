@@ -3,10 +3,8 @@
 import copy
 import hashlib
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple, dataclass, fields, replace
-from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
@@ -18,6 +16,19 @@ from torch import Tensor, nn
 from infocensor.data.dataset import Dataset
 from infocensor.data.membership import row_hashes
 from infocensor.data.schema import Schema, column_variety
+from infocensor.model.folder import (
+    BACKBONE,
+    ENCODER,
+    FORMAT_VERSION,
+    HEAD,
+    RECORD,
+    TRAINING_ROWS,
+    ClientRecord,
+    ReadFile,
+    checked,
+    seal_holds,
+    seal_of,
+)
 from infocensor.models.censor import Censor, ReleaseKind
 from infocensor.models.layers import Head
 from infocensor.models.methods.base import Method
@@ -25,20 +36,12 @@ from infocensor.models.networks import StoredNetwork
 from infocensor.models.networks.own import OwnNetwork
 from infocensor.models.task import Classification, Geometry, Regression, Task
 from infocensor.support.errors import InputError, explain
-from infocensor.support.files import json_bytes, parse_versioned, recover
-from infocensor.support.fingerprints import content_hash
+from infocensor.support.files import json_bytes, parse_versioned
 from infocensor.tables.labels import sort_classes
 from infocensor.training.checkpoint import dump_tensors
 
-FORMAT_VERSION = 2
-RECORD, ENCODER, HEAD = "model.json", "encoder.safetensors", "head.safetensors"
-TRAINING_ROWS, BACKBONE = "training_rows.safetensors", "backbone.safetensors"
 
-# A file's name to its content.
-ReadFile = Callable[[str], bytes]
-
-
-class ModelRecord(Schema):
+class ModelRecord(ClientRecord):
     """Its `sensitive` are the attributes that training hid."""
 
     format_version: int = FORMAT_VERSION
@@ -49,9 +52,6 @@ class ModelRecord(Schema):
     classes: tuple[str, ...]
     # The mean and standard deviation of a target that is a number.
     target_units: tuple[float, float] | None = None
-    # By input column, the share of rows that lacked its commonest value.
-    variety: dict[str, float] = {}
-    sha256: dict[str, str] = {}
 
     def class_values(self) -> dict[str, Any]:
         """Each class as the target held it, unless that was as text."""
@@ -112,11 +112,6 @@ def model_parts(name: str, method: Method[Any], data: Dataset, schema: Schema) -
     )
 
 
-def _seal(document: dict[str, Any]) -> str:
-    """A hash of model.json. It lies in the head's file, which no text editor can change."""
-    return content_hash(document | {"sha256": {**document["sha256"], HEAD: None}})
-
-
 def dump_model(parts: ModelParts) -> dict[str, bytes]:
     files = {ENCODER: dump_tensors(parts.censor.state_dict())}
     if parts.training_rows is not None:
@@ -128,25 +123,9 @@ def dump_model(parts: ModelParts) -> dict[str, bytes]:
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     document = parts.record.model_dump(mode="json")
     document |= {"format_version": FORMAT_VERSION, "sha256": digests}
-    files[HEAD] = dump_tensors(parts.head.state_dict(), {RECORD: _seal(document)})
+    files[HEAD] = dump_tensors(parts.head.state_dict(), {RECORD: seal_of(document)})
     digests[HEAD] = hashlib.sha256(files[HEAD]).hexdigest()
     return files | {RECORD: json_bytes(document)}
-
-
-def model_folder(path: Path) -> Path:
-    """The pipeline keeps a folder per seed; with one seed, their parent will do."""
-    recover(path)
-    seeds = [] if (path / RECORD).exists() else list(path.glob("seed-*"))
-    return seeds[0] if len(seeds) == 1 else path
-
-
-def folder_reader(folder: Path) -> ReadFile:
-    def read(name: str) -> bytes:
-        if not (folder / name).is_file():
-            raise InputError(f"{folder} has no {name}. Give a model folder with all of its files.")
-        return (folder / name).read_bytes()
-
-    return read
 
 
 def load_record(read: ReadFile, source: object) -> ModelRecord:
@@ -157,25 +136,15 @@ def load_record(read: ReadFile, source: object) -> ModelRecord:
         raise explain(error, f"{name} is damaged") from None
 
 
-def _checked(read: ReadFile, name: str, record: ModelRecord, source: object) -> bytes:
-    content = read(name)
-    if hashlib.sha256(content).hexdigest() != record.sha256.get(name):
-        raise InputError(f"{source}/{name} is damaged: its hash is not the one in {RECORD}.")
-    return content
-
-
 def _load_tensors(
     read: ReadFile, name: str, record: ModelRecord, source: object
 ) -> dict[str, Tensor]:
-    return safetensors.torch.load(_checked(read, name, record, source))
+    return safetensors.torch.load(checked(read, name, record, source))
 
 
 def _unedited(read: ReadFile, record: ModelRecord) -> bool:
-    # The library reads a file's metadata only from a path.
-    head = read(HEAD)
-    header = json.loads(head[8 : 8 + int.from_bytes(head[:8], "little")])
-    if seal := header.get("__metadata__", {}).get(RECORD):
-        return bool(seal == _seal(json.loads(read(RECORD))))
+    if (holds := seal_holds(read)) is not None:
+        return holds
     # Version 1 has no seal, so all that can be checked is what its writer always did.
     columns = record.inputs.table.columns if record.inputs.table else ()
     lists = [record.classes, *(c.categories for c in columns if c.kind == "categorical")]

@@ -1,18 +1,22 @@
 """Counting the values that an encoder cannot use, which would cost accuracy in silence."""
 
+from __future__ import annotations
+
 import warnings
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
-from torch import Tensor
+from numpy.typing import NDArray
 
 from infocensor.data.raw import texts
 from infocensor.data.schema import raw_columns
 from infocensor.data.vocabulary import UNKNOWN
-from infocensor.model.files import ModelRecord
+from infocensor.model.folder import ClientRecord
 from infocensor.support.errors import InputError
 from infocensor.support.intervals import wilson_interval
+from infocensor.support.lazy import torch
 from infocensor.tables.frames import find_column
 
 # In fewer rows than this, a column may well be blank by chance.
@@ -23,7 +27,7 @@ class Gaps:
     """The user has vouched for the columns in `constant`."""
 
     def __init__(
-        self, record: ModelRecord, source: str, constant: str | Sequence[str] = ()
+        self, record: ClientRecord, source: str, constant: str | Sequence[str] = ()
     ) -> None:
         self.record, self.source, self.rows, self.counts = record, source, 0, Counter[str]()
         names = pd.DataFrame(columns=raw_columns(record.inputs))
@@ -39,7 +43,7 @@ class Gaps:
         reads_text = (self.embedded or record.inputs.kind == "tokens") and not vouched
         self.text = None if not reads_text else str(record.inputs.column)
 
-    def count(self, frame: pd.DataFrame, inputs: Tensor) -> None:
+    def count(self, frame: pd.DataFrame, inputs: torch.Tensor | NDArray[np.float32]) -> None:
         self.rows += len(frame)
         if self.text and self.embedded:
             own = frame[find_column(frame, self.text, self.source)]

@@ -5,22 +5,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from infocensor.data.raw import read_inputs
 from infocensor.data.schema import text_columns
 from infocensor.data.storage import is_processed
-from infocensor.model.api import Model, check_origin, head_outputs, released_matrix
-from infocensor.model.files import ENCODER, folder_reader, load_head, load_record, model_folder
+from infocensor.model.dense_client import DenseClient, dense_client
+from infocensor.model.folder import ENCODER, folder_reader, model_folder
 from infocensor.model.gaps import Gaps
-from infocensor.model.noise import NoiseSource, id_texts
+from infocensor.model.noise import Noise, NoiseSource, id_texts
 from infocensor.support.errors import InputError
 from infocensor.tables.frames import ENCODER_HASH, find_column, fold, spread
 from infocensor.tables.numbers import DecimalMark
 from infocensor.tables.reader import UNTYPED, Use, is_parquet, read_chunks
 from infocensor.tables.writer import live_text, write_chunks
+
+if TYPE_CHECKING:
+    from infocensor.model.api import Model
 
 # Bounds the memory that a piece's images or representations take.
 PIECE_ROWS = 8192
@@ -85,8 +88,17 @@ def _write(pieces: Pieces, source: Path, out: Path, id_column: str | None, **att
     return write_chunks(pieces(False), out, attrs)
 
 
+def open_client(folder: Path, source: Path, *, trust_code: bool = False) -> "Model | DenseClient":
+    """What `encode_file` needs for this source, without torch if that will do."""
+    if not is_processed(source) and (client := dense_client(folder)):
+        return client
+    from infocensor.model.api import load
+
+    return load(folder, trust_code=trust_code)
+
+
 def encode_file(
-    model: Model,
+    model: "Model | DenseClient",
     source: Path,
     out: Path,
     noise: NoiseSource,
@@ -102,7 +114,11 @@ def encode_file(
             f"'{id_column}' is an attribute, the target or an input of this model, and is never "
             "written out."
         )
-    if id_column is not None and record.private_columns is None and model.report is None:
+    if (
+        id_column is not None
+        and record.private_columns is None
+        and not getattr(model, "report", None)
+    ):
         warnings.warn(
             f"This model does not list its source's private columns. Make sure that '{id_column}' "
             "is none of them, or train the model again.",
@@ -113,10 +129,14 @@ def encode_file(
         gaps, raw = Gaps(record, str(source), constant), not is_processed(source)
 
         def encoded(piece: pd.DataFrame) -> pd.DataFrame:
+            ids = id_texts(piece[find_column(piece, id_column, str(source))]) if id_column else None
+            if isinstance(model, DenseClient):
+                assert record.inputs.table and isinstance(noise, Noise)
+                gaps.count(piece, values := record.inputs.table.apply(piece, str(source)))
+                return spread("z", model.release(values, noise, ids))
             inputs, contents = read_inputs(piece, record.inputs, source, str(source))
             if raw:
                 gaps.count(piece, inputs)
-            ids = id_texts(piece[find_column(piece, id_column, str(source))]) if id_column else None
             return spread("z", model.release(inputs, noise, ids, contents))
 
         text = text_columns(record.inputs)
@@ -130,6 +150,9 @@ def predict_chunks(
     folder: Path, source: Path, id_column: str | None, whole_ids: bool = False, typed: bool = False
 ) -> Iterator[pd.DataFrame]:
     """Needs only model.json and head.safetensors of the model's files."""
+    from infocensor.model.api import check_origin, head_outputs, released_matrix
+    from infocensor.model.files import load_head, load_record
+
     read = folder_reader(model_folder(folder))
     record = load_record(read, folder)
     head, values = load_head(read, record, folder), record.class_values() if typed else {}

@@ -1,4 +1,7 @@
-"""Confidence intervals and bounds for accuracies, and for a mean over seeds."""
+"""Confidence intervals and bounds for accuracies, and for a mean over seeds.
+
+scipy is imported where it is used: `encode` needs only Wilson's interval.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +9,6 @@ from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import bdtr, rel_entr, stdtrit
 
 
 def wilson_interval(rate: float, rows: float, confidence: float = 0.95) -> tuple[float, float]:
@@ -18,6 +20,8 @@ def wilson_interval(rate: float, rows: float, confidence: float = 0.95) -> tuple
 
 def mean_interval(values: Sequence[float], confidence: float = 0.95) -> tuple[float, float]:
     """Student's interval for the mean of independent runs. One run has none."""
+    from scipy.special import stdtrit
+
     if len(values) < 2:
         return math.nan, math.nan
     error = float(np.std(values, ddof=1)) / math.sqrt(len(values))
@@ -53,6 +57,7 @@ def average_interval(rates: Sequence[tuple[float, float, float]]) -> tuple[float
 
 def bounded_mean_limit(mean: float, rows: int, failure: float) -> float:
     """The Hoeffding–Bentkus upper bound on the expected mean of independent values in [0, 1]."""
+    from scipy.special import bdtr, rel_entr
 
     def chance(truth: float) -> float:
         """A bound on the chance of so low a mean, were this the truth."""

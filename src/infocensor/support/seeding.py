@@ -1,10 +1,12 @@
 """Named random streams: each depends on its labels alone, not on what was drawn before."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
+from infocensor.support.lazy import torch
 
 
 def derive_seed(*labels: object) -> int:

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from tabulate import tabulate
-
 
 def percent(value: float | None, digits: int = 1) -> str:
     return "–" if value is None or math.isnan(value) else f"{100 * value:.{digits}f}"
@@ -21,6 +19,8 @@ def markdown_cell(text: object) -> str:
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
     """The first `labels` columns are aligned left, and the figures right."""
+    from tabulate import tabulate  # Slow to import, and `encode` prints no table.
+
     head, *body = [[markdown_cell(cell) for cell in row] for row in (header, *rows)]
     sides = ["left" if at < labels else "right" for at in range(len(head))]
     return tabulate(body, head, "pipe", disable_numparse=True, colalign=sides if body else None)

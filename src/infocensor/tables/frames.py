@@ -1,5 +1,7 @@
 """Any data frame, as a flat table with plain names. Vectors are spread over columns."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections import Counter
@@ -10,10 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from scipy.sparse import issparse
-from torch import Tensor
 
 from infocensor.support.errors import InputError
+from infocensor.support.lazy import is_tensor
 from infocensor.support.spec import suggest
 
 MAX_CELLS = 200_000_000
@@ -95,14 +96,15 @@ def gather(names: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 
 def as_array(values: Any) -> np.ndarray:
-    if isinstance(values, Tensor) or issparse(values):
+    # scipy's sparse arrays have `toarray`, and it is slow to import.
+    if is_tensor(values) or hasattr(type(values), "toarray"):
         check_size("the data", math.prod(values.shape), MAX_CELLS, "values")
-        if not isinstance(values, Tensor):
+        if not is_tensor(values):
             return np.asarray(values.toarray())
         values = values.detach().cpu().to_dense()
         # NumPy has no bfloat16.
         values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
-    elif isinstance(values, list | tuple) and any(isinstance(v, Tensor) for v in values[:1]):
+    elif isinstance(values, list | tuple) and any(map(is_tensor, values[:1])):
         values = list(map(as_array, values))
     try:
         return np.asarray(values)
@@ -142,7 +144,7 @@ def _flat(column: pd.Series, source: str, verbatim: bool) -> pd.DataFrame:
         column = plain.set_axis(column.index).rename(column.name)
     first = None if column.dtype.kind != "O" else next(iter(column.dropna()), None)
     printed = isinstance(first, str) and not verbatim and _PRINTED.fullmatch(first)
-    if not (printed or isinstance(first, list | tuple | np.ndarray | Tensor | dict)):
+    if not (printed or is_tensor(first) or isinstance(first, list | tuple | np.ndarray | dict)):
         # Whole numbers with gaps come as objects, so that long ids lose no digit.
         return (column.convert_dtypes() if isinstance(first, int) else column).to_frame()
     cells = _parsed(column, source) if printed else column.map(as_array, na_action="ignore")

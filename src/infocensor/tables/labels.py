@@ -1,5 +1,7 @@
 """Class labels, whatever their type, case or spacing."""
 
+from __future__ import annotations
+
 import re
 import unicodedata
 import warnings
@@ -8,10 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from infocensor.support.errors import InputError
+from infocensor.support.lazy import torch
 from infocensor.tables.numbers import MISSING
 
 MAX_CLASSES = 1000
@@ -25,13 +26,13 @@ _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}")
 
 
 class Labels(NamedTuple):
-    codes: Tensor
+    codes: torch.Tensor
     classes: tuple[str, ...]
 
-    def to(self, device: torch.device | str) -> "Labels":
+    def to(self, device: torch.device | str) -> Labels:
         return Labels(self.codes.to(device), self.classes)
 
-    def take(self, rows: Tensor) -> "Labels":
+    def take(self, rows: torch.Tensor) -> Labels:
         return Labels(self.codes[rows], self.classes)
 
 

@@ -10,7 +10,8 @@ import torch
 from mlflow.models import ModelSignature, infer_signature
 from mlflow.types import Schema, TensorSpec
 
-from infocensor.model.files import HEAD, ModelParts
+from infocensor.model.files import ModelParts
+from infocensor.model.folder import HEAD
 from infocensor.support.defaults import TEMPLATES
 from infocensor.support.files import json_bytes, write_folder
 from infocensor.training.checkpoint import dump_tensors
