@@ -72,8 +72,9 @@ class Censor(nn.Module):
 
     def distribution(self, *inputs: Tensor) -> Gaussian:
         features = self._features(*inputs)
-        log_variance = self.log_variance(features).clamp(-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT)
-        return Gaussian(self.mean(features), log_variance)
+        # A clamp, whose gradient takes one pass and not four.
+        limits = -LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT
+        return Gaussian(self.mean(features), nn.functional.hardtanh(self.log_variance(features), *limits))
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if self.stochastic:

@@ -17,15 +17,25 @@ Estimator = Literal["released", "exact", "sampled"]
 _TINY = 1e-30
 
 
-def _scaled_distances(points: Tensor, spread: Tensor | float, gaussian: Gaussian) -> Tensor:
-    """[i, n] = Σ ((pointᵢ − μₙ)² + spreadᵢ) / vₙ, as one matrix product."""
+def _scaled_distances(
+    gaussian: Gaussian, offset: Tensor, points: Tensor | None = None
+) -> Tensor:
+    """[i, n] = ½ Σ (pointᵢ − μₙ)² / vₙ + offsetₙ, as one matrix product.
+
+    With no `points`, it is the expectation over each row's own Gaussian.
+    """
     # Centring limits the cancellation in the expanded square.
     centre = gaussian.mean.detach().mean(0)
-    points, mean = points - centre, gaussian.mean - centre
-    precision = torch.exp(-gaussian.log_variance)
+    mean, variance = gaussian.mean - centre, gaussian.log_variance.exp()
+    if points is None:
+        points, squares = mean, torch.addcmul(variance, mean, mean)
+    else:
+        points = points - centre
+        squares = points * points
+    precision = variance.reciprocal()
     weighted = mean * precision
-    left = torch.cat([points.square() + spread, -2 * points], 1)
-    return torch.addmm((mean * weighted).sum(1), left, torch.cat([precision, weighted], 1).T)
+    own = torch.add(offset, (mean * weighted).sum(1), alpha=0.5)
+    return torch.addmm(torch.addmm(own, squares, precision.T, alpha=0.5), points, weighted.T, alpha=-1)
 
 
 def pairwise_kl(gaussian: Gaussian, *, log_determinants: bool = True) -> Tensor:
@@ -33,19 +43,23 @@ def pairwise_kl(gaussian: Gaussian, *, log_determinants: bool = True) -> Tensor:
 
     Without the log-determinants it is the authors' term, which is not a KL divergence.
     """
-    rows, dim = gaussian.mean.shape
-    twice = _scaled_distances(gaussian.mean, gaussian.log_variance.exp(), gaussian) - dim
+    offset = gaussian.mean.new_full((), -gaussian.mean.shape[1] / 2)
     if log_determinants:
-        log_determinant = gaussian.log_variance.sum(1)
-        twice = twice + log_determinant - log_determinant[:, None]
-    return (0.5 * twice).clamp_min(0).diagonal_scatter(twice.new_zeros(rows))
+        halves = gaussian.log_variance.sum(1) / 2
+        divergence = _scaled_distances(gaussian, offset + halves) - halves[:, None]
+    else:
+        divergence = _scaled_distances(gaussian, offset)
+    with torch.no_grad():
+        divergence.fill_diagonal_(0)
+    return divergence.relu_()
 
 
 def _class_structure(sensitive: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """Which rows share a class, each row's class size, and row weights that balance classes."""
     same = (sensitive[:, None] == sensitive).to(dtype)
     size = same.sum(1)
-    return same, size, 1 / (size * (1 / size).sum())
+    share = size.reciprocal()
+    return same, size, share / share.sum()
 
 
 def variational_information(
@@ -56,40 +70,45 @@ def variational_information(
     Use it as a penalty, not as a measurement of I(z;s): it saturates at log |S|.
     """
     same, size, weight = _class_structure(sensitive, divergence.dtype)
-    kernel = torch.exp(-divergence)
     with torch.no_grad():
+        kernel, tiny = divergence.neg().exp_(), divergence.new_full((), _TINY)
         # A class is named by its first row, so one N×N matrix holds α for every class.
-        first = same.argmax(1)
-        beta = (1 / size)[:, None].expand_as(kernel)
+        first, totals, spread = same.argmax(1), same, torch.empty_like(same)
+        alpha = kernel / size[:, None]
         for _ in range(alternations - 1):
-            alpha = beta * kernel
-            alpha /= alpha.sum(1, keepdim=True).add_(_TINY)
-            totals = torch.zeros_like(alpha).index_add_(0, first, alpha).index_select(0, first)
-            beta = alpha.div_(totals.add_(_TINY))
-    # With the last α substituted, Eq. 23 is this log-sum, and its gradient is Σ α ∇KL.
-    overlap = (beta * kernel).sum(1) * size / len(sensitive)
-    return -(weight * torch.log(overlap + _TINY)).sum()
+            alpha /= alpha.sum(1, keepdim=True).add_(tiny)
+            totals.fill_(_TINY).index_add_(0, first, alpha)
+            alpha.div_(torch.index_select(totals, 0, first, out=spread)).mul_(kernel)
+        # With the last α substituted, Eq. 23 is this log-sum, and its gradient is Σ α ∇KL.
+        sums = alpha.sum(1).add_(tiny)
+        value = -torch.dot(weight, (sums * size / len(sensitive)).log_())
+        alpha *= (weight / sums)[:, None]
+    moving = torch.dot(alpha.flatten(), divergence.flatten())
+    return value + (moving - moving.detach())
 
 
 def sampled_information(gaussian: Gaussian, released: Tensor, sensitive: Tensor) -> Tensor:
     """log p(z|s) − log p(z) at each row's own sample, both as mixtures over the batch."""
     same, size, weight = _class_structure(sensitive, released.dtype)
-    own = ((released - gaussian.mean).square() * torch.exp(-gaussian.log_variance)).sum(1)
-    distances = _scaled_distances(released, 0.0, gaussian).clamp_min(0).diagonal_scatter(own)
-    log_density = -0.5 * (distances + gaussian.log_variance.sum(1))
-    within = log_density.masked_fill(same == 0, -math.inf).logsumexp(1) - size.log()
-    overall = log_density.logsumexp(1) - math.log(len(sensitive))
-    return (weight * (within - overall)).sum()
+    halves = gaussian.log_variance.sum(1) / 2
+    costs = _scaled_distances(gaussian, halves, released)
+    with torch.no_grad():
+        # The expanded square rounds badly where σ is tiny, most of all at a row's own Gaussian.
+        own = (released - gaussian.mean).square_().mul_(gaussian.log_variance.neg().exp_()).sum(1)
+        costs.clamp_min_(halves).diagonal().copy_(halves.add(own, alpha=0.5))
+    within = (costs.neg().softmax(1) * same).sum(1)
+    return torch.dot(weight, (within * (len(sensitive) / size) + _TINY).log())
 
 
 def prediction_information(predictions: Tensor, sensitive: Tensor) -> Tensor:
     """I(ŷ;s) of Eq. 26, from one-hot predictions or a relaxation of them."""
     same, size, weight = _class_structure(sensitive, predictions.dtype)
-    conditional = same @ predictions / size[:, None]
-    log_ratio = torch.log(conditional + 1e-12) - torch.log(predictions.mean(0) + 1e-12)
-    return (weight * (conditional * log_ratio).sum(1)).sum()
+    conditional = (same / size[:, None]) @ predictions + 1e-12
+    return (weight @ (conditional * (conditional / (predictions.mean(0) + 1e-12)).log())).sum()
 
 
 def input_information(gaussian: Gaussian) -> Tensor:
-    """The bound on I(x;z) of Moyer et al.: the mean pairwise KL."""
-    return pairwise_kl(gaussian).mean()
+    """The bound on I(x;z) of Moyer et al.: the mean pairwise KL, which needs no pairs."""
+    variance, squares = gaussian.log_variance.exp(), (gaussian.mean - gaussian.mean.mean(0)).square()
+    ratios = ((variance + squares).mean(0) + squares) / variance
+    return (ratios.mean(0) - 1).sum() / 2

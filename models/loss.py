@@ -1,6 +1,7 @@
 """The InfoCensor objective (Eq. 4, and Eq. 27 for several attributes) as a plain module."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Literal, get_args
 
 import torch
@@ -69,14 +70,14 @@ class InfoCensorLoss(nn.Module):
         terms = {}
         if self.lambda_:
             leaks = self._representation_terms(gaussian, released, attributes)
-            terms["representation_penalty"] = self.lambda_ * torch.stack(leaks).mean()
+            terms["representation_penalty"] = reduce(torch.add, leaks) * (self.lambda_ / len(leaks))
         if self.kappa:
             readings = self._predictions(logits)
             disparities = [
-                torch.stack([estimators.prediction_information(r, s) for r in readings]).amax()
+                reduce(torch.maximum, [estimators.prediction_information(r, s) for r in readings])
                 for s in attributes
             ]
-            terms["prediction_penalty"] = self.kappa * torch.stack(disparities).mean()
+            terms["prediction_penalty"] = reduce(torch.add, disparities) * (self.kappa / len(attributes))
         if self.compression:
             terms["input_penalty"] = self.compression * estimators.input_information(gaussian)
         return terms

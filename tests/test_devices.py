@@ -42,9 +42,13 @@ class OneDevice(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def unfused_adam(monkeypatch):
-    adam = torch.optim.Adam
-    monkeypatch.setattr(torch.optim, "Adam", lambda *a, fused, **options: adam(*a, **options))
-    monkeypatch.setattr(torch, "_fused_adam_", lambda *_, **__: None)
+    """The fused kernel needs values. This one touches the same tensors."""
+
+    def update(weights, *others, **_):
+        for tensors in filter(None, others):
+            torch._foreach_add_(weights, tensors)
+
+    monkeypatch.setattr(torch, "_fused_adam_", update)
 
 
 def transfers(epoch, batches):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from infocensor.data.dataset import Dataset, Keeps
+from infocensor.models.adam import Adam
 from infocensor.models.censor import Censor, ReleaseKind
 from infocensor.models.layers import Head
 from infocensor.models.networks.base import Architecture
@@ -101,7 +102,8 @@ class Method(nn.Module, Generic[ConfigT]):
 
     def descend(self, loss: Tensor, player: str = "model") -> None:
         """One update of this player alone. The others' gradients are never computed."""
-        optimiser = self.optimisers[player]
+        if isinstance(optimiser := self.optimisers[player], Adam):
+            return optimiser.descend(loss)
         optimiser.zero_grad()
         torch.autograd.backward(loss, inputs=optimiser.param_groups[0]["params"])
         optimiser.step()

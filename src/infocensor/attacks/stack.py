@@ -13,17 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from infocensor.attacks.config import Setting
+from infocensor.models.adam import adam_update
 from infocensor.models.layers import mask_offset, mask_pool
 
 EPSILON = 1e-5
 AVERAGE_EVERY = 4
 # Floats in a cache line. Each member's weights start on one.
 ALIGNMENT = 16
-_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "fused": True}
-_ADAM |= {"amsgrad": False, "maximize": False}
 # A weight and a bias per layer, with batch norm folded in.
 Layers = list[tuple[Tensor, Tensor]]
 
@@ -148,10 +146,8 @@ class Stack:
         self._update()
 
     def _update(self) -> None:
-        # Not the class `Adam`, which imports torch's compiler: a second of every audit.
-        for (lr, decay), (weights, gradients, first, second, counts) in self._groups.items():
-            rates: dict[str, Any] = {"lr": lr * self._factor, "weight_decay": decay}
-            adam(weights, gradients, first, second, [], counts, **rates, **_ADAM)
+        for (lr, decay), tensors in self._groups.items():
+            adam_update(tensors, lr * self._factor, decay)
         self._steps += 1
         if self._average_steps and self._steps % AVERAGE_EVERY == 0:
             # Early on the window is short, so that the untrained weights are soon forgotten.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from infocensor.data.dataset import Dataset
 from infocensor.data.images import jitter
+from infocensor.models.adam import Adam
 from infocensor.models.censor import Censor
 from infocensor.models.layers import Head
 from infocensor.models.methods import METHODS
@@ -67,13 +68,7 @@ def build_method(
             method.problem.network.start(method.censor, data)
         method.to(data.inputs.device).prepare(data, seed)
     method.attach_optimisers(
-        lambda parameters: torch.optim.Adam(
-            parameters,
-            lr=schedule.lr,
-            betas=method.betas(),
-            weight_decay=schedule.weight_decay,
-            fused=True,
-        )
+        lambda parameters: Adam(parameters, lr=schedule.lr, betas=method.betas(), weight_decay=schedule.weight_decay)
     )
     return method
 
