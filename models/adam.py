@@ -1,4 +1,4 @@
-"""Adam's fused kernel, called directly. Torch's wrappers take longer than a small model's update."""
+"""Adam's fused kernel, called directly. Torch's wrappers outlast a small model's update."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

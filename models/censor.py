@@ -74,7 +74,9 @@ class Censor(nn.Module):
         features = self._features(*inputs)
         # A clamp, whose gradient takes one pass and not four.
         limits = -LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT
-        return Gaussian(self.mean(features), nn.functional.hardtanh(self.log_variance(features), *limits))
+        return Gaussian(
+            self.mean(features), nn.functional.hardtanh(self.log_variance(features), *limits)
+        )
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if self.stochastic:

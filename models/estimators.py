@@ -4,7 +4,6 @@ Nothing here loops over classes, needs their number or reads a value back from t
 Classes are weighted equally among those present in the batch: the paper's uniform prior.
 """
 
-import math
 from typing import Literal
 
 import torch
@@ -17,9 +16,7 @@ Estimator = Literal["released", "exact", "sampled"]
 _TINY = 1e-30
 
 
-def _scaled_distances(
-    gaussian: Gaussian, offset: Tensor, points: Tensor | None = None
-) -> Tensor:
+def _scaled_distances(gaussian: Gaussian, offset: Tensor, points: Tensor | None = None) -> Tensor:
     """[i, n] = ½ Σ (pointᵢ − μₙ)² / vₙ + offsetₙ, as one matrix product.
 
     With no `points`, it is the expectation over each row's own Gaussian.
@@ -35,7 +32,9 @@ def _scaled_distances(
     precision = variance.reciprocal()
     weighted = mean * precision
     own = torch.add(offset, (mean * weighted).sum(1), alpha=0.5)
-    return torch.addmm(torch.addmm(own, squares, precision.T, alpha=0.5), points, weighted.T, alpha=-1)
+    return torch.addmm(
+        torch.addmm(own, squares, precision.T, alpha=0.5), points, weighted.T, alpha=-1
+    )
 
 
 def pairwise_kl(gaussian: Gaussian, *, log_determinants: bool = True) -> Tensor:
@@ -109,6 +108,9 @@ def prediction_information(predictions: Tensor, sensitive: Tensor) -> Tensor:
 
 def input_information(gaussian: Gaussian) -> Tensor:
     """The bound on I(x;z) of Moyer et al.: the mean pairwise KL, which needs no pairs."""
-    variance, squares = gaussian.log_variance.exp(), (gaussian.mean - gaussian.mean.mean(0)).square()
+    variance, squares = (
+        gaussian.log_variance.exp(),
+        (gaussian.mean - gaussian.mean.mean(0)).square(),
+    )
     ratios = ((variance + squares).mean(0) + squares) / variance
     return (ratios.mean(0) - 1).sum() / 2

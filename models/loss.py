@@ -77,7 +77,9 @@ class InfoCensorLoss(nn.Module):
                 reduce(torch.maximum, [estimators.prediction_information(r, s) for r in readings])
                 for s in attributes
             ]
-            terms["prediction_penalty"] = reduce(torch.add, disparities) * (self.kappa / len(attributes))
+            terms["prediction_penalty"] = reduce(torch.add, disparities) * (
+                self.kappa / len(attributes)
+            )
         if self.compression:
             terms["input_penalty"] = self.compression * estimators.input_information(gaussian)
         return terms

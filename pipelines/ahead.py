@@ -1,7 +1,7 @@
 """Training for one DVC stage, while idle devices work ahead on the stages that follow.
 
-DVC runs one stage at a time. Work done ahead stops when this stage ends, and the stage that owns
-it resumes from its checkpoint or finds its result.
+DVC runs one stage at a time. Work done ahead goes on until DVC ends, and the stage that owns it
+waits for it, finds its result or resumes from its checkpoint.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from infocensor.jobs.base import Job, cached_results, with_needs
 from infocensor.jobs.encoders import TrainJob
 from infocensor.jobs.plan import Arrived, Execute, Plan
 from infocensor.jobs.result import Result
-from infocensor.pipelines.slots import FOR_EVER, CrashError, Slots
+from infocensor.pipelines.slots import FOR_EVER, CrashError, held_slots
 from infocensor.project.folder import Project
 from infocensor.support.errors import JobsFailedError
 
@@ -20,7 +20,6 @@ from infocensor.support.errors import JobsFailedError
 @contextmanager
 def training_ahead(project: Project, plan: Plan) -> Iterator[Execute]:
     trainings = [job for job in plan.jobs.values() if isinstance(job, TrainJob)]
-    slots = Slots(project.params.compute, project.store)
 
     def run(job: Job) -> dict[str, Result]:
         return {step.key: slots.run(step, True) for step in with_needs([job])}
@@ -28,16 +27,23 @@ def training_ahead(project: Project, plan: Plan) -> Iterator[Execute]:
     def execute(jobs: list[Job], arrived: Arrived) -> None:
         cached = cached_results(trainings, project.store)
         arrived(cached)
-        own = [job for job in jobs if job.key not in cached]
-        futures = [threads.submit(run, job) for job in own]
-        for later in trainings if own else ():
-            if later.key not in cached and not later.needs() and later not in with_needs(own):
-                threads.submit(slots.run, later)
-        for job, future in zip(own, futures, strict=True):
+        if own := [job for job in jobs if job.key not in cached]:
+            waiting = [job for job in with_needs(own) + trainings if job.key not in cached]
+            # Those that can begin go first, so that no device waits for another's model.
+            waiting.sort(key=lambda job: any(need.key not in cached for need in job.needs()))
+            slots.work_ahead({job.key: job for job in waiting}.values(), progress=True)
+        for job in own:
             try:
-                arrived(future.result(FOR_EVER))
+                arrived(threads.submit(run, job).result(FOR_EVER))
             except CrashError as error:
                 raise JobsFailedError(f"{job.label()}: {error}. Run again to resume it.") from None
+            except BaseException:
+                slots.close()
+                raise
 
-    with ThreadPoolExecutor(len(slots)) as threads, slots:
+    # In a thread, since Ctrl-C cannot break the wait for a slot. See `FOR_EVER`.
+    with (
+        ThreadPoolExecutor(1) as threads,
+        held_slots(project.params.compute, project.store) as slots,
+    ):
         yield execute

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from infocensor.jobs.attacks import AttackJob
 from infocensor.jobs.base import Job
 from infocensor.jobs.plan import Arrived
 from infocensor.jobs.reuse import reusable_results
 from infocensor.pipelines.server import prefect_server, use_local_settings
-from infocensor.pipelines.slots import Slots
+from infocensor.pipelines.slots import Slots, held_slots
 from infocensor.project.folder import Project
 from infocensor.support.progress import say
 
@@ -32,20 +33,23 @@ def execute(project: Project, pool: str | None, jobs: list[Job], arrived: Arrive
     if not pending:
         return
     compute = project.params.compute
-    with orchestration(project, pool), ExitStack() as stack:
+    with ExitStack() as stack:
+        slots = None if pool else stack.enter_context(held_slots(compute, project.store))
+        if slots:
+            # Prefect takes a while to start, and no attack can begin before these are done.
+            slots.work_ahead(job for job in pending if not isinstance(job, AttackJob))
+        stack.enter_context(orchestration(project, pool))
         from infocensor.pipelines.flows import fan_out
         from infocensor.pipelines.remote import Pool
 
         runner: Slots | Pool
-        if pool is None:
-            runner = stack.enter_context(Slots(compute, project.store))
+        if slots:
+            slots.work_ahead(())
             # Spare threads keep the slots busy while a finished job's thread writes to MLflow.
-            width = 2 * len(runner) + 2
+            runner, width = slots, 2 * len(slots) + 2
         else:
-            runner, width = (
-                Pool(pool, project.store, compute.threads, compute.start_minutes),
-                POOL_WIDTH,
-            )
+            runner = Pool(str(pool), project.store, compute.threads, compute.start_minutes)
+            width = POOL_WIDTH
         fan_out(
             pending,
             runner.run,

@@ -85,7 +85,7 @@ def _attack_jobs(
         data=encoding.model.data,
         attribute=attribute,
         split=split,
-        network=training.network,
+        network=training.auxiliary_network or training.network,
         schedule=training.auxiliary,
         patience=attack.auxiliary_patience,
         seed=encoding.model.seed,

@@ -5,10 +5,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
+from infocensor.pipelines.held import held
 from infocensor.support.errors import InputError
 from infocensor.support.progress import say
 
@@ -74,7 +76,6 @@ def check_server(*, patient: bool = False) -> None:
 
 @contextmanager
 def prefect_server(*, required: bool) -> Iterator[None]:
-    from prefect.server.api.server import SubprocessASGIServer
     from prefect.settings import (
         PREFECT_API_URL,
         PREFECT_CLIENT_MAX_RETRIES,
@@ -89,9 +90,21 @@ def prefect_server(*, required: bool) -> Iterator[None]:
             check_server(patient=True)
             yield
         return
+    with (
+        held("prefect", partial(_own_server, settings.home)) as url,
+        temporary_settings({PREFECT_API_URL: url}),
+    ):
+        yield
+        _flush()
+
+
+@contextmanager
+def _own_server(home: Path) -> Iterator[str]:
+    from prefect.server.api.server import SubprocessASGIServer
+
     server = SubprocessASGIServer()
     # Two servers that create one database at the same time both fail.
-    with FileLock(settings.home / "start.lock"):
+    with FileLock(home / "start.lock"):
         server.start()
     assert server.server_process is not None
     # If we are killed, this pipe closes and the server does not outlive us.
@@ -102,9 +115,7 @@ def prefect_server(*, required: bool) -> Iterator[None]:
         stderr=subprocess.DEVNULL,
     )
     try:
-        with temporary_settings({PREFECT_API_URL: server.api_url}):
-            yield
-            _flush()
+        yield server.api_url
     finally:
         server.stop()
         reaper.communicate(b"stopped")

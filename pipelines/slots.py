@@ -3,15 +3,20 @@
 import os
 import queue
 import threading
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Self
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
-from infocensor.jobs.base import Job, run_job
+from infocensor.jobs.base import Job, cached_results, run_job, with_needs
 from infocensor.jobs.result import Result
 from infocensor.jobs.store import Store
 from infocensor.jobs.wire import parse_job
 from infocensor.pipelines.forking import worker_context
+from infocensor.pipelines.held import held
 from infocensor.project.params import Compute
 from infocensor.support.cores import die_with_parent
 from infocensor.support.runtime import become_worker, worker_devices
@@ -69,6 +74,10 @@ class Slots:
         for slot in self._slots:
             self._free.put(slot)
         self._lock, self._closed = threading.Lock(), False
+        # By job: held while it runs, so that it never runs twice at once.
+        self._turns: dict[str, threading.Lock] = {}
+        self._later: deque[Job] = deque()
+        self._helpers = ThreadPoolExecutor(len(self._slots))
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -81,12 +90,37 @@ class Slots:
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._closed, self._later = True, deque()
             for slot in self._slots:
                 slot.close()
+        self._helpers.shutdown()
+
+    def work_ahead(self, jobs: Iterable[Job], progress: bool = False) -> None:
+        """Begins these in order, in place of any that still wait. `run` will find their results.
+
+        A failure is left for `run` to meet again, and report.
+        """
+
+        def work() -> None:
+            while True:
+                try:
+                    job = self._later.popleft()
+                except IndexError:
+                    return
+                with suppress(Exception):
+                    for step in with_needs([job]):
+                        self.run(step, progress)
+
+        self._later = deque(jobs)
+        for _ in self._slots:
+            self._helpers.submit(work)
 
     def run(self, job: Job, progress: bool = False) -> Result:
         """Waits for a free slot and runs the job there. Safe to call from many threads."""
+        with self._turns.setdefault(key := job.key, threading.Lock()):
+            return cached_results([job], self._store).get(key) or self._compute(job, progress)
+
+    def _compute(self, job: Job, progress: bool) -> Result:
         slot = self._free.get()
         try:
             with self._lock:
@@ -102,3 +136,7 @@ class Slots:
             raise CrashError("its process died, perhaps for lack of memory") from None
         finally:
             self._free.put(slot)
+
+
+def held_slots(compute: Compute, store: Store) -> AbstractContextManager[Slots]:
+    return held((compute, store.url), lambda: Slots(compute, store))

@@ -157,9 +157,11 @@ def test_a_slot_survives_the_death_of_its_process(finished):
     project, plan, _ = finished
     job = plan.jobs[plan.entries[0].model]
     with Slots(project.params.compute, project.store) as slots:
+        project.store.remove(f"results/{job.key}.json")
         slots.run(job)
         (worker,) = multiprocessing.active_children()
         worker.kill()
+        project.store.remove(f"results/{job.key}.json")
         with pytest.raises(CrashError):
             slots.run(job)
         assert slots.run(job).key == job.key

@@ -18,6 +18,7 @@ from infocensor.attacks.config import AttackSchedule, Grid, Setting
 from infocensor.attacks.grid import Decensoring, Guesses
 from infocensor.data.dataset import AttackRows, Dataset
 from infocensor.leakage.mixture import observe
+from infocensor.models.networks import Bag
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.support.cores import side_by_side, usable_cores
 from infocensor.support.defaults import shipped
@@ -41,6 +42,7 @@ LINEUP = Lineup.model_validate(shipped()["attack"])
 SCHEDULE = LINEUP.schedule
 # De-censoring's auxiliary model and transformer, where no dataset gives its own.
 AUXILIARY_SCHEDULE, TRANSFORMER = Schedule(weight_decay=0), (256,)
+TEXT_NETWORK = Bag.model_validate(shipped()["train"]["twitter"]["auxiliary_network"])
 ONE_SETTING = (Setting(dropout=0.1),)
 
 Attempts = dict[str, Guesses]
@@ -119,7 +121,7 @@ class Attackers:
             data.to(default_device()),
             "s",
             self.rows,
-            record.network.single(),
+            TEXT_NETWORK if kind == "tokens" else record.network.single(),
             AUXILIARY_SCHEDULE,
             patience=LINEUP.auxiliary_patience,
             seed=self.seed,

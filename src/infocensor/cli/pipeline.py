@@ -1,5 +1,6 @@
 """The commands that dvc.yaml runs."""
 
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,23 @@ from infocensor.project.folder import Project
 @click.pass_context
 def stage(context: click.Context) -> None:
     """Run one stage of dvc.yaml. Use `dvc repro`, which knows which ones are due."""
+    from infocensor.cli.warm import run_warm
+
     context.obj = Project.find(Path.cwd())
+    if (status := run_warm(context.obj.state, sys.argv[1:])) is not None:
+        context.exit(status)
+
+
+@click.command(hidden=True)
+@click.argument("descriptor", type=int)
+@click.argument("dvc_id", type=int)
+@click.argument("pointer", type=Path)
+@click.pass_context
+def warm(context: click.Context, descriptor: int, dvc_id: int, pointer: Path) -> None:
+    """Run the stages that one `dvc repro` sends. Its first stage starts this."""
+    from infocensor.cli.warm import serve
+
+    serve(context.find_root().command.main, descriptor, dvc_id, pointer)
 
 
 @stage.command()
@@ -97,4 +114,4 @@ def report(project: Project) -> None:
     click.echo(f"The report is {run(project)}")
 
 
-COMMANDS = (stage,)
+COMMANDS = (stage, warm)

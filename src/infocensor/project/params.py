@@ -69,6 +69,8 @@ class Training(Spec):
     network: Network
     schedule: Schedule = Schedule()
     auxiliary: Schedule = AUXILIARY_SCHEDULE
+    # By default the auxiliary model is built as `network` is.
+    auxiliary_network: Network | None = None
     transformer: tuple[PositiveInt, ...] = Field(default=TRANSFORMER, min_length=1)
 
 
@@ -193,6 +195,8 @@ class Params(Spec):
         for dataset in self.run.datasets:
             network = self.train[dataset].network if dataset in self.train else None
             self._check_network(dataset, network, f"train.{dataset}")
+            if own := self.train[dataset].auxiliary_network:
+                self._check_network(dataset, own, f"train.{dataset}.auxiliary_network")
         for method in self.blocks:
             self._check_method(method)
         for task in self.run.tasks:

@@ -65,6 +65,7 @@ train:
       decoder_vocabulary: 1000
     schedule: {epochs: 14, batch_size: 128, lr: 0.003, weight_decay: 0.00001, lr_cuts: [0.75, 0.9]}
     auxiliary: {epochs: 20, batch_size: 128, lr: 0.001, weight_decay: 0.0, lr_cuts: [0.75, 0.9]}
+    auxiliary_network: {kind: bag, hidden: [128], dropout: 0.3}  # An LSTM learns little from so few rows.
     transformer: [256, 256]
 
 # A key under `per_task` overrides the one above it, for that task or dataset. Any method may have

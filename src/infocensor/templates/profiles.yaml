@@ -36,6 +36,7 @@ paper:
   train.twitter.schedule.lr: 0.001
   train.twitter.schedule.weight_decay: 0.0005
   train.twitter.schedule.lr_cuts: [0.5, 0.75]
+  train.twitter.auxiliary_network: null
   train.twitter.auxiliary.epochs: 100
   train.twitter.auxiliary.lr_cuts: [0.5, 0.75]
   methods.infocensor.estimator: released

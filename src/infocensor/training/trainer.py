@@ -68,7 +68,9 @@ def build_method(
             method.problem.network.start(method.censor, data)
         method.to(data.inputs.device).prepare(data, seed)
     method.attach_optimisers(
-        lambda parameters: Adam(parameters, lr=schedule.lr, betas=method.betas(), weight_decay=schedule.weight_decay)
+        lambda parameters: Adam(
+            parameters, lr=schedule.lr, betas=method.betas(), weight_decay=schedule.weight_decay
+        )
     )
     return method
 
