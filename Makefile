@@ -5,7 +5,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: defaults setup repro studies test test-cluster test-browser test-gpu drill lint bench
+.PHONY: defaults setup repro studies test test-cluster test-browser test-gpu drill lint bench results
 
 setup: $(VENV)/installed
 
@@ -18,15 +18,21 @@ ifneq ($(filter-out False,$(HAVE)),$(or $(WANT),none))
 CLEAR := --clear
 endif
 
+# uv is several times quicker, but does not read pip's settings, such as a private index.
+PIP := $(VENV)/bin/python -m pip install --constraint constraints.txt
+UV := $(VENV)/bin/uv pip install --python $(VENV) --constraint constraints.txt
+PACKAGE := --editable ".[backbones,cluster,export,dev]"
+
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("This needs Python 3.11 or newer. Name one: make setup PYTHON=python3.11")'
 	$(if $(CLEAR),,test -x $(VENV)/bin/pip || )$(PYTHON) -m venv $(CLEAR) $(VENV)
+	$(PIP) uv
 ifeq ($(shell uname),Linux)
-	$(VENV)/bin/python -m pip install --constraint constraints.txt uv
-	$(VENV)/bin/uv pip install --python $(VENV) --torch-backend $(TORCH) --no-deps --constraint constraints.txt torch \
-		|| { test $(TORCH) = auto && echo "No fitting build of torch could be fetched, so pip takes its usual one."; }
+	$(UV) --torch-backend $(TORCH) --no-deps torch || { test $(TORCH) = auto \
+		&& echo "No fitting build of torch could be fetched, so pip takes its usual one." \
+		&& $(PIP) --no-deps --no-compile torch; }
 endif
-	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable ".[backbones,cluster,export,dev]"
+	$(UV) --compile-bytecode $(PACKAGE) || $(PIP) $(PACKAGE)
 	touch $@
 
 # The checkout is a project too, and its params.yaml is written from the package's defaults.
@@ -66,3 +72,7 @@ bench: setup
 	$(VENV)/bin/dvc repro preprocess@health
 	$(VENV)/bin/python -m benchmarks.bench
 	$(VENV)/bin/python -m benchmarks.embeddings
+
+# RUN is the project that holds the finished run.
+results: setup
+	$(VENV)/bin/python -m benchmarks.results $(RUN)

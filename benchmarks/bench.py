@@ -1,4 +1,4 @@
-"""`make bench`: our code against the baseline, interleaved, on the CPU."""
+"""`make bench`: our code against the baseline and against a release, interleaved, on the CPU."""
 
 import platform
 from collections import defaultdict
@@ -8,12 +8,14 @@ from multiprocessing import get_context
 from os import getpid
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
 import torch
 
 from benchmarks import workloads as work
+from benchmarks.release import against_the_release
 from infocensor.support.files import json_bytes, write_json
 from infocensor.support.progress import progress_bar
 from infocensor.support.runtime import become_worker, cpu_cores
@@ -105,6 +107,10 @@ def main() -> None:
         "threads": THREADS,
         "machine": {"processor": _processor(), "cores": cpu_cores(), "torch": torch.__version__},
     }
+    ours.pool.shutdown()
+    plain.pool.shutdown()
+    with TemporaryDirectory() as scratch:
+        report |= against_the_release(Path(scratch))
     write_json(Path("reports/bench.json"), report)
     print(json_bytes(report).decode())
 

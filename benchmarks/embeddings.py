@@ -6,15 +6,14 @@ the attribute to use real rows in place of generated ones.
 
 import argparse
 import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import psutil
 
+from benchmarks.watching import watched
 from infocensor.support.files import json_bytes, write_json
 from infocensor.support.runtime import cpu_cores
 
@@ -39,14 +38,10 @@ def measured_fit(table: pd.DataFrame, sensitive: str) -> dict[str, float]:
         table.to_parquet(file := Path(folder, "table.parquet"))
         command = [sys.executable, "-m", "infocensor", "fit", str(file), "--sensitive", sensitive]
         command += ["--min-neighbours", str(MIN_NEIGHBOURS), "--out", str(Path(folder, "model"))]
-        start, peak, process = time.perf_counter(), 0, psutil.Popen(command)
-        while process.poll() is None:
-            peak = max(peak, process.memory_info().rss)
-            time.sleep(0.05)
-        seconds = time.perf_counter() - start
+        used = watched(command)
         if not Path(folder, "model").exists():
-            raise SystemExit(f"fit ended with {process.returncode} and no model.")
-    return {"rows": len(table), "seconds": seconds, "peak_mb": peak / 2**20}
+            raise SystemExit(f"fit ended with {used.status} and no model.")
+    return {"rows": len(table), "seconds": used.seconds, "peak_mb": used.peak_mb}
 
 
 def main() -> None:

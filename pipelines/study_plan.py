@@ -112,7 +112,8 @@ def _scope(params: Params, study: studies.Study) -> Params:
         first: dict[str, str] = {}
         for task in tasks:
             first.setdefault(params.known_tasks()[task][0], task)
-        tasks, seeds = tuple(first.values()), seeds[:1]
+        drawn = studies.DRAWN_TASKS if isinstance(study, studies.SweepStudy) else ()
+        tasks, seeds = tuple(t for t in tasks if t in (*first.values(), *drawn)), seeds[:1]
         attack = attack.model_copy(update={"grid": study.grid})
     scope = {"tasks": study.tasks or tasks, "seeds": study.seeds or seeds, "splits": ("whole",)}
     run = params.run.model_copy(update={k: tuple(dict.fromkeys(v)) for k, v in scope.items()})

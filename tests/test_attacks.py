@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from generated import labels, planted
+from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from infocensor.attacks import grid
@@ -10,9 +11,11 @@ from infocensor.attacks.auxiliary import train_auxiliary
 from infocensor.attacks.classical import label_only, run_attackers
 from infocensor.attacks.config import AttackSchedule, Grid, Setting
 from infocensor.attacks.fitting import Objective
-from infocensor.attacks.grid import Decensoring, accuracy, attack_grid
+from infocensor.attacks.grid import Decensoring, Guesses, accuracy, attack_grid
+from infocensor.attacks.scoring import Judge
 from infocensor.attacks.stack import Stack, run_layers
 from infocensor.attacks.whitening import Whitener
+from infocensor.data.dataset import AttackRows
 from infocensor.data.splits import SplitConfig, draw_splits
 from infocensor.models.networks import Mlp
 from infocensor.models.release import GaussianRelease, Release
@@ -206,3 +209,11 @@ def test_splits_have_their_shares_and_keep_groups_whole():
     assert counts["aux_train"] == {"fit": 720, "stop": 80, "score": 400, "unused": 800}
     assert ((roles["aux_train"] == "score") == (roles["split"] == "test")).all()
     assert all((role[::2] == role[1::2]).all() for role in roles.values())
+
+
+def test_the_area_under_the_curve_is_scikit_learns_also_with_ties():
+    truth, scores = torch.randint(3, (200,)), torch.randint(4, (200, 3)).float()
+    rows = torch.arange(200)
+    judge = Judge(labels(truth), AttackRows(rows, rows, rows), rows.numpy(), 0.95)
+    wanted = [roc_auc_score(truth == c, scores.log_softmax(1)[:, c]) for c in range(3)]
+    assert judge.balanced({"a": Guesses(scores, scores)})["auc"] == pytest.approx(sum(wanted) / 3)

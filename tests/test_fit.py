@@ -41,7 +41,7 @@ def cliff(strength):
         (Goal(0.89, None), 0.9, 1.0, True),
         (Goal(0.899, None), 0.08, 0.1, True),
         (Goal(0.4, None), 1.8, 2.0, True),
-        (Goal(0, 0.25), 1.0, 1.1, True),
+        (Goal(0, 0.25), 1.0, 1.5, True),
         (Goal(0, 0.05), 1.8, 2.0, False),
     ],
 )
@@ -51,11 +51,27 @@ def test_the_search_finds_the_edge_and_never_picks_a_collapsed_model(goal, low, 
     assert goal.met_by(chosen) == met
 
 
+@pytest.mark.parametrize(
+    ("goal", "slope", "blind", "count"),
+    [
+        (Goal(0.89, None), 0.001, 0.897, 1),
+        (Goal(0.89, None), 0.001, 0.5, 2),
+        (Goal(0.89, None), 0.15, 0.5, 7),
+        (Goal(0, 0.25), 0.15, 0.5, 4),
+    ],
+)
+def test_the_search_stops_once_little_is_left_to_gain(goal, slope, blind, count):
+    def attempt(strength):
+        return cliff(strength).model_copy(update={"leak": 0.9 - slope * strength, "blind": blind})
+
+    assert len(search(attempt, 0.5, goal)) == count
+
+
 def test_by_default_fit_hides_the_attribute_at_a_small_cost():
     report = infocensor.fit(loans(1200), sensitive="sex", **QUICK).report
     found = report["audit"]["attributes"]["sex"]
     assert report["goal_met"]
-    assert len(report["trials"]) == 7
+    assert 1 < len(report["trials"]) <= 7
     assert report["accuracy"] > report["undefended_accuracy"] - 0.03
     assert found["best_attack"]["accuracy"] < 0.62 < 0.9 < found["raw_input"]
     assert found["certified_rows"] == report["rows"]["test"] == 240

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from contextlib import suppress
 
 import pandas as pd
 import psutil
@@ -79,6 +80,22 @@ def test_a_killed_run_keeps_its_cells_and_leaves_no_process(interrupted):
     assert 4 <= len(before) < len(after) == 9 * 2 * 2
     assert all(after[name] == result for name, result in before.items())
     assert not orphans
+
+
+def test_one_process_runs_every_stage_and_leaves_nothing_behind(tmp_path):
+    # Any process that checks these params imports the file.
+    note = f"import os\nopen({str(tmp_path / 'pids')!r}, 'a').write(f'{{os.getpid()}} ')\n"
+    root = small_project(tmp_path / "project", {"attack.extra": ["own.py:Own"]})
+    (root / "own.py").write_text(note + "from infocensor.attacks.classical import Trees as Own")
+    assert run("dvc", "repro", "plugins", "preprocess", cwd=root).count("Running stage") == 3
+    (pid,) = set((tmp_path / "pids").read_text().split())
+    wait_for(lambda: not psutil.pid_exists(int(pid)) or is_zombie(int(pid)), "its end", seconds=60)
+    assert not list((root / ".infocensor/warm").iterdir())
+
+
+def is_zombie(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
 def test_the_reports_hold_every_cell(interrupted):

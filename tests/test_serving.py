@@ -22,7 +22,8 @@ import infocensor
 from infocensor.data.schema import InputFormat
 from infocensor.exporting.package import export_model
 from infocensor.model import serving
-from infocensor.models.networks import Cnn, Lstm
+from infocensor.models.networks import Cnn, Lstm, Mlp
+from infocensor.models.dense import dense_distribution
 from infocensor.support.files import sha256
 
 Z = [f"z_{index}" for index in range(8)]
@@ -43,6 +44,28 @@ def test_fresh_processes_agree_with_a_seed_and_differ_without(fitted, model, tmp
     assert list(outputs[0].columns) == Z
     assert np.array_equal(outputs[0], model.encode(table, seed=3))
     assert (outputs[1] != outputs[2]).all(axis=None)
+
+
+def test_a_table_is_encoded_without_torch_to_the_bytes_that_python_gives(fitted, model, tmp_path):
+    (table, folder), out = fitted, tmp_path / "z.parquet"
+    script = "import sys; sys.meta_path.insert(0, NoTorch); from infocensor.cli import main; main()"
+    blocker = "class NoTorch:\n def find_spec(name, *_): assert name != 'torch'\n"
+    keyed = ["--noise-key", KEY, "--id", "id", "--out", out]
+    run("python", "-c", blocker + script, "encode", folder, table, *keyed)
+    assert np.array_equal(pd.read_parquet(out)[Z], model.encode(table, noise_key=KEY, ids="id"))
+
+
+@pytest.mark.parametrize("hidden", [(5,), (7, 6, 5)])
+def test_the_numpy_encoder_is_the_torch_one(hidden):
+    censor, inputs = Mlp(dim=3, hidden=hidden).censor(4, "sample"), 3 * torch.randn(300, 4)
+    for values in censor.state_dict().values():
+        values.copy_(torch.rand(values.shape) - 0.4 * (values.ndim == 2))
+    censor.log_variance.bias.data[0] = 50
+    state = {name: values.numpy() for name, values in censor.state_dict().items()}
+    with torch.no_grad():
+        gaussian = censor.eval().distribution(inputs)
+    found = dense_distribution(state, inputs.numpy())
+    np.testing.assert_allclose(found, (gaussian.mean, gaussian.scale), rtol=1e-4, atol=1e-5)
 
 
 def test_seeding_torch_or_numpy_does_not_fix_the_noise(model):

@@ -1,3 +1,4 @@
+import copy
 from itertools import islice, product
 
 import pytest
@@ -11,6 +12,7 @@ from infocensor.attacks.classical import run_attackers
 from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.grid import accuracy, attack_grid
 from infocensor.data.images import jitter
+from infocensor.models.adam import Adam
 from infocensor.models.layers import Dropout
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch
@@ -236,3 +238,16 @@ def test_jitter_moves_and_mirrors_each_image_by_itself():
     spots = jitter(images, shift=1, flip=True)[..., 0].nonzero()
     assert spots[:, 0].tolist() == list(range(400))
     assert set(map(tuple, spots[:, 1:].tolist())) == set(product((3, 4, 5), (1, 2, 3, 5, 6, 7)))
+
+
+def test_our_adam_takes_the_steps_of_torchs():
+    ours = Cnn(channels=(4,)).censor(8, "mean").eval()
+    theirs, images = copy.deepcopy(ours), torch.randint(255, (6, 8, 8, 3), dtype=torch.uint8)
+    options = {"lr": 0.01, "betas": (0.5, 0.9), "weight_decay": 0.1}
+    quick, plain = Adam(ours.parameters(), **options), torch.optim.Adam(theirs.parameters(), **options)
+    for _ in range(3):
+        quick.descend(ours(images).square().mean())
+        plain.zero_grad()
+        theirs(images).square().mean().backward()
+        plain.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

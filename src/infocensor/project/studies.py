@@ -18,6 +18,8 @@ from infocensor.support.spec import Share, Spec
 
 Weights = Annotated[tuple[NonNegativeFloat, ...], Field(max_length=100)]
 _LENGTH = Field(min_length=1, max_length=100)
+# The paper draws Figures 5 and 6 for these: on health_gender both terms are always near zero.
+DRAWN_TASKS = ("health_age", "utkface_gender", "utkface_race", "twitter_identity", "twitter_gender")
 _USUAL = shipped("studies")["figures"]
 
 
@@ -35,6 +37,10 @@ class FigureStudy(Study):
     grid: Grid = Grid(lr=(1e-3,), dropout=(0.0,), weight_decay=(0.0,))
 
 
+class SweepStudy(FigureStudy):
+    """Figures 5 to 9, which also take the paper's tasks."""
+
+
 class Projection(FigureStudy):
     points: int = Field(default=_USUAL["figure3"]["points"], ge=20, le=20_000)
 
@@ -43,7 +49,7 @@ class Histogram(FigureStudy):
     bins: int = Field(default=_USUAL["figure4"]["bins"], ge=2, le=10_000)
 
 
-class WeightSweep(FigureStudy):
+class WeightSweep(SweepStudy):
     """Each weight in turn, as multiples of the task's own, with the other one left as it is."""
 
     lambda_factors: Weights = tuple(map(float, _USUAL["figure5"]["lambda_factors"]))
@@ -54,11 +60,11 @@ class InformationSweep(WeightSweep):
     draws: int = Field(default=_USUAL["figure5"]["draws"], ge=2, le=1_000_000)
 
 
-class Dimensions(FigureStudy):
+class Dimensions(SweepStudy):
     dims: Annotated[tuple[PositiveInt, ...], _LENGTH] = tuple(_USUAL["figure8"]["dims"])
 
 
-class Budgets(FigureStudy):
+class Budgets(SweepStudy):
     shares: Annotated[tuple[Share, ...], _LENGTH] = tuple(_USUAL["figure9"]["shares"])
 
 

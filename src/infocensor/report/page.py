@@ -60,7 +60,16 @@ def _attack_settings(ledger: Ledger) -> list[str]:
     return sorted(settings)
 
 
-def _verdict_rows(verdicts: list[Verdict]) -> pd.DataFrame:
+def main_tables(summary: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    numbered = ((TABLE_OF_SPLIT[str(split)], runs) for split, runs in summary.groupby("split"))
+    return {f"table{number}": table_frame(runs, number) for number, runs in numbered}
+
+
+def judged_claims(data: Mapping[str, pd.DataFrame]) -> list[Verdict]:
+    return [judge(claim, data) for claim in (*TABLE_CLAIMS, *FIGURE_CLAIMS)]
+
+
+def verdict_rows(verdicts: list[Verdict]) -> pd.DataFrame:
     return pd.DataFrame(
         {"source": v.claim.source, "claim": v.claim.statement, "verdict": v.outcome}
         | {"task": task, "holds": found and found.holds, "evidence": found and found.evidence}
@@ -74,10 +83,8 @@ def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str
     """`params` is the text of the params.yaml that the ledgers were made from."""
     summary = summary_frame(main.ledger)
     data = {name: study_data(name, part.ledger) for name, part in studies.items()}
-    for split, runs in summary.groupby("split"):
-        number = TABLE_OF_SPLIT[str(split)]
-        data[f"table{number}"] = table_frame(runs, number)
-    verdicts = [judge(claim, data) for claim in (*TABLE_CLAIMS, *FIGURE_CLAIMS)]
+    data |= main_tables(summary)
+    verdicts = judged_claims(data)
     parts = {"table1": main, "table4": main, **studies}
     frontier = studies.get("frontier")
     page = render_page(
@@ -102,4 +109,4 @@ def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str
         drawings=DRAWINGS,
         params=params,
     )
-    return dict(zip(PAGE_FILES, (page.encode(), csv_bytes(_verdict_rows(verdicts))), strict=True))
+    return dict(zip(PAGE_FILES, (page.encode(), csv_bytes(verdict_rows(verdicts))), strict=True))

@@ -64,7 +64,7 @@ def _number(column: str, value: float) -> str:
     return "vacuous" if column == "certified" and value >= VACUOUS else percent(value)
 
 
-def _cell(row: dict[Any, Any], column: str) -> str:
+def figure_cell(row: dict[Any, Any], column: str) -> str:
     if column == "certified" and not math.isnan(row["refuted_certificate"]):
         return "REFUTED"
     text, half = _number(column, row[column]), row[f"{column}_high"] - row[column]
@@ -74,10 +74,14 @@ def _cell(row: dict[Any, Any], column: str) -> str:
     return text if math.isnan(theirs) else f"{text} ({_number(column, theirs)})"
 
 
+def row_name(row: dict[Any, Any]) -> str:
+    return f"{_ROW_NAMES.get(row['method'], row['method'])} {row['variant']}".strip()
+
+
 def _row(row: dict[Any, Any]) -> list[str]:
-    name = f"{_ROW_NAMES.get(row['method'], row['method'])} {row['variant']}".strip()
+    name = row_name(row)
     if row["status"] == "ok":
-        return [name, *(_cell(row, column) for column in FIGURES)]
+        return [name, *(figure_cell(row, column) for column in FIGURES)]
     seeds = f" in {row['failed_seeds']} of {row['seeds']} seeds" if row["seeds"] > 1 else ""
     blanks = ["–"] * (len(FIGURES) - 2)
     return [name, percent(row["accuracy"]), f"{row['status'].upper()}{seeds}", *blanks]

@@ -1,0 +1,36 @@
+"""`python -m benchmarks.overhead`: how `dvc repro` spends the cores, in a fresh clone on Linux."""
+
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks.watching import watched
+from infocensor.jobs.ledger import read_ledger
+from infocensor.project.folder import Project
+from infocensor.support.files import json_bytes, write_json
+from infocensor.support.runtime import cpu_cores
+
+WORK = ("train", "auxiliary", "grid", "classical")
+
+
+def main() -> None:
+    project = Project.find(Path.cwd())
+    if (project.state / "store").exists():
+        raise SystemExit("Jobs have run here already. Measure in a fresh clone.")
+    used = watched([sys.executable, "-m", "dvc", "repro"])
+    if used.status:
+        raise SystemExit(used.status)
+    by_kind = defaultdict[str, float](float)
+    for result in read_ledger(project.ledger_file).results.values():
+        by_kind[result.job["kind"]] += result.seconds
+    # A job's own clock also runs while other processes have its core, and would hide them.
+    scale = used.worker_seconds / sum(by_kind.values()) / (cpu_cores() * used.seconds)
+    shares = {kind: scale * seconds for kind, seconds in by_kind.items()}
+    report = {"format_version": 1, "overhead": 1 - sum(shares[kind] for kind in WORK)}
+    figures = {"shares": shares, "seconds": used.seconds, "peak_mb": used.peak_mb}
+    write_json(project.reports / "bench_overhead.json", report | figures)
+    print(json_bytes(report | figures).decode())
+
+
+if __name__ == "__main__":
+    main()

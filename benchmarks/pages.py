@@ -1,0 +1,139 @@
+"""The published tables, verdicts and pictures, made from the CSV files in docs/results/ alone.
+
+In a page, a table stands between `<!-- results: NAME -->` and `<!-- end -->`.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from infocensor.report.equal_accuracy import at_equal_accuracy
+from infocensor.report.figures import DRAWINGS
+from infocensor.report.page import judged_claims, main_tables, verdict_rows
+from infocensor.report.table_files import csv_bytes
+from infocensor.report.tables import figure_cell, row_name
+from infocensor.support.plots import render
+from infocensor.support.text import percent, text_table
+
+FOLDER, PAGES = "docs/results", ("README.md", "docs/results.md")
+STUDIES = ("table2", "table3", *(f"figure{number}" for number in range(5, 10)), "frontier")
+_BLOCK = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+Data = dict[str, pd.DataFrame]
+
+
+def read_results(root: Path) -> Data:
+    paths = (root / FOLDER / f"{name}.csv" for name in ("summary", *STUDIES))
+    return {path.stem: pd.read_csv(path).fillna({"variant": ""}) for path in paths if path.exists()}
+
+
+def _by_method(table: pd.DataFrame, task: object) -> dict[str, dict[Any, Any]]:
+    """The paper has no one attack, so its better one stands beside our best."""
+    rows = table[table["task"] == task]
+    rows = rows.assign(paper_attack=rows[["paper_basic", "paper_decensor"]].max(axis=1))
+    return {row["method"]: row for row in rows.to_dict("records")}
+
+
+def _cell(row: dict[Any, Any], column: str) -> str:
+    return figure_cell(row, column) if row["status"] == "ok" or column == "accuracy" else "–"
+
+
+def _name(row: dict[Any, Any]) -> str:
+    return row_name(row) + ("" if row["status"] == "ok" else f", {row['status']}")
+
+
+def _headline(data: Data) -> str:
+    def pair(row: dict[Any, Any]) -> str:
+        bound = "" if math.isnan(row["certified"]) else f" ({percent(row['certified'])})"
+        return f"{percent(row['accuracy'])} / {percent(row['attack'])}{bound}"
+
+    rows = []
+    for task in data["table1"]["task"].unique():
+        own = _by_method(data["table1"], task)
+        pairs = [pair(own[method]) for method in ("standard", "infocensor", "tilted")]
+        rows.append([task, *pairs, percent(own["standard"]["majority"])])
+    header = ["Task", "Undefended", "InfoCensor's vector", "`tilted`'s class", "Blind guess"]
+    return text_table(header, rows)
+
+
+def _methods(data: Data) -> str:
+    parts = []
+    for task, table in data["table1"].groupby("task", sort=False):
+        unseen = _by_method(data["table4"], task)
+        rows = [
+            [
+                _name(row),
+                *(_cell(row, column) for column in ("accuracy", "attack")),
+                _cell(unseen[method], "attack"),
+                _cell(row, "certified"),
+            ]
+            for method, row in _by_method(table, task).items()
+        ]
+        floors = map(percent, table[["majority", "label_only", "raw_input"]].mean())
+        parts += [
+            f"### {task}",
+            "Majority class {}; task label alone {}; raw input {}.".format(*floors),
+            text_table(["Method", "Accuracy", "Attack, whole", "Attack, train", "Certified"], rows),
+        ]
+    return "\n\n".join(parts)
+
+
+def _terms(data: Data) -> str:
+    table = pd.concat([data["table2"], data["table3"]])
+    rows = [
+        [task, _name(row), *(_cell(row, name) for name in ("accuracy", "attack", "mi_prediction"))]
+        for task in table["task"].unique()
+        for method, row in _by_method(table, task).items()
+        if method not in ("standard", "infocensor")
+    ]
+    return text_table(["Task", "Model", "Accuracy", "Attack", "I(ŷ;s)"], rows, labels=2)
+
+
+def _frontier(data: Data) -> str:
+    equal = at_equal_accuracy(data["frontier"]).query("method != 'limit' and bracketed")
+    columns = ("accuracy", "leak", "certified")
+    rows = [
+        [row["task"], row["method"], *(percent(row[name]) for name in columns)]
+        for row in equal.dropna(subset="leak").to_dict("records")
+    ]
+    return text_table(["Task", "Curve", "At accuracy", "Attack", "Certified"], rows, labels=2)
+
+
+def _claims(data: Data) -> str:
+    rows = []
+    for verdict in judged_claims(data):
+        failed = [task for task, found in verdict.findings.items() if not found.holds]
+        count = f"{len(verdict.findings) - len(failed)} of {len(verdict.findings)}"
+        where = ", ".join(failed) if len(failed) < len(verdict.findings) else "all" * bool(failed)
+        rows.append([verdict.claim.source, verdict.claim.statement, where, count])
+    return text_table(["Source", "Claim", "Fails on", "Holds on"], rows, labels=3)
+
+
+_TABLES: dict[str, Callable[[Data], str]] = {
+    "headline": _headline,
+    "methods": _methods,
+    "terms": _terms,
+    "frontier": _frontier,
+    "claims": _claims,
+}
+
+
+def texts(root: Path) -> dict[str, bytes]:
+    """Each page and the claims, by their paths, as they should be."""
+    data = read_results(root)
+    data |= main_tables(data["summary"])
+
+    def filled(block: re.Match[str]) -> str:
+        return f"{block[1]}\n{_TABLES[block[2]](data)}\n\n{block[3]}"
+
+    pages = {page: _BLOCK.sub(filled, (root / page).read_text("utf-8")).encode() for page in PAGES}
+    return pages | {f"{FOLDER}/claims.csv": csv_bytes(verdict_rows(judged_claims(data)))}
+
+
+def pictures(root: Path) -> dict[str, bytes]:
+    drawn = {name: rows for name, rows in read_results(root).items() if name in DRAWINGS}
+    return {f"{FOLDER}/{name}.png": render(DRAWINGS[name].draw(drawn[name])) for name in drawn}

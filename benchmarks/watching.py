@@ -1,0 +1,34 @@
+"""Running a command, and watching the time and memory that all its processes take."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+
+class Usage(NamedTuple):
+    status: int
+    seconds: float
+    # Of all its processes together, with shared pages counted once where the system can tell.
+    peak_mb: float
+    # The processor time of the pipeline's workers.
+    worker_seconds: float
+
+
+def watched(command: Sequence[str], pause: float = 1.0) -> Usage:
+    start, process = time.perf_counter(), psutil.Popen(command)
+    peak, workers = 0, dict[int, float]()
+    while True:
+        held = 0
+        for own in (process, *process.children(recursive=True)):
+            with suppress(psutil.Error):
+                memory = own.memory_full_info()
+                held += getattr(memory, "pss", memory.rss)
+                if "forkserver" in " ".join((own.parent() or process).cmdline()):
+                    workers[own.pid] = sum(own.cpu_times()[:2])
+        peak = max(peak, held)
+        with suppress(psutil.TimeoutExpired):
+            status = process.wait(pause) or 0
+            return Usage(status, time.perf_counter() - start, peak / 2**20, sum(workers.values()))

@@ -1,0 +1,49 @@
+"""The figures in the README and the docs are those of docs/results/."""
+
+import shutil
+
+import pandas as pd
+import pytest
+from harness import ROOT, edit_params
+
+from benchmarks import pages, results
+from infocensor.project.folder import Project
+from infocensor.project.scaffold import create_project
+from infocensor.project.study_listing import switch_on_studies
+from infocensor.support.errors import InputError
+
+
+def outdated(root):
+    return [name for name, text in pages.texts(root).items() if (root / name).read_bytes() != text]
+
+
+def test_the_pages_agree_with_the_results():
+    assert not outdated(ROOT), "Run `make results`."
+
+
+def test_a_changed_figure_would_be_noticed(tmp_path):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    shutil.copy(ROOT / "README.md", tmp_path)
+    summary = pd.read_csv(path := tmp_path / pages.FOLDER / "summary.csv")
+    summary.assign(accuracy=summary["accuracy"] - 0.01).to_csv(path, index=False)
+    assert set(pages.PAGES) <= set(outdated(tmp_path))
+
+
+def test_a_run_replaces_its_own_tasks_and_leaves_only_its_own_columns():
+    earlier = pd.DataFrame({"task": ["health_age", "twitter_gender"], "attack": 1, "gone": 0})
+    fresh = pd.DataFrame({"task": ["utkface_race", "health_age"], "attack": 2})
+    assert results.merged(earlier, fresh).to_numpy().tolist() == [
+        *(["health_age", 2], ["utkface_race", 2], ["twitter_gender", 1])
+    ]
+
+
+@pytest.mark.parametrize(
+    "change", [{"run.seeds": [0]}, {"attack.schedule.epochs": 2}, {"studies.figures.figure8.dims": [4]}]
+)
+def test_only_a_run_of_the_defaults_is_published(tmp_path, change):
+    create_project(tmp_path, "cpu")
+    switch_on_studies(tmp_path / "params.yaml", ())
+    results.check_defaults(Project(tmp_path))
+    edit_params(tmp_path, change)
+    with pytest.raises(InputError, match="not as shipped"):
+        results.check_defaults(Project(tmp_path))
