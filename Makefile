@@ -46,8 +46,9 @@ studies: setup
 	$(VENV)/bin/infocensor studies
 	$(VENV)/bin/dvc repro
 
+# Three at a time, since the cluster's tests mostly wait.
 test: setup
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not (cluster or browser or drill or gpu)"
+	$(VENV)/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not (browser or drill or gpu)"
 
 test-cluster: setup
 	$(VENV)/bin/pytest -m cluster

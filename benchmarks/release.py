@@ -50,6 +50,8 @@ class Code:
         self.folder.mkdir(exist_ok=True)
         command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
         own = {"PYTHONPATH": str(self.source), "INFOCENSOR_PYTHON": sys.executable}
+        # As an installed package has its bytecode.
+        own["PYTHONDONTWRITEBYTECODE"] = ""
         start = time.perf_counter()
         done = subprocess.run(
             command, cwd=self.folder, env=os.environ | own, capture_output=True, text=True

@@ -49,6 +49,11 @@ def dense_blocks(widths: Sequence[int], dropout: float, *, normalise: bool = Tru
     return nn.Sequential(*layers)
 
 
+def are_dense_blocks(module: nn.Module) -> bool:
+    kinds, block = list(map(type, module.children())), [nn.Linear, nn.BatchNorm1d, nn.ReLU, Dropout]
+    return type(module) is nn.Sequential and kinds == block * (len(kinds) // len(block))
+
+
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, dropout: float = 0.0) -> nn.Sequential:
     widths = [inputs, *hidden]
     return nn.Sequential(dense_blocks(widths, dropout), nn.Linear(widths[-1], outputs))

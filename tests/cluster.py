@@ -30,11 +30,12 @@ class Cluster(ExitStack):
             background(*command, log=log, cwd=cwd or self.folder / name, env=environment)
         )
 
-    def start_prefect(self):
+    def start_prefect(self, wait=True):
         options = ["--host", "127.0.0.1", "--port", self.prefect_port, "--no-ui"]
         eager = {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5"}
         self.prefect = self.start("prefect", "prefect", "server", "start", *options, env=eager)
-        wait_for_server(f"{self.api}/health", self.prefect)
+        if wait:
+            wait_for_server(f"{self.api}/health", self.prefect)
 
     def start_mlflow(self):
         options = [

@@ -2,7 +2,9 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -25,9 +27,34 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+FIRST = ["test_cluster.py", "test_pipeline.py", "test_pipeline_datasets.py", "test_plugins.py"]
+
+
 def pytest_collection_modifyitems(items):
-    """The longest file starts first, so that the rest run beside it."""
-    items.sort(key=lambda item: item.path.name != "test_pipeline.py")
+    """The longest files start first, so that the rest run beside them."""
+    items.sort(key=lambda item: [*FIRST, item.path.name].index(item.path.name))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config):
+    """A whole run shares a Prefect server, which saves each of its flows 20 seconds."""
+    from cluster import Cluster
+
+    cluster = Cluster(Path(folder := tempfile.mkdtemp()))
+    cluster.callback(shutil.rmtree, folder)
+    config.add_cleanup(cluster.close)
+    cluster.start_prefect(wait=False)
+    os.environ["SHARED_PREFECT"] = cluster.api
+
+
+@pytest.fixture
+def shared_prefect(monkeypatch):
+    """Without one, as when a single file is run, each flow starts its own."""
+    if api := os.environ.get("SHARED_PREFECT"):
+        from harness import wait_for_server
+
+        wait_for_server(f"{api}/health")
+        monkeypatch.setenv("PREFECT_API_URL", api)
 
 
 @pytest.fixture(autouse=True)
@@ -35,12 +62,25 @@ def seeded_torch():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def narrow_attackers(monkeypatch):
+def narrow(monkeypatch):
+    """Small tables need no wide attackers."""
     from infocensor.attacks.config import AttackSchedule
 
     schedule = AttackSchedule(hidden=(32, 32), epochs=40, patience_steps=50)
     monkeypatch.setattr("infocensor.attacks.lineup.SCHEDULE", schedule)
+    monkeypatch.setattr("infocensor.attacks.inversion.train_readers", quick_readers)
+
+
+def quick_readers(*arguments):
+    from infocensor.models.networks import readers
+
+    with mock.patch.multiple(readers, BATCH=64, ROUND_STEPS=30):
+        return readers.train_readers(*arguments)
+
+
+@pytest.fixture
+def narrow_attackers(monkeypatch):
+    narrow(monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -50,15 +90,10 @@ def fitted(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("fitted")
     loans(1500).to_csv(folder / "loans.csv", index=False)
-    model = infocensor.fit(
-        folder / "loans.csv",
-        target="repaid",
-        sensitive="sex",
-        drop="id",
-        strength=1.0,
-        epochs=25,
-        dim=8,
-    )
+    options = {"target": "repaid", "sensitive": "sex", "drop": "id", "strength": 1.0}
+    with pytest.MonkeyPatch.context() as patch:
+        narrow(patch)
+        model = infocensor.fit(folder / "loans.csv", epochs=25, dim=8, **options)
     model.save(folder / "model")
     return folder / "loans.csv", folder / "model"
 

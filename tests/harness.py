@@ -112,9 +112,9 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def wait_for_server(url, process):
+def wait_for_server(url, process=None):
     def answers():
-        assert process.poll() is None, f"the server for {url} exited"
+        assert process is None or process.poll() is None, f"the server for {url} exited"
         with suppress(httpx.TransportError):
             return httpx.get(url, trust_env=False).status_code == 200
 

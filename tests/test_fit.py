@@ -17,7 +17,7 @@ QUICK = {"target": "repaid", "drop": "id", "epochs": 20, "dim": 4}
 
 
 @pytest.fixture(autouse=True)
-def narrow_attackers(monkeypatch):
+def brief_attackers(monkeypatch, narrow_attackers):
     monkeypatch.setattr(lineup, "SCHEDULE", AttackSchedule(hidden=(32, 32), epochs=15))
 
 

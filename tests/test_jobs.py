@@ -167,7 +167,8 @@ def test_a_slot_survives_the_death_of_its_process(finished):
         assert slots.run(job).key == job.key
 
 
-def test_a_job_that_keeps_failing_is_named_and_stops_no_other(tmp_path):
+@pytest.mark.usefixtures("shared_prefect")
+def test_a_job_that_keeps_failing_is_named_and_stops_no_other(tmp_path, monkeypatch):
     root = small_project(tmp_path, ONE_MODEL)
     # No machine can allocate a layer this wide.
     (root / "spec.yaml").write_text("grid: {train.health.network.dim: [4, 1000000000000000]}")
@@ -177,6 +178,7 @@ def test_a_job_that_keeps_failing_is_named_and_stops_no_other(tmp_path):
     assert "6 cached, 6 to run" in run("infocensor", "sweep", "spec.yaml", "--dry-run", cwd=root)
     assert not (root / "reports").exists()
     edit_params(root, {"compute.pool": "gpus"})
+    monkeypatch.delenv("PREFECT_API_URL", raising=False)
     assert "Set PREFECT_API_URL" in run("infocensor", "sweep", "spec.yaml", cwd=root, status=2)
 
 

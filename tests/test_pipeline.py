@@ -195,6 +195,7 @@ def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
     )
 
 
+@pytest.mark.usefixtures("shared_prefect")
 def test_an_uninterrupted_sweep_from_nothing_gives_the_same_table(root, tmp_path):
     other = small_project(tmp_path / "other", {"compute.workers": 1})
     (other / "all.yaml").write_text("")
@@ -216,6 +217,7 @@ def test_a_pipeline_model_encodes_raw_and_processed_rows_alike(root):
     assert raw[:600] == pytest.approx(processed, abs=1e-4)
 
 
+@pytest.mark.usefixtures("shared_prefect")
 def test_studies_are_stages_that_reuse_the_runs_models(root, tmp_path):
     copy = shutil.copytree(root, tmp_path / "copy")
     assert "Not run" in (copy / "reports/index.html").read_text()
@@ -244,6 +246,7 @@ def commit(root):
         subprocess.run(["git", *command], cwd=root, check=True)
 
 
+@pytest.mark.usefixtures("shared_prefect")
 def test_a_colleague_who_pulls_has_the_tables_the_ui_and_a_warm_cache(root, tmp_path):
     ours, theirs = shutil.copytree(root, tmp_path / "ours"), tmp_path / "theirs"
     run("dvc", "remote", "add", "--default", "team", tmp_path / "remote", cwd=ours)
@@ -274,6 +277,7 @@ def test_a_colleague_who_pulls_has_the_tables_the_ui_and_a_warm_cache(root, tmp_
     assert " 0 to run" in run("infocensor", "sweep", "all.yaml", "--dry-run", cwd=theirs)
 
 
+@pytest.mark.usefixtures("shared_prefect")
 def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
     commit(copy := shutil.copytree(root, tmp_path / "copy"))
     before = stored_results(copy)

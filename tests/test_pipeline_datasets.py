@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 import infocensor
 
 
+@pytest.mark.usefixtures("shared_prefect")
 def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path):
     declared = {"kind": "table", "target": "repaid", "drop": ["id"], "bins": {"height": 2}}
     declared["sensitive"] = {"sex": "sex", "size": "height"}
@@ -65,6 +66,7 @@ def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path):
     assert audit.attributes["height"].classes == 2
 
 
+@pytest.mark.usefixtures("shared_prefect")
 def test_texts_with_a_backbone_and_no_target_are_trained_attacked_swept_and_tracked(tmp_path):
     declared = {"kind": "text", "sensitive": {"gender": "gender"}}
     declared["backbone"] = "sentence-transformers/all-MiniLM-L6-v2"

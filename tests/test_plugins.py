@@ -61,6 +61,7 @@ def write_own(folder):
     shutil.copy(ROOT / "examples/own_method.py", folder)
 
 
+@pytest.mark.usefixtures("shared_prefect")
 def test_a_method_reaches_the_table_from_a_wheel_and_an_edit_recomputes_it_alone(wheel, tmp_path):
     site = tmp_path / "site"
     run("python", "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)

@@ -38,7 +38,8 @@ def test_a_run_replaces_its_own_tasks_and_leaves_only_its_own_columns():
 
 
 @pytest.mark.parametrize(
-    "change", [{"run.seeds": [0]}, {"attack.schedule.epochs": 2}, {"studies.figures.figure8.dims": [4]}]
+    "change",
+    [{"run.seeds": [0]}, {"attack.schedule.epochs": 2}, {"studies.figures.figure8.dims": [4]}],
 )
 def test_only_a_run_of_the_defaults_is_published(tmp_path, change):
     create_project(tmp_path, "cpu")

@@ -22,8 +22,8 @@ import infocensor
 from infocensor.data.schema import InputFormat
 from infocensor.exporting.package import export_model
 from infocensor.model import serving
-from infocensor.models.networks import Cnn, Lstm, Mlp
 from infocensor.models.dense import dense_distribution
+from infocensor.models.networks import Cnn, Lstm, Mlp
 from infocensor.support.files import sha256
 
 Z = [f"z_{index}" for index in range(8)]

@@ -244,7 +244,10 @@ def test_our_adam_takes_the_steps_of_torchs():
     ours = Cnn(channels=(4,)).censor(8, "mean").eval()
     theirs, images = copy.deepcopy(ours), torch.randint(255, (6, 8, 8, 3), dtype=torch.uint8)
     options = {"lr": 0.01, "betas": (0.5, 0.9), "weight_decay": 0.1}
-    quick, plain = Adam(ours.parameters(), **options), torch.optim.Adam(theirs.parameters(), **options)
+    quick, plain = (
+        Adam(ours.parameters(), **options),
+        torch.optim.Adam(theirs.parameters(), **options),
+    )
     for _ in range(3):
         quick.descend(ours(images).square().mean())
         plain.zero_grad()

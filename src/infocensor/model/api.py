@@ -31,7 +31,7 @@ from infocensor.model.folder import (
 from infocensor.model.gaps import Gaps
 from infocensor.model.noise import Ids, NoiseSource, id_texts, noise_source
 from infocensor.models.dense import BATCH_ROWS, dense_distribution, is_dense
-from infocensor.models.layers import Head
+from infocensor.models.layers import Head, are_dense_blocks
 from infocensor.models.release import GaussianRelease, Release, encode_all
 from infocensor.models.task import Task
 from infocensor.support.errors import InputError
@@ -165,7 +165,9 @@ class Model(ModelParts):
         return self._distribution(inputs).send(lambda: noise(hashed, self.censor.dim, *people))
 
     def _distribution(self, inputs: Tensor) -> Release:
-        if not is_dense(self.record.network.kind, self.censor.release):
+        # A caller may have put an encoder of their own in this model.
+        blocks = are_dense_blocks(self.censor.backbone)
+        if not (blocks and is_dense(self.record.network.kind, self.censor.release)):
             padding = inputs[:1].expand(-len(inputs) % BATCH_ROWS, *inputs.shape[1:])
             return encode_all(self.censor, torch.cat([inputs, padding])).take(slice(len(inputs)))
         state = {name: own.cpu().numpy() for name, own in self.censor.state_dict().items()}
