@@ -17,6 +17,7 @@ import torch
 from benchmarks import workloads as work
 from benchmarks.release import against_the_release
 from infocensor.support.files import json_bytes, write_json
+from infocensor.support.precision import product_type
 from infocensor.support.progress import progress_bar
 from infocensor.support.runtime import become_worker, cpu_cores
 
@@ -73,6 +74,8 @@ def main() -> None:
     plain.seconds(work.health)
     turns: list[tuple[Side, Callable[..., object]]] = [
         (ours, work.matmul),
+        (ours, work.float32_grid),
+        (ours, work.our_matmul),
         (ours, work.our_grid),
         (plain, work.plain_grid),
         (ours, work.our_training),
@@ -86,7 +89,8 @@ def main() -> None:
             samples[workload.__name__].append(side.seconds(workload))
             bar.update()
     seconds = {name: median(values) for name, values in samples.items()}
-    matmul_rate = 2 * work.MATMUL_SIDE**3 * work.MATMUL_REPEATS / seconds["matmul"]
+    matmul_flops = 2 * work.MATMUL_SIDE**3 * work.MATMUL_REPEATS
+    share = work.useful_grid_flops() / matmul_flops
     protocol = PAPER_EPOCHS * (
         seconds["plain_grid"] / work.GRID_EPOCHS + seconds["plain_decensoring"]
     )
@@ -94,11 +98,15 @@ def main() -> None:
     report: dict[str, Any] = {
         "format_version": 1,
         "grid_speedup": seconds["plain_grid"] / seconds["our_grid"],
-        "grid_share_of_matmul": work.useful_grid_flops() / seconds["our_grid"] / matmul_rate,
+        # Both in float32: a grid in bfloat16 would outrun the product that it is held to.
+        "grid_share_of_matmul": share * seconds["matmul"] / seconds["float32_grid"],
+        "grid_share_of_own_matmul": share * seconds["our_matmul"] / seconds["our_grid"],
+        "grid_float32_speedup": seconds["plain_grid"] / seconds["float32_grid"],
+        "product_type": str(product_type(torch.device("cpu"))),
         "grid_time_to_result_speedup": protocol / seconds["our_result"],
         "train_step_speedup": seconds["plain_training"] / seconds["our_training"],
         "baseline_protocol_seconds_extrapolated": protocol,
-        "matmul_gflops": matmul_rate / 1e9,
+        "matmul_gflops": matmul_flops / seconds["matmul"] / 1e9,
         "median_seconds": seconds,
         "seconds": samples,
         "memory": {"ours": ours.memory(), "baseline": plain.memory()},

@@ -1,11 +1,13 @@
 """The timed pieces of work, on `health_age` under the `whole` split. Each side has its process."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from infocensor.models.methods.infocensor import InfoCensorConfig
 from infocensor.models.networks import Mlp
 from infocensor.models.release import encode_all
 from infocensor.support.defaults import TEMPLATES
+from infocensor.support.precision import FLOAT32_VARIABLE, product_type
 from infocensor.support.yaml_files import read_yaml
 from infocensor.tables.labels import Labels
 from infocensor.training.trainer import Schedule, build_method, train_epochs
@@ -58,10 +61,14 @@ def useful_grid_flops() -> float:
     return 2 * (2 * first + 3 * rest) * rows * len(SETTINGS) * GRID_EPOCHS
 
 
-def matmul() -> None:
-    square = torch.ones(MATMUL_SIDE, MATMUL_SIDE)
+def matmul(dtype: torch.dtype = torch.float32) -> None:
+    square = torch.ones(MATMUL_SIDE, MATMUL_SIDE, dtype=dtype)
     for _ in range(MATMUL_REPEATS):
         torch.mm(square, square)
+
+
+def our_matmul() -> None:
+    matmul(product_type(torch.device("cpu")))
 
 
 def our_training(epochs: int = 1, copies: int = 1) -> Method[Any]:
@@ -86,6 +93,11 @@ def our_grid(epochs: int = GRID_EPOCHS, copies: int = 1) -> None:
     objective = Objective(labels.codes[rows.fit], len(labels.classes))
     schedule = ATTACK_SCHEDULE.model_copy(update={"epochs": epochs, "patience": None})
     fit_stack(lambda chosen, _: draw(chosen)[None], objective, own, SETTINGS, schedule, seed=0)
+
+
+def float32_grid() -> None:
+    with patch.dict(os.environ, {FLOAT32_VARIABLE: "1"}):
+        our_grid()
 
 
 def our_result() -> None:

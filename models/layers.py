@@ -11,10 +11,10 @@ MASK_OFFSETS = 1 << 16
 
 
 @cache
-def mask_pool(size: int, rate: float) -> Tensor:
+def mask_pool(size: int, rate: float, dtype: torch.dtype = torch.float32) -> Tensor:
     """A long dropout mask, already scaled. Any window of `size` entries is a mask of its own."""
     uniform = torch.rand(size + MASK_OFFSETS, generator=torch.Generator().manual_seed(size))
-    return (uniform >= rate) / (1 - rate)
+    return ((uniform >= rate) / (1 - rate)).to(dtype)
 
 
 def mask_offset() -> int:
@@ -34,7 +34,7 @@ class Dropout(nn.Dropout):
         if not (self.training and self.p and input.is_cpu and dense):
             return super().forward(input)
         # Sizes are rounded up so that batches of many shapes share a few pools.
-        pool = mask_pool(1 << input.numel().bit_length(), self.p)
+        pool = mask_pool(1 << input.numel().bit_length(), self.p, input.dtype)
         return input * mask_window(pool).as_strided(input.shape, input.stride())
 
 

@@ -40,6 +40,7 @@ def plain_twin(stack, member):
 
 
 def test_the_stack_trains_like_separate_torch_models(monkeypatch):
+    monkeypatch.setenv("INFOCENSOR_FLOAT32", "1")
     settings = [
         Setting(lr=lr, dropout=rate, weight_decay=decay)
         for lr in (1e-2, 1e-3)

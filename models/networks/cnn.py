@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from infocensor.models.layers import Dropout, dense_blocks
 from infocensor.models.networks.base import Architecture
+from infocensor.support.precision import training_products
 
 
 class Pixels(nn.Module):
@@ -20,6 +21,13 @@ class Pixels(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         pixels = images.permute(0, 3, 1, 2).float()
         return (pixels - 128) / 64 if self.centred else pixels / 255
+
+
+class ImageLayers(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        with training_products(self.training, input.device):
+            features: Tensor = super().forward(input)  # type: ignore[no-untyped-call]
+        return features.float()
 
 
 class ImageDecoder(nn.Module):
@@ -65,13 +73,13 @@ class Cnn(Architecture):
             layers.append(Dropout(self.dropout))
         flat = self.channels[-1] * self.output_side(size) ** 2
         top = dense_blocks([flat, *self.hidden], self.dropout, normalise=False)
-        return nn.Sequential(*layers, nn.Flatten(), top)
+        return ImageLayers(*layers, nn.Flatten(), top)
 
     def decoder(self, size: int, code: int) -> nn.Module:
         return ImageDecoder(size, code)
 
     def critic_view(self, size: int) -> tuple[nn.Module, int]:
-        view = nn.Sequential(
+        view = ImageLayers(
             Pixels(centred=True),
             nn.Conv2d(3, 16, 5, stride=3, padding=2),
             nn.ReLU(inplace=True),

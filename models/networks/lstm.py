@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from infocensor.data.vocabulary import PADDING, UNKNOWN
 from infocensor.models.layers import dense_blocks
 from infocensor.models.networks.base import Architecture
+from infocensor.support.precision import training_products
 
 
 def _pool(states: Tensor, tokens: Tensor, pooling: str) -> Tensor:
@@ -35,7 +36,9 @@ class TextBackbone(nn.Module):
         self.top = dense_blocks(widths, network.dropout, normalise=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        states, _ = self.lstm(self.embedding(tokens))
+        words = self.embedding(tokens)
+        with training_products(self.training, tokens.device):
+            states = self.lstm(words)[0].to(words.dtype)
         features: Tensor = self.top(_pool(states, tokens, self.pooling))
         return features
 
@@ -59,7 +62,8 @@ class TextDecoder(nn.Module):
         wanted = tokens.masked_fill(tokens >= self.embedding.num_embeddings, UNKNOWN).long()
         before = self.embedding(nn.functional.pad(wanted[:, :-1], (1, 0), value=PADDING))
         context = self.project(code)[:, None].expand_as(before)
-        logits = self.top(self.lstm(torch.cat([before, context], 2))[0])
+        with training_products(self.training, tokens.device):
+            logits = self.top(self.lstm(torch.cat([before, context], 2))[0]).to(code.dtype)
         total = nn.functional.cross_entropy(
             logits.flatten(0, 1), wanted.flatten(), ignore_index=PADDING, reduction="sum"
         )

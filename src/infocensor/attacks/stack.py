@@ -17,6 +17,7 @@ from torch import Tensor
 from infocensor.attacks.config import Setting
 from infocensor.models.adam import adam_update
 from infocensor.models.layers import mask_offset, mask_pool
+from infocensor.support.precision import product_type
 
 EPSILON = 1e-5
 AVERAGE_EVERY = 4
@@ -70,6 +71,13 @@ def _drop(values: Tensor, masks: list[tuple[int, Tensor]]) -> Tensor:
     return values
 
 
+def _product_into(out: Tensor, left: Tensor, right: Tensor) -> None:
+    if out.dtype == left.dtype:
+        torch.bmm(left, right, out=out)
+    else:
+        out.copy_(torch.bmm(left, right))
+
+
 class Stack:
     """`members` lists the settings still being trained, by their position in `settings`.
 
@@ -85,6 +93,7 @@ class Stack:
     ) -> None:
         initial = _initial_parameters(widths)
         self.settings = settings
+        self._type = product_type(device) if len(widths) > 2 else torch.float32
         self._shapes = [parameter.shape for parameter in initial]
         flat = torch.cat([parameter.flatten() for parameter in initial])
         flat = torch.nn.functional.pad(flat, (0, -len(flat) % ALIGNMENT)).to(device)
@@ -122,25 +131,29 @@ class Stack:
 
     def step(self, inputs: Tensor, loss: Callable[[Tensor], Tensor]) -> None:
         """One update of every member. `loss` sums the members' losses from their outputs."""
+        if self._type != inputs.dtype:
+            # Batch norm cancels a shift. Without it, a small leak on a large mean is rounded off.
+            inputs = (inputs - inputs.mean(1, keepdim=True)).to(self._type)
         hidden, passed = inputs.mT.expand(len(self.members), -1, -1), []
         for weight, gain, shift in _hidden_layers(self.parameters):
+            weight = weight.to(self._type)
             active, norm = _normalised(torch.bmm(weight, hidden), gain, shift)
-            passed.append((hidden, masks := self._masks(active), norm))
+            passed.append((hidden, weight, masks := self._masks(active), norm))
             hidden = _drop(active, masks)
-        weight, bias = self.parameters[-2:]
-        outputs = torch.baddbmm(bias, weight, hidden).requires_grad_()
+        weight, bias = self.parameters[-2].to(self._type), self.parameters[-1]
+        outputs = (torch.bmm(weight, hidden) + bias).requires_grad_()
         (slope,) = torch.autograd.grad(loss(outputs), outputs)
-        torch.bmm(slope, hidden.mT, out=self._gradients[-2])
         torch.sum(slope, 2, keepdim=True, out=self._gradients[-1])
+        _product_into(self._gradients[-2], slope := slope.to(self._type), hidden.mT)
         for at in reversed(range(0, len(self.parameters) - 2, 3)):
             slope = torch.bmm(weight.mT, slope)
             torch.ops.aten.threshold_backward.grad_input(slope, hidden, 0, grad_input=slope)
-            (hidden, masks, norm), weight = passed.pop(), self.parameters[at]
+            hidden, weight, masks, norm = passed.pop()
             below, *own = torch.ops.aten.native_group_norm_backward(
                 _drop(slope, masks).view(1, -1, slope.shape[2]), *norm, [True] * 3
             )
             slope = below.view_as(slope)
-            torch.bmm(slope, hidden.mT, out=self._gradients[at])
+            _product_into(self._gradients[at], slope, hidden.mT)
             for gradient, found in zip(self._gradients[at + 1 : at + 3], own, strict=True):
                 gradient.copy_(found.view_as(gradient))
         self._update()
@@ -180,6 +193,6 @@ class Stack:
         shape, offset, masks = hidden.shape[1:], mask_offset(), []
         for position, rate in self._dropping:
             if (key := (shape.numel(), rate)) not in self._mask_pools:
-                self._mask_pools[key] = mask_pool(*key).to(hidden.device)
+                self._mask_pools[key] = mask_pool(*key, hidden.dtype).to(hidden.device)
             masks.append((position, self._mask_pools[key].as_strided(shape, (shape[1], 1), offset)))
         return masks
