@@ -2,6 +2,7 @@
 
 import multiprocessing
 import multiprocessing.forkserver
+import os
 import sys
 from multiprocessing.context import BaseContext
 
@@ -11,6 +12,8 @@ _PRELOAD = ["infocensor.pipelines.slots", "torch._dynamo"]
 
 def worker_context(*, gpu: bool) -> BaseContext:
     """CPU workers are forked from one process that has done the imports. CUDA does not fork."""
+    # loky would take a loaded dataset for a leak, and restart the worker with a warning.
+    os.environ.setdefault("LOKY_MAX_MEMORY_LEAK_SIZE", "4e9")
     if gpu or sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     multiprocessing.set_forkserver_preload(_PRELOAD)

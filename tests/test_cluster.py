@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
 
-import httpx
 import pandas as pd
 import psutil
 import pytest
@@ -266,10 +265,9 @@ def test_the_driver_crashes_a_silent_run_that_the_automation_missed(cluster, loc
     with temporary_settings({PREFECT_API_URL: cluster.api}), ThreadPoolExecutor() as threads:
         with get_client(sync_client=True) as client:
             watch_for_dead_workers(client, "empty", "process", seconds=10)
-        pool = remote.Pool("empty", store, 1)
-        httpx.delete(
-            f"{cluster.api}/automations/{automation['id']}", trust_env=False
-        ).raise_for_status()
+            pool = remote.Pool("empty", store, 1)
+            # The client tries again when the server's SQLite is locked.
+            client.delete_automation(automation["id"])
         waiting = threads.submit(copy_context().run, pool.run, job)
         try:
             (taken,) = wait_for(

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import asdict, replace
+from functools import lru_cache
 from typing import Any, Literal, get_args
 
 import torch
@@ -143,6 +144,12 @@ class GridJob(AttackJob):
         return [(self.attack, guesses, setting.model_dump()) for guesses, setting in pairs]
 
 
+@lru_cache(maxsize=32)
+def _learnt_from_raw(*same_case: object) -> dict[str, Any]:
+    """It depends on no model, so a worker keeps it for the next job on these rows and labels."""
+    return {}
+
+
 class ClassicalJob(AttackJob):
     """Some of our other attackers, or one of the user's."""
 
@@ -160,6 +167,9 @@ class ClassicalJob(AttackJob):
 
     def attempts(self, case: Case, context: Context) -> list[tuple[str, Guesses, dict[str, Any]]]:
         case = replace(case, schedule=self.schedule)
+        if not self.plugin:
+            same = self.encoding.model.data.sha256, self.attribute, self.split, case.seed
+            case = replace(case, learnt=_learnt_from_raw(*same))
         found = run_attackers(case, [self.plugin] if self.plugin else self.attackers)
         return [(name, guesses, {}) for name, guesses in found.items()]
 
