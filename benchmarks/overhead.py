@@ -20,6 +20,8 @@ def main() -> None:
     used = watched([sys.executable, "-m", "dvc", "repro"])
     if used.status:
         raise SystemExit(used.status)
+    if not used.worker_seconds:
+        raise SystemExit("No worker was seen, so nothing can be said of their time.")
     by_kind = defaultdict[str, float](float)
     for result in read_ledger(project.ledger_file).results.values():
         by_kind[result.job["kind"]] += result.seconds

@@ -1,11 +1,14 @@
 """Running a command, and watching the time and memory that all its processes take."""
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
+
+MARK = "WATCHED_BY"
 
 
 class Usage(NamedTuple):
@@ -18,11 +21,15 @@ class Usage(NamedTuple):
 
 
 def watched(command: Sequence[str], pause: float = 1.0) -> Usage:
-    start, process = time.perf_counter(), psutil.Popen(command)
+    # The stages' warm process leaves DVC's tree, so ours are known by their environment.
+    mark = {MARK: str(os.getpid())}
+    start, process = time.perf_counter(), psutil.Popen(command, env=os.environ | mark)
     peak, workers = 0, dict[int, float]()
     while True:
         held = 0
-        for own in (process, *process.children(recursive=True)):
+        for own in psutil.process_iter(["environ"]):
+            if (own.info["environ"] or {}).get(MARK) != mark[MARK]:
+                continue
             with suppress(psutil.Error):
                 memory = own.memory_full_info()
                 held += getattr(memory, "pss", memory.rss)
