@@ -5,7 +5,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: defaults setup repro studies test test-cluster test-browser test-gpu drill lint bench results
+.PHONY: defaults setup repro studies test test-all test-cluster test-browser test-gpu drill lint bench results
 
 setup: $(VENV)/installed
 
@@ -47,8 +47,13 @@ studies: setup
 	$(VENV)/bin/dvc repro
 
 # Three at a time, since the cluster's tests mostly wait.
+PYTEST := $(VENV)/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
 test: setup
-	$(VENV)/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not (browser or drill or gpu)"
+	$(PYTEST) -m "not (slow or browser or drill or gpu)"
+
+test-all: setup
+	$(PYTEST) -m "not (browser or drill or gpu)"
 
 test-cluster: setup
 	$(VENV)/bin/pytest -m cluster

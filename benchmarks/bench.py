@@ -78,8 +78,8 @@ def main() -> None:
         (ours, work.our_matmul),
         (ours, work.our_grid),
         (plain, work.plain_grid),
-        (ours, work.our_training),
-        (plain, work.plain_training),
+        # The shortest turns vary most.
+        *[(ours, work.our_training), (plain, work.plain_training)] * 3,
         (ours, work.our_result),
         (plain, work.plain_decensoring),
     ]

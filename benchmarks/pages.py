@@ -28,7 +28,8 @@ Data = dict[str, pd.DataFrame]
 
 def read_results(root: Path) -> Data:
     paths = (root / FOLDER / f"{name}.csv" for name in ("summary", *STUDIES))
-    return {path.stem: pd.read_csv(path).fillna({"variant": ""}) for path in paths if path.exists()}
+    found = (path for path in paths if path.exists())
+    return {path.stem: pd.read_csv(path, converters={"variant": str}) for path in found}
 
 
 def _by_method(table: pd.DataFrame, task: object) -> dict[str, dict[Any, Any]]:

@@ -30,8 +30,8 @@ class Cluster(ExitStack):
             background(*command, log=log, cwd=cwd or self.folder / name, env=environment)
         )
 
-    def start_prefect(self, wait=True):
-        options = ["--host", "127.0.0.1", "--port", self.prefect_port, "--no-ui"]
+    def start_prefect(self, *more, wait=True):
+        options = ["--host", "127.0.0.1", "--port", self.prefect_port, "--no-ui", *more]
         eager = {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5"}
         self.prefect = self.start("prefect", "prefect", "server", "start", *options, env=eager)
         if wait:

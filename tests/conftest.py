@@ -43,7 +43,7 @@ def pytest_xdist_setupnodes(config):
     cluster = Cluster(Path(folder := tempfile.mkdtemp()))
     cluster.callback(shutil.rmtree, folder)
     config.add_cleanup(cluster.close)
-    cluster.start_prefect(wait=False)
+    cluster.start_prefect("--no-services", wait=False)
     os.environ["SHARED_PREFECT"] = cluster.api
 
 
@@ -63,18 +63,22 @@ def seeded_torch():
 
 
 def narrow(monkeypatch):
-    """Small tables need no wide attackers."""
-    from infocensor.attacks.config import AttackSchedule
+    """Small tables need no wide attackers, nor slow ones that would run to their last epoch."""
+    from infocensor.attacks import lineup
+    from infocensor.attacks.config import AttackSchedule, Grid
 
     schedule = AttackSchedule(hidden=(32, 32), epochs=40, patience_steps=50)
-    monkeypatch.setattr("infocensor.attacks.lineup.SCHEDULE", schedule)
+    grid = Grid(lr=(1e-3,), weight_decay=(0.0,))
+    monkeypatch.setattr(lineup, "SCHEDULE", schedule)
+    monkeypatch.setattr(lineup, "LINEUP", lineup.LINEUP.model_copy(update={"grid": grid}))
     monkeypatch.setattr("infocensor.attacks.inversion.train_readers", quick_readers)
+    monkeypatch.setattr("infocensor.models.trees.PATIENCE", 3)
 
 
 def quick_readers(*arguments):
     from infocensor.models.networks import readers
 
-    with mock.patch.multiple(readers, BATCH=64, ROUND_STEPS=30):
+    with mock.patch.multiple(readers, BATCH=64, ROUND_STEPS=30, MAX_ROUNDS=8):
         return readers.train_readers(*arguments)
 
 

@@ -158,6 +158,7 @@ def test_a_killed_job_is_resubmitted(cluster, local, local_table):
     assert_complete(cluster, local_table, 1)
 
 
+@pytest.mark.slow
 def test_a_worker_killed_with_its_job_is_noticed(cluster, local, local_table):
     with held_attack(cluster, local, 2) as key:
         driver = start_sweep(cluster, 2)
@@ -167,6 +168,7 @@ def test_a_worker_killed_with_its_job_is_noticed(cluster, local, local_table):
     assert_complete(cluster, local_table, 2)
 
 
+@pytest.mark.slow
 def test_a_new_driver_waits_for_a_job_under_way_and_cancelling_ends_it(cluster, local, local_table):
     with held_attack(cluster, local, 5) as key:
         driver = start_sweep(cluster, 5)
@@ -183,6 +185,7 @@ def test_a_new_driver_waits_for_a_job_under_way_and_cancelling_ends_it(cluster, 
     assert sorted(own["state_type"] for own in cluster.runs_of(key)) == ["CANCELLED", "COMPLETED"]
 
 
+@pytest.mark.slow
 def test_a_worker_that_ends_is_started_again(cluster):
     log = cluster.folder / f"worker{len(cluster.workers) - 1}.log"
     wait_for(lambda: "started!" in log.read_text(), "the first start", seconds=120)
@@ -191,6 +194,7 @@ def test_a_worker_that_ends_is_started_again(cluster):
     wait_for(lambda: log.read_text().count("started!") == 2, "the second start", seconds=120)
 
 
+@pytest.mark.slow
 def test_work_goes_on_without_mlflow_and_sync_catches_up(cluster, local, local_table):
     with held_attack(cluster, local, 3) as key:
         driver = start_sweep(cluster, 3)
@@ -203,6 +207,7 @@ def test_work_goes_on_without_mlflow_and_sync_catches_up(cluster, local, local_t
     assert_complete(cluster, local_table, 3)
 
 
+@pytest.mark.slow
 def test_dvc_repro_sends_its_attacks_to_the_pool(cluster, local_table):
     edit_params(cluster.root, {"run.seeds": [4]})
     cluster.run("dvc", "repro", cwd=cluster.root)
@@ -210,6 +215,7 @@ def test_dvc_repro_sends_its_attacks_to_the_pool(cluster, local_table):
     assert sum("seed 4" in job["name"] for job in cluster.flow_runs(state="COMPLETED")) == 2
 
 
+@pytest.mark.slow
 def test_a_pool_rides_out_a_proxy_says_it_has_no_worker_and_gives_a_stuck_job_up(
     cluster, local, monkeypatch, capsys
 ):
@@ -259,6 +265,7 @@ def test_a_sweep_waits_for_a_server_that_is_away_at_its_start(cluster, capsys):
             assert "Waiting" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_driver_crashes_a_silent_run_that_the_automation_missed(cluster, local):
     (automation,) = (own for own in cluster.post("automations/filter") if "empty:" in own["name"])
     job, store = next(iter(project_plan(local).jobs.values())), Store(str(cluster.folder / "none"))
@@ -291,6 +298,7 @@ def test_a_worker_of_another_version_refuses_the_job(cluster):
     assert "Refused: the worker has infocensor" in refused["state"]["message"]
 
 
+@pytest.mark.slow
 def test_deploy_can_be_repeated_and_its_schedule_fires_by_itself(cluster, local_table):
     (cluster.root / "nightly.yaml").write_text("seeds: [0]")
     for _ in range(2):

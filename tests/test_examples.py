@@ -1,12 +1,14 @@
 import re
 import shlex
 
+import pytest
 from generated import loans
 from harness import ROOT, cli
 
 from infocensor.pipelines.sweep_spec import read_spec
 
 
+@pytest.mark.usefixtures("narrow_attackers")
 def test_the_readmes_own_data_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     loans(1000).to_csv("loans.csv", index=False)

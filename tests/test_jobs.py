@@ -12,9 +12,11 @@ from harness import edit_params, free_port, run, small_project
 
 import infocensor
 from infocensor import InputError
+from infocensor.attacks import inversion
 from infocensor.data.storage import read_dataset
 from infocensor.jobs import encoders
-from infocensor.jobs.base import cached_results, run_job
+from infocensor.jobs.attacks import _learnt_from_raw
+from infocensor.jobs.base import cached_results, run_job, with_needs
 from infocensor.jobs.ledger import parse_ledger
 from infocensor.jobs.store import Store
 from infocensor.jobs.wire import parse_job
@@ -213,6 +215,24 @@ def test_an_audit_and_the_attack_jobs_give_one_figure_for_the_same_releases_and_
     assert attack.accuracy > found.majority + 0.1
     by_jobs = attacks_frame(ledger)["stop_accuracy"]
     assert sorted(a.validation_accuracy for a in found.attackers) == sorted(by_jobs)
+
+
+@pytest.mark.usefixtures("narrow_attackers")
+def test_a_worker_trains_the_raw_inputs_reader_once_for_each_attribute_and_split(tmp_path):
+    changes = {"run.tasks": ["health_age", "health_gender"], "run.splits": ["whole", "train"]}
+    changes |= {"run.methods": ["standard", "vae"], "attack.classical": ["reading"]}
+    project, plan = planned(tmp_path, changes | {"train.health.schedule.epochs": 1})
+    jobs = [job for job in plan.jobs.values() if job.kind == "classical"]
+    _learnt_from_raw.cache_clear()
+    with mock.patch.object(inversion, "train_readers", wraps=inversion.train_readers) as trained:
+        *_, warm = (run_job(job, project.store) for job in with_needs(jobs))
+    assert (len(jobs), trained.call_count) == (8, 4)
+
+    _learnt_from_raw.cache_clear()
+    fresh = Store(str(tmp_path / "fresh"))
+    fresh.put_blob(project.processed("health").read_bytes())
+    *_, cold = (run_job(job, fresh) for job in with_needs([plan.jobs[warm.key]]))
+    assert cold.summary == warm.summary
 
 
 def test_the_table_withdraws_a_certificate_that_an_attack_beats(tmp_path):

@@ -196,6 +196,7 @@ def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
 
 
 @pytest.mark.usefixtures("shared_prefect")
+@pytest.mark.slow
 def test_an_uninterrupted_sweep_from_nothing_gives_the_same_table(root, tmp_path):
     other = small_project(tmp_path / "other", {"compute.workers": 1})
     (other / "all.yaml").write_text("")
@@ -247,6 +248,7 @@ def commit(root):
 
 
 @pytest.mark.usefixtures("shared_prefect")
+@pytest.mark.slow
 def test_a_colleague_who_pulls_has_the_tables_the_ui_and_a_warm_cache(root, tmp_path):
     ours, theirs = shutil.copytree(root, tmp_path / "ours"), tmp_path / "theirs"
     run("dvc", "remote", "add", "--default", "team", tmp_path / "remote", cwd=ours)
@@ -278,6 +280,7 @@ def test_a_colleague_who_pulls_has_the_tables_the_ui_and_a_warm_cache(root, tmp_
 
 
 @pytest.mark.usefixtures("shared_prefect")
+@pytest.mark.slow
 def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
     commit(copy := shutil.copytree(root, tmp_path / "copy"))
     before = stored_results(copy)
