@@ -28,8 +28,10 @@ Data = dict[str, pd.DataFrame]
 
 def read_results(root: Path) -> Data:
     paths = (root / FOLDER / f"{name}.csv" for name in ("summary", *STUDIES))
-    found = (path for path in paths if path.exists())
-    return {path.stem: pd.read_csv(path, converters={"variant": str}) for path in found}
+    found = {
+        path.stem: pd.read_csv(path, dtype={"variant": str}) for path in paths if path.exists()
+    }
+    return {name: rows.fillna({"variant": ""}) for name, rows in found.items()}
 
 
 def _by_method(table: pd.DataFrame, task: object) -> dict[str, dict[Any, Any]]:
@@ -57,7 +59,7 @@ def _headline(data: Data) -> str:
         own = _by_method(data["table1"], task)
         pairs = [pair(own[method]) for method in ("standard", "infocensor", "tilted")]
         rows.append([task, *pairs, percent(own["standard"]["majority"])])
-    header = ["Task", "Undefended", "InfoCensor's vector", "`tilted`'s class", "Blind guess"]
+    header = ["Task", "Undefended", "InfoCensor's vector", "The tilted class", "Blind guess"]
     return text_table(header, rows)
 
 
