@@ -108,7 +108,7 @@ def _frontier(data: Data) -> str:
 
 def _claims(data: Data) -> str:
     rows = []
-    for verdict in judged_claims(data):
+    for verdict in (own for own in judged_claims(data) if own.findings):
         failed = [task for task, found in verdict.findings.items() if not found.holds]
         count = f"{len(verdict.findings) - len(failed)} of {len(verdict.findings)}"
         where = ", ".join(failed) if len(failed) < len(verdict.findings) else "all" * bool(failed)
