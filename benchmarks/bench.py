@@ -78,11 +78,12 @@ def main() -> None:
         (ours, work.our_matmul),
         (ours, work.our_grid),
         (plain, work.plain_grid),
-        # The shortest turns vary most.
-        *[(ours, work.our_training), (plain, work.plain_training)] * 3,
         (ours, work.our_result),
         (plain, work.plain_decensoring),
     ]
+    # The shortest turns vary most.
+    for _ in range(3):
+        turns += [(ours, work.our_training), (plain, work.plain_training)]
     samples = defaultdict(list)
     with progress_bar("bench", ROUNDS * len(turns), "turn") as bar:
         for side, workload in turns * ROUNDS:
