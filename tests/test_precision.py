@@ -13,11 +13,6 @@ from infocensor.support.precision import FLOAT32_VARIABLE, product_type
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(autouse=True)
-def unforced(monkeypatch):
-    monkeypatch.delenv(FLOAT32_VARIABLE, raising=False)
-
-
 @pytest.mark.parametrize("whiten", [True, False])
 def test_an_attack_in_bfloat16_finds_a_small_leak_on_a_large_mean(monkeypatch, whiten):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
