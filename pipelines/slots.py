@@ -107,6 +107,9 @@ class Slots:
                     job = self._later.popleft()
                 except IndexError:
                     return
+                # Waiting for one that is under way would leave a slot idle.
+                if self._turn(job).locked():
+                    continue
                 with suppress(Exception):
                     for step in with_needs([job]):
                         self.run(step, progress)
@@ -117,8 +120,11 @@ class Slots:
 
     def run(self, job: Job, progress: bool = False) -> Result:
         """Waits for a free slot and runs the job there. Safe to call from many threads."""
-        with self._turns.setdefault(key := job.key, threading.Lock()):
-            return cached_results([job], self._store).get(key) or self._compute(job, progress)
+        with self._turn(job):
+            return cached_results([job], self._store).get(job.key) or self._compute(job, progress)
+
+    def _turn(self, job: Job) -> threading.Lock:
+        return self._turns.setdefault(job.key, threading.Lock())
 
     def _compute(self, job: Job, progress: bool) -> Result:
         slot = self._free.get()

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import threading
 import time
 from types import SimpleNamespace
 from unittest import mock
@@ -167,6 +168,26 @@ def test_a_slot_survives_the_death_of_its_process(finished):
         with pytest.raises(CrashError):
             slots.run(job)
         assert slots.run(job).key == job.key
+
+
+def test_working_ahead_passes_over_a_job_that_is_under_way(tmp_path, monkeypatch):
+    project, plan = planned(tmp_path, {"run.seeds": [0, 1]})
+    slow, later = jobs = [plan.jobs[entry.model] for entry in plan.entries]
+    began, done = {job.key: threading.Event() for job in jobs}, threading.Event()
+
+    def compute(job, _progress):
+        began[job.key].set()
+        done.wait()
+
+    with Slots(project.params.compute, project.store) as slots:
+        monkeypatch.setattr(slots, "_compute", compute)
+        try:
+            slots.work_ahead([slow])
+            assert began[slow.key].wait(60)
+            slots.work_ahead([slow, later])
+            assert began[later.key].wait(60)
+        finally:
+            done.set()
 
 
 @pytest.mark.usefixtures("shared_prefect")
