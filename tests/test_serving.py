@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -223,7 +224,9 @@ def test_a_pickle_leaves_the_training_rows_behind_and_a_copy_does_not(model, tmp
 @pytest.fixture(scope="module")
 def exported(fitted, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export") / "out"
-    assert cli("export", fitted[1], "--out", folder).exit_code == 0
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=UserWarning, module="mlflow")
+        assert cli("export", fitted[1], "--out", folder).exit_code == 0
     return folder
 
 

@@ -1,6 +1,7 @@
 """The head as an MLflow model. It is loaded by a module of plain source, so nothing is pickled."""
 
 import tempfile
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 
@@ -32,7 +33,9 @@ def save_head(model: ModelParts, folder: Path, *, typed: bool = False) -> None:
     }
     answers = record.task.answers(torch.zeros(1, len(record.classes) or 1))
     inputs = Schema([TensorSpec(np.dtype("float32"), (-1, model.censor.dim))])
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        # MLflow asks for an example to check the signature by, which a user cannot act on.
+        warnings.filterwarnings("ignore", ".*An input example was not provided")
         write_folder(Path(scratch, "head"), contents)
         mlflow.pyfunc.save_model(
             str(folder),
