@@ -66,11 +66,12 @@ class Cluster(ExitStack):
         return run(*command, cwd=cwd, env=self.environment("driver"), status=status)
 
     def post(self, path, **body):
-        return (
-            httpx.post(f"{self.api}/{path}", json=body, trust_env=False, timeout=60)
-            .raise_for_status()
-            .json()
-        )
+        def answered():
+            answer = httpx.post(f"{self.api}/{path}", json=body, trust_env=False, timeout=60)
+            # The server says 503 while its SQLite is locked.
+            return answer.status_code != 503 and answer
+
+        return wait_for(answered, path, seconds=120).raise_for_status().json()
 
     @contextmanager
     def proxy(self, fault):

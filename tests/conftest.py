@@ -4,8 +4,10 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -25,9 +27,15 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Test processes run side by side, and would fight over the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+STARTUP = str(Path(__file__).parent / "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), STARTUP]))
 
 
-FIRST = ["test_cluster.py", "test_pipeline.py", "test_pipeline_datasets.py", "test_plugins.py"]
+LONGEST = (
+    "cluster pipeline plugins backbones fit no_target pipeline_datasets tilted jobs verdicts "
+    "certificate client_graph studies inputs training serving split_learning transformer"
+)
+FIRST = [f"test_{name}.py" for name in LONGEST.split()]
 
 
 def pytest_collection_modifyitems(items):
@@ -49,16 +57,24 @@ def pytest_xdist_setupnodes(config):
 
 @pytest.fixture
 def shared_prefect(monkeypatch):
-    """Without one, as when a single file is run, each flow starts its own."""
-    if api := os.environ.get("SHARED_PREFECT"):
-        from harness import wait_for_server
+    from harness import shared_settings
 
-        wait_for_server(f"{api}/health")
-        monkeypatch.setenv("PREFECT_API_URL", api)
+    for name, value in shared_settings().items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Seeds a test and its fixtures. A release's noise is the system's only in a new process."""
+    from infocensor.model import noise
+
+    torch.manual_seed(0)
+    noise.os = SimpleNamespace(urandom=np.random.default_rng(0x5EED).bytes)
 
 
 @pytest.fixture(autouse=True)
 def seeded_torch():
+    """Again, since a shared fixture may or may not have just been made."""
     torch.manual_seed(0)
 
 
@@ -67,9 +83,10 @@ def narrow(monkeypatch):
     from infocensor.attacks import lineup
     from infocensor.attacks.config import AttackSchedule, Grid
 
-    schedule = AttackSchedule(hidden=(32, 32), epochs=40, patience_steps=50)
-    grid = Grid(lr=(1e-3,), weight_decay=(0.0,))
+    schedule = AttackSchedule(hidden=(32, 32), epochs=12, batch_size=192, patience_steps=12)
+    grid = Grid(lr=(5e-3,), weight_decay=(0.0,))
     monkeypatch.setattr(lineup, "SCHEDULE", schedule)
+    monkeypatch.setattr(lineup, "ONE_SETTING", grid.settings()[-1:])
     monkeypatch.setattr(lineup, "LINEUP", lineup.LINEUP.model_copy(update={"grid": grid}))
     monkeypatch.setattr("infocensor.attacks.inversion.train_readers", quick_readers)
     monkeypatch.setattr("infocensor.models.trees.PATIENCE", 3)

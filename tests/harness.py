@@ -121,6 +121,14 @@ def wait_for_server(url, process=None):
     wait_for(answers, url, pause=0.5)
 
 
+def shared_settings():
+    """Without a shared Prefect server, as when a single file is run, each flow starts its own."""
+    if not (api := os.environ.get("SHARED_PREFECT")):
+        return {}
+    wait_for_server(f"{api}/health")
+    return {"PREFECT_API_URL": api}
+
+
 def mlflow_runs(uri):
     from mlflow import MlflowClient
 

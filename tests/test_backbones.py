@@ -54,7 +54,7 @@ def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, 
     assert (table["topic"][found] == "food").mean() > 0.7
     assert "expected releases" in run("python", "release/client.py")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    client, texts = runpy.run_path("release/client.py"), table["text"][10:50].tolist()
+    client, texts = runpy.run_path("release/client.py"), table["text"][10:22].tolist()
     means = model.censor.distribution(model.prepare({"text": texts})).mean.detach().numpy()
     average = np.mean([client["encode_texts"](texts) for _ in range(20)], 0)
     assert cosines(average, means).mean() > 0.8

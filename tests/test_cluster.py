@@ -11,7 +11,7 @@ import pandas as pd
 import psutil
 import pytest
 from cluster import Cluster
-from harness import edit_params, mlflow_runs, run, small_project, wait_for
+from harness import edit_params, mlflow_runs, run, shared_settings, small_project, wait_for
 from prefect.client.orchestration import get_client
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
@@ -43,7 +43,7 @@ def local(tmp_path_factory):
     """Every seed, run with no cluster in a project of its own."""
     root = small_project(tmp_path_factory.mktemp("local"), ONE_MODEL)
     (root / "all.yaml").write_text("seeds: [0, 1, 2, 3, 4, 5]")
-    run("infocensor", "sweep", "all.yaml", cwd=root)
+    run("infocensor", "sweep", "all.yaml", cwd=root, env=shared_settings())
     return Project(root)
 
 
@@ -273,7 +273,6 @@ def test_the_driver_crashes_a_silent_run_that_the_automation_missed(cluster, loc
         with get_client(sync_client=True) as client:
             watch_for_dead_workers(client, "empty", "process", seconds=10)
             pool = remote.Pool("empty", store, 1)
-            # The client tries again when the server's SQLite is locked.
             client.delete_automation(automation["id"])
         waiting = threads.submit(copy_context().run, pool.run, job)
         try:

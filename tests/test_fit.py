@@ -7,18 +7,12 @@ from generated import loans
 from harness import cli
 
 import infocensor
-from infocensor.attacks import lineup
-from infocensor.attacks.config import AttackSchedule
 from infocensor.fitting.search import Goal, Trial, search
 from infocensor.models.methods.adversarial import Adversarial, AdversarialConfig
 from infocensor.tables.suspects import copies, looks_like_id
 
+pytestmark = pytest.mark.usefixtures("narrow_attackers")
 QUICK = {"target": "repaid", "drop": "id", "epochs": 20, "dim": 4}
-
-
-@pytest.fixture(autouse=True)
-def brief_attackers(monkeypatch, narrow_attackers):
-    monkeypatch.setattr(lineup, "SCHEDULE", AttackSchedule(hidden=(32, 32), epochs=15))
 
 
 def cliff(strength):

@@ -12,7 +12,7 @@ import infocensor
 
 
 @pytest.mark.usefixtures("shared_prefect")
-def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path):
+def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path, monkeypatch):
     declared = {"kind": "table", "target": "repaid", "drop": ["id"], "bins": {"height": 2}}
     declared["sensitive"] = {"sex": "sex", "size": "height"}
     changes = {
@@ -21,6 +21,8 @@ def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path):
         "run.methods": ["infocensor"],
         "run.baselines": [],
         "attack.classical": [],
+        "attack.grid": {"lr": [0.001], "dropout": [0.1], "weight_decay": [0.0]},
+        "train.utkface.auxiliary.epochs": 2,
         "preprocess.twitter.min_tweets": 30,
         "preprocess.loans": declared,
         "train.loans": {"network": {"kind": "mlp"}},
@@ -33,12 +35,13 @@ def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path):
 
     loans(300).to_csv(tmp_path / "my loans.csv", index=False)
     archive = shutil.make_archive(tmp_path / "pan", "gztar", write_pan(tmp_path / "pan"))
+    monkeypatch.chdir(root)
     for name, source in (
         ("utkface", write_faces(tmp_path / "faces")),
         ("twitter", archive),
         ("loans", tmp_path / "my loans.csv"),
     ):
-        assert f"Switched on: {name}_" in run("infocensor", "data", "add", name, source, cwd=root)
+        assert f"Switched on: {name}_" in cli("data", "add", name, source).output
     assert len(list((root / "data/raw").glob("*.dvc"))) == 3
     edit_params(root, {"run.tasks": ["utkface_race", "twitter_identity", "loans_sex"]})
     run("dvc", "repro", cwd=root)

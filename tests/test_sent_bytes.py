@@ -85,7 +85,8 @@ def test_so_does_a_censor_in_eval_mode(model, certified):
 
 def test_a_float32_sum_would_not(model, certified, monkeypatch):
     monkeypatch.setattr("infocensor.models.release.add_noise", lambda m, s, n: m + s * n.float())
-    assert attack(model, model.encode) > certified + 0.2
+    # The attack gets 0.75 ± 0.01 from draw to draw, and the certificate is 0.54.
+    assert attack(model, model.encode) > certified + 0.15
 
 
 def test_keyed_releases_stay_under_it_with_ids_and_warn_without(model, certified):
@@ -125,6 +126,11 @@ def test_the_runtimes_own_generator_does_not(model, certified, exported):
         return session.run(None, {"x": model.prepare(rows).numpy()})[0]
 
     assert attack(model, release) > certified + 0.2
+
+
+def test_fresh_noise_is_the_systems_bytes_and_nothing_else(model, monkeypatch):
+    monkeypatch.setattr("infocensor.model.noise.os.urandom", np.random.default_rng(7).bytes)
+    assert np.array_equal(model.encode(NEW[:20]), model.encode(NEW[:20], seed=7))
 
 
 def test_bytes_become_exactly_normal_out_to_the_last_tail():

@@ -138,7 +138,8 @@ def test_one_wild_value_does_not_hide_its_column():
 
 
 def test_copies_and_people_are_both_scored(tmp_path):
-    table = pd.concat([noise(300, s=np.arange(300) % 2)] * 3)
+    # Enough different rows that a blind guess's interval ends well under the limit.
+    table = pd.concat([noise(1500, s=np.arange(1500) % 2)] * 3)
     status, verdict, warnings = gate(tmp_path, table, "--budget", 15)
     assert (status, verdict) == (3, "inconclusive")
     assert "--equal-rows people" in warnings
