@@ -17,7 +17,7 @@ def main() -> None:
     project = Project.find(Path.cwd())
     if (project.state / "store").exists():
         raise SystemExit("Jobs have run here already. Measure in a fresh clone.")
-    used = watched([sys.executable, "-m", "dvc", "repro"])
+    used = watched([sys.executable, "-m", "dvc", "repro"], memory=False)
     if used.status:
         raise SystemExit(used.status)
     if not used.worker_seconds:
@@ -25,13 +25,19 @@ def main() -> None:
     by_kind = defaultdict[str, float](float)
     for result in read_ledger(project.ledger_file).results.values():
         by_kind[result.job["kind"]] += result.seconds
-    # A job's own clock also runs while other processes have its core, and would hide them.
-    scale = used.worker_seconds / sum(by_kind.values()) / (cpu_cores() * used.seconds)
-    shares = {kind: scale * seconds for kind, seconds in by_kind.items()}
-    report = {"format_version": 1, "overhead": 1 - sum(shares[kind] for kind in WORK)}
-    figures = {"shares": shares, "seconds": used.seconds, "peak_mb": used.peak_mb}
-    write_json(project.reports / "bench_overhead.json", report | figures)
-    print(json_bytes(report | figures).decode())
+    shares = {kind: seconds / (cpu_cores() * used.seconds) for kind, seconds in by_kind.items()}
+    work = sum(shares[kind] for kind in WORK)
+    # A job's own clock also runs while other processes have its core, and hides them.
+    on_a_core = used.worker_seconds / sum(by_kind.values())
+    report = {
+        "format_version": 1,
+        "overhead": 1 - work,
+        "overhead_by_processor_time": 1 - work * on_a_core,
+        "shares": shares,
+        "seconds": used.seconds,
+    }
+    write_json(project.reports / "bench_overhead.json", report)
+    print(json_bytes(report).decode())
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ class Usage(NamedTuple):
     worker_seconds: float
 
 
-def watched(command: Sequence[str], pause: float = 1.0) -> Usage:
+def watched(command: Sequence[str], pause: float = 1.0, *, memory: bool = True) -> Usage:
+    """Reading the `memory` of a pipeline's processes takes a twentieth of a core."""
     # The stages' warm process leaves DVC's tree, so ours are known by their environment.
     mark = {MARK: str(os.getpid())}
     start, process = time.perf_counter(), psutil.Popen(command, env=os.environ | mark)
@@ -31,8 +32,9 @@ def watched(command: Sequence[str], pause: float = 1.0) -> Usage:
             if (own.info["environ"] or {}).get(MARK) != mark[MARK]:
                 continue
             with suppress(psutil.Error):
-                memory = own.memory_full_info()
-                held += getattr(memory, "pss", memory.rss)
+                if memory:
+                    sizes = own.memory_full_info()
+                    held += getattr(sizes, "pss", sizes.rss)
                 if "forkserver" in " ".join((own.parent() or process).cmdline()):
                     workers[own.pid] = sum(own.cpu_times()[:2])
         peak = max(peak, held)
