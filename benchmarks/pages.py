@@ -97,7 +97,8 @@ def _terms(data: Data) -> str:
 
 
 def _frontier(data: Data) -> str:
-    equal = at_equal_accuracy(data["frontier"]).query("method != 'limit' and bracketed")
+    equal = at_equal_accuracy(data["frontier"])
+    equal = equal.query("method not in ('limit', 'default') and bracketed")
     columns = ("accuracy", "leak", "certified")
     rows = [
         [row["task"], row["method"], *(percent(row[name]) for name in columns)]

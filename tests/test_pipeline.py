@@ -9,6 +9,7 @@ import pandas as pd
 import psutil
 import pytest
 from harness import (
+    ROOT,
     background,
     edit_params,
     free_port,
@@ -80,6 +81,10 @@ def test_a_killed_run_keeps_its_cells_and_leaves_no_process(interrupted):
     assert 4 <= len(before) < len(after) == 9 * 2 * 2
     assert all(after[name] == result for name, result in before.items())
     assert not orphans
+
+
+def test_the_published_summary_has_the_columns_that_a_run_writes(root):
+    assert list(pd.read_csv(ROOT / "docs/results/summary.csv")) == list(summary(root))
 
 
 def test_one_process_runs_every_stage_and_leaves_nothing_behind(tmp_path):

@@ -10,6 +10,7 @@ from benchmarks import pages, results
 from infocensor.project.folder import Project
 from infocensor.project.scaffold import create_project
 from infocensor.project.study_listing import switch_on_studies
+from infocensor.report.figures import DRAWINGS
 from infocensor.support.errors import InputError
 
 
@@ -21,12 +22,25 @@ def test_the_pages_agree_with_the_results():
     assert not outdated(ROOT), "Run `make results`."
 
 
+def test_every_published_row_has_three_seeds():
+    summary = pages.read_results(ROOT)["summary"]
+    seeds = summary.groupby(["task", "method", "split"])["seed"].agg(tuple)
+    assert len(seeds) == 6 * 9 * 2
+    assert set(seeds) == {(0, 1, 2)}
+
+
 def test_a_changed_figure_would_be_noticed(tmp_path):
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     shutil.copy(ROOT / "README.md", tmp_path)
     summary = pd.read_csv(path := tmp_path / pages.FOLDER / "summary.csv")
     summary.assign(accuracy=summary["accuracy"] - 0.01).to_csv(path, index=False)
     assert set(pages.PAGES) <= set(outdated(tmp_path))
+
+
+def test_figure_7_has_no_empty_panel_where_the_attribute_fixes_the_target():
+    rows = pages.read_results(ROOT)["figure7"]
+    for task, panels in (("twitter_gender", 6), ("twitter_identity", 4)):
+        assert len(DRAWINGS["figure7"].draw(rows[rows["task"] == task]).axes) == panels
 
 
 def test_a_run_replaces_its_own_tasks_and_leaves_only_its_own_columns():

@@ -46,12 +46,14 @@ def draw_weights(data: pd.DataFrame) -> Figure:
     figure, bands = task_panels(data, len(_LABELS), _PANEL, rows=data["method"].nunique())
     for rows, band in bands:
         curves = rows.groupby("method", sort=False)
-        grid = band.subplots(len(curves), len(_LABELS), squeeze=False, sharey="col")
+        # An attribute that fixes the target has no I(ŷ;s).
+        columns = [c for c in _LABELS if c != "mi_prediction" or rows[c].notna().any()]
+        grid = band.subplots(len(curves), len(columns), squeeze=False, sharey="col")
         for (name, curve), line in zip(curves, grid, strict=True):
             weight = (
                 "κ, the weight of I(ŷ;s)" if name == "vary_kappa" else "λ, the weight of I(z;s)"
             )
-            for column, axes in zip(_LABELS, line, strict=True):
+            for column, axes in zip(columns, line, strict=True):
                 _curve(axes, curve, column, weight)
     return figure
 
