@@ -1,10 +1,8 @@
 """Whole commands of today's code beside those of release 0.2.0, in turns, on the same work."""
 
-import io
 import os
 import subprocess
 import sys
-import tarfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -71,8 +69,8 @@ def _released(folder: Path) -> Path:
     archive = subprocess.run(["git", "archive", COMMIT], capture_output=True)
     if archive.returncode:
         raise SystemExit(f"This clone lacks {COMMIT}. Run `git fetch --unshallow`.")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
+    folder.mkdir()
+    subprocess.run(["tar", "-xf", "-", "-C", folder], input=archive.stdout, check=True)
     return folder / "src"
 
 
