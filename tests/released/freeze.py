@@ -5,31 +5,28 @@
 RELEASE is a checkout of that release. tests/test_released.py opens what this wrote.
 """
 
-import ast
-import importlib
-import inspect
 import json
 import os
-import pkgutil
 import shutil
 import sys
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 
-import torch
-from generated import loans
+from generated import embeddings, loans, tweet_table
 from harness import ROOT, run, small_project
 
 import infocensor
 
 KEY = "a key that is long enough"
+SHORT = {"epochs": 20, "batch_size": 32, "lr": 0.01}
 PROJECT = {
-    "run.datasets": {"loans": "loans.csv"},
-    "run.tasks": ["loans_sex"],
-    "run.methods": ["standard", "infocensor"],
+    "run.datasets": {"loans": "loans.csv", "notes": "notes.parquet", "posts": "posts.csv"},
+    "run.tasks": ["loans_sex", "notes_s", "posts_gender"],
+    "run.methods": ["standard", "infocensor", "tilted"],
+    "run.baselines": ["noise", "leace", "prediction", "geometry", "selective", "centroid"],
     "run.splits": ["whole"],
     "attack.grid": {"lr": [0.001], "dropout": [0.0], "weight_decay": [0.0]},
+    "attack.classical": ["logistic"],
     "methods.infocensor.dim": 4,
     "preprocess.loans": {
         "kind": "table",
@@ -37,89 +34,93 @@ PROJECT = {
         "sensitive": {"sex": "sex"},
         "drop": ["id"],
     },
-    "train.loans": {
-        "network": {"kind": "mlp", "dim": 4, "hidden": [16]},
-        "schedule": {"epochs": 20, "batch_size": 32, "lr": 0.01},
-    },
+    "preprocess.notes": {"kind": "table", "sensitive": {"s": "s"}, "drop": ["id", "topic"]},
+    "preprocess.posts": {"kind": "text", "target": "age", "sensitive": {"gender": "gender"}},
+    "train.loans": {"network": {"kind": "mlp", "dim": 4, "hidden": [16]}, "schedule": SHORT},
+    "train.notes": {"network": {"kind": "residual", "hidden": [16]}, "schedule": {"epochs": 2}},
+    "train.posts": {"network": {"kind": "bag", "dim": 4, "hidden": [8]}, "schedule": SHORT},
+}
+MADE = {
+    "pipeline": "models/loans_sex-infocensor",
+    "tilted": "models/loans_sex-tilted",
+    "words": "models/posts_gender-infocensor",
+    **{name: f"baselines/loans_sex-{name}" for name in ("noise", "leace", "prediction")},
+    **{name: f"baselines/notes_s-{name}" for name in ("geometry", "centroid")},
 }
 
 
-def parameters(value):
-    try:
-        listed = inspect.signature(value).parameters.values()
-    except (TypeError, ValueError):
-        return None
-    stars = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**", "KEYWORD_ONLY": ":"}
-    return " ".join(
-        stars.get(p.kind.name, "") + p.name + ("" if p.default is p.empty else "=") for p in listed
-    )
-
-
-def public_names():
-    """Each module's own names, with their parameters: `:` is keyword-only and `=` optional."""
-    found = {}
-    for info in pkgutil.walk_packages(infocensor.__path__, "infocensor."):
-        module, names = importlib.import_module(info.name), {}
-        for node in ast.parse(Path(module.__file__).read_text()).body:
-            if isinstance(node, ast.Assign | ast.AnnAssign):
-                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                own = [n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)]
-                names |= dict.fromkeys(own)
-            elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-                value = getattr(module, node.name)
-                names[node.name] = parameters(value)
-                for inner in node.body if isinstance(node, ast.ClassDef) else ():
-                    if isinstance(inner, ast.FunctionDef):
-                        names[f"{node.name}.{inner.name}"] = parameters(getattr(value, inner.name))
-        found[info.name] = {n: p for n, p in names.items() if "._" not in f".{n}"}
-    return found
-
-
-def options(command, path="infocensor"):
-    own = {path: sorted(name for parameter in command.params for name in parameter.opts)}
-    for name, inner in getattr(command, "commands", {}).items():
-        own |= options(inner, f"{path} {name}")
-    return own
+def new_rows(model):
+    """Six rows of the kind that the model reads."""
+    if model.record.inputs.kind == "tokens":
+        return tweet_table(3, 2).assign(id=range(6))
+    return loans(6, seed=1) if model.record.target else embeddings(6, seed=1, width=6)
 
 
 def outputs(folder):
-    model, rows = infocensor.load(folder), loans(6, seed=1)
-    found = {"seeded": model.encode(rows, seed=3), "keyed": model.encode(rows, noise_key=KEY)}
-    found["predictions"] = model.predict(found["seeded"])
-    found = {name: values.tolist() for name, values in found.items()}
-    if model.censor.stochastic:
-        table = loans(400, seed=2)
-        with torch.no_grad():
-            gaussian = model.censor.distribution(model.prepare(table))
-        certificate = infocensor.certify(gaussian.mean, gaussian.scale, table["sex"], draws=2000)
-        found["certificate"] = asdict(certificate)
-    return found
+    model = infocensor.load(folder)
+    # From 0.4.0, a model that missed its budget encodes only by leave.
+    leave = {"accept_leak": True} if getattr(model.record, "known_leak", None) else {}
+    rows = new_rows(model)
+    found = {
+        "seeded": model.encode(rows, seed=3, **leave),
+        "keyed": model.encode(rows, noise_key=KEY, ids="id", **leave),
+    }
+    if model.record.target:
+        found["predictions"] = model.predict(found["seeded"], typed=True)
+    return {name: values.tolist() for name, values in found.items()}
 
 
-def freeze(out, scratch):
-    root = small_project(scratch / "project", PROJECT)
-    loans(400).to_csv(table := root / "loans.csv", index=False)
+def from_the_pipeline(out):
+    root = small_project(Path("project"), PROJECT)
+    loans(400).to_csv(root / "loans.csv", index=False)
+    embeddings(400, width=6).to_parquet(root / "notes.parquet")
+    posts = tweet_table(4, 40)
+    posts.loc[:3, "text"] += " seldom"
+    posts.to_csv(root / "posts.csv", index=False)
     run("dvc", "repro", cwd=root)
     for name in ("params.yaml", "artifacts/results.json", "reports/summary.csv"):
         shutil.copy(root / name, out)
     shutil.copy(root / "data/processed/loans.parquet", out / "dataset.parquet")
     shutil.copy(ROOT / "examples/sweep.yaml", out)
-    shutil.copytree(root / "artifacts/models/loans_sex-infocensor/seed-0", out / "pipeline")
-    for name in ("noise", "leace", "prediction"):
-        shutil.copytree(root / f"artifacts/baselines/loans_sex-{name}/seed-0", out / name)
+    for name, place in MADE.items():
+        shutil.copytree(root / "artifacts" / place / "seed-0", out / name)
 
-    labels = {"target": "repaid", "sensitive": "sex", "drop": "id"}
-    infocensor.fit(table, **labels, strength=0.5, epochs=60, dim=4).save(out / "fitted")
-    run("infocensor", "export", out / "fitted", "--out", scratch / "export")
-    shutil.copy(scratch / "export/inputs.json", out)
+
+def from_fit(out):
+    table = loans(400)
+    table.loc[:5, "town"] = "Seldom"
+    table.to_csv("loans.csv", index=False)
+    table.assign(repaid=(table["repaid"] == "yes") * 1).to_csv("numbered.csv", index=False)
+    embeddings(400, width=6).to_parquet("notes.parquet")
+    options = {"sensitive": "sex", "drop": "id", "strength": 0.5, "epochs": 60, "dim": 4}
+    models = {
+        "fitted": infocensor.fit("loans.csv", target="repaid", **options),
+        "over_budget": infocensor.fit("numbered.csv", target="repaid", budget=1, **options),
+        "amount": infocensor.fit("loans.csv", target="income", **options),
+        "selective": infocensor.fit(
+            "notes.parquet", sensitive="s", method="selective", strength=0.3, probe="topic"
+        ),
+    }
+    for name, model in models.items():
+        model.save(out / name)
+        for picture in ("audit.html", "tradeoff.png"):
+            (out / name / picture).unlink()
+
+
+def freeze(out):
+    from_the_pipeline(out)
+    from_fit(out)
+    loans(6, seed=1).to_csv("new.csv", index=False)
+    for suffix in ("parquet", "csv"):
+        released = out / f"z.{suffix}"
+        run("infocensor", "encode", out / "fitted", "new.csv", "--id", "id", "--out", released)
+        answers = ["--id", "id", "--out", out / f"y.{suffix}"]
+        run("infocensor", "predict", out / "fitted", released, *answers)
+    run("infocensor", "export", out / "fitted", "--out", "export")
+    shutil.copy("export/inputs.json", out)
     audit = infocensor.audit(loans(400, seed=2), "sex", model=out / "fitted", budget=20)
     models = sorted(path.parent for path in out.glob("*/model.json"))
-    documents = {
-        "audit": audit.to_dict(),
-        "outputs": {folder.name: outputs(folder) for folder in models},
-        "names": public_names(),
-        "commands": options(importlib.import_module("infocensor.cli").main),
-    }
+    documents = {"audit": audit.to_dict(), "outputs": {f.name: outputs(f) for f in models}}
     for name, document in documents.items():
         (out / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n")
 
@@ -130,4 +131,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         # `fit` records its table's name, which must not be a path of this machine.
         os.chdir(folder)
-        freeze(destination, Path())
+        freeze(destination)
