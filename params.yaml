@@ -173,7 +173,7 @@ studies:
   tables: {}
   figures: {}
 
-# Where the work runs. Changing these recomputes nothing.
+# Where the work runs. Only `threads` changes the figures, by their rounding, and recomputes them.
 compute:
   device: auto  # Or `cpu` or `cuda`.
   workers: null  # By default one per GPU, or else one per core.

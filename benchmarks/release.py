@@ -16,7 +16,7 @@ import pandas as pd
 from benchmarks.strength import attacks_on_the_same_models
 from infocensor.data.datasets.health import COPY
 from infocensor.data.wheels import WheelMember, fetch_member
-from infocensor.model.api import load
+from infocensor.serving.model import load
 from infocensor.support.progress import say
 from infocensor.support.yaml_files import read_yaml, set_key, write_yaml
 

@@ -9,8 +9,8 @@ import pandas as pd
 from infocensor.attacks.grid import accuracy
 from infocensor.attacks.lineup import LINEUP, Attackers
 from infocensor.data.storage import read_dataset
-from infocensor.model.api import load
-from infocensor.model.noise import trial_noise
+from infocensor.serving.model import load
+from infocensor.serving.noise import trial_noise
 from infocensor.support.cores import side_by_side
 from infocensor.support.runtime import flushed_denormals
 

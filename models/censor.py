@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from infocensor.models.dense import LOG_VARIANCE_LIMIT
+from infocensor.support.errors import InputError
+from infocensor.support.randomness import system_normal
 
 ReleaseKind = Literal["sample", "mean", "label", "measured", "centroid"]
 
@@ -33,10 +35,15 @@ class Gaussian(NamedTuple):
         return self.mean + self.scale * torch.randn_like(self.mean)
 
     def release(self) -> Tensor:
-        """A draw whose bits reveal no more than its value, from torch's generator."""
+        """A draw whose bits reveal no more than its value, and which no seed can repeat."""
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            raise InputError(
+                "A traced Censor would add the same noise for ever. Export it with "
+                "infocensor.export_model(infocensor.wrap(censor, rows), folder)."
+            )
         # Apple's GPUs have no float64.
         mean, scale = (part.cpu() if part.is_mps else part for part in (self.mean, self.scale))
-        normal = torch.randn_like(mean, dtype=torch.float64)
+        normal = torch.from_numpy(system_normal(*mean.shape)).to(mean.device)
         return add_noise(mean, scale, normal).to(self.mean.device)
 
 

@@ -31,7 +31,7 @@ class InfoCensorLoss(nn.Module):
         lambda_: float = 0.5,
         kappa: float = 0.5,
         *,
-        estimator: Estimator = "released",
+        estimator: Estimator = "sampled",
         compression: float = 0.0,
         alternations: int = 10,
         temperature: float = 0.1,

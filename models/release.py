@@ -1,7 +1,7 @@
 """What leaves the client for a batch of rows: a vector, a Gaussian or a class."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -20,8 +20,6 @@ class Release:
     mean: Tensor
     noisy: ClassVar[bool] = False
     no_certificate: ClassVar[str | None] = "it cannot apply to a deterministic encoder"
-    # For callers of 0.2.0, whose one class for all releases had this field.
-    scale = None
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -73,7 +71,7 @@ class ClassRelease(Release):
 
 @dataclass(frozen=True)
 class GaussianRelease(Release):
-    scale: Tensor = field()  # type: ignore[assignment]
+    scale: Tensor
     sent: Tensor | None = None
     pinned: Tensor | None = None
     noisy = True

@@ -67,6 +67,7 @@ def model_job(
         network=network,
         schedule=schedule,
         seed=seed,
+        arithmetic=params.compute.arithmetic(),
         plugin=plugin,
         base=base,
     )
@@ -89,6 +90,7 @@ def _attack_jobs(
         schedule=training.auxiliary,
         patience=attack.auxiliary_patience,
         seed=encoding.model.seed,
+        arithmetic=encoding.model.arithmetic,
     )
     settings, size = attack.grid.settings(), attack.settings_per_job
     jobs: list[Job] = [

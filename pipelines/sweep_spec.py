@@ -54,7 +54,7 @@ def read_spec(path: Path) -> SweepSpec:
         raise explain(error, str(path)) from None
     for key in (*spec.set, *spec.grid):
         if key.split(".")[0] == "compute":
-            raise InputError(f"{path}: {key} changes no result. Set it in params.yaml.")
+            raise InputError(f"{path}: {key} is not for a sweep to change. Set it in params.yaml.")
     return spec
 
 

@@ -6,6 +6,7 @@ from infocensor.jobs.result import Result
 from infocensor.project.folder import Project
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, write_bytes
+from infocensor.support.precision import FLOAT32_VARIABLE
 
 
 def measure(project: Project, plan: Plan, execute: Execute) -> Ledger:
@@ -28,8 +29,9 @@ def run(project: Project, plan: Plan, execute: Execute) -> None:
         # DVC sees no change in a library, and the figures must be of the models that it holds.
         if project.store.adopt(folder).key != entry.model:
             raise InputError(
-                f"{folder} was trained with other code or libraries than are here now. Run "
-                "`dvc repro --force`, which computes only the jobs that changed."
+                f"{folder} was trained with other code or libraries than are here now, or with "
+                f"another {FLOAT32_VARIABLE}. Run `dvc repro --force`, which computes only the "
+                "jobs that changed."
             )
     # Their files are exported below.
     for entry in plan.entries:

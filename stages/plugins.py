@@ -43,5 +43,6 @@ def run(project: Project) -> None:
         bases = sorted(set(filter(None, map(kind.base, configs))))
         _link(project, folder / method, [*map(params.plugin, [method, *bases]), *networks])
         # Its `train` stage names its own keys alone, and must see a change in these too.
+        write_text(folder / method / "arithmetic.txt", f"{params.compute.arithmetic()}\n")
         for base in bases:
             write_text(folder / method / f"{base}.txt", f"{params.blocks[base]}\n")

@@ -23,6 +23,8 @@ for name in [*os.environ]:
         del os.environ[name]
 infocensor.quiet.switch_off_telemetry()
 os.environ["INFOCENSOR_CACHE"] = "off"
+# Where `encode --id` keeps its key.
+os.environ["XDG_DATA_HOME"] = (_DATA_HOME := tempfile.TemporaryDirectory()).name
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Test processes run side by side, and would fight over the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -66,10 +68,10 @@ def shared_prefect(monkeypatch):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
     """Seeds a test and its fixtures. A release's noise is the system's only in a new process."""
-    from infocensor.model import noise
+    from infocensor.support import randomness
 
     torch.manual_seed(0)
-    noise.os = SimpleNamespace(urandom=np.random.default_rng(0x5EED).bytes)
+    randomness.os = SimpleNamespace(urandom=np.random.default_rng(0x5EED).bytes)
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ from PIL import Image
 from infocensor.data.dataset import Dataset
 from infocensor.data.schema import InputFormat
 from infocensor.data.splits import SplitConfig, draw_splits
-from infocensor.model.api import Model
-from infocensor.model.files import ModelRecord
 from infocensor.models.networks import Mlp
+from infocensor.serving.files import ModelRecord
+from infocensor.serving.model import Model
 from infocensor.tables.labels import Labels
 from infocensor.tables.loading import as_table
 from infocensor.tables.transform import TableTransform

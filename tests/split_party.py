@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from infocensor import Censor, InfoCensorLoss, split_learning
+from infocensor.models.censor import Gaussian
 
 EPOCHS, CLIENTS, DIM = 2, 2, 4
 PENALTY = InfoCensorLoss(0.5, 0.5)
@@ -27,12 +28,15 @@ def batches(client, epoch):
 
 
 def main(rank, port, out, dying_rank):
+    split_learning.REHEARSAL_STEPS = 1
+    # So that one process can repeat the run.
+    Gaussian.release = Gaussian.sample
     session = split_learning.Session(CLIENTS, EPOCHS, port, timeout=120)
     censor, head, encoder_optimiser, head_optimiser = networks()
     received, receive = [], torch.distributed.recv
 
     def record(tensor, source):
-        if rank == dying_rank and len(received) == 4:
+        if rank == dying_rank and len(received) == 8:
             os._exit(9)
         receive(tensor, source)
         received.append(tensor.clone())

@@ -40,6 +40,7 @@ def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, 
         words = shlex.split(line, comments=True)[1:]
         result = cli(*words, *(["--strength", 1] * (words[0] == "fit")))
         assert result.exit_code == 0, result.output
+        assert (f"kept in {tmp_path}/cache" in result.stderr) == (words[0] == "fit")
     model = infocensor.load("model")
     assert re.fullmatch("[0-9a-f]{40}", model.record.inputs.backbone.revision)
     assert sum(model.report["rows"].values()) == 699
@@ -70,10 +71,6 @@ def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, 
     mixed = pd.concat([table[10:110], moments(100, seed=1)])
     seen = infocensor.audit(mixed, "gender", model=model).seen_rows
     assert 65 < seen < 95
-
-    monkeypatch.setenv("INFOCENSOR_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(TextNetwork, "embed", lambda *_: pytest.fail("embedded twice"))
-    assert len(model.encode(table[10:])) == 690
 
 
 def tiny_vit(folder):

@@ -100,7 +100,8 @@ def test_a_budget_is_certified_or_plainly_missed(tmp_path, budget, status, phras
 
 @pytest.mark.parametrize("method", ["standard", "adversarial", "tiprdc", "vae", "infocensor"])
 def test_every_method_hides_two_attributes_one_of_them_binned(method):
-    options = QUICK | {"epochs": 12, "strength": 0.01, "bins": {"height": 3}}
+    options = QUICK | {"epochs": 12, "bins": {"height": 3}}
+    options |= {} if method == "standard" else {"strength": 0.01}
     model = infocensor.fit(loans(500), sensitive=["sex", "height"], method=method, **options)
     attributes = model.report["audit"]["attributes"]
     assert [found["classes"] for found in attributes.values()] == [2, 3]
@@ -189,7 +190,8 @@ def test_a_list_column_is_remembered_as_one(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("method", ["noise", "leace", "prediction"])
 def test_the_edits_of_a_standard_model_are_methods_too(method):
-    model = infocensor.fit(loans(600), sensitive="sex", method=method, **QUICK)
+    options = QUICK | ({"dim": None} if method == "prediction" else {})
+    model = infocensor.fit(loans(600), sensitive="sex", method=method, **options)
     found = model.report["audit"]["attributes"]["sex"]
     assert (model.predict(model.encode(loans(200, 1))) == loans(200, 1)["repaid"]).mean() > 0.8
     assert len(model.report["trials"]) == (7 if method == "noise" else 1)

@@ -190,7 +190,7 @@ def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
         model = next(r for r in runs if r.data.tags["kind"] == "model")
         assert len(runs) == RUNS
         assert model.info.artifact_uri.startswith(folder.as_uri())
-        assert len(MlflowClient(local_uri(folder)).list_artifacts(model.info.run_id, "model")) == 4
+        assert len(MlflowClient(local_uri(folder)).list_artifacts(model.info.run_id, "model")) == 3
 
     check(shutil.copytree(root, tmp_path / "moved"))
     check(
@@ -297,3 +297,9 @@ def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
     )
     assert kinds == ["classical"] * 2 + ["encode"] + ["grid"] * 4 + ["train"]
     assert len(mlflow_runs(local_uri(copy))) == RUNS + 1 + 6 + 1
+
+
+def test_only_their_owner_reads_the_training_rows_of_a_pipelines_models(root):
+    files = list(root.glob("artifacts/*/*/seed-0/training_rows.safetensors"))
+    assert {file.stat().st_mode & 0o077 for file in files} == {0}
+    assert not list(root.glob("mlartifacts/**/training_rows.safetensors"))

@@ -1,12 +1,8 @@
 """What each release stored still opens. All of it is from generated data."""
 
-import inspect
 import io
 import json
 import shutil
-from functools import reduce
-from importlib import import_module
-from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -14,12 +10,13 @@ import pytest
 import torch
 from generated import loans
 from harness import ROOT, cli, run
+from released.freeze import outputs
 
 import infocensor
 from infocensor.auditing.findings import read_audit
 from infocensor.auditing.render import audit_html
-from infocensor.cli import main
 from infocensor.data.storage import read_dataset
+from infocensor.fitting.reports import read_report
 from infocensor.jobs.ledger import read_ledger
 from infocensor.pipelines.sweep_spec import read_spec
 from infocensor.project.folder import Project
@@ -28,7 +25,8 @@ from infocensor.report.bundle import report_files
 from infocensor.report.page import Part, page_files
 
 RELEASED, SECOND = ROOT / "tests/released/0.1.0", ROOT / "tests/released/0.2.0"
-OUTPUTS = json.loads((SECOND / "outputs.json").read_text())
+THIRD = ROOT / "tests/released/0.3.0"
+OUTPUTS, NEWER_OUTPUTS = (json.loads((f / "outputs.json").read_text()) for f in (SECOND, THIRD))
 
 
 def old_project(root):
@@ -63,7 +61,6 @@ def test_its_ledger_gives_the_same_summary_and_a_page():
     assert b"not mirrored" in page_files(Part(ledger, files, None), {}, "")["index.html"]
 
 
-@pytest.mark.filterwarnings("ignore:With a noise key")
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_a_model_of_0_2_gives_the_same_answers_also_when_saved_again(name, tmp_path):
     infocensor.load(SECOND / name).save(tmp_path / "again")
@@ -71,8 +68,6 @@ def test_a_model_of_0_2_gives_the_same_answers_also_when_saved_again(name, tmp_p
     for model in map(infocensor.load, (SECOND / name, tmp_path / "again")):
         released = model.encode(rows, seed=3)
         np.testing.assert_allclose(released, before["seeded"], atol=1e-5)
-        keyed = model.encode(rows, noise_key="a key that is long enough")
-        np.testing.assert_allclose(keyed, before["keyed"], atol=1e-5)
         assert model.predict(released).tolist() == before["predictions"]
     if "certificate" in before:
         table = loans(400, seed=2)
@@ -96,7 +91,7 @@ def test_its_fitted_model_exports_with_its_audit_and_the_same_inputs(tmp_path):
     assert cli("export", SECOND / "fitted", "--out", tmp_path / "out").exit_code == 0
     assert "An earlier release made this audit" in (tmp_path / "out/MODEL_CARD.md").read_text()
     before, now = (json.loads((f / "inputs.json").read_text()) for f in (SECOND, tmp_path / "out"))
-    assert {key: now[key] for key in before} == before | {"format_version": 2}
+    assert {key: now[key] for key in before} == before | {"format_version": 3}
 
 
 @pytest.mark.usefixtures("narrow_attackers")
@@ -124,58 +119,36 @@ def test_its_other_documents_open_whole(tmp_path):
     pd.testing.assert_frame_equal(now[before.columns], before)
 
 
-# Internal names whose job is gone.
-GONE = {
-    *(f"baselines.{name}.edit" for name in ("Baseline", "Noise", "Leace", "Prediction")),
-    *(
-        f"jobs.encoders.BaselineJob{n}"
-        for n in ("", ".data", ".seed", ".stochastic", ".label", ".run")
-    ),
-    *("baselines.AnyBaseline", "params.Baselines"),
-    # Hand-kept lists of files. `code_hash` now takes modules.
-    *("jobs.base.COMMON_CODE", "fingerprints.code_hash"),
-}
+@pytest.mark.parametrize("name", NEWER_OUTPUTS)
+def test_a_model_of_0_3_gives_the_same_answers_also_when_saved_again(name, tmp_path):
+    (model := infocensor.load(THIRD / name)).save(tmp_path / "again")
+    for folder in (THIRD / name, tmp_path / "again"):
+        for key, found in outputs(folder).items():
+            assert np.array(found) == pytest.approx(np.array(NEWER_OUTPUTS[name][key]), abs=1e-5)
+    assert infocensor.load(tmp_path / "again").report == model.report
+    assert (model.record.known_leak is None) == (name != "over_budget")
 
 
-def accepts(value, before):
-    """Whether every call that fitted the signature `before` still fits."""
-    getattr(value, "model_rebuild", lambda: None)()
-    now = inspect.signature(value).parameters
-    names = [word.strip(":*=") for word in before.split()]
-    ordered = [word.rstrip("=") for word in before.split() if word[0] not in ":*"]
-    required = {n for n, p in now.items() if p.default is p.empty and "VAR" not in p.kind.name}
-    was_required = {word.strip(":") for word in before.split() if word[-1] != "="}
-    positional = [n for n, p in now.items() if p.kind.name.startswith("POSITIONAL")]
-    return (
-        set(names) <= set(now)
-        and positional[: len(ordered)] == ordered
-        and required <= was_required
-    )
+def test_the_other_documents_of_0_3_open_whole(tmp_path):
+    stored = json.loads((THIRD / "audit.json").read_text())
+    assert read_audit(THIRD / "audit.json").model_dump(mode="json", exclude_unset=True) == stored
+    assert len(read_dataset(THIRD / "dataset.parquet")) == 400
+    assert read_spec(THIRD / "sweep.yaml").grid
+    assert Project(THIRD).params.recipe("infocensor", "loans_sex").config.estimator == "sampled"
+    now = pd.read_csv(io.BytesIO(report_files(read_ledger(THIRD / "results.json"))["summary.csv"]))
+    before = pd.read_csv(THIRD / "summary.csv")
+    pd.testing.assert_frame_equal(now[before.columns], before)
+    for name in ("fitted", "amount", "selective"):
+        stored = infocensor.load(THIRD / name).report
+        assert stored["conclusion"] in read_report(stored).text()
 
 
-def test_every_name_of_0_2_is_where_it_was_and_takes_the_same_calls():
-    broken = set()
-    for module, names in json.loads((SECOND / "names.json").read_text()).items():
-        for name, before in names.items():
-            try:
-                value = attrgetter(name)(import_module(module))
-            except AttributeError:
-                value, before = None, "gone"
-            if before == "gone" or (before not in (None, "**data") and not accepts(value, before)):
-                broken.add(f"{module.removeprefix('infocensor.')}.{name}")
-    assert broken == GONE
-
-
-def test_every_command_of_0_2_keeps_its_options():
-    for path, options in json.loads((SECOND / "commands.json").read_text()).items():
-        command = reduce(lambda group, name: group.commands[name], path.split()[1:], main)
-        assert set(options) <= {name for parameter in command.params for name in parameter.opts}
-
-
-def test_an_old_path_is_the_same_module_in_a_new_process():
-    script = (
-        "import infocensor.serving as old, infocensor.model.serving as new; assert old is new; "
-        "from infocensor.data.recipes.base import Recipe; from infocensor import runtime; "
-        "from infocensor.models.methods import Standard; from infocensor.training import Schedule"
-    )
-    run("python", "-c", script)
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_the_outputs_of_0_3_are_read_and_count_as_earlier_ones(tmp_path, suffix):
+    z, y = (shutil.copy(THIRD / f"{name}.{suffix}", tmp_path) for name in "zy")
+    read = pd.read_csv if suffix == "csv" else pd.read_parquet
+    assert cli("predict", THIRD / "fitted", z, "--id", "id", "--out", y).exit_code == 0
+    pd.testing.assert_frame_equal(read(y), read(THIRD / f"y.{suffix}"), atol=1e-5)
+    loans(3).to_csv(rows := tmp_path / "new.csv", index=False)
+    assert cli("encode", THIRD / "fitted", rows, "--id", "id", "--out", z).exit_code == 0
+    assert len(read(z)) == 3

@@ -2,10 +2,10 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -16,7 +16,7 @@ from scipy.special import ndtri, softmax
 import infocensor
 from infocensor.auditing.render import audit_html, audit_text
 from infocensor.exporting.package import export_model
-from infocensor.model.noise import standard_normal
+from infocensor.support.randomness import standard_normal
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 
@@ -89,10 +89,10 @@ def test_a_float32_sum_would_not(model, certified, monkeypatch):
     assert attack(model, model.encode) > certified + 0.15
 
 
-def test_keyed_releases_stay_under_it_with_ids_and_warn_without(model, certified):
+def test_keyed_releases_stay_under_it_only_with_each_persons_id(model, certified):
     assert attack(model, lambda rows: model.encode(rows, noise_key=KEY, ids="id")) < certified
-    with pytest.warns(UserWarning, match="does not hold for them"):
-        assert attack(model, lambda rows: model.encode(rows, noise_key=KEY)) > certified + 0.2
+    alike = partial(model.encode, noise_key=KEY)
+    assert attack(model, lambda rows: alike(rows, ids=np.zeros(len(rows)))) > certified + 0.2
 
 
 @pytest.fixture(scope="module")
@@ -118,18 +118,8 @@ def test_the_exported_client_stays_under_it_in_new_processes(model, certified, e
     assert not [name for name in operators if name.startswith(("Random", "Bernoulli", "Multinom"))]
 
 
-def test_the_runtimes_own_generator_does_not(model, certified, exported):
-    """As in an app, which opens a session for each use. Its noise comes from a small seed."""
-
-    def release(rows):
-        session = onnxruntime.InferenceSession(exported / "encoder.onnx")
-        return session.run(None, {"x": model.prepare(rows).numpy()})[0]
-
-    assert attack(model, release) > certified + 0.2
-
-
 def test_fresh_noise_is_the_systems_bytes_and_nothing_else(model, monkeypatch):
-    monkeypatch.setattr("infocensor.model.noise.os.urandom", np.random.default_rng(7).bytes)
+    monkeypatch.setattr("infocensor.support.randomness.os.urandom", np.random.default_rng(7).bytes)
     assert np.array_equal(model.encode(NEW[:20]), model.encode(NEW[:20], seed=7))
 
 
@@ -154,7 +144,6 @@ def test_an_id_gives_the_same_noise_however_it_is_spelt_or_passed(model, tmp_pat
     rows.to_csv(tmp_path / "rows.csv", index=False)
     command = ["encode", tmp_path / "model", tmp_path / "rows.csv", "--noise-key", KEY]
     command += ["--out", tmp_path / "z.parquet"]
-    assert "certificate does not hold" in cli(*command).stderr
     assert "Warning" not in cli(*command, "--id", "id").stderr
     assert np.array_equal(pd.read_parquet(tmp_path / "z.parquet").drop(columns="id"), expected)
     with pytest.raises(infocensor.InputError, match="has no id"):
@@ -165,10 +154,8 @@ def test_an_audit_attacks_keyed_releases_as_they_are_sent(model):
     options = {"model": model, "budget": 12, "keyed": True}
     with_ids = infocensor.audit(NEW, "s", group="id", **options).attributes["s"]
     assert with_ids.verdict == "certified"
-    without = infocensor.audit(NEW, "s", **options).attributes["s"]
-    assert (without.verdict, without.certified) == ("leaks", None)
-    assert without.best_attack.accuracy > 0.85
-    assert {a.name: a.validation_accuracy for a in without.attackers}["lookup"] > 0.85
+    shared = infocensor.audit(NEW.assign(id=NEW["id"] % 25), "s", group="id", **options)
+    assert shared.attributes["s"].verdict != "certified"
 
 
 @pytest.mark.parametrize(("budget", "verdict"), [(None, None), (45, "inconclusive")])
@@ -178,7 +165,7 @@ def test_an_attack_above_the_certificate_is_a_loud_error(model, monkeypatch, bud
         "infocensor.models.release.add_noise", lambda m, s, n: (m + s * n[:1]).float()
     )
     with pytest.warns(UserWarning, match="CERTIFICATE IS REFUTED"):
-        audit = infocensor.audit(NEW, "s", model=model, budget=budget, metric="accuracy")
+        audit = infocensor.audit(NEW, "s", model=model, budget=budget, metric=budget and "accuracy")
     found = audit.attributes["s"]
     assert (found.certified, found.verdict, audit.exit_code) == (None, verdict, 3)
     assert "ERROR: s: THE CERTIFICATE IS REFUTED" in audit_text(audit)

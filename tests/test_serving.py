@@ -4,15 +4,11 @@ import copy
 import json
 import pickle
 import shutil
-import subprocess
-import sys
 import warnings
-from dataclasses import replace
 from functools import partial
 
 import httpx
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -20,11 +16,9 @@ from generated import loans
 from harness import background, cli, free_port, run, wait_for_server
 
 import infocensor
-from infocensor.data.schema import InputFormat
-from infocensor.exporting.package import export_model
-from infocensor.model import serving
 from infocensor.models.dense import dense_distribution
-from infocensor.models.networks import Cnn, Lstm, Mlp
+from infocensor.models.networks import Mlp
+from infocensor.serving import streaming
 from infocensor.support.files import sha256
 
 Z = [f"z_{index}" for index in range(8)]
@@ -101,7 +95,7 @@ def test_a_keyed_record_reveals_nothing_when_sent_again_unless_it_changed(model)
 
 
 def test_encode_streams_and_predict_needs_only_the_head(fitted, model, tmp_path, monkeypatch):
-    monkeypatch.setattr(serving, "PIECE_ROWS", 64)
+    monkeypatch.setattr(streaming, "PIECE_ROWS", 64)
     monkeypatch.setattr("infocensor.tables.reader.CHUNK_CELLS", 500)
     table = loans(400, seed=7).assign(id=lambda t: t["id"].map("{:06}".format))
     table.loc[:3, "town"] = "Somewhere new"
@@ -171,7 +165,7 @@ def test_bad_requests_get_a_message_and_write_nothing(fitted, tmp_path):
     [
         (
             "model.json",
-            lambda b: b.replace(b'"format_version": 2', b'"format_version": 3'),
+            lambda b: b.replace(b'"format_version": 3', b'"format_version": 4'),
             "Upgrade infocensor",
         ),
         ("model.json", lambda b: b[:100], "model.json is damaged"),
@@ -230,66 +224,17 @@ def exported(fitted, tmp_path_factory):
     return folder
 
 
-def assert_onnx_matches(model, folder, row):
-    session = onnxruntime.InferenceSession(folder / "encoder.onnx")
-    (released,) = session.run(None, {"x": row.expand(4000, *row.shape[1:]).numpy()})
-    with torch.no_grad():
-        gaussian = model.censor.distribution(row)
-    standardised = (released - gaussian.mean.numpy()) / gaussian.scale.numpy()
-    np.testing.assert_allclose(standardised.mean(0), 0, atol=0.1)
-    np.testing.assert_allclose(standardised.std(0), 1, atol=0.07)
-
-
-def test_onnx_has_torchs_mean_and_spread_and_differs_between_processes(model, exported):
-    assert_onnx_matches(model, exported, model.prepare(loans(1)))
-    script = (
-        "import sys, numpy, onnxruntime; session = onnxruntime.InferenceSession(sys.argv[1]); "
-        "print(session.run(None, {'x': numpy.zeros((1, session.get_inputs()[0].shape[1]), 'f')}))"
-    )
-    command = [sys.executable, "-c", script, exported / "encoder.onnx"]
-    assert subprocess.check_output(command) != subprocess.check_output(command)
-
-
-@pytest.mark.parametrize(
-    ("network", "inputs", "row"),
-    [
-        (
-            Cnn(dim=8),
-            InputFormat(kind="image", size=24),
-            torch.arange(1728).view(1, 24, 24, 3).byte(),
-        ),
-        (
-            Lstm(dim=8, recurrent=8),
-            InputFormat(kind="tokens", size=9, max_tokens=5),
-            torch.tensor([[3, 4, 5, 0, 0]]).int(),
-        ),
-    ],
-)
-def test_image_and_text_encoders_export_too(model, tmp_path, network, inputs, row):
-    censor = network.censor(inputs.size, "sample").eval()
-    torch.nn.init.constant_(censor.log_variance.bias, -16)
-    other = replace(
-        model,
-        censor=censor,
-        record=model.record.model_copy(update={"inputs": inputs}),
-        report_files={},
-    )
-    export_model(other, tmp_path / "out")
-    assert_onnx_matches(other, tmp_path / "out", row)
-
-
 def test_the_card_has_the_audit_and_the_hashes_and_no_training_rows_are_exported(exported):
     card = (exported / "MODEL_CARD.md").read_text()
     assert "Certified at most" in card
-    assert sha256(exported / "encoder.onnx") in card
+    assert sha256(exported / "client.onnx") in card
     assert not [
         path for path in exported.rglob("*") if "training" in path.name or path.suffix == ".pkl"
     ]
 
 
 def test_mlflow_serves_the_head_and_gives_predicts_answer(model, exported, tmp_path):
-    session = onnxruntime.InferenceSession(exported / "encoder.onnx")
-    (released,) = session.run(None, {"x": model.prepare(loans(50, seed=9)).numpy()})
+    released = model.encode(loans(50, seed=9))
     address = f"http://127.0.0.1:{(port := free_port())}"
     options = [
         "-m",

@@ -27,7 +27,9 @@ class WithAttribute(CensorTransformer):
 def test_it_passes_scikit_learns_checks(certified, failing, monkeypatch):
     monkeypatch.setattr("infocensor.models.networks.readers.ROUND_STEPS", 1)
     monkeypatch.setattr("infocensor.models.tilt.TEMPERATURES", (0.03,))
-    results = check_estimator(WithAttribute(certified=certified, epochs=1), on_fail=None)
+    results = check_estimator(
+        WithAttribute(certified=certified, epochs=None if certified else 1), on_fail=None
+    )
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
     assert set(failed) == failing, failed
     assert sum(r["status"] == "passed" for r in results) > 30

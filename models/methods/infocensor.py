@@ -14,6 +14,7 @@ from infocensor.support.spec import Spec
 class InfoCensorConfig(Spec):
     lambda_: NonNegativeFloat = Field(default=0.5, alias="lambda")
     kappa: NonNegativeFloat = 0.5
+    # What a params.yaml without the key has always meant. The shipped one says `sampled`.
     estimator: Estimator = "released"
     compression: NonNegativeFloat = 0.0
     alternations: PositiveInt = 10

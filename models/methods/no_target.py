@@ -13,7 +13,8 @@ from infocensor.models.networks.centroids import Place
 from infocensor.models.networks.readers import Readers, train_readers
 from infocensor.models.networks.residual import on_sphere, principal_axes
 from infocensor.models.tilt import TiltConfig, tilt_costs
-from infocensor.support.seeding import seeded
+from infocensor.support.randomness import seeded
+from infocensor.tables.transform import MIN_PEOPLE
 
 # How often the centroids move to the rows that the tilt has given them.
 MOVES = 2
@@ -62,12 +63,25 @@ def _nearness(directions: Tensor, centroids: Tensor) -> Tensor:
     return directions @ centroids.T - centroids.square().sum(1) / 2
 
 
+def _moved(
+    centroids: Tensor, chosen: Tensor, directions: Tensor, people: Tensor, last: bool
+) -> Tensor:
+    """Each to the mean of its people. Those that are stored must stand for enough of them."""
+    (centroid, _), pair, rows = torch.stack([chosen, people]).unique(
+        dim=1, return_inverse=True, return_counts=True
+    )
+    sizes = centroid.bincount(minlength=len(centroids))
+    moved = centroids.index_add(0, chosen, directions / rows[pair, None]) / (sizes[:, None] + 1)
+    shared = sizes >= MIN_PEOPLE * last
+    return moved[shared] if shared.any() else directions.mean(0, keepdim=True)
+
+
 class WithCentroids(NoTarget[CentroidConfigT]):
     has_steps = False
 
     def prepare(self, data: Dataset, seed: int) -> None:
         super().prepare(data, seed)
-        self.seed = seed
+        self.seed, self.people = seed, torch.tensor(data.people())[data.rows("train")]
 
     @torch.no_grad()
     def place_centroids(
@@ -80,6 +94,8 @@ class WithCentroids(NoTarget[CentroidConfigT]):
         assert isinstance(place, Place)
         place.readers.load_state_dict(self.reading.readers.state_dict())
         place.axes.copy_(principal_axes(on_sphere(place.readers.scaled(inputs)), censor.dim))
+        if len(self.people[rows].unique()) < MIN_PEOPLE:
+            rows = torch.arange(len(inputs))
         directions, unseen = place.direction(inputs[rows]), self.reading.unseen.cpu()[rows]
         some = directions[:: 1 + len(directions) // MAX_CLUSTERED]
         count = min(most, self.config.count, len(some.unique(dim=0)))
@@ -91,10 +107,11 @@ class WithCentroids(NoTarget[CentroidConfigT]):
             costs = tilt_costs(gains, secrets, self.config.lambda_, self.config.metrics)
             if move < MOVES:
                 chosen = (gains - unseen @ costs.T).argmax(1)
-                sizes = chosen.bincount(minlength=count)[:, None] + 1
-                centroids = centroids.index_add(0, chosen, directions) / sizes
+                centroids = _moved(
+                    centroids, chosen, directions, self.people[rows], move + 1 == MOVES
+                )
         # With too few different rows, the spare places repeat earlier ones.
-        order = torch.arange(self.config.count) % count
+        order = torch.arange(self.config.count) % len(centroids)
         censor.mean.weight.copy_(torch.cat([centroids, -costs], 1)[order])
         censor.mean.bias.copy_(-centroids.square().sum(1)[order] / 2)
         censor.centroids.copy_(centroids[order])

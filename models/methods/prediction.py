@@ -56,15 +56,8 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
             raise InputError("`mirror` is for images, and this dataset has none.")
         self.folds = self.classifier.committee.draw_folds(data, seed).to(data.inputs.device)
 
-    def _folds_of(self, batch: Batch) -> Tensor:
-        if hasattr(self, "rows"):
-            return self.folds[self.rows]
-        # A caller's own loop that names no rows still trains, though without cross-fitting.
-        places = torch.arange(len(batch.target), device=batch.target.device)
-        return places % len(self.classifier.members)
-
     def step(self, batch: Batch) -> Losses:
-        labels, folds = (batch.target, *batch.sensitive), self._folds_of(batch)
+        labels, folds = (batch.target, *batch.sensitive), self.folds[self.rows]
         losses = batch.target.new_zeros(len(labels), dtype=torch.float32)
         size = max(2, len(folds) - len(folds) // len(self.classifier.members))
         for fold, member in enumerate(self.classifier.members):

@@ -17,7 +17,7 @@ from infocensor.models.networks.lstm import Lstm
 from infocensor.models.networks.mlp import Mlp
 from infocensor.models.networks.own import OwnNetwork
 from infocensor.models.trees import Trees
-from infocensor.support.seeding import derive_seed
+from infocensor.support.randomness import derive_seed
 
 # With more classes than this, a label's trees would be slow to grow and large to ship.
 MAX_TREE_CLASSES = 32

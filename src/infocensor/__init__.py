@@ -1,10 +1,8 @@
 """Train encoders that hide sensitive attributes, attack them, and bound what still leaks."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from infocensor.moved import MOVED, OldPaths
 from infocensor.quiet import switch_off_telemetry
 from infocensor.support import VERSION
 
@@ -15,10 +13,10 @@ if TYPE_CHECKING:
     from infocensor.fitting.api import fit
     from infocensor.fitting.transformer import CensorTransformer
     from infocensor.leakage.certificate import Certificate, certify
-    from infocensor.model.api import Model, load
-    from infocensor.model.own_censor import wrap
     from infocensor.models.censor import Censor
     from infocensor.models.loss import InfoCensorLoss
+    from infocensor.serving.model import Model, load
+    from infocensor.serving.wrapping import wrap
     from infocensor.support.errors import InputError
 
 __version__ = VERSION
@@ -45,23 +43,20 @@ _MODULES = {
     "Certificate": "leakage.certificate",
     "InfoCensorLoss": "models.loss",
     "InputError": "support.errors",
-    "Model": "model.api",
+    "Model": "serving.model",
     "audit": "auditing.api",
     "certify": "leakage.certificate",
     "export_model": "exporting.package",
     "fit": "fitting.api",
     "CensorTransformer": "fitting.transformer",
-    "wrap": "model.own_censor",
-    "load": "model.api",
+    "wrap": "serving.wrapping",
+    "load": "serving.model",
 }
 
 switch_off_telemetry()
-sys.meta_path.insert(0, OldPaths())
 
 
 def __getattr__(name: str) -> Any:
-    if name in MOVED:
-        return import_module(f"infocensor.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'infocensor' has no attribute {name!r}")
     return getattr(import_module(f"infocensor.{_MODULES[name]}"), name)

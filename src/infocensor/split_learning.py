@@ -1,14 +1,19 @@
 """Split learning: a server trains the head, and clients take turns to train the encoder.
 
-In a step the client sends z and y. The server updates the head on the task loss, and returns the
-gradient for z and the head's weights from before the update. The client works out both
+First the clients rehearse: they train the encoder among themselves, each with a head of its own,
+so that it hides s before the server sees anything.
+
+In a step the client then sends z and y. The server updates the head on the task loss, and returns
+the gradient for z and the head's weights from before the update. The client works out both
 information terms itself, through a frozen copy of that head, so nothing computed from s is sent.
 After its turn, a client hands the encoder and its optimiser state straight to the next one.
 
 Messages are plain tensors over torch.distributed, which neither encrypts nor authenticates them.
 """
 
+import copy
 import ipaddress
+import math
 import os
 import socket
 import sys
@@ -16,6 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -23,16 +29,22 @@ from torch import Tensor, nn
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from infocensor.models.censor import Censor
+from infocensor.models.censor import Censor, Gaussian
 from infocensor.models.loss import InfoCensorLoss
 from infocensor.training.checkpoint import dump_state, restore_state
 
 SERVER = 0
+# Each client rehearses for as many epochs as the session has, and for at least this many steps.
+REHEARSAL_STEPS = 1000
 MAX_BATCH_ROWS = 1 << 20
 MAX_HANDOVER_BYTES = 8 << 30
 
-# An epoch's number to this client's batches of (x, y, s).
-Batches = Callable[[int], Iterable[tuple[Tensor, Tensor, Tensor | list[Tensor]]]]
+# x, y and s.
+Batch = tuple[Tensor, Tensor, Tensor | list[Tensor]]
+# An epoch's number to this client's batches.
+Batches = Callable[[int], Iterable[Batch]]
+# From p(z|x), the head's scores and s.
+Penalty = Callable[[Gaussian, Tensor, Tensor | list[Tensor]], Tensor]
 
 
 class PeerError(ConnectionError):
@@ -108,7 +120,8 @@ def serve_head(
     """Runs the server, training `head` in place on representations of width `dim`."""
     device = next(head.parameters()).device
     with _connected(session, SERVER):
-        for _ in range(session.epochs):
+        # A turn of the rehearsal comes with no batches.
+        for _ in range(2 * session.epochs):
             for client in range(1, session.clients + 1):
                 while rows := _receive_count(client, MAX_BATCH_ROWS):
                     released = _receive(client, rows, dim).to(device).requires_grad_()
@@ -133,11 +146,14 @@ def train_client(
 ) -> None:
     """Runs client `number`, counted from 1. Every client ends with the final encoder.
 
-    `head` needs only the server's shape: it becomes the frozen copy. The noise comes from torch's
-    generator, whose seed the server must not know.
+    `head` needs only the server's shape: it becomes the frozen copy.
     """
     if not 1 <= number <= session.clients:
         raise ValueError(f"Clients are numbered from 1 to {session.clients}, not {number}.")
+    over_all_epochs = partial(_transcript_penalty, penalty, session.epochs)
+    rehearsal = _Rehearsal(
+        censor, head, optimiser, over_all_epochs, REHEARSAL_STEPS / session.epochs
+    )
     head.eval().requires_grad_(False)
     optimisers, last = {"encoder": optimiser}, session.clients
 
@@ -150,12 +166,14 @@ def train_client(
         restore_state(censor, optimisers, state.numpy().tobytes())
 
     with _connected(session, number):
-        for epoch in range(session.epochs):
-            if last > 1 and (epoch, number) != (0, 1):
+        for epoch in range(-session.epochs, session.epochs):
+            if last > 1 and (epoch, number) != (-session.epochs, 1):
                 take_from(number - 1 or last)
             censor.train()
-            for inputs, target, sensitive in batches(epoch):
-                _client_step(censor, head, optimiser, penalty, inputs, target, sensitive)
+            if epoch < 0:
+                rehearsal.take_turn(partial(batches, epoch + session.epochs))
+            for inputs, target, sensitive in batches(epoch) if epoch >= 0 else ():
+                _client_step(censor, head, optimiser, over_all_epochs, inputs, target, sensitive)
             _send(SERVER, torch.tensor([0]))
             if last > 1 and (epoch, number) != (session.epochs - 1, last):
                 hand_to(number % last + 1)
@@ -166,25 +184,84 @@ def train_client(
             take_from(last)
 
 
+def _transcript_penalty(
+    penalty: InfoCensorLoss,
+    epochs: int,
+    gaussian: Gaussian,
+    logits: Tensor,
+    sensitive: Tensor | list[Tensor],
+) -> Tensor:
+    """The server sees a row once in each epoch, and their average has less noise than one."""
+    average = Gaussian(gaussian.mean, gaussian.log_variance - math.log(epochs))
+    return penalty.forward(average, average.sample(), logits, sensitive)
+
+
+def _check_batch(released: Tensor, target: Tensor) -> None:
+    if not len(released) or target.shape != released.shape[:1]:
+        raise ValueError("Each batch needs at least one row, and one class code in y per row.")
+
+
+class _Rehearsal:
+    """Training on the client alone."""
+
+    def __init__(
+        self,
+        censor: Censor,
+        head: nn.Module,
+        optimiser: torch.optim.Optimizer,
+        penalty: Penalty,
+        steps: float,
+    ) -> None:
+        self.censor, self.penalty, self.steps = censor, penalty, steps
+        self.head = copy.deepcopy(head).train().requires_grad_()
+        self.optimisers = optimiser, torch.optim.Adam(self.head.parameters())
+
+    def take_turn(self, batches: Callable[[], Iterable[Batch]]) -> None:
+        """Whole passes over the batches, until they make up its steps."""
+        taken, mixed = 0, False
+        while taken < self.steps:
+            before = taken
+            for inputs, target, sensitive in batches():
+                self._step(inputs, target, sensitive)
+                attributes = [sensitive] if isinstance(sensitive, Tensor) else sensitive
+                mixed = mixed or all(len(codes.unique()) > 1 for codes in attributes)
+                taken += 1
+            if not (mixed and taken > before):
+                raise ValueError(
+                    "This client cannot learn to hide s. `batches` must give its rows anew on "
+                    "every call, with more than one class of s in a batch."
+                )
+
+    def _step(self, inputs: Tensor, target: Tensor, sensitive: Tensor | list[Tensor]) -> None:
+        gaussian = self.censor.distribution(inputs)
+        logits = self.head(released := gaussian.sample())
+        _check_batch(released, target)
+        task = nn.functional.cross_entropy(logits, target.long())
+        for optimiser in self.optimisers:
+            optimiser.zero_grad()
+        (task + self.penalty(gaussian, logits, sensitive)).backward()
+        for optimiser in self.optimisers:
+            optimiser.step()
+
+
 def _client_step(
     censor: Censor,
     head: nn.Module,
     optimiser: torch.optim.Optimizer,
-    penalty: InfoCensorLoss,
+    penalty: Penalty,
     inputs: Tensor,
     target: Tensor,
     sensitive: Tensor | list[Tensor],
 ) -> None:
     gaussian = censor.distribution(inputs)
-    released = gaussian.sample()
-    if not len(released) or target.shape != released.shape[:1]:
-        raise ValueError("Each batch needs at least one row, and one class code in y per row.")
+    released = gaussian.release()
+    _check_batch(released, target)
     _send(SERVER, torch.tensor([len(released)]), released.float(), target.long())
     gradient = _receive(SERVER, *released.shape).to(released)
     weights = _receive(SERVER, sum(parameter.numel() for parameter in head.parameters()))
     vector_to_parameters(weights.to(released), head.parameters())
     optimiser.zero_grad()
     # The first term has the task loss's gradient, though not its value.
-    loss = (released * gradient).sum() + penalty(gaussian, released, head(released), sensitive)
+    loss = (released * gradient).sum() + penalty(gaussian, head(released), sensitive)
     loss.backward()
     optimiser.step()

@@ -12,8 +12,8 @@ from infocensor.attacks.grid import Decensoring, Guesses, attack_grid
 from infocensor.attacks.whitening import attacker_view
 from infocensor.data.dataset import AttackRows
 from infocensor.models.release import Release
+from infocensor.support.randomness import seeded
 from infocensor.support.runtime import default_device
-from infocensor.support.seeding import seeded
 from infocensor.support.spec import Spec
 from infocensor.tables.labels import Labels
 

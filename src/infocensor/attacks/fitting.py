@@ -13,7 +13,7 @@ from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.stack import Layers, Stack, run_layers
 from infocensor.attacks.whitening import CHUNK_ROWS
 from infocensor.data.dataset import AttackRows
-from infocensor.support.seeding import seeded
+from infocensor.support.randomness import seeded
 from infocensor.training.trainer import rate_factor, shuffled_batches
 
 # Row numbers and members to those members' inputs: (members or 1, rows, features).

@@ -12,8 +12,8 @@ from infocensor.attacks.fitting import Objective, fit_stack, predict
 from infocensor.attacks.grid import Guesses
 from infocensor.attacks.whitening import CHUNK_ROWS, Draw, attacker_view
 from infocensor.models.networks.readers import Readers, train_readers
+from infocensor.support.randomness import seeded
 from infocensor.support.runtime import default_device
-from infocensor.support.seeding import seeded
 
 _SETTING = (Setting(lr=2e-3),)
 # Of the raw vector's own size.

@@ -6,7 +6,7 @@ from torch import Tensor
 from infocensor.attacks.attacker import MAX_FIT_ROWS, Attacker, Case
 from infocensor.attacks.grid import Guesses
 from infocensor.attacks.whitening import attacker_view
-from infocensor.support.seeding import seeded
+from infocensor.support.randomness import seeded
 
 # How far each class's covariance is drawn towards that of all rows. The validation rows choose.
 SHRINKAGES = (0.01, 0.3, 0.6, 0.85)

@@ -23,10 +23,10 @@ from infocensor.data.raw import read_inputs, tabled
 from infocensor.data.schema import text_columns
 from infocensor.data.storage import is_processed
 from infocensor.leakage.certificate import Metric
-from infocensor.model.api import Model, load
-from infocensor.model.own_censor import wrap
 from infocensor.models.censor import Censor
-from infocensor.support.errors import InputError
+from infocensor.serving.model import Model, load
+from infocensor.serving.wrapping import wrap
+from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import flushed_denormals
 from infocensor.tables.labels import Missing
@@ -192,6 +192,13 @@ def audit(
     )
     if model is not None and reference is not None:
         raise InputError("Give a model or a reference, not both: a model has the raw rows already.")
+    refuse_idle(
+        ("--metric", metric and budget is None, "--budget"),
+        ("--all-new", all_new and model is None, "--model"),
+        ("--constant", constant and model is None, "--model"),
+        ("--keyed", keyed and group is None, "each person's id as --group"),
+        ("--equal-rows", equal_rows and group is not None, "a table with no --group"),
+    )
     opened = _opened(model, data)
     if opened is not None and min_accuracy is not None and target is None:
         target = opened.record.target

@@ -7,7 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from infocensor.data.schema import column_variety
-from infocensor.model.files import ModelRecord
+from infocensor.serving.files import ModelRecord
 from infocensor.support.errors import InputError
 from infocensor.support.intervals import wilson_interval
 from infocensor.support.spec import suggest

@@ -1,5 +1,7 @@
 """An audit for people: a terminal summary, and one self-contained HTML page."""
 
+from pathlib import Path
+
 from infocensor.auditing import wording
 from infocensor.auditing.findings import AttributeAudit, Audit
 from infocensor.support.text import percent, printable
@@ -58,3 +60,8 @@ def audit_html(audit: Audit) -> str:
         bracket_plot=bracket_plot,
         repeated_plot=repeated_plot,
     )
+
+
+def is_audit_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"style-src 'unsafe-inline'\">\n<title>Audit of " in file.read(1024)

@@ -19,11 +19,13 @@ from infocensor.auditing.subject import Subject
 from infocensor.data.splits import MIN_UNSEEN, audit_rows, one_per_group, stopping_on_new
 from infocensor.leakage.certificate import METRIC_NAMES, Certificate, Metric
 from infocensor.models.release import GaussianRelease, Release
+from infocensor.serving.folder import TRAINING_ROWS
 from infocensor.support.cores import side_by_side
 from infocensor.tables.labels import encode_labels
 from infocensor.training.evaluation import majority_rate
 
 REPEATS = (4, 16, 64)
+NO_TRAINING_ROWS = f"without a readable {TRAINING_ROWS}, new rows cannot be told from seen ones"
 
 
 class Section:
@@ -159,7 +161,7 @@ class Section:
         if self.releases.no_certificate:
             return self.releases.no_certificate
         if self.encoder.seen is None:
-            return "this copy of the model does not list its training rows"
+            return NO_TRAINING_ROWS
         if len(self.labels.codes[self.fresh].unique()) < 2:
             return "the model has seen these rows, so give rows that it has not"
         return self.encoder.void
@@ -245,8 +247,11 @@ class Section:
         if self.errors:
             return found.doubted("An attack beat the certificate.")
         if self.maybe_memorised and found.verdict != "certified":
+            unknown = self.encoder is not None and self.encoder.seen is None
+            cure = "Audit the folder that has that file" if unknown else "Give new rows"
             return found.doubted(
                 "The attacks are scored on rows that the model may have trained on, and so hide "
-                "better than new ones. Give new rows; if these are, say so with --all-new."
+                f"better than new ones{f': {NO_TRAINING_ROWS}' * unknown}. {cure}; if these rows "
+                "are new, say so with --all-new."
             )
         return found

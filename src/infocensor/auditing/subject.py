@@ -12,11 +12,11 @@ from torch import Tensor
 
 from infocensor.auditing.options import Options
 from infocensor.data.membership import shared_inputs
-from infocensor.model.api import Model
-from infocensor.model.files import ModelRecord
-from infocensor.model.noise import noise_source, trial_noise
 from infocensor.models.layers import Head
 from infocensor.models.release import Release
+from infocensor.serving.files import ModelRecord
+from infocensor.serving.model import Model
+from infocensor.serving.noise import keyed_noise, trial_noise
 from infocensor.support.errors import InputError
 from infocensor.tables.selection import Selection
 from infocensor.tables.transform import numeric_values
@@ -110,10 +110,8 @@ def encoded(
     ids: Sequence[str] | None = None
     noise = trial_noise(options.seed)
     if options.keyed:
-        noise = noise_source(None, f"the audit's own key {options.seed}", model.encoder_hash)
-        # Without ids, `encode` gives equal inputs equal noise, as if all were one person.
-        numbers = np.zeros(len(inputs)) if chosen.groups is None else chosen.group_numbers()
-        ids = numbers.astype(str).tolist()
+        noise = keyed_noise(f"the audit's own key {options.seed}", model.encoder_hash)
+        ids = chosen.group_numbers().astype(str).tolist()
     known, releases = model.training_rows, model.sent(inputs, noise, ids, contents)
     contents = inputs if contents is None else contents
     encoder = Encoder(
@@ -128,8 +126,5 @@ def encoded(
     )
     if not releases.once().isfinite().all():
         raise InputError(f"The model's releases of {chosen.source} are not finite. Train it again.")
-    if options.keyed and chosen.groups is None and releases.noisy:
-        void = "keyed noise needs each person's id, so give it as --group, and as --id to encode"
-        encoder = replace(encoder, void=void)
     vectors = model.record.inputs.kind == "vector"
     return Subject(chosen, releases, encoder, inputs if vectors else None)

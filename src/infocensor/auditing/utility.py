@@ -8,13 +8,13 @@ from infocensor.auditing.findings import Utility
 from infocensor.auditing.options import Options
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject
-from infocensor.model.api import head_outputs
 from infocensor.support.errors import InputError
 from infocensor.support.intervals import grouped_interval
 from infocensor.tables.labels import encode_labels
 from infocensor.training.evaluation import majority_rate
 
 
+@torch.no_grad()
 def _head_accuracy(section: Section) -> Attack:
     """Of the server's own head, on the bytes sent for rows that the model has not seen."""
     encoder, target = section.encoder, section.chosen.target
@@ -26,7 +26,7 @@ def _head_accuracy(section: Section) -> Attack:
             f"{', '.join(encoder.record.classes[:10])}."
         )
     rows = torch.arange(len(truth)) if section.scored_on_seen else section.unseen
-    outputs = head_outputs(encoder.head, section.releases.once()[rows])
+    outputs = encoder.head.eval()(section.releases.once()[rows])
     hits = (encoder.record.task.predictions(outputs) == truth[rows]).numpy()
     low, high = grouped_interval(hits, section.groups[rows.numpy()], section.options.confidence)
     return Attack(name="the model's head", accuracy=float(np.mean(hits)), low=low, high=high)

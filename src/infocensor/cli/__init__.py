@@ -17,6 +17,17 @@ from infocensor.cli import cluster, doctor, pipeline, project, tables
 BAD_INPUT, CRASH, INTERRUPTED, CLOSED_PIPE = 2, 70, 130, 141
 
 
+_ON_A_FULL_DISK = {
+    **dict.fromkeys(("stage", "sweep"), ": finished jobs are kept"),
+    "fit": ": it trains from the start, and an earlier model is whole",
+    "audit": ": it attacks from the start",
+    **dict.fromkeys(
+        ("encode", "predict", "export"), ": it starts anew, and an earlier output is whole"
+    ),
+    "init": " in an empty folder",
+}
+
+
 class _Failure(click.ClickException):
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(message)
@@ -46,7 +57,8 @@ class _Commands(click.Group):
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            cure = " Free some space and run again: finished work is kept." if full else ""
+            kept = _ON_A_FULL_DISK.get(str(ctx.invoked_subcommand), "")
+            cure = f" Free some space and run again{kept}." if full else ""
             raise _Failure(f"{where}{error.strerror or error}.{cure}", BAD_INPUT) from None
         except Exception:
             traceback.print_exc()

@@ -7,6 +7,7 @@ import click
 
 from infocensor.pipelines.names import DEFAULT_POOL, driver_pool
 from infocensor.project.folder import Project
+from infocensor.support.errors import refuse_idle
 
 if TYPE_CHECKING:
     from infocensor.support.runtime import DeviceChoice
@@ -34,7 +35,7 @@ def sweep(spec: Path, dry_run: bool, pool: str | None) -> None:
 @click.argument("spec", metavar="[SPEC.yaml]", type=_EXISTING_FILE, required=False)
 @_pool_option
 @click.option("--cron", help="Run SPEC.yaml on this schedule, such as '0 2 * * *'.")
-@click.option("--timezone", default="UTC", show_default=True, help="The schedule's time zone.")
+@click.option("--timezone", help="The schedule's time zone.  [default: UTC]")
 @click.option(
     "--dead-after",
     type=click.IntRange(min=40),
@@ -51,17 +52,20 @@ def deploy(
     spec: Path | None,
     pool: str,
     cron: str | None,
-    timezone: str,
+    timezone: str | None,
     dead_after: int,
     kubernetes_template: Path | None,
 ) -> None:
     """Set up the server in PREFECT_API_URL: pools, deployments, schedule and automation."""
     if cron and spec is None:
         raise click.UsageError("--cron needs the SPEC.yaml to run.")
+    refuse_idle(("--timezone", timezone and not cron, "--cron"))
     from infocensor.pipelines import deploy as deployment
 
     scheduled = (
-        deployment.Sweep(Project.find(Path.cwd()).root, spec, cron, timezone) if spec else None
+        deployment.Sweep(Project.find(Path.cwd()).root, spec, cron, timezone or "UTC")
+        if spec
+        else None
     )
     lines = deployment.deploy(
         pool, scheduled, dead_after=dead_after, kubernetes_template=kubernetes_template
@@ -85,6 +89,7 @@ def worker(pool: str, device: "DeviceChoice", workers: int | None, driver: bool)
     from infocensor.pipelines.workers import run_workers
     from infocensor.support.runtime import worker_devices
 
+    refuse_idle(("--device", driver and device != "auto", "a worker for jobs, not --driver"))
     if driver:
         raise SystemExit(run_workers(driver_pool(pool), [""] * (workers or 1)))
     raise SystemExit(run_workers(pool, worker_devices(device, workers, threads=1)))

@@ -1,5 +1,6 @@
 """Commands for people's own data."""
 
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -18,6 +19,14 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _force_option = click.option(
     "--force", is_flag=True, help="Replace what an earlier run wrote to --out."
+)
+_replace_option = click.option(
+    "--force", is_flag=True, help="Replace --out even if it is no earlier output of this kind."
+)
+_leak_option = click.option(
+    "--accept-leak",
+    is_flag=True,
+    help="Use a model that did not pass its budget, or an id that tells the attribute.",
 )
 _trust_option = click.option(
     "--trust-code", is_flag=True, help="Run the code of a model whose network is a user's own."
@@ -38,7 +47,7 @@ def _plain_warnings() -> Iterator[None]:
     """Shows each of the library's warnings once, as a line, whatever Python's filters say."""
     tell_once = cache(_tell)
     with warnings.catch_warnings():
-        warnings.simplefilter("always", UserWarning)
+        warnings.filterwarnings("always", category=UserWarning)
         warnings.showwarning = lambda message, *_, **__: tell_once(f"Warning: {message}")
         yield
 
@@ -67,12 +76,14 @@ def audit(
     else 0.
     """
     from infocensor.auditing.api import audit as run
-    from infocensor.auditing.render import audit_html, audit_text
-    from infocensor.model.api import load
+    from infocensor.auditing.render import audit_html, audit_text, is_audit_page
+    from infocensor.serving.model import load
     from infocensor.support.runtime import tune_process
 
     if html and html.resolve() in (file.resolve(), (options["reference"] or file).resolve()):
         raise InputError(f"{html} is the input itself. Give another name to --html.")
+    if html and html.exists() and html.stat().st_size and not is_audit_page(html):
+        raise InputError(f"{html} exists, and is no audit's page. Give another name to --html.")
     tune_process()
     trust_code = options.pop("trust_code")
     options["model"] = options["model"] and load(options["model"], trust_code=trust_code)
@@ -107,12 +118,15 @@ def audit(
 )
 @click.option(
     "--recipe",
-    default="default",
-    show_default=True,
-    help="Or authors: InfoCensor with the authors' estimator and no warm-up.",
+    help="For infocensor: `authors` takes their estimator and no warm-up.  [default: default]",
 )
-@click.option("--strength", "--lambda", type=float, help="The method's λ.  [default: searched for]")
-@click.option("--max-accuracy-loss", metavar="POINTS", type=float, default=1.5, show_default=True)
+@click.option("--strength", type=float, help="The method's λ.  [default: searched for]")
+@click.option(
+    "--max-accuracy-loss",
+    metavar="POINTS",
+    type=float,
+    help="It must hold on held-out rows.  [default: the search aims at 1.5]",
+)
 @click.option(
     "--min-neighbours",
     metavar="PERCENT",
@@ -146,7 +160,7 @@ def fit(
     """
     from infocensor.fitting.api import fit as run
     from infocensor.fitting.reports import read_report
-    from infocensor.model.api import MODEL_FILES, REPORT
+    from infocensor.serving.folder import MODEL_FILES, REPORT
     from infocensor.support.runtime import tune_process
 
     check_replaceable(out, MODEL_FILES, force)
@@ -173,26 +187,29 @@ def fit(
 @click.option(
     "--noise-key",
     metavar="KEY",
-    envvar="INFOCENSOR_NOISE_KEY",
-    show_envvar=True,
-    help="A secret that fixes each record's noise, so that a resend reveals nothing new. Use --id.",
+    help="With --id, the secret that makes a resend the same vector.  "
+    "[default: INFOCENSOR_NOISE_KEY, or else one that is made for this machine]",
 )
 @columns_option("--constant", "Vouch that this input is meant to be blank.")
 @decimal_option
 @_trust_option
-def encode(
-    model: Path, file: Path, out: Path, seed: int | None, noise_key: str | None, **options: Any
-) -> None:
+@_leak_option
+@_replace_option
+@_plain_warnings()
+def encode(model: Path, file: Path, out: Path, trust_code: bool, **options: Any) -> None:
     """The client's half: write the released representation of each row of FILE."""
-    from infocensor.model.noise import noise_source
-    from infocensor.model.serving import encode_file, open_client
+    from infocensor.serving.noise import KEY_VARIABLE, local_key_file
+    from infocensor.serving.streaming import encode_file, open_client
 
-    opened = open_client(model, file, trust_code=options.pop("trust_code"))
-    with _plain_warnings():
-        noise = noise_source(seed, noise_key, opened.encoder_hash)
-        rows = encode_file(opened, file, out, noise, **options)
-    if seed is not None and opened.stochastic:
+    # Not through click, which takes an empty variable for none.
+    if options["noise_key"] is None:
+        options["noise_key"] = os.environ.get(KEY_VARIABLE)
+    client = open_client(model, file, trust_code=trust_code)
+    rows = encode_file(client, file, out, **options)
+    if client.stochastic and options["seed"] is not None:
         _tell("Warning: whoever guesses the seed can subtract the noise. No certificate holds.")
+    elif client.stochastic and options["id_column"] and options["noise_key"] is None:
+        _tell(f"The noise is keyed by {local_key_file()}. Other machines need {KEY_VARIABLE}.")
     _tell(f"Wrote {rows:,} rows to {out}.")
 
 
@@ -203,19 +220,18 @@ def encode(
     "--out", type=_FILE, help="A .parquet, .csv or .tsv file.  [default: CSV on standard output]"
 )
 @_id_option
-@click.option(
-    "--typed", is_flag=True, help="In Parquet, keep a target's numbers or booleans as such."
-)
+@click.option("--typed", is_flag=True, expose_value=False, help="In the target's type, as always.")
+@_replace_option
 @_plain_warnings()
-def predict(model: Path, file: Path, out: Path | None, id_column: str | None, typed: bool) -> None:
+def predict(model: Path, file: Path, out: Path | None, id_column: str | None, force: bool) -> None:
     """The server's half: predict from the representations in FILE, with the head alone."""
-    from infocensor.model.serving import predict_chunks, predict_file
+    from infocensor.serving.streaming import predict_chunks, predict_file
     from infocensor.tables.writer import write_delimited
 
     if out is None:
         write_delimited(predict_chunks(model, file, id_column), sys.stdout, ",")
     else:
-        _tell(f"Wrote {predict_file(model, file, out, id_column, typed):,} rows to {out}.")
+        _tell(f"Wrote {predict_file(model, file, out, id_column, force):,} rows to {out}.")
 
 
 @click.command()
@@ -225,18 +241,18 @@ def predict(model: Path, file: Path, out: Path | None, id_column: str | None, ty
     "--audit", type=_FILE, help="JSON from `audit --model --json`, for the card.  [default: fit's]"
 )
 @_trust_option
+@_leak_option
 @_force_option
-def export(model: Path, out: Path, audit: Path | None, trust_code: bool, force: bool) -> None:
+def export(model: Path, out: Path, audit: Path | None, trust_code: bool, **options: bool) -> None:
     """Package both halves: an ONNX client, an MLflow model of the head, and a model card."""
     from infocensor.auditing.findings import read_audit
     from infocensor.exporting.package import export_model
-    from infocensor.model.api import load
+    from infocensor.serving.model import load
 
     opened = load(model, trust_code=trust_code)
-    export_model(opened, out, force=force, audit=read_audit(audit) if audit else None)
+    with _plain_warnings():
+        export_model(opened, out, audit=read_audit(audit) if audit else None, **options)
     _tell(f"Wrote {out}. Its MODEL_CARD.md says how to run each half.")
-    if (out / "encoder.onnx").exists():
-        _tell("Ship client.onnx. No certificate covers encoder.onnx, whose noise can be foretold.")
 
 
 COMMANDS = (audit, fit, encode, predict, export)

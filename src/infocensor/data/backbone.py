@@ -17,7 +17,6 @@ import numpy as np
 from pydantic import PositiveInt, PrivateAttr
 
 from infocensor.support.errors import InputError
-from infocensor.support.fingerprints import content_hash
 from infocensor.support.lazy import torch
 from infocensor.support.spec import Spec
 from infocensor.tables.frames import as_array
@@ -155,7 +154,7 @@ class Backbone(Spec):
         from infocensor.support.progress import progress_bar
 
         # A module's code is not in its hash, so its results cannot be kept.
-        cache = EmbeddingCache(None if self.kind == "module" else content_hash(self.model_dump()))
+        cache = EmbeddingCache(None if self.kind == "module" else self.model_dump())
         pending, hashes, known = iter(records), list[bytes](), dict[bytes, bytes]()
         shown = count > CHUNK and self.kind != "module"
         with progress_bar("embedding", count, "row", shown=shown) as bar:

@@ -31,7 +31,7 @@ def prepared_file(recipe: DatasetSpec, source: Path, state: Path) -> Path:
     files = sorted(p for p in source.rglob("*") if p.is_file()) if source.is_dir() else [source]
     contents = [(file.relative_to(source).as_posix(), sha256(file)) for file in files]
     code = code_hash((preprocess.__module__, type(recipe).__module__))
-    key = content_hash([recipe.model_dump(mode="json"), contents, code])
+    key = content_hash([recipe.model_dump(mode="json"), recipe.fingerprint(), contents, code])
     path = state / "processed" / key[:32] / "dataset.parquet"
     if not path.is_file():
         with atomic(path.parent, folder=True) as scratch:

@@ -30,7 +30,8 @@ def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetR
     roles = draw_splits(groups, recipe.split)
     if records.groups is not None:
         roles[INDEPENDENT] = mark_one_per_group(groups, recipe.split.seed)
-    inputs, features = recipe.featurise(raw, raw[roles["split"] == "train"], str(source))
+    training = pd.Series(groups)[roles["split"] == "train"]
+    inputs, features = recipe.featurise(raw, training, str(source))
 
     names = {str(name): sort_classes(column.unique()) for name, column in labels.items()}
     columns = {"row_id": raw.index.to_numpy(str), **roles}
@@ -57,6 +58,9 @@ def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetR
         private_columns=tuple(dict.fromkeys([*names, *records.private_columns])),
         group=None if records.groups is None else str(records.groups.name),
         bin_edges=records.bin_edges,
+        telling_columns=records.telling_columns,
+        text_target=records.text_target,
+        min_people=recipe.min_people,
     )
     write_dataset(destination, columns, record)
     write_json(destination.with_suffix(".json"), record.model_dump(mode="json", exclude={"inputs"}))

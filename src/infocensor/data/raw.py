@@ -76,9 +76,3 @@ def read_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: s
         ids = token_ids(documents, inputs.vocabulary or ())
         values = pad_tokens(own or [UNKNOWN] for own in ids)
     return Inputs(values, values)
-
-
-def model_inputs(
-    frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: str
-) -> torch.Tensor:
-    return read_inputs(frame, inputs, origin, source).values

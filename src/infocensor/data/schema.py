@@ -67,6 +67,10 @@ class Schema(Spec):
     bin_edges: dict[str, tuple[float, ...]] = {}
     # Further columns that give a label away. None in version 1, which did not list them.
     private_columns: tuple[str, ...] | None = None
+    # Columns that are no inputs and tell an attribute by themselves, each with that attribute.
+    telling_columns: dict[str, str] = {}
+    # The fewest people behind any stored category, fill value, word or centroid.
+    min_people: int = 1
 
     def reads(self) -> Callable[[str], bool]:
         """Tells whether a file's column holds inputs, raw or processed, alone or as a vector."""

@@ -21,7 +21,7 @@ from infocensor.support.files import atomic, json_bytes, parse_versioned
 from infocensor.support.lazy import torch
 from infocensor.tables.labels import encode_labels
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _METADATA_KEY = b"infocensor"
 
 

@@ -107,7 +107,11 @@ def _target(chosen: Selection) -> Labels:
 
 def _table_layout(chosen: Selection, training: np.ndarray, hints: Hints | None) -> InputFormat:
     transform = TableTransform.fit(
-        chosen.rest[training], chosen.source, hints=hints, keep_angles=chosen.target is None
+        chosen.rest[training],
+        chosen.source,
+        hints=hints,
+        keep_angles=chosen.target is None,
+        people=chosen.group_numbers()[training],
     )
     size = len(transform.features())
     if size * len(training) > MAX_INPUT_CELLS:

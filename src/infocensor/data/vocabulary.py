@@ -7,12 +7,17 @@ SPECIALS = ["<pad>", "<unk>"]
 PADDING, UNKNOWN = 0, 1
 
 
-def build_vocabulary(documents: Iterable[Sequence[str]], min_count: int) -> tuple[str, ...]:
+def build_vocabulary(
+    documents: Sequence[Sequence[str]], people: Iterable[int], min_count: int, min_people: int
+) -> tuple[str, ...]:
     """The two special tokens, then the words from commonest to rarest."""
     from torchtext.vocab import Vocab  # Slow to import, and only text needs it.
 
     counts = Counter(token for document in documents for token in document)
-    return tuple(Vocab(counts, min_freq=min_count, specials=SPECIALS).itos)
+    uses = {(t, person) for text, person in zip(documents, people, strict=True) for t in text}
+    writers = Counter(token for token, _ in uses)
+    shared = Counter({token: n for token, n in counts.items() if writers[token] >= min_people})
+    return tuple(Vocab(shared, min_freq=min_count, specials=SPECIALS).itos)
 
 
 def token_ids(documents: Iterable[Sequence[str]], vocabulary: Sequence[str]) -> list[list[int]]:

@@ -6,12 +6,17 @@ from datetime import UTC, datetime
 from infocensor.auditing import wording
 from infocensor.auditing.findings import Audit
 from infocensor.data.schema import raw_columns
+from infocensor.data.vocabulary import SPECIALS
 from infocensor.exporting.client_graph import Port
 from infocensor.fitting.reports import read_report
-from infocensor.model.api import Model
+from infocensor.models.networks.centroids import Centroids
 from infocensor.models.networks.committee import Committee
+from infocensor.models.networks.veiled import Veiled
+from infocensor.serving.files import ModelRecord
+from infocensor.serving.model import Model
 from infocensor.support import VERSION
 from infocensor.support.text import markdown_cell, text_table
+from infocensor.tables.transform import MIN_PEOPLE
 
 _PREPARATION = {
     "vector": "Give each column as it is. Use NaN for a missing number, and an empty string for a "
@@ -32,16 +37,15 @@ _CLASS_ONLY = (
     "for the single record. **The client holds a predictor of each hidden attribute.** With a "
     "`lambda` above 0, the class depends on its guesses: check that you may decide in that way."
 )
-_LEGACY = (
-    "**No certificate covers encoder.onnx.** It is kept for programs that use it, and takes "
-    "the preprocessed `x` that inputs.json describes. Any noise in it comes from ONNX "
-    "Runtime's generator, which an attacker can foretell and subtract."
+_RAW_VALUES = (
+    "## Raw values that it ships",
+    f"This model was not held to the rule that each stored value stands for {MIN_PEOPLE} people or "
+    "more. Any of these may be one person's. `fit` keeps that rule.",
 )
 _SERVER = (
     "## The server: head/",
     "    mlflow models serve -m head --env-manager local --host 127.0.0.1 --port 5001",
     'Post `{"inputs": [[…], …]}`, a list of `z` rows, to `/invocations`.',
-    "typed_head/ is the same model with its input in its signature, which registries ask for.",
 )
 _INDEX = (
     "## The server",
@@ -51,7 +55,35 @@ _INDEX = (
 
 
 def _listed(pairs: Iterable[tuple[str, str]]) -> str:
-    return "\n".join(f"- **{label}:** {markdown_cell(value)}" for label, value in pairs)
+    return "\n".join(
+        f"- **{markdown_cell(label)}:** {markdown_cell(value)}" for label, value in pairs
+    )
+
+
+def raw_values(record: ModelRecord) -> list[tuple[str, str]]:
+    """By column, what a model holds of its training rows, unless each stands for enough people."""
+    layout, found = record.inputs, []
+    if record.min_people >= MIN_PEOPLE:
+        return []
+    columns = [c for c in (layout.table.columns if layout.table else ()) if c.features()]
+    # An embedding's entries share one scale, and hold only their means.
+    embedded = len({getattr(c, "scale", c.name) for c in columns}) == 1 < len(columns)
+    for column in columns:
+        if column.kind == "categorical":
+            found.append((column.name, ", ".join(column.categories)))
+        elif not (embedded and column.fill == column.offset):
+            numbers = f"{column.fill:.12g} for a gap, offset {column.offset:.12g}"
+            found.append((column.name, f"{numbers}, scale {column.scale:.12g}"))
+    if layout.vocabulary:
+        found.append((str(layout.column), ", ".join(layout.vocabulary[len(SPECIALS) :])))
+    found += [
+        (f"Bins of {n}", ", ".join(map(str, edges)))
+        for n, edges in record.bin_edges.items()
+        if n == record.target
+    ]
+    if isinstance(record.network, Centroids | Veiled):
+        found.append(("Centroids", f"{record.network.count}, each a mean of some rows"))
+    return found
 
 
 def _measured(audit: Audit | None) -> Iterator[str]:
@@ -113,6 +145,7 @@ def _client(model: Model, ports: Sequence[Port]) -> Iterator[str]:
 def model_card(
     model: Model,
     audit: Audit | None,
+    leak: str | None,
     ports: Sequence[Port],
     hashes: Mapping[str, str],
     version: int,
@@ -131,6 +164,11 @@ def model_card(
     ]
     parts = [
         "# Model card",
+        *(
+            [f"**It DID NOT PASS its audit, and was exported all the same.** {markdown_cell(leak)}"]
+            if leak
+            else []
+        ),
         *([f"**{mode}**"] if (mode := wording.mode_of(record)) else []),
         _listed(facts),
         *(map(markdown_cell, [*report.held_out_lines(), report.conclusion]) if report else ()),
@@ -139,7 +177,7 @@ def model_card(
         *_measured(audit or (report.audit if report else None)),
         "## The client: client.onnx",
         *_client(model, ports),
-        *([_LEGACY] if "encoder.onnx" in hashes else []),
+        *([*_RAW_VALUES, _listed(raw)] if (raw := raw_values(record)) else []),
         *(_INDEX if record.keeps == "geometry" else _SERVER),
         "## Terms",
         _listed(wording.TERMS.items()),

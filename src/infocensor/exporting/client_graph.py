@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from infocensor.data.pretrained import NO_TOKEN
 from infocensor.data.schema import InputFormat, input_columns
 from infocensor.exporting.spellings import category_pattern
-from infocensor.model.noise import BYTES_PER_VALUE, standard_normal
 from infocensor.models.censor import Censor, add_noise
 from infocensor.support.errors import InputError
+from infocensor.support.randomness import BYTES_PER_VALUE, standard_normal
 from infocensor.tables.frames import gather
 from infocensor.tables.transform import CLIP, CategoricalColumn, NumericColumn
 
@@ -72,7 +72,7 @@ def example_inputs(inputs: InputFormat) -> Tensor:
     return torch.zeros(2, inputs.size)
 
 
-def traced(
+def _traced(
     module: nn.Module, examples: dict[str, Tensor], *, any_length: bool = False
 ) -> onnx.ModelProto:
     """The graph's only output is the release: the mean never leaves it."""
@@ -87,8 +87,7 @@ def traced(
             tuple(examples.values()),
             input_names=list(examples),
             output_names=[OUTPUT],
-            # `Censor.forward` takes *inputs, which count as one argument.
-            dynamic_shapes=(shapes,) if isinstance(module, Censor) else shapes,
+            dynamic_shapes=shapes,
             opset_version=OPSET,
             verbose=False,
         )
@@ -190,7 +189,7 @@ def client_graph(inputs: InputFormat, censor: Censor) -> onnx.ModelProto:
     if sum(own.nbytes for own in backbone.parameters()) > MAX_WEIGHT_BYTES:
         raise InputError("The backbone is too large for one ONNX file, which holds 2 GB.")
     try:
-        core = traced(_Client(backbone, censor), examples, any_length=LENGTH in given[0].shape)
+        core = _traced(_Client(backbone, censor), examples, any_length=LENGTH in given[0].shape)
     except torch.onnx.OnnxExporterError as error:
         if inputs.backbone is None:
             raise

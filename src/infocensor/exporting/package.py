@@ -2,46 +2,57 @@
 
 import os
 import shutil
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
 from infocensor.auditing.findings import Audit
-from infocensor.model.api import Model
+from infocensor.serving.folder import audit_failure, refuse_leak
+from infocensor.serving.model import Model
 from infocensor.support.defaults import TEMPLATES
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, check_replaceable, sha256, write_json, write_text
 from infocensor.tracking.packaging import save_head
 
-FORMAT_VERSION = 2
-CARD, ENCODER, HEAD, INPUTS = "MODEL_CARD.md", "encoder.onnx", "head", "inputs.json"
-CLIENT, SNIPPET, PORT_CHECK = "client.onnx", "client.py", "port_check.json"
-TOKENIZER, TYPED_HEAD = "tokenizer.json", "typed_head"
-# Python leaves the last of these when the snippet is imported.
-_FILES = (
-    CARD,
-    ENCODER,
-    HEAD,
-    INPUTS,
-    CLIENT,
-    SNIPPET,
-    PORT_CHECK,
-    TOKENIZER,
-    TYPED_HEAD,
-    "__pycache__",
+FORMAT_VERSION = 3
+CARD, HEAD, INPUTS = "MODEL_CARD.md", "head", "inputs.json"
+CLIENT, SNIPPET, PORT_CHECK, TOKENIZER = (
+    "client.onnx",
+    "client.py",
+    "port_check.json",
+    "tokenizer.json",
 )
+# What an export of any version may hold. Python leaves the last when the snippet is imported.
+_FILES = (CARD, HEAD, INPUTS, CLIENT, SNIPPET, PORT_CHECK, TOKENIZER)
+_REPLACEABLE = (*_FILES, "encoder.onnx", "typed_head", "__pycache__")
 
 
 def export_model(
-    model: Model, folder: str | os.PathLike[str], *, force: bool = False, audit: Audit | None = None
+    model: Model,
+    folder: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    audit: Audit | None = None,
+    accept_leak: bool = False,
 ) -> None:
     """Writes the ONNX client, any head as an MLflow model, and the card.
 
     The list of training rows is left out: it would let anyone test who was among them.
+
+    Args:
+        model: From `fit`, `load` or `wrap`.
+        folder: A new or empty folder.
+        force: Replace an export that is there.
+        audit: An audit of this model for the card, in place of the one that `fit` made.
+        accept_leak: Export a model that did not pass its budget, or whose certificate was refuted.
+
+    Example:
+        infocensor.export_model(model, "release")
     """
     if find_spec("onnxscript") is None:
         raise InputError("Exporting needs ONNX. Install infocensor with its `export` extra.")
-    from infocensor.exporting.card import model_card
-    from infocensor.exporting.client_graph import client_graph, example_inputs, ports, traced
+    from infocensor.exporting.card import model_card, raw_values
+    from infocensor.exporting.client_graph import client_graph, ports
     from infocensor.exporting.port_check import port_check, verify
     from infocensor.exporting.texts import Tokeniser
 
@@ -49,19 +60,16 @@ def export_model(
         raise InputError("That audit is not of this model. Run `infocensor audit --model` again.")
     if (model.report or {}).get("audit", {}).get("model_sha256") not in (None, model.encoder_hash):
         raise InputError("The model's report.json is of another model. Restore or remove it.")
-    check_replaceable(folder := Path(folder), _FILES, force)
+    leak = model.record.known_leak or (audit_failure(audit.to_dict()) if audit else None)
+    refuse_leak(leak, accept_leak)
+    check_replaceable(folder := Path(folder), _REPLACEABLE, force)
     layout, version = model.record.inputs, {"format_version": FORMAT_VERSION}
     given = ports(layout, model.censor)
-    graphs, check = {CLIENT: client_graph(layout, model.censor)}, port_check(model, given)
-    # Only for the kinds of model that 0.2.0 could export.
-    if model.record.keeps == "classes" and layout.backbone is None:
-        graphs[ENCODER] = traced(model.censor, {"x": example_inputs(layout)})
+    graph, check = client_graph(layout, model.censor), port_check(model, given)
     with atomic(folder, folder=True) as scratch:
-        for name, graph in graphs.items():
-            (scratch / name).write_bytes(graph.SerializeToString())
+        (scratch / CLIENT).write_bytes(graph.SerializeToString())
         if model.record.keeps != "geometry":
             save_head(model, scratch / HEAD)
-            save_head(model, scratch / TYPED_HEAD, typed=True)
         described = version | layout.model_dump(mode="json", exclude_none=True)
         if layout.backbone:
             verify(scratch / CLIENT, check, given)
@@ -74,4 +82,11 @@ def export_model(
         shutil.copyfile(TEMPLATES / "infocensor_client.py", scratch / SNIPPET)
         files = sorted(path for path in scratch.rglob("*") if path.is_file())
         hashes = {path.relative_to(scratch).as_posix(): sha256(path) for path in files}
-        write_text(scratch / CARD, model_card(model, audit, given, hashes, FORMAT_VERSION))
+        write_text(scratch / CARD, model_card(model, audit, leak, given, hashes, FORMAT_VERSION))
+    if listed := raw_values(model.record):
+        shown = "; ".join(f"{name}: {values[:80]}" for name, values in listed[:5])
+        warnings.warn(
+            f"This export holds raw values that may be those of a few people ({shown}). {CARD} "
+            "lists them all.",
+            stacklevel=2,
+        )

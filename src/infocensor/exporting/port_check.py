@@ -13,9 +13,9 @@ from torch import Tensor
 from infocensor.data.schema import InputFormat
 from infocensor.exporting.client_graph import Port, example_inputs
 from infocensor.exporting.texts import EXAMPLES, Tokeniser
-from infocensor.model.api import Model
-from infocensor.model.noise import standard_normal
+from infocensor.serving.model import Model
 from infocensor.support.errors import InputError
+from infocensor.support.randomness import normal_rows
 from infocensor.tables.transform import CategoricalColumn, NumericColumn, TableTransform
 
 ROWS = 4
@@ -73,9 +73,7 @@ def port_check(model: Model, ports: Sequence[Port]) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     given, inputs = _generated(model.record.inputs, ports[:-1], rng)
     random = rng.integers(256, size=(ROWS, int(ports[-1].shape[0])), dtype=np.uint8)
-    released = model.release(
-        inputs, lambda inputs, dim, ids=None: standard_normal(torch.from_numpy(random))
-    )
+    released = model.sent(inputs, lambda _, dim, __: normal_rows(random.tobytes(), dim)).once()
     texts = (
         {"texts": given.pop("texts")} if model.record.inputs.backbone and "texts" in given else {}
     )

@@ -1,6 +1,7 @@
 """`infocensor.fit`."""
 
 import math
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import nn
 from infocensor.auditing.equal_rows import as_copies
 from infocensor.auditing.options import EqualRows, Options
 from infocensor.data.dataset import Keeps
+from infocensor.data.embedding_cache import keeping_embeddings
 from infocensor.data.raw import TENSOR_ROW, tabled
 from infocensor.data.table import column_warnings, kept_by, table_dataset
 from infocensor.fitting.no_target import fit_geometry
@@ -20,12 +22,13 @@ from infocensor.fitting.reports import Report, with_report
 from infocensor.fitting.request import Request, open_backbone, with_inputs
 from infocensor.fitting.with_target import fit_target
 from infocensor.leakage.certificate import Metric
-from infocensor.model.api import Model
 from infocensor.models.methods import METHODS, method_class
 from infocensor.models.methods.base import Method
 from infocensor.models.recipe import RECIPES
-from infocensor.support.errors import InputError, explain
+from infocensor.serving.model import Model
+from infocensor.support.errors import InputError, explain, refuse_idle
 from infocensor.support.plugins import Plugin
+from infocensor.support.progress import say
 from infocensor.support.runtime import flushed_denormals
 from infocensor.support.spec import suggest
 from infocensor.tables.dates import DateOrder
@@ -34,6 +37,7 @@ from infocensor.tables.labels import Missing
 from infocensor.tables.loading import load_selection
 from infocensor.tables.numbers import DecimalMark
 from infocensor.tables.selection import Bins, TaskKind
+from infocensor.tables.suspects import looks_like_id, telling_columns, unread_columns
 from infocensor.tables.transform import Hints
 
 _TARGETS = {
@@ -67,6 +71,7 @@ def _names(given: str | Sequence[str]) -> tuple[str, ...]:
 
 
 @flushed_denormals()
+@keeping_embeddings(say)
 def fit(
     data: Any,
     *,
@@ -82,9 +87,9 @@ def fit(
     group: Any = None,
     bins: Bins | None = None,
     method: str | None = None,
-    recipe: str = "default",
+    recipe: str | None = None,
     strength: float | None = None,
-    max_accuracy_loss: float = 1.5,
+    max_accuracy_loss: float | None = None,
     min_neighbours: float | None = None,
     certified: bool = False,
     centroids: int | None = None,
@@ -133,9 +138,9 @@ def fit(
     `method` is a name, or your own class as `path/to/file.py:Class` or `package.module:Class`.
     `recipe="authors"` trains InfoCensor with the authors' estimator and no warm-up.
     """
-    if recipe not in RECIPES:
+    if recipe not in (None, *RECIPES):
         raise InputError(f"Unknown recipe '{recipe}'. {suggest(recipe, RECIPES)}")
-    if not (0 <= max_accuracy_loss <= 100 and 0 <= (strength or 0) < math.inf):
+    if not (0 <= (max_accuracy_loss or 0) <= 100 and 0 <= (strength or 0) < math.inf):
         raise InputError("fit needs a strength of 0 or more, and a loss of 0 to 100 points.")
     if any(value is not None and value < 1 for value in (dim, epochs)):
         raise InputError("dim and epochs must be 1 or more.")
@@ -189,14 +194,46 @@ def fit(
     labelled = as_copies(labelled) if equal_rows == "copies" else labelled
     chosen = labelled.complete()
     pinned = certified or method is not None or strength is not None
+    asked = method
     method, kind = _method(method, kept_by(chosen), certified)
+    keys = kind.Config.model_fields
+    # With no target and no method named, the search tries a map, which takes all of these.
+    trains = target is not None or method == "geometry" or ":" in (asked or "")
+    sized = kind.release != "label" if target is not None else "width" in keys
+    refuse_idle(
+        (
+            "--strength",
+            strength is not None and not kind.has_strength(),
+            f"a method that has one, not {method}",
+        ),
+        ("--recipe", recipe and kind is not METHODS["infocensor"], "--method infocensor"),
+        ("--max-accuracy-loss", max_accuracy_loss is not None and target is None, "--target"),
+        ("--epochs", epochs and not trains, f"a method that has epochs, not {method}"),
+        ("--dim", dim and not sized, f"a method that sets a width, not {method}"),
+        ("--equal-rows", equal_rows and group is not None, "a table with no --group"),
+        ("--numeric", numeric and embedder, "a table of inputs, not a backbone"),
+        ("--dates", dates and embedder, "a table of inputs, not a backbone"),
+    )
+    others = chosen.other_columns()
+    if drop and isinstance(data, str | os.PathLike):
+        unread = unread_columns(Path(data), _names(drop), chosen)
+        others = others.drop(columns=list(unread), errors="ignore").join(unread)
+    telling = telling_columns(others, chosen)
     probed = read_probes(chosen, probes, missing)
     notes = column_warnings(chosen, hints, inputs=embedder is None, task_said=task is not None)
+    ids = [*_names(drop), *([group] if isinstance(group, str) else [])]
+    notes += [
+        f"'{name}' tells {attribute} by itself, so `encode` refuses it as an id."
+        for name, attribute in telling.items()
+        if fold(name) in map(fold, ids) or looks_like_id(others[name].dropna())
+    ]
     for note in notes:
         warnings.warn(note, stacklevel=3)
     dataset, layout = table_dataset(chosen, seed, hints, backbone=embedder, origin=data)
     grouped_by = None if group is None or chosen.groups is None else str(chosen.groups.name)
-    request = Request(labelled, dataset, layout, data, options, grouped_by, probes, tuple(notes))
+    request = Request(
+        labelled, dataset, layout, data, options, grouped_by, probes, tuple(notes), telling
+    )
 
     report: Report
     sizes = {"epochs": epochs, "dim": dim}
@@ -217,7 +254,7 @@ def fit(
             request,
             method,
             kind,
-            recipe=recipe,
+            recipe=recipe or "default",
             strength=strength,
             max_accuracy_loss=max_accuracy_loss,
             **sizes,

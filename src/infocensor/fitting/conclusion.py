@@ -55,6 +55,22 @@ def goal_finding(goal: Goal, chosen: Trial, searched: bool, audit: Audit) -> Fin
     )
 
 
+def known_leak(audit: Audit, budget: Finding) -> str | None:
+    """`budget` is the finding on the budget, if there is one. No other goal is about a leak."""
+    missed = audit.budget is not None and not budget[0]
+    return audit.errors[0] if audit.errors else budget[1] if missed else None
+
+
+def loss_findings(points: float | None, score: float, undefended: float) -> Iterator[Finding]:
+    if points is not None:
+        met = (loss := 100 * (undefended - score)) <= points + 1e-9
+        verb = "meets" if met else "MISSES"
+        yield (
+            met,
+            f"On held-out rows it loses {loss:.1f} points, which {verb} the goal of {points:g}.",
+        )
+
+
 def use_findings(
     accuracy: float, undefended: float, majority: float, *, score: str = "accuracy"
 ) -> Iterator[Finding]:

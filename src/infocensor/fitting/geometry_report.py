@@ -8,7 +8,7 @@ from infocensor.auditing.findings import Audit
 from infocensor.auditing.render import audit_text
 from infocensor.fitting.report import columns_text
 from infocensor.fitting.search import Trial
-from infocensor.model.api import REPORT_VERSION
+from infocensor.serving.folder import REPORT_VERSION
 from infocensor.support.plots import COLOURS, MARKERS, finish_axes, render
 from infocensor.support.spec import Spec
 from infocensor.support.text import percent, printable, text_table

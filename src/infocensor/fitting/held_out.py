@@ -17,11 +17,11 @@ from infocensor.data.table import TEST_SHARE
 from infocensor.fitting.request import Request
 from infocensor.fitting.trials import mean_accuracy
 from infocensor.leakage.certificate import Metric
-from infocensor.model.api import Model
 from infocensor.models.censor import Censor
 from infocensor.models.methods.base import Method
 from infocensor.models.release import encode_all
-from infocensor.support.seeding import derive_seed
+from infocensor.serving.model import Model
+from infocensor.support.randomness import derive_seed
 from infocensor.tables.selection import Selection
 from infocensor.training.evaluation import predict_rows
 

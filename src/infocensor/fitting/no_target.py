@@ -9,7 +9,7 @@ from infocensor.auditing.findings import Audit, weakest
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject
 from infocensor.auditing.wording import mode_of
-from infocensor.fitting.conclusion import Finding, goal_finding
+from infocensor.fitting.conclusion import Finding, goal_finding, known_leak
 from infocensor.fitting.geometry_report import Compared, GeometryReport
 from infocensor.fitting.geometry_search import (
     GeometrySearch,
@@ -21,17 +21,18 @@ from infocensor.fitting.geometry_search import (
 )
 from infocensor.fitting.held_out import held_out_audit
 from infocensor.fitting.probes import blind_probe, probe_accuracy
+from infocensor.fitting.reports import with_leak
 from infocensor.fitting.request import Request
 from infocensor.fitting.search import Goal, Trial
 from infocensor.fitting.trials import Bench
 from infocensor.leakage.geometry import neighbours_kept
-from infocensor.model.api import Model
-from infocensor.model.noise import trial_noise
 from infocensor.models.censor import Censor
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
 from infocensor.models.networks import Residual
 from infocensor.models.release import Release, encode_all
+from infocensor.serving.model import Model
+from infocensor.serving.noise import trial_noise
 from infocensor.support.errors import InputError
 from infocensor.tables.labels import Labels
 
@@ -73,7 +74,9 @@ def _compared(
 def _sent(censor: Censor | None, inputs: torch.Tensor, seed: int) -> Release:
     if censor is None:
         return Release(inputs)
-    return encode_all(censor, inputs).send(lambda: trial_noise(seed)(inputs, censor.dim))
+    return encode_all(censor, inputs).send(
+        lambda: torch.from_numpy(trial_noise(seed)(inputs, censor.dim, None))
+    )
 
 
 def _baseline_attacks(
@@ -186,6 +189,7 @@ def fit_geometry(
         _findings(goal, best, audit, compared[method], compared["raw"], certifiable=certifiable)
     )
     mode = "" if certifiable else mode_of(model.record)
+    model = with_leak(model, known_leak(audit, findings[0]))
     return model, GeometryReport(
         mode="certified" if certifiable else "measured",
         method=method,

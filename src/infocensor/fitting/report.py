@@ -8,7 +8,7 @@ from infocensor.auditing.render import audit_text
 from infocensor.auditing.wording import column_list
 from infocensor.fitting.search import Trial
 from infocensor.leakage.certificate import METRIC_NAMES, Metric
-from infocensor.model.api import REPORT_VERSION
+from infocensor.serving.folder import REPORT_VERSION
 from infocensor.support.plots import COLOURS, draw_limit, finish_axes, render
 from infocensor.support.spec import Spec
 from infocensor.support.text import percent, printable, text_table

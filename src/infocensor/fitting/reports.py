@@ -7,7 +7,8 @@ from typing import Any
 from infocensor.auditing.render import audit_html
 from infocensor.fitting.geometry_report import GeometryReport
 from infocensor.fitting.report import FitReport
-from infocensor.model.api import REPORT_FILES, Model
+from infocensor.serving.folder import REPORT_FILES
+from infocensor.serving.model import Model
 from infocensor.support.files import json_bytes
 
 Report = FitReport | GeometryReport
@@ -24,3 +25,7 @@ def with_report(model: Model, report: Report) -> Model:
         report.plot(),
     )
     return replace(model, report_files=dict(zip(REPORT_FILES, contents, strict=True)))
+
+
+def with_leak(model: Model, leak: str | None) -> Model:
+    return replace(model, record=model.record.model_copy(update={"known_leak": leak}))

@@ -1,11 +1,10 @@
 """What `fit` was given: a table, read into a dataset, and the options that every search has."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import pandas as pd
 from torch import nn
 
 from infocensor.auditing.options import Options
@@ -14,13 +13,12 @@ from infocensor.data.dataset import Dataset
 from infocensor.data.raw import texts
 from infocensor.data.schema import InputFormat, Schema
 from infocensor.data.table import geometry_columns
-from infocensor.model.api import Model
-from infocensor.model.files import model_parts
 from infocensor.models.methods.base import Method
+from infocensor.serving.model import Model
 from infocensor.support.errors import InputError
 from infocensor.tables.frames import find_columns
-from infocensor.tables.reader import UNTYPED
 from infocensor.tables.selection import Selection
+from infocensor.tables.transform import MIN_PEOPLE
 
 
 def open_backbone(
@@ -63,13 +61,6 @@ def with_inputs(labelled: Selection, named: Sequence[str], *, embeds_text: bool)
     return labelled
 
 
-def _is_text(chosen: Selection) -> bool:
-    if chosen.target is None:
-        return False
-    kind = pd.api.types.infer_dtype(chosen.whole[chosen.target.name].astype(object))
-    return kind == "string" and UNTYPED not in chosen.whole.attrs
-
-
 @dataclass(frozen=True)
 class Request:
     # The rows with any attribute, of which `data` holds those with every label.
@@ -82,6 +73,7 @@ class Request:
     group: str | None = None
     probes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    telling: Mapping[str, str] = field(default_factory=dict)
 
     def model(self, name: str, method: Method[Any]) -> Model:
         chosen = self.labelled.complete()
@@ -92,9 +84,11 @@ class Request:
             group=self.group,
             bin_edges=chosen.bin_edges,
             private_columns=self.probes,
-            text_target=_is_text(chosen),
+            text_target=chosen.has_text_target(),
+            telling_columns=dict(self.telling),
+            min_people=MIN_PEOPLE,
         )
-        return Model(**vars(model_parts(name, method, self.data, schema)))
+        return Model.of(name, method, self.data, schema)
 
     def described(self) -> dict[str, Any]:
         """The fields that every report has."""

@@ -17,9 +17,10 @@ from infocensor.fitting.search import Goal
 from infocensor.fitting.trials import Bench
 from infocensor.models.methods import METHODS
 from infocensor.models.networks import Residual
-from infocensor.support.errors import InputError
+from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.runtime import flushed_denormals
 from infocensor.tables.loading import aligned, load_selection
+from infocensor.tables.transform import MIN_PEOPLE
 
 
 def _attributes(given: Any, data: Any, rows: int) -> dict[str, Any]:
@@ -69,7 +70,7 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     @flushed_denormals()
     def fit(self, X: Any, y: Any = None, *, sensitive_features: Any = None) -> Self:
         matrix = validate_data(
-            self, X, dtype=np.float64, ensure_min_samples=4, ensure_min_features=2
+            self, X, dtype=np.float64, ensure_min_samples=MIN_PEOPLE, ensure_min_features=2
         )
         for name in ("noise", "dim", "epochs"):
             if (value := getattr(self, name)) is not None and not value > 0:
@@ -77,6 +78,10 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         if self.method not in ("geometry", "selective"):
             raise InputError(f"method is 'geometry' or 'selective', not {self.method!r}.")
         name = "centroid" if self.certified else self.method
+        refuse_idle(
+            ("noise", self.noise and name != "geometry", "geometry"),
+            ("epochs", self.epochs and name != "geometry", "geometry"),
+        )
         attributes = _attributes(sensitive_features, X, len(matrix))
         unset: dict[str, Any] = dict.fromkeys(["target", "group", "bins", "decimal"])
         chosen = load_selection(matrix, attributes, drop=(), **unset)

@@ -20,7 +20,6 @@ from infocensor.data.membership import row_digests
 from infocensor.data.splits import STOP_SHARE, one_per_group, stratified_parts
 from infocensor.fitting.search import Trial
 from infocensor.leakage.certificate import Metric
-from infocensor.model.api import Model
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.prediction import ClassMethod, PredictionConfig
@@ -29,6 +28,7 @@ from infocensor.models.networks.base import Architecture
 from infocensor.models.recipe import config_at
 from infocensor.models.release import Release, encode_all
 from infocensor.models.tilt import tilted_releases
+from infocensor.serving.model import Model
 from infocensor.support.cores import side_by_side
 from infocensor.support.errors import explain
 from infocensor.support.runtime import default_device

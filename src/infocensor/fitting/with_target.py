@@ -3,22 +3,31 @@
 from functools import cache
 from typing import Any
 
-from infocensor.fitting.conclusion import goal_finding, leak_findings, use_findings
+from infocensor.fitting.conclusion import (
+    goal_finding,
+    known_leak,
+    leak_findings,
+    loss_findings,
+    use_findings,
+)
 from infocensor.fitting.held_out import held_out_figures
 from infocensor.fitting.outlook import limit_sentences
 from infocensor.fitting.report import FitReport
+from infocensor.fitting.reports import with_leak
 from infocensor.fitting.request import Request
 from infocensor.fitting.search import Goal, Trial, search
 from infocensor.fitting.trials import Bench, mean_accuracy
-from infocensor.model.api import Model
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.prediction import ClassMethod
 from infocensor.models.networks import Mlp
 from infocensor.models.release import encode_all
 from infocensor.models.tilt import LIMIT_STRENGTHS
+from infocensor.serving.model import Model
 from infocensor.support.cores import side_by_side
 from infocensor.support.errors import InputError
+
+USUAL_LOSS = 1.5
 
 
 def fit_target(
@@ -28,7 +37,7 @@ def fit_target(
     *,
     recipe: str,
     strength: float | None,
-    max_accuracy_loss: float,
+    max_accuracy_loss: float | None,
     epochs: int | None,
     dim: int | None,
 ) -> tuple[Model, FitReport]:
@@ -40,7 +49,10 @@ def fit_target(
     bench, reference = bench.tuned(epochs)
     releases, rows = encode_all(reference.censor, data.inputs), data.rows("validation")
     accuracy = mean_accuracy(reference, releases, data.target.codes, rows)
-    goal = Goal(accuracy - max_accuracy_loss / 100, options.budget and options.budget / 100)
+    goal = Goal(
+        accuracy - (USUAL_LOSS if max_accuracy_loss is None else max_accuracy_loss) / 100,
+        options.budget and options.budget / 100,
+    )
     tilted, sends_tilted = cache(bench.tilted), kind is METHODS["tilted"]
 
     def attempt(value: float) -> Trial:
@@ -75,10 +87,12 @@ def fit_target(
     scores = (found[name] for name in ("accuracy", "undefended_accuracy", "task_majority"))
     findings = [
         goal_finding(goal, best, searched, found["audit"]),
+        *loss_findings(max_accuracy_loss, found["accuracy"], found["undefended_accuracy"]),
         *use_findings(*scores, score=found["score"]),
         *leak_findings(found["audit"], found["undefended_attacks"]),
     ]
     outlook = limit_sentences(goal, best, limit, sends_class=kind.release == "label")
+    model = with_leak(model, known_leak(found["audit"], findings[0]))
     return model, FitReport(
         method=method,
         strength=best.strength,

@@ -22,7 +22,8 @@ from infocensor.jobs.encoders import EncodeJob
 from infocensor.leakage.certificate import Metric
 from infocensor.models.networks import Network
 from infocensor.support.plugins import Plugin
-from infocensor.support.seeding import seeded
+from infocensor.support.precision import Arithmetic
+from infocensor.support.randomness import seeded
 from infocensor.support.spec import Share
 from infocensor.training.checkpoint import dump_tensors
 from infocensor.training.evaluation import majority_rate
@@ -43,6 +44,7 @@ class AuxiliaryJob(Job):
     schedule: Schedule
     patience: PositiveInt | None
     seed: int
+    arithmetic: Arithmetic
 
     def label(self) -> str:
         return f"{self.data.name}_{self.attribute} seed {self.seed} auxiliary model ({self.split})"

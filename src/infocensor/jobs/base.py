@@ -20,6 +20,7 @@ from infocensor.models.networks.own import OwnNetwork
 from infocensor.support.errors import InputError
 from infocensor.support.fingerprints import code_hash, content_hash
 from infocensor.support.plugins import Plugin
+from infocensor.support.precision import Arithmetic
 from infocensor.support.runtime import default_device
 from infocensor.support.spec import Spec
 
@@ -72,6 +73,10 @@ class Job(Spec):
     def needs(self) -> list["Job"]:
         """The jobs whose results this one reads: those among its fields."""
         return [value for _, value in self if isinstance(value, Job)]
+
+    def rounding(self) -> Arithmetic:
+        """A job with no needs has it as a field, and the others' keys follow from theirs."""
+        return getattr(self, "arithmetic", None) or self.needs()[0].rounding()
 
     def own_fields(self) -> dict[str, Any]:
         """A user's source stands here as its hash."""
@@ -138,7 +143,8 @@ def run_job(job: Job, store: Store, *, progress: bool = False) -> Result:
     def save_checkpoint(content: bytes) -> None:
         store.put_checkpoint(job.key, content, time.time() - started)
 
-    output = job.run(Context(store, device, inputs, progress, checkpoint, save_checkpoint))
+    with job.rounding().applied():
+        output = job.run(Context(store, device, inputs, progress, checkpoint, save_checkpoint))
     digests = tuple(inputs[need.key].digest for need in job.needs())
     lost = store.record(job.key) if job.scratch else None
     result = Result(

@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 from infocensor.data.dataset import Dataset
 from infocensor.jobs.base import Context, DataRef, Job, Output
-from infocensor.model.api import Model
-from infocensor.model.files import dump_model, load_parts, model_parts
-from infocensor.model.noise import trial_noise
 from infocensor.models.methods import METHODS, method_class
 from infocensor.models.methods.base import Method
 from infocensor.models.networks import Network
 from infocensor.models.release import RELEASES, Release
+from infocensor.serving.model import Model
+from infocensor.serving.noise import trial_noise
 from infocensor.support.plugins import Plugin
+from infocensor.support.precision import Arithmetic
 from infocensor.support.progress import progress_bar
 from infocensor.training.checkpoint import History, dump_state, dump_tensors, restore_state
 from infocensor.training.evaluation import model_status, predict_rows
@@ -31,6 +31,7 @@ class TrainJob(Job):
     network: Network
     schedule: Schedule
     seed: int
+    arithmetic: Arithmetic
     plugin: Plugin | None = None
     # The model that this one starts from.
     base: "TrainJob | None" = None
@@ -51,7 +52,7 @@ class TrainJob(Job):
 
     def model(self, context: Context) -> Model:
         """For the jobs that need this one. Any code in it is the code that made it."""
-        return Model(**vars(load_parts(partial(context.file, self), self.label(), trust_code=True)))
+        return Model.from_files(partial(context.file, self), self.label(), trust_code=True)
 
     def _train(self, method: Method[Any], data: Dataset, context: Context) -> History:
         saved = context.checkpoint
@@ -87,11 +88,11 @@ class TrainJob(Job):
         trains = not broken and (base is None or kind.trains_further)
         history = self._train(method, placed, context) if trains else []
         broken = broken or diverged(history)
-        parts = model_parts(
+        model = Model.of(
             self.method, method if broken else finish(method, data, self.seed), data, schema
         )
         finite = [{k: v for k, v in metrics.items() if math.isfinite(v)} for metrics in history]
-        return Output({"history": finite, "diverged": broken}, dump_model(parts))
+        return Output({"history": finite, "diverged": broken}, model.files())
 
 
 class EncodeJob(Job):

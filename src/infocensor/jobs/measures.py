@@ -12,7 +12,7 @@ from infocensor.jobs.encoders import EncodeJob
 from infocensor.leakage.fairness import largest_disparity
 from infocensor.leakage.information import monte_carlo_information
 from infocensor.models.release import GaussianRelease, Release
-from infocensor.support.seeding import seeded
+from infocensor.support.randomness import seeded
 from infocensor.training.evaluation import hit_rate, majority_rate, predict_rows
 
 NEIGHBOURS = 15

@@ -19,8 +19,9 @@ from fsspec.implementations.local import LocalFileSystem
 from pydantic import ValidationError
 
 from infocensor.jobs.result import FORMAT_VERSION, Result
+from infocensor.serving.folder import TRAINING_ROWS
 from infocensor.support.errors import InputError, explain
-from infocensor.support.files import atomic, json_bytes, parse_versioned, write_bytes
+from infocensor.support.files import json_bytes, parse_versioned, write_bytes, write_folder
 
 RESULT_FILE = "result.json"
 _OURS = re.compile(r"([0-9a-f]{32}){1,2}(\.json)?")
@@ -133,10 +134,9 @@ class Store:
 
     def export(self, result: Result, folder: Path) -> None:
         """Copies a result and its files out, as a folder that `adopt` can take back."""
-        with atomic(folder, folder=True) as scratch:
-            for name, digest in result.files.items():
-                (scratch / name).write_bytes(self.blob(digest))
-            (scratch / RESULT_FILE).write_bytes(json_bytes(result.model_dump(mode="json")))
+        files = {name: self.blob(digest) for name, digest in result.files.items()}
+        files[RESULT_FILE] = json_bytes(result.model_dump(mode="json"))
+        write_folder(folder, files, private=[TRAINING_ROWS])
 
     def adopt(self, folder: Path) -> Result:
         """Takes in an exported result, such as one that `dvc pull` brought."""

@@ -32,6 +32,7 @@ from infocensor.support.defaults import shipped
 from infocensor.support.errors import explain
 from infocensor.support.files import check_format
 from infocensor.support.plugins import Plugin
+from infocensor.support.precision import Arithmetic, wants_float32
 from infocensor.support.runtime import DeviceChoice
 from infocensor.support.spec import Spec, suggest
 from infocensor.training.trainer import Schedule
@@ -111,6 +112,9 @@ class Compute(Spec):
         if url and "://" in url and ("@" in urlsplit(url).netloc or urlsplit(url).query):
             raise ValueError("this URL holds credentials. Give those in the environment instead.")
         return url
+
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(float32=wants_float32(), threads=self.threads)
 
 
 class Params(Spec):

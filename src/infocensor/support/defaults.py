@@ -12,3 +12,8 @@ TEMPLATES = Path(__file__).parents[1] / "templates"
 @cache
 def shipped(name: str = "params") -> Any:
     return read_yaml(TEMPLATES / f"{name}.yaml")
+
+
+def means_off(setting: str) -> bool:
+    """For the value of an environment variable."""
+    return setting.strip().casefold() in ("off", "0", "false", "no", "none")

@@ -19,3 +19,10 @@ def explain(error: ValidationError, source: str) -> InputError:
         message = problem["msg"].removeprefix("Value error, ")
         lines.append(f"{source}: {key}: {message}" if key else f"{source}: {message}")
     return InputError("\n".join(lines))
+
+
+def refuse_idle(*flags: tuple[str, object, str]) -> None:
+    """Each is a flag, whether it was given where it can have no effect, and what it goes with."""
+    for flag, idle, partner in flags:
+        if idle:
+            raise InputError(f"{flag} would have no effect here: it goes with {partner}.")

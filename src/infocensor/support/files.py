@@ -56,8 +56,11 @@ def atomic(path: Path, *, folder: bool = False) -> Iterator[Path]:
             if folder:
                 scratch.mkdir()
             yield scratch
-            if folder and path.exists():
-                path.rename(previous)
+            if path.exists():
+                # Whoever could not read the old one must not read the new.
+                shutil.copymode(path, scratch)
+                if folder:
+                    path.rename(previous)
             scratch.replace(path)
         finally:
             if previous.exists() and not path.exists():
@@ -131,9 +134,13 @@ def parse_versioned(content: bytes, newest: int, source: object) -> dict[str, An
     return stored
 
 
-def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
+def write_folder(
+    folder: Path, contents: Mapping[str, bytes], private: Collection[str] = ()
+) -> None:
+    """Only their owner can read the files that are `private`."""
     with atomic(folder, folder=True) as scratch:
         for name, content in contents.items():
+            (scratch / name).touch(0o600 if name in private else 0o666)
             (scratch / name).write_bytes(content)
 
 

@@ -12,7 +12,6 @@ from importlib.util import decode_source, find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
-from infocensor.moved import homes
 from infocensor.support.errors import InputError
 
 # Libraries whose version cannot change a figure.
@@ -52,7 +51,7 @@ _distributions = cache(packages_distributions)
 
 
 @cache
-def _version(library: str) -> str | None:
+def library_version(library: str) -> str | None:
     """Without its build, such as +cpu: one run may span machines with and without a GPU."""
     # The general look-up reads every installed package's list of files, which takes a second.
     with suppress(PackageNotFoundError):
@@ -64,7 +63,7 @@ def _version(library: str) -> str | None:
 def code_closure(modules: tuple[str, ...], sources: tuple[str, ...] = ()) -> dict[str, Any]:
     """All that these modules and sources import: a path for a module, a version for a library."""
     for module in modules:
-        if _find(module) is None and not homes(module):
+        if _find(module) is None:
             raise InputError(f"The module {module} cannot be found. Install it on this machine.")
     followed = {"infocensor", *(module.partition(".")[0] for module in modules)}
     pending = {*modules, *(name for source in sources for name in _imports(source, None))}
@@ -75,15 +74,13 @@ def code_closure(modules: tuple[str, ...], sources: tuple[str, ...] = ()) -> dic
         top, parent = module.partition(".")[0], module.rpartition(".")[0]
         if top in sys.stdlib_module_names or top in _NO_ARITHMETIC:
             continue
-        if top not in followed and _version(top):
-            found[top] = _version(top)
+        if top not in followed and library_version(top):
+            found[top] = library_version(top)
         elif (spec := _find(module)) and str(spec.origin).endswith(".py"):
             found[module] = Path(str(spec.origin))
             pending |= _imports(decode_source(found[module].read_bytes()), spec.parent)
             # Our own root runs no arithmetic, and names every room for type checkers.
             pending |= {parent} - {"", "infocensor"}
-        elif spec is None:
-            pending |= set(homes(module))
     return found
 
 

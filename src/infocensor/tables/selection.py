@@ -4,6 +4,7 @@ import shlex
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import ROUND_FLOOR, Context
 from itertools import pairwise
 from typing import Literal
 
@@ -28,6 +29,7 @@ from infocensor.tables.numbers import (
     is_number,
     to_numbers,
 )
+from infocensor.tables.reader import UNTYPED
 from infocensor.tables.transform import numeric_values
 
 # An attribute's bins: how many of equal size, or their inner edges.
@@ -90,6 +92,17 @@ class Selection:
     def column(self, name: str) -> pd.Series:
         return self.rest[find_column(self.rest, name, self.source)]
 
+    def other_columns(self) -> pd.DataFrame:
+        """Those that are neither inputs nor labels: the group, and all that was left out."""
+        labels = [*self.sensitive, *([] if self.target is None else [self.target.name])]
+        return self.whole.drop(columns=[*self.rest.columns, *labels])
+
+    def has_text_target(self) -> bool:
+        """Whether the target is known to be text, even if it spells numbers."""
+        if self.target is None or UNTYPED in self.whole.attrs:
+            return False
+        return pd.api.types.infer_dtype(self.whole[self.target.name].astype(object)) == "string"
+
     def group_numbers(self) -> np.ndarray:
         """Equal for rows of one group, and different for all others."""
         own = np.arange(len(self.rest))
@@ -148,6 +161,15 @@ def _amounts(column: pd.Series, source: str, decimal: DecimalMark | None = None)
     return values.to_numpy()
 
 
+def _roundest(below: float, value: float) -> float:
+    """The number of fewest digits that parts the same rows. `value` is somebody's own."""
+    for digits in range(1, 17):
+        edge = float(Context(digits, ROUND_FLOOR).create_decimal(repr(float(value))))
+        if edge > below:
+            return edge
+    return value
+
+
 def _bin(
     column: pd.Series, values: np.ndarray, bins: int | Sequence[float], source: str
 ) -> tuple[pd.Series, tuple[float, ...]]:
@@ -158,7 +180,8 @@ def _bin(
                 f"{source}: binning '{column.name}' needs numbers and two bins or more."
             )
         quantiles = np.quantile(known, np.arange(1, bins) / bins, method="higher")
-        bins = quantiles[quantiles > known.min()].tolist() or [known.max()]
+        inner = quantiles[quantiles > known.min()].tolist() or [known.max()]
+        bins = [_roundest(known[known < edge].max(initial=-np.inf), edge) for edge in inner]
     edges = tuple(sorted({float(edge) for edge in bins}))
     if not edges or not np.isfinite(edges).all():
         raise InputError(f"Give the inner edges of the bins of '{column.name}', as finite numbers.")

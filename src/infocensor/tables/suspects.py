@@ -1,14 +1,27 @@
-"""Columns that should probably not be features."""
+"""Columns that should probably not be features, and those that must not be sent as ids."""
 
 import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from infocensor.support.errors import InputError
+from infocensor.tables.frames import fold, gather
 from infocensor.tables.labels import label_keys
 from infocensor.tables.numbers import is_number
+from infocensor.tables.reader import read_chunks
+from infocensor.tables.selection import Selection
+from infocensor.tables.transform import EMBEDDING_WIDTH
 
 COPY_AGREEMENT = 0.99
+# A column is judged on a sample of its rows and people, and by this many characters at each end.
+SAMPLE_ROWS, SAMPLE_PEOPLE, END = 20_000, 3000, 16
+# With no group given, this many values that each keep to one class are taken for people's ids.
+LEAST_IDS = 20
+COMMONEST_CLASSES, FALSE_ALARM = 20, 1e-6
 
 
 def looks_like_id(column: pd.Series) -> bool:
@@ -39,3 +52,85 @@ def copies(column: pd.Series, labels: pd.Series) -> bool:
     ties = np.random.default_rng(0).random(len(codes))
     ordered = codes[np.lexsort((ties, column.to_numpy(np.float64, na_value=np.nan)))]
     return bool((ordered[1:] != ordered[:-1]).sum() <= codes.max() + 2 * errors_allowed)
+
+
+def _ends(column: pd.Series) -> pd.Series:
+    cells = column.astype(object).map(str).str.strip()
+    return cells.where(cells.str.len() <= 2 * END, cells.str[:END] + cells.str[-END:])
+
+
+def _spelling(cells: pd.Series) -> np.ndarray:
+    """What an id can tell by: its place in order, its length, and each character."""
+    ranks = [pd.to_numeric(cells, errors="coerce").rank().fillna(0), cells.rank(), cells.str.len()]
+    padded = cells.str[:END].str.ljust(END) + cells.str[-END:].str.rjust(END)
+    characters = padded.to_numpy(f"U{2 * END}")[:, None].view(np.uint32)
+    features = np.column_stack([np.array(ranks).T, characters])
+    return features[:, np.ptp(features, axis=0) > 0]
+
+
+def tells(cells: pd.Series, labels: pd.Series, people: pd.Series | None) -> bool:
+    """Whether a forest reads the label from the cell alone, for people whom it has not seen."""
+    from scipy.stats import mannwhitneyu
+    from sklearn.ensemble import RandomForestClassifier  # Slow to import.
+
+    if people is None:
+        by_value = labels.groupby(cells)
+        are_ids = (
+            by_value.ngroups >= LEAST_IDS and (by_value.transform("nunique") == 1).mean() > 0.9
+        )
+        people = cells if are_ids else labels.index.to_series()
+    # One row for each person, so that a row which a tree has not seen is a new person's.
+    rows = labels.index[~people.duplicated()][:SAMPLE_PEOPLE]
+    common = labels[rows].value_counts().index[:COMMONEST_CLASSES]
+    features, codes = _spelling(cells[rows]), common.get_indexer(pd.Index(labels[rows]))
+    if len(common) < 2 or not features.size:
+        return False
+    forest = RandomForestClassifier(
+        24, min_samples_leaf=3, max_features=0.5, oob_score=True, random_state=0
+    )
+    with warnings.catch_warnings(action="ignore"):
+        guesses = forest.fit(features, codes).oob_decision_function_.T
+    return any(
+        mannwhitneyu(guess[codes == code], guess[codes != code], alternative="greater").pvalue
+        < FALSE_ALARM / len(common)
+        for code, guess in zip(forest.classes_, guesses, strict=True)
+    )
+
+
+def _sample(chosen: Selection) -> pd.Index:
+    order = np.random.default_rng(0).permutation(len(chosen.rest))
+    return chosen.rest.index[order[:SAMPLE_ROWS]]
+
+
+def unread_columns(path: Path, names: Sequence[str], chosen: Selection) -> pd.DataFrame:
+    """A sample of the columns that reading the file passed over, in bounded memory."""
+    wanted, rows = set(map(fold, names)), _sample(chosen)
+    text = [*names, *chosen.sensitive]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            chunks = read_chunks(path, text=text, use=lambda name: fold(name) in wanted)
+            parts = (chunk[chunk.index.isin(rows)] for chunk in chunks)
+            return pd.concat(
+                pd.DataFrame({n: _ends(cells) for n, cells in part.items() if fold(n) in wanted})
+                for part in parts
+            )
+    except InputError:
+        # A column that cannot be read cannot be an id either.
+        each = [unread_columns(path, [name], chosen) for name in names if len(names) > 1]
+        return pd.concat([pd.DataFrame(index=rows), *each], axis=1)
+
+
+def telling_columns(columns: pd.DataFrame, chosen: Selection) -> dict[str, str]:
+    """Those that tell an attribute, each with the first that it tells. A vector is no id."""
+    single = [
+        n for _, run in gather(list(columns.columns)) if len(run) < EMBEDDING_WIDTH for n in run
+    ]
+    found: dict[str, str] = {}
+    for attribute, column in chosen.sensitive.items():
+        labels = column[_sample(chosen)].dropna()
+        people = pd.Series(chosen.group_numbers(), column.index)[labels.index]
+        for name in (name for name in single if name not in found):
+            cells = _ends(columns[name].reindex(labels.index))
+            if tells(cells, labels, None if chosen.groups is None else people):
+                found[name] = attribute
+    return found

@@ -14,6 +14,8 @@ from infocensor.tables.labels import label_keys, sort_classes
 from infocensor.tables.numbers import MISSING, holds_codes, is_number, to_numbers
 
 MAX_CATEGORIES = 100
+# A model travels to every client, so no value that it stores may stand for fewer people than this.
+MIN_PEOPLE = 10
 # One wild value must not throw an encoder far outside what it was trained on.
 CLIP = 10.0
 EMBEDDING_WIDTH = 16
@@ -101,7 +103,11 @@ class CategoricalColumn(Spec):
         return [f"{self.name}={category}" for category in self.categories]
 
     def describe(self) -> str:
-        return "categories" if self.categories else "unused, since no value repeats"
+        return (
+            "categories"
+            if self.categories
+            else f"unused, since no value is shared by {MIN_PEOPLE} people"
+        )
 
     def blanks(self, column: pd.Series, source: str) -> int:
         return int((~label_keys(column).isin(self.categories)).sum())
@@ -124,8 +130,31 @@ def _holds_numbers(column: pd.Series) -> bool:
     return numbers >= 0.95 * len(distinct)
 
 
+def _shareable(
+    known: NDArray[np.float64], people: NDArray[np.intp], least: int
+) -> tuple[NDArray[np.float64], float]:
+    """The values to scale by, and one for gaps. Neither gives away what only a few people hold."""
+    pairs = pd.DataFrame({"value": known, "person": people}).drop_duplicates()
+    holders = pairs["value"].value_counts()
+    commonest = holders.index[0] if len(holders) else 0.0
+    if pairs.loc[pairs["value"] != commonest, "person"].nunique() < least:
+        # A range, or a mean and a spread, would be solved for those few.
+        usual = float(commonest) if holders.get(commonest, 0) >= least else 0.0
+        return np.array([usual]), usual
+    median = float(np.median(known))
+    if least == 1 or holders.get(median, 0) >= least:
+        return known, median
+    nearest = pairs.iloc[(pairs["value"] - median).abs().argsort().to_numpy()]
+    return known, float(nearest.drop_duplicates("person")["value"].iloc[:least].mean())
+
+
 def _fit_column(
-    column: pd.Series, source: str, unit_range: bool, hints: Hints
+    column: pd.Series,
+    source: str,
+    unit_range: bool,
+    hints: Hints,
+    people: NDArray[np.intp],
+    least: int,
 ) -> NumericColumn | CategoricalColumn:
     name = str(column.name)
     categorical, numeric = (
@@ -133,16 +162,15 @@ def _fit_column(
     )
     time = not (categorical or numeric) and holds_dates(column)
     if categorical or not (numeric or time or _holds_numbers(column)):
-        counts = label_keys(column).value_counts().sort_index().sort_values(kind="stable")
-        return CategoricalColumn(
-            name=name, categories=sort_classes(counts[counts > 1].index[-MAX_CATEGORIES:])
-        )
+        holders = pd.Series(people, column.index).groupby(label_keys(column).to_numpy()).nunique()
+        shared = holders[holders >= least].sort_values(kind="stable")
+        return CategoricalColumn(name=name, categories=sort_classes(shared.index[-MAX_CATEGORIES:]))
     order = date_order(column, hints.dates, source) if time else None
     values = (
         date_values(column, order, source) if time else numeric_values(column, source, missing=True)
     )
     gaps = np.isnan(values)
-    known = values[~gaps] if not gaps.all() else np.zeros(1)
+    known, fill = _shareable(values[~gaps], people[~gaps], least)
     # Indicators keep their range: standardising a rare one would blow it up.
     if unit_range or len(np.unique(known)) <= 2:
         offset, scale = known.min(), np.ptp(known)
@@ -152,7 +180,7 @@ def _fit_column(
         name=name,
         offset=float(offset),
         scale=float(scale) or 1.0,
-        fill=float(np.median(known)),
+        fill=fill,
         flag_missing=bool(gaps.any()),
         time=time or None,
         order=order,
@@ -193,14 +221,16 @@ class TableTransform(Spec):
         unit_range: bool = False,
         hints: Hints | None = None,
         keep_angles: bool = False,
+        people: NDArray[np.intp] | None = None,
+        min_people: int = MIN_PEOPLE,
     ) -> "TableTransform":
         """Standardises numbers, or with `unit_range` scales them to [0, 1].
 
         With `keep_angles`, an embedding's entries share one scale, so that its geometry stays.
+        `people` numbers each row's person; by default each row is one.
         """
-        columns = tuple(
-            _fit_column(column, source, unit_range, hints or Hints()) for _, column in frame.items()
-        )
+        people = np.arange(len(frame)) if people is None else people
+        columns: tuple[NumericColumn | CategoricalColumn, ...]
         if keep_angles and is_embedding(frame):
             matrix = np.stack([numeric_values(c, source, missing=False) for _, c in frame.items()])
             centres = matrix.mean(1)
@@ -211,9 +241,15 @@ class TableTransform(Spec):
                 )
                 for name, centre in zip(frame.columns, centres.tolist(), strict=True)
             )
+        else:
+            options = source, unit_range, hints or Hints(), people, min_people
+            columns = tuple(_fit_column(column, *options) for _, column in frame.items())
         fitted = cls(columns=columns, vectors=frame.attrs.get(VECTORS, ()))
         if not fitted.features():
-            raise InputError(f"{source} has no usable feature columns beside its labels.")
+            raise InputError(
+                f"{source} has no usable feature columns beside its labels. A category is used "
+                f"only if {min_people} people share it."
+            )
         return fitted
 
     def features(self) -> list[str]:

@@ -1,7 +1,10 @@
 """Writing a table piece by piece, as Parquet, CSV or TSV. It appears whole or not at all."""
 
+import csv
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,6 +17,9 @@ from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, recover
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_ATTRS = b"PANDAS_ATTRS"
+# What differs from model to model, in the names of a release's and of a prediction's columns.
+_NUMBERING = re.compile(r"(?<=^z_)\d+$|(?<=^p_).*")
 _FORMULA = r"^(?=\s*[=+\-@]|[\t\r])(?![+-]?\d+(\.\d+)?$)"
 
 
@@ -38,7 +44,34 @@ def write_delimited(chunks: Iterator[pd.DataFrame], file: TextIO, delimiter: str
     return rows
 
 
-def write_chunks(chunks: Iterator[pd.DataFrame], path: Path, attrs: Mapping[str, Any] = {}) -> int:
+def _is_earlier_output(
+    path: Path, columns: list[str], has_ids: bool, attrs: Collection[str]
+) -> bool:
+    """Whether the file is of the kind that has these columns, of which any ids are the first."""
+    ours = columns[has_ids:]
+    with suppress(ValueError, csv.Error, pa.ArrowException):
+        if (suffix := path.suffix.lower()) in _DELIMITERS:
+            # A text file bears no mark, so only the very same header will do.
+            with path.open(encoding="utf-8", newline="") as file:
+                header = next(csv.reader([file.readline(1 << 20)], delimiter=_DELIMITERS[suffix]))
+            return list(live_text(pd.Series(header, dtype=object))) in (columns, ours)
+        schema = pq.read_schema(path)
+        # A table that pandas made from ours keeps the mark, and has further columns.
+        marked = json.loads((schema.metadata or {}).get(_ATTRS, "")).keys() == set(attrs)
+        names = schema.names[schema.names[:1] != ours[:1] :]
+        kinds = [{_NUMBERING.sub("", name) for name in listed} for listed in (names, ours)]
+        return marked and names[:1] == ours[:1] and kinds[0] == kinds[1]
+    return False
+
+
+def write_chunks(
+    chunks: Iterator[pd.DataFrame],
+    path: Path,
+    attrs: Mapping[str, Any] = {},
+    *,
+    has_ids: bool = False,
+    force: bool = False,
+) -> int:
     """Returns the number of rows. Parquet also keeps `attrs`, where pandas finds them."""
     suffix, rows = path.suffix.lower(), 0
     if suffix not in (".parquet", *_DELIMITERS):
@@ -47,10 +80,16 @@ def write_chunks(chunks: Iterator[pd.DataFrame], path: Path, attrs: Mapping[str,
     if (first := next(filled, None)) is None:
         raise InputError("The input has no rows of data.")
     recover(path)
+    taken = path.exists() and path.stat().st_size
+    if taken and not (force or _is_earlier_output(path, list(first.columns), has_ids, attrs)):
+        raise InputError(
+            f"{path} exists, and is no earlier output of this kind. Choose another name, or "
+            "replace it with --force."
+        )
     with atomic(path) as scratch:
         if suffix == ".parquet":
             schema = pa.Schema.from_pandas(first, preserve_index=False)
-            schema = schema.with_metadata(schema.metadata | {b"PANDAS_ATTRS": json.dumps(attrs)})
+            schema = schema.with_metadata(schema.metadata | {_ATTRS: json.dumps(attrs)})
             with pq.ParquetWriter(scratch, schema) as writer:
                 for chunk in chain([first], filled):
                     writer.write_table(pa.Table.from_pandas(chunk, schema, preserve_index=False))

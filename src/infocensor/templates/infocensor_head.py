@@ -14,6 +14,8 @@ class ServedHead:
         weights = load_file(folder / "head.safetensors")
         self.weight, self.bias = weights["linear.weight"], weights["linear.bias"]
         self.classes = json.loads((folder / "classes.json").read_bytes())
+        # Each class in the target's own type.
+        self.predictions = json.loads((folder / "predictions.json").read_bytes())
         # The mean and standard deviation of a target that is a number.
         self.units = json.loads((folder / "units.json").read_bytes())
 
@@ -31,7 +33,7 @@ class ServedHead:
         weights = np.exp(logits - logits.max(1, keepdims=True))
         columns = [f"p_{name}" for name in self.classes]
         output = pd.DataFrame(weights / weights.sum(1, keepdims=True), columns=columns)
-        output.insert(0, "prediction", np.array(self.classes)[logits.argmax(1)])
+        output.insert(0, "prediction", np.array(self.predictions)[logits.argmax(1)])
         return output
 
 

@@ -14,6 +14,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 
 from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.jobs.store import Store
+from infocensor.serving.folder import TRAINING_ROWS
 from infocensor.support.errors import InputError
 from infocensor.support.files import write_files
 from infocensor.support.progress import say
@@ -121,7 +122,9 @@ class Mirror:
 
     def _mirror_entry(self, ledger: Ledger, entry: Entry) -> None:
         # A study's weights stay in the job cache: there are many, and `dvc pull` lacks them.
-        stored = {} if entry.study else ledger.results[entry.model].files
+        stored = {} if entry.study else dict(ledger.results[entry.model].files)
+        # MLflow shows its files to everyone who can reach it.
+        stored.pop(TRAINING_ROWS, None)
         content, has_blob = model_run(ledger, entry), self.store.has_blob
         model = self._ensure_run(
             experiment_name(entry),

@@ -6,13 +6,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 import mlflow.pyfunc
-import numpy as np
+import pandas as pd
 import torch
 from mlflow.models import ModelSignature, infer_signature
-from mlflow.types import Schema, TensorSpec
 
-from infocensor.model.files import ModelParts
-from infocensor.model.folder import HEAD
+from infocensor.serving.folder import HEAD
+from infocensor.serving.model import Model
 from infocensor.support.defaults import TEMPLATES
 from infocensor.support.files import json_bytes, write_folder
 from infocensor.training.checkpoint import dump_tensors
@@ -20,8 +19,8 @@ from infocensor.training.checkpoint import dump_tensors
 LOADER = "infocensor_head"
 
 
-def save_head(model: ModelParts, folder: Path, *, typed: bool = False) -> None:
-    """Its signature gives the outputs, and with `typed` the input.
+def save_head(model: Model, folder: Path) -> None:
+    """Its signature gives the outputs alone.
 
     MLflow enforces an input's signature, and would then refuse float64 rows, or an id column.
     """
@@ -29,10 +28,11 @@ def save_head(model: ModelParts, folder: Path, *, typed: bool = False) -> None:
     contents = {
         HEAD: dump_tensors(model.head.state_dict()),
         "classes.json": json_bytes(record.classes),
+        "predictions.json": json_bytes(record.typed(pd.Series(record.classes)).tolist()),
         "units.json": json_bytes(record.target_units),
     }
     answers = record.task.answers(torch.zeros(1, len(record.classes) or 1))
-    inputs = Schema([TensorSpec(np.dtype("float32"), (-1, model.censor.dim))])
+    answers["prediction"] = record.typed(answers["prediction"])
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         # MLflow asks for an example to check the signature by, which a user cannot act on.
         warnings.filterwarnings("ignore", ".*An input example was not provided")
@@ -40,7 +40,7 @@ def save_head(model: ModelParts, folder: Path, *, typed: bool = False) -> None:
         mlflow.pyfunc.save_model(
             str(folder),
             loader_module=LOADER,
-            signature=ModelSignature(inputs if typed else None, infer_signature(answers).inputs),
+            signature=ModelSignature(None, infer_signature(answers).inputs),
             data_path=str(Path(scratch, "head")),
             code_paths=[str(TEMPLATES / f"{LOADER}.py")],
             pip_requirements=[

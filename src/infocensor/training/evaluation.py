@@ -7,9 +7,8 @@ from torch import Tensor
 
 from infocensor.models.layers import Head
 from infocensor.models.release import Release
-from infocensor.models.task import COLLAPSED_SHARE as COLLAPSED_SHARE
 from infocensor.models.task import Classification, Task
-from infocensor.support.seeding import seeded
+from infocensor.support.randomness import seeded
 
 Status = Literal["ok", "collapsed", "diverged"]
 

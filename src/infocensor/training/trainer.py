@@ -11,13 +11,13 @@ from torch import Tensor
 from infocensor.data.dataset import Dataset
 from infocensor.data.images import jitter
 from infocensor.models.adam import Adam
-from infocensor.models.censor import Censor
+from infocensor.models.censor import Censor, add_noise
 from infocensor.models.layers import Head
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch, Method, Problem
 from infocensor.models.networks.base import Architecture
 from infocensor.models.task import task_of
-from infocensor.support.seeding import seeded
+from infocensor.support.randomness import seeded
 from infocensor.support.spec import Share, Spec
 from infocensor.training.checkpoint import History
 
@@ -91,10 +91,20 @@ def train_epoch(
     return {name: total / len(batches) for name, total in sums.items()}
 
 
+def _repeatable_release(censor: Censor, inputs: Tensor) -> Tensor:
+    """In eval mode the encoder's own noise is the system's, and would differ from run to run."""
+    if not censor.stochastic:
+        return censor.forward(inputs)
+    gaussian = censor.distribution(inputs)
+    normal = torch.randn_like(gaussian.mean, dtype=torch.float64)
+    return add_noise(gaussian.mean, gaussian.scale, normal)
+
+
 @torch.no_grad()
 def _validate(method: Method[Any], data: Dataset, rows: Tensor) -> dict[str, float]:
     method.eval()
-    logits = torch.cat([method.head(method.censor(x)) for x, _ in data.batches(rows.split(256))])
+    batches = data.batches(rows.split(256))
+    logits = torch.cat([method.head(_repeatable_release(method.censor, x)) for x, _ in batches])
     if data.keeps == "geometry":
         # The loss compares all pairs of rows, so the score alone is taken.
         return {"validation_accuracy": method.task.score(logits, data.inputs[rows])}

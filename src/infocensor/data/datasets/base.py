@@ -16,7 +16,7 @@ from infocensor.data.splits import SplitConfig
 from infocensor.data.vocabulary import build_vocabulary, token_ids
 from infocensor.support.errors import InputError
 from infocensor.support.spec import Spec
-from infocensor.tables.transform import Hints, TableTransform
+from infocensor.tables.transform import MIN_PEOPLE, TableTransform
 
 Features = tuple[InputFormat, dict[str, Any]]
 
@@ -35,12 +35,17 @@ class Records:
     # Columns of the source or of the processed file that give a label away.
     private_columns: tuple[str, ...] = ()
     bin_edges: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    # As in `Schema`.
+    telling_columns: dict[str, str] = field(default_factory=dict)
+    text_target: bool = False
 
 
 class DatasetSpec(Spec):
     input_kind: ClassVar[InputKind]
     # Attributes that fix the target.
     identifying: ClassVar[tuple[str, ...]] = ()
+    # The paper's recipes have 1.
+    min_people: ClassVar[int] = MIN_PEOPLE
 
     split: SplitConfig = SplitConfig()
     sample: PositiveInt | None = None
@@ -60,8 +65,22 @@ class DatasetSpec(Spec):
     def read(self, source: Path) -> Records: ...
 
     @abstractmethod
-    def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
-        """The Parquet columns for `raw`. Whatever is fitted is fitted on `training`."""
+    def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
+        """The Parquet columns for `raw`. `training` numbers the people of the rows to fit on."""
+
+    def table_features(
+        self, raw: pd.DataFrame, training: pd.Series, source: str, **options: Any
+    ) -> Features:
+        """The options are those of `TableTransform.fit`."""
+        options |= {"people": training.to_numpy(), "min_people": self.min_people}
+        transform = TableTransform.fit(raw.iloc[training.index], source, **options)
+        names, matrix = transform.features(), transform.apply(raw, source)
+        inputs = InputFormat(kind="vector", size=len(names), table=transform)
+        return inputs, dict(zip(names, matrix.T, strict=True))
+
+    def fingerprint(self) -> object:
+        """Whatever decides its features, beside its keys, its source and our code."""
+        return None
 
     def download(self, cache: Path) -> Path | None:
         """A checked copy of the source in the folder `cache`, if it can be fetched at all."""
@@ -80,30 +99,13 @@ class DatasetSpec(Spec):
             )
 
 
-def table_features(
-    raw: pd.DataFrame,
-    training: pd.DataFrame,
-    source: str,
-    *,
-    unit_range: bool = False,
-    hints: Hints | None = None,
-    keep_angles: bool = False,
-) -> Features:
-    transform = TableTransform.fit(
-        training, source, unit_range=unit_range, hints=hints, keep_angles=keep_angles
-    )
-    names, matrix = transform.features(), transform.apply(raw, source)
-    inputs = InputFormat(kind="vector", size=len(names), table=transform)
-    return inputs, dict(zip(names, matrix.T, strict=True))
-
-
 class ImageDataset(DatasetSpec):
     """Its raw column `pixels` is already decoded and resized."""
 
     input_kind = "image"
     side: int = Field(default=50, ge=8, le=512)
 
-    def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
+    def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
         pixels = pa.array(raw["pixels"], pa.large_binary())
         return InputFormat(kind="image", size=self.side, column="file"), {"pixels": pixels}
 
@@ -118,8 +120,10 @@ class TextDataset(DatasetSpec):
     def text_column(self) -> str:
         return "text"
 
-    def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
-        vocabulary = build_vocabulary(training["tokens"], self.min_count)
+    def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
+        vocabulary = build_vocabulary(
+            raw["tokens"].iloc[training.index].tolist(), training, self.min_count, self.min_people
+        )
         ids = token_ids((tokens[: self.max_tokens] for tokens in raw["tokens"]), vocabulary)
         inputs = InputFormat(
             kind="tokens",

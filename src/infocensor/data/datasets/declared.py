@@ -17,17 +17,20 @@ from infocensor.data.datasets.base import (
     ImageDataset,
     Records,
     TextDataset,
-    table_features,
 )
+from infocensor.data.embedding_cache import keeping_embeddings, library_versions
 from infocensor.data.images import IMAGE_SUFFIXES, decode_images
+from infocensor.data.pretrained import revision_of
 from infocensor.data.raw import texts
 from infocensor.data.schema import CONTENT, InputFormat, input_columns
 from infocensor.data.sources import read_source_table, source_files
 from infocensor.data.storage import stack_images
 from infocensor.data.table import geometry_columns
 from infocensor.data.tweets import tokenize_tweet
+from infocensor.support.progress import say
 from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection, select_columns
+from infocensor.tables.suspects import telling_columns
 from infocensor.tables.transform import Hints
 
 # Safe in a stage's name, a path and a shell command.
@@ -78,8 +81,19 @@ class Declared(DatasetSpec):
         labels = pd.DataFrame(target | named).loc[raw.index]
         groups = None if chosen.groups is None else chosen.groups.loc[raw.index]
         private = (*filter(None, [self.target]), *self.sensitive.values())
+        # The processed file numbers its rows, which tells as much as the source's order does.
+        others = chosen.other_columns().assign(row_id=chosen.rest.index)
+        others = others.join(chosen.rest.drop(columns=list(raw), errors="ignore"), rsuffix=" ")
+        telling = telling_columns(others, chosen)
         return Records(
-            raw, labels, +unusable, groups, private_columns=private, bin_edges=chosen.bin_edges
+            raw,
+            labels,
+            +unusable,
+            groups,
+            private_columns=private,
+            bin_edges=chosen.bin_edges,
+            telling_columns=telling,
+            text_target=chosen.has_text_target(),
         )
 
 
@@ -96,8 +110,8 @@ class DeclaredTable(Declared, Hints):
         raw = chosen.rest if self.target else geometry_columns(chosen.rest, chosen.source)
         return self._records(source, chosen, raw, "unusable_row")
 
-    def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
-        return table_features(raw, training, source, hints=self, keep_angles=not self.target)
+    def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
+        return self.table_features(raw, training, source, hints=self, keep_angles=not self.target)
 
 
 class Embeddable(Declared):
@@ -117,9 +131,13 @@ class Embeddable(Declared):
     def _backbone(self, kind: Literal["text", "image"], side: int | None = None) -> Backbone:
         return Backbone.named(kind, str(self.backbone), side, self.revision)
 
+    def fingerprint(self) -> object:
+        return self.backbone and [revision_of(self.backbone, self.revision), library_versions()]
+
 
 def _embedded(backbone: Backbone, column: str, records: Iterable[Any], count: int) -> Features:
-    values, hashes = backbone.embed(records, count)
+    with keeping_embeddings(say):
+        values, hashes = backbone.embed(records, count)
     inputs = InputFormat(kind="vector", size=values.shape[1], column=column, backbone=backbone)
     contents = {CONTENT: pa.array(map(bytes, hashes.numpy()), pa.binary())}
     return inputs, dict(zip(input_columns(inputs), values.numpy().T, strict=True)) | contents
@@ -139,7 +157,7 @@ class DeclaredText(Embeddable, TextDataset):
         raw = tokens[tokens.map(len) > 0].to_frame("tokens")
         return self._records(source, chosen, raw, "empty_text")
 
-    def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
+    def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
         if self.backbone is None:
             return super().featurise(raw, training, source)
         return _embedded(self._backbone("text"), self.text, raw["tokens"], len(raw))
@@ -156,7 +174,7 @@ class DeclaredImages(Embeddable, ImageDataset):
         own = self.backbone and "side" not in self.model_fields_set
         return self._backbone("image").shape[0] if own else self.side
 
-    def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
+    def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
         if self.backbone is None:
             return super().featurise(raw, training, source)
         side = self._side()

@@ -7,7 +7,7 @@ from typing import Literal
 import pandas as pd
 from pydantic import Field
 
-from infocensor.data.datasets.base import DatasetSpec, Features, Records, table_features
+from infocensor.data.datasets.base import DatasetSpec, Features, Records
 from infocensor.data.sources import read_source_table
 from infocensor.data.wheels import WheelMember, fetch_member
 from infocensor.support.errors import InputError
@@ -40,6 +40,7 @@ def _from_one_hot(table: pd.DataFrame, names: dict[str, str]) -> pd.Series:
 
 class Health(DatasetSpec):
     input_kind = "vector"
+    min_people = 1
 
     kind: Literal["health"] = "health"
     year: str = "Y3"
@@ -99,5 +100,5 @@ class Health(DatasetSpec):
             private_columns=private,
         )
 
-    def featurise(self, raw: pd.DataFrame, training: pd.DataFrame, source: str) -> Features:
-        return table_features(raw, training, source, unit_range=True)
+    def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
+        return self.table_features(raw, training, source, unit_range=True)

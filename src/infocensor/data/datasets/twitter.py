@@ -36,6 +36,7 @@ def _read_truth(content: bytes, name: str) -> dict[str, tuple[str, str]]:
 
 class Twitter(TextDataset):
     identifying = ("identity",)
+    min_people = 1
 
     kind: Literal["twitter"] = "twitter"
     min_tokens: PositiveInt = 20

@@ -10,11 +10,11 @@ from infocensor.data.backbone import Backbone
 from infocensor.data.membership import row_hashes
 from infocensor.data.raw import TENSOR_ROW
 from infocensor.data.schema import InputFormat
-from infocensor.model.api import Model
-from infocensor.model.files import ModelRecord
 from infocensor.models.censor import Censor
 from infocensor.models.layers import NoHead
 from infocensor.models.networks.bare import Bare
+from infocensor.serving.files import ModelRecord
+from infocensor.serving.model import Model
 from infocensor.support.errors import InputError
 
 

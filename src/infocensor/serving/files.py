@@ -1,10 +1,9 @@
 """A model on disk: safetensors for the weights, JSON for the rest. Nothing is pickled."""
 
-import copy
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import astuple, dataclass, fields, replace
+from dataclasses import astuple
 from typing import Any, Self
 
 import pandas as pd
@@ -14,9 +13,14 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from infocensor.data.dataset import Dataset
-from infocensor.data.membership import row_hashes
 from infocensor.data.schema import Schema, column_variety
-from infocensor.model.folder import (
+from infocensor.models.censor import Censor, ReleaseKind
+from infocensor.models.layers import Head
+from infocensor.models.methods.base import Method
+from infocensor.models.networks import StoredNetwork
+from infocensor.models.networks.own import OwnNetwork
+from infocensor.models.task import Classification, Geometry, Regression, Task
+from infocensor.serving.folder import (
     BACKBONE,
     ENCODER,
     FORMAT_VERSION,
@@ -29,12 +33,6 @@ from infocensor.model.folder import (
     seal_holds,
     seal_of,
 )
-from infocensor.models.censor import Censor, ReleaseKind
-from infocensor.models.layers import Head
-from infocensor.models.methods.base import Method
-from infocensor.models.networks import StoredNetwork
-from infocensor.models.networks.own import OwnNetwork
-from infocensor.models.task import Classification, Geometry, Regression, Task
 from infocensor.support.errors import InputError, explain
 from infocensor.support.files import json_bytes, parse_versioned
 from infocensor.tables.labels import sort_classes
@@ -53,14 +51,32 @@ class ModelRecord(ClientRecord):
     # The mean and standard deviation of a target that is a number.
     target_units: tuple[float, float] | None = None
 
-    def class_values(self) -> dict[str, Any]:
-        """Each class as the target held it, unless that was as text."""
+    @classmethod
+    def of(cls, name: str, method: Method[Any], data: Dataset, schema: Schema) -> Self:
+        others = data.roles["split"] != "train"
+        # Not on the training rows, whose own categories are the ones that the model knows.
+        varied = data.inputs[others if others.any() else ~others]
+        keys = {key: getattr(schema, key) for key in Schema.model_fields} | {
+            "sensitive": tuple(data.sensitive),
+            "method": name,
+            "config": method.config.model_dump(mode="json"),
+            "network": method.problem.network.model_copy(update={"dim": method.censor.dim}),
+            "release": method.censor.release,
+            "keeps": data.keeps,
+            "classes": data.target.classes if data.keeps == "classes" else (),
+            "target_units": astuple(method.task) if isinstance(method.task, Regression) else None,
+            "variety": column_variety(schema.inputs, varied),
+        }
+        return cls.model_validate(keys)
+
+    def typed(self, predictions: pd.Series) -> pd.Series:
+        """Class names as the target held them: as numbers or booleans, unless that was as text."""
         with suppress(ValueError):
             values = {name: json.loads(name.lower()) for name in self.classes}
             kinds = set(map(type, values.values()))
             if values and not self.text_target and (kinds == {bool} or kinds <= {int, float}):
-                return values
-        return {}
+                return predictions.map(pd.Series(values))
+        return predictions
 
     @property
     def task(self) -> Task:
@@ -69,61 +85,18 @@ class ModelRecord(ClientRecord):
         return Geometry() if self.keeps == "geometry" else Classification(self.classes)
 
 
-@dataclass(frozen=True)
-class ModelParts:
-    record: ModelRecord
-    censor: Censor
-    head: Head
-    # Hashes of the rows that took part in training or tuning, so that audits can leave them out.
-    training_rows: Tensor | None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle travels, and the hashes would let anyone test who was among the rows."""
-        return vars(self) | {"training_rows": None}
-
-    def __copy__(self) -> Self:
-        return replace(self)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(*(copy.deepcopy(getattr(self, f.name), memo) for f in fields(self)))
-
-
-def model_parts(name: str, method: Method[Any], data: Dataset, schema: Schema) -> ModelParts:
-    """A finished method as a model, for the pipeline and `fit` alike."""
-    others = data.roles["split"] != "train"
-    record = {key: getattr(schema, key) for key in Schema.model_fields} | {
-        "sensitive": tuple(data.sensitive),
-        "method": name,
-        "config": method.config.model_dump(mode="json"),
-        "network": method.problem.network.model_copy(update={"dim": method.censor.dim}),
-        "release": method.censor.release,
-        "keeps": data.keeps,
-        "classes": data.target.classes if data.keeps == "classes" else (),
-        "target_units": astuple(method.task) if isinstance(method.task, Regression) else None,
-        # Not on the training rows, whose own categories are the ones that the model knows.
-        "variety": column_variety(schema.inputs, data.inputs[others if others.any() else ~others]),
-    }
-    # One person's copies count once, or they would pass for people with equal inputs.
-    contents = data.inputs if data.contents is None else data.contents
-    seen = pd.DataFrame({"hash": row_hashes(contents), "person": data.people()})
-    hashes = torch.tensor(seen[data.roles["split"] != "test"].drop_duplicates()["hash"].to_numpy())
-    return ModelParts(
-        ModelRecord.model_validate(record), method.censor, method.head, hashes.sort().values
-    )
-
-
-def dump_model(parts: ModelParts) -> dict[str, bytes]:
-    files = {ENCODER: dump_tensors(parts.censor.state_dict())}
-    if parts.training_rows is not None:
-        files[TRAINING_ROWS] = dump_tensors({"hashes": parts.training_rows})
-    if (backbone := parts.record.inputs.backbone) and backbone.kind == "module":
-        weights = backbone.network().state_dict()
-        # Copies, since a module may tie two of its weights.
-        files[BACKBONE] = dump_tensors({name: own.clone() for name, own in weights.items()})
+def dump_model(
+    record: ModelRecord, censor: Censor, head: Head, training_rows: Tensor | None
+) -> dict[str, bytes]:
+    files = {ENCODER: dump_tensors(censor.state_dict())}
+    if training_rows is not None:
+        files[TRAINING_ROWS] = dump_tensors({"hashes": training_rows})
+    if (backbone := record.inputs.backbone) and backbone.kind == "module":
+        files[BACKBONE] = dump_tensors(backbone.network().state_dict())
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    document = parts.record.model_dump(mode="json")
+    document = record.model_dump(mode="json")
     document |= {"format_version": FORMAT_VERSION, "sha256": digests}
-    files[HEAD] = dump_tensors(parts.head.state_dict(), {RECORD: seal_of(document)})
+    files[HEAD] = dump_tensors(head.state_dict(), {RECORD: seal_of(document)})
     digests[HEAD] = hashlib.sha256(files[HEAD]).hexdigest()
     return files | {RECORD: json_bytes(document)}
 
@@ -191,10 +164,14 @@ def _attach(read: ReadFile, record: ModelRecord, source: object, module: nn.Modu
         ) from None
 
 
-def load_parts(
-    read: ReadFile, source: object, *, trust_code: bool = False, backbone: nn.Module | None = None
-) -> ModelParts:
-    record = load_record(read, source)
+def load_censor(
+    read: ReadFile,
+    record: ModelRecord,
+    source: object,
+    *,
+    trust_code: bool,
+    backbone: nn.Module | None,
+) -> Censor:
     _attach(read, record, source, backbone)
     if isinstance(network := record.network.single(), OwnNetwork) and not trust_code:
         raise InputError(
@@ -204,7 +181,12 @@ def load_parts(
     with torch.random.fork_rng(devices=[]):
         censor = record.network.censor(record.inputs.size, record.release)
     _fill(censor, _load_tensors(read, ENCODER, record, source), source)
-    rows = None
-    if TRAINING_ROWS in record.sha256:
-        rows = _load_tensors(read, TRAINING_ROWS, record, source)["hashes"]
-    return ModelParts(record, censor, load_head(read, record, source), rows)
+    return censor
+
+
+def load_training_rows(read: ReadFile, record: ModelRecord) -> Tensor | None:
+    """Only an audit needs them, and says so if they are missing, damaged or another user's."""
+    with suppress(InputError, PermissionError):
+        if TRAINING_ROWS in record.sha256:
+            return _load_tensors(read, TRAINING_ROWS, record, "")["hashes"]
+    return None

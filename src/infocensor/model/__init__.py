@@ -1,1 +1,0 @@
-"""A trained model: its files, its noise, and its two halves at work."""

@@ -1,0 +1,1 @@
+"""The stored model: its files, its noise, and its two halves at work."""

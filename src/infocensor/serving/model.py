@@ -1,0 +1,247 @@
+"""A trained model: the client's encoder and the server's head, with their preprocessing."""
+
+import copy
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from infocensor.data.dataset import Dataset
+from infocensor.data.membership import row_hashes
+from infocensor.data.raw import read_inputs, tabled
+from infocensor.data.schema import Schema, text_columns
+from infocensor.models.censor import Censor
+from infocensor.models.dense import BATCH_ROWS, Floats, dense_distribution, is_dense
+from infocensor.models.layers import Head, are_dense_blocks
+from infocensor.models.methods.base import Method
+from infocensor.models.release import GaussianRelease, Release, encode_all
+from infocensor.models.task import Task
+from infocensor.serving.client import Client
+from infocensor.serving.files import (
+    ModelRecord,
+    dump_model,
+    load_censor,
+    load_head,
+    load_record,
+    load_training_rows,
+)
+from infocensor.serving.folder import (
+    MODEL_FILES,
+    REPORT,
+    REPORT_FILES,
+    REPORT_VERSION,
+    TRAINING_ROWS,
+    ReadFile,
+    folder_reader,
+    leak_beside,
+    model_folder,
+)
+from infocensor.serving.noise import Ids, Noise
+from infocensor.support.errors import InputError
+from infocensor.support.files import check_replaceable, parse_versioned, write_folder
+from infocensor.tables.frames import ENCODER_HASH
+from infocensor.tables.loading import as_table, source_name
+from infocensor.tables.transform import numeric_values
+from infocensor.training.checkpoint import dump_tensors
+
+
+@torch.no_grad()
+def answers(
+    record: ModelRecord, head: Head, encoder_hash: str, frame: pd.DataFrame, source: str
+) -> pd.DataFrame:
+    """The server's half, on the columns z_0, z_1, … that `encode` writes."""
+    # Only Parquet, and a frame read from it, says which model made its rows.
+    if (made_by := frame.attrs.get(ENCODER_HASH, encoder_hash)) != encoder_hash:
+        raise InputError(
+            f"{source} was encoded by another model ({str(made_by)[:12]}, not "
+            f"{encoder_hash[:12]}), so this one's answers would mean nothing. Encode the rows "
+            "again with this model."
+        )
+    names = [f"z_{index}" for index in range(record.network.dim)]
+    missing = [name for name in names if name not in frame]
+    if missing or f"z_{len(names)}" in frame:
+        problem = f"has no column '{missing[0]}'" if missing else "has too many columns"
+        raise InputError(
+            f"{source} {problem}. Give what `encode` wrote with this model: z_0 to {names[-1]}."
+        )
+    columns = [numeric_values(frame[name], source, missing=False) for name in names]
+    return record.task.answers(head.eval()(torch.from_numpy(np.stack(columns, 1)).float()))
+
+
+@dataclass(frozen=True)
+class Model(Client):
+    """A trained model, from `fit`, `load` or `wrap`. Its methods take tables.
+
+    Attributes:
+        record: What model.json holds: the columns, the classes, the method and its settings.
+        censor: The client's half, as a torch module.
+        head: The server's half, as a torch module.
+
+    Example:
+        z = model.encode(new_rows, ids="customer")
+        predictions = model.predict(z)
+    """
+
+    record: ModelRecord
+    censor: Censor
+    head: Head
+    # Hashes of the rows that took part in training or tuning, so that audits can leave them out.
+    training_rows: Tensor | None
+    # What `fit` found out about this model, as files.
+    report_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, name: str, method: Method[Any], data: Dataset, schema: Schema) -> Self:
+        """A finished method as a model, for the pipeline and `fit` alike."""
+        # One person's copies count once, or they would pass for people with equal inputs.
+        contents = data.inputs if data.contents is None else data.contents
+        rows = pd.DataFrame({"hash": row_hashes(contents), "person": data.people()})
+        seen = torch.tensor(
+            rows[data.roles["split"] != "test"].drop_duplicates()["hash"].to_numpy()
+        )
+        record = ModelRecord.of(name, method, data, schema)
+        return cls(record, method.censor, method.head, seen.sort().values)
+
+    @classmethod
+    def from_files(
+        cls, read: ReadFile, source: object, *, trust_code: bool, backbone: nn.Module | None = None
+    ) -> Self:
+        record = load_record(read, source)
+        censor = load_censor(read, record, source, trust_code=trust_code, backbone=backbone)
+        return cls(
+            record, censor, load_head(read, record, source), load_training_rows(read, record)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle travels, and the hashes would let anyone test who was among the rows."""
+        return vars(self) | {"training_rows": None}
+
+    def __copy__(self) -> Self:
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(*(copy.deepcopy(getattr(self, f.name), memo) for f in fields(self)))
+
+    @property
+    def report(self) -> dict[str, Any] | None:
+        """The accuracy, fairness, search and audit that `fit` measured on held-out rows."""
+        content = self.report_files.get(REPORT)
+        return None if content is None else parse_versioned(content, REPORT_VERSION, REPORT)
+
+    @property
+    def task(self) -> Task:
+        return self.record.task
+
+    @property
+    def stochastic(self) -> bool:
+        return self.censor.stochastic
+
+    @cached_property
+    def encoder_hash(self) -> str:
+        return hashlib.sha256(dump_tensors(self.censor.state_dict())).hexdigest()
+
+    def prepare(self, data: Any) -> Tensor:
+        """The encoder's input for a table of raw rows, given as a path or a data frame."""
+        layout = self.record.inputs
+        table = tabled(data, layout.backbone)
+        frame = as_table(table, text_columns(layout), use=self.record.reads())
+        return read_inputs(frame, layout, data, source_name(data)).values
+
+    def release(self, inputs: Tensor, noise: Noise, ids: Ids | None, contents: Tensor) -> Floats:
+        return self.sent(inputs, noise, ids, contents).once().numpy()
+
+    def sent(
+        self, inputs: Tensor, noise: Noise, ids: Ids | None = None, contents: Tensor | None = None
+    ) -> Release:
+        """The rows' distribution, with the bytes that leave the client."""
+        hashed = inputs if contents is None else contents
+        return self._distribution(inputs).send(
+            lambda: torch.from_numpy(noise(hashed, self.censor.dim, ids))
+        )
+
+    def _distribution(self, inputs: Tensor) -> Release:
+        # A caller may have put an encoder of their own in this model.
+        blocks = are_dense_blocks(self.censor.backbone)
+        if not (blocks and is_dense(self.record.network.kind, self.censor.release)):
+            padding = inputs[:1].expand(-len(inputs) % BATCH_ROWS, *inputs.shape[1:])
+            return encode_all(self.censor, torch.cat([inputs, padding])).take(slice(len(inputs)))
+        state = {name: values.cpu().numpy() for name, values in self.censor.state_dict().items()}
+        mean, scale = map(torch.from_numpy, dense_distribution(state, inputs.numpy(force=True)))
+        return GaussianRelease(mean, scale) if self.stochastic else Release(mean)
+
+    def _answers(self, released: Any) -> pd.DataFrame:
+        frame, source = as_table(released), source_name(released)
+        return answers(self.record, self.head, self.encoder_hash, frame, source)
+
+    def predict(self, released: Any, *, typed: bool = True) -> NDArray[Any]:
+        """The prediction for each released row.
+
+        Args:
+            released: What `encode` gave or wrote.
+            typed: In the target's own type, so that the two compare equal. Otherwise class names.
+
+        Example:
+            accuracy = (model.predict(model.encode(rows)) == rows["repaid"]).mean()
+        """
+        names = self._answers(released)["prediction"]
+        return np.array((self.record.typed(names) if typed else names).tolist())
+
+    def predict_proba(self, released: Any) -> NDArray[np.float32]:
+        """Each released row's probability of each class, in the order of `record.classes`.
+
+        Args:
+            released: What `encode` gave or wrote.
+
+        Example:
+            confidence = model.predict_proba(z).max(axis=1)
+        """
+        table = self._answers(released)
+        if not self.record.classes:
+            raise InputError("This model predicts a number, which has no classes. Use predict.")
+        return table.iloc[:, 1:].to_numpy()
+
+    def files(self) -> dict[str, bytes]:
+        return dump_model(self.record, self.censor, self.head, self.training_rows)
+
+    def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Writes the model, whole or not at all.
+
+        Args:
+            folder: A new or empty folder.
+            force: Replace a model that is there. A folder that holds anything else is refused.
+
+        Example:
+            model.save("model")
+        """
+        check_replaceable(Path(folder), MODEL_FILES, force)
+        write_folder(Path(folder), self.files() | dict(self.report_files), private=[TRAINING_ROWS])
+
+
+def load(
+    folder: str | os.PathLike[str], *, trust_code: bool = False, backbone: nn.Module | None = None
+) -> Model:
+    """Opens a model that `fit` or the pipeline saved, and checks its files' hashes.
+
+    Args:
+        folder: The model's folder.
+        trust_code: Run the code of a network that is a user's own class.
+        backbone: For a model that starts with your own module: such a module, to take its weights.
+
+    Example:
+        model = infocensor.load("model")
+    """
+    path = model_folder(Path(folder))
+    model = Model.from_files(folder_reader(path), path, trust_code=trust_code, backbone=backbone)
+    leak = model.record.known_leak or leak_beside(path, model.record.format_version)
+    reports = {name: (path / name).read_bytes() for name in REPORT_FILES if (path / name).is_file()}
+    record = model.record.model_copy(update={"known_leak": leak})
+    return replace(model, record=record, report_files=reports)
