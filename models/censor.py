@@ -20,6 +20,11 @@ def add_noise(mean: Tensor, scale: Tensor, normal: Tensor) -> Tensor:
     return (mean.double() + scale.double() * normal).to(mean.dtype)
 
 
+@torch._disable_dynamo  # As torch.compiler.disable, without its two seconds of imports.
+def _system_normal(*shape: int) -> Tensor:
+    return torch.from_numpy(system_normal(*shape))
+
+
 class Gaussian(NamedTuple):
     """p(z|x) for a batch: one diagonal Gaussian per row."""
 
@@ -43,7 +48,7 @@ class Gaussian(NamedTuple):
             )
         # Apple's GPUs have no float64.
         mean, scale = (part.cpu() if part.is_mps else part for part in (self.mean, self.scale))
-        normal = torch.from_numpy(system_normal(*mean.shape)).to(mean.device)
+        normal = _system_normal(*mean.shape).to(mean.device)
         return add_noise(mean, scale, normal).to(self.mean.device)
 
 

@@ -51,12 +51,9 @@ def test_it_matches_one_process_and_the_server_gets_only_z_and_y(tmp_path):
         for client, (private, optimiser) in enumerate(rehearsing, 1):
             for inputs, target, sensitive in batches(client, epoch):
                 gaussian = censor.distribution(inputs)
-                logits = private(released := gaussian.sample())
+                logits = private(gaussian.sample())
                 censor.zero_grad(), private.zero_grad()
-                loss = cross_entropy(logits, target) + PENALTY(
-                    gaussian, released, logits, sensitive
-                )
-                loss.backward()
+                (cross_entropy(logits, target) + penalty(gaussian, logits, sensitive)).backward()
                 optimisers[0].step(), optimiser.step()
     for epoch in range(EPOCHS):
         for client in range(1, CLIENTS + 1):
