@@ -116,7 +116,7 @@ def fit(
     Unless `strength` (the method's λ) is given, it is searched for: the least leak within
     `max_accuracy_loss` points of an undefended model, or with `budget` the most accurate model
     whose certificate lies within that many points of a blind guess, for `metric` and `releases`
-    as in `audit`. If that goal is missed, the nearest model is returned with a warning, and
+    as in `audit`. If a goal is missed, the nearest model is returned with a warning, and
     `report["goal_met"]` is False. So it is for a model of no use, or one that leaks more than
     the undefended one.
 
