@@ -35,7 +35,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH")
 
 LONGEST = (
     "cluster pipeline plugins backbones fit no_target pipeline_datasets tilted jobs verdicts "
-    "safe_defaults certificate client_graph studies inputs training serving split_learning transformer"
+    "safe_defaults certificate client_graph studies inputs training serving split_learning "
+    "transformer"
 )
 FIRST = [f"test_{name}.py" for name in LONGEST.split()]
 

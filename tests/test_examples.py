@@ -21,7 +21,7 @@ def test_the_readmes_own_data_commands_run(tmp_path, monkeypatch):
     for command in commands:
         result = cli(*command[1:])
         assert result.exit_code == 0, result.output
-    assert (tmp_path / "release/encoder.onnx").is_file()
+    assert (tmp_path / "release/client.onnx").is_file()
 
 
 def test_the_example_sweep_is_valid():

@@ -8,7 +8,6 @@ import os
 import signal
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -129,28 +128,19 @@ def test_a_huge_sparse_matrix_is_refused_unexpanded_and_labels_may_be_polars():
 
 
 @pytest.mark.parametrize("kind", [int, bool, "text"])
-def test_predictions_can_have_the_targets_own_type(kind, tmp_path):
+def test_predictions_have_the_targets_own_type(kind, tmp_path):
     table = loans(600)
     truth = table["repaid"] == "yes"
     table["repaid"] = truth.astype(int).astype(str) if kind == "text" else truth.astype(kind)
     model = infocensor.fit(table, target="repaid", **QUICK)
     released = model.encode(table)
-    typed = model.predict(released, typed=True)
+    typed = model.predict(released)
     assert (typed == table["repaid"]).mean() > 0.85
     assert typed.dtype.kind == {int: "i", bool: "b", "text": "U"}[kind]
-    with warnings.catch_warnings(record=True, action="always") as told:
-        assert set(model.predict(released)) == set(table["repaid"].astype(str))
-    assert len(told) == (kind != "text")
+    assert set(model.predict(released, typed=False)) == set(table["repaid"].astype(str))
     model.save(tmp_path / "m")
     as_table(released).to_parquet(tmp_path / "z.parquet")
-    cli(
-        "predict",
-        tmp_path / "m",
-        tmp_path / "z.parquet",
-        "--typed",
-        "--out",
-        tmp_path / "y.parquet",
-    )
+    cli("predict", tmp_path / "m", tmp_path / "z.parquet", "--out", tmp_path / "y.parquet")
     assert pd.read_parquet(tmp_path / "y.parquet")["prediction"].tolist() == typed.tolist()
 
 
@@ -172,7 +162,7 @@ def test_zip_codes_are_categories_and_fit_says_so(tmp_path):
     result, report = fit_file(tmp_path, table.sort_values("zip", ascending=False))
     assert report["accuracy"] > 0.99
     assert "  numbers: height\n  categories: zip" in result.stdout
-    report = fit_file(tmp_path, table, "--numeric", "zip", "--categorical", "height")[1]
+    report = fit_file(tmp_path, table.round(), "--numeric", "zip", "--categorical", "height")[1]
     assert report["columns"] == {"height": "categories", "zip": "numbers"}
     assert "Did you mean 'zip'" in fit_file(tmp_path, table, "--numeric", "zp")[0].stderr
 
@@ -207,7 +197,7 @@ def test_a_date_with_two_readings_or_none_is_named_and_look_alikes_are_no_dates(
     others = pd.DataFrame(
         {"a": ["1.2.10", "2.0.11"], "b": ["May", "June"], "c": ["10-19", "20-29"]}
     )
-    assert set(TableTransform.fit(pd.concat([others] * 2), "t").readings().values()) == {
+    assert set(TableTransform.fit(pd.concat([others] * 10), "t").readings().values()) == {
         "categories"
     }
 

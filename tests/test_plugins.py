@@ -121,7 +121,7 @@ def test_a_network_and_an_attacker_need_no_file_where_they_run_or_load(root):
     pd.DataFrame([[0] * 4], columns=[f"z_{n}" for n in range(4)]).to_csv(root / "z.csv")
     run("infocensor", "predict", "model", "z.csv", cwd=root)
     assert not (root / "imported").exists()
-    run(*encode, "--trust-code", cwd=root)
+    run(*encode, "--trust-code", "--force", cwd=root)
     assert (root / "imported").exists()
     assert infocensor.load(root / "model", trust_code=True).censor.backbone[1].negative_slope == 0.3
 

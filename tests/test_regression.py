@@ -55,7 +55,7 @@ def test_a_number_is_predicted_in_its_own_units_by_all_three_heads(tmp_path):
     )
     np.testing.assert_allclose(pd.read_csv(tmp_path / "y.csv")["prediction"], predicted, rtol=1e-7)
     infocensor.export_model(model, tmp_path / "out")
-    served = mlflow.pyfunc.load_model(tmp_path / "out/typed_head")
+    served = mlflow.pyfunc.load_model(tmp_path / "out/head")
     np.testing.assert_allclose(served.predict(released)["prediction"], predicted, rtol=1e-7)
     with pytest.raises(infocensor.InputError, match="no classes"):
         model.predict_proba(released)
@@ -99,8 +99,7 @@ def test_probabilities_and_signatures_and_the_inputs_that_the_head_always_took(f
         == model.predict(released).tolist()
     )
     infocensor.export_model(model, tmp_path / "out")
-    plain, typed = (mlflow.pyfunc.load_model(tmp_path / "out" / n) for n in ("head", "typed_head"))
+    plain = mlflow.pyfunc.load_model(tmp_path / "out/head")
     assert plain.metadata.get_output_schema().input_names() == ["prediction", "p_no", "p_yes"]
-    assert typed.metadata.get_input_schema().inputs[0].shape == (-1, 8)
     frame = pd.DataFrame(released.astype(float)).add_prefix("z_").assign(id=1)
     np.testing.assert_allclose(plain.predict(frame)[["p_no", "p_yes"]], chances, atol=1e-5)

@@ -229,9 +229,8 @@ def test_oversized_files_are_refused_before_they_are_parsed(tmp_path, monkeypatc
 
 def test_preprocessing_is_fitted_once_and_copes_with_gaps_and_new_categories():
     training = pd.DataFrame({"n": [1, 3, 2, 2, np.nan], "c": ["a", "A ", "b", "b", "once"]})
-    transform = TableTransform.model_validate_json(
-        TableTransform.fit(training, "t").model_dump_json()
-    )
+    fitted = TableTransform.fit(training, "t", min_people=2)
+    transform = TableTransform.model_validate_json(fitted.model_dump_json())
     assert transform.features() == ["n", "n=(missing)", "c=a", "c=b"]
     later = pd.DataFrame({"C": ["B", "new", None], "extra": 0, "n": [3, np.nan, 1e9]})
     np.testing.assert_allclose(

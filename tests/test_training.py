@@ -174,7 +174,9 @@ def test_each_encoder_learns_its_kind_of_input(kind):
 def test_a_batch_may_lack_a_class(name):
     data = planted(100)
     only = torch.zeros(8, dtype=torch.long)
-    losses = start(name, data, Schedule()).step(Batch(data.inputs[:8], only, (only,)))
+    method = start(name, data, Schedule())
+    method.rows = data.rows("train")[:8]
+    losses = method.step(Batch(data.inputs[:8], only, (only,)))
     assert all(loss.isfinite() for loss in losses.values())
 
 
