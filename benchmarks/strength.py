@@ -11,7 +11,7 @@ from infocensor.attacks.lineup import LINEUP, Attackers
 from infocensor.data.storage import read_dataset
 from infocensor.serving.model import load
 from infocensor.serving.noise import trial_noise
-from infocensor.support.cores import side_by_side
+from infocensor.support.processes import side_by_side
 from infocensor.support.runtime import flushed_denormals
 
 

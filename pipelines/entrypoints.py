@@ -36,12 +36,10 @@ def job_flow(job: dict[str, Any], key: str, store: str, version: str, threads: i
 
 
 @flow(name=SWEEP_FLOW, log_prints=True)
-def sweep_flow(project: str, spec: str, pool: str) -> None:
+def sweep_flow(project: str, spec: str, pool: str | None) -> None:
     """Runs the sweep file `spec` of the folder `project`, as both stand at this moment."""
     from infocensor.pipelines.sweep import compute_sweep
-    from infocensor.pipelines.sweep_spec import read_spec, sweep_plan
     from infocensor.project.folder import Project
 
     opened = Project.find(Path(project))
-    wanted = read_spec(opened.root / spec)
-    print(compute_sweep(opened, wanted.name, *sweep_plan(opened, wanted), pool))
+    print(compute_sweep(opened, opened.root / spec, pool))

@@ -1,15 +1,19 @@
 """Computing a list of jobs: on this machine's devices, or on a Prefect work pool."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from infocensor.jobs.attacks import AttackJob
-from infocensor.jobs.base import Job
-from infocensor.jobs.plan import Arrived
+from infocensor.jobs.base import Job, cached_results, with_needs
+from infocensor.jobs.encoders import TrainJob
+from infocensor.jobs.plan import Arrived, Execute, Plan
 from infocensor.jobs.reuse import reusable_results
 from infocensor.pipelines.server import prefect_server, use_local_settings
-from infocensor.pipelines.slots import Slots, held_slots
+from infocensor.pipelines.slots import Slots
 from infocensor.project.folder import Project
+from infocensor.support.errors import CrashError, JobsFailedError
+from infocensor.support.processes import FOR_EVER
 from infocensor.support.progress import say
 
 # Jobs that may wait on a pool at once. Each costs the driver a thread.
@@ -24,8 +28,13 @@ def orchestration(project: Project, pool: str | None) -> Iterator[None]:
         yield
 
 
-def execute(project: Project, pool: str | None, jobs: list[Job], arrived: Arrived) -> None:
-    """Jobs that are stored already cost nothing, and if all are, Prefect is not even started."""
+def execute(
+    project: Project, pool: str | None, jobs: list[Job], arrived: Arrived, later: Sequence[Job] = ()
+) -> None:
+    """Jobs that are stored already cost nothing, and if all are, Prefect is not even started.
+
+    A pool is also handed the jobs for `later`, which nobody waits for yet.
+    """
     cached = reusable_results(jobs, project.store)
     pending = [job for job in jobs if job.key not in cached]
     say(f"{len(jobs)} jobs: {len(cached)} cached, {len(pending)} to compute")
@@ -34,7 +43,7 @@ def execute(project: Project, pool: str | None, jobs: list[Job], arrived: Arrive
         return
     compute = project.params.compute
     with ExitStack() as stack:
-        slots = None if pool else stack.enter_context(held_slots(compute, project.store))
+        slots = None if pool else stack.enter_context(Slots(compute, project.store))
         if slots:
             # Prefect takes a while to start, and no attack can begin before these are done.
             slots.work_ahead(job for job in pending if not isinstance(job, AttackJob))
@@ -49,6 +58,7 @@ def execute(project: Project, pool: str | None, jobs: list[Job], arrived: Arrive
             runner, width = slots, 2 * len(slots) + 2
         else:
             runner = Pool(str(pool), project.store, compute.threads, compute.start_minutes)
+            runner.work_ahead(later)
             width = POOL_WIDTH
         fan_out(
             pending,
@@ -58,3 +68,37 @@ def execute(project: Project, pool: str | None, jobs: list[Job], arrived: Arrive
             resubmissions=compute.resubmissions,
             stop=runner.close,
         )
+
+
+@contextmanager
+def training(project: Project, plan: Plan) -> Iterator[Execute]:
+    """For one `train` stage. DVC runs one at a time, so idle devices begin on the later ones.
+
+    This machine's stop when the block ends, and the stage that owns a job resumes it from its last
+    epoch. Its stages do without Prefect, whose start would outlast most of them.
+    """
+    store, compute = project.store, project.params.compute
+    trainings = [job for job in plan.jobs.values() if isinstance(job, TrainJob)]
+
+    def train(jobs: list[Job], arrived: Arrived) -> None:
+        stored, wanted = cached_results(trainings, store), with_needs(jobs)
+        missing = {job.key: job for job in [*wanted, *trainings] if job.key not in stored}
+        # Only those that can begin, so that no device waits for another's model.
+        ready = [job for job in missing.values() if all(n.key in stored for n in job.needs())]
+        if compute.pool:
+            for key in missing:
+                store.forget_unless_whole(key)
+            execute(project, compute.pool, wanted, arrived, later=ready)
+        elif any(job.key in missing for job in jobs):
+            slots = stack.enter_context(Slots(compute, store))
+            slots.work_ahead(ready, progress=True)
+            for job in wanted:
+                try:
+                    threads.submit(slots.run, job, True).result(FOR_EVER)
+                except CrashError as error:
+                    raise JobsFailedError(f"{job.label()}: {error}. Run again to resume.") from None
+        arrived(cached_results(trainings, store))
+
+    # In a thread, since Ctrl-C cannot break the wait for a slot.
+    with ThreadPoolExecutor(1) as threads, ExitStack() as stack:
+        yield train

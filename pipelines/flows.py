@@ -12,8 +12,8 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from infocensor.jobs.base import Job
 from infocensor.jobs.plan import Arrived
 from infocensor.jobs.result import Result
-from infocensor.pipelines.slots import FOR_EVER, CrashError
-from infocensor.support.errors import InputError, JobsFailedError
+from infocensor.support.errors import CrashError, InputError, JobsFailedError
+from infocensor.support.processes import FOR_EVER
 from infocensor.support.progress import progress_bar, say
 
 

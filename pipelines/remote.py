@@ -2,10 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from uuid import UUID, uuid4
 
 import httpx
@@ -22,8 +22,7 @@ from infocensor.jobs.store import Store
 from infocensor.pipelines.names import JOB_FLOW
 from infocensor.pipelines.server import check_server, no_long_waits
 from infocensor.pipelines.silence import Watchdog
-from infocensor.pipelines.slots import CrashError
-from infocensor.support.errors import InputError, JobsFailedError
+from infocensor.support.errors import CrashError, InputError, JobsFailedError
 from infocensor.support.progress import say
 
 POLL_SECONDS, ROLL_CALL_SECONDS = 2, 20
@@ -62,6 +61,12 @@ def describe_pool(pool: str) -> str:
     return f"{pool}, with {count} live worker{'s' * (count > 1)}"
 
 
+def _cancel(client: SyncPrefectClient, run: UUID, state: State | None) -> None:
+    if not (state and state.is_final()):
+        begun = state is not None and (state.is_running() or state.is_pending())
+        client.set_flow_run_state(run, Cancelling() if begun else Cancelled())
+
+
 class Pool:
     def __init__(self, name: str, store: Store, threads: int, start_minutes: float = 60) -> None:
         self._name, self._store = name, store
@@ -71,13 +76,14 @@ class Pool:
         self._warned = self._server_gone = False
         # The runs that are waited for, as the last poll found them.
         self._states: dict[UUID, State | None] = {}
+        self._ahead: dict[str, UUID] = {}
         with get_client(sync_client=True) as client:
             self._deployment = self._patiently(lambda: _deployment(client, name))
             self._watchdog = self._patiently(lambda: Watchdog(client, name))
             self._under_way = self._patiently(lambda: self._unfinished_runs(client))
 
     def _unfinished_runs(self, client: SyncPrefectClient) -> dict[str, UUID]:
-        """Those of a driver that was killed, or of a colleague's, by their jobs' keys."""
+        """Those of an earlier stage, a killed driver or a colleague, by their jobs' keys."""
         ours = DeploymentFilter.model_validate({"id": {"any_": [self._deployment]}})
         unfinished = FlowRunFilter.model_validate(
             {"state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}}}
@@ -141,29 +147,42 @@ class Pool:
             say(f"Warning: {_no_worker(self._name)} The jobs wait for it.")
         self._warned = nobody
 
+    def work_ahead(self, jobs: Iterable[Job]) -> None:
+        """Submits these in order. `run` waits for them, in this stage or in a later one."""
+        for job in jobs:
+            if job.key not in self._under_way:
+                self._under_way[job.key] = self._ahead[job.key] = self._submit(job)
+
     def close(self) -> None:
+        """After an interruption, nobody will wait for the jobs that were sent ahead."""
         self._stopped.set()
+        with get_client(sync_client=True) as client, suppress(httpx.HTTPError), no_long_waits():
+            for key in self._ahead.keys() & self._under_way.keys():
+                _cancel(client, run := self._ahead[key], client.read_flow_run(run).state)
+
+    def _submit(self, job: Job) -> UUID:
+        parameters = {"job": job.model_dump(mode="json"), "key": job.key} | self._terms
+        # A request that is sent again must not make a second run, but a resubmission must.
+        options: dict[str, Any] = {
+            "parameters": parameters,
+            "name": job.label(),
+            "idempotency_key": uuid4().hex,
+        }
+        with get_client(sync_client=True) as client:
+            create = client.create_flow_run_from_deployment
+            return self._patiently(lambda: create(self._deployment, **options)).id
 
     def run(self, job: Job) -> Result:
         if self._stopped.is_set():
             raise InterruptedError("the run was stopped")
-        if earlier := self._under_way.pop(job.key, None):
+        earlier = self._under_way.pop(job.key, None)
+        if earlier and job.key not in self._ahead:
+            # Whatever ended another driver's run, we have a try of our own.
             self._wait(earlier)
-            if result := cached_results([job], self._store).get(job.key):
-                return result
-        parameters = {"job": job.model_dump(mode="json"), "key": job.key} | self._terms
-        # A request that is sent again must not make a second run, but a resubmission must.
-        attempt = uuid4().hex
-        with get_client(sync_client=True) as client:
-            run = self._patiently(
-                lambda: client.create_flow_run_from_deployment(
-                    self._deployment,
-                    parameters=parameters,
-                    name=job.label(),
-                    idempotency_key=attempt,
-                )
-            )
-        state = self._wait(run.id)
+            earlier = None
+        if earlier is None and (result := cached_results([job], self._store).get(job.key)):
+            return result
+        state = self._wait(earlier or self._submit(job))
         # The store decides: a worker may die after it has delivered.
         if result := cached_results([job], self._store).get(job.key):
             return result
@@ -194,10 +213,9 @@ class Pool:
                 raise InterruptedError("the run was stopped")
             except (JobsFailedError, InterruptedError):
                 # Nobody waits for this job any more, so it should not take up a worker.
-                begun = state is not None and (state.is_running() or state.is_pending())
                 if not self._server_gone:
                     with suppress(httpx.HTTPError), no_long_waits():
-                        client.set_flow_run_state(run, Cancelling() if begun else Cancelled())
+                        _cancel(client, run, state)
                 raise
             finally:
                 del self._states[run]

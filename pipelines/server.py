@@ -5,12 +5,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
-from infocensor.pipelines.held import held
 from infocensor.support.errors import InputError
 from infocensor.support.progress import say
 
@@ -90,16 +88,13 @@ def prefect_server(*, required: bool) -> Iterator[None]:
             check_server(patient=True)
             yield
         return
-    with (
-        held("prefect", partial(_own_server, settings.home)) as url,
-        temporary_settings({PREFECT_API_URL: url}),
-    ):
+    with _temporary_server(settings.home) as url, temporary_settings({PREFECT_API_URL: url}):
         yield
         _flush()
 
 
 @contextmanager
-def _own_server(home: Path) -> Iterator[str]:
+def _temporary_server(home: Path) -> Iterator[str]:
     from prefect.server.api.server import SubprocessASGIServer
 
     server = SubprocessASGIServer()

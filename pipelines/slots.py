@@ -6,33 +6,22 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import Any, Self
-
-from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from infocensor.jobs.base import Job, cached_results, run_job, with_needs
 from infocensor.jobs.result import Result
 from infocensor.jobs.store import Store
 from infocensor.jobs.wire import parse_job
-from infocensor.pipelines.forking import worker_context
-from infocensor.pipelines.held import held
 from infocensor.project.params import Compute
-from infocensor.support.cores import die_with_parent
+from infocensor.support.errors import CrashError
+from infocensor.support.processes import Processes, job_context
 from infocensor.support.runtime import become_worker, worker_devices
-
-# Once MLflow has imported polars, Ctrl-C cannot break a wait that has no timeout.
-FOR_EVER = threading.TIMEOUT_MAX
-
-
-class CrashError(RuntimeError):
-    """A job's process died. Unlike an error raised by the job, this is worth another try."""
 
 
 def _start(gpu: str, threads: int) -> None:
     # CUDA reads this on first use, which comes later.
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-    die_with_parent()
     become_worker(threads)
 
 
@@ -41,25 +30,21 @@ def _run(description: dict[str, Any], store_url: str, progress: bool) -> str:
 
 
 class _Slot:
-    """A pool of one process, so that a crash takes down no other job."""
+    """One process by itself, so that a crash takes down no other job."""
 
     def __init__(self, gpu: str, threads: int) -> None:
         self.gpu, self.threads = gpu, threads
-        self.pool: ProcessPoolExecutor | None = None
+        self.process: Processes | None = None
 
-    def open(self) -> ProcessPoolExecutor:
-        if self.pool is None:
-            context = worker_context(gpu=bool(self.gpu))
-            self.pool = ProcessPoolExecutor(
-                1, context=context, initializer=_start, initargs=(self.gpu, self.threads)
-            )
-        return self.pool
+    def open(self) -> Processes:
+        context = job_context(gpu=bool(self.gpu))
+        self.process = self.process or Processes(1, context, _start, self.gpu, self.threads)
+        return self.process
 
     def close(self) -> None:
-        pool, self.pool = self.pool, None
-        if pool is not None:
-            # Results and checkpoints are written atomically, so a kill loses an epoch at most.
-            pool.shutdown(kill_workers=True)
+        process, self.process = self.process, None
+        if process is not None:
+            process.close()
 
 
 class Slots:
@@ -132,17 +117,12 @@ class Slots:
             with self._lock:
                 if self._closed:
                     raise InterruptedError("the run was stopped")
-                future = slot.open().submit(
-                    _run, job.model_dump(mode="json"), self._store.url, progress
-                )
-            return Result.model_validate_json(future.result(FOR_EVER))
-        except BrokenProcessPool:
+                described = job.model_dump(mode="json")
+                answer = slot.open().begin(_run, described, self._store.url, progress)
+            return Result.model_validate_json(answer())
+        except CrashError:
             with self._lock:
                 slot.close()
-            raise CrashError("its process died, perhaps for lack of memory") from None
+            raise
         finally:
             self._free.put(slot)
-
-
-def held_slots(compute: Compute, store: Store) -> AbstractContextManager[Slots]:
-    return held((compute, store.url), lambda: Slots(compute, store))

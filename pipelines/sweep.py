@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from infocensor.jobs.ledger import Ledger
-from infocensor.jobs.plan import Plan
 from infocensor.jobs.reuse import reusable_results
 from infocensor.pipelines.execute import execute, orchestration
-from infocensor.pipelines.names import SWEEP_FLOW, slug
-from infocensor.pipelines.plan import Source
+from infocensor.pipelines.names import slug
 from infocensor.pipelines.sweep_spec import read_spec, sweep_plan
 from infocensor.project.folder import Project
 from infocensor.report.bundle import headline_table, write_report
@@ -52,12 +50,12 @@ def _table_rows(project: Project, ledger: Ledger) -> list[dict[str, Any]]:
     return rows
 
 
-def compute_sweep(
-    project: Project, name: str, plan: Plan, sources: list[Source], pool: str | None
-) -> str:
+def compute_sweep(project: Project, spec_file: Path, pool: str | None) -> str:
     """The body of a sweep's flow. Returns its headline table."""
     from prefect.artifacts import create_table_artifact
 
+    spec = read_spec(spec_file)
+    name, (plan, sources) = spec.name, sweep_plan(project, spec)
     claim = plan.claim(project.store)
     project.adopt_results()
     for source in sources:
@@ -74,14 +72,11 @@ def compute_sweep(
     return headline_table(ledger, files)
 
 
-def run_sweep(project: Project, spec_file: Path, pool: str | None) -> str:
-    spec = read_spec(spec_file)
-    plan, sources = sweep_plan(project, spec)
+def run_sweep(project: Project, spec_file: Path, pool: str | None) -> None:
+    """The flow that a schedule would run. A wrong file fails before Prefect starts."""
+    sweep_plan(project, spec := read_spec(spec_file))
     with orchestration(project, pool):
-        from prefect import flow
+        from infocensor.pipelines.entrypoints import sweep_flow
 
-        @flow(name=SWEEP_FLOW, flow_run_name=spec.name)
-        def sweep_flow() -> str:
-            return compute_sweep(project, spec.name, plan, sources, pool)
-
-        return sweep_flow()
+        flow = sweep_flow.with_options(flow_run_name=spec.name, log_prints=False)
+        flow(str(project.root), str(spec_file.resolve()), pool)

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from infocensor.jobs.base import with_needs
+from infocensor.jobs.base import cached_results, with_needs
 from infocensor.jobs.plan import Execute, Plan
 from infocensor.jobs.result import Result
 from infocensor.project.folder import Project
@@ -26,7 +26,9 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
     results: dict[str, Result] = {}
     # It stays until the `attack` stage is done.
     plan.claim(project.store)
-    execute([plan.jobs[entry.model] for entry in entries], results.update)
+    jobs = [plan.jobs[entry.model] for entry in entries]
+    stored = cached_results(jobs, project.store)
+    execute(jobs, results.update)
 
     curves = []
     with atomic(project.model_folder(task, method), folder=True) as folder:
@@ -45,5 +47,6 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
                 )
     table = pd.DataFrame(curves or None, columns=None if curves else ["seed", "epoch", "task_loss"])
     write_text(curves_file, table.to_csv(index=False))
-    own = plan.ledger(results).model_copy(update={"entries": tuple(entries)})
-    project.mirror.try_update(own)
+    # MLflow is slow to import, so a stage that trains also logs the models that were done ahead.
+    if any(job.key not in stored for job in jobs):
+        project.mirror.try_update(plan.ledger(results))

@@ -21,10 +21,9 @@ from infocensor.pipelines import remote
 from infocensor.pipelines.plan import project_plan
 from infocensor.pipelines.server import check_server, prefect_server
 from infocensor.pipelines.silence import watch_for_dead_workers
-from infocensor.pipelines.slots import CrashError
 from infocensor.project.folder import Project
 from infocensor.stages import preprocess
-from infocensor.support.errors import InputError, JobsFailedError
+from infocensor.support.errors import CrashError, InputError, JobsFailedError
 
 pytestmark = pytest.mark.cluster
 
@@ -72,7 +71,7 @@ def cluster(tmp_path_factory, local):
             "tracking_uri": cluster.mlflow_uri,
         }
         cluster.root = small_project(cluster.folder / "project", ONE_MODEL | {"compute": shared})
-        skip_to_the_attacks(local, cluster, seeds=(1, 2, 3, 4, 5))
+        skip_to_the_attacks(local, cluster, seeds=(1, 2, 3, 5))
         cluster.run(*DEPLOY, cwd=cluster.root)
         cluster.start_worker()
         cluster.start_worker()
@@ -207,12 +206,20 @@ def test_work_goes_on_without_mlflow_and_sync_catches_up(cluster, local, local_t
     assert_complete(cluster, local_table, 3)
 
 
-@pytest.mark.slow
-def test_dvc_repro_sends_its_attacks_to_the_pool(cluster, local_table):
-    edit_params(cluster.root, {"run.seeds": [4]})
+def test_dvc_repro_sends_its_training_and_its_attacks_to_the_pool(cluster, local_table):
+    edit_params(cluster.root, {"run.seeds": [4], "run.methods": ["infocensor", "standard"]})
+    cluster.run("dvc", "repro", "train@health_gender-infocensor", cwd=cluster.root)
+    # The later stage's model was sent ahead.
+    sent = {job["name"] for job in cluster.flow_runs() if "seed 4" in job["name"]}
+    assert sent == {"health_gender-infocensor seed 4", "health-standard seed 4"}
+    edit_params(cluster.root, {"run.methods": ["infocensor"]})
     cluster.run("dvc", "repro", cwd=cluster.root)
-    assert_complete(cluster, local_table, 4, "reports")
-    assert sum("seed 4" in job["name"] for job in cluster.flow_runs(state="COMPLETED")) == 2
+
+    table = pd.read_csv(cluster.root / "reports/summary.csv").set_index("seed")
+    pd.testing.assert_frame_equal(table, local_table.loc[[4]], check_exact=True)
+    for key in read_ledger(cluster.root / "artifacts/results.json").results:
+        (flow_run,) = cluster.runs_of(key)
+        assert flow_run["state_type"] == "COMPLETED" and flow_run["infrastructure_pid"]
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from infocensor.jobs.ledger import parse_ledger
 from infocensor.jobs.store import Store
 from infocensor.jobs.wire import parse_job
 from infocensor.pipelines.plan import project_plan
-from infocensor.pipelines.slots import CrashError, Slots
+from infocensor.pipelines.slots import Slots
 from infocensor.pipelines.warm_process import code_changed_since
 from infocensor.project.folder import Project
 from infocensor.report.summary import attacks_frame, summary_frame
@@ -30,6 +30,7 @@ from infocensor.report.table_files import table_files
 from infocensor.report.tables import table_frame
 from infocensor.stages import attack, preprocess
 from infocensor.support.defaults import shipped
+from infocensor.support.errors import CrashError
 from infocensor.tracking.mirror import Mirror
 from infocensor.tracking.runs import headline
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-from contextlib import suppress
 
 import pandas as pd
 import psutil
@@ -87,20 +86,21 @@ def test_the_published_summary_has_the_columns_that_a_run_writes(root):
     assert list(pd.read_csv(ROOT / "docs/results/summary.csv")) == list(summary(root))
 
 
-def test_one_process_runs_every_stage_and_leaves_nothing_behind(tmp_path):
-    # Any process that checks these params imports the file.
-    note = f"import os\nopen({str(tmp_path / 'pids')!r}, 'a').write(f'{{os.getpid()}} ')\n"
-    root = small_project(tmp_path / "project", {"attack.extra": ["own.py:Own"]})
-    (root / "own.py").write_text(note + "from infocensor.attacks.classical import Trees as Own")
-    assert run("dvc", "repro", "plugins", "preprocess", cwd=root).count("Running stage") == 3
-    (pid,) = set((tmp_path / "pids").read_text().split())
-    wait_for(lambda: not psutil.pid_exists(int(pid)) or is_zombie(int(pid)), "its end", seconds=60)
-    assert not list((root / ".infocensor/warm").iterdir())
+def test_no_process_outlives_its_stage_and_a_later_stage_has_its_model_begun(tmp_path):
+    changes = {"run.methods": ["vae", "standard"], "methods.vae.schedule": {"epochs": 20}}
+    root = small_project(tmp_path / "project", changes)
+    run("dvc", "repro", "train@health_gender-vae", cwd=root, env={"MARK": str(tmp_path)})
 
+    def ours():
+        found = [p.info for p in psutil.process_iter(["environ", "status", "cmdline"])]
+        return [p for p in found if (p["environ"] or {}).get("MARK") == str(tmp_path)]
 
-def is_zombie(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    assert [p["cmdline"] for p in ours() if "resource_tracker" not in str(p["cmdline"])] == []
+    trained = {result["job"]["method"] for result in stored_results(root).values()}
+    assert trained >= {"vae", "standard"}
+    assert [path.name for path in (root / "artifacts/models").glob("health*")] == [
+        "health_gender-vae"
+    ]
 
 
 def test_the_reports_hold_every_cell(interrupted):

@@ -20,9 +20,9 @@ from infocensor.data.dataset import AttackRows, Dataset
 from infocensor.leakage.mixture import observe
 from infocensor.models.networks import Bag
 from infocensor.models.release import GaussianRelease, Release
-from infocensor.support.cores import side_by_side, usable_cores
 from infocensor.support.defaults import shipped
 from infocensor.support.plugins import Plugin
+from infocensor.support.processes import side_by_side, usable_cores
 from infocensor.support.runtime import default_device
 from infocensor.support.spec import Spec
 from infocensor.tables.labels import Labels

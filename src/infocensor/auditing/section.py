@@ -20,7 +20,7 @@ from infocensor.data.splits import MIN_UNSEEN, audit_rows, one_per_group, stoppi
 from infocensor.leakage.certificate import METRIC_NAMES, Certificate, Metric
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.serving.folder import TRAINING_ROWS
-from infocensor.support.cores import side_by_side
+from infocensor.support.processes import side_by_side
 from infocensor.tables.labels import encode_labels
 from infocensor.training.evaluation import majority_rate
 

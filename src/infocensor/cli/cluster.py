@@ -28,7 +28,10 @@ def sweep(spec: Path, dry_run: bool, pool: str | None) -> None:
 
     project = Project.find(Path.cwd())
     pool = pool or project.params.compute.pool
-    click.echo(list_jobs(project, spec) if dry_run else run_sweep(project, spec, pool))
+    if dry_run:
+        click.echo(list_jobs(project, spec))
+    else:
+        run_sweep(project, spec, pool)
 
 
 @click.command()

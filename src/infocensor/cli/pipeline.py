@@ -1,12 +1,10 @@
 """The commands that dvc.yaml runs."""
 
-import sys
 from functools import partial
 from pathlib import Path
 
 import click
 
-from infocensor.pipelines.forking import preload_workers
 from infocensor.project.folder import Project
 
 
@@ -14,23 +12,11 @@ from infocensor.project.folder import Project
 @click.pass_context
 def stage(context: click.Context) -> None:
     """Run one stage of dvc.yaml. Use `dvc repro`, which knows which ones are due."""
-    from infocensor.cli.warm import run_warm
-
     context.obj = Project.find(Path.cwd())
-    if (status := run_warm(context.obj.state, sys.argv[1:])) is not None:
-        context.exit(status)
+    if context.invoked_subcommand in ("train", "attack", "study"):
+        from infocensor.support.processes import preloading
 
-
-@click.command(hidden=True)
-@click.argument("descriptor", type=int)
-@click.argument("dvc_id", type=int)
-@click.argument("pointer", type=Path)
-@click.pass_context
-def warm(context: click.Context, descriptor: int, dvc_id: int, pointer: Path) -> None:
-    """Run the stages that one `dvc repro` sends. Its first stage starts this."""
-    from infocensor.cli.warm import serve
-
-    serve(context.find_root().command.main, descriptor, dvc_id, pointer)
+        context.with_resource(preloading())
 
 
 @stage.command()
@@ -63,20 +49,18 @@ def preprocess(project: Project, dataset: str) -> None:
 @click.argument("method")
 @click.pass_obj
 def train(project: Project, task: str, method: str) -> None:
-    preload_workers()
-    from infocensor.pipelines.ahead import training_ahead
+    from infocensor.pipelines.execute import training
     from infocensor.pipelines.plan import project_plan
     from infocensor.stages.train import run
 
     plan = project_plan(project)
-    with training_ahead(project, plan) as execute:
+    with training(project, plan) as execute:
         run(project, plan, task, method, execute)
 
 
 @stage.command()
 @click.pass_obj
 def attack(project: Project) -> None:
-    preload_workers()
     from infocensor.pipelines.execute import execute
     from infocensor.pipelines.plan import project_plan
     from infocensor.stages.attack import run
@@ -96,7 +80,6 @@ def aggregate(project: Project) -> None:
 @click.argument("name")
 @click.pass_obj
 def study(project: Project, name: str) -> None:
-    preload_workers()
     from infocensor.pipelines.execute import execute
     from infocensor.pipelines.plan import project_sources
     from infocensor.pipelines.study_plan import study_plan
@@ -114,4 +97,4 @@ def report(project: Project) -> None:
     click.echo(f"The report is {run(project)}")
 
 
-COMMANDS = (stage, warm)
+COMMANDS = (stage,)

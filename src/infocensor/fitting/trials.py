@@ -29,8 +29,8 @@ from infocensor.models.recipe import config_at
 from infocensor.models.release import Release, encode_all
 from infocensor.models.tilt import tilted_releases
 from infocensor.serving.model import Model
-from infocensor.support.cores import side_by_side
 from infocensor.support.errors import explain
+from infocensor.support.processes import side_by_side
 from infocensor.support.runtime import default_device
 from infocensor.support.spec import Spec
 from infocensor.tables.labels import Labels

@@ -24,8 +24,8 @@ from infocensor.models.networks import Mlp
 from infocensor.models.release import encode_all
 from infocensor.models.tilt import LIMIT_STRENGTHS
 from infocensor.serving.model import Model
-from infocensor.support.cores import side_by_side
 from infocensor.support.errors import InputError
+from infocensor.support.processes import side_by_side
 
 USUAL_LOSS = 1.5
 

@@ -11,6 +11,10 @@ class JobsFailedError(RuntimeError):
     """Some jobs did not finish. The message names them; the rest are kept."""
 
 
+class CrashError(RuntimeError):
+    """A job's process died. Unlike an error raised by the job, this is worth another try."""
+
+
 def explain(error: ValidationError, source: str) -> InputError:
     """One line per wrong key, with its dotted path."""
     lines = []

@@ -11,13 +11,13 @@ from generated import loans
 
 import infocensor
 from infocensor.attacks import lineup
-from infocensor.support import cores
-from infocensor.support.cores import side_by_side
+from infocensor.support import processes
+from infocensor.support.processes import side_by_side
 
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    for module in (cores, lineup):
+    for module in (processes, lineup):
         monkeypatch.setattr(module, "usable_cores", lambda: 2)
 
 
