@@ -20,7 +20,8 @@ def add_noise(mean: Tensor, scale: Tensor, normal: Tensor) -> Tensor:
     return (mean.double() + scale.double() * normal).to(mean.dtype)
 
 
-@torch._disable_dynamo  # As torch.compiler.disable, without its two seconds of imports.
+# As torch.compiler.disable, without its two seconds of imports.
+@torch._disable_dynamo  # type: ignore[attr-defined]
 def _system_normal(*shape: int) -> Tensor:
     return torch.from_numpy(system_normal(*shape))
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 MASK_OFFSETS = 1 << 16
 
@@ -99,3 +100,16 @@ class NoHead(Head):
 
     def forward(self, released: Tensor) -> Tensor:
         return released
+
+
+class Discriminator(nn.Module):
+    """Returns its cross-entropy, averaged over the attributes."""
+
+    def __init__(self, dim: int, classes: Sequence[int], hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.classes = list(classes)
+        self.layers = mlp(dim, hidden, sum(self.classes))
+
+    def forward(self, released: Tensor, sensitive: tuple[Tensor, ...]) -> Tensor:
+        pairs = zip(self.layers(released).split(self.classes, 1), sensitive, strict=True)
+        return torch.stack([cross_entropy(logits, codes) for logits, codes in pairs]).mean()

@@ -7,7 +7,7 @@ the mean of that maximum, which is convex in them.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -36,6 +36,10 @@ class TiltConfig(Spec):
     # The points of gain, such as accuracy, that one point of leak is worth.
     lambda_: NonNegativeFloat = Field(default=1.0, alias="lambda")
     metric: Metric | Literal["both"] = "accuracy"
+
+    @staticmethod
+    def keys_for(metrics: Sequence[Metric]) -> dict[str, Any]:
+        return {"metric": metrics[0] if len(metrics) == 1 else "both"}
 
     @property
     def metrics(self) -> tuple[Metric, ...]:

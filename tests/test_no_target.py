@@ -19,7 +19,7 @@ from infocensor.data.dataset import AttackRows
 from infocensor.data.splits import stopping_on_new
 from infocensor.fitting.geometry_search import knee
 from infocensor.fitting.search import Trial
-from infocensor.leakage.geometry import neighbours_kept
+from infocensor.leakage.neighbours import neighbours_kept
 from infocensor.models.release import Release
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")

@@ -201,7 +201,7 @@ def test_a_key_covers_what_is_imported_inside_functions_and_the_libraries_versio
     assert found["torch"] == torch.__version__.partition("+")[0]
     assert found["concept_erasure"] == version("concept-erasure")
     assert "infocensor.data.schema" in fingerprints.code_closure(
-        (), ("import infocensor.data.table",)
+        (), ("import infocensor.fitting.reading",)
     )
     with pytest.raises(infocensor.InputError, match="cannot be found"):
         fingerprints.code_hash(("infocensor.no_such_module",))

@@ -16,7 +16,7 @@ import infocensor
 from infocensor.auditing.findings import read_audit
 from infocensor.auditing.render import audit_html
 from infocensor.data.storage import read_dataset
-from infocensor.fitting.reports import read_report
+from infocensor.fitting.report import FitReport
 from infocensor.jobs.ledger import read_ledger
 from infocensor.pipelines.sweep_spec import read_spec
 from infocensor.project.folder import Project
@@ -140,7 +140,7 @@ def test_the_other_documents_of_0_3_open_whole(tmp_path):
     pd.testing.assert_frame_equal(now[before.columns], before)
     for name in ("fitted", "amount", "selective"):
         stored = infocensor.load(THIRD / name).report
-        assert stored["conclusion"] in read_report(stored).text()
+        assert stored["conclusion"] in FitReport.read(stored).text()
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

@@ -11,20 +11,20 @@ from infocensor.attacks.attacker import Case
 from infocensor.attacks.classical import run_attackers
 from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.grid import accuracy, attack_grid
-from infocensor.data.images import jitter
 from infocensor.models.adam import Adam
 from infocensor.models.layers import Dropout
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch
 from infocensor.models.networks import Cnn, Lstm, Mlp
 from infocensor.models.release import Release, encode_all
+from infocensor.models.task import hit_rate
 from infocensor.training.checkpoint import dump_state, restore_state
-from infocensor.training.evaluation import hit_rate, model_status, predict_rows
 from infocensor.training.trainer import (
     Schedule,
     build_method,
     diverged,
     finish,
+    jitter,
     rate_factor,
     train_epochs,
 )

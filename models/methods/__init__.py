@@ -1,45 +1,42 @@
-"""The registry of methods. Each module here that defines a `Method` gives it its own name."""
+"""The registry of methods."""
 
-import pkgutil
-from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
 from infocensor.models.methods.base import Method
 from infocensor.support.plugins import Plugin
 
-NO_TARGET = ("geometry", "selective", "centroid")
+# Each has a module of its name here, with a class of that name.
+_NAMES = (
+    *("standard", "adversarial", "tiprdc", "vae", "infocensor", "tilted", "prediction"),
+    *("noise", "leace", "geometry", "selective", "centroid"),
+)
 
 
-class _Registry(UserDict[str, Any]):
+class _Methods(Mapping[str, type[Method[Any]]]):
     """A method is imported on first use, so that no job depends on another method's code."""
 
     def __getitem__(self, name: str) -> type[Method[Any]]:
-        if self.data[name] is None:
-            module = import_module(f"{__name__}.{name}")
-            own = [
-                v for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__
-            ]
-            self.data[name] = [v for v in own if isinstance(v, type) and issubclass(v, Method)][-1]
-        return cast(type[Method[Any]], self.data[name])
+        if name not in _NAMES:
+            raise KeyError(name)
+        module = import_module(f"{__name__}.{name}")
+        kind: type[Method[Any]] = next(v for k, v in vars(module).items() if k.lower() == name)
+        return kind
 
     def __iter__(self) -> Iterator[str]:
-        """Those that take a target, so that one loop can train them all. `data` names every one."""
-        return (name for name in self.data if name not in NO_TARGET)
+        return iter(_NAMES)
 
     def __len__(self) -> int:
-        return len(list(self.__iter__()))
+        return len(_NAMES)
 
 
-METHODS = _Registry(
-    {
-        found.name: None
-        for found in pkgutil.iter_modules(__path__)
-        if found.name not in ("base", "edit", "no_target")
-    }
-)
+METHODS = _Methods()
 
 
 def method_class(name: str, plugin: Plugin | None = None) -> type[Method[Any]]:
     return METHODS[name] if plugin is None else plugin.load(Method)
+
+
+def methods_only_for(keeps: str) -> list[str]:
+    return [name for name, kind in METHODS.items() if kind.serves == (keeps,)]

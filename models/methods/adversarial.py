@@ -1,11 +1,9 @@
 """Adversarial training: the encoder works against a discriminator that reads s from z."""
 
-import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch import nn
 
-from infocensor.models.layers import mlp
+from infocensor.models.layers import Discriminator
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
 from infocensor.support.spec import Spec
 
@@ -15,25 +13,14 @@ class AdversarialConfig(Spec):
     hidden: tuple[PositiveInt, ...] = (256, 256)
 
 
-class Discriminator(nn.Module):
-    """Returns its cross-entropy, averaged over the attributes."""
-
-    def __init__(self, problem: Problem, hidden: tuple[int, ...]) -> None:
-        super().__init__()
-        self.classes = list(problem.sensitive_classes)
-        self.layers = mlp(problem.network.dim, hidden, sum(self.classes))
-
-    def forward(self, released: Tensor, sensitive: tuple[Tensor, ...]) -> Tensor:
-        pairs = zip(self.layers(released).split(self.classes, 1), sensitive, strict=True)
-        return torch.stack([cross_entropy(logits, codes) for logits, codes in pairs]).mean()
-
-
 class Adversarial(Method[AdversarialConfig]):
     Config = AdversarialConfig
 
     def __init__(self, config: AdversarialConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        self.discriminator = Discriminator(problem, config.hidden)
+        self.discriminator = Discriminator(
+            problem.network.dim, problem.sensitive_classes, config.hidden
+        )
 
     def players(self) -> dict[str, list[nn.Module]]:
         return {"model": [self.censor, self.head], "adversary": [self.discriminator]}

@@ -1,17 +1,20 @@
 """What the trainer asks of a method: its networks, their optimisers and one step."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from infocensor.data.dataset import Dataset, Keeps
+from infocensor.leakage.certificate import Metric
 from infocensor.models.adam import Adam
 from infocensor.models.censor import Censor, ReleaseKind
 from infocensor.models.layers import Head
 from infocensor.models.networks.base import Architecture
+from infocensor.models.release import Release
+from infocensor.models.search import Search, Trial, bisect
 from infocensor.models.task import Classification, Task
 from infocensor.support.spec import Spec
 
@@ -37,7 +40,20 @@ class Problem(NamedTuple):
 
 
 class Method(nn.Module, Generic[ConfigT]):
-    """Subclasses set `Config`, add their helper networks in `__init__` and write `step`."""
+    """A way to train an encoder. A subclass sets `Config`, adds any helper networks in `__init__`
+    and writes `step`. The trainer builds it.
+
+    Args:
+        config: An instance of its `Config`, which is a `Spec`.
+        problem: The network, the sizes and the task to build `self.censor` and `self.head` for.
+
+    Example:
+        class Plain(infocensor.Method):
+            def step(self, batch):
+                loss = self.task_loss(self.censor(batch.inputs), batch)
+                self.descend(loss)
+                return {"task_loss": loss}
+    """
 
     Config: ClassVar[Any] = Spec
     release: ClassVar[ReleaseKind] = "mean"
@@ -49,6 +65,14 @@ class Method(nn.Module, Generic[ConfigT]):
     usual_strength: ClassVar[float] = 0.5
     # Whether it has epochs of its own after `start_from`, or goes straight to `finish`.
     trains_further: ClassVar[bool] = True
+    # Keys that `adjust` can change in a trained model.
+    late_keys: ClassVar[tuple[str, ...]] = ()
+    # Sets of keys that `fit --recipe` picks from.
+    recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    # How much larger its batches are in `fit`.
+    batch_factor: ClassVar[float] = 1
+    # Whether it has failed if it gets no certificate.
+    promises_certificate: ClassVar[bool] = False
     # The numbers of the rows that `step` or `finish` is given, for what `prepare` holds on each.
     rows: Tensor
 
@@ -66,6 +90,38 @@ class Method(nn.Module, Generic[ConfigT]):
         config: Spec = cls.Config(**({cls.strength_key: strength} if cls.has_strength() else {}))
         return config
 
+    @classmethod
+    def has_steps(cls, task: Task | type[Task]) -> bool:
+        return True
+
+    @classmethod
+    def usual_keys(cls, rows: int, metrics: Sequence[Metric]) -> dict[str, Any]:
+        """What `fit` sets for so many training rows, and for the metrics that its goal is in."""
+        return {}
+
+    @classmethod
+    def propose(cls, search: Search) -> None:
+        """Tries its candidates for the search's goal. `fit` then takes the best of them."""
+        search.strengths(cls.usual_strength)
+
+    @classmethod
+    def attempt(cls, search: Search, strength: float) -> Trial:
+        return search.measure(strength)
+
+    @classmethod
+    def strength_keeping(cls, search: Search, score: float) -> float:
+        """The greatest that keeps this score, at which to compare it with another method."""
+        if not cls.has_strength():
+            return 0.0
+        return bisect(lambda strength: search.score(strength) >= score, 0.01, 30, 8)
+
+    @classmethod
+    def shortcut(
+        cls, base: "Method[Any]", data: Dataset, seed: int, metrics: Sequence[Metric]
+    ) -> Callable[[float], Release] | None:
+        """From a strength to every row's release, if its `base` can tell that with no training."""
+        return None
+
     def __init__(self, config: ConfigT, problem: Problem) -> None:
         super().__init__()
         self.config, self.problem = config, problem
@@ -78,9 +134,9 @@ class Method(nn.Module, Generic[ConfigT]):
         """Adam's."""
         return 0.9, 0.999
 
-    @property
-    def has_steps(self) -> bool:
-        return True
+    def adjust(self, config: ConfigT) -> None:
+        """`config` differs from its own in the `late_keys` at most."""
+        self.config = config
 
     def start_from(self, censor: Censor, head: Head) -> None:
         self.censor, self.head = copy.deepcopy(censor), copy.deepcopy(head)

@@ -1,17 +1,45 @@
 """One of a few centroids of the embeddings, chosen by the tilted rule. Its certificate is exact."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
+from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import CentroidCensor
 from infocensor.models.methods.base import Batch, Problem
-from infocensor.models.methods.no_target import CentroidConfig, WithCentroids
+from infocensor.models.methods.no_target import FEWEST_CENTROIDS, CentroidConfig, WithCentroids
 from infocensor.models.networks.centroids import Centroids
+from infocensor.models.search import Search
+
+# With fewer, the tilt would balance only these rows, and a certificate would be loose.
+ROWS_PER_CENTROID = 300
+# Of the centroids, this share stays each time that a certificate misses its budget.
+FEWER, FEWEST = 0.7, 4
 
 
 class Centroid(WithCentroids[CentroidConfig]):
     Config = CentroidConfig
     release = "centroid"
     usual_strength = 2.0
+    promises_certificate = True
+
+    @classmethod
+    def usual_keys(cls, rows: int, metrics: Sequence[Metric]) -> dict[str, Any]:
+        count = min(max(rows // ROWS_PER_CENTROID, FEWEST_CENTROIDS), CentroidConfig().count)
+        return super().usual_keys(rows, metrics) | {"count": count}
+
+    @classmethod
+    def propose(cls, search: Search) -> None:
+        """The usual tilt already balances every centroid. Past it, only fewer of them help."""
+        goal, trial = search.goal, search.attempt(cls.usual_strength)
+        if goal.budget is None or goal.safely_met_by(trial):
+            super().propose(search)
+            return
+        count = 0 if "count" in search.fixed else trial.centroids or 0
+        while count > FEWEST and not goal.safely_met_by(trial):
+            count = max(FEWEST, int(FEWER * count))
+            trial = search.measure(cls.usual_strength, count=count)
 
     def __init__(self, config: CentroidConfig, problem: Problem) -> None:
         dim = min(config.width, problem.input_size)

@@ -9,6 +9,7 @@ from infocensor.models.layers import Head, minimise
 from infocensor.models.methods.base import Batch, ConfigT, Losses, Method, Problem
 from infocensor.models.methods.standard import Standard
 from infocensor.models.release import encode_all
+from infocensor.models.task import Task
 from infocensor.support.spec import Spec
 
 
@@ -16,13 +17,16 @@ class Edit(Method[ConfigT]):
     """Trains as `standard` does, so a standard model that is at hand can stand in for that."""
 
     serves = Standard.serves
-    has_steps = Standard.has_steps
     uses_sensitive = False
     trains_further = False
 
     @classmethod
     def base(cls, config: Spec) -> str | None:
         return "standard"
+
+    @classmethod
+    def has_steps(cls, task: Task | type[Task]) -> bool:
+        return Standard.has_steps(task)
 
     def __init__(self, config: ConfigT, problem: Problem) -> None:
         super().__init__(config, problem)
@@ -47,7 +51,7 @@ class Edit(Method[ConfigT]):
     def finish(self, training: Batch) -> None:
         self.edit(encode_all(self.censor, training.inputs).mean, training)
         self.censor.release = self.release
-        if self.task.keeps != "geometry":
+        if self.task.predicts:
             self.refit_head(training)
 
     def refit_head(self, training: Batch) -> None:

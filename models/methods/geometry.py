@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 
 from infocensor.data.dataset import Dataset
-from infocensor.leakage.geometry import nearest_rows
+from infocensor.leakage.neighbours import nearest_rows
 from infocensor.models.layers import follow
 from infocensor.models.methods.base import Batch, Losses, Problem
 from infocensor.models.methods.no_target import NoTarget
 from infocensor.models.networks.residual import Residual
 from infocensor.models.release import encode_all
+from infocensor.models.search import Search, Trial, bisect
 from infocensor.support.spec import Spec
 
 # The weights of the network critic and the moment critic at λ = 1, and of staying near the start.
@@ -31,6 +32,8 @@ CRITIC_STEPS, WHITEN_EVERY = 2, 50
 COMPANIONS, NEAR, BLOCK = 3, 20, 20_000
 # Past this many classes in all, only their means are compared.
 MAX_COVARIANCES = 32
+# Each map takes as long as an audit's MLPs, so a search has few. Its noise is quick to change.
+MAPS, LEAST_NOISE, MOST_NOISE = 3, 0.1, 3.0
 
 
 class GeometryConfig(Spec):
@@ -45,11 +48,35 @@ class Geometry(NoTarget[GeometryConfig]):
     Config = GeometryConfig
     release = "measured"
     usual_strength = 1.0
+    late_keys = ("noise",)
 
     @classmethod
     def at_strength(cls, strength: float) -> Spec:
         width = min(256, max(16, 8 * round(12 / max(strength, 1e-3))))
         return GeometryConfig.model_validate({"lambda": strength, "width": width})
+
+    @classmethod
+    def propose(cls, search: Search) -> None:
+        goal, best = search.goal, search.strengths(cls.usual_strength, MAPS)
+        if best is None or goal.budget is None or goal.min_score is not None:
+            return
+        # More noise for a map that misses its budget, and less for one that meets it.
+        met, noise = goal.safely_met_by(best), best.noise or LEAST_NOISE
+        for _ in range(2 if met else 4):
+            noise = round(min(MOST_NOISE, max(LEAST_NOISE, noise * (0.6 if met else 1.7))), 3)
+            if goal.safely_met_by(search.measure(best.strength, noise=noise)) != met:
+                return
+
+    @classmethod
+    def attempt(cls, search: Search, strength: float) -> Trial:
+        """With as much noise as the goal's neighbours allow."""
+        if search.goal.min_score is None:
+            return search.measure(strength)
+
+        def enough(noise: float) -> bool:
+            return search.score(strength, noise=noise) >= search.aim
+
+        return search.measure(strength, noise=bisect(enough, LEAST_NOISE, MOST_NOISE, 7))
 
     def __init__(self, config: GeometryConfig, problem: Problem) -> None:
         network = Residual(dim=min(config.width, problem.input_size), hidden=problem.network.hidden)
@@ -75,7 +102,7 @@ class Geometry(NoTarget[GeometryConfig]):
         with torch.enable_grad():
             super().prepare(data, seed)
         self.learner.load_state_dict(self.censor.backbone.state_dict())
-        self.set_noise(self.config.noise)
+        self.adjust(self.config)
         self.inputs = data.inputs[rows := data.rows("train")]
         self.places = (
             torch.zeros(len(data), dtype=torch.int64)
@@ -90,9 +117,9 @@ class Geometry(NoTarget[GeometryConfig]):
         self.starts = torch.cat([self.learner(part) for part in self.inputs.split(4096)])
 
     @torch.no_grad()
-    def set_noise(self, noise: float) -> None:
-        self.config = self.config.model_copy(update={"noise": noise})
-        self.censor.log_variance.bias.fill_(2 * math.log(noise))
+    def adjust(self, config: GeometryConfig) -> None:
+        super().adjust(config)
+        self.censor.log_variance.bias.fill_(2 * math.log(config.noise))
 
     def begin_epoch(self, progress: float) -> None:
         self.share, self.steps = min(1.0, 4 * progress), 0

@@ -8,7 +8,10 @@ from infocensor.models.estimators import Estimator
 from infocensor.models.layers import Head
 from infocensor.models.loss import InfoCensorLoss
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
+from infocensor.support.defaults import shipped
 from infocensor.support.spec import Spec
+
+_OURS = ("estimator", "warm_up", "compression")
 
 
 class InfoCensorConfig(Spec):
@@ -28,6 +31,11 @@ class InfoCensorConfig(Spec):
 class InfoCensor(Method[InfoCensorConfig]):
     Config = InfoCensorConfig
     release = "sample"
+    # As the shipped profile trains it, and as its authors did.
+    recipes = {
+        "default": {key: shipped()["methods"]["infocensor"][key] for key in _OURS},
+        "authors": {},
+    }
 
     @classmethod
     def at_strength(cls, strength: float) -> Spec:

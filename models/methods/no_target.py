@@ -1,45 +1,49 @@
 """What the methods with no target share: reading the attributes, and placing tilted centroids."""
 
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from infocensor.data.dataset import Dataset
+from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import CentroidCensor
 from infocensor.models.methods.base import ConfigT, Method
 from infocensor.models.networks.centroids import Place
 from infocensor.models.networks.readers import Readers, train_readers
 from infocensor.models.networks.residual import on_sphere, principal_axes
+from infocensor.models.task import Task
 from infocensor.models.tilt import TiltConfig, tilt_costs
 from infocensor.support.randomness import seeded
 from infocensor.tables.transform import MIN_PEOPLE
 
 # How often the centroids move to the rows that the tilt has given them.
 MOVES = 2
-# With fewer, the tilt would balance only these rows, and a certificate would be loose.
-ROWS_PER_CENTROID, FEWEST_CENTROIDS = 300, 8
+FEWEST_CENTROIDS = 8
 # The centroids start from k-means on no more rows than this.
 MAX_CLUSTERED = 20_000
 
 
-class Reading(NamedTuple):
+class TrainedReaders(NamedTuple):
     readers: Readers
     # For each training row, from the reader that did not learn from it.
     unseen: Tensor
 
 
-def read_attributes(data: Dataset, seed: int) -> Reading:
+def read_attributes(data: Dataset, seed: int) -> TrainedReaders:
     rows = data.rows("train")
     labels = [own.take(rows) for own in data.sensitive.values()]
     with seeded("readers", seed):
-        return Reading(*train_readers(data.inputs[rows], labels, torch.tensor(data.people())[rows]))
+        return TrainedReaders(
+            *train_readers(data.inputs[rows], labels, torch.tensor(data.people())[rows])
+        )
 
 
 class NoTarget(Method[ConfigT]):
     serves = ("geometry",)
-    reading: Reading
+    reading: TrainedReaders
 
     def prepare(self, data: Dataset, seed: int) -> None:
         self.reading = data.remembered(("reading", seed), lambda: read_attributes(data, seed))
@@ -52,10 +56,6 @@ class CentroidConfig(TiltConfig):
 
 
 CentroidConfigT = TypeVar("CentroidConfigT", bound=CentroidConfig)
-
-
-def usual_count(rows: int) -> int:
-    return min(max(rows // ROWS_PER_CENTROID, FEWEST_CENTROIDS), CentroidConfig().count)
 
 
 def _nearness(directions: Tensor, centroids: Tensor) -> Tensor:
@@ -77,7 +77,13 @@ def _moved(
 
 
 class WithCentroids(NoTarget[CentroidConfigT]):
-    has_steps = False
+    @classmethod
+    def has_steps(cls, task: Task | type[Task]) -> bool:
+        return False
+
+    @classmethod
+    def usual_keys(cls, rows: int, metrics: Sequence[Metric]) -> dict[str, Any]:
+        return TiltConfig.keys_for(metrics)
 
     def prepare(self, data: Dataset, seed: int) -> None:
         super().prepare(data, seed)

@@ -30,6 +30,8 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
 
     release = "label"
     serves = ("classes",)
+    # Each member learns from two thirds of a batch.
+    batch_factor = 1.5
 
     def __init__(self, config: ConfigT, problem: Problem) -> None:
         own = config if isinstance(config, PredictionConfig) else PredictionConfig()

@@ -12,10 +12,12 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from infocensor.models.methods.base import Batch, Problem
 from infocensor.models.methods.no_target import FEWEST_CENTROIDS, CentroidConfig, WithCentroids
 from infocensor.models.networks.veiled import LIKENESS, Veil, Veiled
+from infocensor.models.search import Search, bisect
 
 BALANCING_STEPS = 40
 # With fewer, the tilt would not hold on new rows.
 VEILED_PER_CENTROID = 100
+KNEE_SHARES, SHARE_STEP = (0.1, 0.25, 0.45, 0.7), 0.015
 
 
 class SelectiveConfig(CentroidConfig):
@@ -32,6 +34,26 @@ class Selective(WithCentroids[SelectiveConfig]):
     release = "measured"
     strength_key = "share"
     usual_strength = 0.3
+
+    @classmethod
+    def propose(cls, search: Search) -> None:
+        goal = search.goal
+        if goal.is_knee:
+            for share in KNEE_SHARES:
+                search.attempt(share)
+        elif goal.min_score is None:
+            bisect(lambda kept: goal.safely_met_by(search.attempt(round(1 - kept, 3))), 0, 1, 5)
+        elif not search.trials:
+            # Or else the comparison with another method has tried it.
+            search.attempt(cls.strength_keeping(search, search.aim))
+
+    @classmethod
+    def strength_keeping(cls, search: Search, score: float) -> float:
+        # The tilt is slow to solve and costs few neighbours, so the share is first sought without.
+        share = bisect(lambda veiled: search.score(veiled, lambda_=0) >= score, 0, 1, 7)
+        while share and search.score(share) < score:
+            share = max(0, round(share - SHARE_STEP, 3))
+        return share
 
     def __init__(self, config: SelectiveConfig, problem: Problem) -> None:
         dim = min(config.width, problem.input_size)

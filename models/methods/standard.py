@@ -1,6 +1,7 @@
 """No defence: the task loss alone."""
 
 from infocensor.models.methods.base import Batch, Losses, Method
+from infocensor.models.task import Task
 from infocensor.support.spec import Spec
 
 
@@ -13,10 +14,10 @@ class Standard(Method[StandardConfig]):
     serves = ("classes", "number", "geometry")
     uses_sensitive = False
 
-    @property
-    def has_steps(self) -> bool:
+    @classmethod
+    def has_steps(cls, task: Task | type[Task]) -> bool:
         # With no target, the encoder starts out right.
-        return self.task.keeps != "geometry"
+        return task.predicts
 
     def step(self, batch: Batch) -> Losses:
         task = self.task_loss(self.censor(batch.inputs), batch)

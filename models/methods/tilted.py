@@ -1,12 +1,18 @@
 """The predicted class, tilted away from what would give the attribute away."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from torch import Tensor
 
+from infocensor.data.dataset import Dataset
+from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import Censor
 from infocensor.models.layers import Head
-from infocensor.models.methods.base import Batch
+from infocensor.models.methods.base import Batch, Method
 from infocensor.models.methods.prediction import ClassMethod
-from infocensor.models.tilt import TiltConfig, Tilts
+from infocensor.models.release import Release
+from infocensor.models.tilt import TiltConfig, Tilts, tilted_releases
 from infocensor.support.spec import Spec
 
 
@@ -23,6 +29,16 @@ class Tilted(ClassMethod[TiltedConfig]):
     @classmethod
     def base(cls, config: Spec) -> str | None:
         return "prediction"
+
+    @classmethod
+    def usual_keys(cls, rows: int, metrics: Sequence[Metric]) -> dict[str, Any]:
+        return TiltConfig.keys_for(metrics)
+
+    @classmethod
+    def shortcut(
+        cls, base: Method[Any], data: Dataset, seed: int, metrics: Sequence[Metric]
+    ) -> Callable[[float], Release]:
+        return tilted_releases(base.censor.backbone, data, seed, metrics)
 
     def start_from(self, censor: Censor, head: Head) -> None:
         super().start_from(censor, head)

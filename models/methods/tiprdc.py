@@ -5,8 +5,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from infocensor.models.layers import mlp
-from infocensor.models.methods.adversarial import Discriminator
+from infocensor.models.layers import Discriminator, mlp
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
 from infocensor.support.spec import Spec
 
@@ -24,7 +23,9 @@ class Tiprdc(Method[TiprdcConfig]):
 
     def __init__(self, config: TiprdcConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        self.discriminator = Discriminator(problem, config.hidden)
+        self.discriminator = Discriminator(
+            problem.network.dim, problem.sensitive_classes, config.hidden
+        )
         self.view, width = problem.network.critic_view(problem.input_size)
         joint = width + problem.network.dim + sum(problem.sensitive_classes)
         self.critic = mlp(joint, config.critic_hidden, 1)

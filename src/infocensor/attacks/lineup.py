@@ -20,6 +20,7 @@ from infocensor.data.dataset import AttackRows, Dataset
 from infocensor.leakage.mixture import observe
 from infocensor.models.networks import Bag
 from infocensor.models.release import GaussianRelease, Release
+from infocensor.models.task import Task
 from infocensor.support.defaults import shipped
 from infocensor.support.plugins import Plugin
 from infocensor.support.processes import side_by_side, usable_cores
@@ -110,6 +111,10 @@ class Attackers:
     def searching(self, releases: Release, *, bent: bool = False) -> Attempts:
         """The strongest few against embeddings. Only one that a network has `bent` needs all."""
         return self.classical(releases, "quadratic", "inversion", *["reading"] * bent)
+
+    def screening(self, releases: Release, task: Task, *, bent: bool = False) -> Attempts:
+        """The few that a candidate or a baseline of this task faces."""
+        return self.quick(releases) if task.predicts else self.searching(releases, bent=bent)
 
     def with_inputs(
         self, releases: Release, inputs: Tensor, record: Any

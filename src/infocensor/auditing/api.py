@@ -56,10 +56,10 @@ def _audit_embeddings(chosen: Selection, options: Options, reference: pd.DataFra
         for name, column in chosen.rest.items()
         if looks_like_id(column)
     ]
-    chosen, releases, _, raw = view(chosen)
+    chosen, releases, _, raw = subject = view(chosen)
     if not releases.mean.any():
         notes.append("All rows have the same features. Is this the file that you meant?")
-    found = run_audit(chosen, releases, None, options, notes, view=view, raw=raw)
+    found = run_audit(subject, options, notes, view=view)
     if raw is None:
         return found
     kept = neighbours_among(raw, vectors(chosen.rest, chosen.source), chosen)
@@ -85,7 +85,7 @@ def _audit_model(
         copies = options.equal_rows == "copies"
         return subject._replace(chosen=as_copies(rows, inputs)) if copies else subject
 
-    chosen, releases, encoder, uncensored = view(chosen)
+    chosen, _, encoder, _ = subject = view(chosen)
     assert encoder is not None
     raw = None if is_processed(data) else chosen.whole
     losses = list(lost_columns(model.record, encoder.inputs, raw, constant))
@@ -106,9 +106,8 @@ def _audit_model(
             "row. The certificate is loosened for them. If the model has seen none of these "
             "people, say so with --all-new."
         )
-    return run_audit(
-        chosen, releases, encoder, options, notes, view=view, doubts=tuple(doubts), raw=uncensored
-    )
+    subject = subject._replace(encoder=encoder)
+    return run_audit(subject, options, notes, view=view, doubts=tuple(doubts))
 
 
 def _stored_bins(model: Model, data: Any, sensitive: Any, target: Any) -> Bins:

@@ -3,7 +3,6 @@
 from datetime import UTC, datetime
 
 import pandas as pd
-from torch import Tensor
 
 from infocensor.attacks.scoring import auditable_joint
 from infocensor.auditing.findings import AttributeAudit, Audit
@@ -11,14 +10,12 @@ from infocensor.auditing.neighbours import model_neighbours
 from infocensor.auditing.options import Options
 from infocensor.auditing.readings import View, settled
 from infocensor.auditing.section import Section
-from infocensor.auditing.subject import Encoder, Subject
+from infocensor.auditing.subject import Subject
 from infocensor.auditing.utility import measure_utility
 from infocensor.data.schema import raw_columns
 from infocensor.data.splits import MIN_GROUPS
-from infocensor.models.release import Release
 from infocensor.support import VERSION
 from infocensor.tables.labels import encode_labels
-from infocensor.tables.selection import Selection
 
 SMALL_CLASS = 30
 HIDDEN_LEAK = 0.05
@@ -50,18 +47,15 @@ def _jointly_auditable(attributes: list[pd.Series]) -> bool:
 
 
 def run_audit(
-    chosen: Selection,
-    releases: Release,
-    encoder: Encoder | None,
+    subject: Subject,
     options: Options,
     warnings: list[str],
     *,
     view: View | None = None,
     doubts: tuple[str, ...] = (),
-    raw: Tensor | None = None,
 ) -> Audit:
     """`view` gives the releases of other rows of the table. `doubts` hold for every attribute."""
-    subject, warnings = Subject(chosen, releases, encoder, raw), list(warnings)
+    (chosen, releases, encoder, _), warnings = subject, list(warnings)
     utility = measure_utility(subject, options, warnings)
     if utility and doubts and utility.verdict == "useful":
         utility = utility.model_copy(update={"verdict": "inconclusive"})

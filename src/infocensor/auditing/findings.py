@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from infocensor.attacks.scoring import Attack, Candidate, GroupRecall
 from infocensor.leakage.certificate import ASSUMPTIONS, VACUOUS, Metric
-from infocensor.leakage.geometry import Neighbours
+from infocensor.leakage.neighbours import Neighbours
 from infocensor.support.errors import InputError
 from infocensor.support.files import parse_versioned
 from infocensor.support.spec import Spec

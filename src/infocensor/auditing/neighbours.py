@@ -9,7 +9,7 @@ from torch import Tensor
 
 from infocensor.auditing.subject import MAX_FEATURES, Subject
 from infocensor.data.splits import MIN_UNSEEN
-from infocensor.leakage.geometry import Neighbours, neighbours_kept
+from infocensor.leakage.neighbours import Neighbours, neighbours_kept
 from infocensor.support.errors import InputError
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import label_keys
@@ -60,7 +60,7 @@ def neighbours_among(raw: Tensor, released: Tensor, chosen: Selection) -> Neighb
 
 def model_neighbours(subject: Subject) -> Neighbours | None:
     """For a model with no target, among the rows that it has not seen."""
-    if subject.encoder is None or subject.encoder.record.keeps != "geometry":
+    if subject.encoder is None or subject.encoder.record.task.predicts:
         return None
     if (seen := subject.encoder.seen) is not None:
         if (~seen).sum() < MIN_UNSEEN:

@@ -19,10 +19,10 @@ from infocensor.auditing.subject import Subject
 from infocensor.data.splits import MIN_UNSEEN, audit_rows, one_per_group, stopping_on_new
 from infocensor.leakage.certificate import METRIC_NAMES, Certificate, Metric
 from infocensor.models.release import GaussianRelease, Release
+from infocensor.models.task import majority_rate
 from infocensor.serving.folder import TRAINING_ROWS
 from infocensor.support.processes import side_by_side
 from infocensor.tables.labels import encode_labels
-from infocensor.training.evaluation import majority_rate
 
 REPEATS = (4, 16, 64)
 NO_TRAINING_ROWS = f"without a readable {TRAINING_ROWS}, new rows cannot be told from seen ones"
@@ -49,7 +49,7 @@ class Section:
         self.doubt = max(doubt, min(doubt * len(self.groups) / len(people), float(people.mean())))
         self.rows = audit_rows(self.labels.codes.numpy(), self.groups, self.seen, rng)
         self.trained = None
-        if self.encoder is not None and self.encoder.record.keeps == "geometry":
+        if self.encoder is not None and self.encoder.record.task.memorises:
             self.trained = self.seen if self.encoder.trained is None else self.encoder.trained
             split = self.rows, self.labels.codes.numpy(), self.groups
             self.rows = stopping_on_new(*split, self.trained, options.seed)

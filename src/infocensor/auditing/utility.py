@@ -8,10 +8,10 @@ from infocensor.auditing.findings import Utility
 from infocensor.auditing.options import Options
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject
+from infocensor.models.task import majority_rate
 from infocensor.support.errors import InputError
 from infocensor.support.intervals import grouped_interval
 from infocensor.tables.labels import encode_labels
-from infocensor.training.evaluation import majority_rate
 
 
 @torch.no_grad()
@@ -36,7 +36,7 @@ def measure_utility(subject: Subject, options: Options, warnings: list[str]) -> 
     """Without a model, the attackers learn the task instead, and the best of them stands for it."""
     if options.min_accuracy is None:
         return None
-    if subject.encoder and subject.encoder.record.keeps != "classes":
+    if subject.encoder and not subject.encoder.record.classes:
         raise InputError(
             "--min-accuracy is for a model that predicts classes, and this one does not."
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from infocensor.attacks.scoring import Attack
 from infocensor.auditing.findings import AttributeAudit, Audit, Utility, weakest
 from infocensor.leakage.certificate import METRIC_NAMES, VACUOUS
-from infocensor.leakage.geometry import Neighbours
+from infocensor.leakage.neighbours import Neighbours
 from infocensor.models.networks.veiled import Veiled
 from infocensor.serving.files import ModelRecord
 from infocensor.support.text import percent

@@ -159,7 +159,7 @@ def fit(
     If no model reaches the goal, or the model is of no use, it is saved and the exit status is 1.
     """
     from infocensor.fitting.api import fit as run
-    from infocensor.fitting.reports import read_report
+    from infocensor.fitting.report import FitReport
     from infocensor.serving.folder import MODEL_FILES, REPORT
     from infocensor.support.runtime import tune_process
 
@@ -170,7 +170,7 @@ def fit(
     with _plain_warnings():
         model = run(file, sensitive=list(dict.fromkeys(sensitive)), progress=_tell, **options)
     model.save(out, force=force)
-    report = read_report(model.report or {})
+    report = FitReport.read(model.report or {})
     click.echo(model.report_files[REPORT].decode().rstrip() if as_json else report.text())
     _tell(f"Saved the model in {out}, with audit.html and tradeoff.png.")
     sys.exit(0 if report.goal_met else 1)

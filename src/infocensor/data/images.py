@@ -9,9 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-import torch
 from PIL import Image, ImageOps
-from torch import Tensor
 
 from infocensor.support.errors import InputError
 
@@ -50,14 +48,3 @@ def decode_images(files: Iterable[tuple[str, bytes]], side: int) -> Iterator[Dec
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         while batch := list(islice(pending, 256)):
             yield from pool.map(partial(_decode, side=side), batch)
-
-
-def jitter(images: Tensor, shift: int, flip: bool) -> Tensor:
-    """Moves each of (rows, side, side, 3) images at random, repeating its edge."""
-    (count, side), device = images.shape[:2], images.device
-    moves = torch.randint(-shift, shift + 1, (2, count, 1), device=device)
-    down, across = (torch.arange(side, device=device) + moves).clamp(0, side - 1)
-    if flip:
-        across = torch.where(torch.rand(count, 1, device=device) < 0.5, across.flip(1), across)
-    pixels = (down[:, :, None] * side + across[:, None]).flatten(1)[:, :, None].expand(-1, -1, 3)
-    return images.flatten(1, 2).gather(1, pixels).view_as(images)

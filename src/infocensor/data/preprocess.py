@@ -46,7 +46,7 @@ def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetR
     record = DatasetRecord(
         rows=len(raw),
         features=inputs.size if inputs.kind == "vector" else None,
-        target=None if recipe.keeps == "geometry" else next(iter(names)),
+        target=next((name for name in names if name not in recipe.attributes()), None),
         keeps=recipe.keeps,
         sensitive=recipe.attributes(),
         identifying=recipe.identifying,

@@ -32,6 +32,12 @@ class InputFormat(Spec):
     # It turns that column into a vector of `size`.
     backbone: Backbone | None = None
 
+    def readings(self) -> dict[str, str]:
+        """How each column is read, in words."""
+        if self.backbone:
+            return {str(self.column): self.backbone.describe()}
+        return self.table.readings() if self.table else {}
+
 
 def raw_columns(inputs: InputFormat) -> list[str]:
     """The columns that the model reads."""

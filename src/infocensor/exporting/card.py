@@ -8,7 +8,7 @@ from infocensor.auditing.findings import Audit
 from infocensor.data.schema import raw_columns
 from infocensor.data.vocabulary import SPECIALS
 from infocensor.exporting.client_graph import Port
-from infocensor.fitting.reports import read_report
+from infocensor.fitting.report import FitReport
 from infocensor.models.networks.centroids import Centroids
 from infocensor.models.networks.committee import Committee
 from infocensor.models.networks.veiled import Veiled
@@ -151,7 +151,7 @@ def model_card(
     version: int,
 ) -> str:
     record = model.record
-    report = None if model.report is None else read_report(model.report)
+    report = None if model.report is None else FitReport.read(model.report)
     facts = [
         ("Predicts", record.target or "nothing"),
         ("Trained to hide", ", ".join(record.sensitive) or "nothing"),
@@ -178,7 +178,7 @@ def model_card(
         "## The client: client.onnx",
         *_client(model, ports),
         *([*_RAW_VALUES, _listed(raw)] if (raw := raw_values(record)) else []),
-        *(_INDEX if record.keeps == "geometry" else _SERVER),
+        *(_SERVER if model.task.predicts else _INDEX),
         "## Terms",
         _listed(wording.TERMS.items()),
         "## Files",

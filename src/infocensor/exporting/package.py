@@ -68,7 +68,7 @@ def export_model(
     graph, check = client_graph(layout, model.censor), port_check(model, given)
     with atomic(folder, folder=True) as scratch:
         (scratch / CLIENT).write_bytes(graph.SerializeToString())
-        if model.record.keeps != "geometry":
+        if model.task.predicts:
             save_head(model, scratch / HEAD)
         described = version | layout.model_dump(mode="json", exclude_none=True)
         if layout.backbone:

@@ -1,9 +1,9 @@
-"""`infocensor.fit`."""
+"""`infocensor.fit`: read, search, audit, report."""
 
 import math
-import os
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,62 +12,94 @@ from torch import nn
 
 from infocensor.auditing.equal_rows import as_copies
 from infocensor.auditing.options import EqualRows, Options
-from infocensor.data.dataset import Keeps
+from infocensor.auditing.wording import mode_of
 from infocensor.data.embedding_cache import keeping_embeddings
 from infocensor.data.raw import TENSOR_ROW, tabled
-from infocensor.data.table import column_warnings, kept_by, table_dataset
-from infocensor.fitting.no_target import fit_geometry
-from infocensor.fitting.probes import read_probes
-from infocensor.fitting.reports import Report, with_report
-from infocensor.fitting.request import Request, open_backbone, with_inputs
-from infocensor.fitting.with_target import fit_target
+from infocensor.fitting import conclusion, reading
+from infocensor.fitting.bench import Bench, Candidates, Choice, Kind, choose
+from infocensor.fitting.held_out import held_out_figures
+from infocensor.fitting.report import FitReport
 from infocensor.leakage.certificate import Metric
 from infocensor.models.methods import METHODS, method_class
-from infocensor.models.methods.base import Method
-from infocensor.models.recipe import RECIPES
+from infocensor.models.search import Goal
+from infocensor.models.task import TASKS, Task
 from infocensor.serving.model import Model
 from infocensor.support.errors import InputError, explain, refuse_idle
 from infocensor.support.plugins import Plugin
 from infocensor.support.progress import say
 from infocensor.support.runtime import flushed_denormals
 from infocensor.support.spec import suggest
+from infocensor.support.text import names_in
 from infocensor.tables.dates import DateOrder
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import Missing
 from infocensor.tables.loading import load_selection
 from infocensor.tables.numbers import DecimalMark
 from infocensor.tables.selection import Bins, TaskKind
-from infocensor.tables.suspects import looks_like_id, telling_columns, unread_columns
+from infocensor.tables.suspects import column_warnings
 from infocensor.tables.transform import Hints
 
-_TARGETS = {
-    "classes": "a target of classes",
-    "number": "a regression",
-    "geometry": "a fit with no target",
-}
 
-
-def _method(named: str | None, keeps: Keeps, certified: bool) -> tuple[str, type[Method[Any]]]:
-    usual = "centroid" if certified else "geometry" if keeps == "geometry" else "infocensor"
-    if ":" in (name := named or usual):
-        plugin = Plugin.find(name, Path())
-        name, kind = plugin.name, method_class(name, plugin)
-    elif name in METHODS:
-        kind = METHODS[name]
-    else:
-        raise InputError(f"Unknown method '{name}'. {suggest(name, METHODS.data)}")
-    if keeps not in kind.serves:
-        suited = ", ".join(own for own in METHODS.data if keeps in METHODS[own].serves)
-        raise InputError(f"{name} is not for {_TARGETS[keeps]}. Choose from: {suited}.")
-    if certified and kind.release != "centroid":
-        raise InputError(
-            f"--certified releases a centroid, which {name} does not. Give one of them."
-        )
+def _method(name: str, task: type[Task]) -> tuple[str, Kind]:
+    plugin = Plugin.find(name, Path()) if ":" in name else None
+    if plugin is None and name not in METHODS:
+        raise InputError(f"Unknown method '{name}'. {suggest(name, METHODS)}")
+    name, kind = plugin.name if plugin else name, method_class(name, plugin)
+    if task.keeps not in kind.serves:
+        suited = ", ".join(sorted(n for n, other in METHODS.items() if task.keeps in other.serves))
+        raise InputError(f"{name} is not for {task.purpose}. Choose from: {suited}.")
     return name, kind
 
 
-def _names(given: str | Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+def _reported(
+    model: Model,
+    choice: Choice,
+    table: reading.Table,
+    bench: Bench,
+    goal: Goal,
+    wishes: conclusion.Wishes,
+) -> Model:
+    """The model with its audit and report, and with any leak that these found."""
+    found, record = held_out_figures(model, choice, table, bench), model.record
+    audit, compared, method = found["audit"], found["compared"], choice.method
+    ours, undefended = compared[record.method], compared[bench.task.undefended_name]
+    # No other goal is about a leak.
+    leaks = [(False, error) for error in audit.errors]
+    leaks += [] if goal.budget is None else [conclusion.budget_remark(goal, choice.chosen, audit)]
+    remarks = [*leaks]
+    remarks += conclusion.score_remarks(wishes, goal, choice, bench, ours.score, undefended.score)
+    if method is not bench.standard or not bench.task.predicts:
+        remarks += conclusion.leak_remarks(audit, undefended, bench)
+    if method.promises_certificate:
+        remarks += conclusion.certificate_remarks(audit)
+    else:
+        remarks.append((True, mode_of(record)))
+    bounded = all(s.certified is not None and not s.vacuous for _, s in audit.sections())
+    sends_class, layout = method.release == "label", record.inputs
+    report = FitReport(
+        mode="certified" if bounded else "measured",
+        method=record.method,
+        strength=choice.chosen.strength,
+        schedule=bench.schedule,
+        rows={role: len(bench.data.rows(role)) for role in ("train", "validation", "test")},
+        columns=layout.readings(),
+        score=bench.task.score_name,
+        undefended=choice.undefended,
+        trials=tuple(choice.trials),
+        chosen=choice.chosen,
+        limit=tuple(choice.limit),
+        outlook=" ".join(
+            conclusion.outlook(goal, choice.chosen, choice.limit, sends_class=sends_class)
+        ),
+        goal_met=all(met for met, _ in remarks),
+        conclusion=" ".join(sentence for _, sentence in remarks).strip(),
+        **found,
+    )
+    if not report.goal_met:
+        warnings.warn(report.conclusion, stacklevel=5)
+    leak = next((sentence for met, sentence in leaks if not met), None)
+    record = record.model_copy(update={"known_leak": leak})
+    return replace(model, record=record, report_files=report.files())
 
 
 @flushed_denormals()
@@ -110,36 +142,40 @@ def fit(
 ) -> Model:
     """Trains an encoder that hides `sensitive`, and audits it.
 
-    The table and its label arguments are as for `audit`. Rows are split 60/20/20 for training,
-    choosing and the final figures, which are in the model's `report`.
+    Rows are split 60/20/20 for training, choosing and the final figures, which are in the model's
+    `report`. If a goal is missed, the model is of no use or it leaks more than no defence, it is
+    returned with a warning, and `report["goal_met"]` is False.
 
-    Unless `strength` (the method's λ) is given, it is searched for: the least leak within
-    `max_accuracy_loss` points of an undefended model, or with `budget` the most accurate model
-    whose certificate lies within that many points of a blind guess, for `metric` and `releases`
-    as in `audit`. If a goal is missed, the nearest model is returned with a warning, and
-    `report["goal_met"]` is False. So it is for a model of no use, or one that leaks more than
-    the undefended one.
+    Args:
+        data: A path, data frame, array or tensor.
+        target: What to predict, as a column's name or a label for each row. With none, the
+            inputs' nearest neighbours are kept.
+        sensitive, drop, group, bins, missing, equal_rows, decimal: As for `audit`.
+        task: Whether a target of numbers holds classes or amounts, where that is not evident.
+        features: The input columns. By default an embedding if there is one, or else all.
+        text, image, image_size: A column for `backbone` to embed, and the images' side.
+        backbone: A Hugging Face name or a folder. Or your own module, with `data` as its tensor.
+        method: A name, or your class as `path/to/file.py:Class` or `package.module:Class`.
+            `tilted` sends only a class, and leaks least. By default it is `infocensor`, or with
+            no target the better of `geometry` and `selective`.
+        recipe: "authors" trains InfoCensor with their estimator and no warm-up.
+        strength: The method's λ. By default it is searched for.
+        max_accuracy_loss: The points that may be lost against an undefended model. By default the
+            search aims at 1.5.
+        min_neighbours: With no target, the percentage to keep. By default the knee is taken.
+        certified, centroids: With no target, send one of so many centroids, which has a bound.
+        probe: With no target, labels to score the release on. Training never sees them.
+        budget, metric, releases: Take the best model that passes this gate, as in `audit`.
+        categorical, numeric: Columns whose kind is not to be guessed.
+        dates: "day-first" or "month-first", for a date such as 01/02/2024.
+        epochs, dim: The length of training and the release's width, in place of the usual ones.
+        seed: The same table and seed give the same model.
+        progress: Is called with a line for each step.
 
-    `method="tilted"` sends only a class, which leaks least and has an exact certificate. Its
-    curve is in `report["limit"]` whatever the method, as an estimate of the best possible.
-
-    With no `target`, the inputs' nearest neighbours are kept instead. The goal is then `budget`,
-    or `min_neighbours` in percent, or else the curve's knee. Unless `method` or `strength` is
-    given, the better of `geometry` and `selective` is taken. Both are measured by attacks alone;
-    `certified` sends a centroid, which has a bound. `probe` names tasks to score it on.
-
-    `features` picks the inputs. `text` or `image` names a column for `backbone` to embed: a
-    Hugging Face name or a folder. `backbone` may also be your own module, and `data` its tensor.
-    `task` says whether a target of numbers holds classes or amounts, where that is not evident.
-
-    `categorical` and `numeric` name columns whose kind is not to be guessed, and `dates` settles
-    one such as 01/02/2024. `report["columns"]` says how each was read.
-
-    `method` is a name, or your own class as `path/to/file.py:Class` or `package.module:Class`.
-    `recipe="authors"` trains InfoCensor with the authors' estimator and no warm-up.
+    Example:
+        model = infocensor.fit("loans.csv", target="repaid", sensitive="sex", drop="id")
+        print(model.report["conclusion"])
     """
-    if recipe not in (None, *RECIPES):
-        raise InputError(f"Unknown recipe '{recipe}'. {suggest(recipe, RECIPES)}")
     if not (0 <= (max_accuracy_loss or 0) <= 100 and 0 <= (strength or 0) < math.inf):
         raise InputError("fit needs a strength of 0 or more, and a loss of 0 to 100 points.")
     if any(value is not None and value < 1 for value in (dim, epochs)):
@@ -151,9 +187,7 @@ def fit(
             "--min-neighbours, --probe and --certified are for a fit with no --target. With one, "
             "the model is certified anyway, and --max-accuracy-loss says what to keep."
         )
-    if centroids is not None and not (
-        (certified or method == "centroid") and 2 <= centroids <= 256
-    ):
+    if centroids is not None and not 2 <= centroids <= 256:
         raise InputError("--centroids goes with --certified, and is from 2 to 256.")
     if min_neighbours is not None and not 1 < min_neighbours <= 100:
         raise InputError(
@@ -164,15 +198,15 @@ def fit(
         budget, seed=seed, progress=tell, metric=metric, releases=releases, equal_rows=equal_rows
     )
     try:
-        hints = Hints(dates=dates, categorical=_names(categorical), numeric=_names(numeric))
+        hints = Hints(dates=dates, categorical=names_in(categorical), numeric=names_in(numeric))
     except ValidationError as error:
         raise explain(error, "fit") from None
     if features and backbone is not None:
         raise InputError(
             "Give --features or a backbone, not both: its embedding is the only input."
         )
-    embedder, probes = open_backbone(data, backbone, text, image, image_size), _names(probe)
-    column = text or image or (embedder and TENSOR_ROW)
+    embedder = reading.open_backbone(data, backbone, text, image, image_size)
+    column, probes = text or image or (embedder and TENSOR_ROW), names_in(probe)
     if isinstance(target, str) and fold(target) in map(fold, hints.categorical):
         task = task or "classification"
     labelled = load_selection(
@@ -189,76 +223,52 @@ def fit(
         task=task,
         aside=probes,
     )
-    named = [column] if column else _names(features)
-    labelled = with_inputs(labelled, named, embeds_text=text is not None)
+    named = [column] if column else names_in(features)
+    labelled = reading.with_inputs(labelled, named, embeds_text=text is not None)
     labelled = as_copies(labelled) if equal_rows == "copies" else labelled
     chosen = labelled.complete()
-    pinned = certified or method is not None or strength is not None
-    asked = method
-    method, kind = _method(method, kept_by(chosen), certified)
-    keys = kind.Config.model_fields
-    # With no target and no method named, the search tries a map, which takes all of these.
-    trains = target is not None or method == "geometry" or ":" in (asked or "")
-    sized = kind.release != "label" if target is not None else "width" in keys
+    kept = TASKS[reading.kept_by(chosen)]
+    usual = ("centroid",) if certified else kept.methods[: None if strength is None else 1]
+    kinds = dict(_method(name, kept) for name in ([method] if method else usual))
+    name, kind = next(iter(kinds.items()))
+    if certified and not kind.promises_certificate:
+        raise InputError(
+            f"--certified releases a centroid, which {name} does not. Give one of them."
+        )
+    if recipe and kind.recipes and recipe not in kind.recipes:
+        raise InputError(f"Unknown recipe '{recipe}'. {suggest(recipe, kind.recipes)}")
+    sized = kind.release != "label" if kept.predicts else "width" in kind.Config.model_fields
     refuse_idle(
         (
             "--strength",
             strength is not None and not kind.has_strength(),
-            f"a method that has one, not {method}",
+            f"a method that has one, not {name}",
         ),
-        ("--recipe", recipe and kind is not METHODS["infocensor"], "--method infocensor"),
+        ("--recipe", recipe and not kind.recipes, "--method infocensor"),
+        ("--centroids", centroids and not kind.promises_certificate, "--certified"),
         ("--max-accuracy-loss", max_accuracy_loss is not None and target is None, "--target"),
-        ("--epochs", epochs and not trains, f"a method that has epochs, not {method}"),
-        ("--dim", dim and not sized, f"a method that sets a width, not {method}"),
+        ("--epochs", epochs and not kind.has_steps(kept), f"a method that has epochs, not {name}"),
+        ("--dim", dim and not sized, f"a method that sets a width, not {name}"),
         ("--equal-rows", equal_rows and group is not None, "a table with no --group"),
         ("--numeric", numeric and embedder, "a table of inputs, not a backbone"),
         ("--dates", dates and embedder, "a table of inputs, not a backbone"),
     )
-    others = chosen.other_columns()
-    if drop and isinstance(data, str | os.PathLike):
-        unread = unread_columns(Path(data), _names(drop), chosen)
-        others = others.drop(columns=list(unread), errors="ignore").join(unread)
-    telling = telling_columns(others, chosen)
-    probed = read_probes(chosen, probes, missing)
+    telling, id_notes = reading.telling_ids(chosen, data, names_in(drop), group)
+    probed = reading.read_probes(chosen, probes, missing)
     notes = column_warnings(chosen, hints, inputs=embedder is None, task_said=task is not None)
-    ids = [*_names(drop), *([group] if isinstance(group, str) else [])]
-    notes += [
-        f"'{name}' tells {attribute} by itself, so `encode` refuses it as an id."
-        for name, attribute in telling.items()
-        if fold(name) in map(fold, ids) or looks_like_id(others[name].dropna())
-    ]
-    for note in notes:
-        warnings.warn(note, stacklevel=3)
-    dataset, layout = table_dataset(chosen, seed, hints, backbone=embedder, origin=data)
+    table = reading.Table(labelled, data, notes + id_notes, probed)
+    for note in table.notes:
+        warnings.warn(note, stacklevel=4)
+    dataset, schema = reading.table_dataset(chosen, seed, hints, backbone=embedder, origin=data)
     grouped_by = None if group is None or chosen.groups is None else str(chosen.groups.name)
-    request = Request(
-        labelled, dataset, layout, data, options, grouped_by, probes, tuple(notes), telling
-    )
+    private = {"group": grouped_by, "private_columns": probes, "telling_columns": telling}
 
-    report: Report
-    sizes = {"epochs": epochs, "dim": dim}
-    if target is None:
-        model, report = fit_geometry(
-            request,
-            method,
-            kind,
-            probed,
-            strength=strength,
-            min_neighbours=min_neighbours,
-            centroids=centroids,
-            pinned=pinned,
-            **sizes,
-        )
-    else:
-        model, report = fit_target(
-            request,
-            method,
-            kind,
-            recipe=recipe or "default",
-            strength=strength,
-            max_accuracy_loss=max_accuracy_loss,
-            **sizes,
-        )
-    if not report.goal_met:
-        warnings.warn(report.conclusion, stacklevel=3)
-    return with_report(model, report)
+    bench = Bench.tuned(dataset, options, dim, epochs)
+    goal = bench.goal(min_neighbours, max_accuracy_loss)
+    fixed = {**kind.recipes.get(recipe or "default", {}), "count": centroids}
+    fixed |= {} if kept.predicts else {"width": dim}
+    choice = choose([Candidates(bench, *pair, goal, fixed) for pair in kinds.items()], strength)
+    schema = schema.model_copy(update=private)
+    model = Model.of(str(choice.chosen.method), choice.method, dataset, schema)
+    wishes = conclusion.Wishes(min_neighbours, max_accuracy_loss, strength)
+    return _reported(model, choice, table, bench, goal, wishes)

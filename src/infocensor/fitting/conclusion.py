@@ -1,39 +1,33 @@
-"""Whether a fitted model does what was asked, in plain sentences."""
+"""Whether a fitted model does what was asked, and how near the limit it is, in plain sentences."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from infocensor.attacks.scoring import Attack
 from infocensor.auditing.findings import Audit, weakest
-from infocensor.fitting.search import Goal, Trial
-from infocensor.leakage.certificate import METRIC_NAMES, Metric
+from infocensor.fitting.bench import Bench, Choice
+from infocensor.fitting.report import Compared
+from infocensor.leakage.certificate import METRIC_NAMES
+from infocensor.leakage.frontier import least_leak
+from infocensor.models.search import Goal, Trial
 
-# A model that keeps less than this share of what there is to gain over a blind guess is useless.
-USEFUL_SHARE = 1 / 3
+# A model this near the limit is on it, as far as an estimate can tell.
+NEAR = 0.003
 
 # Whether the goal can still count as met, and a sentence.
-Finding = tuple[bool, str]
+Remark = tuple[bool, str]
 
 
-def goal_finding(goal: Goal, chosen: Trial, searched: bool, audit: Audit) -> Finding:
-    strength = f"strength {chosen.strength:g}"
-    if goal.budget is None:
-        if not searched:
-            return True, f"Trained at the given {strength}."
-        if goal.met_by(chosen):
-            return True, f"Chose {strength}: the least leak within the allowed loss of accuracy."
-        return False, (
-            "NO MODEL stayed within the allowed loss of accuracy. "
-            f"This is the nearest, at {strength}."
-        )
-    budget = f"the budget of {100 * goal.budget:g} points"
+def budget_remark(goal: Goal, chosen: Trial, audit: Audit) -> Remark:
+    strength, budget = f"strength {chosen.strength:g}", f"the budget of {audit.budget:g} points"
+    sections = [found for _, found in audit.sections()]
+    verdict = weakest([found.verdict for found in sections])
+    exceeded = f" An attack EXCEEDS {budget} on the held-out rows." * (verdict == "leaks")
     if not goal.met_by(chosen):
         return False, (
             f"NO MODEL met {budget} on the validation rows. This is the nearest, at {strength}, "
             f"whose bound was {100 * (chosen.excess or 0):.1f} points over a blind guess. "
-            "More rows tighten the bound."
+            f"More rows tighten the bound.{exceeded}"
         )
-    sections = [found for _, found in audit.sections()]
-    verdict = weakest([found.verdict for found in sections])
     if verdict == "certified":
         count = "one release" if audit.releases == 1 else f"{audit.releases:,} releases"
         return True, (
@@ -42,8 +36,8 @@ def goal_finding(goal: Goal, chosen: Trial, searched: bool, audit: Audit) -> Fin
         )
     if verdict == "no_leak_found" and all(found.certified is None for found in sections):
         return True, (
-            f"No attack exceeded {budget} at {strength}, but a deterministic encoder cannot be "
-            "certified."
+            f"On held-out rows no attack exceeded {budget}, at {strength}. There is no "
+            f"certificate: {sections[0].certificate_note}."
         )
     if doubts := [doubt for found in sections for doubt in found.doubts]:
         return False, f"NOT CERTIFIED at {strength}. {doubts[0]}"
@@ -51,54 +45,113 @@ def goal_finding(goal: Goal, chosen: Trial, searched: bool, audit: Audit) -> Fin
         return False, f"NOT CERTIFIED: {budget} would allow any leak. Lower it."
     return False, (
         f"NOT CERTIFIED: {strength} met {budget} on the validation rows, but failed on the "
-        "held-out rows."
+        f"held-out rows.{exceeded}"
     )
 
 
-def known_leak(audit: Audit, budget: Finding) -> str | None:
-    """`budget` is the finding on the budget, if there is one. No other goal is about a leak."""
-    missed = audit.budget is not None and not budget[0]
-    return audit.errors[0] if audit.errors else budget[1] if missed else None
+class Wishes(NamedTuple):
+    """What the user said of the score and the strength, in the user's own units."""
+
+    min_score: float | None
+    max_loss: float | None
+    strength: float | None
 
 
-def loss_findings(points: float | None, score: float, undefended: float) -> Iterator[Finding]:
-    if points is not None:
-        met = (loss := 100 * (undefended - score)) <= points + 1e-9
+def score_remarks(
+    wishes: Wishes, goal: Goal, choice: Choice, bench: Bench, score: float, undefended: float
+) -> Iterator[Remark]:
+    strength, name = f"strength {choice.chosen.strength:g}", bench.task.score_name
+    searched = wishes.strength is None and choice.method.has_strength()
+    if goal.budget is None and not searched:
+        yield True, f"Trained at the given {strength}."
+    elif goal.budget is None and wishes.min_score is None and not goal.is_knee:
+        within = f"within the allowed loss of {name}"
+        if goal.met_by(choice.chosen):
+            yield True, f"Chose {strength}: the least leak {within}."
+        else:
+            yield False, f"NO MODEL stayed {within}. This is the nearest, at {strength}."
+    if (most := wishes.max_loss) is not None:
+        met = (loss := 100 * (undefended - score)) <= most + 1e-9
         verb = "meets" if met else "MISSES"
         yield (
             met,
-            f"On held-out rows it loses {loss:.1f} points, which {verb} the goal of {points:g}.",
+            f"On held-out rows it loses {loss:.1f} points, which {verb} the goal of {most:g}.",
         )
-
-
-def use_findings(
-    accuracy: float, undefended: float, majority: float, *, score: str = "accuracy"
-) -> Iterator[Finding]:
-    if accuracy - majority <= max(0.0, USEFUL_SHARE * (undefended - majority)):
-        cure = "Lower the strength, or allow more leak." if undefended > majority else ""
-        yield (
-            False,
-            f"This model is OF NO USE: its {score} is {accuracy:.1%}, where a blind guess gets "
-            f"{majority:.1%} and an undefended model {undefended:.1%}. {cure}".strip(),
+    if (least := wishes.min_score) is not None:
+        verb = "meets" if (met := score >= least / 100) else "MISSES"
+        yield met, f"It keeps {score:.1%} of the {name}, which {verb} the goal of {least:.1f}%."
+    truth = bench.truth(bench.data.rows("test"))
+    if score <= bench.task.useless_below(undefended, truth):
+        blind = bench.task.blind_score(truth)
+        cure = " Lower the strength, or allow more leak." * (undefended > blind)
+        useless = (
+            f"This model is OF NO USE: it scores {score:.1%} in {name}, where a blind guess gets "
+            f"{blind:.1%} and an undefended model {undefended:.1%}.{cure}"
         )
+        yield False, useless
 
 
-def leak_findings(
-    audit: Audit, undefended: Mapping[str, Mapping[Metric, Attack]]
-) -> Iterator[Finding]:
-    """A defence that leaks as much as none is named. One that clearly leaks more has failed."""
-    yield from ((False, error) for error in audit.errors)
-    for name, attacks in undefended.items():
-        found = audit.attributes[name]
-        for metric in sorted(attacks, key=lambda m: attacks[m].accuracy - found.attack(m).low):
-            own, theirs = found.attack(metric), attacks[metric].accuracy
-            if own.accuracy >= theirs and own.low > found.baseline(metric):
-                worse = own.low > theirs
+def certificate_remarks(audit: Audit) -> Iterator[Remark]:
+    for name, found in audit.attributes.items():
+        if found.certified is None or found.vacuous:
+            why = found.certificate_note or "the bound is vacuous"
+            yield False, f"NOT CERTIFIED for {name}: {why}."
+        else:
+            bound = f"{found.certified:.1%}"
+            yield True, f"No attacker can read {name} from a new record with more than {bound}."
+
+
+def leak_remarks(audit: Audit, undefended: Compared, bench: Bench) -> Iterator[Remark]:
+    """A defence that clearly leaks more than none has failed, and one that leaks as much is named.
+
+    That fails too, unless there is a prediction, which may itself give so much away.
+    """
+    for name, found in audit.attributes.items():
+        theirs = {
+            "accuracy": undefended.attacks[name],
+            "balanced": undefended.balanced_attacks[name],
+        }
+        for metric in sorted(bench.options.metrics, key=lambda m: theirs[m] - found.attack(m).low):
+            attack = found.attack(metric)
+            if attack.accuracy >= theirs[metric] and attack.low > found.baseline(metric):
+                worse = attack.low > theirs[metric]
                 cure = "--metric balanced, or " if metric == "balanced" else ""
                 yield (
-                    not worse,
+                    bench.task.predicts and not worse,
                     f"It LEAKS {'MORE THAN' if worse else 'AS MUCH AS'} the undefended model: "
-                    f"{name} is read with {own.accuracy:.1%} {METRIC_NAMES[metric]}, against "
-                    f"{theirs:.1%}. Try {cure}another strength or method.",
+                    f"{name} is read with {attack.accuracy:.1%} {METRIC_NAMES[metric]}, against "
+                    f"{theirs[metric]:.1%}. Try {cure}another strength or method.",
                 )
                 break
+
+
+def outlook(goal: Goal, chosen: Trial, limit: list[Trial], *, sends_class: bool) -> Iterator[str]:
+    """Where the model stands against the estimated limit, on the validation rows."""
+    if not limit:
+        return
+    accuracy, leak = chosen.score or 0, chosen.leak or 0
+    least = least_leak([(trial.score or 0, trial.leak or 0) for trial in limit], accuracy)
+    if least is None:
+        yield "This model is more accurate than the limit's classifier, so the limit says little."
+    elif leak <= least + NEAR:
+        yield f"This model is at the estimated limit, leaking {leak:.1%} at {accuracy:.1%}."
+    else:
+        yield (
+            f"This model leaks {100 * (leak - least):.1f} points more than the estimated limit, "
+            f"which is {least:.1%} at its accuracy of {accuracy:.1%}."
+        )
+    if goal.budget is not None:
+        working = [trial for trial in (*limit, chosen) if trial.status == "ok"]
+        if met := [trial.score or 0 for trial in working if goal.met_by(trial)]:
+            yield f"The budget can be met, at an accuracy of up to about {max(met):.1%}."
+        else:
+            yield (
+                "No method is likely to meet the budget with this many rows: the least that could "
+                f"be certified is about {100 * min(t.excess or 0 for t in working):.1f} points."
+            )
+    if not sends_class and (best := goal.choose(limit)):
+        yield (
+            f"If the server needs only the class, --method {best.method} would give about "
+            f"{best.score:.1%} accuracy at a leak of {best.leak:.1%}, bounded by "
+            f"{best.leak_bound:.1%}."
+        )

@@ -1,34 +1,45 @@
-"""Measuring the chosen model, once, on the rows that played no part in choosing it."""
+"""Measuring the chosen model and its baselines, once, on rows that had no part in choosing it."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, normalize
 
-from infocensor.attacks.scoring import Attack
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
-from infocensor.auditing.options import Options
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject, encoded
+from infocensor.data.dataset import Dataset
 from infocensor.data.raw import read_inputs
-from infocensor.data.table import TEST_SHARE
-from infocensor.fitting.request import Request
-from infocensor.fitting.trials import mean_accuracy
-from infocensor.leakage.certificate import Metric
-from infocensor.models.censor import Censor
+from infocensor.fitting.bench import Bench, Candidates, Choice
+from infocensor.fitting.reading import TEST_SHARE, Table
+from infocensor.fitting.report import Compared
+from infocensor.models.layers import Head, minimise
+from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
-from infocensor.models.release import encode_all
+from infocensor.models.release import Release, encode_all
+from infocensor.models.task import hit_rate, majority_rate
 from infocensor.serving.model import Model
+from infocensor.serving.noise import trial_noise
 from infocensor.support.randomness import derive_seed
+from infocensor.tables.labels import Labels
 from infocensor.tables.selection import Selection
-from infocensor.training.evaluation import predict_rows
+
+MAX_PROBE_ROWS = 20_000
+
+# A head, and what gives its releases of any rows.
+Sender = tuple[Head, Callable[[Tensor], Release]]
 
 
-def held_out_audit(model: Model, request: Request) -> tuple[Audit, Subject]:
-    chosen, options = request.labelled, request.options
-    roles = pd.Series(request.data.roles["split"], chosen.complete().rest.index)
+def _audit(model: Model, table: Table, bench: Bench) -> tuple[Audit, Subject]:
+    chosen, options, layout = table.labelled, bench.options, model.record.inputs
+    roles = pd.Series(bench.data.roles["split"], chosen.complete().rest.index)
     # Clients also send rows that lack a label for training, so the same share of those is tested.
     people = chosen.group_numbers()
     drawn = np.random.default_rng(derive_seed("untrained", options.seed)).random(people.max() + 1)
@@ -36,44 +47,99 @@ def held_out_audit(model: Model, request: Request) -> tuple[Audit, Subject]:
     seen = roles.index[np.where(roles.isna(), drawn[people] >= TEST_SHARE, roles != "test")]
 
     def view(rows: Selection) -> Subject:
-        origin = request.origin if request.layout.backbone else None
-        inputs, contents = read_inputs(rows.rest, request.layout, origin, rows.source)
-        own = encoded(rows, model, inputs, rows.rest.index.isin(seen), options, 0.0, contents)
+        origin = table.origin if layout.backbone else None
+        inputs, contents = read_inputs(rows.rest, layout, origin, rows.source)
+        found = encoded(rows, model, inputs, rows.rest.index.isin(seen), options, 0.0, contents)
         trained = rows.rest.index.isin(roles.index[roles == "train"])
-        return own._replace(encoder=own.encoder and replace(own.encoder, trained=trained))
+        return found._replace(encoder=found.encoder and replace(found.encoder, trained=trained))
 
-    _, releases, encoder, raw = subject = view(chosen)
-    audit = run_audit(chosen, releases, encoder, options, list(request.notes), view=view, raw=raw)
-    return audit, subject
+    subject = view(chosen)
+    return run_audit(subject, options, list(table.notes), view=view), subject
 
 
-def _undefended_attacks(
-    subject: Subject, censor: Censor, options: Options
-) -> dict[str, dict[Metric, Attack]]:
-    """On the rows that the audit scored."""
-    plain, found = subject._replace(releases=encode_all(censor, subject.inputs)), {}
-    for name, column in subject.chosen.sensitive.items():
-        options.progress(f"{name}: attacking the undefended model")
-        section = Section(plain, [column], options)
-        attempts = section.attackers.quick(section.releases)
-        found[name] = {metric: section.judge.best(attempts, metric) for metric in options.metrics}
+def _labelled(data: Dataset, labels: Labels, role: str) -> Tensor:
+    rows = data.rows(role)
+    return rows[labels.codes[rows] >= 0]
+
+
+def _probe_accuracy(released: Tensor, data: Dataset, labels: Labels) -> float:
+    """Of a logistic regression on the training rows' directions, scored on the test rows."""
+    known, test = _labelled(data, labels, "train"), _labelled(data, labels, "test")
+    known = known[:: 1 + len(known) // MAX_PROBE_ROWS]
+    unit = normalize(released - released[known].mean(0), dim=1)
+    weight = torch.zeros(unit.shape[1], len(labels.classes), requires_grad=True)
+    bias = torch.zeros(len(labels.classes), requires_grad=True)
+    inputs, codes = unit[known], labels.codes[known]
+
+    def loss() -> Tensor:
+        decay = weight.square().sum() / (4 * len(codes))
+        return cross_entropy(inputs @ weight + bias, codes) + decay
+
+    minimise(loss, [weight, bias])
+    return hit_rate((unit[test] @ weight + bias).argmax(1), labels.codes[test])
+
+
+def _sent(method: Method[Any], seed: int, inputs: Tensor) -> Release:
+    noise = partial(trial_noise(seed), inputs, method.censor.dim, None)
+    return encode_all(method.censor, inputs).send(lambda: torch.from_numpy(noise()))
+
+
+def _baselines(bench: Bench, score: float) -> dict[str, Sender]:
+    """No defence, and each of the task's baselines at the strength that keeps this score."""
+    found: dict[str, Sender] = {
+        bench.task.undefended_name: (bench.standard.head, bench.unprotected)
+    }
+    for label, name in bench.task.baselines.items():
+        candidates = Candidates(bench, name, METHODS[name])
+        method = candidates.method(candidates.config(candidates.keeping(score)))
+        found[label] = method.head, partial(_sent, method, bench.options.seed)
     return found
 
 
-def held_out_figures(model: Model, undefended: Method[Any], request: Request) -> dict[str, Any]:
+def _attacks(
+    senders: Mapping[str, Sender], subject: Subject, bench: Bench
+) -> dict[str, dict[str, dict[str, float]]]:
+    """On the rows that the audit scored, by the attackers that the search used."""
+    sent = {label: send(subject.inputs) for label, (_, send) in senders.items()}
+    found: dict[str, Any] = {label: {"attacks": {}, "balanced_attacks": {}} for label in sent}
+    for name, column in subject.chosen.sensitive.items():
+        bench.options.progress(f"{name}: attacking the baselines")
+        section = Section(subject, [column], bench.options)
+        labelled = torch.tensor(column.notna().to_numpy())
+        for label, releases in sent.items():
+            attempts = section.attackers.screening(releases.take(labelled), bench.task)
+            best = partial(section.judge.best, attempts)
+            found[label]["attacks"][name] = best("accuracy").accuracy
+            found[label]["balanced_attacks"][name] = best("balanced").accuracy
+    return found
+
+
+def held_out_figures(model: Model, choice: Choice, table: Table, bench: Bench) -> dict[str, Any]:
     """The report's fields that come from the test rows."""
-    (audit, subject), data, task = held_out_audit(model, request), request.data, model.task
-    own, plain = (encode_all(m.censor, data.inputs) for m in (model, undefended))
-    test, truth, defended = data.rows("test"), data.target.codes, model.record.method != "standard"
-    predictions = predict_rows(model.head, own, test, request.options.seed, task)
+    (audit, subject), data, task = _audit(model, table, bench), bench.data, bench.task
+    name, seed, test = model.record.method, bench.options.seed, data.rows("test")
+    senders, truth = _baselines(bench, choice.chosen.score or 0), bench.truth(test)
+    attacks = _attacks(senders, subject, bench)
+    senders[name], attacks[name] = (
+        (model.head, partial(_sent, choice.method, seed)),
+        Compared.attacks_in(audit),
+    )
+    sent = {label: send(data.inputs) for label, (_, send) in senders.items()}
+    predictions = task.predict(model.head, sent[name], test, seed)
+    fairness = {n: task.fairness(predictions, labels, test) for n, labels in data.sensitive.items()}
+
+    def compared(label: str) -> Compared:
+        released = sent[label]
+        probes = {n: _probe_accuracy(released.once(), data, p) for n, p in table.probes.items()}
+        figures = task.figures(senders[label][0], released, test, truth)
+        return Compared.model_validate(figures | attacks[label] | {"probes": probes})
+
     return {
-        "score": "accuracy" if data.keeps == "classes" else "R²",
-        "accuracy": mean_accuracy(model, own, truth, test),
-        "undefended_accuracy": mean_accuracy(undefended, plain, truth, test),
-        "undefended_attacks": _undefended_attacks(subject, undefended.censor, request.options)
-        if defended
-        else {},
-        "task_majority": task.blind_score(truth[test]),
-        "fairness": {n: task.fairness(predictions, s, test) for n, s in data.sensitive.items()},
+        "compared": {label: compared(label) for label in senders},
+        "task_majority": task.blind_score(truth),
+        "blind_probes": {
+            n: majority_rate(p.codes[_labelled(data, p, "test")]) for n, p in table.probes.items()
+        },
+        "fairness": {attribute: figures for attribute, figures in fairness.items() if figures},
         "audit": audit,
     }

@@ -1,165 +1,232 @@
 """What `fit` reports: its stored form, its text and its plot."""
 
+import copy
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
 from matplotlib.figure import Figure
 
-from infocensor.attacks.scoring import Attack
 from infocensor.auditing.findings import Audit
-from infocensor.auditing.render import audit_text
+from infocensor.auditing.render import audit_html, audit_text
 from infocensor.auditing.wording import column_list
-from infocensor.fitting.search import Trial
-from infocensor.leakage.certificate import METRIC_NAMES, Metric
-from infocensor.serving.folder import REPORT_VERSION
-from infocensor.support.plots import COLOURS, draw_limit, finish_axes, render
+from infocensor.models.search import Trial
+from infocensor.models.task import TASKS
+from infocensor.serving.folder import REPORT_FILES, REPORT_VERSION
+from infocensor.support.files import json_bytes
+from infocensor.support.plots import COLOURS, MARKERS, draw_limit, finish_axes, render
 from infocensor.support.spec import Spec
 from infocensor.support.text import percent, printable, text_table
 from infocensor.training.trainer import Schedule
 
+_SCORE_KEYS = {task.score_name: task.score_key for task in TASKS.values()}
+
+
+class Compared(Spec):
+    """One way to release the inputs, on the test rows. Attacks and probes are by their column."""
+
+    score: float
+    within_hundred: float | None = None
+    attacks: dict[str, float] = {}
+    balanced_attacks: dict[str, float] = {}
+    probes: dict[str, float] = {}
+
+    @staticmethod
+    def attacks_in(audit: Audit) -> dict[str, dict[str, float]]:
+        found = audit.attributes.items()
+        return {
+            "attacks": {name: part.best_attack.accuracy for name, part in found},
+            "balanced_attacks": {name: part.balanced_accuracy for name, part in found},
+        }
+
+
+def _scored(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The parts of a stored report that hold a score, which stands there under its own name."""
+    yield from (document["undefended"], document["chosen"], *document["compared"].values())
+    yield from (*document["trials"], *document.get("limit", ()))
+
+
+def _upgrade(document: dict[str, Any]) -> None:
+    """Before version 3, a fit with a target had another form, and every trial had an `accuracy`."""
+    if "compared" in document:
+        document["score"] = "neighbours"
+        return
+    attacks = document.pop("undefended_attacks", {})
+    undefended = {
+        field: {name: by[metric]["accuracy"] for name, by in attacks.items() if metric in by}
+        for field, metric in (("attacks", "accuracy"), ("balanced_attacks", "balanced"))
+    }
+    audited = Compared.attacks_in(Audit.model_validate(document["audit"]))
+    document["compared"] = {
+        "undefended": undefended | {"accuracy": document["undefended_accuracy"]},
+        document["method"]: audited | {"accuracy": document["accuracy"]},
+    }
+    chosen = (trial for trial in document["trials"] if trial["strength"] == document["strength"])
+    document["chosen"] = dict(next(chosen))
+
 
 class FitReport(Spec):
     format_version: int = REPORT_VERSION
+    # Whether a bound stands behind its figures, or only attacks.
+    mode: Literal["measured", "certified"] | None = None
     method: str
     strength: float
     schedule: Schedule
     rows: dict[str, int]
     # How each input column was read.
     columns: dict[str, str] = {}
-    # What `accuracy` and its like hold. For a target that is a number, that is R².
+    # The name of the task's score.
     score: str = "accuracy"
-    # On the test rows.
-    accuracy: float
-    undefended_accuracy: float
-    undefended_attacks: dict[str, dict[Metric, Attack]] = {}
-    task_majority: float
-    fairness: dict[str, dict[str, float]]
+    # On the test rows: no defence first, then any baselines, and under its own name the method.
+    compared: dict[str, Compared]
+    task_majority: float = 0.0
+    blind_probes: dict[str, float] = {}
+    fairness: dict[str, dict[str, float]] = {}
     # On the validation rows.
     undefended: Trial
     trials: tuple[Trial, ...]
-    # What `tilted` gives at each strength, and what that says of this model.
+    chosen: Trial
+    # The estimated limit at each strength, and what that says of this model.
     limit: tuple[Trial, ...] = ()
     outlook: str = ""
     goal_met: bool
     conclusion: str
     audit: Audit
 
-    def held_out_lines(self) -> list[str]:
-        return held_out_lines(self)
+    @property
+    def bare(self) -> Compared:
+        return next(iter(self.compared.values()))
 
-    def text(self) -> str:
-        return fit_text(self)
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> Self:
+        document, keys = copy.deepcopy(stored), _SCORE_KEYS.values()
+        if document["format_version"] < 3:
+            _upgrade(document)
+        for part in _scored(document):
+            part["score"] = next(part.pop(key) for key in keys if key in part)
+        headline = {*keys, *(f"undefended_{key}" for key in keys)}
+        return cls.model_validate({k: v for k, v in document.items() if k not in headline})
 
-    def plot(self) -> bytes:
-        return search_plot(self)
+    def files(self) -> dict[str, bytes]:
+        document, key = self.model_dump(mode="json"), _SCORE_KEYS[self.score]
+        for part in _scored(document):
+            part[key] = part.pop("score")
+        document |= {key: self.compared[self.method].score, f"undefended_{key}": self.bare.score}
+        contents = json_bytes(document), audit_html(self.audit).encode(), self._plot()
+        return dict(zip(REPORT_FILES, contents, strict=True))
 
-
-def trials_table(report: FitReport) -> str:
-    rows = [
-        [
-            "undefended",
-            percent(report.undefended.accuracy),
-            percent(report.undefended.leak),
-            "–",
-            "",
-        ]
-    ]
-    for trial in sorted(report.trials, key=lambda trial: trial.strength):
-        note = (
-            "chosen"
-            if trial.strength == report.strength
-            else ""
-            if trial.status == "ok"
-            else trial.status
+    def held_out_lines(self) -> Iterator[str]:
+        ours = self.compared[self.method]
+        blind = f", majority class {self.task_majority:.1%}" if self.task_majority else ""
+        yield (
+            f"{self.score.capitalize()} on {self.rows['test']:,} held-out rows: "
+            f"{ours.score:.1%} (undefended {self.bare.score:.1%}{blind})."
         )
-        rows.append(
-            [
-                f"{trial.strength:g}",
-                *map(percent, (trial.accuracy, trial.leak, trial.leak_bound)),
+        for name, accuracy in self.bare.attacks.items():
+            yield f"With no defence, {printable(name)} is read with {accuracy:.1%} accuracy."
+        for name, accuracy in ours.probes.items():
+            yield (
+                f"A linear probe learns {printable(name)} from it with {accuracy:.1%} accuracy "
+                f"(raw {self.bare.probes[name]:.1%}, blind {self.blind_probes[name]:.1%})."
+            )
+        yield from self._fairness_lines()
+
+    def _fairness_lines(self) -> Iterator[str]:
+        for name, found in self.fairness.items():
+            gap = (
+                f" over deciles, means {found['mean_gap']:.4g} apart" if "mean_gap" in found else ""
+            )
+            yield (
+                f"Fairness across {printable(name)}: I(ŷ;s) {found['mi_prediction']:.4f} nats, "
+                f"average SPD {found['avg_spd']:.3f}{gap}."
+            )
+
+    def _columns_text(self) -> str:
+        lines = ["The columns were read as below. --categorical and --numeric change that."]
+        for kind in dict.fromkeys(self.columns.values()):
+            names = [name for name, read_as in self.columns.items() if read_as == kind]
+            lines.append(f"  {kind}: {printable(column_list(names))}")
+        return "\n".join(lines) if self.columns else ""
+
+    def _trials_table(self) -> str:
+        def cells(trial: Trial) -> list[str]:
+            name = trial.method or self.method
+            note = (
+                "chosen" if trial == self.chosen else "" if trial.status == "ok" else trial.status
+            )
+            return [
+                name + (f", 1 of {trial.centroids}" if trial.centroids else ""),
+                *(
+                    f"{n:g}" if n is not None else "–"
+                    for n in (trial.strength, trial.width, trial.noise)
+                ),
+                *map(percent, (trial.score, trial.leak, trial.leak_bound)),
                 note,
             ]
-        )
-    return text_table(["Strength", report.score.capitalize(), "Leak", "Leak bound", ""], rows)
 
+        figures = map(percent, (self.undefended.score, self.undefended.leak))
+        rows = [[next(iter(self.compared)), *"–––", *figures, "–", ""]]
+        rows += map(cells, sorted(self.trials, key=lambda t: (t.method, t.strength, t.noise or 0)))
+        header = ["Method", "Strength", "Width", "Noise", self.score.capitalize(), "Leak"]
+        return _table([*header, "Leak bound", ""], rows)
 
-def held_out_lines(report: FitReport) -> list[str]:
-    blind = f", majority class {report.task_majority:.1%}" if report.score == "accuracy" else ""
-    return [
-        f"{report.score.capitalize()} on {report.rows['test']:,} held-out rows: "
-        f"{report.accuracy:.1%} (undefended {report.undefended_accuracy:.1%}{blind}).",
-        *(
-            f"The undefended model gives {printable(name)} away with "
-            + " and ".join(f"{a.accuracy:.1%} {METRIC_NAMES[m]}" for m, a in attacks.items())
-            + "."
-            for name, attacks in report.undefended_attacks.items()
-        ),
-        *(
-            f"Fairness across {printable(name)}: I(ŷ;s) {figures['mi_prediction']:.4f} nats, "
-            f"average SPD {figures['avg_spd']:.3f}"
-            + (
-                f" over deciles, means {figures['mean_gap']:.4g} apart."
-                if "mean_gap" in figures
-                else "."
-            )
-            for name, figures in report.fairness.items()
-        ),
-    ]
+    def _comparison_table(self) -> str:
+        attributes = self.audit.attributes
+        header = ["", self.score.capitalize(), "In 100", *(f"Attack on {n}" for n in attributes)]
+        figures: dict[str, list[float | None]] = {
+            label: [c.score, c.within_hundred, *map(c.attacks.get, attributes), *c.probes.values()]
+            for label, c in self.compared.items()
+        }
+        blind = *(found.majority for found in attributes.values()), *self.blind_probes.values()
+        figures["blind guess"] = [self.task_majority or None, None, *blind]
+        rows = [[label, *map(percent, values)] for label, values in figures.items()]
+        return _table([*header, *(f"Probe for {n}" for n in self.blind_probes)], rows)
 
-
-def columns_text(columns: dict[str, str]) -> list[str]:
-    kinds = dict.fromkeys(columns.values())
-    lines = [
-        f"  {kind}: {printable(column_list([n for n, k in columns.items() if k == kind]))}"
-        for kind in kinds
-    ]
-    return (
-        [
-            "\n".join(
-                ["The columns were read as below. --categorical and --numeric change that.", *lines]
-            )
+    def text(self) -> str:
+        parts = [
+            self._columns_text(),
+            f"On {self.rows['validation']:,} validation rows, in percent:",
+            self._trials_table(),
+            self.outlook,
+            audit_text(self.audit),
+            f"On {self.rows['test']:,} held-out rows, in percent. Ours faced every attacker, and "
+            "the others only a few:",
+            self._comparison_table(),
+            "\n".join(self._fairness_lines()),
+            printable(self.conclusion),
         ]
-        if lines
-        else []
-    )
+        return "\n\n".join(filter(None, parts))
+
+    def _plot(self) -> bytes:
+        figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+        bounded = "with a certificate" if self.mode == "certified" else "measured, not certified"
+        axes = figure.add_subplot(title=f"The trade-off, by strength ({bounded})")
+        tried = [trial for trial in self.trials if trial.status != "diverged"]
+        points = [(100 * (trial.score or 0), 100 * (trial.leak or 0)) for trial in tried]
+        axes.plot(*zip(*points, strict=True), "o", color=COLOURS[7], label="tried (validation)")
+        for trial, point in zip(tried, points, strict=True):
+            label = f"{trial.strength:g}" + " collapsed" * (trial.status == "collapsed")
+            axes.annotate(label, point, (-4, 8), textcoords="offset points", size=8, rotation=90)
+        for place, (label, found) in enumerate(self.compared.items()):
+            leak = 100 * sum(found.attacks.values()) / len(found.attacks)
+            marker, size = ("*", 16) if label == self.method else (MARKERS[place + 1], 8)
+            style: dict[str, Any] = {
+                "color": COLOURS[place],
+                "ms": size,
+                "label": f"{label} (test)",
+            }
+            axes.plot(100 * found.score, leak, marker, **style)
+        blind = [found.majority for found in self.audit.attributes.values()]
+        axes.axhline(100 * sum(blind) / len(blind), color="#666666", ls=":", label="blind guess")
+        axes.margins(0.12)
+        limit = [trial for trial in self.limit if trial.score is not None]
+        draw_limit(axes, [t.score or 0 for t in limit], [t.leak or 0 for t in limit])
+        better = f"{self.score.capitalize()} (%), higher is better", "Leak (%), lower is better"
+        finish_axes(axes, *better)
+        figure.legend(loc="outside right center", frameon=False)
+        return render(figure)
 
 
-def fit_text(report: FitReport) -> str:
-    search = (
-        f"On {report.rows['validation']:,} validation rows, in percent:\n\n{trials_table(report)}"
-    )
-    held_out = "\n".join(held_out_lines(report))
-    parts = [search, report.outlook, held_out, audit_text(report.audit), report.conclusion]
-    return "\n\n".join(filter(None, [*columns_text(report.columns), *parts]))
-
-
-def search_plot(report: FitReport) -> bytes:
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.add_subplot(title="The trade-off on the validation rows, by strength")
-    series = [
-        ("undefended", [report.undefended], "s", COLOURS[0]),
-        (report.method, [t for t in report.trials if t.status == "ok"], "o", COLOURS[5]),
-        ("collapsed", [t for t in report.trials if t.status == "collapsed"], "X", COLOURS[7]),
-        ("chosen", [t for t in report.trials if t.strength == report.strength], "*", COLOURS[4]),
-    ]
-    for label, trials, marker, colour in series:
-        points = [(100 * (t.accuracy or 0), 100 * (t.leak or 0)) for t in trials]
-        if points:
-            size = 16 if label == "chosen" else 7
-            axes.plot(
-                *zip(*points, strict=True), marker, color=colour, markersize=size, label=label
-            )
-        for trial, point in zip(trials, points, strict=True):
-            if label not in ("undefended", "chosen"):
-                axes.annotate(
-                    f"{trial.strength:g}",
-                    point,
-                    (-4, 10),
-                    textcoords="offset points",
-                    fontsize=8,
-                    rotation=90,
-                )
-    axes.margins(0.12)
-    limit = [trial for trial in report.limit if trial.accuracy is not None]
-    draw_limit(axes, [t.accuracy or 0 for t in limit], [t.leak or 0 for t in limit])
-    finish_axes(
-        axes, f"Task {report.score} (%), higher is better", "Estimated leak (%), lower is better"
-    )
-    figure.legend(loc="outside right center", frameon=False)
-    return render(figure)
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    """Without the columns that have no figure."""
+    kept = [at for at in range(len(header)) if any(row[at] != "–" for row in rows)]
+    return text_table([header[at] for at in kept], [[row[at] for at in kept] for row in rows])

@@ -10,13 +10,11 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from infocensor.auditing.options import Options
-from infocensor.data.table import table_dataset
-from infocensor.fitting.geometry_search import GeometrySearch, geometry_bench
-from infocensor.fitting.request import Request
-from infocensor.fitting.search import Goal
-from infocensor.fitting.trials import Bench
+from infocensor.fitting.bench import Bench, Candidates
+from infocensor.fitting.reading import table_dataset
 from infocensor.models.methods import METHODS
-from infocensor.models.networks import Residual
+from infocensor.models.task import Retrieval
+from infocensor.serving.model import Model
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.runtime import flushed_denormals
 from infocensor.tables.loading import aligned, load_selection
@@ -43,11 +41,20 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     """Hides `sensitive_features` in embeddings, and keeps their neighbours. `y` plays no part.
 
     It trains one model on all rows, and measures nothing: audit `model_` on other rows, or use
-    `infocensor.fit`, which searches and audits. `strength` is `geometry`'s λ, or the share of rows
-    that `selective` veils. `noise` is `geometry`'s standard deviation, and `dim` the output's
-    width. With `certified`, the output is one of a few centroids, whatever the `method`.
+    `infocensor.fit`, which searches and audits.
 
-    `random_state` fixes the training only. Each `transform` draws fresh noise from the system.
+    Args:
+        strength: The λ of `geometry`, or the share of rows that `selective` veils.
+        method: "geometry" or "selective".
+        noise: The standard deviation of `geometry`'s noise.
+        certified: Give one of a few centroids, whatever the `method`.
+        dim: The output's width.
+        epochs: Of `geometry`.
+        random_state: Fixes the training only. Each `transform` draws fresh noise from the system.
+
+    Example:
+        censor = infocensor.CensorTransformer().fit(embeddings, sensitive_features=gender)
+        released = censor.transform(new_embeddings)
     """
 
     __metadata_request__fit = {"sensitive_features": True}
@@ -75,24 +82,23 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         for name in ("noise", "dim", "epochs"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"{name} must be above 0, not {value}.")
-        if self.method not in ("geometry", "selective"):
+        if self.method not in Retrieval.methods:
             raise InputError(f"method is 'geometry' or 'selective', not {self.method!r}.")
-        name = "centroid" if self.certified else self.method
+        kind = METHODS[name := "centroid" if self.certified else self.method]
         refuse_idle(
-            ("noise", self.noise and name != "geometry", "geometry"),
-            ("epochs", self.epochs and name != "geometry", "geometry"),
+            ("noise", self.noise and "noise" not in kind.late_keys, "geometry"),
+            ("epochs", self.epochs and not kind.has_steps(Retrieval), "geometry"),
         )
         attributes = _attributes(sensitive_features, X, len(matrix))
         unset: dict[str, Any] = dict.fromkeys(["target", "group", "bins", "decimal"])
         chosen = load_selection(matrix, attributes, drop=(), **unset)
         options = Options(seed=int(check_random_state(self.random_state).randint(2**31)))
-        data, layout = table_dataset(chosen, options.seed, held_out=False)
-        bench = geometry_bench(Bench(data, data.people(), Residual(), options.seed), self.epochs)
-        kind = METHODS[name]
+        data, schema = table_dataset(chosen, options.seed, held_out=False)
+        bench = Bench.tuned(data, options, self.dim, self.epochs)
+        candidates = Candidates(bench, name, kind, fixed={"width": self.dim, "noise": self.noise})
         strength = kind.usual_strength if self.strength is None else self.strength
-        search = GeometrySearch(bench, name, kind, Goal(0, None), self.dim)
-        method = search.method(strength, self.noise)
-        self.model_ = Request(chosen, data, layout, None, options).model(name, method)
+        method = candidates.method(candidates.config(strength))
+        self.model_ = Model.of(name, method, data, schema)
         self._n_features_out = method.censor.dim
         return self
 

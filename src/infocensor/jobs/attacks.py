@@ -21,12 +21,12 @@ from infocensor.jobs.base import Context, DataRef, Job, Output
 from infocensor.jobs.encoders import EncodeJob
 from infocensor.leakage.certificate import Metric
 from infocensor.models.networks import Network
+from infocensor.models.task import TASKS, majority_rate
 from infocensor.support.plugins import Plugin
 from infocensor.support.precision import Arithmetic
 from infocensor.support.randomness import seeded
 from infocensor.support.spec import Share
 from infocensor.training.checkpoint import dump_tensors
-from infocensor.training.evaluation import majority_rate
 from infocensor.training.trainer import Schedule
 
 FEATURES_FILE = "features.safetensors"
@@ -87,7 +87,7 @@ class AttackJob(Job):
 
     def rows(self, data: Dataset) -> AttackRows:
         rows = data.attack_rows(self.split)
-        if data.keeps != "geometry":
+        if not TASKS[data.keeps].memorises:
             return rows
         codes, trained = data.sensitive[self.attribute].codes, data.roles["split"] == "train"
         return stopping_on_new(rows, codes.numpy(), data.people(), trained, 0)

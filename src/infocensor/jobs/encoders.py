@@ -4,7 +4,6 @@ import math
 from functools import partial
 from typing import Any, Literal
 
-from infocensor.data.dataset import Dataset
 from infocensor.jobs.base import Context, DataRef, Job, Output
 from infocensor.models.methods import METHODS, method_class
 from infocensor.models.methods.base import Method
@@ -15,9 +14,12 @@ from infocensor.serving.noise import trial_noise
 from infocensor.support.plugins import Plugin
 from infocensor.support.precision import Arithmetic
 from infocensor.support.progress import progress_bar
-from infocensor.training.checkpoint import History, dump_state, dump_tensors, restore_state
-from infocensor.training.evaluation import model_status, predict_rows
-from infocensor.training.trainer import Schedule, build_method, diverged, finish, train_epochs
+from infocensor.training.checkpoint import History, dump_state, dump_tensors
+from infocensor.training.trainer import (
+    Schedule,
+    diverged,
+    train,
+)
 
 RELEASES_FILE = "releases.safetensors"
 
@@ -54,43 +56,31 @@ class TrainJob(Job):
         """For the jobs that need this one. Any code in it is the code that made it."""
         return Model.from_files(partial(context.file, self), self.label(), trust_code=True)
 
-    def _train(self, method: Method[Any], data: Dataset, context: Context) -> History:
-        saved = context.checkpoint
-        history = restore_state(method, method.optimisers, saved) if saved else []
-        rows, validation, done = data.rows("train"), data.rows("validation"), len(history)
-        epochs = train_epochs(
-            method,
-            data,
-            self.schedule,
-            rows=rows,
-            validation=validation,
-            seed=self.seed,
-            start=done,
-        )
-        with progress_bar(
-            self.label(), self.schedule.epochs, "epoch", done=done, shown=context.progress
-        ) as bar:
-            for metrics in epochs:
-                history.append(metrics)
-                if not diverged(history):
-                    context.save_checkpoint(dump_state(method, method.optimisers, history))
-                bar.update()
-        return history
-
     def run(self, context: Context) -> Output:
         whole, schema = context.dataset(self.data)
         data, kind = whole.hiding(self.sensitive), method_class(self.method, self.plugin)
-        config, placed = kind.Config.model_validate(self.config), data.to(context.device)
         base = self.base.model(context) if self.base else None
-        start = (base.censor, base.head) if base else None
-        method = build_method(kind, config, self.network, self.schedule, placed, self.seed, start)
-        broken = self.base is not None and context.summary(self.base)["diverged"]
-        trains = not broken and (base is None or kind.trains_further)
-        history = self._train(method, placed, context) if trains else []
-        broken = broken or diverged(history)
-        model = Model.of(
-            self.method, method if broken else finish(method, data, self.seed), data, schema
-        )
+
+        def after_epoch(method: Method[Any], history: History) -> None:
+            if not diverged(history):
+                context.save_checkpoint(dump_state(method, method.optimisers, history))
+            bar.update(len(history) - bar.n)
+
+        shown = context.progress and (base is None or kind.trains_further)
+        with progress_bar(self.label(), self.schedule.epochs, "epoch", shown=shown) as bar:
+            method, history = train(
+                kind,
+                kind.Config.model_validate(self.config),
+                self.network,
+                self.schedule,
+                data,
+                self.seed,
+                base=(base.censor, base.head) if base else None,
+                checkpoint=context.checkpoint,
+                after_epoch=after_epoch,
+            )
+        broken = diverged(history) or bool(self.base and context.summary(self.base)["diverged"])
+        model = Model.of(self.method, method, data, schema)
         finite = [{k: v for k, v in metrics.items() if math.isfinite(v)} for metrics in history]
         return Output({"history": finite, "diverged": broken}, model.files())
 
@@ -113,9 +103,9 @@ class EncodeJob(Job):
         model.censor.to(context.device)
         releases = model.sent(data.inputs, trial_noise(self.model.seed), contents=data.contents)
         test, task = data.rows("test"), model.task
-        predictions = predict_rows(model.head, releases, test, self.model.seed, task)
+        predictions = task.predict(model.head, releases, test, self.model.seed)
         target = task.truth(data.inputs[test], data.target.codes[test])
-        status = model_status(releases, predictions, target, task)
+        status = task.status(releases, predictions, target)
         if status == "diverged":
             return Output({"status": status, "keeps": data.keeps})
         summary = {

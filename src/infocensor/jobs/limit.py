@@ -6,8 +6,8 @@ from infocensor.data.dataset import Dataset
 from infocensor.jobs.base import Context
 from infocensor.jobs.measures import MeasureJob
 from infocensor.models.release import Release
+from infocensor.models.task import hit_rate
 from infocensor.models.tilt import LIMIT_STRENGTHS, tilted_releases
-from infocensor.training.evaluation import hit_rate
 
 
 class LimitJob(MeasureJob):

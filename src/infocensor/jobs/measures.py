@@ -12,8 +12,8 @@ from infocensor.jobs.encoders import EncodeJob
 from infocensor.leakage.fairness import largest_disparity
 from infocensor.leakage.information import monte_carlo_information
 from infocensor.models.release import GaussianRelease, Release
+from infocensor.models.task import hit_rate, majority_rate
 from infocensor.support.randomness import seeded
-from infocensor.training.evaluation import hit_rate, majority_rate, predict_rows
 
 NEIGHBOURS = 15
 
@@ -68,7 +68,9 @@ class DisparityJob(MeasureJob):
     def measure(self, releases: Release, data: Dataset, context: Context) -> dict[str, Any]:
         model, test = self.encoding.model, data.rows("test")
         largest, bound = largest_disparity(
-            predict_rows(model.model(context).head, releases, test, model.seed),
+            (trained := model.model(context)).task.predict(
+                trained.head, releases, test, model.seed
+            ),
             data.sensitive[self.attribute].codes[test],
         )
         return {"largest_disparity": largest, "disparity_bound": bound}

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -23,10 +23,10 @@ from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.datasets import AnyDataset
 from infocensor.data.datasets.base import ImageDataset
 from infocensor.data.datasets.declared import Name
-from infocensor.models.methods import METHODS, NO_TARGET, method_class
+from infocensor.models.methods import METHODS, method_class, methods_only_for
 from infocensor.models.networks import Cnn, Network
 from infocensor.models.networks.own import OwnNetwork
-from infocensor.models.recipe import Recipe
+from infocensor.models.task import TASKS
 from infocensor.project.studies import Frontier, Studies
 from infocensor.support.defaults import shipped
 from infocensor.support.errors import explain
@@ -45,7 +45,7 @@ _NETWORKS_FOR = {
     "geometry": ["residual"],
 }
 # The methods that `baselines` knows without a block for them.
-BASELINES = {"noise", "leace", "prediction", *NO_TARGET}
+BASELINES = {"noise", "leace", "prediction", *methods_only_for("geometry")}
 
 
 class Run(Spec):
@@ -88,6 +88,14 @@ class Overrides(Spec):
         network = own | self.network | ({"dim": self.dim} if self.dim else {})
         schedule = training.schedule.model_dump() | self.schedule
         return Training.model_validate(vars(training) | {"network": network, "schedule": schedule})
+
+
+class Recipe(NamedTuple):
+    """The settings that a method is trained with."""
+
+    config: Spec
+    # Replaces the network's `dim`.
+    dim: int | None
 
 
 class Certification(Spec):
@@ -185,9 +193,7 @@ class Params(Spec):
             raise ValueError("run.methods: name at least one.")
         _check_names("run.tasks", self.run.tasks, tasks)
         _check_names("run.datasets", self.run.datasets, self.preprocess)
-        _check_names(
-            "methods", [name for name in self.blocks if not self.plugin(name)], METHODS.data
-        )
+        _check_names("methods", [name for name in self.blocks if not self.plugin(name)], METHODS)
         _check_names("run.methods", self.run.methods, self.methods)
         _check_names("run.baselines", self.run.baselines, self.blocks.keys() - self.run.methods)
         _check_names("train", self.train, self.preprocess)
@@ -206,8 +212,8 @@ class Params(Spec):
         for task in self.run.tasks:
             if not any(self.applies(m, task) for m in self.run.methods + self.run.baselines):
                 raise ValueError(
-                    f"run.methods: none suits {task}. {', '.join(NO_TARGET)} are for a dataset "
-                    "with no target, and most others for one that has a target."
+                    f"run.methods: none suits {task}. {', '.join(methods_only_for('geometry'))} "
+                    "are for a dataset with no target, and most others for one that has a target."
                 )
         self._check_studies()
         return self
@@ -231,7 +237,7 @@ class Params(Spec):
 
     def _check_network(self, dataset: str, network: Network | None, where: str) -> None:
         spec = self.preprocess[dataset]
-        wanted = _NETWORKS_FOR["geometry" if spec.keeps == "geometry" else spec.network_input()]
+        wanted = _NETWORKS_FOR[spec.network_input() if TASKS[spec.keeps].predicts else spec.keeps]
         if network is None or network.kind not in (*wanted, "own"):
             raise ValueError(f"{where}: this dataset needs `network: {{kind: {wanted[0]}}}`.")
         if (

@@ -12,7 +12,7 @@ from pathlib import Path
 from infocensor.data.prepared import prepared_file
 from infocensor.data.sources import source_files
 from infocensor.data.storage import DatasetRecord, read_record
-from infocensor.models.methods import NO_TARGET
+from infocensor.models.methods import methods_only_for
 from infocensor.project.folder import Project
 from infocensor.project.params import parse_params
 from infocensor.support.errors import InputError
@@ -87,8 +87,8 @@ def add_dataset(
     document = read_yaml(project.params_file, editable=True)
     set_key(document, f"run.datasets.{name}", stored)
     set_key(document, "run.tasks", list(dict.fromkeys([*params.run.tasks, *tasks])))
-    if record.keeps == "geometry":
-        wanted = [method for method in NO_TARGET if method not in params.run.methods]
+    if record.target is None:
+        wanted = [name for name in methods_only_for(record.keeps) if name not in params.run.methods]
         set_key(document, "run.baselines", list(dict.fromkeys([*params.run.baselines, *wanted])))
     write_yaml(project.params_file, document)
     return record, tasks

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from infocensor.leakage.certificate import VACUOUS
+from infocensor.models.task import TASKS
 from infocensor.report.averages import FIGURES, average_seeds
 from infocensor.support.text import percent
 
@@ -101,7 +102,7 @@ def _section(task: object, rows: pd.DataFrame) -> Section:
     stronger = f" {' and '.join(rows['method'][voted].unique())}: {_COMMITTEE}" * int(voted.any())
     floor = f"from the task label alone {percent(mean['label_only'])}, "
     use = f"Task: majority class {percent(mean['task_majority'])}."
-    if (rows["keeps"] == "geometry").any():
+    if not TASKS[rows["keeps"].iloc[0]].predicts:
         floor, use = "", _NO_TARGET
     return Section(
         f"{task} ({sizes} rows{', NOT the published dataset' if borrowed_name else ''})",

@@ -6,6 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from infocensor.models.task import TASKS
 from infocensor.support.plots import (
     COLOURS,
     MARKERS,
@@ -35,7 +36,7 @@ def tradeoff_figure(summary: pd.DataFrame, limits: pd.DataFrame | None = None) -
             limit = limits[limits["task"] == task]
             draw_limit(axes, limit["accuracy"], limit["attack"])
         legend |= {str(line.get_label()): line for line in axes.lines}
-        use = "Neighbours kept" if (group["keeps"] == "geometry").any() else "Task accuracy"
+        use = TASKS[group["keeps"].iloc[0]].score_name.capitalize()
         finish_axes(axes, f"{use} (%), higher is better", "Best attack (%), lower is better")
     figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
     return render(figure)

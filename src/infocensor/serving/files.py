@@ -19,7 +19,7 @@ from infocensor.models.layers import Head
 from infocensor.models.methods.base import Method
 from infocensor.models.networks import StoredNetwork
 from infocensor.models.networks.own import OwnNetwork
-from infocensor.models.task import Classification, Geometry, Regression, Task
+from infocensor.models.task import Classification, Regression, Retrieval, Task
 from infocensor.serving.folder import (
     BACKBONE,
     ENCODER,
@@ -63,7 +63,7 @@ class ModelRecord(ClientRecord):
             "network": method.problem.network.model_copy(update={"dim": method.censor.dim}),
             "release": method.censor.release,
             "keeps": data.keeps,
-            "classes": data.target.classes if data.keeps == "classes" else (),
+            "classes": getattr(method.task, "classes", ()),
             "target_units": astuple(method.task) if isinstance(method.task, Regression) else None,
             "variety": column_variety(schema.inputs, varied),
         }
@@ -82,7 +82,7 @@ class ModelRecord(ClientRecord):
     def task(self) -> Task:
         if self.target_units is not None:
             return Regression(*self.target_units)
-        return Geometry() if self.keeps == "geometry" else Classification(self.classes)
+        return Classification(self.classes) if self.classes else Retrieval()
 
 
 def dump_model(

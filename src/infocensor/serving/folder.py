@@ -15,7 +15,7 @@ from infocensor.support.fingerprints import content_hash
 FORMAT_VERSION = 3
 RECORD, ENCODER, HEAD = "model.json", "encoder.safetensors", "head.safetensors"
 TRAINING_ROWS, BACKBONE = "training_rows.safetensors", "backbone.safetensors"
-REPORT, REPORT_VERSION = "report.json", 2
+REPORT, REPORT_VERSION = "report.json", 3
 REPORT_FILES = (REPORT, "audit.html", "tradeoff.png")
 MODEL_FILES = (RECORD, ENCODER, HEAD, TRAINING_ROWS, BACKBONE, *REPORT_FILES)
 

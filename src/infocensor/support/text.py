@@ -24,3 +24,8 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int
     head, *body = [[markdown_cell(cell) for cell in row] for row in (header, *rows)]
     sides = ["left" if at < labels else "right" for at in range(len(head))]
     return tabulate(body, head, "pipe", disable_numparse=True, colalign=sides if body else None)
+
+
+def names_in(given: str | Sequence[str]) -> tuple[str, ...]:
+    """For an argument that takes one name or several."""
+    return (given,) if isinstance(given, str) else tuple(given)

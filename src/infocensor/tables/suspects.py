@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from infocensor.support.errors import InputError
-from infocensor.tables.frames import fold, gather
-from infocensor.tables.labels import label_keys
+from infocensor.tables.dates import holds_dates
+from infocensor.tables.frames import find_column, fold, gather
+from infocensor.tables.labels import MANY_CLASSES, label_keys
 from infocensor.tables.numbers import is_number
 from infocensor.tables.reader import read_chunks
 from infocensor.tables.selection import Selection
-from infocensor.tables.transform import EMBEDDING_WIDTH
+from infocensor.tables.transform import EMBEDDING_WIDTH, MAX_CATEGORIES, Hints, embedding_among
 
 COPY_AGREEMENT = 0.99
 # A column is judged on a sample of its rows and people, and by this many characters at each end.
@@ -134,3 +135,69 @@ def telling_columns(columns: pd.DataFrame, chosen: Selection) -> dict[str, str]:
             if tells(cells, labels, None if chosen.groups is None else people):
                 found[name] = attribute
     return found
+
+
+def column_warnings(
+    chosen: Selection, hints: Hints | None = None, *, inputs: bool = True, task_said: bool = False
+) -> list[str]:
+    hints, found = hints or Hints(), []
+    said = {
+        find_column(chosen.whole, name, chosen.source)
+        for name in (*hints.categorical, *hints.numeric)
+    }
+    for both in set(map(fold, hints.categorical)) & set(map(fold, hints.numeric)):
+        raise InputError(f"'{both}' cannot be both --categorical and --numeric.")
+    for labels in (
+        c
+        for c in (None if task_said else chosen.target, *chosen.sensitive.values())
+        if c is not None
+    ):
+        classes = labels.unique()
+        if (
+            labels.name not in said
+            and len(classes) > MANY_CLASSES
+            and np.mean(list(map(is_number, classes))) > 0.8
+        ):
+            found.append(
+                f"'{labels.name}' has {len(classes)} different numbers, and each becomes a class "
+                "of its own. For an amount, pass "
+                f"{'--task regression or ' * (labels is chosen.target)}"
+                f"--bins '{labels.name}=4'. If they are classes, pass --categorical "
+                f"'{labels.name}'."
+            )
+    for name, column in chosen.rest.items() if inputs else ():
+        if holds_dates(column) or name in said:
+            continue
+        if looks_like_id(column):
+            found.append(f"'{name}' looks like an id. Leave it out with --drop.")
+        elif chosen.target is not None and copies(column, chosen.target):
+            found.append(
+                f"'{name}' copies the target, which makes the accuracy meaningless. "
+                "Leave it out with --drop."
+            )
+        elif not pd.api.types.is_numeric_dtype(column) and column.nunique() > MAX_CATEGORIES:
+            found.append(
+                f"'{name}' has {column.nunique():,} different values, and only the commonest "
+                f"{MAX_CATEGORIES} are told apart. If they are amounts, pass --numeric."
+            )
+    return found
+
+
+def geometry_columns(frame: pd.DataFrame, source: str) -> pd.DataFrame:
+    """The columns whose geometry is meant. With no target to ignore it, an id would shape that."""
+    if (names := embedding_among(frame)) and (
+        others := [n for n in frame.columns if n not in names]
+    ):
+        warnings.warn(
+            f"Only the embedding is an input, and not {', '.join(others[:10])}. To choose "
+            "otherwise, pass --features.",
+            stacklevel=2,
+        )
+        return frame[names]
+    for name, column in frame.items():
+        if looks_like_id(column):
+            raise InputError(
+                f"{source}: '{name}' looks like an id or a text. Leave it out with --drop, "
+                "embed it with --text or --image, or name the inputs with --features."
+            )
+    return frame

@@ -10,6 +10,7 @@ from infocensor.attacks.config import Setting
 from infocensor.attacks.scoring import ranked
 from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.jobs.result import Result
+from infocensor.models.task import TASKS
 from infocensor.report.summary import PAPER_ATTACKS, summary_row
 from infocensor.support.fingerprints import content_hash
 
@@ -146,7 +147,7 @@ def headline(ledger: Ledger, entry: Entry) -> tuple[str, dict[str, float]]:
         figures = {name: first[name] for name in _MODEL_METRICS}
         for split, row in rows.items():
             figures |= {f"{name}_{split}": row[name] for name in _SPLIT_METRICS}
-    if first["keeps"] == "geometry":
+    if not TASKS[first["keeps"]].predicts:
         figures["neighbours_kept"] = first["accuracy"]
     return first["status"], {
         name: round(value, 6) for name, value in figures.items() if not math.isnan(value)

@@ -1,7 +1,7 @@
 """The one trainer, for every method and kind of input."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,17 +9,17 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 
 from infocensor.data.dataset import Dataset
-from infocensor.data.images import jitter
 from infocensor.models.adam import Adam
 from infocensor.models.censor import Censor, add_noise
 from infocensor.models.layers import Head
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch, Method, Problem
 from infocensor.models.networks.base import Architecture
-from infocensor.models.task import task_of
+from infocensor.models.task import TASKS
 from infocensor.support.randomness import seeded
+from infocensor.support.runtime import default_device
 from infocensor.support.spec import Share, Spec
-from infocensor.training.checkpoint import History
+from infocensor.training.checkpoint import History, restore_state
 
 
 class Schedule(Spec):
@@ -58,13 +58,14 @@ def build_method(
 
     `base` is the trained model of the method that it starts from.
     """
+    task = TASKS[data.keeps].of(data)
     classes = tuple(len(labels.classes) for labels in data.sensitive.values())
-    problem = Problem(network, data.input_size, len(data.target.classes), classes, task_of(data))
+    problem = Problem(network, data.input_size, len(data.target.classes), classes, task)
     with seeded("initialise", seed):
         method = (METHODS[name] if isinstance(name, str) else name)(config, problem)
         if base is not None:
             method.start_from(*base)
-        elif data.keeps == "geometry":
+        elif not task.predicts:
             method.problem.network.start(method.censor, data)
         method.to(data.inputs.device).prepare(data, seed)
     method.attach_optimisers(
@@ -105,14 +106,8 @@ def _validate(method: Method[Any], data: Dataset, rows: Tensor) -> dict[str, flo
     method.eval()
     batches = data.batches(rows.split(256))
     logits = torch.cat([method.head(_repeatable_release(method.censor, x)) for x, _ in batches])
-    if data.keeps == "geometry":
-        # The loss compares all pairs of rows, so the score alone is taken.
-        return {"validation_accuracy": method.task.score(logits, data.inputs[rows])}
-    target = data.target.codes[rows]
-    return {
-        "validation_accuracy": method.task.score(method.task.predictions(logits), target),
-        "validation_loss": float(method.task.loss(logits, target)),
-    }
+    truth = method.task.truth(data.inputs[rows], data.target.codes[rows])
+    return method.task.validation(logits, truth)
 
 
 def train_epochs(
@@ -129,7 +124,7 @@ def train_epochs(
 
     Each epoch has its own random stream, so a run resumed at `start` gives the same result.
     """
-    for epoch in range(start, schedule.epochs if method.has_steps else 0):
+    for epoch in range(start, schedule.epochs if method.has_steps(method.task) else 0):
         lr = schedule.lr * rate_factor(epoch, schedule.epochs, schedule.lr_cuts)
         for optimiser in method.optimisers.values():
             optimiser.param_groups[0]["lr"] = lr
@@ -156,5 +151,51 @@ def finish(method: Method[Any], data: Dataset, seed: int) -> Method[Any]:
     return method.eval()
 
 
+def train(
+    kind: type[Method[Any]],
+    config: Spec,
+    network: Architecture,
+    schedule: Schedule,
+    data: Dataset,
+    seed: int,
+    *,
+    base: tuple[Censor, Head] | None = None,
+    validate: bool = True,
+    checkpoint: bytes | None = None,
+    after_epoch: Callable[[Method[Any], History], None] = lambda *_: None,
+) -> tuple[Method[Any], History]:
+    """A model from start to finish, for `fit` and the pipeline. One that diverges stops there."""
+    placed = data.remembered("placed", lambda: data.to(default_device()))
+    method = build_method(kind, config, network, schedule, placed, seed, base)
+    history = restore_state(method, method.optimisers, checkpoint) if checkpoint else []
+    if base and not all(weights.isfinite().all() for weights in base[0].parameters()):
+        return method.cpu().eval(), history
+    if base is None or kind.trains_further:
+        rows, validation = data.rows("train"), data.rows("validation")[: None if validate else 0]
+        for metrics in train_epochs(
+            method,
+            placed,
+            schedule,
+            rows=rows,
+            validation=validation,
+            seed=seed,
+            start=len(history),
+        ):
+            history.append(metrics)
+            after_epoch(method, history)
+    return method.cpu().eval() if diverged(history) else finish(method, data, seed), history
+
+
 def diverged(history: History) -> bool:
     return not all(math.isfinite(value) for metrics in history for value in metrics.values())
+
+
+def jitter(images: Tensor, shift: int, flip: bool) -> Tensor:
+    """Moves each of (rows, side, side, 3) images at random, repeating its edge."""
+    (count, side), device = images.shape[:2], images.device
+    moves = torch.randint(-shift, shift + 1, (2, count, 1), device=device)
+    down, across = (torch.arange(side, device=device) + moves).clamp(0, side - 1)
+    if flip:
+        across = torch.where(torch.rand(count, 1, device=device) < 0.5, across.flip(1), across)
+    pixels = (down[:, :, None] * side + across[:, None]).flatten(1)[:, :, None].expand(-1, -1, 3)
+    return images.flatten(1, 2).gather(1, pixels).view_as(images)

@@ -25,12 +25,11 @@ from infocensor.data.raw import texts
 from infocensor.data.schema import CONTENT, InputFormat, input_columns
 from infocensor.data.sources import read_source_table, source_files
 from infocensor.data.storage import stack_images
-from infocensor.data.table import geometry_columns
 from infocensor.data.tweets import tokenize_tweet
 from infocensor.support.progress import say
 from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection, select_columns
-from infocensor.tables.suspects import telling_columns
+from infocensor.tables.suspects import geometry_columns, telling_columns
 from infocensor.tables.transform import Hints
 
 # Safe in a stage's name, a path and a shell command.

@@ -1,4 +1,4 @@
-"""How much of an embedding's geometry a release keeps."""
+"""How many of each row's nearest neighbours a release keeps."""
 
 from collections.abc import Mapping
 

@@ -1,0 +1,320 @@
+"""Training candidate models, measuring them and choosing one, without touching the test rows."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from infocensor.attacks.lineup import Attackers
+from infocensor.attacks.scoring import Judge, auditable_joint, majority_for
+from infocensor.auditing.options import Options
+from infocensor.data.dataset import AttackRows, Dataset
+from infocensor.data.splits import STOP_SHARE, one_per_group, stratified_parts
+from infocensor.leakage.certificate import Metric
+from infocensor.models.methods import METHODS
+from infocensor.models.methods.base import Method
+from infocensor.models.networks.base import Architecture
+from infocensor.models.release import Release, encode_all
+from infocensor.models.search import Goal, Search, Trial, knee
+from infocensor.models.task import TASKS, Task
+from infocensor.models.tilt import LIMIT_STRENGTHS
+from infocensor.support.errors import InputError, explain
+from infocensor.support.processes import side_by_side
+from infocensor.support.spec import Spec
+from infocensor.tables.labels import Labels
+from infocensor.training.checkpoint import History
+from infocensor.training.trainer import Schedule, diverged, train
+
+CONFIDENCE, LOSS_TIE = 0.95, 0.01
+# A score is aimed at with this much room, over the root of the rows, to hold on other rows.
+ROOM = 0.6
+
+Kind = type[Method[Any]]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """The rows, the network and the schedule that all candidates share."""
+
+    data: Dataset
+    task: Task
+    network: Architecture
+    schedule: Schedule
+    options: Options
+    _trained: dict[Any, Method[Any]] = field(default_factory=dict, init=False)
+    # By attribute. What they learn of the raw inputs serves every trial.
+    _attackers: dict[int, Attackers] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def tuned(cls, data: Dataset, options: Options, dim: int | None, epochs: int | None) -> Self:
+        """With the task's schedule that suits an undefended model best.
+
+        An overfitted one would lower the score that a defence is held to.
+        """
+        task, given = TASKS[data.keeps].of(data), {"epochs": epochs} if epochs else {}
+        schedules = (
+            Schedule.model_validate(keys | given)
+            for keys in task.schedules(len(data.rows("train")))
+        )
+        benches = [cls(data, task, task.network(dim), schedule, options) for schedule in schedules]
+        if len(benches) == 1:
+            return benches[0]
+        options.progress("choosing a schedule on undefended models")
+        kind = METHODS["standard"]
+        tried = side_by_side([partial(b._train, kind, kind.Config(), True) for b in benches])
+        losses = [math.inf if diverged(h) else h[-1]["validation_loss"] for _, h in tried]
+        # Defences need steps to learn their noise, so a near tie goes to the longer schedule.
+        best = next(at for at, loss in enumerate(losses) if loss <= min(losses) + LOSS_TIE)
+        benches[best]._trained[kind, kind.Config().model_dump_json()] = tried[best][0]
+        return benches[best]
+
+    def _train(self, kind: Kind, config: Spec, validate: bool) -> tuple[Method[Any], History]:
+        size = int(self.schedule.batch_size * kind.batch_factor)
+        schedule = self.schedule.model_copy(update={"batch_size": size})
+        base = self.base(kind, config)
+        start, seed = (base.censor, base.head) if base else None, self.options.seed
+        return train(
+            kind, config, self.network, schedule, self.data, seed, base=start, validate=validate
+        )
+
+    def trained(self, kind: Kind, config: Spec) -> Method[Any]:
+        """Each is trained once."""
+        if (key := (kind, config.model_dump_json())) not in self._trained:
+            self._trained[key], _ = self._train(kind, config, False)
+        return self._trained[key]
+
+    def base(self, kind: Kind, config: Spec) -> Method[Any] | None:
+        name = kind.base(config)
+        return self.trained(METHODS[name], METHODS[name].Config()) if name else None
+
+    @property
+    def standard(self) -> Method[Any]:
+        return self.trained(METHODS["standard"], METHODS["standard"].Config())
+
+    def unprotected(self, inputs: Tensor) -> Release:
+        return encode_all(self.standard.censor, inputs) if self.task.predicts else Release(inputs)
+
+    @cached_property
+    def undefended(self) -> Trial:
+        self.options.progress("attacking with no defence")
+        return self.trial(self.standard, self.unprotected(self.data.inputs), 0)
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        """The first is the one to minimise. A budget must hold in each."""
+        return self.options.metrics[: 1 if self.options.budget is None else None]
+
+    def truth(self, rows: Tensor) -> Tensor:
+        return self.task.truth(self.data.inputs[rows], self.data.target.codes[rows])
+
+    def score(self, method: Method[Any], releases: Release) -> float:
+        rows = self.data.rows("validation")
+        return self.task.mean_score(method.head, releases, rows, self.truth(rows))
+
+    def trial(self, method: Method[Any], releases: Release, strength: float) -> Trial:
+        rows, task = self.data.rows("validation"), self.task
+        status = task.status(
+            releases, task.predict(method.head, releases, rows, 0), self.truth(rows)
+        )
+        if status == "diverged":
+            return Trial(strength=strength, status=status)
+        attributes = list(self.data.sensitive.values())
+        if (joint := auditable_joint(attributes)) is not None:
+            attributes.append(joint)
+        bent = method.has_steps(task) and method.uses_sensitive and method.trains_further
+        found = [self._leaks(releases, labels, at, bent) for at, labels in enumerate(attributes)]
+        leaks, bounds, baselines = np.array(found).T
+        return Trial(
+            strength=strength,
+            status=status,
+            score=self.score(method, releases),
+            leak=leaks[0].mean(),
+            leak_bound=bounds[0].mean(),
+            blind=baselines[0].mean(),
+            excess=(bounds - baselines).max(),
+        )
+
+    def _leaks(
+        self, releases: Release, labels: Labels, attribute: int, bent: bool
+    ) -> list[tuple[float, float, float]]:
+        """By metric: an estimate of the best attack, a bound above it, and a blind guess."""
+        data, seed, metrics = self.data, self.options.seed, self.metrics
+        rows, groups, rng = data.rows("validation"), data.people(), np.random.default_rng(seed)
+        single = one_per_group(rows, groups, rng)
+        if not releases.no_certificate and len(labels.codes[single].unique()) > 1:
+            rows, asked = single, {"releases": self.options.releases, "max_rows": 10_000}
+            bounds = [releases.certify(labels, rows, metric=metric, **asked) for metric in metrics]
+            found = [(bound.estimate, bound.upper_bound) for bound in bounds if bound]
+        else:
+            known, codes = data.rows("train").numpy(), labels.codes.numpy()
+            stop, fit = stratified_parts(known, codes, groups, [STOP_SHARE], rng)
+            split = AttackRows(fit, stop, rows)
+            judge = Judge(labels, split, groups, CONFIDENCE)
+            attackers = Attackers(labels, split, seed, raw=data.inputs)
+            attackers = self._attackers.setdefault(attribute, attackers)
+            attempts = attackers.screening(releases, self.task, bent=bent)
+            # The stop rows trained the encoder. Where they would mislead, every attack counts.
+            tried = [{n: g} for n, g in attempts.items()] if self.task.memorises else [attempts]
+            attacks = [
+                max((judge.best(some, metric) for some in tried), key=lambda a: a.accuracy)
+                for metric in metrics
+            ]
+            found = [(attack.accuracy, attack.high) for attack in attacks]
+        blind = {"accuracy": majority_for(labels, rows), "balanced": 1 / len(labels.classes)}
+        return [(*pair, blind[metric]) for pair, metric in zip(found, metrics, strict=True)]
+
+    def goal(self, min_score: float | None, max_loss: float | None) -> Goal:
+        """From the user's figures, which are in percent."""
+        budget = self.options.budget and self.options.budget / 100
+        if (loss := self.task.usual_loss if max_loss is None else max_loss) is None:
+            return Goal(min_score and min_score / 100, budget)
+        return Goal(
+            self.score(self.standard, self.unprotected(self.data.inputs)) - loss / 100, budget
+        )
+
+
+class Candidates(Search):
+    """One method's models on the bench. A `fixed` key applies if the method has it."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        name: str,
+        kind: Kind,
+        goal: Goal = Goal(None, None),  # noqa: B008 (a tuple)
+        fixed: Mapping[str, Any] = {},
+    ) -> None:
+        self.bench, self.name, self.kind, self.goal = bench, name, kind, goal
+        self.fixed = {
+            k: v for k, v in fixed.items() if v is not None and k in kind.Config.model_fields
+        }
+        self.most_trials, rows = bench.task.most_trials, len(bench.data.rows("validation"))
+        self.aim = (goal.min_score or 0) + ROOM / math.sqrt(rows or 1)
+        self._tried: dict[str, tuple[Spec, Trial]] = {}
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for _, trial in self._tried.values()]
+
+    def undefended(self) -> Trial:
+        return self.bench.undefended
+
+    def config(self, strength: float, **keys: Any) -> Spec:
+        try:
+            config = self.kind.at_strength(strength)
+        except ValidationError as error:
+            raise explain(error, f"{self.name} at strength {strength:g}") from None
+        usual = self.kind.usual_keys(len(self.bench.data.rows("train")), self.bench.metrics)
+        return config.model_copy(update={**usual, **self.fixed, **keys})
+
+    def method(self, config: Spec) -> Method[Any]:
+        """Candidates that differ only in their late keys are one model, adjusted."""
+        usual = {key: type(config).model_fields[key].default for key in self.kind.late_keys}
+        method = self.bench.trained(self.kind, config.model_copy(update=usual))
+        if usual:
+            method.adjust(config)
+        return method
+
+    def method_of(self, trial: Trial) -> Method[Any]:
+        return self.method(next(config for config, tried in self._tried.values() if tried is trial))
+
+    def shortcut(self, config: Spec) -> tuple[Method[Any], Callable[[float], Release]] | None:
+        bench = self.bench
+        if (base := bench.base(self.kind, config)) is None:
+            return None
+        make = partial(self.kind.shortcut, base, bench.data, bench.options.seed, bench.metrics)
+        release = bench.data.remembered(("shortcut", self.kind), make)
+        return (base, release) if release else None
+
+    def attempt(self, strength: float) -> Trial:
+        return self.kind.attempt(self, strength)
+
+    def measure(self, strength: float, **keys: Any) -> Trial:
+        config = self.config(strength, **keys)
+        if (key := config.model_dump_json()) not in self._tried:
+            if found := self.shortcut(config):
+                method, releases = found[0], found[1](strength)
+            else:
+                shown = "".join(f", {name} {value:g}" for name, value in keys.items())
+                self.bench.options.progress(f"trying {self.name} at strength {strength:g}{shown}")
+                method = self.method(config)
+                releases = encode_all(method.censor, self.bench.data.inputs)
+            described: dict[str, Any] = {"method": self.name, "width": method.censor.dim}
+            described |= {"noise": getattr(config, "noise", None)}
+            described |= {"centroids": len(getattr(method.censor, "centroids", ())) or None}
+            trial = self.bench.trial(method, releases, strength)
+            self._tried[key] = config, trial.model_copy(update=described)
+        return self._tried[key][1]
+
+    def score(self, strength: float, **keys: Any) -> float:
+        bench, method = self.bench, self.method(self.config(strength, **keys))
+        rows = bench.data.rows("validation")
+        releases = encode_all(method.censor, bench.data.inputs[rows])
+        every = torch.arange(len(rows))
+        return bench.task.mean_score(method.head, releases, every, bench.truth(rows))
+
+    def keeping(self, score: float) -> float:
+        return self.kind.strength_keeping(self, score)
+
+
+class Choice(NamedTuple):
+    method: Method[Any]
+    chosen: Trial
+    trials: list[Trial]
+    undefended: Trial
+    # What the task's `limit_method` gives at each strength.
+    limit: list[Trial]
+
+
+def _leader(rivals: list[Candidates]) -> Candidates:
+    """The one that leaks least, at a first try of each with the same score."""
+    first, *others = rivals
+    if not others:
+        return first
+    tried = first.attempt(first.kind.usual_strength)
+    score = tried.score or 0 if first.goal.min_score is None else first.aim
+    firsts = [*((rival, rival.attempt(rival.keeping(score))) for rival in others), (first, tried)]
+    return min(firsts, key=lambda pair: (pair[1].status != "ok", pair[1].leak or 0))[0]
+
+
+def choose(rivals: list[Candidates], strength: float | None) -> Choice:
+    """Searches with the most promising of these methods, unless the `strength` is given."""
+    bench, goal = rivals[0].bench, rivals[0].goal
+    name = bench.task.limit_method
+    limit = Candidates(bench, name, METHODS[name]) if name else None
+
+    def search() -> list[Trial]:
+        leader = _leader(rivals)
+        if strength is None and leader.kind.has_strength():
+            leader.kind.propose(leader)
+        else:
+            leader.attempt(strength or 0)
+        return [trial for rival in rivals for trial in rival.trials]
+
+    def estimate_limit() -> list[Trial]:
+        return [limit.measure(value) for value in LIMIT_STRENGTHS] if limit else []
+
+    if limit and limit.kind.release == rivals[0].kind.release:
+        # Both start from one model, which two processes would train twice.
+        bench.options.progress("training the classifier")
+        limit.shortcut(limit.config(0))
+    if bench.task.predicts:
+        # The search comes first, so that its models stay in this process.
+        trials, curve, (undefended,) = side_by_side(
+            [search, estimate_limit, lambda: [bench.undefended]]
+        )
+    else:
+        # What the attackers learn of the raw inputs serves every trial, and a fork would lose it.
+        undefended, trials, curve = bench.undefended, search(), estimate_limit()
+    if (best := knee(trials, undefended) if goal.is_knee else goal.choose(trials)) is None:
+        hopeless = "Even an undefended model cannot predict the target."
+        cure = "Lower the strength." if undefended.status == "ok" else hopeless
+        raise InputError(f"Every model {trials[-1].status}, so none is kept. {cure}")
+    method = next(rival for rival in rivals if rival.name == best.method).method_of(best)
+    return Choice(method, best, trials, undefended, curve)

@@ -1,0 +1,206 @@
+"""From a user's table to what `fit` works on: a dataset with training, validation and test rows."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from infocensor.data.backbone import Backbone
+from infocensor.data.dataset import Dataset, Keeps, no_target
+from infocensor.data.raw import embedded, read_inputs, texts
+from infocensor.data.schema import InputFormat, Schema
+from infocensor.data.splits import SplitConfig, draw_splits
+from infocensor.support.errors import InputError
+from infocensor.tables.frames import find_column, find_columns, fold
+from infocensor.tables.labels import (
+    Labels,
+    Missing,
+    check_classes,
+    clean_labels,
+    encode_labels,
+    sort_classes,
+)
+from infocensor.tables.selection import Selection
+from infocensor.tables.suspects import (
+    geometry_columns,
+    looks_like_id,
+    telling_columns,
+    unread_columns,
+)
+from infocensor.tables.transform import MIN_PEOPLE, Hints, TableTransform
+
+MIN_ROWS, MIN_PROBE_LABELS = 250, 100
+MAX_INPUT_CELLS = 400_000_000
+# Equal, so that a certificate on the validation rows foretells the one on the test rows.
+TEST_SHARE = VALIDATION_SHARE = 0.2
+
+
+class Table(NamedTuple):
+    """What `fit` knows of its rows, beside the dataset."""
+
+    # The rows with any attribute, of which the dataset holds those with every label.
+    labelled: Selection
+    # The file or tensor that they came from.
+    origin: Any
+    notes: list[str]
+    # Labels that training never sees. A row with none has the code -1.
+    probes: dict[str, Labels]
+
+
+def open_backbone(
+    data: Any,
+    backbone: str | nn.Module | None,
+    text: str | None,
+    image: str | None,
+    side: int | None,
+) -> Backbone | None:
+    if side is not None and (image is None or not 8 <= side <= 1024):
+        raise InputError("--image-size goes with --image, and is from 8 to 1,024 pixels.")
+    columns = (text is not None) + (image is not None)
+    if isinstance(backbone, nn.Module) and not columns:
+        return Backbone.of(backbone, data)
+    if isinstance(backbone, nn.Module) or columns != (backbone is not None):
+        raise InputError(
+            "Give one of --text COL and --image COL, with --backbone NAME: for instance "
+            "sentence-transformers/all-MiniLM-L6-v2 for texts, or facebook/dinov2-small for images."
+        )
+    return Backbone.named("image" if image else "text", backbone, side) if backbone else None
+
+
+def with_inputs(labelled: Selection, named: Sequence[str], *, embeds_text: bool) -> Selection:
+    """The selection with only its input columns left: those `named`, or else the evident ones."""
+    source, rest = labelled.source, labelled.rest
+    wanted = dict.fromkeys(c for name in named for c in find_columns(labelled.whole, name, source))
+    for name in wanted.keys() - set(rest.columns):
+        raise InputError(f"'{name}' cannot be an input, since it is a label or is dropped.")
+    if wanted or labelled.target is None:
+        labelled = labelled.reading(list(wanted or geometry_columns(rest, source).columns))
+    if embeds_text and (blank := texts(labelled.rest.iloc[:, 0]) == "").any():
+        warnings.warn(f"{blank.sum():,} rows have no text, and are left out.", stacklevel=2)
+        return labelled.take(~blank)
+    return labelled
+
+
+def read_probes(chosen: Selection, names: Sequence[str], missing: Missing) -> dict[str, Labels]:
+    found = {}
+    for name in (find_column(chosen.whole, name, chosen.source) for name in names):
+        if name in chosen.sensitive:
+            raise InputError(f"'{name}' is to be hidden, so it cannot be a probe.")
+        column = clean_labels(chosen.whole[name], missing)
+        check_classes(column.dropna(), chosen.source)
+        if column.notna().sum() < MIN_PROBE_LABELS:
+            raise InputError(f"The probe '{name}' needs {MIN_PROBE_LABELS} labelled rows.")
+        found[name] = encode_labels(column, sort_classes(column.dropna().unique()))
+    return found
+
+
+def telling_ids(
+    chosen: Selection, origin: Any, dropped: Sequence[str], group: Any
+) -> tuple[dict[str, str], list[str]]:
+    """The other columns that tell an attribute, and a note on each that may be taken for an id."""
+    others = chosen.other_columns()
+    if dropped and isinstance(origin, str | os.PathLike):
+        unread = unread_columns(Path(origin), dropped, chosen)
+        others = others.drop(columns=list(unread), errors="ignore").join(unread)
+    telling, ids = telling_columns(others, chosen), [*dropped, *[group] * isinstance(group, str)]
+    return telling, [
+        f"'{name}' tells {attribute} by itself, so `encode` refuses it as an id."
+        for name, attribute in telling.items()
+        if fold(name) in map(fold, ids) or looks_like_id(others[name].dropna())
+    ]
+
+
+def kept_by(chosen: Selection) -> Keeps:
+    return (
+        "geometry" if chosen.target is None else "classes" if chosen.amounts is None else "number"
+    )
+
+
+def _target(chosen: Selection) -> Labels:
+    if chosen.amounts is not None:
+        return Labels(torch.tensor(chosen.amounts.to_numpy(np.float64)), ())
+    return no_target(len(chosen.rest)) if chosen.target is None else encode_labels(chosen.target)
+
+
+def _table_layout(chosen: Selection, training: np.ndarray, hints: Hints | None) -> InputFormat:
+    transform = TableTransform.fit(
+        chosen.rest[training],
+        chosen.source,
+        hints=hints,
+        keep_angles=chosen.target is None,
+        people=chosen.group_numbers()[training],
+    )
+    size = len(transform.features())
+    if size * len(training) > MAX_INPUT_CELLS:
+        raise InputError(
+            f"{chosen.source} expands to {size * len(training):,} values, and the limit is "
+            f"{MAX_INPUT_CELLS:,}. Use a sample of it, or drop columns with many categories."
+        )
+    return InputFormat(kind="vector", size=size, table=transform)
+
+
+def table_dataset(
+    chosen: Selection,
+    seed: int,
+    hints: Hints | None = None,
+    *,
+    backbone: Backbone | None = None,
+    origin: Any = None,
+    held_out: bool = True,
+) -> tuple[Dataset, Schema]:
+    """With a `backbone`, the one column that is left holds its records, or their place in `origin`.
+
+    Without `held_out`, every row is for training.
+    """
+    groups = chosen.group_numbers()
+    roles = np.full(len(groups), "train")
+    if held_out:
+        if (count := len(np.unique(groups))) < MIN_ROWS:
+            raise InputError(
+                f"{chosen.source} has {count} labelled rows or groups; fit needs {MIN_ROWS}."
+            )
+        # Not stratified: the certificate needs rows drawn without regard to their labels.
+        validation = VALIDATION_SHARE / (1 - TEST_SHARE)
+        shares = SplitConfig(seed=seed, test=TEST_SHARE, validation=validation)
+        roles = draw_splits(groups, shares)["split"]
+    for column in (chosen.target, *chosen.sensitive.values()):
+        if column is not None:
+            check_classes(column, chosen.source)
+
+    if backbone is None:
+        layout = _table_layout(chosen, roles == "train", hints)
+        inputs = read_inputs(chosen.rest, layout, None, chosen.source)
+    else:
+        inputs = embedded(chosen.rest.iloc[:, 0], backbone, origin, chosen.source)
+        size, name = inputs.values.shape[1], chosen.rest.columns[0]
+        layout = InputFormat(kind="vector", size=size, column=name, backbone=backbone)
+    if chosen.target is None and layout.size < 2:
+        raise InputError(
+            "With no target, fit keeps the angles between rows, and needs two inputs or more."
+        )
+    data = Dataset(
+        "vector",
+        inputs.values,
+        layout.size,
+        _target(chosen),
+        {name: encode_labels(column) for name, column in chosen.sensitive.items()},
+        chosen.rest.index.to_numpy(str),
+        {"split": roles},
+        groups,
+        kept_by(chosen),
+        inputs.contents if backbone else None,
+    )
+    return data, Schema(
+        inputs=layout,
+        target=None if chosen.target is None else str(chosen.target.name),
+        sensitive=tuple(chosen.sensitive),
+        bin_edges=chosen.bin_edges,
+        private_columns=(),
+        text_target=chosen.has_text_target(),
+        min_people=MIN_PEOPLE,
+    )
