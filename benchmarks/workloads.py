@@ -18,7 +18,7 @@ from infocensor.attacks.config import AttackSchedule, Grid
 from infocensor.attacks.fitting import Objective, fit_stack
 from infocensor.attacks.grid import Decensoring, attack_grid
 from infocensor.attacks.whitening import attacker_view
-from infocensor.data.dataset import Dataset
+from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.storage import read_dataset
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.infocensor import InfoCensorConfig
@@ -27,7 +27,6 @@ from infocensor.models.release import encode_all
 from infocensor.support.defaults import TEMPLATES
 from infocensor.support.precision import FLOAT32_VARIABLE, product_type
 from infocensor.support.yaml_files import read_yaml
-from infocensor.tables.labels import Labels
 from infocensor.training.trainer import Schedule, build_method, train_epochs
 
 SETTINGS = Grid().settings()

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from infocensor.data.dataset import Labels
 from infocensor.data.membership import row_hashes
 from infocensor.leakage.certificate import Certificate, certify_classes, certify_codes
 from infocensor.models.censor import Censor, add_noise
-from infocensor.tables.labels import Labels
 
 
 @dataclass(frozen=True)

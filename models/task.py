@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import kl_div, normalize
 
-from infocensor.data.dataset import Dataset, Keeps
+from infocensor.data.dataset import Dataset, Keeps, Labels
 from infocensor.leakage.fairness import amount_fairness, fairness_figures
 from infocensor.leakage.neighbours import MAX_POOL, NEAREST, neighbours_kept
 from infocensor.models.layers import Head, NoHead
@@ -25,7 +25,6 @@ from infocensor.models.release import Release
 from infocensor.support.defaults import shipped
 from infocensor.support.errors import InputError
 from infocensor.support.randomness import seeded
-from infocensor.tables.labels import Labels
 
 Status = Literal["ok", "collapsed", "diverged"]
 

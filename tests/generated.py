@@ -8,14 +8,13 @@ import pandas as pd
 import torch
 from PIL import Image
 
-from infocensor.data.dataset import Dataset
+from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.schema import InputFormat
 from infocensor.data.splits import SplitConfig, draw_splits
 from infocensor.models.networks import Mlp
 from infocensor.serving.files import ModelRecord
 from infocensor.serving.model import Model
-from infocensor.tables.labels import Labels
-from infocensor.tables.loading import as_table
+from infocensor.tables.reader import as_table
 from infocensor.tables.transform import TableTransform
 
 

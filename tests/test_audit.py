@@ -17,7 +17,7 @@ from infocensor.auditing.render import audit_html, audit_text
 from infocensor.auditing.subject import Encoder
 from infocensor.data.membership import recognise, row_hashes
 from infocensor.models.release import GaussianRelease
-from infocensor.tables.loading import load_selection
+from infocensor.tables.selection import load_selection
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 

@@ -31,7 +31,7 @@ from infocensor.data.datasets import (
 )
 from infocensor.data.preprocess import preprocess
 from infocensor.data.storage import read_dataset
-from infocensor.data.tweets import tokenize_tweet
+from infocensor.data.tokens import tokenize_tweet
 from infocensor.data.wheels import WheelMember, fetch_member
 
 TWITTER = Twitter(min_tweets=30, max_unusable=0.4)

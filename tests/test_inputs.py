@@ -26,8 +26,8 @@ import infocensor
 from infocensor import InputError
 from infocensor.exporting.package import export_model
 from infocensor.tables import reader
-from infocensor.tables.loading import as_table, load_selection
-from infocensor.tables.reader import read_table
+from infocensor.tables.reader import as_table, read_table
+from infocensor.tables.selection import load_selection
 from infocensor.tables.transform import Hints, TableTransform
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")

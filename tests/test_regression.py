@@ -10,7 +10,7 @@ from harness import cli
 
 import infocensor
 from infocensor.leakage.fairness import amount_fairness
-from infocensor.tables.loading import load_selection
+from infocensor.tables.selection import load_selection
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 

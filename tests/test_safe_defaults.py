@@ -25,13 +25,13 @@ from infocensor.data.datasets import DeclaredTable, DeclaredText, Twitter
 from infocensor.data.prepared import prepared_file
 from infocensor.data.preprocess import preprocess
 from infocensor.jobs.base import run_job
-from infocensor.models.recipe import RECIPES
+from infocensor.models.methods import METHODS
 from infocensor.pipelines.plan import project_plan
 from infocensor.project.folder import Project
 from infocensor.stages import plugins
 from infocensor.stages import preprocess as preprocess_stage
 from infocensor.support.precision import wants_float32
-from infocensor.tables.loading import load_selection
+from infocensor.tables.selection import load_selection
 from infocensor.tables.suspects import telling_columns
 from infocensor.tables.transform import TableTransform
 
@@ -60,7 +60,12 @@ def encode(*options, out="z.parquet", model="model"):
 
 @pytest.mark.parametrize(
     ("key", "ids", "message"),
-    [(KEY, None, "needs ids"), ("1234", "id", "openssl rand"), ("", "id", "openssl rand")],
+    [
+        (KEY, None, "needs ids"),
+        ("1234", "id", "openssl rand"),
+        ("", "id", "has 0 characters"),
+        (KEY + "\n", "id", "line break"),
+    ],
 )
 def test_a_key_needs_ids_and_length(here, monkeypatch, key, ids, message):
     with pytest.raises(InputError, match=message):
@@ -111,7 +116,10 @@ def test_no_seed_repeats_a_deployed_censor_and_it_cannot_be_traced():
 
 
 def test_the_plain_loss_has_the_estimator_of_fit():
-    assert infocensor.InfoCensorLoss().estimator == RECIPES["default"]["estimator"]
+    assert (
+        infocensor.InfoCensorLoss().estimator
+        == METHODS["infocensor"].recipes["default"]["estimator"]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -239,7 +247,10 @@ def test_predictions_have_the_targets_type_and_an_export_has_one_of_each_half(he
 
     (here / "release/typed_head").mkdir(parents=True)
     (here / "release/encoder.onnx").touch()
-    assert cli("export", numbered, "--out", "release", "--force", "--accept-leak").exit_code == 0
+    forced = "export", numbered, "--out", "release", "--force", "--accept-leak"
+    refused(cli(*forced), "which we did not write")
+    (here / "release/MODEL_CARD.md").touch()
+    assert cli(*forced).exit_code == 0
     assert {path.name for path in (here / "release").iterdir()} == {
         *("client.onnx", "client.py", "port_check.json", "inputs.json", "head", "MODEL_CARD.md")
     }
@@ -341,6 +352,8 @@ def test_an_id_that_tells_the_attribute_is_refused(here, form):
         model = infocensor.fit("new.csv" if form == "file" else table, **options)
     model.save("model", force=True)
     refused(encode("--id", "ID"), "'ID' tells sex")
+    keyed = infocensor.audit(table, "sex", model=model, group="id", keyed=True)
+    assert any("'id' tells sex" in warning for warning in keyed.warnings)
     for ids in ("id", table["id"]):
         with pytest.raises(InputError, match="tells sex"):
             model.encode(table, ids=ids)
@@ -370,6 +383,39 @@ def test_ids_tell_by_order_prefix_or_digit_but_not_by_being_a_persons(group):
         "parity",
         "title",
     }
+
+
+@pytest.mark.parametrize("group", ["person", None])
+@pytest.mark.parametrize(("values", "refused"), [(30, {"site"}), (10**6, set())])
+def test_an_id_that_people_with_equal_inputs_share_tells_too(group, values, refused):
+    rng = np.random.default_rng(0)
+    people = pd.DataFrame({"x": rng.integers(values, size=600), "sex": rng.integers(2, size=600)})
+    people = people.assign(person=rng.permutation(600), site=rng.choice(["A", "B"], 600))
+    # Each person's own record comes twice.
+    table = pd.concat([people] * (2 if group else 1), ignore_index=True)
+    unset = dict.fromkeys(["target", "bins", "decimal"])
+    chosen = load_selection(table, "sex", group=group, drop=["site", "person"], **unset)
+    assert {*telling_columns(chosen.other_columns(), chosen)} == refused
+
+
+def test_one_wild_amount_cannot_be_solved_for_from_the_scale():
+    def stored(wild):
+        amounts = pd.DataFrame({"payout": [*[0] * 1160, *range(11, 50), wild]})
+        return TableTransform.fit(amounts, "generated")
+
+    assert stored(987_654) == stored(123_456)
+
+
+def test_later_records_of_the_people_who_trained_a_model_are_not_new(tmp_path):
+    def records(seed, first):
+        return loans(400, seed).assign(id=[f"P{first + n}" for n in range(400)])
+
+    options = QUICK | {"drop": (), "strength": 1}
+    infocensor.fit(records(0, 0), group="id", **options).save(tmp_path / "model")
+    asked = {"group": "id", "model": tmp_path / "model"}
+    assert infocensor.audit(records(1, 0), "sex", **asked).seen_rows == 320
+    assert infocensor.audit(records(1, 400), "sex", **asked).seen_rows == 0
+    assert pickle.loads(pickle.dumps(infocensor.load(tmp_path / "model"))).training_people is None
 
 
 def test_a_declared_dataset_knows_its_telling_columns_and_its_targets_type(tmp_path):

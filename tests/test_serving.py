@@ -96,7 +96,7 @@ def test_a_keyed_record_reveals_nothing_when_sent_again_unless_it_changed(model)
 
 def test_encode_streams_and_predict_needs_only_the_head(fitted, model, tmp_path, monkeypatch):
     monkeypatch.setattr(streaming, "PIECE_ROWS", 64)
-    monkeypatch.setattr("infocensor.tables.reader.CHUNK_CELLS", 500)
+    monkeypatch.setattr("infocensor.tables.delimited.CHUNK_CELLS", 500)
     table = loans(400, seed=7).assign(id=lambda t: t["id"].map("{:06}".format))
     table.loc[:3, "town"] = "Somewhere new"
     table.drop(columns=["sex", "repaid"]).to_csv(tmp_path / "new.csv", index=False)
@@ -135,7 +135,7 @@ def test_encode_streams_and_predict_needs_only_the_head(fitted, model, tmp_path,
 
 @pytest.mark.parametrize(("last", "kind"), [("99", int), ("099", str)])
 def test_ids_are_numbers_only_if_all_of_them_are(fitted, tmp_path, monkeypatch, last, kind):
-    monkeypatch.setattr("infocensor.tables.reader.CHUNK_CELLS", 100)
+    monkeypatch.setattr("infocensor.tables.delimited.CHUNK_CELLS", 100)
     ids = [*map(str, range(49)), last]
     loans(50).assign(id=ids).to_csv(tmp_path / "new.csv", index=False)
     cli("encode", fitted[1], tmp_path / "new.csv", "--id", "id", "--out", tmp_path / "z.parquet")

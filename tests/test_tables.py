@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from infocensor import InputError
 from infocensor.tables import reader
-from infocensor.tables.loading import load_selection
-from infocensor.tables.numbers import to_numbers
 from infocensor.tables.reader import read_table
+from infocensor.tables.selection import load_selection
 from infocensor.tables.transform import TableTransform
+from infocensor.tables.values import to_numbers
 from infocensor.tables.writer import write_chunks
 
 ROWS = [["x", "y", "town"], ["1.5", "-1234.25", "Malmö"], ["0.25", "3", "São Paulo"]] + [

@@ -16,8 +16,8 @@ from infocensor.models.networks.readers import Readers, train_readers
 from infocensor.models.networks.residual import on_sphere, principal_axes
 from infocensor.models.task import Task
 from infocensor.models.tilt import TiltConfig, tilt_costs
+from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.randomness import seeded
-from infocensor.tables.transform import MIN_PEOPLE
 
 # How often the centroids move to the rows that the tilt has given them.
 MOVES = 2

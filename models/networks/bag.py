@@ -6,7 +6,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from infocensor.data.vocabulary import PADDING
+from infocensor.data.dataset import PADDING
 from infocensor.models.layers import Dropout
 from infocensor.models.networks.base import Architecture
 

@@ -6,7 +6,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from infocensor.data.vocabulary import PADDING, UNKNOWN
+from infocensor.data.dataset import PADDING, UNKNOWN
 from infocensor.models.layers import dense_blocks
 from infocensor.models.networks.base import Architecture
 from infocensor.support.precision import training_products

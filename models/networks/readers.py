@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from infocensor.data.dataset import Labels
 from infocensor.models.layers import Dropout, follow
-from infocensor.tables.labels import Labels
 
 MEMBERS, WIDTH, BATCH = 4, 192, 256
 # Training stops after a few rounds that do not lower the loss on each member's own fold.

@@ -10,12 +10,11 @@ from torch import Tensor
 from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.grid import Decensoring, Guesses, attack_grid
 from infocensor.attacks.whitening import attacker_view
-from infocensor.data.dataset import AttackRows
+from infocensor.data.dataset import AttackRows, Labels
 from infocensor.models.release import Release
 from infocensor.support.randomness import seeded
 from infocensor.support.runtime import default_device
 from infocensor.support.spec import Spec
-from infocensor.tables.labels import Labels
 
 # An estimator gets no more known rows than this.
 MAX_FIT_ROWS = 200_000

@@ -15,12 +15,11 @@ from infocensor.attacks.attacker import Attacker, Case
 from infocensor.attacks.grid import Guesses
 from infocensor.attacks.inversion import Inversion, Reading
 from infocensor.attacks.quadratic import Quadratic
-from infocensor.data.dataset import AttackRows
+from infocensor.data.dataset import AttackRows, Labels
 from infocensor.data.membership import row_hashes
 from infocensor.leakage.mixture import Mixture, Observations, observe
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.support.plugins import Plugin
-from infocensor.tables.labels import Labels
 
 Classical = Literal[
     "logistic", "trees", "neighbours", "likelihood", "lookup", "quadratic", "inversion", "reading"

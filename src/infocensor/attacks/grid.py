@@ -9,9 +9,8 @@ from torch import Tensor
 from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.fitting import Feed, Objective, fit_stack, predict
 from infocensor.attacks.whitening import attacker_view
-from infocensor.data.dataset import AttackRows
+from infocensor.data.dataset import AttackRows, Labels
 from infocensor.models.release import Release
-from infocensor.tables.labels import Labels
 
 
 class Guesses(NamedTuple):

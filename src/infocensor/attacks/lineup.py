@@ -16,7 +16,7 @@ from infocensor.attacks.auxiliary import train_auxiliary
 from infocensor.attacks.classical import Classical, Likelihood, run_attackers
 from infocensor.attacks.config import AttackSchedule, Grid, Setting
 from infocensor.attacks.grid import Decensoring, Guesses
-from infocensor.data.dataset import AttackRows, Dataset
+from infocensor.data.dataset import AttackRows, Dataset, Labels
 from infocensor.leakage.mixture import observe
 from infocensor.models.networks import Bag
 from infocensor.models.release import GaussianRelease, Release
@@ -26,7 +26,6 @@ from infocensor.support.plugins import Plugin
 from infocensor.support.processes import side_by_side, usable_cores
 from infocensor.support.runtime import default_device
 from infocensor.support.spec import Spec
-from infocensor.tables.labels import Labels
 from infocensor.training.trainer import Schedule
 
 

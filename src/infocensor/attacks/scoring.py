@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infocensor.attacks.grid import Guesses, accuracy
-from infocensor.data.dataset import AttackRows
+from infocensor.data.dataset import AttackRows, Labels
 from infocensor.leakage.certificate import Metric
 from infocensor.models.task import majority_rate
 from infocensor.support.intervals import average_interval, grouped_interval, wilson_interval
 from infocensor.support.spec import Spec
-from infocensor.tables.labels import MAX_CLASSES, Labels
+from infocensor.tables.labels import MAX_CLASSES
 
 # One trained attacker's figures, as plain data.
 Cell = dict[str, Any]

@@ -18,7 +18,7 @@ from infocensor.auditing.lost_columns import lost_columns
 from infocensor.auditing.neighbours import neighbours_among, read_reference, vectors
 from infocensor.auditing.options import EqualRows, Options
 from infocensor.auditing.subject import Subject, embeddings, encoded
-from infocensor.data.membership import RARE, recognise, surely_seen
+from infocensor.data.membership import RARE, id_hashes, recognise, surely_seen
 from infocensor.data.raw import read_inputs, tabled
 from infocensor.data.schema import text_columns
 from infocensor.data.storage import is_processed
@@ -29,11 +29,11 @@ from infocensor.serving.wrapping import wrap
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import flushed_denormals
-from infocensor.tables.labels import Missing
-from infocensor.tables.loading import load_selection
-from infocensor.tables.numbers import DecimalMark
-from infocensor.tables.selection import Bins, Selection
+from infocensor.support.text import names_in
+from infocensor.tables.labels import Bins, Missing
+from infocensor.tables.selection import Selection, load_selection
 from infocensor.tables.suspects import looks_like_id
+from infocensor.tables.values import DecimalMark
 
 # With --all-new, more training rows than this share cannot be chance.
 SURELY_SEEN = 0.1
@@ -81,6 +81,8 @@ def _audit_model(
             seen, doubt = recognise(
                 contents, model.training_rows, np.random.default_rng(options.seed)
             )
+            if rows.groups is not None and model.training_people is not None:
+                seen = seen | torch.isin(id_hashes(rows.groups), model.training_people).numpy()
         subject = encoded(rows, model, inputs, seen, options, doubt, contents)
         copies = options.equal_rows == "copies"
         return subject._replace(chosen=as_copies(rows, inputs)) if copies else subject
@@ -91,6 +93,8 @@ def _audit_model(
     losses = list(lost_columns(model.record, encoder.inputs, raw, constant))
     notes = [loss.message for loss in losses if not loss.whole]
     doubts = [loss.message for loss in losses if loss.whole]
+    if options.keyed and chosen.groups is not None:
+        doubts += filter(None, [model.record.telling_id(str(chosen.groups.name))])
     known = model.training_rows
     if (
         all_new
@@ -213,15 +217,14 @@ def audit(
         missing=missing,
         partial=True,
         # Dropped columns, such as ids, show whether the reference's rows are the same.
-        aside=() if reference is None else [drop] if isinstance(drop, str) else drop,
+        aside=() if reference is None else names_in(drop),
         use=opened.record.reads() if opened else None,
     )
     with flushed_denormals():
         if opened is None:
             before = None if reference is None else read_reference(reference, chosen, decimal)
             return _audit_embeddings(chosen, options, before)
-        vouched = [constant] if isinstance(constant, str) else constant
-        found = _audit_model(chosen, data, opened, options, all_new, vouched)
+        found = _audit_model(chosen, data, opened, options, all_new, names_in(constant))
     for error in found.errors:
         warnings.warn(error, stacklevel=2)
     return found

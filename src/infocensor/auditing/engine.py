@@ -12,10 +12,10 @@ from infocensor.auditing.readings import View, settled
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject
 from infocensor.auditing.utility import measure_utility
+from infocensor.data.dataset import encode_labels
 from infocensor.data.schema import raw_columns
 from infocensor.data.splits import MIN_GROUPS
 from infocensor.support import VERSION
-from infocensor.tables.labels import encode_labels
 
 SMALL_CLASS = 30
 HIDDEN_LEAK = 0.05

@@ -13,10 +13,10 @@ from infocensor.leakage.neighbours import Neighbours, neighbours_kept
 from infocensor.support.errors import InputError
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import label_keys
-from infocensor.tables.loading import as_table, source_name
-from infocensor.tables.numbers import DecimalMark
+from infocensor.tables.reader import as_table, source_name
 from infocensor.tables.selection import Selection
-from infocensor.tables.transform import embedding_among, numeric_values
+from infocensor.tables.transform import embedding_among
+from infocensor.tables.values import DecimalMark, numeric_values
 
 
 def vectors(frame: pd.DataFrame, source: str) -> Tensor:

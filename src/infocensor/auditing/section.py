@@ -16,13 +16,13 @@ from infocensor.attacks.scoring import Judge, joint_labels, majority_for
 from infocensor.auditing.findings import AttributeAudit, Gate, Repeated, verdict, weakest
 from infocensor.auditing.options import Options
 from infocensor.auditing.subject import Subject
+from infocensor.data.dataset import encode_labels
 from infocensor.data.splits import MIN_UNSEEN, audit_rows, one_per_group, stopping_on_new
 from infocensor.leakage.certificate import METRIC_NAMES, Certificate, Metric
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.models.task import majority_rate
 from infocensor.serving.folder import TRAINING_ROWS
 from infocensor.support.processes import side_by_side
-from infocensor.tables.labels import encode_labels
 
 REPEATS = (4, 16, 64)
 NO_TRAINING_ROWS = f"without a readable {TRAINING_ROWS}, new rows cannot be told from seen ones"

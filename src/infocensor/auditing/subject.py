@@ -19,7 +19,7 @@ from infocensor.serving.model import Model
 from infocensor.serving.noise import keyed_noise, trial_noise
 from infocensor.support.errors import InputError
 from infocensor.tables.selection import Selection
-from infocensor.tables.transform import numeric_values
+from infocensor.tables.values import numeric_values
 
 MAX_FEATURES = 4096
 # Values further out than this many typical deviations are compressed.

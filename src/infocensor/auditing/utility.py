@@ -8,10 +8,10 @@ from infocensor.auditing.findings import Utility
 from infocensor.auditing.options import Options
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject
+from infocensor.data.dataset import encode_labels
 from infocensor.models.task import majority_rate
 from infocensor.support.errors import InputError
 from infocensor.support.intervals import grouped_interval
-from infocensor.tables.labels import encode_labels
 
 
 @torch.no_grad()

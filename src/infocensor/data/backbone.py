@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple, Self, cast
 import numpy as np
 from pydantic import PositiveInt, PrivateAttr
 
+from infocensor.data.membership import stack_hashes
 from infocensor.support.errors import InputError
 from infocensor.support.lazy import torch
 from infocensor.support.spec import Spec
@@ -177,7 +178,3 @@ class Backbone(Spec):
             bytearray().join(map(known.__getitem__, hashes)), dtype=torch.float32
         )
         return Inputs(values.view(len(hashes), -1), stack_hashes(hashes))
-
-
-def stack_hashes(hashes: Iterable[bytes]) -> torch.Tensor:
-    return torch.frombuffer(bytearray().join(hashes), dtype=torch.uint8).view(-1, 32)

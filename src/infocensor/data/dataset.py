@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from infocensor.data.vocabulary import PADDING
 from infocensor.support.lazy import torch
-from infocensor.tables.labels import Labels
+from infocensor.tables.labels import sort_classes
 
 T = TypeVar("T")
 InputKind = Literal["vector", "image", "tokens"]
@@ -24,6 +24,9 @@ AuxiliarySplit = Literal["whole", "train"]
 INDEPENDENT = "independent"
 # And this one, which numbers them.
 GROUP = "group_number"
+
+SPECIALS = ["<pad>", "<unk>"]
+PADDING, UNKNOWN = 0, 1
 
 
 class AttackRows(NamedTuple):
@@ -108,3 +111,22 @@ class Dataset:
         lengths = (self.inputs != PADDING).sum(1).clamp_min(1)
         longest = torch.stack([lengths[rows].max() for rows in placed]).tolist()
         return ((self.inputs[rows, :n], rows) for rows, n in zip(placed, longest, strict=True))
+
+
+class Labels(NamedTuple):
+    codes: torch.Tensor
+    classes: tuple[str, ...]
+
+    def to(self, device: torch.device | str) -> Labels:
+        return Labels(self.codes.to(device), self.classes)
+
+    def take(self, rows: torch.Tensor) -> Labels:
+        return Labels(self.codes[rows], self.classes)
+
+
+def encode_labels(column: pd.Series, classes: tuple[str, ...] | None = None) -> Labels:
+    """Codes for clean labels. One that is not among the given `classes` gets -1."""
+    classes = classes or sort_classes(column.unique())
+    positions = {name.casefold(): code for code, name in enumerate(classes)}
+    codes = column.astype(str).str.casefold().map(positions).fillna(-1)
+    return Labels(torch.tensor(codes.to_numpy(np.int64)), classes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,11 @@ def row_digests(
 
 def row_hashes(inputs: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(b"".join(row_digests(inputs)), "<i8").copy())
+
+
+def id_hashes(ids: pd.Series) -> torch.Tensor:
+    texts = np.char.encode(ids.fillna("").to_numpy(str), errors="replace")
+    return row_hashes(torch.from_numpy(texts[:, None].view(np.uint8)))
 
 
 class Recognised(NamedTuple):
@@ -69,3 +75,7 @@ def recognise(inputs: torch.Tensor, seen: torch.Tensor, rng: np.random.Generator
         return Recognised(within.sort_index().to_numpy(bool), 0.0)
     matched = (allowance > 0).sort_index().to_numpy(bool)
     return Recognised(matched, min(coincidence, float(matched.mean())))
+
+
+def stack_hashes(hashes: Iterable[bytes]) -> torch.Tensor:
+    return torch.frombuffer(bytearray().join(hashes), dtype=torch.uint8).view(-1, 32)

@@ -8,10 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from infocensor.data.backbone import Backbone, Inputs, stack_hashes
+from infocensor.data.backbone import Backbone, Inputs
+from infocensor.data.dataset import UNKNOWN
+from infocensor.data.membership import stack_hashes
 from infocensor.data.schema import CONTENT, InputFormat
 from infocensor.data.storage import find_record, pad_tokens, stack_images, stored_inputs
-from infocensor.data.vocabulary import UNKNOWN, token_ids
+from infocensor.data.tokens import token_ids
 from infocensor.support.errors import InputError
 from infocensor.support.lazy import torch
 from infocensor.tables.frames import find_column
@@ -70,7 +72,7 @@ def read_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: s
     if inputs.kind == "image":
         values = stack_images(_images(column, origin, inputs.size, source), inputs.size)
     else:
-        from infocensor.data.tweets import tokenize_tweet  # Nor the list of emoji.
+        from infocensor.data.tokens import tokenize_tweet  # Nor the list of emoji.
 
         documents = (tokenize_tweet(text)[: inputs.max_tokens] for text in texts(column))
         ids = token_ids(documents, inputs.vocabulary or ())

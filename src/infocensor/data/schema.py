@@ -73,7 +73,7 @@ class Schema(Spec):
     bin_edges: dict[str, tuple[float, ...]] = {}
     # Further columns that give a label away. None in version 1, which did not list them.
     private_columns: tuple[str, ...] | None = None
-    # Columns that are no inputs and tell an attribute by themselves, each with that attribute.
+    # Columns that are no inputs and would tell an attribute as an id, each with that attribute.
     telling_columns: dict[str, str] = {}
     # The fewest people behind any stored category, fill value, word or centroid.
     min_people: int = 1
@@ -83,6 +83,16 @@ class Schema(Spec):
         names = {fold(name) for name in (*raw_columns(self.inputs), *input_columns(self.inputs))}
         names |= {re.sub(r"_\d+$", "", name) for name in names} | {CONTENT}
         return lambda column: fold(column) in names
+
+    def telling_id(self, column: str) -> str | None:
+        """Why a column of this name must not be sent as the id, if `fit` found a reason."""
+        told = {fold(name): attribute for name, attribute in self.telling_columns.items()}
+        if fold(column) not in told:
+            return None
+        return (
+            f"'{column}' tells {told[fold(column)]} as an id: by itself, or since people with "
+            "equal inputs share it. Give the records random ids, in a column of another name."
+        )
 
     def is_private(self, column: str) -> bool:
         """Whether a column of this name must stay on the client."""

@@ -18,7 +18,8 @@ import fsspec
 import pandas as pd
 
 from infocensor.support.errors import InputError
-from infocensor.tables.reader import join_chunks, read_table, text_chunks
+from infocensor.tables.delimited import text_chunks
+from infocensor.tables.reader import join_chunks, read_table
 
 MAX_FILE_BYTES = 512 << 20
 MAX_TOTAL_BYTES = 20 << 30

@@ -11,15 +11,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from infocensor.data.backbone import stack_hashes
-from infocensor.data.dataset import GROUP, Dataset, no_target
+from infocensor.data.dataset import GROUP, PADDING, Dataset, encode_labels, no_target
+from infocensor.data.membership import stack_hashes
 from infocensor.data.schema import CONTENT, InputFormat, Schema, input_columns
 from infocensor.data.splits import ROLE_COLUMNS
-from infocensor.data.vocabulary import PADDING
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, json_bytes, parse_versioned
 from infocensor.support.lazy import torch
-from infocensor.tables.labels import encode_labels
 
 FORMAT_VERSION = 3
 _METADATA_KEY = b"infocensor"

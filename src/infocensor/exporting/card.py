@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 from infocensor.auditing import wording
 from infocensor.auditing.findings import Audit
+from infocensor.data.dataset import SPECIALS
 from infocensor.data.schema import raw_columns
-from infocensor.data.vocabulary import SPECIALS
 from infocensor.exporting.client_graph import Port
 from infocensor.fitting.report import FitReport
 from infocensor.models.networks.centroids import Centroids
@@ -15,8 +15,8 @@ from infocensor.models.networks.veiled import Veiled
 from infocensor.serving.files import ModelRecord
 from infocensor.serving.model import Model
 from infocensor.support import VERSION
+from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.text import markdown_cell, text_table
-from infocensor.tables.transform import MIN_PEOPLE
 
 _PREPARATION = {
     "vector": "Give each column as it is. Use NaN for a missing number, and an empty string for a "
@@ -133,6 +133,9 @@ def _client(model: Model, ports: Sequence[Port]) -> Iterator[str]:
         if model.censor.stochastic
         else "This encoder is deterministic, so `random` is empty."
     )
+    if telling := model.record.telling_columns:
+        listed = markdown_cell(wording.column_list(list(telling)))
+        yield f"**Send only random ids beside `z`.** These would tell an attribute: {listed}."
     yield "`client.py` is the whole of a client:"
     call = _CALLS.get(backbone.kind if backbone else "", "encode(columns)  # Each input's values.")
     yield f"    from client import {call.partition('(')[0]}\n\n    z = {call}"

@@ -14,6 +14,7 @@ from infocensor.auditing.equal_rows import as_copies
 from infocensor.auditing.options import EqualRows, Options
 from infocensor.auditing.wording import mode_of
 from infocensor.data.embedding_cache import keeping_embeddings
+from infocensor.data.membership import id_hashes
 from infocensor.data.raw import TENSOR_ROW, tabled
 from infocensor.fitting import conclusion, reading
 from infocensor.fitting.bench import Bench, Candidates, Choice, Kind, choose
@@ -30,14 +31,12 @@ from infocensor.support.progress import say
 from infocensor.support.runtime import flushed_denormals
 from infocensor.support.spec import suggest
 from infocensor.support.text import names_in
-from infocensor.tables.dates import DateOrder
 from infocensor.tables.frames import fold
-from infocensor.tables.labels import Missing
-from infocensor.tables.loading import load_selection
-from infocensor.tables.numbers import DecimalMark
-from infocensor.tables.selection import Bins, TaskKind
+from infocensor.tables.labels import Bins, Missing
+from infocensor.tables.selection import TaskKind, load_selection
 from infocensor.tables.suspects import column_warnings
 from infocensor.tables.transform import Hints
+from infocensor.tables.values import DateOrder, DecimalMark
 
 
 def _method(name: str, task: type[Task]) -> tuple[str, Kind]:
@@ -270,5 +269,8 @@ def fit(
     choice = choose([Candidates(bench, *pair, goal, fixed) for pair in kinds.items()], strength)
     schema = schema.model_copy(update=private)
     model = Model.of(str(choice.chosen.method), choice.method, dataset, schema)
+    if group is not None and chosen.groups is not None:
+        seen = chosen.groups[dataset.roles["split"] != "test"]
+        model = replace(model, training_people=id_hashes(seen).unique())
     wishes = conclusion.Wishes(min_neighbours, max_accuracy_loss, strength)
     return _reported(model, choice, table, bench, goal, wishes)

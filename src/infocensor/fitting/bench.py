@@ -14,7 +14,7 @@ from torch import Tensor
 from infocensor.attacks.lineup import Attackers
 from infocensor.attacks.scoring import Judge, auditable_joint, majority_for
 from infocensor.auditing.options import Options
-from infocensor.data.dataset import AttackRows, Dataset
+from infocensor.data.dataset import AttackRows, Dataset, Labels
 from infocensor.data.splits import STOP_SHARE, one_per_group, stratified_parts
 from infocensor.leakage.certificate import Metric
 from infocensor.models.methods import METHODS
@@ -27,7 +27,6 @@ from infocensor.models.tilt import LIMIT_STRENGTHS
 from infocensor.support.errors import InputError, explain
 from infocensor.support.processes import side_by_side
 from infocensor.support.spec import Spec
-from infocensor.tables.labels import Labels
 from infocensor.training.checkpoint import History
 from infocensor.training.trainer import Schedule, diverged, train
 

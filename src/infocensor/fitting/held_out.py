@@ -15,7 +15,7 @@ from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject, encoded
-from infocensor.data.dataset import Dataset
+from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.raw import read_inputs
 from infocensor.fitting.bench import Bench, Candidates, Choice
 from infocensor.fitting.reading import TEST_SHARE, Table
@@ -28,7 +28,6 @@ from infocensor.models.task import hit_rate, majority_rate
 from infocensor.serving.model import Model
 from infocensor.serving.noise import trial_noise
 from infocensor.support.randomness import derive_seed
-from infocensor.tables.labels import Labels
 from infocensor.tables.selection import Selection
 
 MAX_PROBE_ROWS = 20_000

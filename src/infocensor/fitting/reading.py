@@ -11,20 +11,14 @@ import torch
 from torch import nn
 
 from infocensor.data.backbone import Backbone
-from infocensor.data.dataset import Dataset, Keeps, no_target
+from infocensor.data.dataset import Dataset, Keeps, Labels, encode_labels, no_target
 from infocensor.data.raw import embedded, read_inputs, texts
 from infocensor.data.schema import InputFormat, Schema
 from infocensor.data.splits import SplitConfig, draw_splits
+from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.errors import InputError
 from infocensor.tables.frames import find_column, find_columns, fold
-from infocensor.tables.labels import (
-    Labels,
-    Missing,
-    check_classes,
-    clean_labels,
-    encode_labels,
-    sort_classes,
-)
+from infocensor.tables.labels import Missing, check_classes, clean_labels, sort_classes
 from infocensor.tables.selection import Selection
 from infocensor.tables.suspects import (
     geometry_columns,
@@ -32,7 +26,7 @@ from infocensor.tables.suspects import (
     telling_columns,
     unread_columns,
 )
-from infocensor.tables.transform import MIN_PEOPLE, Hints, TableTransform
+from infocensor.tables.transform import Hints, TableTransform
 
 MIN_ROWS, MIN_PROBE_LABELS = 250, 100
 MAX_INPUT_CELLS = 400_000_000
@@ -109,7 +103,7 @@ def telling_ids(
         others = others.drop(columns=list(unread), errors="ignore").join(unread)
     telling, ids = telling_columns(others, chosen), [*dropped, *[group] * isinstance(group, str)]
     return telling, [
-        f"'{name}' tells {attribute} by itself, so `encode` refuses it as an id."
+        f"'{name}' tells {attribute} as an id, so `encode` refuses it as one."
         for name, attribute in telling.items()
         if fold(name) in map(fold, ids) or looks_like_id(others[name].dropna())
     ]

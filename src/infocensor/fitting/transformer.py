@@ -15,10 +15,11 @@ from infocensor.fitting.reading import table_dataset
 from infocensor.models.methods import METHODS
 from infocensor.models.task import Retrieval
 from infocensor.serving.model import Model
+from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.runtime import flushed_denormals
-from infocensor.tables.loading import aligned, load_selection
-from infocensor.tables.transform import MIN_PEOPLE
+from infocensor.tables.reader import aligned
+from infocensor.tables.selection import load_selection
 
 
 def _attributes(given: Any, data: Any, rows: int) -> dict[str, Any]:

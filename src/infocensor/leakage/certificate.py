@@ -16,7 +16,7 @@ from infocensor.leakage.mixture import Mixture, observe
 from infocensor.support.errors import InputError
 from infocensor.support.intervals import bounded_mean_limit
 from infocensor.tables.labels import label_keys
-from infocensor.tables.loading import aligned, order_warning
+from infocensor.tables.reader import aligned, order_warning
 
 # Plain accuracy, or the mean of the classes' recalls.
 Metric = Literal["accuracy", "balanced"]

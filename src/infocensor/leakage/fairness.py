@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from infocensor.tables.labels import Labels
+from infocensor.data.dataset import Labels
 
 
 def _counts(predictions: Tensor, sensitive: Tensor) -> Tensor:

@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 import safetensors.numpy
 
+from infocensor.data.dataset import UNKNOWN
 from infocensor.data.raw import read_inputs, tabled, texts
 from infocensor.data.schema import raw_columns, text_columns
 from infocensor.data.storage import is_processed
-from infocensor.data.vocabulary import UNKNOWN
 from infocensor.models.dense import Floats, dense_distribution, is_dense
 from infocensor.serving.folder import (
     ENCODER,
@@ -35,8 +35,9 @@ from infocensor.serving.folder import (
 from infocensor.serving.noise import Ids, Noise, id_texts, release_noise
 from infocensor.support.errors import InputError
 from infocensor.support.intervals import wilson_interval
+from infocensor.support.text import names_in
 from infocensor.tables.frames import find_column, fold
-from infocensor.tables.loading import aligned, as_table, source_name
+from infocensor.tables.reader import aligned, as_table, source_name
 
 # In fewer rows than this, a column may well be blank by chance.
 MIN_ROWS = 20
@@ -119,12 +120,9 @@ def _check_id(record: ClientRecord, name: str, accept_leak: bool) -> None:
             f"'{name}' is an attribute, the target or an input of this model, so it cannot be "
             "the id, and is never written out."
         )
-    told = {fold(column): attribute for column, attribute in record.telling_columns.items()}
-    if fold(name) in told and not accept_leak:
+    if (reason := record.telling_id(name)) and not accept_leak:
         raise InputError(
-            f"'{name}' tells {told[fold(name)]} by itself, so sending it would undo the encoder. "
-            "Give the records random ids, in a column of another name. To send it all the same, "
-            "pass --accept-leak, or accept_leak=True in Python."
+            f"{reason} To send it all the same, pass --accept-leak, or accept_leak=True in Python."
         )
 
 
@@ -153,8 +151,7 @@ class Encoding:
         has_ids = id_name is not None
         self.noise = release_noise(seed, noise_key, client.encoder_hash, has_ids=has_ids)
         names = pd.DataFrame(columns=raw_columns(record.inputs))
-        listed = [constant] if isinstance(constant, str) else constant
-        vouched = {find_column(names, name, "The model") for name in listed}
+        vouched = {find_column(names, name, "The model") for name in names_in(constant)}
         self.watched = set() if is_processed(origin) else set(names.columns) - vouched
         self.source, self.rows, self.gaps = source_name(origin), 0, Counter[str]()
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import astuple
 from typing import Any, Self
@@ -86,11 +87,11 @@ class ModelRecord(ClientRecord):
 
 
 def dump_model(
-    record: ModelRecord, censor: Censor, head: Head, training_rows: Tensor | None
+    record: ModelRecord, censor: Censor, head: Head, seen: Mapping[str, Tensor | None]
 ) -> dict[str, bytes]:
     files = {ENCODER: dump_tensors(censor.state_dict())}
-    if training_rows is not None:
-        files[TRAINING_ROWS] = dump_tensors({"hashes": training_rows})
+    if known := {name: hashes for name, hashes in seen.items() if hashes is not None}:
+        files[TRAINING_ROWS] = dump_tensors(known)
     if (backbone := record.inputs.backbone) and backbone.kind == "module":
         files[BACKBONE] = dump_tensors(backbone.network().state_dict())
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
@@ -184,9 +185,9 @@ def load_censor(
     return censor
 
 
-def load_training_rows(read: ReadFile, record: ModelRecord) -> Tensor | None:
+def load_training_rows(read: ReadFile, record: ModelRecord) -> dict[str, Tensor]:
     """Only an audit needs them, and says so if they are missing, damaged or another user's."""
     with suppress(InputError, PermissionError):
         if TRAINING_ROWS in record.sha256:
-            return _load_tensors(read, TRAINING_ROWS, record, "")["hashes"]
-    return None
+            return _load_tensors(read, TRAINING_ROWS, record, "")
+    return {}

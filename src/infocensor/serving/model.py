@@ -49,8 +49,8 @@ from infocensor.serving.noise import Ids, Noise
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_replaceable, parse_versioned, write_folder
 from infocensor.tables.frames import ENCODER_HASH
-from infocensor.tables.loading import as_table, source_name
-from infocensor.tables.transform import numeric_values
+from infocensor.tables.reader import as_table, source_name
+from infocensor.tables.values import numeric_values
 from infocensor.training.checkpoint import dump_tensors
 
 
@@ -98,6 +98,8 @@ class Model(Client):
     training_rows: Tensor | None
     # What `fit` found out about this model, as files.
     report_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    # Hashes of those people's ids, if `fit` had a group.
+    training_people: Tensor | None = None
 
     @classmethod
     def of(cls, name: str, method: Method[Any], data: Dataset, schema: Schema) -> Self:
@@ -117,13 +119,12 @@ class Model(Client):
     ) -> Self:
         record = load_record(read, source)
         censor = load_censor(read, record, source, trust_code=trust_code, backbone=backbone)
-        return cls(
-            record, censor, load_head(read, record, source), load_training_rows(read, record)
-        )
+        head, seen = load_head(read, record, source), load_training_rows(read, record)
+        return cls(record, censor, head, seen.get("hashes"), training_people=seen.get("people"))
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle travels, and the hashes would let anyone test who was among the rows."""
-        return vars(self) | {"training_rows": None}
+        return vars(self) | {"training_rows": None, "training_people": None}
 
     def __copy__(self) -> Self:
         return replace(self)
@@ -210,7 +211,8 @@ class Model(Client):
         return table.iloc[:, 1:].to_numpy()
 
     def files(self) -> dict[str, bytes]:
-        return dump_model(self.record, self.censor, self.head, self.training_rows)
+        seen = {"hashes": self.training_rows, "people": self.training_people}
+        return dump_model(self.record, self.censor, self.head, seen)
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         """Writes the model, whole or not at all.

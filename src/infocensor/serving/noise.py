@@ -113,7 +113,13 @@ def release_noise(
         return lambda contents, dim, ids: system_normal(len(contents), dim)
     if len(key) < MIN_KEY_LENGTH:
         raise InputError(
-            f"A noise key of under {MIN_KEY_LENGTH} characters can be guessed. {_MAKE_A_KEY}"
+            f"The noise key has {len(key)} characters, and under {MIN_KEY_LENGTH} it can be "
+            f"guessed. {_MAKE_A_KEY}"
+        )
+    if isinstance(key, str) and key != key.strip():
+        raise InputError(
+            "The noise key starts or ends with a space or a line break. A machine that loses it "
+            "would send other vectors for the same records, so remove it everywhere."
         )
     if not has_ids:
         raise InputError(

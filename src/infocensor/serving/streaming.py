@@ -14,9 +14,10 @@ from infocensor.data.storage import is_processed
 from infocensor.serving.client import Client, Encoding, dense_client
 from infocensor.serving.folder import ENCODER, folder_reader, model_folder
 from infocensor.support.errors import InputError
+from infocensor.tables.delimited import UNTYPED, Use
 from infocensor.tables.frames import ENCODER_HASH, find_column, fold, spread
-from infocensor.tables.numbers import DecimalMark
-from infocensor.tables.reader import UNTYPED, Use, is_parquet, read_chunks
+from infocensor.tables.reader import is_parquet, read_chunks
+from infocensor.tables.values import DecimalMark
 from infocensor.tables.writer import live_text, write_chunks
 
 # Bounds the memory that a piece's images or representations take.

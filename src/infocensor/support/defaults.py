@@ -7,6 +7,8 @@ from typing import Any
 from infocensor.support.yaml_files import read_yaml
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
+# A model travels to every client, so no value that it stores may stand for fewer people than this.
+MIN_PEOPLE = 10
 
 
 @cache

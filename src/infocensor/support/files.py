@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -144,8 +144,11 @@ def write_folder(
             (scratch / name).write_bytes(content)
 
 
-def check_replaceable(folder: Path, ours: Collection[str], force: bool) -> None:
-    """A folder with content is replaced only by `force`, and only if all of it is `ours`."""
+def check_replaceable(folder: Path, ours: Sequence[str], force: bool) -> None:
+    """A folder with content is replaced only by `force`, and only if all of it is `ours`.
+
+    The first of those is always there, so a folder without it only happens to have our names.
+    """
     if Path.cwd().is_relative_to(folder.resolve()):
         raise InputError(f"{folder} holds the working directory. Name a new folder for the output.")
     recover(folder)
@@ -162,7 +165,7 @@ def check_replaceable(folder: Path, ours: Collection[str], force: bool) -> None:
     present = {path.name for path in folder.iterdir()} - {".DS_Store"} if folder.exists() else set()
     if not present:
         return
-    if others := sorted(present - set(ours)):
+    if others := sorted(present - set(ours) if ours[0] in present else present):
         raise InputError(
             f"{folder} holds '{others[0]}', which we did not write, so it is never replaced. "
             "Choose another folder."

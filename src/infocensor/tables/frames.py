@@ -74,7 +74,7 @@ def spread(name: str, matrix: np.ndarray) -> pd.DataFrame:
     return frame
 
 
-def side_by_side(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
+def join_columns(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
     frame = pd.concat(parts, axis=1)
     frame.attrs = dict(parts[0].attrs)
     frame.attrs[VECTORS] = tuple({name: 0 for p in parts for name in p.attrs.get(VECTORS, ())})
@@ -121,7 +121,7 @@ def from_arrays(arrays: Mapping[str, Any], source: str) -> pd.DataFrame:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in found.items())
         raise InputError(f"{source}: every array needs one entry per row, but it holds {shapes}.")
     parts = [spread(n, a[:, 0] if a.shape[1:] == (1,) else a) for n, a in found.items()]
-    return tidy_frame(side_by_side(parts), source)
+    return tidy_frame(join_columns(parts), source)
 
 
 def _parsed(column: pd.Series, source: str) -> pd.Series:
@@ -178,7 +178,7 @@ def flatten(frame: pd.DataFrame, source: str, text: Sequence[str] = ()) -> pd.Da
     verbatim = set(map(fold, text))
     named = (column for name, column in frame.items() if not NAMELESS.fullmatch(str(name)))
     parts = [_flat(column, source, fold(column.name) in verbatim) for column in named]
-    flat = side_by_side(parts) if parts else frame.iloc[:, :0]
+    flat = join_columns(parts) if parts else frame.iloc[:, :0]
     refuse_repeated_names(list(flat.columns), source)
     return flat
 

@@ -1,19 +1,28 @@
-"""Class labels, whatever their type, case or spacing."""
+"""From a column to labels: classes, whatever their type, case or spacing, or amounts and bins."""
 
 from __future__ import annotations
 
 import re
+import shlex
 import unicodedata
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import ROUND_FLOOR, Context
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
 from infocensor.support.errors import InputError
-from infocensor.support.lazy import torch
-from infocensor.tables.numbers import MISSING
+from infocensor.tables.values import (
+    MISSING,
+    DecimalMark,
+    evident_mark,
+    holds_codes,
+    is_number,
+    numeric_values,
+    to_numbers,
+)
 
 MAX_CLASSES = 1000
 # More different numbers than this may be an amount.
@@ -24,16 +33,10 @@ Missing = str | Sequence[str] | None
 
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}")
 
-
-class Labels(NamedTuple):
-    codes: torch.Tensor
-    classes: tuple[str, ...]
-
-    def to(self, device: torch.device | str) -> Labels:
-        return Labels(self.codes.to(device), self.classes)
-
-    def take(self, rows: torch.Tensor) -> Labels:
-        return Labels(self.codes[rows], self.classes)
+# An attribute's bins: how many of equal size, or their inner edges.
+Bins = Mapping[str, int | Sequence[float]]
+# The share of a binned column that may be words, without the user saying so.
+FEW_WORDS = 0.01
 
 
 def _clean(value: object) -> str:
@@ -77,14 +80,6 @@ def sort_classes(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set(names), key=lambda name: (natural(name), name)))
 
 
-def encode_labels(column: pd.Series, classes: tuple[str, ...] | None = None) -> Labels:
-    """Codes for clean labels. One that is not among the given `classes` gets -1."""
-    classes = classes or sort_classes(column.unique())
-    positions = {name.casefold(): code for code, name in enumerate(classes)}
-    codes = column.astype(str).str.casefold().map(positions).fillna(-1)
-    return Labels(torch.tensor(codes.to_numpy(np.int64)), classes)
-
-
 def too_many_classes(classes: int, rows: int) -> bool:
     return classes > MAX_CLASSES or classes > rows / 2
 
@@ -103,3 +98,86 @@ def check_classes(column: pd.Series, source: str) -> None:
             f"an id or a measurement, not a class (the limit is {MAX_CLASSES:,} classes). "
             "Pass an id as --group, and bin a measurement with --bins."
         )
+
+
+def is_amount(column: pd.Series) -> bool:
+    """Many different numbers that have fractions, or are too many to be classes."""
+    cells = label_keys(column).dropna()
+    distinct = cells.drop_duplicates()
+    if (
+        len(distinct) <= MANY_CLASSES
+        or distinct.iloc[:1000].map(is_number).mean() <= 0.8
+        or holds_codes(column)
+    ):
+        return False
+    return too_many_classes(len(distinct), len(cells)) or bool(
+        distinct.str.contains(r"\d[.,]\d").any()
+    )
+
+
+def read_amounts(column: pd.Series, source: str, decimal: DecimalMark | None = None) -> np.ndarray:
+    """People type words among the numbers. A few leave their rows unlabelled, and are named."""
+    if not pd.api.types.is_numeric_dtype(column):
+        cells = column.dropna().astype(str).str.strip()
+        # Among points, ',30' is likelier a slip than 0.3.
+        slips = () if evident_mark(cells) == "," and cells.str.match(r"\d+,").any() else (",",)
+        counts = cells[~cells.isin(MISSING)].value_counts()
+        words = counts[[not is_number(cell) or cell.startswith(slips) for cell in counts.index]]
+        flags = " ".join(f"--missing {shlex.quote(word)}" for word in words.index[:10])
+        if words.sum() > FEW_WORDS * len(column):
+            raise InputError(
+                f"{source}: {words.sum():,} values of '{column.name}' are not numbers, so it "
+                f"cannot be read as an amount. To leave their rows out, pass {flags}."
+            )
+        if len(words):
+            listed = ", ".join(f"'{word}' ({count})" for word, count in words[:10].items())
+            warnings.warn(
+                f"{words.sum():,} rows count as unlabelled, since '{column.name}' is no number "
+                f"there: {listed}.",
+                stacklevel=2,
+            )
+        numbers = to_numbers(cells[~cells.isin(words.index)], decimal, source)
+        column = column if numbers is None else numbers.reindex(column.index)
+    values = pd.Series(numeric_values(column, source, missing=True))
+    low, high = values.quantile([0.01, 0.99])
+    if high > low and (wild := values[(values - values.clip(low, high)).abs() > high - low]).size:
+        listed = ", ".join(f"{value:g}" for value in sorted(set(wild), key=abs)[-10:])
+        warnings.warn(
+            f"{len(wild):,} values of '{column.name}' lie far from the rest, and are kept: "
+            f"{listed}. "
+            "If they are slips, name each with --missing.",
+            stacklevel=2,
+        )
+    return values.to_numpy()
+
+
+def _roundest(below: float, value: float) -> float:
+    """The number of fewest digits that parts the same rows. `value` is somebody's own."""
+    for digits in range(1, 17):
+        edge = float(Context(digits, ROUND_FLOOR).create_decimal(repr(float(value))))
+        if edge > below:
+            return edge
+    return value
+
+
+def bin_amounts(
+    column: pd.Series, values: np.ndarray, bins: int | Sequence[float], source: str
+) -> tuple[pd.Series, tuple[float, ...]]:
+    known = values[~np.isnan(values)]
+    if isinstance(bins, int | np.integer):
+        if bins < 2 or not len(known):
+            raise InputError(
+                f"{source}: binning '{column.name}' needs numbers and two bins or more."
+            )
+        quantiles = np.quantile(known, np.arange(1, bins) / bins, method="higher")
+        inner = quantiles[quantiles > known.min()].tolist() or [known.max()]
+        bins = [_roundest(known[known < edge].max(initial=-np.inf), edge) for edge in inner]
+    edges = tuple(sorted({float(edge) for edge in bins}))
+    if not edges or not np.isfinite(edges).all():
+        raise InputError(f"Give the inner edges of the bins of '{column.name}', as finite numbers.")
+    shown = [f"{edge:.10g}" for edge in edges]
+    names = [f"under {shown[0]}"]
+    names += [f"{low} to under {high}" for low, high in pairwise(shown)]
+    names += [f"{shown[-1]} or more"]
+    binned = pd.Series(np.array(names)[np.digitize(values, edges)], column.index, name=column.name)
+    return binned.where(~np.isnan(values)), edges

@@ -1,4 +1,4 @@
-"""The one reader of users' tables: Parquet, CSV or TSV, JSON lines, and NumPy's .npz.
+"""The one reader of users' tables: a file, or whatever a caller holds in Python.
 
 A frame's index is the row's number in the file, counted from 1 under the header, for messages.
 A column that `use` turns down costs no memory: it comes as False throughout.
@@ -10,44 +10,43 @@ import lzma
 import math
 import os
 import re
-import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from gzip import BadGzipFile
-from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 from typing import IO, Any, cast
 
 import fsspec
+import narwhals
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infocensor.support.errors import InputError
+from infocensor.tables.delimited import (
+    CHUNK_BYTES,
+    CHUNK_CELLS,
+    MAX_COLUMNS,
+    Use,
+    every_column,
+    text_chunks,
+)
 from infocensor.tables.frames import (
     MAX_CELLS,
-    NAMELESS,
+    as_array,
     check_size,
-    flatten,
-    fold,
     from_arrays,
     refuse_repeated_names,
+    spread,
     tidy_frame,
 )
-from infocensor.tables.layout import MAX_COLUMNS, Layout, detect_layout
-from infocensor.tables.numbers import DecimalMark, holds_codes, may_be_codes, to_numbers
-from infocensor.tables.stray_rows import check_header, records_only
+from infocensor.tables.values import DecimalMark
 
 # Unpacked, for a table that must fit in memory.
 MAX_TEXT_BYTES = 2 << 30
-CHUNK_CELLS, CHUNK_BYTES = 4_000_000, 64 << 20
-# In a frame's `attrs`, if its file does not tell text from numbers.
-UNTYPED = "infocensor.untyped"
-
-Use = Callable[[str], bool]
 
 _DAMAGE = (
     pa.ArrowException,
@@ -56,13 +55,8 @@ _DAMAGE = (
     zlib.error,
     lzma.LZMAError,
     EOFError,
-    UnicodeError,
 )
 _PACKINGS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
-
-
-def _every(name: str) -> bool:
-    return True
 
 
 def _parquet_chunks(
@@ -143,77 +137,6 @@ def _json_chunks(
         start += len(frame)
 
 
-def _rows(file: IO[bytes], layout: Layout, source: str, **options: Any) -> Iterator[pd.DataFrame]:
-    lines, width = io.TextIOWrapper(file, encoding=layout.encoding), len(layout.names)
-    for _ in range(layout.header_lines):
-        lines.readline()
-    # Only empty cells are gaps: a row that says NA throughout is a record, not a blank line.
-    options |= {"na_values": [""], "keep_default_na": False, "skip_blank_lines": False}
-    options |= {
-        "names": range(width),
-        "index_col": False,
-        "skipinitialspace": True,
-        "low_memory": False,
-    }
-    size = max(1, min(CHUNK_CELLS // width, CHUNK_BYTES // layout.line_bytes))
-    try:
-        chunks = pd.read_csv(lines, sep=layout.delimiter, chunksize=size, **options)
-        while True:
-            # Pandas only warns when it would cut a long first row short.
-            with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
-                if (chunk := next(chunks, None)) is None:
-                    return
-            named = [at for at, name in enumerate(layout.names) if not NAMELESS.fullmatch(name)]
-            yield chunk.set_axis(chunk.index + 1).dropna(how="all", subset=named)
-    except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
-        detail = re.sub(
-            r"(?<=line )\d+", lambda n: str(int(n[0]) + layout.header_lines), str(error)
-        )
-        raise InputError(
-            f"{source} has a malformed row ({detail.split('error: ')[-1].strip()}). "
-            "Quote values that hold the delimiter, and close every quote."
-        ) from None
-    finally:
-        lines.close()
-
-
-def text_chunks(
-    file: IO[bytes],
-    source: str,
-    text: Sequence[str],
-    decimal: DecimalMark | None,
-    use: Use = _every,
-    limit: float = math.inf,
-) -> Iterator[pd.DataFrame]:
-    """A delimited file in pieces. Columns named in `text`, and codes like 03736, stay as typed."""
-    layout = detect_layout(file, source, text, limit)
-    check_header(layout, text, source)
-    mark, asked = decimal or layout.decimal, set(map(fold, text))
-    # Where semicolons are in use, 1.234 is as likely to be a whole number.
-    doubt = mark is None and layout.delimiter == ";"
-    verbatim = {at for at, name in enumerate(layout.names) if fold(name) in asked}
-    columns = enumerate(zip_longest(*layout.sample, fillvalue=""))
-    coded = {at for at, cells in columns if may_be_codes(cells)}
-    types = "str" if doubt else dict.fromkeys(verbatim | coded, "str")
-    chunks = filter(len, _rows(file, layout, source, decimal=mark or ".", dtype=types))
-    for number, (chunk, later) in enumerate(pairwise(chain(chunks, [None]))):
-        assert chunk is not None
-        chunk = records_only(chunk, layout, source, first=not number, last=later is None)
-        typed: dict[str, Any] = {}
-        for at, name in enumerate(layout.names):
-            column = chunk[at].rename(name)
-            if not use(name):
-                typed[name] = False
-            elif at in verbatim or pd.api.types.is_numeric_dtype(column) or holds_codes(column):
-                typed[name] = column
-            else:
-                numbers = to_numbers(column, mark, source, doubt_points=doubt)
-                typed[name] = column if numbers is None else numbers
-        frame = flatten(pd.DataFrame(typed, chunk.index), source, text)
-        frame.attrs[UNTYPED] = True
-        yield frame
-
-
 def _open_text(path: Path, limit: float, stack: ExitStack) -> IO[bytes]:
     file = stack.enter_context(path.open("rb"))
     start, size = file.peek(8), path.stat().st_size
@@ -248,7 +171,7 @@ def read_chunks(
     text: Sequence[str] = (),
     decimal: DecimalMark | None = None,
     limited: bool = False,
-    use: Use = _every,
+    use: Use = every_column,
 ) -> Iterator[pd.DataFrame]:
     """The table in pieces of bounded size. An .npz file comes as one piece."""
     if not path.is_file():
@@ -271,6 +194,10 @@ def read_chunks(
         raise InputError(
             f"{path} does not fit in memory. Leave columns out, or use a sample."
         ) from None
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} mixes encodings, or is cut short ({error}). Save it again, as UTF-8."
+        ) from None
     except _DAMAGE as error:
         raise InputError(f"{path} is damaged or cut short ({error}). Save it again.") from None
     finally:
@@ -288,9 +215,89 @@ def join_chunks(chunks: Iterator[pd.DataFrame], source: str) -> pd.DataFrame:
 
 
 def read_table(
-    path: Path, *, text: Sequence[str] = (), decimal: DecimalMark | None = None, use: Use = _every
+    path: Path,
+    *,
+    text: Sequence[str] = (),
+    decimal: DecimalMark | None = None,
+    use: Use = every_column,
 ) -> pd.DataFrame:
     """The whole table, within the size limits."""
     return join_chunks(
         read_chunks(path, text=text, decimal=decimal, limited=True, use=use), str(path)
+    )
+
+
+def source_name(data: Any) -> str:
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
+
+
+def as_pandas(data: Any) -> Any:
+    """Anyone's data frame as pandas' own. Other things pass through."""
+    wrapped = (
+        data if isinstance(data, pd.DataFrame) else narwhals.from_native(data, pass_through=True)
+    )
+    wrapped = wrapped.collect() if isinstance(wrapped, narwhals.LazyFrame) else wrapped
+    return (
+        wrapped.to_arrow().to_pandas(integer_object_nulls=True)
+        if isinstance(wrapped, narwhals.DataFrame)
+        else data
+    )
+
+
+def as_table(
+    data: Any,
+    text: Sequence[str] = (),
+    decimal: DecimalMark | None = None,
+    use: Use = lambda _: True,
+) -> pd.DataFrame:
+    if isinstance(data, str | os.PathLike):
+        return read_table(Path(data), text=text, decimal=decimal, use=use)
+    if isinstance(data, Mapping):
+        return from_arrays(data, "the data")
+    data = as_pandas(data)
+    table = data if isinstance(data, pd.DataFrame) else as_array(data)
+    if not table.ndim or not table.size:
+        raise InputError("The data is empty, or is not a path, data frame, array or tensor.")
+    check_size("the data", table.size, MAX_CELLS, "values")
+    if isinstance(table, np.ndarray):
+        table = pd.DataFrame(table) if table.dtype.names else spread("z", table)
+    return tidy_frame(table, "the data", text=text)
+
+
+def aligned(values: Any, name: str, data: Any, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """One value for each row of `data`, and their other order if there are two readings.
+
+    A series follows a frame's index. An index that only counts the rows may have been lost on the
+    way, as when a frame is made from an array, so it leaves the order in doubt.
+    """
+    labels = as_array(values)
+    if labels.shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"'{name}' has shape {labels.shape}, but {source_name(data)} has {rows:,} rows."
+        )
+    labels, counting = labels.ravel(), pd.RangeIndex(rows)
+    if not isinstance(values, pd.Series | pd.DataFrame):
+        return labels, None
+    indexed = isinstance(data, pd.Series | pd.DataFrame)
+    own, wanted = values.index, data.index if indexed else counting
+    if own.equals(wanted):
+        return labels, None
+    if indexed and own.is_unique and wanted.is_unique and wanted.isin(own).all():
+        in_doubt = wanted.equals(counting) or own.equals(counting)
+        return labels[own.get_indexer(wanted)], labels if in_doubt else None
+    if own.equals(counting) or (wanted.equals(counting) and own.is_monotonic_increasing):
+        return labels, None
+    if wanted.equals(counting):
+        return labels, labels[own.astype(str).argsort() if own.dtype == object else own.argsort()]
+    raise InputError(
+        f"The index of '{name}' does not match the data's, so their rows cannot be paired. Give "
+        "both one index, or pass .to_numpy() if they are in the same order."
+    )
+
+
+def order_warning(name: str) -> str:
+    return (
+        f"The index of '{name}' is in another order than the data's rows. Pairing them by index "
+        "and by position gives different leaks: put the labels in the rows' order, and pass them "
+        "with .to_numpy()."
     )

@@ -1,41 +1,36 @@
 """Dividing a user's table into its target, attributes, groups and remaining columns."""
 
-import shlex
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from decimal import ROUND_FLOOR, Context
-from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from infocensor.support.errors import InputError
-from infocensor.tables.frames import find_column, find_columns
+from infocensor.support.text import names_in
+from infocensor.tables.delimited import UNTYPED, Use
+from infocensor.tables.frames import (
+    find_column,
+    find_columns,
+    fold,
+    join_columns,
+)
 from infocensor.tables.labels import (
-    MANY_CLASSES,
+    Bins,
     Missing,
+    bin_amounts,
     check_classes,
     clean_labels,
+    is_amount,
     label_keys,
-    too_many_classes,
+    read_amounts,
 )
-from infocensor.tables.numbers import (
-    MISSING,
+from infocensor.tables.reader import aligned, as_pandas, as_table, order_warning, source_name
+from infocensor.tables.values import (
     DecimalMark,
-    evident_mark,
-    holds_codes,
-    is_number,
-    to_numbers,
 )
-from infocensor.tables.reader import UNTYPED
-from infocensor.tables.transform import numeric_values
 
-# An attribute's bins: how many of equal size, or their inner edges.
-Bins = Mapping[str, int | Sequence[float]]
-# The share of a binned column that may be words, without the user saying so.
-FEW_WORDS = 0.01
 # Where classes are needed of a target that is a number, as for the leak's floor, it gets these.
 AMOUNT_BINS = 10
 
@@ -110,89 +105,6 @@ class Selection:
         return np.where(numbers < 0, len(own) + own, numbers)
 
 
-def _is_amount(column: pd.Series) -> bool:
-    """Many different numbers that have fractions, or are too many to be classes."""
-    cells = label_keys(column).dropna()
-    distinct = cells.drop_duplicates()
-    if (
-        len(distinct) <= MANY_CLASSES
-        or distinct.iloc[:1000].map(is_number).mean() <= 0.8
-        or holds_codes(column)
-    ):
-        return False
-    return too_many_classes(len(distinct), len(cells)) or bool(
-        distinct.str.contains(r"\d[.,]\d").any()
-    )
-
-
-def _amounts(column: pd.Series, source: str, decimal: DecimalMark | None = None) -> np.ndarray:
-    """People type words among the numbers. A few leave their rows unlabelled, and are named."""
-    if not pd.api.types.is_numeric_dtype(column):
-        cells = column.dropna().astype(str).str.strip()
-        # Among points, ',30' is likelier a slip than 0.3.
-        slips = () if evident_mark(cells) == "," and cells.str.match(r"\d+,").any() else (",",)
-        counts = cells[~cells.isin(MISSING)].value_counts()
-        words = counts[[not is_number(cell) or cell.startswith(slips) for cell in counts.index]]
-        flags = " ".join(f"--missing {shlex.quote(word)}" for word in words.index[:10])
-        if words.sum() > FEW_WORDS * len(column):
-            raise InputError(
-                f"{source}: {words.sum():,} values of '{column.name}' are not numbers, so it "
-                f"cannot be read as an amount. To leave their rows out, pass {flags}."
-            )
-        if len(words):
-            listed = ", ".join(f"'{word}' ({count})" for word, count in words[:10].items())
-            warnings.warn(
-                f"{words.sum():,} rows count as unlabelled, since '{column.name}' is no number "
-                f"there: {listed}.",
-                stacklevel=2,
-            )
-        numbers = to_numbers(cells[~cells.isin(words.index)], decimal, source)
-        column = column if numbers is None else numbers.reindex(column.index)
-    values = pd.Series(numeric_values(column, source, missing=True))
-    low, high = values.quantile([0.01, 0.99])
-    if high > low and (wild := values[(values - values.clip(low, high)).abs() > high - low]).size:
-        listed = ", ".join(f"{value:g}" for value in sorted(set(wild), key=abs)[-10:])
-        warnings.warn(
-            f"{len(wild):,} values of '{column.name}' lie far from the rest, and are kept: "
-            f"{listed}. "
-            "If they are slips, name each with --missing.",
-            stacklevel=2,
-        )
-    return values.to_numpy()
-
-
-def _roundest(below: float, value: float) -> float:
-    """The number of fewest digits that parts the same rows. `value` is somebody's own."""
-    for digits in range(1, 17):
-        edge = float(Context(digits, ROUND_FLOOR).create_decimal(repr(float(value))))
-        if edge > below:
-            return edge
-    return value
-
-
-def _bin(
-    column: pd.Series, values: np.ndarray, bins: int | Sequence[float], source: str
-) -> tuple[pd.Series, tuple[float, ...]]:
-    known = values[~np.isnan(values)]
-    if isinstance(bins, int | np.integer):
-        if bins < 2 or not len(known):
-            raise InputError(
-                f"{source}: binning '{column.name}' needs numbers and two bins or more."
-            )
-        quantiles = np.quantile(known, np.arange(1, bins) / bins, method="higher")
-        inner = quantiles[quantiles > known.min()].tolist() or [known.max()]
-        bins = [_roundest(known[known < edge].max(initial=-np.inf), edge) for edge in inner]
-    edges = tuple(sorted({float(edge) for edge in bins}))
-    if not edges or not np.isfinite(edges).all():
-        raise InputError(f"Give the inner edges of the bins of '{column.name}', as finite numbers.")
-    shown = [f"{edge:.10g}" for edge in edges]
-    names = [f"under {shown[0]}"]
-    names += [f"{low} to under {high}" for low, high in pairwise(shown)]
-    names += [f"{shown[-1]} or more"]
-    binned = pd.Series(np.array(names)[np.digitize(values, edges)], column.index, name=column.name)
-    return binned.where(~np.isnan(values)), edges
-
-
 def select_columns(
     frame: pd.DataFrame,
     source: str,
@@ -232,7 +144,7 @@ def select_columns(
         present = frame[name]
         if missing is not None:
             present = present.where(label_keys(present, missing).notna())
-        return _amounts(present, source, decimal)
+        return read_amounts(present, source, decimal)
 
     edges, amounts = {}, None
     for name, wanted in (bins or {}).items():
@@ -242,14 +154,14 @@ def select_columns(
             raise InputError(
                 f"--bins makes classes of '{name}', so it cannot be a regression's target."
             )
-        columns[binned], edges[binned] = _bin(frame[binned], numbers(binned), wanted, source)
+        columns[binned], edges[binned] = bin_amounts(frame[binned], numbers(binned), wanted, source)
     if (
         target
         and target not in edges
-        and (task == "regression" or (task is None and _is_amount(frame[target])))
+        and (task == "regression" or (task is None and is_amount(frame[target])))
     ):
         amounts = pd.Series(numbers(target), frame.index, name=target)
-        columns[target], _ = _bin(amounts, amounts.to_numpy(), AMOUNT_BINS, source)
+        columns[target], _ = bin_amounts(amounts, amounts.to_numpy(), AMOUNT_BINS, source)
     labels = pd.DataFrame({name: clean_labels(column, missing) for name, column in columns.items()})
     keys = label_keys(frame[group], missing) if group else None
     kept = labels.notna().all(axis=1) & (True if keys is None else keys.notna())
@@ -275,3 +187,84 @@ def select_columns(
     )
     unsaid = missing is None and labels[attributes].isna().any(axis=None)
     return replace(everything.take(kept), with_gaps=everything if unsaid else None)
+
+
+def _named(sensitive: Any) -> dict[str, Any]:
+    """Each attribute's name, and its labels unless they are a column of the table."""
+    if isinstance(sensitive, str):
+        return {sensitive: None}
+    if isinstance(sensitive, Mapping | pd.DataFrame):
+        return {str(name): values for name, values in sensitive.items()}
+    # Repeats tell a list of labels from a list of column names.
+    if isinstance(sensitive, list | tuple) and all(isinstance(name, str) for name in sensitive):
+        names = dict.fromkeys(sensitive)
+        return (
+            names
+            if len(names) > len(sensitive) / 2 or len(sensitive) < 10
+            else {"sensitive": sensitive}
+        )
+    return {str(getattr(sensitive, "name", None) or "sensitive"): sensitive}
+
+
+def load_selection(
+    data: Any,
+    sensitive: Any,
+    *,
+    target: Any,
+    group: Any,
+    drop: str | Sequence[str],
+    bins: Bins | None,
+    decimal: DecimalMark | None,
+    text: Sequence[str] = (),
+    missing: Missing = None,
+    partial: bool = False,
+    use: Use | None = None,
+    task: TaskKind | None = "classification",
+    aside: Sequence[str] = (),
+) -> Selection:
+    """Each label argument is a column's name, or holds one label per row.
+
+    Of a file, only the labels and what `use` accepts are kept: by default, all but `drop`. The
+    columns `aside` are read, but are not inputs.
+    """
+    source, attributes = source_name(data), _named(as_pandas(sensitive))
+    given = dict(attributes)
+    roles: dict[str, str | None] = {}
+    for role, value in (("target", target), ("group", group)):
+        named = value is None or isinstance(value, str)
+        # A column given as a series keeps its name, so that it leaves the features.
+        roles[role] = value if named else str(getattr(value, "name", None) or role)
+        if (name := roles[role]) is not None:
+            given.setdefault(name, None if named else value)
+    drop = names_in(drop)
+    needed, dropped = set(map(fold, [*given, *aside])), set(map(fold, drop))
+
+    def used(name: str) -> bool:
+        return fold(name) in needed or (use(name) if use else fold(name) not in dropped)
+
+    columns = [name for name, own in given.items() if own is None and name not in (bins or {})]
+    frame = as_table(data, [*text, *columns], decimal, used)
+    orders = {n: aligned(v, n, data, len(frame)) for n, v in given.items() if v is not None}
+
+    def select(labels: Mapping[str, np.ndarray]) -> Selection:
+        own = pd.DataFrame(labels, frame.index)
+        return select_columns(
+            join_columns([frame.drop(columns=list(labels), errors="ignore"), own]),
+            source,
+            sensitive=list(attributes),
+            target=roles["target"],
+            group=roles["group"],
+            drop=[*drop, *aside],
+            bins=bins,
+            missing=missing,
+            partial=partial,
+            task=task,
+            decimal=decimal,
+        )
+
+    likelier = {name: order for name, (order, _) in orders.items()}
+    others = {name: other for name, (_, other) in orders.items() if other is not None}
+    if not others:
+        return select(likelier)
+    why = order_warning(next(iter(others)))
+    return replace(select(likelier), reordered=(select(likelier | others), why))

@@ -8,20 +8,23 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.errors import InputError
-from infocensor.tables.dates import holds_dates
 from infocensor.tables.frames import find_column, fold, gather
 from infocensor.tables.labels import MANY_CLASSES, label_keys
-from infocensor.tables.numbers import is_number
 from infocensor.tables.reader import read_chunks
 from infocensor.tables.selection import Selection
 from infocensor.tables.transform import EMBEDDING_WIDTH, MAX_CATEGORIES, Hints, embedding_among
+from infocensor.tables.values import holds_dates, is_number
 
 COPY_AGREEMENT = 0.99
 # A column is judged on a sample of its rows and people, and by this many characters at each end.
 SAMPLE_ROWS, SAMPLE_PEOPLE, END = 20_000, 3000, 16
 # With no group given, this many values that each keep to one class are taken for people's ids.
 LEAST_IDS = 20
+# An id is shared if this share of its repeated values is several people's, and that matters once
+# this share of the rows would be sent as another's very vector.
+SHARED_IDS, EQUAL_RELEASES = 0.1, 0.01
 COMMONEST_CLASSES, FALSE_ALARM = 20, 1e-6
 
 
@@ -98,6 +101,20 @@ def tells(cells: pd.Series, labels: pd.Series, people: pd.Series | None) -> bool
     )
 
 
+def is_shared(
+    cells: pd.Series, inputs: pd.Series, labels: pd.Series, people: pd.Series | None
+) -> bool:
+    """Whether different people have one id and equal inputs. Keyed, they send equal releases."""
+    by_id = (labels if people is None else people).groupby(cells)
+    repeated = by_id.size() > 1
+    if not repeated.any() or (by_id.nunique()[repeated] > 1).mean() <= SHARED_IDS:
+        return False
+    rows = pd.DataFrame({"id": cells, "inputs": inputs})
+    if people is not None:
+        rows = rows[~rows.assign(person=people).duplicated()]
+    return bool(rows.duplicated().sum() > EQUAL_RELEASES * len(cells))
+
+
 def _sample(chosen: Selection) -> pd.Index:
     order = np.random.default_rng(0).permutation(len(chosen.rest))
     return chosen.rest.index[order[:SAMPLE_ROWS]]
@@ -129,10 +146,12 @@ def telling_columns(columns: pd.DataFrame, chosen: Selection) -> dict[str, str]:
     found: dict[str, str] = {}
     for attribute, column in chosen.sensitive.items():
         labels = column[_sample(chosen)].dropna()
-        people = pd.Series(chosen.group_numbers(), column.index)[labels.index]
+        numbers = pd.Series(chosen.group_numbers(), column.index)[labels.index]
+        people = None if chosen.groups is None else numbers
+        inputs = pd.util.hash_pandas_object(chosen.rest.loc[labels.index], index=False)
         for name in (name for name in single if name not in found):
             cells = _ends(columns[name].reindex(labels.index))
-            if tells(cells, labels, None if chosen.groups is None else people):
+            if is_shared(cells, inputs, labels, people) or tells(cells, labels, people):
                 found[name] = attribute
     return found
 
@@ -177,8 +196,8 @@ def column_warnings(
             )
         elif not pd.api.types.is_numeric_dtype(column) and column.nunique() > MAX_CATEGORIES:
             found.append(
-                f"'{name}' has {column.nunique():,} different values, and only the commonest "
-                f"{MAX_CATEGORIES} are told apart. If they are amounts, pass --numeric."
+                f"'{name}' has {column.nunique():,} different values. At most {MAX_CATEGORIES} are "
+                f"told apart, if {MIN_PEOPLE} people share each. For amounts, pass --numeric."
             )
     return found
 

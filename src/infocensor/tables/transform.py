@@ -6,46 +6,26 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.errors import InputError
 from infocensor.support.spec import Spec
-from infocensor.tables.dates import DateOrder, date_order, date_values, holds_dates
 from infocensor.tables.frames import VECTORS, find_column, fold, gather
 from infocensor.tables.labels import label_keys, sort_classes
-from infocensor.tables.numbers import MISSING, holds_codes, is_number, to_numbers
+from infocensor.tables.values import (
+    MISSING,
+    DateOrder,
+    date_order,
+    date_values,
+    holds_codes,
+    holds_dates,
+    is_number,
+    numeric_values,
+)
 
 MAX_CATEGORIES = 100
-# A model travels to every client, so no value that it stores may stand for fewer people than this.
-MIN_PEOPLE = 10
 # One wild value must not throw an encoder far outside what it was trained on.
 CLIP = 10.0
 EMBEDDING_WIDTH = 16
-
-
-def numeric_values(column: pd.Series, source: str, *, missing: bool) -> NDArray[np.float64]:
-    """The column as floats, or an error that names its first bad cell."""
-    if column.dtype.kind == "m":
-        column = column.dt.total_seconds()
-    numbers: pd.Series | None = column
-    if not pd.api.types.is_numeric_dtype(column):
-        # The first rows alone refuse a column of long texts at once.
-        fine = to_numbers(column.iloc[:20], ".", source) is not None
-        numbers = to_numbers(column, ".", source) if fine else None
-    if numbers is None:
-        cells = ((row, str(cell)) for row, cell in column.dropna().items())
-        row, cell = next((r, c) for r, c in cells if not (is_number(c) or c.strip() in MISSING))
-        raise InputError(
-            f"{source}, row {row}, column '{column.name}': '{cell[:40]}' is not a number. "
-            "Correct it, leave the column out with --drop, or fit it as --categorical."
-        )
-    values = numbers.to_numpy(np.float64, na_value=np.nan)
-    wrong = np.isinf(values) if missing else ~np.isfinite(values)
-    if wrong.any():
-        what = "infinite" if np.isinf(values[wrong][0]) else "missing or NaN"
-        raise InputError(
-            f"{source}, row {column.index[wrong][0]}, column '{column.name}': the value is {what} "
-            f"({wrong.sum():,} such rows). Remove those rows, or the column with --drop."
-        )
-    return values
 
 
 class Hints(Spec):
@@ -141,6 +121,11 @@ def _shareable(
         # A range, or a mean and a spread, would be solved for those few.
         usual = float(commonest) if holders.get(commonest, 0) >= least else 0.0
         return np.array([usual]), usual
+    by_person = pairs.groupby("person")["value"]
+    low, high = by_person.min().nsmallest(least).max(), by_person.max().nlargest(least).min()
+    if low <= high and (tamed := known.clip(low, high)).var() < known.var() / 2:
+        # The spread would be mostly that of the few at the ends.
+        known = tamed
     median = float(np.median(known))
     if least == 1 or holders.get(median, 0) >= least:
         return known, median

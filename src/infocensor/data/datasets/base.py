@@ -13,10 +13,11 @@ from pydantic import Field, PositiveInt
 from infocensor.data.dataset import InputKind, Keeps
 from infocensor.data.schema import InputFormat
 from infocensor.data.splits import SplitConfig
-from infocensor.data.vocabulary import build_vocabulary, token_ids
+from infocensor.data.tokens import build_vocabulary, token_ids
+from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.errors import InputError
 from infocensor.support.spec import Spec
-from infocensor.tables.transform import MIN_PEOPLE, TableTransform
+from infocensor.tables.transform import TableTransform
 
 Features = tuple[InputFormat, dict[str, Any]]
 

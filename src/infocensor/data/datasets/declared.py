@@ -25,7 +25,7 @@ from infocensor.data.raw import texts
 from infocensor.data.schema import CONTENT, InputFormat, input_columns
 from infocensor.data.sources import read_source_table, source_files
 from infocensor.data.storage import stack_images
-from infocensor.data.tweets import tokenize_tweet
+from infocensor.data.tokens import tokenize_tweet
 from infocensor.support.progress import say
 from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection, select_columns

@@ -11,11 +11,11 @@ from pydantic import PositiveInt
 
 from infocensor.data.datasets.base import Records, TextDataset
 from infocensor.data.sources import TABLE_SUFFIXES, read_source_table, source_files
-from infocensor.data.tweets import tokenize_tweet
+from infocensor.data.tokens import tokenize_tweet
 from infocensor.support.errors import InputError
+from infocensor.tables.delimited import detect_encoding
 from infocensor.tables.frames import find_column
 from infocensor.tables.labels import clean_labels, label_keys
-from infocensor.tables.layout import detect_encoding
 from infocensor.tables.reader import is_parquet
 
 # Every download differs, so a source counts as PAN's if it is of about the paper's size.

@@ -1,0 +1,299 @@
+"""From the bytes of a delimited file to its rows, without those that are not records."""
+
+import csv
+import io
+import math
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, pairwise, zip_longest
+from statistics import multimode
+from typing import IO, Any, NamedTuple
+
+import charset_normalizer
+import numpy as np
+import pandas as pd
+
+from infocensor.support.errors import InputError
+from infocensor.tables.frames import (
+    NAMELESS,
+    check_size,
+    flatten,
+    fold,
+    refuse_repeated_names,
+)
+from infocensor.tables.values import (
+    MISSING,
+    DecimalMark,
+    evident_mark,
+    holds_codes,
+    is_number,
+    may_be_codes,
+    to_numbers,
+)
+
+# In the order in which a tie is broken.
+DELIMITERS = "\t;|,"
+# The encoding is told from the first of these, and the layout from the second.
+ENCODING_BYTES, SAMPLE_BYTES, SAMPLE_ROWS = 64 << 20, 8 << 20, 200
+MAX_COLUMNS = 20_000
+# A character that no text holds.
+ONE_COLUMN = "\x1f"
+
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean)\b.{0,12}", re.I)
+CHUNK_CELLS, CHUNK_BYTES = 4_000_000, 64 << 20
+# In a frame's `attrs`, if its file does not tell text from numbers.
+UNTYPED = "infocensor.untyped"
+
+Use = Callable[[str], bool]
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    names: list[str]
+    # Lines up to and including the header.
+    header_lines: int
+    decimal: DecimalMark | None
+    # The first rows under the header, and the longest of their lines.
+    sample: Sequence[list[str]] = ()
+    line_bytes: int = 1
+
+
+def detect_encoding(content: bytes, source: str) -> str:
+    match = charset_normalizer.from_bytes(
+        content, threshold=1.0, cp_isolation=["ascii", "utf_8", "utf_16", "cp1252"], steps=1
+    ).best()
+    if match is None or "\0" in str(match):
+        raise InputError(f"{source} is not a text file that can be read. Save it as UTF-8 CSV.")
+    return "utf-8-sig" if match.encoding in ("ascii", "utf_8") else match.encoding
+
+
+class _Text(io.TextIOWrapper):
+    """A file's text, as pandas reads it. It keeps to the limit, and remembers how it ended."""
+
+    def __init__(self, file: IO[bytes], source: str, limit: float) -> None:
+        start = file.read(ENCODING_BYTES)
+        # Whole lines, since half a character would belong to no encoding.
+        whole = start.rpartition(b"\n")[0] if len(start) == ENCODING_BYTES else None
+        file.seek(0)
+        super().__init__(file, encoding=detect_encoding(whole or start, source))
+        self.source, self.limit, self.end = source, limit, ""
+
+    def read(self, size: int | None = -1, /) -> str:
+        block = super().read(size)
+        check_size(self.source, self.buffer.tell(), self.limit, "bytes or more")
+        self.end = self.end[-(1 << 20) :] + block
+        return block
+
+    def last_line(self) -> str:
+        return self.end.rstrip().rpartition("\n")[2]
+
+
+def _delimiter(lines: list[str], asked: set[str]) -> str:
+    """The one that parts a name that was asked for, and else cuts the most rows to one width."""
+
+    def fit(mark: str) -> tuple[bool, float]:
+        rows = list(csv.reader(lines, delimiter=mark, skipinitialspace=True))
+        parted = [row for row in rows if len(row) > 1]
+        named = not asked.isdisjoint(map(fold, chain(*parted[:50])))
+        return named, max(Counter(map(len, parted)).values(), default=0) / len(rows)
+
+    best = max(DELIMITERS, key=fit)
+    return best if fit(best)[1] else ","
+
+
+def detect_layout(text: IO[str], source: str, wanted: Sequence[str]) -> Layout:
+    lines = text.readlines(SAMPLE_BYTES)[:SAMPLE_ROWS]
+    text.seek(0)
+    csv.field_size_limit(max(csv.field_size_limit(), SAMPLE_BYTES))
+    if not (written := [line for line in lines if line.strip()]):
+        raise InputError(f"{source} is empty. It needs a header row and data.")
+    check_size(source, max(map(written[0].count, DELIMITERS)), MAX_COLUMNS, "columns")
+    asked = set(map(fold, wanted))
+    delimiter = (
+        ONE_COLUMN
+        if len(asked) == 1 and fold(written[0].strip('"\n')) in asked
+        else _delimiter(written, asked)
+    )
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    ends, rows = zip(
+        *((reader.line_num, [cell.strip() for cell in row]) for row in reader), strict=True
+    )
+    filled = [sum(map(bool, row)) for row in rows]
+    width = max(multimode([len(row) for row in rows if sum(map(bool, row)) > 1] or [1]))
+    fullest = max(count for count, row in zip(filled, rows, strict=True) if len(row) <= width) or 1
+
+    def rank(at: int) -> tuple[bool, bool]:
+        named = filled[at] >= min(fullest, 2) and not asked.isdisjoint(map(fold, rows[at]))
+        # One name short, right above numbers, is a saved row index; otherwise it is a title.
+        indexed = filled[at] == fullest - 1 > 0 and any(
+            map(is_number, chain(*rows[at + 1 : at + 2]))
+        )
+        return named, filled[at] >= fullest or indexed
+
+    at = max(range(min(len(rows), 50)), key=rank)
+    names, body = rows[at], [row for row in rows[at + 1 :] if any(row)]
+    if len(names) == width - 1 and any(row[-1] for row in body if len(row) == width):
+        names = ["", *names]
+    names += [""] * (width - len(names))
+    # Beside commas, a decimal comma is quoted, and says nothing of the file's other columns.
+    decimal = evident_mark(chain(*body))
+    decimal = None if decimal == delimiter else decimal
+    return Layout(delimiter, names, ends[at], decimal, body, max(map(len, lines)))
+
+
+def _numeric(layout: Layout) -> list[int]:
+    """The columns that hold only numbers, from the second row on."""
+    columns = zip_longest(*layout.sample[1:-1], fillvalue="")
+    filled = ([cell for cell in column if cell not in MISSING] for column in columns)
+    return [at for at, cells in enumerate(filled) if cells and all(map(is_number, cells[:20]))]
+
+
+def check_header(layout: Layout, wanted: Sequence[str], source: str) -> None:
+    """A row of data in its place has numbers over the numbers, or values that come again."""
+    names = layout.names
+    # Pandas names an array's columns 0, 1, 2 and so on.
+    counted = names == [str(position) for position in range(len(names))]
+    named = not set(map(fold, wanted)).isdisjoint(map(fold, names))
+    again = any(
+        row != names and any(a == b != "" for a, b in zip(row, names, strict=False))
+        for row in layout.sample
+    )
+    numbers = [is_number(names[at]) for at in _numeric(layout) if at < len(names)]
+    looks_like_data = all(map(is_number, names)) or (
+        wanted and (again or (numbers and all(numbers)))
+    )
+    if looks_like_data and not (counted or named):
+        raise InputError(
+            f"{source} has no header row: it starts with the values {', '.join(names[:3])}. "
+            "Add a first line that names the columns."
+        )
+    refuse_repeated_names(names, source)
+
+
+def _is_units(layout: Layout) -> bool:
+    first = layout.sample[0] if layout.sample else []
+    words = any(first[at] not in MISSING for at in _numeric(layout) if at < len(first))
+    dashes = bool(first) and not "".join(first).strip("-–— ")
+    return dashes or (words and not any(map(is_number, first)))
+
+
+def _is_total(chunk: pd.DataFrame) -> bool:
+    """It says so and no row above does, or it holds nothing but the sums of those rows."""
+    last, above = chunk.iloc[-1].dropna(), chunk.iloc[:-1]
+    if _TOTAL.fullmatch(str(last.iloc[0]).strip()):
+        blank = len(last) < above.notna().sum(axis=1).min()
+        alone = not above[last.index[0]].isin([last.iloc[0]]).any()
+        if alone and (blank or "total" in str(last.iloc[0]).casefold()):
+            return True
+    values = pd.to_numeric(last.iloc[:50], errors="coerce").dropna().astype(float)
+    parts = above[values.index].apply(pd.to_numeric, errors="coerce").astype(float)
+    telling = (parts > 0).sum() >= 5
+    sums = np.isclose(parts.sum(), values, rtol=1e-4) & (values > 2 * parts.abs().max())
+    return bool(telling.any() and sums[telling].mean() >= 0.5)
+
+
+def _is_cut_off(layout: Layout, line: str, last: pd.Series) -> bool:
+    """Unless the file leaves out empty cells at the end of other rows too."""
+    cells = next(csv.reader([line], delimiter=layout.delimiter), [])
+    usual = min(map(len, layout.sample[:-1]), default=0)
+    return len(cells) < usual and not line.count('"') % 2 and not last.iloc[len(cells) :].count()
+
+
+def records_only(
+    chunk: pd.DataFrame, layout: Layout, text: _Text, *, first: bool, last: bool
+) -> pd.DataFrame:
+    """The chunk's columns are numbered. Each row that is left out gets a warning."""
+    # Files joined end to end repeat their header.
+    named = [at for at, name in enumerate(layout.names) if name][:3]
+    chunk = chunk[~(chunk[named] == [layout.names[at] for at in named]).all(axis=1)]
+    checks: list[tuple[int, str, Callable[[], bool]]] = [
+        (0, "names units", lambda: first and _is_units(layout)),
+        (-1, "is a total", lambda: last and _is_total(chunk)),
+        (-1, "is cut off", lambda: last and _is_cut_off(layout, text.last_line(), chunk.iloc[-1])),
+    ]
+    for at, what, applies in checks:
+        if len(chunk) > 1 and applies():
+            start = ", ".join(map(str, chunk.iloc[at].dropna()[:3]))[:60]
+            warnings.warn(
+                f"{text.source}: left out 1 row, row {chunk.index[at]} ({start}), which {what}.",
+                stacklevel=2,
+            )
+            chunk = chunk.drop(chunk.index[at])
+    return chunk
+
+
+def every_column(name: str) -> bool:
+    return True
+
+
+def _rows(lines: _Text, layout: Layout, **options: Any) -> Iterator[pd.DataFrame]:
+    source, width = lines.source, len(layout.names)
+    for _ in range(layout.header_lines):
+        lines.readline()
+    # Only empty cells are gaps: a row that says NA throughout is a record, not a blank line.
+    options |= {"na_values": [""], "keep_default_na": False, "skip_blank_lines": False}
+    options |= {
+        "names": range(width),
+        "index_col": False,
+        "skipinitialspace": True,
+        "low_memory": False,
+    }
+    size = max(1, min(CHUNK_CELLS // width, CHUNK_BYTES // layout.line_bytes))
+    try:
+        chunks = pd.read_csv(lines, sep=layout.delimiter, chunksize=size, **options)
+        while True:
+            # Pandas only warns when it would cut a long first row short.
+            with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+                if (chunk := next(chunks, None)) is None:
+                    return
+            named = [at for at, name in enumerate(layout.names) if not NAMELESS.fullmatch(name)]
+            yield chunk.set_axis(chunk.index + 1).dropna(how="all", subset=named)
+    except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
+        detail = re.sub(
+            r"(?<=line )\d+", lambda n: str(int(n[0]) + layout.header_lines), str(error)
+        )
+        raise InputError(
+            f"{source} has a malformed row ({detail.split('error: ')[-1].strip()}). "
+            "Quote values that hold the delimiter, and close every quote."
+        ) from None
+    finally:
+        lines.close()
+
+
+def text_chunks(
+    file: IO[bytes],
+    source: str,
+    text: Sequence[str],
+    decimal: DecimalMark | None,
+    use: Use = every_column,
+    limit: float = math.inf,
+) -> Iterator[pd.DataFrame]:
+    """A delimited file in pieces. Columns named in `text`, and codes like 03736, stay as typed."""
+    layout = detect_layout(lines := _Text(file, source, limit), source, text)
+    check_header(layout, text, source)
+    mark, asked = decimal or layout.decimal, set(map(fold, text))
+    # Where semicolons are in use, 1.234 is as likely to be a whole number.
+    doubt = mark is None and layout.delimiter == ";"
+    verbatim = {at for at, name in enumerate(layout.names) if fold(name) in asked}
+    columns = enumerate(zip_longest(*layout.sample, fillvalue=""))
+    coded = {at for at, cells in columns if may_be_codes(cells)}
+    types = "str" if doubt else dict.fromkeys(verbatim | coded, "str")
+    chunks = filter(len, _rows(lines, layout, decimal=mark or ".", dtype=types))
+    for number, (chunk, later) in enumerate(pairwise(chain(chunks, [None]))):
+        assert chunk is not None
+        chunk = records_only(chunk, layout, lines, first=not number, last=later is None)
+        typed: dict[str, Any] = {}
+        for at, name in enumerate(layout.names):
+            column = chunk[at].rename(name)
+            if not use(name):
+                typed[name] = False
+            elif at in verbatim or pd.api.types.is_numeric_dtype(column) or holds_codes(column):
+                typed[name] = column
+            else:
+                numbers = to_numbers(column, mark, source, doubt_points=doubt)
+                typed[name] = column if numbers is None else numbers
+        frame = flatten(pd.DataFrame(typed, chunk.index), source, text)
+        frame.attrs[UNTYPED] = True
+        yield frame

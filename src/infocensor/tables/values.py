@@ -1,0 +1,195 @@
+"""From cells to typed values: numbers and dates, as people and spreadsheets type them."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import date
+from typing import Literal, get_args
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from infocensor.support.errors import InputError
+
+DecimalMark = Literal[".", ","]
+
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "?", "-", "–", "—")
+
+# With a decimal point. The other reading swaps the two marks first.
+_NUMBER = re.compile(
+    r"[+-]?(((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)(e[+-]?\d+)?%?|inf(inity)?)"
+)
+_SWAP = str.maketrans(".,", ",.")
+
+DateOrder = Literal["day-first", "month-first"]
+
+_EPOCH = pd.Timestamp(0, unit="s", tz="UTC")
+_AMBIGUOUS = r"(\d{1,2})[-/.](\d{1,2})(?:[-/.]\d{4}|[-/]\d\d)"
+_NAMED = r"(?=.*\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec))(?=.*\b\d{4}\b)[\w ,.-]{8,30}"
+_DATE = re.compile(
+    rf"(?:\d{{4}}(?:[-/.]\d\d?){{2}}|\d{{4}}-[01]\d|{_AMBIGUOUS}|{_NAMED})(?:[ T,]+\d\d?:.*)?", re.I
+)
+
+
+def readings(cell: object) -> dict[DecimalMark, float]:
+    """The cell's value under each decimal mark that it can have."""
+    text = re.sub(r"[\s'’$€£¥]", "", unicodedata.normalize("NFKC", str(cell))).casefold()
+    text = re.sub(r"^\((.*)\)$", r"-\1", {"true": "1", "false": "0"}.get(text, text)).replace(
+        "−", "-"
+    )
+    forms: dict[DecimalMark, str] = {".": text, ",": text.translate(_SWAP)}
+    return {
+        mark: float(form.replace(",", "").rstrip("%")) / (100 if "%" in form else 1)
+        for mark, form in forms.items()
+        if _NUMBER.fullmatch(form)
+    }
+
+
+def is_number(cell: str) -> bool:
+    return bool(readings(cell))
+
+
+def evident_mark(cells: Iterable[str]) -> DecimalMark | None:
+    """The decimal mark of most of the cells that can be read in one way only."""
+    votes = Counter(next(iter(found)) for found in map(readings, set(cells)) if len(found) == 1)
+    return max(get_args(DecimalMark), key=votes.__getitem__) if votes else None
+
+
+def to_numbers(
+    column: pd.Series, mark: DecimalMark | None, source: str, *, doubt_points: bool = False
+) -> pd.Series | None:
+    """A text column as floats, or None if it holds something else.
+
+    `mark` settles cells such as 1,234 when the column's other cells do not. Without one, 1.234 is
+    taken at face value, unless `doubt_points`.
+    """
+    if mark == ".":
+        with suppress(ValueError, TypeError):
+            return pd.to_numeric(column.mask(column.isin(MISSING))).astype("float64")
+    cells = [cell for cell in column.dropna().unique() if str(cell).strip() not in MISSING]
+    if not all(map(is_number, cells)):
+        return None
+    mark, values = evident_mark(cells) or mark, {}
+    for cell, found in zip(cells, map(readings, cells), strict=True):
+        if mark is None and len(set(found.values())) > 1 and (doubt_points or "," in cell):
+            low, high = sorted(found.values(), key=abs)
+            raise InputError(
+                f"{source}, row {column.index[column == cell][0]}, column '{column.name}': "
+                f"'{cell}' may mean {low:.12g} or {high:.12g}. "
+                "Give the decimal mark, with --decimal ',' or --decimal '.'."
+            )
+        values[cell] = found.get(mark or ".", next(iter(found.values())))
+    return column.map(values).astype("float64")
+
+
+def may_be_codes(cells: Sequence[str]) -> bool:
+    """Whether a sample has a leading zero, or only digits of one width, where one may yet come."""
+    digits = [cell for cell in cells if cell.isdecimal()]
+    widths = set(map(len, digits))
+    return any(len(cell) > 1 and cell[0] == "0" for cell in digits) or (
+        len(widths) == 1 and min(widths) > 2
+    )
+
+
+def holds_codes(column: pd.Series) -> bool:
+    """Nobody writes an amount as 03736."""
+    return any(re.fullmatch(r"0\d+", str(cell).strip()) for cell in column.dropna().unique())
+
+
+def _texts(column: pd.Series) -> pd.Series:
+    """The distinct cells that are not gaps, as text, under their own values."""
+    cells = column.dropna().drop_duplicates().astype(object)
+    texts = pd.Series(
+        [unicodedata.normalize("NFKC", str(c)).strip() for c in cells],
+        pd.Index(cells, dtype="object"),
+        object,
+    )
+    return texts[~texts.isin(MISSING)]
+
+
+def _parse(texts: pd.Series, order: DateOrder | None) -> pd.Series:
+    # Only where the year comes last: pandas would also swap the ends of 2024/01/02.
+    swapped = texts.str.match(_AMBIGUOUS) & (order == "day-first")
+    shaped = texts.where(texts.map(_DATE.fullmatch).notna())
+    usual, other = (
+        pd.to_datetime(
+            shaped.where(swapped == flag), format="mixed", dayfirst=flag, utc=True, errors="coerce"
+        )
+        for flag in (False, True)
+    )
+    return (usual - _EPOCH).dt.total_seconds().fillna((other - _EPOCH).dt.total_seconds())
+
+
+def holds_dates(column: pd.Series) -> bool:
+    """A few typing errors are allowed here, so that they get reported."""
+    if pd.api.types.is_numeric_dtype(column) or column.isna().all():
+        return False
+    texts = _texts(column.dropna().iloc[:1000])
+    return isinstance(column.dropna().iloc[0], date) or bool(
+        len(texts) and _parse(texts, None).notna().mean() >= 0.95
+    )
+
+
+def date_order(column: pd.Series, given: DateOrder | None, source: str) -> DateOrder | None:
+    """What the column shows, or else what was given. None if the order makes no difference."""
+    pairs = _texts(column).str.extract(f"^{_AMBIGUOUS}").dropna().astype(int)
+    day_first, month_first = (pairs > 12).any()
+    if day_first != month_first:
+        return "day-first" if day_first else "month-first"
+    if day_first:
+        raise InputError(
+            f"{source}: '{column.name}' mixes dates with the day first and the month first. Write "
+            "them as 2024-01-31."
+        )
+    if given is None and (unclear := pairs.index[pairs[0] != pairs[1]]).size:
+        raise InputError(
+            f"{source}, column '{column.name}': '{unclear[0]}' has two readings. Fit with --dates "
+            "day-first or "
+            "--dates month-first, or write dates as 2024-01-31."
+        )
+    return given
+
+
+def date_values(column: pd.Series, order: DateOrder | None, source: str) -> NDArray[np.float64]:
+    if column.dtype.kind == "M":
+        return np.asarray((pd.to_datetime(column, utc=True) - _EPOCH).dt.total_seconds(), float)
+    if (texts := _texts(column)).empty:
+        return np.full(len(column), np.nan)
+    seconds = _parse(texts, date_order(column, order, source))
+    if (bad := seconds.index[seconds.isna()]).size:
+        raise InputError(
+            f"{source}, row {column.index[column == bad[0]][0]}, column '{column.name}': "
+            f"'{str(bad[0])[:40]}' is not a date. "
+            "Write it as 2024-01-31, or fit with that column as --categorical."
+        )
+    return column.astype(object).map(seconds).to_numpy(np.float64)
+
+
+def numeric_values(column: pd.Series, source: str, *, missing: bool) -> NDArray[np.float64]:
+    """The column as floats, or an error that names its first bad cell."""
+    if column.dtype.kind == "m":
+        column = column.dt.total_seconds()
+    numbers: pd.Series | None = column
+    if not pd.api.types.is_numeric_dtype(column):
+        # The first rows alone refuse a column of long texts at once.
+        fine = to_numbers(column.iloc[:20], ".", source) is not None
+        numbers = to_numbers(column, ".", source) if fine else None
+    if numbers is None:
+        cells = ((row, str(cell)) for row, cell in column.dropna().items())
+        row, cell = next((r, c) for r, c in cells if not (is_number(c) or c.strip() in MISSING))
+        raise InputError(
+            f"{source}, row {row}, column '{column.name}': '{cell[:40]}' is not a number. "
+            "Correct it, leave the column out with --drop, or fit it as --categorical."
+        )
+    values = numbers.to_numpy(np.float64, na_value=np.nan)
+    wrong = np.isinf(values) if missing else ~np.isfinite(values)
+    if wrong.any():
+        what = "infinite" if np.isinf(values[wrong][0]) else "missing or NaN"
+        raise InputError(
+            f"{source}, row {column.index[wrong][0]}, column '{column.name}': the value is {what} "
+            f"({wrong.sum():,} such rows). Remove those rows, or the column with --drop."
+        )
+    return values
