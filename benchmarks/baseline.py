@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, gumbel_softmax, mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
-from infocensor.attacks.config import Setting
+from infocensor.attacks.attacker import Setting
 
 DIM = 128
 
@@ -119,8 +119,8 @@ def _penalties(mean: Tensor, variance: Tensor, logits: Tensor, sensitive: Tensor
             for _ in range(10):
                 weighted = alpha / (rows * alpha.sum(0) + 1e-30) * kernel
                 alpha = weighted / (size * weighted.sum(1, keepdim=True) + 1e-30)
-        own, overall = predictions[members].mean(0) + 1e-12, predictions.mean(0) + 1e-12
-        terms.append((alpha * divergence).sum() + (own * (own / overall).log()).sum())
+        within, overall = predictions[members].mean(0) + 1e-12, predictions.mean(0) + 1e-12
+        terms.append((alpha * divergence).sum() + (within * (within / overall).log()).sum())
     return torch.stack(terms).mean()
 
 

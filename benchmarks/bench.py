@@ -17,9 +17,8 @@ import torch
 from benchmarks import workloads as work
 from benchmarks.release import against_the_release
 from infocensor.support.files import json_bytes, write_json
-from infocensor.support.precision import product_type
-from infocensor.support.progress import progress_bar
-from infocensor.support.runtime import become_worker, cpu_cores
+from infocensor.support.runtime import become_worker, cpu_cores, product_type
+from infocensor.support.text import progress_bar
 
 ROUNDS, THREADS, PAPER_EPOCHS = 3, 1, 100
 

@@ -59,7 +59,7 @@ def main() -> None:
     report |= {"cores": cpu_cores(), "1x": measured_fit(table, name)}
     if given.tenfold:
         report["10x"] = measured_fit(generated(10 * ROWS, name), name)
-        report["growth"] = {key: report["10x"][key] / own for key, own in report["1x"].items()}
+        report["growth"] = {key: report["10x"][key] / small for key, small in report["1x"].items()}
     write_json(Path("reports/bench_embeddings.json"), report)
     print(json_bytes(report).decode())
 

@@ -11,11 +11,10 @@ from typing import Any
 
 import pandas as pd
 
-from infocensor.report.equal_accuracy import at_equal_accuracy
 from infocensor.report.figures import DRAWINGS
+from infocensor.report.figures.frontier import at_equal_accuracy
 from infocensor.report.page import judged_claims, main_tables, verdict_rows
-from infocensor.report.table_files import csv_bytes
-from infocensor.report.tables import figure_cell, row_name
+from infocensor.report.paper_tables import csv_bytes, figure_cell, row_name
 from infocensor.support.plots import render
 from infocensor.support.text import percent, text_table
 
@@ -56,9 +55,9 @@ def _headline(data: Data) -> str:
 
     rows = []
     for task in data["table1"]["task"].unique():
-        own = _by_method(data["table1"], task)
-        pairs = [pair(own[method]) for method in ("standard", "infocensor", "tilted")]
-        rows.append([task, *pairs, percent(own["standard"]["majority"])])
+        by_method = _by_method(data["table1"], task)
+        pairs = [pair(by_method[method]) for method in ("standard", "infocensor", "tilted")]
+        rows.append([task, *pairs, percent(by_method["standard"]["majority"])])
     header = ["Task", "Undefended", "InfoCensor's vector", "The tilted class", "Blind guess"]
     return text_table(header, rows)
 
@@ -109,7 +108,7 @@ def _frontier(data: Data) -> str:
 
 def _claims(data: Data) -> str:
     rows = []
-    for verdict in (own for own in judged_claims(data) if own.findings):
+    for verdict in (judged for judged in judged_claims(data) if judged.findings):
         failed = [task for task, found in verdict.findings.items() if not found.holds]
         count = f"{len(verdict.findings) - len(failed)} of {len(verdict.findings)}"
         where = ", ".join(failed) if len(failed) < len(verdict.findings) else "all" * bool(failed)

@@ -15,10 +15,10 @@ import pandas as pd
 
 from benchmarks.strength import attacks_on_the_same_models
 from infocensor.data.datasets.health import COPY
-from infocensor.data.wheels import WheelMember, fetch_member
+from infocensor.data.sources import WheelMember, fetch_member
 from infocensor.serving.model import load
-from infocensor.support.progress import say
-from infocensor.support.yaml_files import read_yaml, set_key, write_yaml
+from infocensor.support.settings import read_yaml, set_key, write_yaml
+from infocensor.support.text import say
 
 COMMIT = "13f2cb5"
 # Yeh and Lien's 30,000 credit card clients, from the UCI repository.
@@ -47,12 +47,12 @@ class Code:
     def run(self, module: str, *arguments: object) -> float:
         self.folder.mkdir(exist_ok=True)
         command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
-        own = {"PYTHONPATH": str(self.source), "INFOCENSOR_PYTHON": sys.executable}
+        settings = {"PYTHONPATH": str(self.source), "INFOCENSOR_PYTHON": sys.executable}
         # As an installed package has its bytecode.
-        own["PYTHONDONTWRITEBYTECODE"] = ""
+        settings["PYTHONDONTWRITEBYTECODE"] = ""
         start = time.perf_counter()
         done = subprocess.run(
-            command, cwd=self.folder, env=os.environ | own, capture_output=True, text=True
+            command, cwd=self.folder, env=os.environ | settings, capture_output=True, text=True
         )
         if done.returncode:
             raise SystemExit(f"{' '.join(command)} failed in {self.folder}:\n{done.stderr}")

@@ -10,32 +10,31 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.pages import FOLDER, STUDIES, pictures, read_results, texts
-from infocensor.jobs.ledger import Ledger, read_ledger
-from infocensor.jobs.plan import Plan
+from infocensor.jobs.ledger import Ledger, Plan, read_ledger
 from infocensor.pipelines.plan import project_plan, project_sources
 from infocensor.pipelines.study_plan import study_plan
 from infocensor.project.folder import Project
 from infocensor.project.params import parse_params
-from infocensor.project.study_listing import STUDY_SEEDS
-from infocensor.report.study_files import study_data
+from infocensor.project.profiles import STUDY_SEEDS
+from infocensor.report.outputs import study_data
+from infocensor.report.paper_tables import csv_bytes
 from infocensor.report.summary import summary_frame
-from infocensor.report.table_files import csv_bytes
-from infocensor.support.defaults import shipped
 from infocensor.support.errors import InputError
 from infocensor.support.files import write_files
+from infocensor.support.settings import shipped
 
 
 def check_defaults(project: Project) -> None:
     """Only the data, the tasks, the studies that are on and the machine may be the run's own."""
-    own, usual = project.params, shipped("studies")
-    run = shipped()["run"] | {"datasets": own.run.datasets, "tasks": own.run.tasks}
+    given, usual = project.params, shipped("studies")
+    run = shipped()["run"] | {"datasets": given.run.datasets, "tasks": given.run.tasks}
     listed = {
-        group: {name: keys for name, keys in usual[group].items() if name in own.studies.listed()}
+        group: {name: keys for name, keys in usual[group].items() if name in given.studies.listed()}
         for group in usual
     }
     document = shipped() | {"run": run | {"seeds": list(range(STUDY_SEEDS))}, "studies": listed}
     wanted = parse_params(document, "the defaults", project.root)
-    for section in [name for name, value in own if value != getattr(wanted, name)]:
+    for section in [name for name, value in given if value != getattr(wanted, name)]:
         if section != "compute":
             raise InputError(
                 f"params.yaml: `{section}` is not as shipped, with the seeds 0, 1 and 2. "

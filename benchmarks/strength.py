@@ -31,8 +31,11 @@ def attacks_on_the_same_models(project: Path) -> dict[str, Any]:
         }
         truth = labels.codes[rows.score]
         return {
-            name: {"release": row[name], "ours": max(accuracy(g.score, truth) or 0 for g in own)}
-            for name, own in ((name, own.values()) for name, own in found.items())
+            name: {
+                "release": row[name],
+                "ours": max(accuracy(g.score, truth) or 0 for g in attempts),
+            }
+            for name, attempts in ((name, attempts.values()) for name, attempts in found.items())
         }
 
     results = side_by_side([partial(attacked, row) for row in theirs.to_dict("records")])

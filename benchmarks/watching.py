@@ -28,15 +28,15 @@ def watched(command: Sequence[str], pause: float = 1.0, *, memory: bool = True) 
     peak, workers = 0, dict[int, float]()
     while True:
         held = 0
-        for own in psutil.process_iter(["environ"]):
-            if (own.info["environ"] or {}).get(MARK) != mark[MARK]:
+        for member in psutil.process_iter(["environ"]):
+            if (member.info["environ"] or {}).get(MARK) != mark[MARK]:
                 continue
             with suppress(psutil.Error):
                 if memory:
-                    sizes = own.memory_full_info()
+                    sizes = member.memory_full_info()
                     held += getattr(sizes, "pss", sizes.rss)
-                if "forkserver" in " ".join((own.parent() or process).cmdline()):
-                    workers[own.pid] = sum(own.cpu_times()[:2])
+                if "forkserver" in " ".join((member.parent() or process).cmdline()):
+                    workers[member.pid] = sum(member.cpu_times()[:2])
         peak = max(peak, held)
         with suppress(psutil.TimeoutExpired):
             status = process.wait(pause) or 0

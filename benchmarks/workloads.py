@@ -13,20 +13,17 @@ import numpy as np
 import torch
 
 from benchmarks import baseline
-from infocensor.attacks.auxiliary import train_auxiliary
-from infocensor.attacks.config import AttackSchedule, Grid
-from infocensor.attacks.fitting import Objective, fit_stack
-from infocensor.attacks.grid import Decensoring, attack_grid
-from infocensor.attacks.whitening import attacker_view
+from infocensor.attacks.attacker import AttackSchedule, Decensoring, Grid, attacker_view
+from infocensor.attacks.grid import Objective, attack_grid, fit_stack
+from infocensor.attacks.lineup import train_auxiliary
 from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.storage import read_dataset
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.infocensor import InfoCensorConfig
 from infocensor.models.networks import Mlp
 from infocensor.models.release import encode_all
-from infocensor.support.defaults import TEMPLATES
-from infocensor.support.precision import FLOAT32_VARIABLE, product_type
-from infocensor.support.yaml_files import read_yaml
+from infocensor.support.runtime import FLOAT32_VARIABLE, product_type
+from infocensor.support.settings import TEMPLATES, read_yaml
 from infocensor.training.trainer import Schedule, build_method, train_epochs
 
 SETTINGS = Grid().settings()
@@ -87,11 +84,13 @@ def our_grid(epochs: int = GRID_EPOCHS, copies: int = 1) -> None:
     """Encoding the known rows, whitening and eight basic attacks, with no early stopping."""
     data = health(copies)
     rows, labels = data.attack_rows("whole"), data.sensitive["age"]
-    own = rows._replace(fit=torch.arange(len(rows.fit)))
-    draw = attacker_view(encode_all(victim().censor, data.inputs[rows.fit]), own.fit, whiten=True)
+    numbered = rows._replace(fit=torch.arange(len(rows.fit)))
+    draw = attacker_view(
+        encode_all(victim().censor, data.inputs[rows.fit]), numbered.fit, whiten=True
+    )
     objective = Objective(labels.codes[rows.fit], len(labels.classes))
     schedule = ATTACK_SCHEDULE.model_copy(update={"epochs": epochs, "patience": None})
-    fit_stack(lambda chosen, _: draw(chosen)[None], objective, own, SETTINGS, schedule, seed=0)
+    fit_stack(lambda chosen, _: draw(chosen)[None], objective, numbered, SETTINGS, schedule, seed=0)
 
 
 def float32_grid() -> None:

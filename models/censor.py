@@ -54,14 +54,21 @@ class Gaussian(NamedTuple):
 
 
 class Censor(nn.Module):
-    """Wraps a backbone that maps a batch to `(rows, features)`.
+    """The client's half. Calling it returns what is released, noise included.
 
-    Calling it returns what is released, noise included. Deploy it in eval mode.
-    Sending `distribution(x).mean` instead voids the protection and its certificate.
+    Deploy it in eval mode. Sending `distribution(x).mean` voids the protection and its certificate.
 
-    `release` is "sample" for a draw from p(z|x). The baselines use "mean", a deterministic
-    vector, and "label", the one-hot position of the mean's largest entry. "measured" is a draw
-    that is too faithful to certify, and "centroid" is for `CentroidCensor`.
+    Args:
+        backbone: Any module that maps a batch to (rows, `features`).
+        features: The width of its output.
+        dim: The release's width.
+        release: "sample" is a draw from p(z|x), and "measured" one too faithful to certify. "mean"
+            is a deterministic vector, "label" the one-hot place of its largest entry, and
+            "centroid" is for `CentroidCensor`.
+
+    Example:
+        censor = infocensor.Censor(backbone, features=384, dim=32)
+        z = censor.eval()(x)
     """
 
     def __init__(

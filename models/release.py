@@ -102,8 +102,8 @@ class GaussianRelease(Release):
         return replace(self, pinned=pinned)
 
     def certify(self, labels: Labels, rows: Tensor, **options: Any) -> Certificate:
-        own = self.mean[rows], self.scale[rows], labels.codes[rows]
-        return certify_codes(*own, len(labels.classes), **options)
+        gaussians = self.mean[rows], self.scale[rows], labels.codes[rows]
+        return certify_codes(*gaussians, len(labels.classes), **options)
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,15 @@ from torch import Tensor
 from torch.nn.functional import kl_div, normalize
 
 from infocensor.data.dataset import Dataset, Keeps, Labels
-from infocensor.leakage.fairness import amount_fairness, fairness_figures
+from infocensor.leakage.information import amount_fairness, fairness_figures
 from infocensor.leakage.neighbours import MAX_POOL, NEAREST, neighbours_kept
 from infocensor.models.layers import Head, NoHead
 from infocensor.models.networks import Mlp, Residual
 from infocensor.models.networks.base import Architecture
 from infocensor.models.release import Release
-from infocensor.support.defaults import shipped
 from infocensor.support.errors import InputError
 from infocensor.support.randomness import seeded
+from infocensor.support.settings import shipped
 
 Status = Literal["ok", "collapsed", "diverged"]
 

@@ -53,7 +53,7 @@ def solve_tilt(gains: Tensor, secrets: Sequence[Tensor], lambda_: float) -> list
     """
     from scipy.optimize import minimize  # Slow to import, and every model's record leads here.
 
-    sizes, kept = [own.shape[1] for own in secrets], max(2000, MAX_CELLS // gains.shape[1])
+    sizes, kept = [secret.shape[1] for secret in secrets], max(2000, MAX_CELLS // gains.shape[1])
     stride = -(-len(gains) // kept)
     gains, joined = gains[::stride].double(), torch.cat(list(secrets), 1)[::stride].double()
 
@@ -84,11 +84,12 @@ def tilt_costs(
 
     There is a term for each attribute in each metric. Balanced, a class counts 1 / (|S| p(s)).
     """
-    terms = [(own, metric == "balanced") for metric in metrics for own in secrets]
+    terms = [(secret, metric == "balanced") for metric in metrics for secret in secrets]
     scales = [
-        1 / (own.shape[1] * own.mean(0).clamp_min(1e-6)) if even else 1.0 for own, even in terms
+        1 / (secret.shape[1] * secret.mean(0).clamp_min(1e-6)) if even else 1.0
+        for secret, even in terms
     ]
-    weighted = [own * scale for (own, _), scale in zip(terms, scales, strict=True)]
+    weighted = [secret * scale for (secret, _), scale in zip(terms, scales, strict=True)]
     shares = zip(solve_tilt(gains, weighted, lambda_), scales, strict=True)
     costs = torch.cat([mu * scale for mu, scale in shares], 1)
     return lambda_ * costs.view(len(costs), len(metrics), -1).sum(1)

@@ -1,1 +1,10 @@
-"""The job plan, and the Prefect flows and deployments that run it."""
+"""Plans, the two ways to run them, and the names of our objects on a Prefect server."""
+
+JOB_FLOW = "infocensor-job"
+SWEEP_FLOW = "infocensor-sweep"
+DEFAULT_POOL = "infocensor"
+
+
+def driver_pool(pool: str) -> str:
+    """Sweeps get a pool of their own: on the jobs' pool, a waiting sweep would hold a GPU."""
+    return f"{pool}-driver"

@@ -14,11 +14,10 @@ from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
 import infocensor
-from infocensor.pipelines import entrypoints
-from infocensor.pipelines.names import driver_pool
+from infocensor.pipelines import driver_pool, entrypoints
+from infocensor.pipelines.remote import watch_for_dead_workers
 from infocensor.pipelines.server import check_server
-from infocensor.pipelines.silence import watch_for_dead_workers
-from infocensor.pipelines.sweep_spec import read_spec
+from infocensor.pipelines.sweep import read_spec
 from infocensor.quiet import QUIET
 from infocensor.support.errors import InputError
 

@@ -7,7 +7,7 @@ from prefect import flow
 from prefect.states import Failed
 
 import infocensor
-from infocensor.pipelines.names import JOB_FLOW, SWEEP_FLOW
+from infocensor.pipelines import JOB_FLOW, SWEEP_FLOW
 
 
 @flow(name=JOB_FLOW)

@@ -1,23 +1,43 @@
 """Computing a list of jobs: on this machine's devices, or on a Prefect work pool."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 from infocensor.jobs.attacks import AttackJob
 from infocensor.jobs.base import Job, cached_results, with_needs
 from infocensor.jobs.encoders import TrainJob
-from infocensor.jobs.plan import Arrived, Execute, Plan
-from infocensor.jobs.reuse import reusable_results
+from infocensor.jobs.ledger import Arrived, Execute, Plan
+from infocensor.jobs.store import Result, Store
 from infocensor.pipelines.server import prefect_server, use_local_settings
 from infocensor.pipelines.slots import Slots
 from infocensor.project.folder import Project
 from infocensor.support.errors import CrashError, JobsFailedError
 from infocensor.support.processes import FOR_EVER
-from infocensor.support.progress import say
+from infocensor.support.text import say
 
 # Jobs that may wait on a pool at once. Each costs the driver a thread.
 POOL_WIDTH = 256
+
+
+def reusable_results(jobs: Iterable[Job], store: Store) -> dict[str, Result]:
+    """A result without its files serves until a job that must run needs them."""
+    ordered = with_needs(jobs)
+    found = cached_results(ordered, store, whole=False)
+    is_whole = cache(lambda key: store.has_files(found[key]))
+    while True:
+        needed = with_needs(job for job in ordered if job.key not in found)
+        lacking = [job for job in needed if job.key in found and not is_whole(job.key)]
+        if not lacking:
+            return found
+        # A model that is trained again may differ, so all that was measured on it goes too.
+        void = {job.key for job in lacking if not job.scratch}
+        for job in ordered:
+            if any(need.key in void for need in job.needs()):
+                void.add(job.key)
+        gone = void | {job.key for job in lacking}
+        found = {key: result for key, result in found.items() if key not in gone}
 
 
 @contextmanager

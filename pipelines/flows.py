@@ -10,11 +10,11 @@ from prefect.futures import PrefectFuture
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from infocensor.jobs.base import Job
-from infocensor.jobs.plan import Arrived
-from infocensor.jobs.result import Result
+from infocensor.jobs.ledger import Arrived
+from infocensor.jobs.store import Result
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
 from infocensor.support.processes import FOR_EVER
-from infocensor.support.progress import progress_bar, say
+from infocensor.support.text import progress_bar, say
 
 
 def _crashed(_task: Any, _run: Any, state: Any) -> bool:

@@ -5,15 +5,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from infocensor.attacks.config import PaperAttack
+from infocensor.attacks.attacker import PaperAttack
 from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.storage import DatasetRecord, read_record
 from infocensor.jobs.attacks import AuxiliaryJob, CertifyJob, ClassicalJob, GridJob
 from infocensor.jobs.base import DataRef, Job, with_needs
 from infocensor.jobs.encoders import EncodeJob, TrainJob
-from infocensor.jobs.ledger import Entry, SplitKeys
-from infocensor.jobs.limit import LimitJob
-from infocensor.jobs.plan import Plan
+from infocensor.jobs.ledger import Entry, Plan, SplitKeys
+from infocensor.jobs.measures import LimitJob
 from infocensor.jobs.store import Store
 from infocensor.models.methods import method_class
 from infocensor.project.folder import Project
@@ -92,28 +91,23 @@ def _attack_jobs(
         seed=encoding.model.seed,
         arithmetic=encoding.model.arithmetic,
     )
-    settings, size = attack.grid.settings(), attack.settings_per_job
+    subject: dict[str, Any] = {"encoding": encoding, "attribute": attribute, "split": split}
+    subject["schedule"], teams = attack.schedule, attack.teams()
     jobs: list[Job] = [
         GridJob(
-            encoding=encoding,
-            attribute=attribute,
-            split=split,
-            settings=settings[start : start + size],
-            schedule=attack.schedule,
+            **subject,
+            settings=team.settings,
             auxiliary=helper,
             transformer=training.transformer if helper else (),
             budget=budget,
         )
         for helper in [auxiliary if name == "decensor" else None for name in attacks]
-        for start in range(0, len(settings), size)
+        for team in teams
+        if team.settings
     ]
-    subject: dict[str, Any] = {"encoding": encoding, "attribute": attribute, "split": split}
-    jobs += (
-        [ClassicalJob(**subject, attackers=attack.classical, schedule=attack.schedule)]
-        if attack.classical
-        else []
-    )
-    return auxiliary, jobs + [ClassicalJob(**subject, plugin=own) for own in attack.extra]
+    others = (team for team in teams if not team.settings)
+    jobs += [ClassicalJob(**subject, attackers=team.named, plugin=team.plugin) for team in others]
+    return auxiliary, jobs
 
 
 def plan_model(

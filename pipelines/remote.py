@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 from uuid import UUID, uuid4
@@ -11,19 +12,23 @@ from uuid import UUID, uuid4
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
-from prefect.client.schemas.objects import FlowRun, State, WorkerStatus
+from prefect.client.schemas.objects import FlowRun, State, StateType, WorkerStatus
+from prefect.events.actions import ChangeFlowRunState
+from prefect.events.filters import EventFilter, EventResourceFilter
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+from prefect.events.schemas.events import ResourceSpecification
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelled, Cancelling
+from prefect.states import Cancelled, Cancelling, Crashed
 
 import infocensor
 from infocensor.jobs.base import Job, cached_results
-from infocensor.jobs.result import Result
-from infocensor.jobs.store import Store
-from infocensor.pipelines.names import JOB_FLOW
+from infocensor.jobs.store import Result, Store
+from infocensor.pipelines import JOB_FLOW
 from infocensor.pipelines.server import check_server, no_long_waits
-from infocensor.pipelines.silence import Watchdog
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
-from infocensor.support.progress import say
+from infocensor.support.text import say
+
+_NAME, _MESSAGE = "{}: crash runs whose worker died", "its worker stopped sending heartbeats"
 
 POLL_SECONDS, ROLL_CALL_SECONDS = 2, 20
 # A server that restarts, or a proxy that cannot reach it, is waited for, this many polls in a row.
@@ -32,6 +37,63 @@ PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 RUNS_PER_REQUEST = 128
 
 T = TypeVar("T")
+
+
+def watch_for_dead_workers(client: SyncPrefectClient, pool: str, kind: str, seconds: int) -> None:
+    # A pod may rightly wait a long time for a GPU; a process that has not started is lost.
+    signs = ["heartbeat", "Running", *(["Pending", "Submitting"] if kind == "process" else [])]
+    related: Any = {"prefect.resource.role": "work-pool", "prefect.resource.name": pool}
+    automation = AutomationCore(
+        name=_NAME.format(pool),
+        trigger=EventTrigger(
+            match=ResourceSpecification({"prefect.resource.id": "prefect.flow-run.*"}),
+            match_related=related,
+            after={f"prefect.flow-run.{sign}" for sign in signs},
+            expect={"prefect.flow-run.*"},
+            for_each={"prefect.resource.id"},
+            posture=Posture.Proactive,
+            threshold=1,
+            within=timedelta(seconds=seconds),
+        ),
+        actions=[
+            ChangeFlowRunState(
+                name=None,
+                force=False,
+                state=StateType.CRASHED,
+                message=_MESSAGE,
+            )
+        ],
+    )
+    if existing := client.read_automations_by_name(automation.name):
+        client.update_automation(existing[0].id, automation)
+    else:
+        client.create_automation(automation)
+
+
+class Watchdog:
+    """The driver applies the automation's rule too: a busy or restarted server misses runs."""
+
+    def __init__(self, client: SyncPrefectClient, pool: str) -> None:
+        found = client.read_automations_by_name(_NAME.format(pool))
+        trigger = next((automation.trigger for automation in found if automation.enabled), None)
+        self._rule = trigger if isinstance(trigger, EventTrigger) else None
+        self._last_signs: dict[UUID, tuple[UUID, UUID]] = {}
+        self._next_round = 0.0
+
+    def look(self, client: SyncPrefectClient, states: dict[UUID, State | None]) -> None:
+        if self._rule is None or time.monotonic() < self._next_round:
+            return
+        signs = {}
+        for run, state in states.items():
+            if state is None or f"prefect.flow-run.{state.name}" not in self._rule.after:
+                continue
+            about = EventFilter(resource=EventResourceFilter(id=[f"prefect.flow-run.{run}"]))
+            for latest in client.read_events(about, limit=1).events:
+                signs[run] = state.id, latest.id
+                if signs[run] == self._last_signs.get(run):
+                    client.set_flow_run_state(run, Crashed(message=_MESSAGE))
+        self._last_signs = signs
+        self._next_round = time.monotonic() + self._rule.within.total_seconds()
 
 
 def _deployment(client: SyncPrefectClient, pool: str) -> UUID:
@@ -44,7 +106,9 @@ def _deployment(client: SyncPrefectClient, pool: str) -> UUID:
 
 
 def _live_workers(client: SyncPrefectClient, pool: str) -> int:
-    return sum(own.status == WorkerStatus.ONLINE for own in client.read_workers_for_work_pool(pool))
+    return sum(
+        worker.status == WorkerStatus.ONLINE for worker in client.read_workers_for_work_pool(pool)
+    )
 
 
 def _no_worker(pool: str) -> str:
@@ -132,7 +196,7 @@ class Pool:
     def _read(self, client: SyncPrefectClient, runs: list[UUID]) -> None:
         wanted = FlowRunFilter.model_validate({"id": {"any_": runs}})
         found = client.read_flow_runs(flow_run_filter=wanted, limit=len(runs))
-        states = {own.id: own.state for own in found}
+        states = {run.id: run.state for run in found}
         for run in runs:
             if run in self._states:
                 self._states[run] = states.get(run, Cancelled(message="its run was deleted"))

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from infocensor.support.errors import InputError
-from infocensor.support.progress import say
+from infocensor.support.text import say
 
 _LOCAL_SETTINGS = {
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",

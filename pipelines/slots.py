@@ -10,8 +10,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from infocensor.jobs.base import Job, cached_results, run_job, with_needs
-from infocensor.jobs.result import Result
-from infocensor.jobs.store import Store
+from infocensor.jobs.store import Result, Store
 from infocensor.jobs.wire import parse_job
 from infocensor.project.params import Compute
 from infocensor.support.errors import CrashError

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from infocensor.jobs.encoders import EncodeJob
+from infocensor.jobs.ledger import Plan
 from infocensor.jobs.measures import (
     DisparityJob,
     HistogramJob,
@@ -16,12 +17,12 @@ from infocensor.jobs.measures import (
     MeasureJob,
     ProjectionJob,
 )
-from infocensor.jobs.plan import Plan
 from infocensor.models.methods import method_class
 from infocensor.pipelines.plan import Planned, Source, assemble, model_job, plan_model
 from infocensor.project import studies
 from infocensor.project.params import Params
-from infocensor.support.errors import InputError, explain
+from infocensor.support.errors import InputError
+from infocensor.support.spec import explain
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ def _unchanged(*methods: str) -> list[Arm]:
 
 
 def _along(params: Params, task: str, name: str, curve: studies.Curve) -> list[Arm]:
-    own = params.recipe(curve.method, task, curve.set).config.model_dump()[curve.vary]
-    values = sorted({float(f"{own * factor:.6g}") for factor in curve.factors})
+    usual_value = params.recipe(curve.method, task, curve.set).config.model_dump()[curve.vary]
+    values = sorted({float(f"{usual_value * factor:.6g}") for factor in curve.factors})
     return [Arm(name, curve.method, curve.set | {curve.vary: v}, {curve.vary: v}) for v in values]
 
 
@@ -133,12 +134,12 @@ def _plan_arm(params: Params, source: Source, task: str, seed: int, arm: Arm, na
     )
     if measure := _measure(name, study, EncodeJob(model=model), entry.attribute):
         jobs.append(measure)
-    own = {
+    overrides = {
         "study": name,
         "variant": arm.variant,
         "measure": measure.key if measure else entry.measure,
     }
-    return Planned(entry.model_copy(update=own), jobs)
+    return Planned(entry.model_copy(update=overrides), jobs)
 
 
 def study_plan(params: Params, sources: Mapping[str, Source], name: str) -> Plan:

@@ -15,7 +15,9 @@ COMPLETED, FAILED, OUTDATED = "completed", "failed", "outdated"
 
 def code_changed_since(moment: float) -> bool:
     """Keys come from the code on disk, so they would not be true of what this process holds."""
-    files = (getattr(own, "__dict__", {}).get("__file__") for own in list(sys.modules.values()))
+    files = (
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    )
     paths = (Path(file) for file in files if isinstance(file, str))
     try:
         # Installers keep a file's own time of modification, but cannot keep this one.

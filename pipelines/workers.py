@@ -1,21 +1,37 @@
-"""Starting a machine's workers, each pinned to one device and running one job at a time."""
+"""A machine's Prefect workers, one for each device. Each keeps a process warm for its jobs."""
 
+import asyncio
 import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
+from abc import ABC
+from asyncio.subprocess import PIPE, Process
+from contextlib import suppress
 from pathlib import Path
+from uuid import UUID
 
+import httpx
+from anyio.abc import TaskStatus
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled
+from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
 
+from infocensor.pipelines import JOB_FLOW, warm_process
 from infocensor.pipelines.server import check_server
 from infocensor.support.errors import InputError
-from infocensor.support.progress import say
+from infocensor.support.text import say
 
 RESTART_SECONDS = 5
+
+# After this long with no job, the process ends and its GPU's memory is free again.
+IDLE_SECONDS = 60
+CANCEL_POLL_SECONDS = 5
 
 
 def worker_environment(gpu: str) -> dict[str, str]:
@@ -39,7 +55,7 @@ def run_workers(pool: str, gpus: list[str]) -> int:
         gpu = gpus[index]
         name = f"{socket.gethostname()}-{os.getpid()}-{index}-{f'gpu{gpu}' if gpu else 'cpu'}"
         say(f"Started the worker {name} on the pool {pool}")
-        command = [sys.executable, "-P", "-m", "infocensor.pipelines.warm_worker", pool, name]
+        command = [sys.executable, "-P", "-m", "infocensor.pipelines.workers", pool, name]
         return subprocess.Popen(command, env=worker_environment(gpu))
 
     stopped = threading.Event()
@@ -48,7 +64,109 @@ def run_workers(pool: str, gpus: list[str]) -> int:
     workers = [start(index) for index in range(len(gpus))]
     while not stopped.wait(RESTART_SECONDS):
         # Prefect's workers give up on a server that is away for a few minutes.
-        workers = [own if own.poll() is None else start(index) for index, own in enumerate(workers)]
+        workers = [
+            worker if worker.poll() is None else start(index)
+            for index, worker in enumerate(workers)
+        ]
     for worker in workers:
         worker.terminate()
     return int(any([worker.wait() for worker in workers]))  # noqa: C419 (every one is waited for)
+
+
+# ABC keeps it out of Prefect's registry, where it would displace the process worker.
+class WarmWorker(ProcessWorker, ABC):
+    def __init__(self, pool: str, name: str) -> None:
+        super().__init__(pool, name=name, limit=1, create_pool_if_not_found=False)
+        self._process: Process | None = None
+        self._environment: dict[str, str] = {}
+        self._last_job = time.monotonic()
+
+    async def get_and_submit_flow_runs(self) -> list[FlowRun]:
+        """Asks for the next job as soon as one ends, and not while it runs."""
+        while await super().get_and_submit_flow_runs():
+            while self.limiter.borrowed_tokens:
+                await asyncio.sleep(0.05)
+            self._last_job = time.monotonic()
+        if self._process and time.monotonic() - self._last_job > IDLE_SECONDS:
+            await self._end_process()
+        return []
+
+    async def run(
+        self,
+        flow_run: FlowRun,
+        configuration: ProcessJobConfiguration,
+        task_status: TaskStatus[int] | None = None,
+    ) -> ProcessWorkerResult:
+        given = {name: value for name, value in configuration.env.items() if value is not None}
+        usual = str(configuration.command).endswith(" -m prefect.engine")
+        if given.get("PREFECT__FLOW_NAME") != JOB_FLOW or configuration.working_dir or not usual:
+            await self._end_process()
+            return await super().run(flow_run, configuration, task_status)
+        del given["PREFECT__FLOW_RUN_ID"]
+        answer, status = warm_process.OUTDATED, 0
+        while answer == warm_process.OUTDATED:
+            process = await self._process_with(given)
+            if task_status is not None:
+                task_status.started(process.pid)
+                task_status = None
+            answer = await self._hand_over(process, flow_run.id)
+            # A job that failed may have left CUDA or a cache in any state.
+            if answer != warm_process.COMPLETED:
+                status = await self._end_process()
+        return ProcessWorkerResult(identifier=str(process.pid), status_code=0 if answer else status)
+
+    async def _process_with(self, environment: dict[str, str]) -> Process:
+        process = self._process
+        if process is None or process.returncode is not None or environment != self._environment:
+            await self._end_process()
+            command = [sys.executable, "-P", "-m", warm_process.__name__]
+            process = await asyncio.create_subprocess_exec(
+                *command, stdin=PIPE, stdout=PIPE, env=environment
+            )
+            self._process, self._environment = process, environment
+        return process
+
+    async def _hand_over(self, process: Process, run: UUID) -> str:
+        """Returns the process's answer, which is empty if it died."""
+        assert process.stdin and process.stdout
+        process.stdin.write(f"{run}\n".encode())
+        try:
+            while True:
+                with suppress(TimeoutError):
+                    line = await asyncio.wait_for(process.stdout.readline(), CANCEL_POLL_SECONDS)
+                    return line.decode().strip()
+                if await self._given_up(run):
+                    with suppress(ProcessLookupError):
+                        process.kill()
+                    return warm_process.FAILED
+        except asyncio.CancelledError:
+            # Its flow then reports a crash, and the job goes to another worker.
+            with suppress(ProcessLookupError):
+                process.terminate()
+            raise
+
+    async def _given_up(self, run: UUID) -> bool:
+        with suppress(httpx.HTTPError, ObjectNotFound):
+            if state := (await self.client.read_flow_run(run)).state:
+                if state.is_cancelling():
+                    await self.client.set_flow_run_state(run, Cancelled())
+                return state.is_cancelling() or state.is_cancelled() or state.is_crashed()
+        return False
+
+    async def _end_process(self) -> int:
+        """Lets it send its last logs. Returns its exit status."""
+        process, self._process = self._process, None
+        if process is None:
+            return 0
+        assert process.stdin
+        process.stdin.close()
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(process.wait(), 30)
+        process.kill()
+        return await process.wait()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    with suppress(KeyboardInterrupt):
+        asyncio.run(WarmWorker(*sys.argv[1:]).start())

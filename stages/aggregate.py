@@ -4,7 +4,7 @@ from itertools import product
 
 from infocensor.jobs.ledger import read_ledger
 from infocensor.project.folder import Project
-from infocensor.report.bundle import headline_table, write_report
+from infocensor.report.outputs import headline_table, write_report
 from infocensor.support.errors import InputError
 
 

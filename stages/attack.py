@@ -1,12 +1,11 @@
 """Attacks and certifies every model under every split, after deriving the extra baselines."""
 
-from infocensor.jobs.ledger import Ledger
-from infocensor.jobs.plan import Execute, Plan
-from infocensor.jobs.result import Result
+from infocensor.jobs.ledger import Execute, Ledger, Plan
+from infocensor.jobs.store import Result
 from infocensor.project.folder import Project
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, write_bytes
-from infocensor.support.precision import FLOAT32_VARIABLE
+from infocensor.support.runtime import FLOAT32_VARIABLE
 
 
 def measure(project: Project, plan: Plan, execute: Execute) -> Ledger:

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import PurePosixPath
 
-from infocensor.data.prepared import DOWNLOADS, is_download, locate_source
+from infocensor.data.preprocess import DOWNLOADS, is_download, locate_source
 from infocensor.project.folder import Project
 from infocensor.support.files import atomic
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from infocensor.models.methods import method_class
-from infocensor.models.networks.own import OwnNetwork
+from infocensor.models.networks.plugin import PluginNetwork
 from infocensor.project.folder import Project
 from infocensor.support.files import write_text
 from infocensor.support.fingerprints import code_closure
@@ -15,9 +15,11 @@ from infocensor.support.plugins import Plugin
 
 def _link(project: Project, folder: Path, plugins: Iterable[Plugin | None]) -> None:
     files = set[Path]()
-    for own in filter(None, plugins):
-        found = code_closure((), (own.source,)) if own.source else code_closure((own.place,))
-        files |= {project.root / own.place} if own.source else set()
+    for plugin in filter(None, plugins):
+        found = (
+            code_closure((), (plugin.source,)) if plugin.source else code_closure((plugin.place,))
+        )
+        files |= {project.root / plugin.place} if plugin.source else set()
         files |= {
             path
             for name, path in found.items()
@@ -34,7 +36,7 @@ def run(project: Project) -> None:
     project.adopt_results()
     shutil.rmtree(folder, ignore_errors=True)
     networks = [
-        t.network.plugin for t in params.train.values() if isinstance(t.network, OwnNetwork)
+        t.network.plugin for t in params.train.values() if isinstance(t.network, PluginNetwork)
     ]
     _link(project, folder, params.attack.extra)
     for method in params.blocks:

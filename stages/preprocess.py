@@ -1,7 +1,6 @@
 """Turns one dataset's source into Parquet, with a record of what was kept and dropped."""
 
-from infocensor.data.prepared import prepared_file
-from infocensor.data.preprocess import describe
+from infocensor.data.preprocess import describe, prepared_file
 from infocensor.data.storage import read_record
 from infocensor.project.folder import Project
 from infocensor.support.errors import InputError

@@ -4,11 +4,10 @@ from pathlib import Path
 
 from infocensor.jobs.ledger import Ledger, read_ledger
 from infocensor.project.folder import Project
-from infocensor.report.bundle import report_files
+from infocensor.report.outputs import report_files, study_files
 from infocensor.report.page import Part, page_files
-from infocensor.report.study_files import study_files
 from infocensor.support.files import write_files
-from infocensor.support.yaml_files import yaml_text
+from infocensor.support.settings import yaml_text
 
 
 def _mirrored(project: Project, ledger: Ledger, files: dict[str, bytes]) -> Part:
@@ -21,8 +20,8 @@ def run(project: Project) -> Path:
     ledger = read_ledger(project.ledger_file)
     main, studies = _mirrored(project, ledger, report_files(ledger)), {}
     for name in project.params.studies.listed():
-        own = read_ledger(project.study_ledger(name))
-        studies[name] = _mirrored(project, own, study_files(name, own))
+        study = read_ledger(project.study_ledger(name))
+        studies[name] = _mirrored(project, study, study_files(name, study))
     # `compute` changes no result, and names the user's servers.
     params = project.params.model_dump(mode="json", exclude={"compute"}, context="brief")
     page = page_files(main, studies, yaml_text(params))

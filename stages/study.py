@@ -1,8 +1,8 @@
 """Runs one study, and writes its ledger and its table or figure."""
 
-from infocensor.jobs.plan import Execute, Plan
+from infocensor.jobs.ledger import Execute, Plan
 from infocensor.project.folder import Project
-from infocensor.report.study_files import study_files
+from infocensor.report.outputs import study_files
 from infocensor.stages.attack import measure
 from infocensor.support.files import write_bytes, write_files
 

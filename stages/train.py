@@ -3,12 +3,12 @@
 import pandas as pd
 
 from infocensor.jobs.base import cached_results, with_needs
-from infocensor.jobs.plan import Execute, Plan
-from infocensor.jobs.result import Result
+from infocensor.jobs.ledger import Execute, Plan
+from infocensor.jobs.store import Result
 from infocensor.project.folder import Project
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, write_text
-from infocensor.support.progress import say
+from infocensor.support.text import say
 
 
 def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) -> None:

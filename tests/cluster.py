@@ -100,7 +100,7 @@ class Cluster(ExitStack):
         return self.post("flow_runs/filter", flows={"name": {"any_": [flow]}}, flow_runs=wanted)
 
     def runs_of(self, key):
-        return [own for own in self.flow_runs() if own["parameters"]["key"] == key]
+        return [flow_run for flow_run in self.flow_runs() if flow_run["parameters"]["key"] == key]
 
     def running_job(self, key):
         """Waits until the job runs. Returns its worker and its process."""

@@ -84,7 +84,7 @@ def seeded_torch():
 def narrow(monkeypatch):
     """Small tables need no wide attackers, nor slow ones that would run to their last epoch."""
     from infocensor.attacks import lineup
-    from infocensor.attacks.config import AttackSchedule, Grid
+    from infocensor.attacks.attacker import AttackSchedule, Grid
 
     schedule = AttackSchedule(hidden=(32, 32), epochs=12, batch_size=192, patience_steps=12)
     grid = Grid(lr=(5e-3,), weight_decay=(0.0,))
@@ -92,7 +92,7 @@ def narrow(monkeypatch):
     monkeypatch.setattr(lineup, "ONE_SETTING", grid.settings()[-1:])
     monkeypatch.setattr(lineup, "LINEUP", lineup.LINEUP.model_copy(update={"grid": grid}))
     monkeypatch.setattr("infocensor.attacks.inversion.train_readers", quick_readers)
-    monkeypatch.setattr("infocensor.models.trees.PATIENCE", 3)
+    monkeypatch.setattr("infocensor.models.networks.committee.PATIENCE", 3)
 
 
 def quick_readers(*arguments):

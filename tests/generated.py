@@ -12,8 +12,8 @@ from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.schema import InputFormat
 from infocensor.data.splits import SplitConfig, draw_splits
 from infocensor.models.networks import Mlp
-from infocensor.serving.files import ModelRecord
 from infocensor.serving.model import Model
+from infocensor.serving.record import ModelRecord
 from infocensor.tables.reader import as_table
 from infocensor.tables.transform import TableTransform
 
@@ -136,10 +136,10 @@ def tweet_table(authors=4, tweets=40):
 def write_pan(folder: Path, authors=4, tweets=40):
     folder.mkdir(parents=True)
     truth = []
-    for (author, gender, age), own in tweet_table(authors, tweets).groupby(
+    for (author, gender, age), posts in tweet_table(authors, tweets).groupby(
         ["author", "gender", "age"]
     ):
-        (folder / f"{author}.xml").write_text(author_xml(own["text"]))
+        (folder / f"{author}.xml").write_text(author_xml(posts["text"]))
         truth.append(f"{author}:::{gender}:::{age}\n")
     (folder / "truth.txt").write_text("".join(truth))
     return folder
@@ -151,7 +151,7 @@ def survey(rows, seed=0):
     cell = rng.integers(240, size=rows)
     codes = np.unravel_index(cell, (3, 4, 4, 5))
     table = pd.DataFrame(
-        {n: [f"{n}{c}" for c in own] for n, own in zip("abcd", codes, strict=True)}
+        {n: [f"{n}{c}" for c in column] for n, column in zip("abcd", codes, strict=True)}
     )
     secret = (np.random.default_rng(0).permutation(240) % 2)[cell] ^ (rng.random(rows) < 0.08)
     return table.assign(id=np.arange(rows) + seed * 10**6, s=secret, y=codes[0] % 2)

@@ -15,7 +15,7 @@ from generated import health_table
 
 from infocensor.cli import CRASH, main
 from infocensor.project.scaffold import create_project
-from infocensor.support.yaml_files import read_yaml, set_key, write_yaml
+from infocensor.support.settings import read_yaml, set_key, write_yaml
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent

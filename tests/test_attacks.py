@@ -6,15 +6,20 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from infocensor.attacks import grid
-from infocensor.attacks.attacker import Case
-from infocensor.attacks.auxiliary import train_auxiliary
+from infocensor.attacks.attacker import (
+    AttackSchedule,
+    Case,
+    Decensoring,
+    Grid,
+    Guesses,
+    Setting,
+    Whitener,
+)
 from infocensor.attacks.classical import label_only, run_attackers
-from infocensor.attacks.config import AttackSchedule, Grid, Setting
-from infocensor.attacks.fitting import Objective
-from infocensor.attacks.grid import Decensoring, Guesses, accuracy, attack_grid
+from infocensor.attacks.grid import Objective, accuracy, attack_grid
+from infocensor.attacks.lineup import train_auxiliary
 from infocensor.attacks.scoring import Judge
 from infocensor.attacks.stack import Stack, run_layers
-from infocensor.attacks.whitening import Whitener
 from infocensor.data.dataset import AttackRows
 from infocensor.data.splits import SplitConfig, draw_splits
 from infocensor.models.networks import Mlp
@@ -28,14 +33,14 @@ CPU = torch.device("cpu")
 
 def plain_twin(stack, member):
     """An ordinary torch MLP with one member's weights."""
-    own = [parameter[member].detach().clone() for parameter in stack.parameters]
+    weights = [parameter[member].detach().clone() for parameter in stack.parameters]
     network = nn.ModuleList()
-    for weight, gain, shift in zip(own[0:-2:3], own[1:-2:3], own[2:-2:3], strict=True):
+    for weight, gain, shift in zip(weights[0:-2:3], weights[1:-2:3], weights[2:-2:3], strict=True):
         linear, norm = nn.Linear(*weight.shape[::-1], bias=False), nn.BatchNorm1d(len(weight))
         linear.weight.data, norm.weight.data, norm.bias.data = weight, gain, shift
         network.append(nn.Sequential(linear, norm, nn.ReLU()))
-    network.append(nn.Linear(*own[-2].shape[::-1]))
-    network[-1].weight.data, network[-1].bias.data = own[-2], own[-1].flatten()
+    network.append(nn.Linear(*weights[-2].shape[::-1]))
+    network[-1].weight.data, network[-1].bias.data = weights[-2], weights[-1].flatten()
     return network
 
 

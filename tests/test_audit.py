@@ -12,9 +12,8 @@ from infocensor import InputError
 from infocensor.attacks.scoring import Attack
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import verdict
-from infocensor.auditing.options import Options
 from infocensor.auditing.render import audit_html, audit_text
-from infocensor.auditing.subject import Encoder
+from infocensor.auditing.subject import Encoder, Options
 from infocensor.data.membership import recognise, row_hashes
 from infocensor.models.release import GaussianRelease
 from infocensor.tables.selection import load_selection

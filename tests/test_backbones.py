@@ -45,8 +45,8 @@ def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, 
     assert re.fullmatch("[0-9a-f]{40}", model.record.inputs.backbone.revision)
     assert sum(model.report["rows"].values()) == 699
     compared = model.report["compared"]
-    raw, own = (compared[name]["attacks"]["gender"] for name in ("raw", model.record.method))
-    assert raw > 0.95 > 0.8 > own
+    raw, ours = (compared[name]["attacks"]["gender"] for name in ("raw", model.record.method))
+    assert raw > 0.95 > 0.8 > ours
 
     search = runpy.run_path(str(ROOT / "examples/censored_index.py"))["search"]
     # The noise is fresh, so one query alone could go astray.

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from harness import ROOT, background, free_port, run, small_project, wait_for_server
 
-from infocensor.support.yaml_files import read_yaml
+from infocensor.support.settings import read_yaml
 
 pytestmark = pytest.mark.browser
 HOST = "team.test"

@@ -4,9 +4,8 @@ import torch
 from scipy.stats import binom, chi2, norm
 
 from infocensor import InputError, certify
-from infocensor.leakage.certificate import certify_classes, certify_codes
-from infocensor.leakage.mixture import Mixture, observe
-from infocensor.support.intervals import bounded_mean_limit, grouped_interval, wilson_interval
+from infocensor.leakage.certificate import Mixture, certify_classes, certify_codes, observe
+from infocensor.support.statistics import bounded_mean_limit, grouped_interval, wilson_interval
 
 
 def shifted(rng, rows, releases):
@@ -107,8 +106,8 @@ def test_so_does_the_bound_on_a_released_class(metric):
     bounds = []
     for trial in range(1000):
         mean, _, secret = two_points(np.random.default_rng(trial), 200, 0.4, 0.3)
-        own = torch.from_numpy(mean[:, 0]).long(), torch.from_numpy(secret).long()
-        bounds.append(certify_classes(*own, 2, metric=metric, confidence=0.8).upper_bound)
+        observed = torch.from_numpy(mean[:, 0]).long(), torch.from_numpy(secret).long()
+        bounds.append(certify_classes(*observed, 2, metric=metric, confidence=0.8).upper_bound)
     assert np.mean(np.array(bounds) < 0.7) <= 0.2
     assert np.mean(bounds) < 0.76
 

@@ -5,10 +5,9 @@ import math
 import pandas as pd
 import pytest
 
-from infocensor.report.equal_accuracy import leak_at
+from infocensor.report.claims import TABLE_CLAIMS, judge
 from infocensor.report.figure_claims import FIGURE_CLAIMS
-from infocensor.report.table_claims import TABLE_CLAIMS
-from infocensor.report.verdicts import judge
+from infocensor.report.figures.frontier import leak_at
 
 CLAIMS = (*TABLE_CLAIMS, *FIGURE_CLAIMS)
 

@@ -16,7 +16,7 @@ from onnx import TensorProto, helper
 
 from infocensor.data.schema import InputFormat
 from infocensor.exporting.package import export_model
-from infocensor.exporting.spellings import category_pattern
+from infocensor.exporting.texts import category_pattern
 from infocensor.models.networks import Cnn, Lstm
 from infocensor.tables.labels import label_keys
 

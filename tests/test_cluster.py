@@ -19,8 +19,8 @@ from infocensor.jobs.ledger import read_ledger
 from infocensor.jobs.store import Store
 from infocensor.pipelines import remote
 from infocensor.pipelines.plan import project_plan
+from infocensor.pipelines.remote import watch_for_dead_workers
 from infocensor.pipelines.server import check_server, prefect_server
-from infocensor.pipelines.silence import watch_for_dead_workers
 from infocensor.project.folder import Project
 from infocensor.stages import preprocess
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
@@ -92,7 +92,7 @@ def start_sweep(cluster, seed):
 def held_attack(cluster, local, seed):
     """One of the seed's attacks cannot end: its checkpoint is a pipe that nobody writes to."""
     entries = read_ledger(local.sweep_ledgers / "all.json").entries
-    key = next(own for own in entries if own.seed == seed).splits["whole"].attacks[0]
+    key = next(entry for entry in entries if entry.seed == seed).splits["whole"].attacks[0]
     pipe = cluster.folder / "store/checkpoints" / key
     pipe.parent.mkdir(exist_ok=True)
     os.mkfifo(pipe)
@@ -146,7 +146,7 @@ def test_ctrl_c_cancels_the_jobs(cluster, local):
         driver.send_signal(signal.SIGINT)
         assert driver.wait(timeout=120) == 130
         process.wait(timeout=120)
-    assert [own["state_type"] for own in cluster.runs_of(key)] == ["CANCELLED"]
+    assert [r["state_type"] for r in cluster.runs_of(key)] == ["CANCELLED"]
 
 
 def test_a_killed_job_is_resubmitted(cluster, local, local_table):
@@ -181,7 +181,7 @@ def test_a_new_driver_waits_for_a_job_under_way_and_cancelling_ends_it(cluster, 
     finish_sweep(cluster, 5, driver)
     assert_complete(cluster, local_table, 5)
     process.wait(timeout=60)
-    assert sorted(own["state_type"] for own in cluster.runs_of(key)) == ["CANCELLED", "COMPLETED"]
+    assert sorted(r["state_type"] for r in cluster.runs_of(key)) == ["CANCELLED", "COMPLETED"]
 
 
 @pytest.mark.slow
@@ -274,7 +274,7 @@ def test_a_sweep_waits_for_a_server_that_is_away_at_its_start(cluster, capsys):
 
 @pytest.mark.slow
 def test_the_driver_crashes_a_silent_run_that_the_automation_missed(cluster, local):
-    (automation,) = (own for own in cluster.post("automations/filter") if "empty:" in own["name"])
+    (automation,) = (a for a in cluster.post("automations/filter") if "empty:" in a["name"])
     job, store = next(iter(project_plan(local).jobs.values())), Store(str(cluster.folder / "none"))
     with temporary_settings({PREFECT_API_URL: cluster.api}), ThreadPoolExecutor() as threads:
         with get_client(sync_client=True) as client:
@@ -310,9 +310,9 @@ def test_deploy_can_be_repeated_and_its_schedule_fires_by_itself(cluster, local_
     for _ in range(2):
         cluster.run(*DEPLOY, "nightly.yaml", "--cron", "* * * * *", cwd=cluster.root)
     deployments = cluster.post("deployments/filter")
-    assert sorted(len(own["schedules"]) for own in deployments if own["name"] != "empty") == [0, 1]
+    assert sorted(len(d["schedules"]) for d in deployments if d["name"] != "empty") == [0, 1]
     for kind in ("automations", "work_pools"):
-        assert sum("infocensor" in own["name"] for own in cluster.post(f"{kind}/filter")) == 2
+        assert sum("infocensor" in found["name"] for found in cluster.post(f"{kind}/filter")) == 2
     cluster.start("scheduled", "infocensor", "worker", "--driver")
     wait_for(
         lambda: any(

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from infocensor import InputError
-from infocensor.attacks.config import Grid
-from infocensor.attacks.fitting import Objective, stack_epoch
+from infocensor.attacks.attacker import Grid
+from infocensor.attacks.grid import Objective, stack_epoch
 from infocensor.attacks.stack import Stack
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch

@@ -75,7 +75,7 @@ def strike(cluster, fault, chance):
         busy = wait_for(lambda: warm_processes(cluster), "a job")
         chance.choice(busy).kill()
     elif fault == "worker":
-        cluster.kill(chance.choice([own for own in cluster.workers if own.poll() is None]))
+        cluster.kill(chance.choice([worker for worker in cluster.workers if worker.poll() is None]))
         cluster.start_worker()
     elif fault == "driver":
         cluster.kill(cluster.driver)
@@ -97,7 +97,9 @@ def delivered(cluster):
 def warm_processes(cluster):
     """Those that are in the middle of a job."""
     running = {run["infrastructure_pid"] for run in cluster.flow_runs(state="RUNNING")}
-    return [own for own in psutil.Process().children(recursive=True) if str(own.pid) in running]
+    return [
+        child for child in psutil.Process().children(recursive=True) if str(child.pid) in running
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -108,8 +110,10 @@ def undisturbed(tmp_path_factory):
 
 def test_an_undisturbed_sweep_completes(undisturbed):
     results = undisturbed[0].values()
-    span = max(own.started + own.seconds for own in results) - min(own.started for own in results)
-    work = sum(own.seconds for own in results)
+    span = max(result.started + result.seconds for result in results) - min(
+        result.started for result in results
+    )
+    work = sum(result.seconds for result in results)
     print(
         f"\n{JOBS} jobs in {span:.0f} s on {WORKERS} workers. Each took {work / JOBS:.2f} s of "
         f"work, and {(WORKERS * span - work) / JOBS:.2f} worker-seconds beyond it."
@@ -137,7 +141,7 @@ def test_a_sweep_under_faults_gives_the_same_results(undisturbed, tmp_path):
                 seen = delivered(cluster)
                 wait_for(lambda seen=seen: due(0) and delivered(cluster) > seen, "the driver")
         results, table = finish(cluster)
-    assert {key: own.digest for key, own in results.items()} == {
-        key: own.digest for key, own in undisturbed[0].items()
+    assert {key: result.digest for key, result in results.items()} == {
+        key: result.digest for key, result in undisturbed[0].items()
     }
     assert table == undisturbed[1]

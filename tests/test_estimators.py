@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.distributions import Independent, Normal, kl_divergence
 
 from infocensor import InfoCensorLoss
-from infocensor.leakage import fairness
-from infocensor.models import estimators
+from infocensor.leakage import information as fairness
+from infocensor.models import loss as estimators
 from infocensor.models.censor import Gaussian
 
 class_codes = st.lists(st.sampled_from([0, 2, 3, 7]), min_size=2, max_size=10).map(torch.tensor)
@@ -93,7 +93,7 @@ def test_sampled_form_matches_a_literal_loop(sensitive):
         by_class.setdefault(value, []).append(
             (density[sensitive == value].mean() / density.mean()).log()
         )
-    literal = torch.stack([torch.stack(own).mean() for own in by_class.values()]).mean()
+    literal = torch.stack([torch.stack(terms).mean() for terms in by_class.values()]).mean()
     ours = estimators.sampled_information(gaussian, released, sensitive)
     assert_same_value_and_gradient(ours, literal, gaussian)
 

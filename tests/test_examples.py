@@ -5,7 +5,7 @@ import pytest
 from generated import loans
 from harness import ROOT, cli
 
-from infocensor.pipelines.sweep_spec import read_spec
+from infocensor.pipelines.sweep import read_spec
 
 
 @pytest.mark.usefixtures("narrow_attackers")

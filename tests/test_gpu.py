@@ -19,12 +19,12 @@ TOLERANCE = 0.03
 def quick_run(root, device):
     create_project(root, "quick")
     health_table(4000).to_csv(root / "health.csv", index=False)
-    own = {"run.datasets.health": "health.csv", "run.tasks": ["health_gender"]}
-    edit_params(root, own | {"compute.device": device})
+    small = {"run.datasets.health": "health.csv", "run.tasks": ["health_gender"]}
+    edit_params(root, small | {"compute.device": device})
     (root / "all.yaml").write_text("seeds: [0, 1, 2]\nsplits: [whole]")
     run("infocensor", "sweep", "all.yaml", cwd=root)
     results = read_ledger(Project(root).sweep_ledgers / "all.json").results.values()
-    assert {own.device == "cpu" for own in results} == {device == "cpu"}
+    assert {result.device == "cpu" for result in results} == {device == "cpu"}
     return pd.read_csv(root / "reports/sweeps/all/summary.csv").groupby("method")[FIGURES].mean()
 
 

@@ -4,9 +4,12 @@ import pytest
 import torch
 from scipy import integrate, stats
 
-from infocensor.leakage.fairness import largest_disparity
-from infocensor.leakage.information import accuracy_bound, monte_carlo_information
-from infocensor.support.intervals import mean_interval
+from infocensor.leakage.information import (
+    accuracy_bound,
+    largest_disparity,
+    monte_carlo_information,
+)
+from infocensor.support.statistics import mean_interval
 
 
 def test_the_monte_carlo_estimate_matches_an_integral():

@@ -25,12 +25,11 @@ from infocensor.pipelines.plan import project_plan
 from infocensor.pipelines.slots import Slots
 from infocensor.pipelines.warm_process import code_changed_since
 from infocensor.project.folder import Project
+from infocensor.report.paper_tables import table_files, table_frame
 from infocensor.report.summary import attacks_frame, summary_frame
-from infocensor.report.table_files import table_files
-from infocensor.report.tables import table_frame
 from infocensor.stages import attack, preprocess
-from infocensor.support.defaults import shipped
 from infocensor.support.errors import CrashError
+from infocensor.support.settings import shipped
 from infocensor.tracking.mirror import Mirror
 from infocensor.tracking.runs import headline
 
@@ -224,7 +223,7 @@ def test_an_audit_and_the_attack_jobs_give_one_figure_for_the_same_releases_and_
     project.store.export(ledger.results[entry.model], tmp_path / "model")
     model, path = infocensor.load(tmp_path / "model"), project.processed("health")
     rows = read_dataset(path).attack_rows("whole")
-    with mock.patch("infocensor.auditing.section.audit_rows", return_value=rows):
+    with mock.patch("infocensor.auditing.attribute.audit_rows", return_value=rows):
         found = infocensor.audit(path, "gender", model=model).attributes["gender"]
 
     (row,) = summary_frame(ledger).to_dict("records")

@@ -40,11 +40,11 @@ def fitted(tmp_path, *options, status=0, rows=3000):
 def test_a_measured_release_hides_what_leace_leaves_and_goes_into_a_cosine_index(tmp_path):
     model, result = fitted(tmp_path, "--min-neighbours", 45)
     assert "Only the embedding is an input, and not id." in result.stderr
-    raw, leace, noise, own = model.report["compared"].values()
+    raw, leace, noise, ours = model.report["compared"].values()
     assert model.record.method == "geometry"
     assert min(raw["attacks"]["s"], noise["attacks"]["s"]) > 0.85 and leace["attacks"]["s"] > 0.75
-    assert own["attacks"]["s"] < 0.65 and own["neighbours"] >= 0.45
-    assert raw["neighbours"] == pytest.approx(1, abs=1e-3) and own["probes"]["topic"] > 0.9
+    assert ours["attacks"]["s"] < 0.65 and ours["neighbours"] >= 0.45
+    assert raw["neighbours"] == pytest.approx(1, abs=1e-3) and ours["probes"]["topic"] > 0.9
     assert model.report["audit"]["attributes"]["s"]["certified"] is None
     assert "MEASURED, NOT CERTIFIED" in result.stdout and "vacuous" not in result.stdout
 
@@ -83,8 +83,8 @@ def few_tell(rows, seed=0):
 def test_selective_veils_the_rows_that_tell_and_sends_the_others_as_they_are(tmp_path):
     options = {"sensitive": "s", "features": "e", "method": "selective", "min_neighbours": 55}
     model = infocensor.fit(few_tell(2000)[0], **options)
-    own, raw = (model.report["compared"][name] for name in ("selective", "raw"))
-    assert own["neighbours"] >= 0.55 and own["attacks"]["s"] < raw["attacks"]["s"]
+    ours, raw = (model.report["compared"][name] for name in ("selective", "raw"))
+    assert ours["neighbours"] >= 0.55 and ours["attacks"]["s"] < raw["attacks"]["s"]
     assert "only by its topic" in model.report["conclusion"]
     names = {found["name"] for found in model.report["audit"]["attributes"]["s"]["attackers"]}
     assert "logistic, without training rows" in names
@@ -110,7 +110,7 @@ def test_a_gate_on_resent_records_sends_every_attacker_against_their_average():
     )
     assert (once.verdict, resent.verdict) == ("no_leak_found", "leaks")
     names = {found.name for found in resent.attackers}
-    assert {f"{own} on the average" for own in ("quadratic", "inversion", "reading")} <= names
+    assert {f"{name} on the average" for name in ("quadratic", "inversion", "reading")} <= names
     assert once.repeated[-1].attack.accuracy > once.best_attack.accuracy + 0.1
 
 

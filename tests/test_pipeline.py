@@ -21,7 +21,7 @@ from harness import (
 from mlflow import MlflowClient
 
 import infocensor
-from infocensor.tracking.client import local_uri
+from infocensor.tracking.connection import local_uri
 
 METHODS = ["standard", "adversarial", "tiprdc", "vae", "infocensor", "tilted"]
 # A run for each model and for each of its six attack jobs, and one for the reports.
@@ -272,11 +272,11 @@ def test_a_colleague_who_pulls_has_the_tables_the_ui_and_a_warm_cache(root, tmp_
     edit_params(theirs, {"methods.vae.beta": 0.05})
     run("dvc", "repro", cwd=theirs)
     before = stored_results(root)
-    made = [own for name, own in stored_results(theirs).items() if own != before.get(name)]
+    made = [result for name, result in stored_results(theirs).items() if result != before.get(name)]
     # The auxiliary models' features are too large to share, and quick to make again.
     kinds = ["auxiliary"] * 2 + ["classical"] * 2 + ["encode"] + ["grid"] * 4 + ["train"]
-    assert sorted(own["job"]["kind"] for own in made) == kinds
-    others = [summary(own).query("method != 'vae'") for own in (root, theirs)]
+    assert sorted(result["job"]["kind"] for result in made) == kinds
+    others = [summary(folder).query("method != 'vae'") for folder in (root, theirs)]
     assert others[0].equals(others[1])
 
     assert "with 8 results" in run("infocensor", "store", "prune", cwd=theirs)

@@ -109,6 +109,8 @@ def test_texts_with_a_backbone_and_no_target_are_trained_attacked_swept_and_trac
     faint, loud = pd.read_csv(root / "reports/sweeps/noise/summary.csv")["accuracy"]
     assert faint > loud + 0.1
     client = MlflowClient(f"sqlite:///{root}/mlflow.db")
-    runs = client.search_runs([own.experiment_id for own in client.search_experiments()])
-    kept = [own.data.metrics.get("neighbours_kept", -1) for own in runs]
+    runs = client.search_runs(
+        [experiment.experiment_id for experiment in client.search_experiments()]
+    )
+    kept = [r.data.metrics.get("neighbours_kept", -1) for r in runs]
     assert any(value == pytest.approx(faint, abs=1e-4) for value in kept)

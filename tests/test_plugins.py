@@ -17,7 +17,7 @@ import infocensor
 from infocensor.jobs.base import run_job
 from infocensor.jobs.wire import parse_job
 from infocensor.pipelines.plan import project_plan
-from infocensor.pipelines.sweep_spec import read_spec, sweep_plan
+from infocensor.pipelines.sweep import read_spec, sweep_plan
 from infocensor.project.folder import Project
 from infocensor.report.summary import attacks_frame
 from infocensor.stages import preprocess

@@ -4,11 +4,11 @@ import pytest
 import torch
 from generated import planted
 
-from infocensor.attacks.config import AttackSchedule, Setting
+from infocensor.attacks.attacker import AttackSchedule, Setting
 from infocensor.attacks.grid import accuracy, attack_grid
 from infocensor.models.networks import Cnn, Lstm
 from infocensor.models.release import Release
-from infocensor.support.precision import FLOAT32_VARIABLE, product_type
+from infocensor.support.runtime import FLOAT32_VARIABLE, product_type
 
 CPU = torch.device("cpu")
 

@@ -7,10 +7,9 @@ from generated import health_table
 from harness import ROOT, cli, edit_params, small_project
 
 from infocensor import InputError
-from infocensor.pipelines.sweep_spec import read_spec, sweep_plan
+from infocensor.pipelines.sweep import read_spec, sweep_plan
 from infocensor.project.folder import Project
-from infocensor.support.defaults import TEMPLATES
-from infocensor.support.yaml_files import read_yaml, write_yaml
+from infocensor.support.settings import TEMPLATES, read_yaml, write_yaml
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from harness import ROOT, edit_params
 
 from benchmarks import pages, results
 from infocensor.project.folder import Project
+from infocensor.project.profiles import switch_on_studies
 from infocensor.project.scaffold import create_project
-from infocensor.project.study_listing import switch_on_studies
 from infocensor.report.figures import DRAWINGS
 from infocensor.support.errors import InputError
 

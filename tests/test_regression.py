@@ -9,7 +9,7 @@ from generated import loans
 from harness import cli
 
 import infocensor
-from infocensor.leakage.fairness import amount_fairness
+from infocensor.leakage.information import amount_fairness
 from infocensor.tables.selection import load_selection
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")

@@ -16,12 +16,12 @@ import infocensor
 from infocensor.auditing.findings import read_audit
 from infocensor.auditing.render import audit_html
 from infocensor.data.storage import read_dataset
-from infocensor.fitting.report import FitReport
+from infocensor.fitting.fit_report import FitReport
 from infocensor.jobs.ledger import read_ledger
-from infocensor.pipelines.sweep_spec import read_spec
+from infocensor.pipelines.sweep import read_spec
 from infocensor.project.folder import Project
 from infocensor.project.scaffold import create_project
-from infocensor.report.bundle import report_files
+from infocensor.report.outputs import report_files
 from infocensor.report.page import Part, page_files
 
 RELEASED, SECOND = ROOT / "tests/released/0.1.0", ROOT / "tests/released/0.2.0"

@@ -19,18 +19,17 @@ from torch import nn
 
 import infocensor
 from infocensor import InputError
-from infocensor.data import embedding_cache
+from infocensor.data import pretrained
 from infocensor.data.backbone import Backbone
 from infocensor.data.datasets import DeclaredTable, DeclaredText, Twitter
-from infocensor.data.prepared import prepared_file
-from infocensor.data.preprocess import preprocess
+from infocensor.data.preprocess import prepared_file, preprocess
 from infocensor.jobs.base import run_job
 from infocensor.models.methods import METHODS
 from infocensor.pipelines.plan import project_plan
 from infocensor.project.folder import Project
 from infocensor.stages import plugins
 from infocensor.stages import preprocess as preprocess_stage
-from infocensor.support.precision import wants_float32
+from infocensor.support.runtime import wants_float32
 from infocensor.tables.selection import load_selection
 from infocensor.tables.suspects import telling_columns
 from infocensor.tables.transform import TableTransform
@@ -463,7 +462,7 @@ def test_only_fit_keeps_embeddings_and_says_where(texts, tmp_path, monkeypatch):
 @pytest.mark.parametrize("word", ["OFF", " Off", "0", "false"])
 def test_off_is_off(texts, tmp_path, monkeypatch, word):
     monkeypatch.setenv("INFOCENSOR_CACHE", word)
-    with embedding_cache.keeping_embeddings(pytest.fail):
+    with pretrained.keeping_embeddings(pytest.fail):
         Backbone.named("text", "backbone").embed(["note 1"], 1)
     assert {path.name for path in tmp_path.iterdir()} == {"backbone", "notes.csv"}
 
@@ -477,7 +476,7 @@ def test_cached_embeddings_follow_the_libraries_and_the_backbone(texts, tmp_path
         return len(texts)
 
     assert embedded() == embedded() == 300
-    monkeypatch.setattr(embedding_cache, "library_version", lambda _: "99")
+    monkeypatch.setattr(pretrained, "library_version", lambda _: "99")
     assert embedded() == 600
     (tmp_path / "backbone/config.json").write_text("{}")
     assert embedded() == 900

@@ -46,8 +46,8 @@ def gaussians(model, table):
     padded = torch.cat([inputs, inputs[:1].expand(-len(inputs) % 256, -1)])
     parts = [model.censor.distribution(batch) for batch in padded.split(256)]
     return [
-        torch.cat(own)[: len(table)].numpy()
-        for own in zip(*((p.mean, p.scale) for p in parts), strict=True)
+        torch.cat(tensors)[: len(table)].numpy()
+        for tensors in zip(*((p.mean, p.scale) for p in parts), strict=True)
     ]
 
 
@@ -67,8 +67,8 @@ def attack(model, release):
     weights = softmax(-0.5 * np.square(z - means).sum(2) - 20.0 * unreachable, 1)
     by_bits = weights @ CELLS["s"].to_numpy() > 0.5
     # Subtracting the noise of a run of one's own, and looking up the releases of known people.
-    own = release(NEW.assign(**CELLS.iloc[0][FEATURES], id=-NEW["id"])) - means[0]
-    by_replay = CELLS["s"].to_numpy()[np.square(z - own[:, None] - means).sum(2).argmin(1)] > 0.5
+    apart = release(NEW.assign(**CELLS.iloc[0][FEATURES], id=-NEW["id"])) - means[0]
+    by_replay = CELLS["s"].to_numpy()[np.square(z - apart[:, None] - means).sum(2).argmin(1)] > 0.5
     table = KNOWN["s"].groupby([row.tobytes() for row in release(KNOWN)]).mean()
     by_lookup = table.reindex([row.tobytes() for row in sent]).to_numpy() > 0.5
     return max((guesses == truth).mean() for guesses in (by_bits, by_replay, by_lookup))

@@ -46,7 +46,7 @@ def test_it_matches_one_process_and_the_server_gets_only_z_and_y(tmp_path):
     censor, head, *optimisers = networks()
     sent = [torch.tensor([0])] * EPOCHS * CLIENTS
     heads = [copy.deepcopy(head) for _ in range(CLIENTS)]
-    rehearsing = [(own, torch.optim.Adam(own.parameters())) for own in heads]
+    rehearsing = [(copied, torch.optim.Adam(copied.parameters())) for copied in heads]
     for epoch in range(EPOCHS):
         for client, (private, optimiser) in enumerate(rehearsing, 1):
             for inputs, target, sensitive in batches(client, epoch):

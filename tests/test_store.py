@@ -11,9 +11,9 @@ from harness import cli, edit_params, free_port, run, small_project, wait_for
 
 from infocensor.jobs import claims
 from infocensor.jobs.base import run_job
-from infocensor.jobs.prune import DAY, prune
-from infocensor.jobs.reuse import reusable_results
+from infocensor.jobs.pruning import DAY, prune
 from infocensor.jobs.store import Store
+from infocensor.pipelines.execute import reusable_results
 from infocensor.pipelines.plan import project_plan
 from infocensor.project.folder import Project
 from infocensor.stages import preprocess
@@ -70,7 +70,9 @@ def test_features_that_come_out_otherwise_on_another_machine_void_no_attack(fini
     job = plan.jobs[old.key]
     output = type(job).run
     monkeypatch.setattr(
-        type(job), "run", lambda *given: type(own := output(*given))(own.summary, {"other": b"x"})
+        type(job),
+        "run",
+        lambda *given: type(first := output(*given))(first.summary, {"other": b"x"}),
     )
     assert run_job(job, project.store).files != old.files
     assert pending(plan, project.store) == []

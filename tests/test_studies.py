@@ -14,11 +14,11 @@ from infocensor.jobs.wire import parse_job
 from infocensor.pipelines.plan import project_plan, project_sources
 from infocensor.pipelines.study_plan import study_plan
 from infocensor.project.folder import Project
-from infocensor.report.study_files import study_files
-from infocensor.report.table_files import csv_bytes
+from infocensor.report.outputs import study_files
+from infocensor.report.paper_tables import csv_bytes
 from infocensor.stages import aggregate, preprocess, report, study
 from infocensor.stages.attack import measure
-from infocensor.tracking.client import local_uri
+from infocensor.tracking.connection import local_uri
 
 FIGURES = [*(f"figure{number}" for number in range(3, 10)), "frontier"]
 SMALLER = {
@@ -158,8 +158,8 @@ def test_the_page_stands_alone_and_traces_each_part_to_its_run(project):
 
 def test_a_study_leaves_the_models_own_run_alone_and_sync_adds_nothing(project, monkeypatch):
     runs = mlflow_runs(local_uri(project.root))
-    own = [r for r in runs if r.data.tags["kind"] == "model" and "study" not in r.data.tags]
-    assert sorted(r.data.metrics["basic_whole"] for r in own) == pytest.approx(
+    main_runs = [r for r in runs if r.data.tags["kind"] == "model" and "study" not in r.data.tags]
+    assert sorted(r.data.metrics["basic_whole"] for r in main_runs) == pytest.approx(
         sorted(data(project, "summary")["basic"]), abs=1e-5
     )
     monkeypatch.chdir(project.root)

@@ -20,9 +20,9 @@ from infocensor.fitting.search import Goal, Trial
 from infocensor.leakage.certificate import certify_classes
 from infocensor.models.methods import METHODS
 from infocensor.models.networks import Bag, Cnn, Lstm, Mlp
+from infocensor.models.networks.committee import Trees
 from infocensor.models.release import encode_all
 from infocensor.models.tilt import Tilts, solve_tilt, tilted_releases
-from infocensor.models.trees import Trees
 from infocensor.training.trainer import Schedule, build_method, finish, train_epochs
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")

@@ -7,25 +7,24 @@ from generated import planted
 from torch import nn
 
 from infocensor import Censor
-from infocensor.attacks.attacker import Case
+from infocensor.attacks.attacker import AttackSchedule, Case, Setting
 from infocensor.attacks.classical import run_attackers
-from infocensor.attacks.config import AttackSchedule, Setting
 from infocensor.attacks.grid import accuracy, attack_grid
-from infocensor.models.adam import Adam
-from infocensor.models.layers import Dropout
+from infocensor.models.layers import Adam, Dropout
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch
 from infocensor.models.networks import Cnn, Lstm, Mlp
 from infocensor.models.release import Release, encode_all
 from infocensor.models.task import hit_rate
-from infocensor.training.checkpoint import dump_state, restore_state
 from infocensor.training.trainer import (
     Schedule,
     build_method,
     diverged,
+    dump_state,
     finish,
     jitter,
     rate_factor,
+    restore_state,
     train_epochs,
 )
 

@@ -25,7 +25,7 @@ class WithAttribute(CensorTransformer):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("certified", "failing"), [(False, RANDOM_OUTPUT), (True, set())])
 def test_it_passes_scikit_learns_checks(certified, failing, monkeypatch):
-    monkeypatch.setattr("infocensor.models.networks.readers.ROUND_STEPS", 1)
+    monkeypatch.setattr("infocensor.models.networks.embeddings.ROUND_STEPS", 1)
     monkeypatch.setattr("infocensor.models.tilt.TEMPERATURES", (0.03,))
     results = check_estimator(
         WithAttribute(certified=certified, epochs=None if certified else 1), on_fail=None

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from infocensor.data.dataset import Dataset, Keeps
 from infocensor.leakage.certificate import Metric
-from infocensor.models.adam import Adam
 from infocensor.models.censor import Censor, ReleaseKind
-from infocensor.models.layers import Head
+from infocensor.models.layers import Adam, Head
 from infocensor.models.networks.base import Architecture
 from infocensor.models.release import Release
 from infocensor.models.search import Search, Trial, bisect

@@ -18,7 +18,7 @@ from infocensor.leakage.neighbours import nearest_rows
 from infocensor.models.layers import follow
 from infocensor.models.methods.base import Batch, Losses, Problem
 from infocensor.models.methods.no_target import NoTarget
-from infocensor.models.networks.residual import Residual
+from infocensor.models.networks.embeddings import Residual
 from infocensor.models.release import encode_all
 from infocensor.models.search import Search, Trial, bisect
 from infocensor.support.spec import Spec
@@ -139,7 +139,7 @@ class Geometry(NoTarget[GeometryConfig]):
 
     def _log_softmax(self, scores: Tensor) -> Tensor:
         parts = scores.split(list(self.problem.sensitive_classes), 1)
-        return torch.cat([own.log_softmax(1) for own in parts], 1)
+        return torch.cat([part.log_softmax(1) for part in parts], 1)
 
     def _surprise(self, soft: Tensor) -> Tensor:
         """(classes, rows): weights under which a moment is zero if the release tells nothing."""

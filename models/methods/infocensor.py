@@ -4,11 +4,10 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import nn
 
 from infocensor.models.censor import Censor
-from infocensor.models.estimators import Estimator
 from infocensor.models.layers import Head
-from infocensor.models.loss import InfoCensorLoss
+from infocensor.models.loss import Estimator, InfoCensorLoss
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
-from infocensor.support.defaults import shipped
+from infocensor.support.settings import shipped
 from infocensor.support.spec import Spec
 
 _OURS = ("estimator", "warm_up", "compression")

@@ -12,12 +12,11 @@ from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import CentroidCensor
 from infocensor.models.methods.base import ConfigT, Method
 from infocensor.models.networks.centroids import Place
-from infocensor.models.networks.readers import Readers, train_readers
-from infocensor.models.networks.residual import on_sphere, principal_axes
+from infocensor.models.networks.embeddings import Readers, on_sphere, principal_axes, train_readers
 from infocensor.models.task import Task
 from infocensor.models.tilt import TiltConfig, tilt_costs
-from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.randomness import seeded
+from infocensor.support.settings import MIN_PEOPLE
 
 # How often the centroids move to the rows that the tilt has given them.
 MOVES = 2
@@ -34,7 +33,7 @@ class TrainedReaders(NamedTuple):
 
 def read_attributes(data: Dataset, seed: int) -> TrainedReaders:
     rows = data.rows("train")
-    labels = [own.take(rows) for own in data.sensitive.values()]
+    labels = [attribute.take(rows) for attribute in data.sensitive.values()]
     with seeded("readers", seed):
         return TrainedReaders(
             *train_readers(data.inputs[rows], labels, torch.tensor(data.people())[rows])

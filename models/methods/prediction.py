@@ -34,13 +34,13 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
     batch_factor = 1.5
 
     def __init__(self, config: ConfigT, problem: Problem) -> None:
-        own = config if isinstance(config, PredictionConfig) else PredictionConfig()
+        keys = config if isinstance(config, PredictionConfig) else PredictionConfig()
         outputs, member = (problem.target_classes, *problem.sensitive_classes), problem.network
         width = sum(outputs) + outputs[0]
         committee = Committee.model_validate(
-            own.model_dump()
+            keys.model_dump()
             | {"member": member, "outputs": outputs, "hidden": (width,), "dim": outputs[0]}
-            | {"trees": own.trees * (getattr(member, "kind", None) == "mlp"), "dropout": 0}
+            | {"trees": keys.trees * (getattr(member, "kind", None) == "mlp"), "dropout": 0}
         )
         super().__init__(config, problem._replace(network=committee))
         self._release_by(torch.eye(outputs[0], width), torch.zeros(outputs[0], outputs[0]))

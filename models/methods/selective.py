@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from infocensor.models.methods.base import Batch, Problem
 from infocensor.models.methods.no_target import FEWEST_CENTROIDS, CentroidConfig, WithCentroids
-from infocensor.models.networks.veiled import LIKENESS, Veil, Veiled
+from infocensor.models.networks.centroids import LIKENESS, Veil, Veiled
 from infocensor.models.search import Search, bisect
 
 BALANCING_STEPS = 40

@@ -39,8 +39,8 @@ class Tiprdc(Method[TiprdcConfig]):
         # One pass for both halves: batch norm would otherwise treat them differently.
         inputs = torch.cat([viewed, viewed.roll(1, 0)])
         codes = torch.cat([released, one_hot], 1).repeat(2, 1)
-        own, other = self.critic(torch.cat([inputs, codes], 1)).chunk(2)
-        return -softplus(-own).mean() - softplus(other).mean()
+        matched, other = self.critic(torch.cat([inputs, codes], 1)).chunk(2)
+        return -softplus(-matched).mean() - softplus(other).mean()
 
     def step(self, batch: Batch) -> Losses:
         released, viewed = self.censor(batch.inputs), self.view(batch.inputs)

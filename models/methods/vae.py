@@ -3,7 +3,7 @@
 import torch
 from pydantic import Field, NonNegativeFloat
 
-from infocensor.models.estimators import input_information
+from infocensor.models.loss import input_information
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
 from infocensor.support.spec import Spec
 

@@ -13,6 +13,19 @@ from infocensor.support.spec import Spec
 
 
 class Architecture(Spec):
+    """A kind of network. A subclass writes `backbone`, and its fields are keys of params.yaml.
+
+    Args:
+        dim: The release's width.
+        hidden: The widths of the backbone's layers.
+        dropout: Its rate, which the head has too.
+
+    Example:
+        class Shallow(infocensor.Architecture):
+            def backbone(self, size):
+                return nn.Sequential(nn.Linear(size, self.hidden[-1]), nn.ReLU())
+    """
+
     dim: PositiveInt = 128
     hidden: tuple[PositiveInt, ...] = Field(default=(256, 128), min_length=1)
     dropout: float = Field(default=0.1, ge=0, lt=1)

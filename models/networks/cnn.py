@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from infocensor.models.layers import Dropout, dense_blocks
 from infocensor.models.networks.base import Architecture
-from infocensor.support.precision import training_products
+from infocensor.support.runtime import training_products
 
 
 class Pixels(nn.Module):

@@ -28,3 +28,13 @@ class Mlp(Architecture):
 
     def critic_view(self, size: int) -> tuple[nn.Module, int]:
         return nn.Identity(), size
+
+
+class Bare(Architecture):
+    kind: Literal["bare"] = "bare"
+
+    def backbone(self, size: int) -> nn.Module:
+        return nn.Identity()
+
+    def single(self) -> Architecture:
+        return Mlp()

@@ -31,7 +31,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from infocensor.models.censor import Censor, Gaussian
 from infocensor.models.loss import InfoCensorLoss
-from infocensor.training.checkpoint import dump_state, restore_state
+from infocensor.training.trainer import dump_state, restore_state
 
 SERVER = 0
 # Each client rehearses for as many epochs as the session has, and for at least this many steps.

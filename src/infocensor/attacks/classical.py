@@ -5,29 +5,62 @@ scikit-learn is imported where it is used: it is slow to load, and most jobs nev
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import AfterValidator
 from torch import Tensor
 
-from infocensor.attacks.attacker import Attacker, Case
-from infocensor.attacks.grid import Guesses
+from infocensor.attacks.attacker import MAX_FIT_ROWS, Attacker, Case, Guesses, attacker_view
 from infocensor.attacks.inversion import Inversion, Reading
-from infocensor.attacks.quadratic import Quadratic
 from infocensor.data.dataset import AttackRows, Labels
 from infocensor.data.membership import row_hashes
-from infocensor.leakage.mixture import Mixture, Observations, observe
+from infocensor.leakage.certificate import Mixture, Observations, observe
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.support.plugins import Plugin
+from infocensor.support.randomness import seeded
+from infocensor.support.spec import suggest
 
-Classical = Literal[
-    "logistic", "trees", "neighbours", "likelihood", "lookup", "quadratic", "inversion", "reading"
-]
+# How far each class's covariance is drawn towards that of all rows. The validation rows choose.
+SHRINKAGES = (0.01, 0.3, 0.6, 0.85)
+# Each class costs the cube of the width. Past this in all, only the leading classes get their own.
+MAX_WORK = 1e11
+
 
 # These attackers compare every scored row with every known one, so the known ones are capped.
 MAX_NEIGHBOURS = 20_000
 MAX_COMPONENTS = 8_000
+
+
+def _log_densities(members: Tensor, asked: Tensor, curved: bool) -> Tensor:
+    """(shrinkages, asked rows), for whitened rows of one class."""
+    centre = members.mean(0)
+    offsets, variances = asked - centre, torch.ones(members.shape[1])
+    if curved:
+        centred = (members - centre).double()
+        found, axes = torch.linalg.eigh(centred.T @ centred / len(members))
+        offsets, variances = offsets @ axes.float(), found.clamp_min(0).float()
+    shrunk = torch.lerp(variances, torch.ones(()), torch.tensor(SHRINKAGES)[:, None])
+    return -(shrunk.reciprocal() @ offsets.square().T + shrunk.log().sum(1, keepdim=True)) / 2
+
+
+class Quadratic(Attacker):
+    def attack(self, case: Case) -> list[Guesses]:
+        known, classes = case.known(MAX_FIT_ROWS), len(case.labels.classes)
+        with seeded("quadratic", case.seed):
+            draw = attacker_view(case.releases.pin(case.asked), case.rows.fit, whiten=True)
+            fitted, asked = draw(known), draw(case.asked)
+        codes, width = case.labels.codes[known], fitted.shape[1]
+        counts = codes.bincount(minlength=classes)
+        curved = counts.argsort(descending=True)[: max(2, int(MAX_WORK / width**3))].tolist()
+        scores = torch.full((len(SHRINKAGES), len(asked), classes), -torch.inf)
+        for code in counts.nonzero()[:, 0].tolist():
+            density = _log_densities(fitted[codes == code], asked, code in curved)
+            scores[:, :, code] = density + counts[code].log()
+        stop = case.rows.stop
+        hits = (scores[:, : len(stop)].argmax(2) == case.labels.codes[stop]).sum(1)
+        return [case.guesses(scores[hits.argmax()].softmax(1))]
 
 
 def label_only(target: Labels, sensitive: Labels, rows: AttackRows) -> Guesses:
@@ -57,16 +90,18 @@ class Likelihood(Attacker):
     repeats: int = 1
 
     def attack(self, case: Case) -> list[Guesses]:
-        if not isinstance(own := case.releases, GaussianRelease):
+        if not isinstance(gaussians := case.releases, GaussianRelease):
             return []
         known, rng = case.known(MAX_COMPONENTS), np.random.default_rng(case.seed)
         classes = len(case.labels.classes)
-        mixture = Mixture(own.mean[known], own.scale[known], case.labels.codes[known], classes)
+        mixture = Mixture(
+            gaussians.mean[known], gaussians.scale[known], case.labels.codes[known], classes
+        )
 
         def observed(rows: Tensor) -> Observations:
-            if own.sent is None or self.repeats > 1:
-                return observe(own.mean[rows], own.scale[rows], self.repeats, rng)
-            sent = own.sent[rows].double()
+            if gaussians.sent is None or self.repeats > 1:
+                return observe(gaussians.mean[rows], gaussians.scale[rows], self.repeats, rng)
+            sent = gaussians.sent[rows].double()
             return Observations(sent, torch.zeros_like(sent), torch.zeros_like(sent), 1)
 
         return [
@@ -85,7 +120,7 @@ class Logistic(Attacker):
             return LogisticRegression(max_iter=200).fit(released, codes)
 
 
-class Neighbours(Attacker):
+class NearestNeighbours(Attacker):
     def fit(self, released: np.ndarray, codes: np.ndarray, seed: int) -> Any:
         from sklearn.neighbors import KNeighborsClassifier
 
@@ -94,8 +129,8 @@ class Neighbours(Attacker):
         return KNeighborsClassifier(count, algorithm="brute").fit(released, codes)
 
 
-class Trees(Attacker):
-    # Trees split on single columns, and whitening would blend those.
+class BoostedTrees(Attacker):
+    # BoostedTrees split on single columns, and whitening would blend those.
     whiten = False
 
     def fit(self, released: np.ndarray, codes: np.ndarray, seed: int) -> Any:
@@ -118,17 +153,32 @@ class Trees(Attacker):
 
 
 ATTACKERS: dict[str, type[Attacker]] = {
-    kind.__name__.lower(): kind
-    for kind in (Logistic, Trees, Neighbours, Likelihood, Lookup, Quadratic, Inversion, Reading)
+    "logistic": Logistic,
+    "trees": BoostedTrees,
+    "neighbours": NearestNeighbours,
+    "likelihood": Likelihood,
+    "lookup": Lookup,
+    "quadratic": Quadratic,
+    "inversion": Inversion,
+    "reading": Reading,
 }
+
+
+def _known(name: str) -> str:
+    if name not in ATTACKERS:
+        raise ValueError(f"unknown attacker '{name}'. {suggest(name, ATTACKERS)}")
+    return name
+
+
+Classical = Annotated[str, AfterValidator(_known)]
 
 
 def run_attackers(case: Case, named: Sequence[str | Plugin]) -> dict[str, Guesses]:
     """Each attacker's guesses, under its name. Several settings of one are numbered."""
     found: dict[str, Guesses] = {}
-    for own in named:
-        attacker = ATTACKERS[own]() if isinstance(own, str) else own.build(Attacker)
-        name = own if isinstance(own, str) else own.name
+    for entry in named:
+        attacker = ATTACKERS[entry]() if isinstance(entry, str) else entry.build(Attacker)
+        name = entry if isinstance(entry, str) else entry.name
         for guesses in attacker.attack(case):
             number = 1 + sum(other.split()[0] == name for other in found)
             found[f"{name} {number}" if number > 1 else name] = guesses

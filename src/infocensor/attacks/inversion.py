@@ -6,12 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infocensor.attacks.attacker import MAX_FIT_ROWS, Attacker, Case
-from infocensor.attacks.config import Setting
-from infocensor.attacks.fitting import Objective, fit_stack, predict
-from infocensor.attacks.grid import Guesses
-from infocensor.attacks.whitening import CHUNK_ROWS, Draw, attacker_view
-from infocensor.models.networks.readers import Readers, train_readers
+from infocensor.attacks.attacker import (
+    CHUNK_ROWS,
+    MAX_FIT_ROWS,
+    Attacker,
+    Case,
+    Draw,
+    Guesses,
+    Setting,
+    attacker_view,
+)
+from infocensor.attacks.grid import Objective, fit_stack, predict
+from infocensor.models.networks.embeddings import Readers, train_readers
 from infocensor.support.randomness import seeded
 from infocensor.support.runtime import default_device
 
@@ -103,7 +109,7 @@ class Inversion(Attacker):
         if like.any() and not like.all():
             blind = case.labels.codes[known].bincount(minlength=found[0].shape[1]) / len(known)
             found.append(torch.where(like[:, None].cpu(), reader.from_scaled(exact).cpu(), blind))
-        return [case.guesses(own) for own in found]
+        return [case.guesses(posterior) for posterior in found]
 
 
 class Reading(Attacker):

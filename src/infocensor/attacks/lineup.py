@@ -1,32 +1,82 @@
 """The one lineup of attackers: `attack` in params.yaml, whose shipped values audits use too."""
 
+import copy
+import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from infocensor.attacks.attacker import Case, Mlps
-from infocensor.attacks.auxiliary import train_auxiliary
+from infocensor.attacks.attacker import AttackSchedule, Case, Decensoring, Grid, Guesses, Setting
 from infocensor.attacks.classical import Classical, Likelihood, run_attackers
-from infocensor.attacks.config import AttackSchedule, Grid, Setting
-from infocensor.attacks.grid import Decensoring, Guesses
+from infocensor.attacks.grid import Mlps, still_improving
 from infocensor.data.dataset import AttackRows, Dataset, Labels
-from infocensor.leakage.mixture import observe
+from infocensor.leakage.certificate import observe
+from infocensor.models.methods.standard import StandardConfig
 from infocensor.models.networks import Bag
+from infocensor.models.networks.base import Architecture
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.models.task import Task
-from infocensor.support.defaults import shipped
 from infocensor.support.plugins import Plugin
 from infocensor.support.processes import side_by_side, usable_cores
 from infocensor.support.runtime import default_device
+from infocensor.support.settings import shipped
 from infocensor.support.spec import Spec
-from infocensor.training.trainer import Schedule
+from infocensor.training.trainer import Schedule, build_method, train_epochs
+
+
+def train_auxiliary(
+    data: Dataset,
+    attribute: str,
+    rows: AttackRows,
+    network: Architecture,
+    schedule: Schedule,
+    *,
+    patience: int | None,
+    seed: int,
+) -> tuple[Tensor, Guesses]:
+    """Its features, and its own guesses, which are an attack on the raw input.
+
+    The features are zero on the scored rows, whose inputs a de-censoring attacker never sees.
+    """
+    revealing = replace(data, target=data.sensitive[attribute], sensitive={}, keeps="classes")
+    method = build_method("standard", StandardConfig(), network.single(), schedule, revealing, seed)
+    best, curve = None, list[float]()
+    for metrics in train_epochs(
+        method, revealing, schedule, rows=rows.fit, validation=rows.stop, seed=seed
+    ):
+        if patience is None or not len(rows.stop):
+            continue
+        if metrics["validation_loss"] < min(curve, default=math.inf):
+            best = copy.deepcopy(method.state_dict())
+        curve.append(metrics["validation_loss"])
+        if not still_improving(curve, patience, 0.0):
+            break
+    if best is not None:
+        method.load_state_dict(best)
+    method.eval()
+    with torch.no_grad():
+        batches = data.batches(torch.arange(len(data)).split(256))
+        features = torch.cat([method.censor(inputs) for inputs, _ in batches])
+        scores = method.head(features).cpu()
+    features[rows.score] = 0
+    return features, Guesses(
+        scores[rows.stop], scores[rows.score], len(curve) or schedule.epochs, curve
+    )
+
+
+class Team(NamedTuple):
+    """Attackers that make one piece of work: MLPs under some settings, or else these others."""
+
+    settings: tuple[Setting, ...] = ()
+    named: tuple[Classical, ...] = ()
+    plugin: Plugin | None = None
 
 
 class Lineup(Spec):
@@ -36,6 +86,13 @@ class Lineup(Spec):
     settings_per_job: PositiveInt = 8
     classical: tuple[Classical, ...] = ()
     extra: tuple[Plugin, ...] = ()
+
+    def teams(self) -> list[Team]:
+        """For the pipeline's jobs and an audit's processes alike."""
+        grid, size = self.grid.settings(), self.settings_per_job
+        stacks = [Team(settings=grid[at : at + size]) for at in range(0, len(grid), size)]
+        others = [Team(named=self.classical)] if self.classical else []
+        return [*stacks, *others, *(Team(plugin=plugin) for plugin in self.extra)]
 
 
 LINEUP = Lineup.model_validate(shipped()["attack"])
@@ -91,12 +148,14 @@ class Attackers:
 
     def pieces(self, releases: Release) -> list[Piece]:
         """All of them, as work that can run side by side."""
-        grid = LINEUP.grid.settings()
-        half = len(grid) // 2
-        stacks = [grid[half:], grid[:half]] if half and usable_cores() > 1 else [grid]
+        size = -(-len(LINEUP.grid.settings()) // min(2, usable_cores()))
+        lineup = LINEUP.model_copy(update={"extra": self.extra, "settings_per_job": size})
+        # The slowest stand last.
         return [
-            partial(self.classical, releases, *LINEUP.classical, *self.extra),
-            *(partial(self.mlps, releases, settings) for settings in stacks),
+            partial(self.mlps, releases, team.settings)
+            if team.settings
+            else partial(self.classical, releases, *team.named, *filter(None, [team.plugin]))
+            for team in reversed(lineup.teams())
         ]
 
     def everything(self, releases: Release) -> Attempts:

@@ -9,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infocensor.attacks.grid import Guesses, accuracy
+from infocensor.attacks.attacker import Guesses
+from infocensor.attacks.grid import accuracy
 from infocensor.data.dataset import AttackRows, Labels
 from infocensor.leakage.certificate import Metric
 from infocensor.models.task import majority_rate
-from infocensor.support.intervals import average_interval, grouped_interval, wilson_interval
 from infocensor.support.spec import Spec
+from infocensor.support.statistics import average_interval, grouped_interval, wilson_interval
 from infocensor.tables.labels import MAX_CLASSES
 
 # One trained attacker's figures, as plain data.
@@ -75,9 +76,9 @@ def majority_for(labels: Labels, rows: Tensor) -> float:
 
     That of all rows is the better estimate, unless `rows` plainly have a different mix.
     """
-    overall, own = majority_rate(labels.codes), majority_rate(labels.codes[rows])
-    low, high = wilson_interval(own, len(rows), 0.999)
-    return overall if low <= overall <= high else own
+    overall, among_rows = majority_rate(labels.codes), majority_rate(labels.codes[rows])
+    low, high = wilson_interval(among_rows, len(rows), 0.999)
+    return overall if low <= overall <= high else among_rows
 
 
 def _area(scores: Tensor, positive: Tensor) -> float:

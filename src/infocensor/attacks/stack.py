@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infocensor.attacks.config import Setting
-from infocensor.models.adam import adam_update
-from infocensor.models.layers import mask_offset, mask_pool
-from infocensor.support.precision import product_type
+from infocensor.attacks.attacker import Setting
+from infocensor.models.layers import adam_update, mask_offset, mask_pool
+from infocensor.support.runtime import product_type
 
 EPSILON = 1e-5
 AVERAGE_EVERY = 4
@@ -114,16 +113,16 @@ class Stack:
         self._averages = self._averages[kept] if self._average_steps else self._weights
         gradient = torch.zeros_like(self._weights)
         self.parameters, self._gradients = self._unflatten(self._weights), self._unflatten(gradient)
-        own = [self.settings[member] for member in members]
+        settings = [self.settings[member] for member in members]
         # Members of one rate and decay take one fused update.
         self._groups = {
             key: [
-                [rows[at] for at, s in enumerate(own) if (s.lr, s.weight_decay) == key]
+                [rows[at] for at, s in enumerate(settings) if (s.lr, s.weight_decay) == key]
                 for rows in (self._weights, gradient, *self._moments, self._counts)
             ]
-            for key in {(s.lr, s.weight_decay) for s in own}
+            for key in {(s.lr, s.weight_decay) for s in settings}
         }
-        self._dropping = [(at, s.dropout) for at, s in enumerate(own) if s.dropout]
+        self._dropping = [(at, s.dropout) for at, s in enumerate(settings) if s.dropout]
         self._mask_pools: dict[tuple[int, float], Tensor] = {}
 
     def scale_rates(self, factor: float) -> None:
@@ -149,12 +148,14 @@ class Stack:
             slope = torch.bmm(weight.mT, slope)
             torch.ops.aten.threshold_backward.grad_input(slope, hidden, 0, grad_input=slope)
             hidden, weight, masks, norm = passed.pop()
-            below, *own = torch.ops.aten.native_group_norm_backward(
+            below, *norm_gradients = torch.ops.aten.native_group_norm_backward(
                 _drop(slope, masks).view(1, -1, slope.shape[2]), *norm, [True] * 3
             )
             slope = below.view_as(slope)
             _product_into(self._gradients[at], slope, hidden.mT)
-            for gradient, found in zip(self._gradients[at + 1 : at + 3], own, strict=True):
+            for gradient, found in zip(
+                self._gradients[at + 1 : at + 3], norm_gradients, strict=True
+            ):
                 gradient.copy_(found.view_as(gradient))
         self._update()
 

@@ -1,42 +1,126 @@
-"""`infocensor.audit`."""
+"""`infocensor.audit`: from a table, and any model or reference, to what the engine audits."""
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from infocensor.auditing.engine import run_audit
-from infocensor.auditing.equal_rows import as_copies
 from infocensor.auditing.findings import Audit
-from infocensor.auditing.lost_columns import lost_columns
-from infocensor.auditing.neighbours import neighbours_among, read_reference, vectors
-from infocensor.auditing.options import EqualRows, Options
-from infocensor.auditing.subject import Subject, embeddings, encoded
+from infocensor.auditing.readings import as_copies
+from infocensor.auditing.subject import (
+    MAX_FEATURES,
+    EqualRows,
+    Options,
+    Subject,
+    embeddings,
+    encoded,
+    neighbours_among,
+    vectors,
+)
 from infocensor.data.membership import RARE, id_hashes, recognise, surely_seen
 from infocensor.data.raw import read_inputs, tabled
-from infocensor.data.schema import text_columns
+from infocensor.data.schema import column_variety, text_columns
 from infocensor.data.storage import is_processed
 from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import Censor
-from infocensor.serving.model import Model, load
-from infocensor.serving.wrapping import wrap
+from infocensor.serving.model import Model, load, wrap
+from infocensor.serving.record import ModelRecord
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import flushed_denormals
+from infocensor.support.spec import suggest
+from infocensor.support.statistics import wilson_interval
 from infocensor.support.text import names_in
-from infocensor.tables.labels import Bins, Missing
+from infocensor.tables.frames import find_column, fold
+from infocensor.tables.labels import Bins, Missing, label_keys
+from infocensor.tables.reader import as_table, source_name
 from infocensor.tables.selection import Selection, load_selection
 from infocensor.tables.suspects import looks_like_id
+from infocensor.tables.transform import embedding_among
 from infocensor.tables.values import DecimalMark
+
+# A column is lost once it varies this much less than in training, and thinned at the second.
+LOST, THINNED = 0.5, 0.8
 
 # With --all-new, more training rows than this share cannot be chance.
 SURELY_SEEN = 0.1
+
+
+class Loss(NamedTuple):
+    message: str
+    # Whether no figure can be trusted.
+    whole: bool
+
+
+def _blank(record: ModelRecord, frame: pd.DataFrame | None, name: str) -> bool:
+    if record.inputs.table is None:
+        return True
+    if frame is None:
+        return False
+    column = next(column for column in record.inputs.table.columns if column.name == name)
+    return column.blanks(frame[find_column(frame, name, "")], "") == len(frame)
+
+
+def lost_columns(
+    record: ModelRecord, inputs: Tensor, frame: pd.DataFrame | None, constant: Sequence[str]
+) -> Iterator[Loss]:
+    """`frame` holds the raw rows, if there are any. The user has vouched for `constant`."""
+    now = column_variety(record.inputs, inputs)
+    vouched = {name.strip().casefold(): name for name in constant}
+    for name in vouched.keys() - {name.casefold() for name in now}:
+        raise InputError(f"The model has no input '{vouched[name]}'. {suggest(name, now)}")
+    for name, variety in now.items():
+        usual, at_most = record.variety.get(name), wilson_interval(variety, len(inputs), 0.999)[1]
+        cure = (
+            "The figures understate what full rows would leak. Mend the column, or if deployed "
+            f"rows will be like these, pass --constant '{name}'."
+        )
+        if name.casefold() in vouched or usual == 0:
+            continue
+        if not variety and (usual is None or at_most < usual) and _blank(record, frame, name):
+            yield Loss(f"The input '{name}' is blank or unknown in every row. {cure}", True)
+        elif usual is not None and at_most < THINNED * usual:
+            yield Loss(
+                f"The model sees one value of '{name}' in {1 - variety:.0%} of the rows, against "
+                f"{1 - usual:.0%} in training: it is blank, unknown, constant or out of range. "
+                f"{cure}",
+                at_most < LOST * usual,
+            )
+
+
+def read_reference(reference: Any, chosen: Selection, decimal: DecimalMark | None) -> pd.DataFrame:
+    """Its feature columns. Rows are paired by position, which any id or label must bear out."""
+    source = source_name(reference).replace("the data", "the reference")
+    others = [name for name in chosen.whole.columns if name not in chosen.rest]
+    frame, rows = as_table(reference, others, decimal), len(chosen.all_rows)
+    if len(frame) != rows:
+        raise InputError(
+            f"{source} has {len(frame):,} rows and {chosen.source} {rows:,}. A reference holds "
+            "the same rows in the same order."
+        )
+    frame = frame.set_axis(chosen.all_rows)
+    columns = {fold(name): name for name in frame.columns}
+    for name in (name for name in others if fold(name) in columns):
+        theirs = label_keys(frame.loc[chosen.whole.index, columns[fold(name)]])
+        ours = label_keys(chosen.whole[name])
+        if (differ := theirs.fillna("") != ours.fillna("")).any():
+            raise InputError(
+                f"{source} and {chosen.source} differ in '{name}' at row {differ.idxmax()}. A "
+                "reference holds the same rows in the same order."
+            )
+    features = frame[[name for name in frame.columns if fold(name) not in map(fold, others)]]
+    features = features[embedding_among(features) or features.columns]
+    if not 0 < features.shape[1] <= MAX_FEATURES:
+        raise InputError(f"{source} must have 1 to {MAX_FEATURES:,} feature columns.")
+    return pd.DataFrame(vectors(features, source).numpy(), frame.index)
 
 
 def _audit_embeddings(chosen: Selection, options: Options, reference: pd.DataFrame | None) -> Audit:
@@ -164,21 +248,35 @@ def audit(
 ) -> Audit:
     """Measures how well `sensitive` can be inferred from a representation.
 
-    `data` is a path (Parquet, CSV, TSV, .npz), data frame, array or tensor of embeddings. With
-    `model` it holds that model's raw inputs: the bytes that `encode` would send are attacked, and
-    de-censoring, repeated releases and the certificate join in; see `certify` for what that
-    assumes. Rows that the model has seen are recognised and left out of it, unless `all_new`
-    vouches that there are none. A bare `Censor` does not know its training rows: see `wrap`.
-    With no model, `reference` holds the same rows before censoring. It adds the neighbours that
-    are kept, and the attack that inverts the release.
+    Args:
+        data: A path, data frame, array or tensor of embeddings. With `model`, of its raw inputs.
+        sensitive: A column's name, a list of them, an array of labels or a dict of such arrays. A
+            series is matched to a frame by index.
+        target, group: The task's label and each row's person, as a name or an array.
+        drop: Columns that are no features.
+        model: A `Model`, its folder or a `Censor`. The bytes that it would send are attacked, and
+            de-censoring, repeated releases and the certificate join in.
+        reference: With no model, the same rows before censoring.
+        budget: The points over a blind guess that give each attribute a verdict.
+        metric: "accuracy" or "balanced", if the budget is not to hold in both.
+        releases: How many releases of one record the verdict is for.
+        certified: Let only a certificate pass.
+        min_accuracy: The percentage that the task must reach too.
+        keyed: Attack keyed noise, with `group` as the id.
+        all_new: Vouch that the model has seen none of the rows. A bare `Censor` cannot tell.
+        constant: Inputs that deployed rows lack too.
+        missing: The words that mean "no label".
+        equal_rows: Whether equal rows are different "people", or "copies" of one.
+        bins: By numeric label, a number of bins or their inner edges.
+        decimal: A file's decimal mark, where that is not evident.
+        attackers: Your own classes, each as `path/to/file.py:Class`.
+        confidence: Of the intervals and the certificate.
+        seed: The same table and seed give the same figures.
+        progress: Is called with a line for each step.
 
-    `sensitive` is a column name, a list of them, an array of labels or a dict of such arrays.
-    `target` (the task label, for its floor) and `group` (whose rows stay on one side) are a name
-    or an array. A series is matched to a frame by index.
-
-    `budget` is in points over a blind guess, and gives each attribute a verdict for `releases`
-    releases of a record. It applies to `metric`, or else to both accuracy and balanced accuracy.
-    The other options are those of the command. The same table and seed give the same figures.
+    Example:
+        found = infocensor.audit("z.parquet", "gender", drop="id", budget=5)
+        sys.exit(found.exit_code)
     """
     options = Options(
         budget,

@@ -1,24 +1,71 @@
-"""Auditing a representation against each attribute, and against all of them at once."""
+"""Auditing a representation against each attribute, against all at once, and for its task."""
 
 from datetime import UTC, datetime
 
+import numpy as np
 import pandas as pd
+import torch
 
-from infocensor.attacks.scoring import auditable_joint
-from infocensor.auditing.findings import AttributeAudit, Audit
-from infocensor.auditing.neighbours import model_neighbours
-from infocensor.auditing.options import Options
+from infocensor.attacks.scoring import Attack, auditable_joint
+from infocensor.auditing.attribute import AttributeAuditor
+from infocensor.auditing.findings import AttributeAudit, Audit, Utility
 from infocensor.auditing.readings import View, settled
-from infocensor.auditing.section import Section
-from infocensor.auditing.subject import Subject
-from infocensor.auditing.utility import measure_utility
+from infocensor.auditing.subject import Options, Subject, model_neighbours
 from infocensor.data.dataset import encode_labels
 from infocensor.data.schema import raw_columns
 from infocensor.data.splits import MIN_GROUPS
+from infocensor.models.task import majority_rate
 from infocensor.support import VERSION
+from infocensor.support.errors import InputError
+from infocensor.support.statistics import grouped_interval
 
 SMALL_CLASS = 30
 HIDDEN_LEAK = 0.05
+
+
+@torch.no_grad()
+def _head_accuracy(auditor: AttributeAuditor) -> Attack:
+    """Of the server's own head, on the bytes sent for rows that the model has not seen."""
+    encoder, target = auditor.encoder, auditor.chosen.target
+    assert encoder and encoder.head and target is not None
+    truth = encode_labels(target, encoder.record.classes).codes
+    if (truth < 0).all():
+        raise InputError(
+            f"'{target.name}' holds none of the model's classes: "
+            f"{', '.join(encoder.record.classes[:10])}."
+        )
+    rows = torch.arange(len(truth)) if auditor.scored_on_seen else auditor.unseen
+    outputs = encoder.head.eval()(auditor.releases.once()[rows])
+    hits = (encoder.record.task.predictions(outputs) == truth[rows]).numpy()
+    low, high = grouped_interval(hits, auditor.groups[rows.numpy()], auditor.options.confidence)
+    return Attack(name="the model's head", accuracy=float(np.mean(hits)), low=low, high=high)
+
+
+def measure_utility(subject: Subject, options: Options, warnings: list[str]) -> Utility | None:
+    """Without a model, the attackers learn the task instead, and the best of them stands for it."""
+    if options.min_accuracy is None:
+        return None
+    if subject.encoder and not subject.encoder.record.classes:
+        raise InputError(
+            "--min-accuracy is for a model that predicts classes, and this one does not."
+        )
+    if subject.chosen.target is None:
+        raise InputError("--min-accuracy needs the task's label. Name its column with --target.")
+    auditor = AttributeAuditor(subject, [subject.chosen.target], options)
+    options.progress("measuring the task's accuracy")
+    if auditor.encoder is None:
+        found = auditor.judge.best(auditor.attackers.everything(auditor.releases))
+    else:
+        found = _head_accuracy(auditor)
+    minimum, majority = options.min_accuracy / 100, majority_rate(auditor.labels.codes)
+    if minimum <= majority:
+        warnings.append(
+            f"Guessing the task's majority class, {majority:.1%}, meets --min-accuracy."
+        )
+    if found.high < minimum:
+        return Utility(accuracy=found, minimum=minimum, verdict="too_inaccurate")
+    useful = found.low >= minimum and not auditor.maybe_memorised
+    return Utility(accuracy=found, minimum=minimum, verdict="useful" if useful else "inconclusive")
 
 
 def _warnings(name: str, found: AttributeAudit) -> list[str]:
@@ -70,15 +117,15 @@ def run_audit(
 
     found, errors, scored, seen = [], list[str](), 0, 0
     for title, names in parts:
-        section = Section(subject, [chosen.sensitive[name] for name in names], options)
-        own = settled(section.audit(title), title, names, subject, options, view)
+        auditor = AttributeAuditor(subject, [chosen.sensitive[name] for name in names], options)
+        audited = settled(auditor.audit(title), title, names, subject, options, view)
         for doubt in doubts:
-            own = own.doubted(doubt)
-        found.append(own)
-        warnings += section.warnings + (_warnings(title, own) if len(names) == 1 else [])
-        warnings += [d if d in doubts else f"{title}: {d}" for d in own.doubts]
-        errors += section.errors
-        scored, seen = max(scored, len(section.rows.score)), max(seen, int(section.seen.sum()))
+            audited = audited.doubted(doubt)
+        found.append(audited)
+        warnings += auditor.warnings + (_warnings(title, audited) if len(names) == 1 else [])
+        warnings += [d if d in doubts else f"{title}: {d}" for d in audited.doubts]
+        errors += auditor.errors
+        scored, seen = max(scored, len(auditor.rows.score)), max(seen, int(auditor.seen.sum()))
     return Audit(
         source=chosen.source,
         rows=len(chosen.rest),

@@ -91,6 +91,19 @@ class Utility(Spec):
 
 
 class Audit(Spec):
+    """What `audit` found. `to_dict` gives its JSON.
+
+    Attributes:
+        attributes: By name: the best attack, the certificate, the baselines and any verdict.
+        joint: The same for all attributes at once, if there are several.
+        warnings: What to read before trusting the figures.
+        exit_code: As the command's: 1 if a gate fails, 3 if that cannot be told, else 0.
+
+    Example:
+        found = infocensor.audit(embeddings, {"gender": gender}, budget=5)
+        print(found.attributes["gender"].verdict)
+    """
+
     format_version: int = FORMAT_VERSION
     source: str
     rows: int

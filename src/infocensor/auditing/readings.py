@@ -5,16 +5,22 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from infocensor.attacks.scoring import Attack
-from infocensor.auditing.equal_rows import as_copies, may_be_copies
+from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.findings import PASSES, AttributeAudit, weakest
-from infocensor.auditing.options import Options
-from infocensor.auditing.section import Section
-from infocensor.auditing.subject import Subject
+from infocensor.auditing.subject import Options, Subject
+from infocensor.data.membership import RARE, row_hashes
+from infocensor.data.splits import MIN_GROUPS
 from infocensor.leakage.certificate import Metric
 from infocensor.support.errors import InputError
 from infocensor.tables.selection import Selection
+
+# Copies agree on their labels. If this share of the sets of equal rows do not, they are people.
+MIXED_SETS = 0.25
+# Equal rows are chance if they are at most this many times as common as the columns foretell.
+CHANCE_FACTOR = 2.0
 
 # The releases of some rows of the table under audit.
 View = Callable[[Selection], Subject]
@@ -25,10 +31,47 @@ MIN_GAPS = 10
 PROBE_CONFIDENCE = 0.999
 
 
+def as_copies(chosen: Selection, inputs: Tensor | None = None) -> Selection:
+    """Makes each set of equal rows one person, unless the table has ids."""
+    if chosen.groups is not None:
+        return chosen
+    if inputs is not None:
+        return replace(chosen, groups=pd.Series(row_hashes(inputs).numpy(), chosen.rest.index))
+    return replace(chosen, groups=pd.util.hash_pandas_object(chosen.rest, index=False))
+
+
+def _equal_pairs(values: np.ndarray) -> float:
+    counts = np.unique(values, return_counts=True)[1]
+    return float((counts * (counts - 1)).sum() / (len(values) * (len(values) - 1)))
+
+
+def _by_chance(inputs: Tensor, hashes: np.ndarray) -> bool:
+    """Whether unequal rows agree so often, column by column, that some must agree throughout."""
+    equal, expected = _equal_pairs(hashes), 1.0
+    for column in inputs.numpy().T:
+        expected *= (_equal_pairs(column) - equal) / (1 - equal)
+        if expected * CHANCE_FACTOR < equal:
+            return False
+    return True
+
+
+def may_be_copies(inputs: Tensor, labels: pd.DataFrame) -> bool:
+    """True if many rows are equal, and nothing shows that they are different people."""
+    hashes = row_hashes(inputs).numpy()
+    distinct = len(np.unique(hashes))
+    few_categories = distinct < MIN_GROUPS or distinct**2 <= len(hashes)
+    if few_categories or distinct >= (1 - RARE) * len(hashes):
+        return False
+    sets = pd.util.hash_pandas_object(labels, index=False).groupby(hashes).agg(["size", "nunique"])
+    if (sets.loc[sets["size"] > 1, "nunique"] > 1).mean() >= MIXED_SETS:
+        return False
+    return not (inputs.is_floating_point() and _by_chance(inputs, hashes))
+
+
 def _probe(subject: Subject, columns: list[pd.Series], options: Options) -> dict[Metric, Attack]:
-    section = Section(subject, columns, options)
-    attempts = section.attackers.everything(section.releases)
-    return {metric: section.judge.best(attempts, metric) for metric in ("accuracy", "balanced")}
+    auditor = AttributeAuditor(subject, columns, options)
+    attempts = auditor.attackers.everything(auditor.releases)
+    return {metric: auditor.judge.best(attempts, metric) for metric in ("accuracy", "balanced")}
 
 
 def _gap_doubt(table: Selection, name: str, view: View, options: Options) -> str | None:
@@ -108,12 +151,12 @@ def settled(
     chosen = subject.chosen
     labels = pd.DataFrame({name: chosen.sensitive[name] for name in names})
     unsaid = chosen.groups is None and options.equal_rows is None
-    own = subject.take(labels.notna().all(axis=1))
-    if unsaid and may_be_copies(own.inputs, labels.dropna()):
-        copies = own._replace(chosen=as_copies(own.chosen, own.inputs))
-        columns = [own.chosen.sensitive[name] for name in names]
-        section = Section(copies, columns, replace(options, repeated=False))
-        found = _under_both(found, section.audit(f"{title}, with equal rows as copies"))
+    labelled = subject.take(labels.notna().all(axis=1))
+    if unsaid and may_be_copies(labelled.inputs, labels.dropna()):
+        copies = labelled._replace(chosen=as_copies(labelled.chosen, labelled.inputs))
+        columns = [labelled.chosen.sensitive[name] for name in names]
+        auditor = AttributeAuditor(copies, columns, replace(options, repeated=False))
+        found = _under_both(found, auditor.audit(f"{title}, with equal rows as copies"))
     for doubt in _doubts(found, names, subject, options, view) if view else ():
         found = found.doubted(doubt)
     return found

@@ -1,8 +1,9 @@
-"""What is audited: a table's releases, row by row, and what is known of their encoder."""
+"""What is audited, and what is asked of it: a table's releases, their encoder and the options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from numbers import Integral
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
@@ -10,20 +11,75 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infocensor.auditing.options import Options
 from infocensor.data.membership import shared_inputs
+from infocensor.data.splits import MIN_UNSEEN
+from infocensor.leakage.certificate import Metric
+from infocensor.leakage.neighbours import Neighbours, neighbours_kept
 from infocensor.models.layers import Head
 from infocensor.models.release import Release
-from infocensor.serving.files import ModelRecord
 from infocensor.serving.model import Model
 from infocensor.serving.noise import keyed_noise, trial_noise
+from infocensor.serving.record import ModelRecord
 from infocensor.support.errors import InputError
+from infocensor.support.plugins import Plugin
 from infocensor.tables.selection import Selection
 from infocensor.tables.values import numeric_values
+
+EqualRows = Literal["people", "copies"]
+
+MAX_RELEASES = 1_000_000
 
 MAX_FEATURES = 4096
 # Values further out than this many typical deviations are compressed.
 WILD = 1e3
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: float | None = None
+    confidence: float = 0.95
+    seed: int = 0
+    repeated: bool = True
+    progress: Callable[[str], None] = lambda _: None
+    metric: Metric | None = None
+    releases: int = 1
+    min_accuracy: float | None = None
+    keyed: bool = False
+    equal_rows: EqualRows | None = None
+    attackers: tuple[Plugin, ...] = ()
+    # Whether only a certificate passes.
+    certified: bool = False
+
+    def __post_init__(self) -> None:
+        if self.certified and self.budget is None:
+            raise InputError("--certified needs a --budget for the certificate to meet.")
+        if self.budget is not None and not 0 <= self.budget <= 100:
+            raise InputError(
+                f"The budget is in points of accuracy, from 0 to 100, not {self.budget}."
+            )
+        if not 0 < self.confidence < 1 or self.seed < 0:
+            raise InputError(
+                "The confidence must lie between 0 and 1, and the seed not be negative."
+            )
+        if self.confidence < 0.5 and (self.budget, self.min_accuracy) != (None, None):
+            raise InputError(
+                f"At a confidence of {self.confidence}, a verdict may be wrong more often than "
+                f"not. Did you mean {1 - self.confidence:g}?"
+            )
+        if self.min_accuracy is not None and not 1 < self.min_accuracy <= 100:
+            raise InputError(
+                f"The least accuracy is in percent, above 1 and up to 100, not {self.min_accuracy}."
+            )
+        if not (isinstance(self.releases, Integral) and 1 <= self.releases <= MAX_RELEASES):
+            raise InputError(f"releases must be a whole number from 1 to {MAX_RELEASES:,}.")
+        for name, choices in (("metric", get_args(Metric)), ("equal_rows", get_args(EqualRows))):
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise InputError(f"{name} must be '{choices[0]}' or '{choices[1]}', not {value!r}.")
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        """Those that the budget applies to."""
+        return (self.metric,) if self.metric else get_args(Metric)
 
 
 @dataclass(frozen=True)
@@ -128,3 +184,26 @@ def encoded(
         raise InputError(f"The model's releases of {chosen.source} are not finite. Train it again.")
     vectors = model.record.inputs.kind == "vector"
     return Subject(chosen, releases, encoder, inputs if vectors else None)
+
+
+def vectors(frame: pd.DataFrame, source: str) -> Tensor:
+    """Centred in float64, and with one scale for all columns."""
+    matrix = np.stack([numeric_values(c, source, missing=False) for _, c in frame.items()], 1)
+    matrix -= matrix.mean(0)
+    return torch.from_numpy(matrix / (np.abs(matrix).max() or 1)).float()
+
+
+def neighbours_among(raw: Tensor, released: Tensor, chosen: Selection) -> Neighbours:
+    classes = {n: torch.tensor(pd.factorize(column)[0]) for n, column in chosen.sensitive.items()}
+    return neighbours_kept(raw, released, classes)
+
+
+def model_neighbours(subject: Subject) -> Neighbours | None:
+    """For a model with no target, among the rows that it has not seen."""
+    if subject.encoder is None or subject.encoder.record.task.predicts:
+        return None
+    if (seen := subject.encoder.seen) is not None:
+        if (~seen).sum() < MIN_UNSEEN:
+            return None
+        subject = subject.take(pd.Series(~seen, subject.chosen.rest.index))
+    return neighbours_among(subject.inputs, subject.releases.once(), subject.chosen)

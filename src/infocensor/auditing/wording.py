@@ -7,8 +7,8 @@ from infocensor.attacks.scoring import Attack
 from infocensor.auditing.findings import AttributeAudit, Audit, Utility, weakest
 from infocensor.leakage.certificate import METRIC_NAMES, VACUOUS
 from infocensor.leakage.neighbours import Neighbours
-from infocensor.models.networks.veiled import Veiled
-from infocensor.serving.files import ModelRecord
+from infocensor.models.networks.centroids import Veiled
+from infocensor.serving.record import ModelRecord
 from infocensor.support.text import percent
 from infocensor.tables.frames import gather
 

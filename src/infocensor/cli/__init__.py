@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import infocensor
-from infocensor.cli import cluster, doctor, pipeline, project, tables
+from infocensor.cli import doctor, own_data, pipeline, project
 
 # click and Python would end all of these with 1, which a gate's caller reads as a verdict.
 BAD_INPUT, CRASH, INTERRUPTED, CLOSED_PIPE = 2, 70, 130, 141
@@ -74,6 +74,6 @@ def main() -> None:
     atexit.register(gc.freeze)
 
 
-for _module in (project, pipeline, tables, cluster, doctor):
+for _module in (project, pipeline, own_data, doctor):
     for _command in _module.COMMANDS:
         main.add_command(_command)

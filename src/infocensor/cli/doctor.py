@@ -16,8 +16,7 @@ from infocensor.support.errors import InputError
 def _device(project: Project | None) -> str:
     import torch
 
-    from infocensor.support.gpus import gpu_fault
-    from infocensor.support.runtime import cpu_cores, visible_gpus
+    from infocensor.support.runtime import cpu_cores, gpu_fault, visible_gpus
 
     choice = project.params.compute.device if project else "auto"
     if choice != "cpu" and (fault := gpu_fault()):

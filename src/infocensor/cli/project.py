@@ -8,9 +8,8 @@ from pathlib import Path
 import click
 
 from infocensor.project.folder import Project
-from infocensor.project.profiles import PROFILES, apply_profile
+from infocensor.project.profiles import PROFILES, apply_profile, switch_on_studies
 from infocensor.project.scaffold import create_project, upgrade_project
-from infocensor.project.study_listing import switch_on_studies
 from infocensor.support.errors import InputError
 
 
@@ -87,8 +86,7 @@ def add(name: str, paths: tuple[Path, ...]) -> None:
 def ui(port: int) -> None:
     """Serve the project's MLflow UI on loopback."""
     from infocensor.project.sync import sync_project
-    from infocensor.tracking.client import open_client, server_command
-    from infocensor.tracking.views import view_links
+    from infocensor.tracking.connection import open_client, server_command, view_links
 
     project, address = Project.find(Path.cwd()), f"http://127.0.0.1:{port}"
     home = project.home
@@ -128,7 +126,7 @@ def store() -> None:
 def prune(dry_run: bool, keep_days: float) -> None:
     """Free all but the jobs of the last run, its studies and sweeps, and of unfinished runs."""
     from infocensor.jobs.ledger import read_ledger
-    from infocensor.jobs.prune import prune as prune_store
+    from infocensor.jobs.pruning import prune as prune_store
     from infocensor.support.files import sha256
 
     project = Project.find(Path.cwd())

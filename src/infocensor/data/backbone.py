@@ -83,26 +83,26 @@ class Backbone(Spec):
         from infocensor.data.pretrained import ImageNetwork, revision_of
 
         name = str(Path(name).resolve()) if Path(name).is_dir() else name
-        own = cls(kind=kind, name=name, revision=revision_of(name, revision))
-        if isinstance(network := own.network(), ImageNetwork):
+        backbone = cls(kind=kind, name=name, revision=revision_of(name, revision))
+        if isinstance(network := backbone.network(), ImageNetwork):
             side = side or network.usual_side
-            return own.model_copy(update={"shape": (side, side, 3), "dtype": "uint8"})
-        return own
+            return backbone.model_copy(update={"shape": (side, side, 3), "dtype": "uint8"})
+        return backbone
 
     @classmethod
     def of(cls, module: torch.nn.Module, example: Any) -> Self:
         """Holds a copy, so that training the module further does not change a model."""
         rows = as_tensor(example)
         whole: Any = "uint8" if rows.dtype == torch.uint8 else "int64"
-        own = cls(
+        backbone = cls(
             kind="module",
             name=type(module).__name__,
             revision=weights_hash(module),
             shape=tuple(rows.shape[1:]),
             dtype="float32" if rows.is_floating_point() else whole,
         )
-        own.attach(module)
-        return own
+        backbone.attach(module)
+        return backbone
 
     def attach(self, module: torch.nn.Module) -> None:
         self._module = copy.deepcopy(module).cpu().float().eval().requires_grad_(False)
@@ -151,8 +151,8 @@ class Backbone(Spec):
         return stack_hashes(map(_record_hash, records))
 
     def embed(self, records: Iterable[str | torch.Tensor], count: int) -> Inputs:
-        from infocensor.data.embedding_cache import EmbeddingCache
-        from infocensor.support.progress import progress_bar
+        from infocensor.data.pretrained import EmbeddingCache
+        from infocensor.support.text import progress_bar
 
         # A module's code is not in its hash, so its results cannot be kept.
         cache = EmbeddingCache(None if self.kind == "module" else self.model_dump())
@@ -160,9 +160,9 @@ class Backbone(Spec):
         shown = count > CHUNK and self.kind != "module"
         with progress_bar("embedding", count, "row", shown=shown) as bar:
             while chunk := list(islice(pending, CHUNK)):
-                hashes += (own := list(map(_record_hash, chunk)))
-                known |= cache.find(own)
-                if new := {h: r for h, r in zip(own, chunk, strict=True) if h not in known}:
+                hashes += (digests := list(map(_record_hash, chunk)))
+                known |= cache.find(digests)
+                if new := {h: r for h, r in zip(digests, chunk, strict=True) if h not in known}:
                     with torch.no_grad():
                         vectors = self._vectors(list(new.values()))
                     if not vectors.isfinite().all():

@@ -1,7 +1,7 @@
-"""From a source to its Parquet file: sample, split, fit on the training rows, write."""
+"""From a source to its Parquet file, once for each content: sample, split, fit, write."""
 
 from collections import Counter
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pandas as pd
@@ -11,8 +11,11 @@ from infocensor.data.datasets.base import DatasetSpec
 from infocensor.data.splits import ROLE_COLUMNS, draw_splits, mark_one_per_group
 from infocensor.data.storage import DatasetRecord, write_dataset
 from infocensor.support.errors import InputError
-from infocensor.support.files import write_json
+from infocensor.support.files import atomic, sha256, write_json
+from infocensor.support.fingerprints import code_hash, content_hash
 from infocensor.tables.labels import check_classes, sort_classes
+
+DOWNLOADS = PurePosixPath("data/downloads")
 
 
 def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetRecord:
@@ -73,3 +76,31 @@ def describe(name: str, record: DatasetRecord) -> str:
     lines = [f"{name}: kept {record.rows:,} rows{features}. Classes: {classes}."]
     lines += [f"  dropped {count:>7,}  {reason}" for reason, count in record.dropped.items()]
     return "\n".join(lines)
+
+
+def is_download(source: str) -> bool:
+    return PurePosixPath(source).parent == DOWNLOADS
+
+
+def locate_source(name: str, recipe: DatasetSpec, source: str, root: Path, state: Path) -> Path:
+    """The source on disk. One that is named under data/downloads is fetched first."""
+    path = recipe.download(state / "downloads") if is_download(source) else root / source
+    if path is None or not path.exists():
+        raise InputError(
+            f"The {name} data is not at {source}. Run `infocensor data add {name} PATH`, "
+            "or `dvc pull` if it was added on another machine."
+        )
+    return path
+
+
+def prepared_file(recipe: DatasetSpec, source: Path, state: Path) -> Path:
+    """The processed Parquet file, from the cache under `state` if it was made before."""
+    files = sorted(p for p in source.rglob("*") if p.is_file()) if source.is_dir() else [source]
+    contents = [(file.relative_to(source).as_posix(), sha256(file)) for file in files]
+    code = code_hash((preprocess.__module__, type(recipe).__module__))
+    key = content_hash([recipe.model_dump(mode="json"), recipe.fingerprint(), contents, code])
+    path = state / "processed" / key[:32] / "dataset.parquet"
+    if not path.is_file():
+        with atomic(path.parent, folder=True) as scratch:
+            preprocess(recipe, source, scratch / path.name)
+    return path

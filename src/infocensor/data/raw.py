@@ -76,5 +76,5 @@ def read_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: s
 
         documents = (tokenize_tweet(text)[: inputs.max_tokens] for text in texts(column))
         ids = token_ids(documents, inputs.vocabulary or ())
-        values = pad_tokens(own or [UNKNOWN] for own in ids)
+        values = pad_tokens(document or [UNKNOWN] for document in ids)
     return Inputs(values, values)

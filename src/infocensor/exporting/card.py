@@ -8,14 +8,13 @@ from infocensor.auditing.findings import Audit
 from infocensor.data.dataset import SPECIALS
 from infocensor.data.schema import raw_columns
 from infocensor.exporting.client_graph import Port
-from infocensor.fitting.report import FitReport
-from infocensor.models.networks.centroids import Centroids
+from infocensor.fitting.fit_report import FitReport
+from infocensor.models.networks.centroids import Centroids, Veiled
 from infocensor.models.networks.committee import Committee
-from infocensor.models.networks.veiled import Veiled
-from infocensor.serving.files import ModelRecord
 from infocensor.serving.model import Model
+from infocensor.serving.record import ModelRecord
 from infocensor.support import VERSION
-from infocensor.support.defaults import MIN_PEOPLE
+from infocensor.support.settings import MIN_PEOPLE
 from infocensor.support.text import markdown_cell, text_table
 
 _PREPARATION = {
@@ -159,7 +158,7 @@ def model_card(
         ("Predicts", record.target or "nothing"),
         ("Trained to hide", ", ".join(record.sensitive) or "nothing"),
         ("Input columns", wording.column_list(raw_columns(record.inputs))),
-        *([("Backbone", own.describe())] if (own := record.inputs.backbone) else []),
+        *([("Backbone", backbone.describe())] if (backbone := record.inputs.backbone) else []),
         ("Method", ", ".join([record.method, *(f"{k} {v}" for k, v in record.config.items())])),
         ("Model's hash (SHA-256)", model.encoder_hash),
         ("Exported by", f"infocensor {VERSION}, in export format {version}"),

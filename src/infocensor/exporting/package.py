@@ -9,9 +9,9 @@ from pathlib import Path
 from infocensor.auditing.findings import Audit
 from infocensor.serving.folder import audit_failure, refuse_leak
 from infocensor.serving.model import Model
-from infocensor.support.defaults import TEMPLATES
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, check_replaceable, sha256, write_json, write_text
+from infocensor.support.settings import TEMPLATES
 from infocensor.tracking.packaging import save_head
 
 FORMAT_VERSION = 3
@@ -52,8 +52,7 @@ def export_model(
     if find_spec("onnxscript") is None:
         raise InputError("Exporting needs ONNX. Install infocensor with its `export` extra.")
     from infocensor.exporting.card import model_card, raw_values
-    from infocensor.exporting.client_graph import client_graph, ports
-    from infocensor.exporting.port_check import port_check, verify
+    from infocensor.exporting.client_graph import client_graph, port_check, ports, verify
     from infocensor.exporting.texts import Tokeniser
 
     if audit is not None and audit.model_sha256 != model.encoder_hash:

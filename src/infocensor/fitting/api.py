@@ -10,27 +10,26 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from torch import nn
 
-from infocensor.auditing.equal_rows import as_copies
-from infocensor.auditing.options import EqualRows, Options
+from infocensor.auditing.readings import as_copies
+from infocensor.auditing.subject import EqualRows, Options
 from infocensor.auditing.wording import mode_of
-from infocensor.data.embedding_cache import keeping_embeddings
 from infocensor.data.membership import id_hashes
+from infocensor.data.pretrained import keeping_embeddings
 from infocensor.data.raw import TENSOR_ROW, tabled
 from infocensor.fitting import conclusion, reading
 from infocensor.fitting.bench import Bench, Candidates, Choice, Kind, choose
+from infocensor.fitting.fit_report import FitReport
 from infocensor.fitting.held_out import held_out_figures
-from infocensor.fitting.report import FitReport
 from infocensor.leakage.certificate import Metric
 from infocensor.models.methods import METHODS, method_class
 from infocensor.models.search import Goal
 from infocensor.models.task import TASKS, Task
 from infocensor.serving.model import Model
-from infocensor.support.errors import InputError, explain, refuse_idle
+from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
-from infocensor.support.progress import say
 from infocensor.support.runtime import flushed_denormals
-from infocensor.support.spec import suggest
-from infocensor.support.text import names_in
+from infocensor.support.spec import explain, suggest
+from infocensor.support.text import names_in, say
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import Bins, Missing
 from infocensor.tables.selection import TaskKind, load_selection

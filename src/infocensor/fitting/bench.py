@@ -13,7 +13,7 @@ from torch import Tensor
 
 from infocensor.attacks.lineup import Attackers
 from infocensor.attacks.scoring import Judge, auditable_joint, majority_for
-from infocensor.auditing.options import Options
+from infocensor.auditing.subject import Options
 from infocensor.data.dataset import AttackRows, Dataset, Labels
 from infocensor.data.splits import STOP_SHARE, one_per_group, stratified_parts
 from infocensor.leakage.certificate import Metric
@@ -24,11 +24,10 @@ from infocensor.models.release import Release, encode_all
 from infocensor.models.search import Goal, Search, Trial, knee
 from infocensor.models.task import TASKS, Task
 from infocensor.models.tilt import LIMIT_STRENGTHS
-from infocensor.support.errors import InputError, explain
+from infocensor.support.errors import InputError
 from infocensor.support.processes import side_by_side
-from infocensor.support.spec import Spec
-from infocensor.training.checkpoint import History
-from infocensor.training.trainer import Schedule, diverged, train
+from infocensor.support.spec import Spec, explain
+from infocensor.training.trainer import History, Schedule, diverged, train
 
 CONFIDENCE, LOSS_TIE = 0.95, 0.01
 # A score is aimed at with this much room, over the root of the rows, to hold on other rows.

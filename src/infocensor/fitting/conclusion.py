@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from infocensor.auditing.findings import Audit, weakest
 from infocensor.fitting.bench import Bench, Choice
-from infocensor.fitting.report import Compared
+from infocensor.fitting.fit_report import Compared
 from infocensor.leakage.certificate import METRIC_NAMES
-from infocensor.leakage.frontier import least_leak
 from infocensor.models.search import Goal, Trial
+from infocensor.support.statistics import least_leak
 
 # A model this near the limit is on it, as far as an estimate can tell.
 NEAR = 0.003

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
+from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
-from infocensor.auditing.section import Section
 from infocensor.auditing.subject import Subject, encoded
 from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.raw import read_inputs
 from infocensor.fitting.bench import Bench, Candidates, Choice
+from infocensor.fitting.fit_report import Compared
 from infocensor.fitting.reading import TEST_SHARE, Table
-from infocensor.fitting.report import Compared
 from infocensor.models.layers import Head, minimise
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
@@ -103,11 +103,11 @@ def _attacks(
     found: dict[str, Any] = {label: {"attacks": {}, "balanced_attacks": {}} for label in sent}
     for name, column in subject.chosen.sensitive.items():
         bench.options.progress(f"{name}: attacking the baselines")
-        section = Section(subject, [column], bench.options)
+        auditor = AttributeAuditor(subject, [column], bench.options)
         labelled = torch.tensor(column.notna().to_numpy())
         for label, releases in sent.items():
-            attempts = section.attackers.screening(releases.take(labelled), bench.task)
-            best = partial(section.judge.best, attempts)
+            attempts = auditor.attackers.screening(releases.take(labelled), bench.task)
+            best = partial(auditor.judge.best, attempts)
             found[label]["attacks"][name] = best("accuracy").accuracy
             found[label]["balanced_attacks"][name] = best("balanced").accuracy
     return found

@@ -15,8 +15,8 @@ from infocensor.data.dataset import Dataset, Keeps, Labels, encode_labels, no_ta
 from infocensor.data.raw import embedded, read_inputs, texts
 from infocensor.data.schema import InputFormat, Schema
 from infocensor.data.splits import SplitConfig, draw_splits
-from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.errors import InputError
+from infocensor.support.settings import MIN_PEOPLE
 from infocensor.tables.frames import find_column, find_columns, fold
 from infocensor.tables.labels import Missing, check_classes, clean_labels, sort_classes
 from infocensor.tables.selection import Selection

@@ -9,15 +9,15 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from infocensor.auditing.options import Options
+from infocensor.auditing.subject import Options
 from infocensor.fitting.bench import Bench, Candidates
 from infocensor.fitting.reading import table_dataset
 from infocensor.models.methods import METHODS
 from infocensor.models.task import Retrieval
 from infocensor.serving.model import Model
-from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.runtime import flushed_denormals
+from infocensor.support.settings import MIN_PEOPLE
 from infocensor.tables.reader import aligned
 from infocensor.tables.selection import load_selection
 

@@ -9,11 +9,10 @@ from typing import Any, Literal, get_args
 import torch
 from pydantic import PositiveInt
 
-from infocensor.attacks.attacker import Case, Mlps
-from infocensor.attacks.auxiliary import train_auxiliary
+from infocensor.attacks.attacker import AttackSchedule, Case, Decensoring, Guesses, Setting
 from infocensor.attacks.classical import Classical, label_only, run_attackers
-from infocensor.attacks.config import AttackSchedule, Setting
-from infocensor.attacks.grid import Decensoring, Guesses, accuracy
+from infocensor.attacks.grid import Mlps, accuracy
+from infocensor.attacks.lineup import train_auxiliary
 from infocensor.attacks.scoring import Judge
 from infocensor.data.dataset import AttackRows, AuxiliarySplit, Dataset
 from infocensor.data.splits import stopping_on_new
@@ -23,11 +22,10 @@ from infocensor.leakage.certificate import Metric
 from infocensor.models.networks import Network
 from infocensor.models.task import TASKS, majority_rate
 from infocensor.support.plugins import Plugin
-from infocensor.support.precision import Arithmetic
 from infocensor.support.randomness import seeded
+from infocensor.support.runtime import Arithmetic
 from infocensor.support.spec import Share
-from infocensor.training.checkpoint import dump_tensors
-from infocensor.training.trainer import Schedule
+from infocensor.training.trainer import Schedule, dump_tensors
 
 FEATURES_FILE = "features.safetensors"
 
@@ -192,11 +190,13 @@ class CertifyJob(Job):
         if (releases := self.encoding.releases(context)) is None:
             return Output({})
         data, _ = context.dataset(self.encoding.model.data)
-        own = data.sensitive[self.attribute], data.independent(data.rows("test"))
+        test_rows = data.sensitive[self.attribute], data.independent(data.rows("test"))
         asked: dict[str, Any] = {
             "confidence": self.confidence,
             "draws": self.draws,
             "seed": self.encoding.model.seed,
         }
-        plain, balanced = (releases.certify(*own, metric=m, **asked) for m in get_args(Metric))
+        plain, balanced = (
+            releases.certify(*test_rows, metric=m, **asked) for m in get_args(Metric)
+        )
         return Output(asdict(plain) | {"balanced": asdict(balanced)} if plain and balanced else {})

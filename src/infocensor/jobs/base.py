@@ -13,15 +13,13 @@ from torch import Tensor
 
 from infocensor.data.dataset import Dataset
 from infocensor.data.storage import DatasetRecord, parse_dataset
-from infocensor.jobs.claims import wait_for_pruning
-from infocensor.jobs.result import Result
-from infocensor.jobs.store import Store
-from infocensor.models.networks.own import OwnNetwork
+from infocensor.jobs.pruning import wait_for_pruning
+from infocensor.jobs.store import Result, Store
+from infocensor.models.networks.plugin import PluginNetwork
 from infocensor.support.errors import InputError
-from infocensor.support.fingerprints import code_hash, content_hash
+from infocensor.support.fingerprints import NOT_IN_JOBS, code_hash, content_hash
 from infocensor.support.plugins import Plugin
-from infocensor.support.precision import Arithmetic
-from infocensor.support.runtime import default_device
+from infocensor.support.runtime import Arithmetic, default_device
 from infocensor.support.spec import Spec
 
 
@@ -91,10 +89,12 @@ class Job(Spec):
 
     @property
     def key(self) -> str:
-        fields = [value.plugin if isinstance(value, OwnNetwork) else value for _, value in self]
+        fields = [value.plugin if isinstance(value, PluginNetwork) else value for _, value in self]
         plugins = [value for value in fields if isinstance(value, Plugin)]
-        modules = (*self.modules(), *(own.place for own in plugins if own.source is None))
-        code = code_hash(modules, tuple(own.source for own in plugins if own.source))
+        modules = (*self.modules(), *(plugin.place for plugin in plugins if plugin.source is None))
+        code = code_hash(
+            modules, tuple(plugin.source for plugin in plugins if plugin.source), NOT_IN_JOBS
+        )
         return content_hash([self.own_fields(), [need.key for need in self.needs()], code])[:32]
 
     @abstractmethod

@@ -12,12 +12,14 @@ from infocensor.models.release import RELEASES, Release
 from infocensor.serving.model import Model
 from infocensor.serving.noise import trial_noise
 from infocensor.support.plugins import Plugin
-from infocensor.support.precision import Arithmetic
-from infocensor.support.progress import progress_bar
-from infocensor.training.checkpoint import History, dump_state, dump_tensors
+from infocensor.support.runtime import Arithmetic
+from infocensor.support.text import progress_bar
 from infocensor.training.trainer import (
+    History,
     Schedule,
     diverged,
+    dump_state,
+    dump_tensors,
     train,
 )
 

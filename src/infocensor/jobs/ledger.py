@@ -1,14 +1,18 @@
-"""What a run planned and what it got: the one document that reports and MLflow are built from."""
+"""What a run planned and what it got. Reports and MLflow are built from its ledger alone."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from infocensor.jobs.result import Result
-from infocensor.support.errors import InputError, explain
+from infocensor.jobs.base import Job
+from infocensor.jobs.pruning import claim
+from infocensor.jobs.store import Result, Store
+from infocensor.support.errors import InputError
 from infocensor.support.files import json_bytes, parse_versioned
-from infocensor.support.spec import Spec
+from infocensor.support.spec import Spec, explain
 
 FORMAT_VERSION = 1
 
@@ -81,3 +85,24 @@ def read_ledger(path: Path) -> Ledger:
     if not path.is_file():
         raise InputError(f"{path} is missing. Run `dvc repro` to make it.")
     return parse_ledger(path.read_bytes(), path)
+
+
+@dataclass(frozen=True)
+class Plan:
+    profile: str
+    entries: tuple[Entry, ...]
+    # By key, each after the jobs that it needs.
+    jobs: dict[str, Job]
+
+    def claim(self, store: Store) -> str:
+        """Keeps its jobs and data from being pruned, until this name is removed from the store."""
+        return claim(store, self.jobs, {entry.data_sha256 for entry in self.entries})
+
+    def ledger(self, results: dict[str, Result]) -> Ledger:
+        planned = {key: results[key] for key in self.jobs if key in results}
+        return Ledger(profile=self.profile, entries=self.entries, results=planned)
+
+
+# Computes the given jobs into the store, and calls back as results arrive.
+Arrived = Callable[[dict[str, Result]], None]
+Execute = Callable[[list[Job], Arrived], None]

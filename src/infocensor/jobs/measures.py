@@ -9,10 +9,10 @@ import torch
 from infocensor.data.dataset import Dataset
 from infocensor.jobs.base import Context, Job, Output
 from infocensor.jobs.encoders import EncodeJob
-from infocensor.leakage.fairness import largest_disparity
-from infocensor.leakage.information import monte_carlo_information
+from infocensor.leakage.information import largest_disparity, monte_carlo_information
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.models.task import hit_rate, majority_rate
+from infocensor.models.tilt import LIMIT_STRENGTHS, tilted_releases
 from infocensor.support.randomness import seeded
 
 NEIGHBOURS = 15
@@ -127,3 +127,23 @@ class HistogramJob(MeasureJob):
             "low": low,
             "high": high,
         }
+
+
+class LimitJob(MeasureJob):
+    """From the classifier of a `prediction` model, on the test rows."""
+
+    subject = "limit"
+
+    kind: Literal["limit"] = "limit"
+
+    def measure(self, releases: Release, data: Dataset, context: Context) -> dict[str, Any]:
+        job, test, points = self.encoding.model, data.rows("test"), []
+        classifier, labels = job.model(context).censor.backbone, data.sensitive[self.attribute]
+        release = tilted_releases(classifier, data.hiding(job.sensitive), job.seed, ["accuracy"])
+        for lambda_ in LIMIT_STRENGTHS:
+            sent = release(lambda_)
+            bound = sent.certify(labels, data.independent(test))
+            accuracy = hit_rate(sent.mean[test].argmax(1), data.target.codes[test])
+            point = {"lambda": lambda_, "accuracy": accuracy}
+            points.append(point | {"attack": bound.estimate, "certified": bound.upper_bound})
+        return {"limit": points}

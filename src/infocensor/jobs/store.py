@@ -13,20 +13,44 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from pydantic import ValidationError
 
-from infocensor.jobs.result import FORMAT_VERSION, Result
 from infocensor.serving.folder import TRAINING_ROWS
-from infocensor.support.errors import InputError, explain
+from infocensor.support.errors import InputError
 from infocensor.support.files import json_bytes, parse_versioned, write_bytes, write_folder
+from infocensor.support.fingerprints import content_hash
+from infocensor.support.spec import Spec, explain
+
+FORMAT_VERSION = 1
 
 RESULT_FILE = "result.json"
 _OURS = re.compile(r"([0-9a-f]{32}){1,2}(\.json)?")
 # With these, S3's client waits about a minute for a store that restarts or is overloaded.
 _PATIENT = {"AWS_RETRY_MODE": "standard", "AWS_MAX_ATTEMPTS": "11"}
+
+
+class Result(Spec):
+    format_version: int = FORMAT_VERSION
+    key: str
+    job: dict[str, Any]
+    summary: dict[str, Any]
+    # File names to the hashes of their content.
+    files: dict[str, str]
+    # The digests of the results that this one was computed from.
+    inputs: tuple[str, ...]
+    started: float
+    seconds: float
+    device: str
+    # The digest of a result whose files were lost, and which this one was made to replace.
+    stands_for: str | None = None
+
+    @property
+    def digest(self) -> str:
+        return self.stands_for or content_hash([self.key, self.summary, self.files])
 
 
 class Store:
@@ -76,7 +100,7 @@ class Store:
         """Our files there, with their sizes. Unfinished ones and anyone else's are left out."""
         with self._reaching(), suppress(FileNotFoundError):
             found = self._fs.ls(f"{self._root}/{folder}", detail=True)
-            sizes = {own["name"].rpartition("/")[2]: own["size"] for own in found}
+            sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in found}
             return {f"{folder}/{n}": size for n, size in sizes.items() if _OURS.fullmatch(n)}
         return {}
 

@@ -8,8 +8,13 @@ from pydantic import Field, TypeAdapter
 from infocensor.jobs.attacks import AuxiliaryJob, CertifyJob, ClassicalJob, GridJob
 from infocensor.jobs.base import Job
 from infocensor.jobs.encoders import EncodeJob, TrainJob
-from infocensor.jobs.limit import LimitJob
-from infocensor.jobs.measures import DisparityJob, HistogramJob, InformationJob, ProjectionJob
+from infocensor.jobs.measures import (
+    DisparityJob,
+    HistogramJob,
+    InformationJob,
+    LimitJob,
+    ProjectionJob,
+)
 
 _AnyJob = (
     (TrainJob | EncodeJob)

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
@@ -12,11 +12,14 @@ import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
-from infocensor.leakage.mixture import Mixture, observe
 from infocensor.support.errors import InputError
-from infocensor.support.intervals import bounded_mean_limit
+from infocensor.support.statistics import bounded_mean_limit
 from infocensor.tables.labels import label_keys
 from infocensor.tables.reader import aligned, order_warning
+
+CHUNK_CELLS = 1 << 21
+# Components this far under the best in log density add nothing to a posterior.
+NEGLIGIBLE = 50.0
 
 # Plain accuracy, or the mean of the classes' recalls.
 Metric = Literal["accuracy", "balanced"]
@@ -36,12 +39,98 @@ ASSUMPTIONS = (
 )
 
 
+class Observations(NamedTuple):
+    """Several releases of each record, reduced to what a likelihood needs.
+
+    Their average is `origin + offset`, kept apart so that a tiny offset survives rounding.
+    `spread` is their variance about that average, which leaks too.
+    """
+
+    origin: Tensor
+    offset: Tensor
+    spread: Tensor
+    releases: int
+
+
+def observe(mean: Tensor, scale: Tensor, releases: int, rng: np.random.Generator) -> Observations:
+    """As if each row had been released `releases` times."""
+    mean, scale = mean.double(), scale.double()
+    offset = scale * torch.from_numpy(rng.standard_normal(tuple(mean.shape))) / releases**0.5
+    squares = rng.chisquare(releases - 1, tuple(mean.shape)) if releases > 1 else np.zeros(1)
+    return Observations(
+        mean, offset, scale.square() * torch.from_numpy(squares) / releases, releases
+    )
+
+
+class Mixture:
+    """Every row counts alike, or with `balanced` every class."""
+
+    def __init__(
+        self, mean: Tensor, scale: Tensor, codes: Tensor, classes: int, *, balanced: bool = False
+    ) -> None:
+        self.class_sizes = codes.bincount(minlength=classes).clamp_min(1) if balanced else None
+        self.mean, self.codes, self.classes = mean.double(), codes, classes
+        self.precision = scale.double() ** -2
+        self.log_determinant = -self.precision.log().sum(1)
+        self.centre = self.mean.mean(0)
+        centred = self.mean - self.centre
+        self.weights = torch.cat([self.precision, centred * self.precision], 1)
+        self.norms = (centred.square() * self.precision).sum(1)
+
+    def posteriors(self, seen: Observations) -> Tensor:
+        """(observations, classes)."""
+        size = max(1, CHUNK_CELLS // len(self.mean))
+        parts = []
+        for origin, offset, spread in zip(
+            *(tensor.split(size) for tensor in seen[:3]), strict=True
+        ):
+            weights = self._log_densities(
+                Observations(origin, offset, spread, seen.releases)
+            ).softmax(1)
+            parts.append(
+                weights.new_zeros(len(weights), self.classes).index_add_(1, self.codes, weights)
+            )
+        if self.class_sizes is None:
+            return torch.cat(parts)
+        return torch.nn.functional.normalize(torch.cat(parts) / self.class_sizes, p=1)
+
+    def _log_densities(self, seen: Observations) -> Tensor:
+        points = seen.origin - self.centre + seen.offset
+        squares = points.square() + seen.spread
+        half = seen.releases / 2
+        constant = self.norms + self.log_determinant
+        left = torch.cat([squares, -2 * points], 1)
+        densities = torch.addmm(constant, left, self.weights.T, beta=-half, alpha=-half)
+
+        # The expanded square cancels badly when σ is tiny beside the spread of the means.
+        # Pairs that could then matter are worked out again from their differences.
+        rounding = 4 * half * points.shape[1] * torch.finfo(torch.float64).eps
+        if rounding * (squares.amax(0) @ self.precision.amax(0) + self.norms.max()) < 1e-4:
+            return densities
+        error = rounding * (squares @ self.precision.T + self.norms)
+        doubtful = densities + error > (densities - error).amax(1, keepdim=True) - NEGLIGIBLE
+        densities.masked_fill_(~doubtful, -torch.inf)
+        for pairs in doubtful.nonzero().split(max(1, CHUNK_CELLS // points.shape[1])):
+            i, n = pairs.unbind(1)
+            gaps = (seen.origin[i] - self.mean[n] + seen.offset[i]).square() + seen.spread[i]
+            densities[i, n] = -half * ((gaps * self.precision[n]).sum(1) + self.log_determinant[n])
+        return densities
+
+
 @dataclass(frozen=True)
 class Certificate:
-    """With probability `confidence`, no attacker's accuracy exceeds `upper_bound`."""
+    """With probability `confidence`, no attacker's accuracy exceeds `upper_bound`.
+
+    Attributes:
+        estimate: The best attacker's accuracy on the mixture of these `rows`.
+        row_margin, sampling_margin: What the bound adds to it, for the rows and for the draws.
+        releases, metric: How many releases of a record it covers, and in which accuracy.
+
+    Example:
+        passed = infocensor.certify(mean, scale, gender).upper_bound <= 0.6
+    """
 
     upper_bound: float
-    # The best attacker's accuracy on the mixture of these rows, before the two margins.
     estimate: float
     row_margin: float
     sampling_margin: float
@@ -197,13 +286,6 @@ def certify(
 ) -> Certificate:
     """Bounds the accuracy with which anyone can infer `sensitive` from z ~ N(mean, scale²).
 
-    `mean` is (rows, dim), `scale` holds standard deviations that broadcast to it, and
-    `sensitive` holds a label per row; rows without one are left out. Past `max_rows`, a random
-    sample is used. A deterministic encoder raises a ValueError: the certificate cannot apply.
-
-    `metric="balanced"` bounds the mean of the classes' recalls. `missing` lists the words that
-    mean "no label". Without it, a word such as NA is read both ways, and the higher bound stands.
-
     The bound holds only if:
 
     - the rows are independent draws from the population, one per person, not class-balanced;
@@ -216,6 +298,20 @@ def certify(
     The best accuracy on the rows' own mixture is at least the mean chance that the true best
     attacker is right on them, so Hoeffding–Bentkus applies to it. It is itself estimated from
     `draws` samples, under the empirical Bernstein bound of Maurer and Pontil (2009).
+
+    Args:
+        mean: Of shape (rows, dim).
+        scale: Standard deviations that broadcast to it. A deterministic encoder is a ValueError.
+        sensitive: A label for each row. Rows without one are left out.
+        metric: "balanced" bounds the mean of the classes' recalls.
+        missing: The words that mean "no label". By default a word such as NA is read both ways,
+            and the higher bound stands.
+        confidence, releases, draws: As above.
+        max_rows, seed: Past so many rows, a random sample is used.
+
+    Example:
+        gaussian = censor.distribution(new_rows)
+        print(infocensor.certify(gaussian.mean, gaussian.scale, gender))
     """
     if metric not in get_args(Metric):
         raise InputError(f"metric must be 'accuracy' or 'balanced', not {metric!r}.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from infocensor.support.errors import InputError
-from infocensor.support.yaml_files import read_yaml
+from infocensor.support.settings import read_yaml
 
 if TYPE_CHECKING:
     from infocensor.jobs.store import Store
@@ -93,7 +93,7 @@ class Project:
         for path in (self.ledger_file, *self.study_ledgers()):
             with suppress(InputError):
                 for key, result in read_ledger(path).results.items():
-                    if (own := self.store.record(key)) is None or own.digest != result.digest:
+                    if (stored := self.store.record(key)) is None or stored.digest != result.digest:
                         self.store.put_result(result)
 
     def study_ledgers(self) -> list[Path]:

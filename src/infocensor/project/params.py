@@ -25,16 +25,14 @@ from infocensor.data.datasets.base import ImageDataset
 from infocensor.data.datasets.declared import Name
 from infocensor.models.methods import METHODS, method_class, methods_only_for
 from infocensor.models.networks import Cnn, Network
-from infocensor.models.networks.own import OwnNetwork
+from infocensor.models.networks.plugin import PluginNetwork
 from infocensor.models.task import TASKS
 from infocensor.project.studies import Frontier, Studies
-from infocensor.support.defaults import shipped
-from infocensor.support.errors import explain
 from infocensor.support.files import check_format
 from infocensor.support.plugins import Plugin
-from infocensor.support.precision import Arithmetic, wants_float32
-from infocensor.support.runtime import DeviceChoice
-from infocensor.support.spec import Spec, suggest
+from infocensor.support.runtime import Arithmetic, DeviceChoice, wants_float32
+from infocensor.support.settings import shipped
+from infocensor.support.spec import Spec, explain, suggest
 from infocensor.training.trainer import Schedule
 
 FORMAT_VERSION = 1
@@ -84,8 +82,8 @@ class Overrides(Spec):
     schedule: dict[str, Any] = {}
 
     def apply(self, training: Training) -> Training:
-        own = {} if "kind" in self.network else training.network.model_dump()
-        network = own | self.network | ({"dim": self.dim} if self.dim else {})
+        inherited = {} if "kind" in self.network else training.network.model_dump()
+        network = inherited | self.network | ({"dim": self.dim} if self.dim else {})
         schedule = training.schedule.model_dump() | self.schedule
         return Training.model_validate(vars(training) | {"network": network, "schedule": schedule})
 
@@ -205,8 +203,8 @@ class Params(Spec):
         for dataset in self.run.datasets:
             network = self.train[dataset].network if dataset in self.train else None
             self._check_network(dataset, network, f"train.{dataset}")
-            if own := self.train[dataset].auxiliary_network:
-                self._check_network(dataset, own, f"train.{dataset}.auxiliary_network")
+            if auxiliary := self.train[dataset].auxiliary_network:
+                self._check_network(dataset, auxiliary, f"train.{dataset}.auxiliary_network")
         for method in self.blocks:
             self._check_method(method)
         for task in self.run.tasks:
@@ -285,7 +283,7 @@ def _with_plugins(value: Any, root: Path, key: str = "") -> Any:
     if not isinstance(value, dict):
         return value
     if re.fullmatch(r"train\.\w+\.network", key) and "class" in value:
-        return OwnNetwork.of(Plugin.find(value, root))
+        return PluginNetwork.of(Plugin.find(value, root))
     return {n: _with_plugins(inner, root, f"{key}.{n}".lstrip(".")) for n, inner in value.items()}
 
 

@@ -9,15 +9,15 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from infocensor.data.prepared import prepared_file
+from infocensor.data.preprocess import prepared_file
 from infocensor.data.sources import source_files
 from infocensor.data.storage import DatasetRecord, read_record
 from infocensor.models.methods import methods_only_for
 from infocensor.project.folder import Project
 from infocensor.project.params import parse_params
 from infocensor.support.errors import InputError
+from infocensor.support.settings import read_yaml, set_key, write_yaml
 from infocensor.support.spec import suggest
-from infocensor.support.yaml_files import read_yaml, set_key, write_yaml
 
 
 def _pack(sources: Sequence[Path], archive: Path) -> None:

@@ -8,10 +8,9 @@ from pathlib import Path
 from infocensor.project.folder import Project
 from infocensor.project.profiles import apply_profile
 from infocensor.support import VERSION
-from infocensor.support.defaults import TEMPLATES
 from infocensor.support.errors import InputError
 from infocensor.support.files import write_bytes, write_text
-from infocensor.support.yaml_files import read_yaml, write_yaml
+from infocensor.support.settings import TEMPLATES, read_yaml, write_yaml
 
 VERSION_FILE = "infocensor.version"
 _SOURCE_FOLDERS = ("src/infocensor", "models", "stages", "pipelines")

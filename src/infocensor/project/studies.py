@@ -11,9 +11,9 @@ from pydantic import (
     model_validator,
 )
 
-from infocensor.attacks.config import Grid, PaperAttack
+from infocensor.attacks.attacker import Grid, PaperAttack
 from infocensor.data.datasets.declared import Name
-from infocensor.support.defaults import shipped
+from infocensor.support.settings import shipped
 from infocensor.support.spec import Share, Spec
 
 Weights = Annotated[tuple[NonNegativeFloat, ...], Field(max_length=100)]

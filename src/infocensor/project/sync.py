@@ -2,9 +2,8 @@
 
 from infocensor.jobs.ledger import read_ledger
 from infocensor.project.folder import Project
-from infocensor.report.bundle import report_files
+from infocensor.report.outputs import report_files, study_files
 from infocensor.report.page import PAGE_FILES
-from infocensor.report.study_files import study_files
 from infocensor.support.errors import InputError
 
 

@@ -2,8 +2,7 @@
 
 import pandas as pd
 
-from infocensor.report.equal_accuracy import at_equal_accuracy
-from infocensor.report.verdicts import (
+from infocensor.report.claims import (
     LEARNED,
     MARGIN,
     BrokenError,
@@ -13,15 +12,16 @@ from infocensor.report.verdicts import (
     NotRunError,
     working,
 )
+from infocensor.report.figures.frontier import at_equal_accuracy
 from infocensor.support.text import percent
 
 STRONG_CORRELATION, SLIGHT = 0.7, 0.01
 
 
 def _mixes_attribute(rows: pd.DataFrame) -> Finding:
-    own = working(rows, "infocensor", "standard")
-    attribute, label = own["attribute_neighbours"], own["label_neighbours"]
-    guess = own["label_majority"]["standard"]
+    models = working(rows, "infocensor", "standard")
+    attribute, label = models["attribute_neighbours"], models["label_neighbours"]
+    guess = models["label_majority"]["standard"]
     kept = label["infocensor"] - guess >= (label["standard"] - guess) / 2
     return Finding(
         attribute["infocensor"] < attribute["standard"] - MARGIN and kept,
@@ -31,28 +31,28 @@ def _mixes_attribute(rows: pd.DataFrame) -> Finding:
 
 
 def _spreads_widest(rows: pd.DataFrame) -> Finding:
-    own = working(rows, *dict.fromkeys(["infocensor", "standard", *rows["method"]]))
-    widths = own["high"] - own["low"]
+    models = working(rows, *dict.fromkeys(["infocensor", "standard", *rows["method"]]))
+    widths = models["high"] - models["low"]
     ours, others = widths["infocensor"], widths.drop("infocensor").max()
     return Finding(ours >= 2 * others, f"{ours:.3g} wide against {others:.3g}")
 
 
 def _measured(rows: pd.DataFrame, columns: list[str], least: int) -> pd.DataFrame:
     """These figures of the models that work, of which there must be at least `least`."""
-    own = rows[rows["status"] == "ok"]
-    if len(own) < least <= len(rows):
+    sound = rows[rows["status"] == "ok"]
+    if len(sound) < least <= len(rows):
         raise BrokenError
-    if not set(columns) <= set(own) or len(own := own[columns].dropna()) < least:
+    if not set(columns) <= set(sound) or len(sound := sound[columns].dropna()) < least:
         raise NotRunError
-    return own
+    return sound
 
 
 def _rise_together(first: str, second: str) -> Check:
     def check(rows: pd.DataFrame) -> Finding:
-        own = _measured(rows, [first, second], least=4)
-        correlation = own.corr("spearman")[first][second]
+        measured = _measured(rows, [first, second], least=4)
+        correlation = measured.corr("spearman")[first][second]
         return Finding(
-            correlation >= STRONG_CORRELATION, f"{correlation:.2f} over {len(own)} models"
+            correlation >= STRONG_CORRELATION, f"{correlation:.2f} over {len(measured)} models"
         )
 
     return check
@@ -60,9 +60,9 @@ def _rise_together(first: str, second: str) -> Check:
 
 def _under(value: str, bound: str) -> Check:
     def check(rows: pd.DataFrame) -> Finding:
-        own = _measured(rows, [value, bound], least=1)
-        slack = own[bound] - own[value]
-        evidence = f"{(slack >= 0).sum()} of {len(own)} models, least slack {slack.min():.2g}"
+        measured = _measured(rows, [value, bound], least=1)
+        slack = measured[bound] - measured[value]
+        evidence = f"{(slack >= 0).sum()} of {len(measured)} models, least slack {slack.min():.2g}"
         return Finding(bool((slack >= 0).all()), evidence)
 
     return check
@@ -70,8 +70,8 @@ def _under(value: str, bound: str) -> Check:
 
 def _ends(rows: pd.DataFrame, curve: str, column: str) -> tuple[float, float, str]:
     """The figure at the least and the greatest value of the curve, among models that work."""
-    own = rows[rows["method"] == curve].sort_values("value")
-    (start, first), (end, last) = _measured(own, ["value", column], least=2).to_numpy()[[0, -1]]
+    points = rows[rows["method"] == curve].sort_values("value")
+    (start, first), (end, last) = _measured(points, ["value", column], least=2).to_numpy()[[0, -1]]
     shown = [f"{v:.2g}" if column == "mi_prediction" else f"{percent(v)}%" for v in (first, last)]
     return first, last, f"{shown[0]} at {start:g} to {shown[1]} at {end:g}"
 

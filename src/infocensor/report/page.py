@@ -6,26 +6,25 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from infocensor.attacks.config import Setting
+from infocensor.attacks.attacker import Setting
 from infocensor.jobs.ledger import Ledger
-from infocensor.report.equal_accuracy import at_equal_accuracy
+from infocensor.report.claims import TABLE_CLAIMS, Verdict, judge
 from infocensor.report.figure_claims import FIGURE_CLAIMS
 from infocensor.report.figures import DRAWINGS
-from infocensor.report.key import table_key
-from infocensor.report.study_files import study_data
-from infocensor.report.summary import summary_frame
-from infocensor.report.table_claims import TABLE_CLAIMS
-from infocensor.report.table_files import csv_bytes
-from infocensor.report.tables import (
+from infocensor.report.figures.frontier import at_equal_accuracy
+from infocensor.report.outputs import study_data
+from infocensor.report.paper_tables import (
     HEADINGS,
     TABLE_OF_SPLIT,
     TITLES,
+    csv_bytes,
     preamble,
     sections,
     table_frame,
+    table_key,
 )
-from infocensor.report.verdicts import Verdict, judge
-from infocensor.support.html import render_page
+from infocensor.report.summary import summary_frame
+from infocensor.support.plots import render_page
 from infocensor.support.text import percent
 
 PAGE_FILES = ("index.html", "claims.csv")
@@ -53,9 +52,9 @@ def _trace(part: Part) -> dict[str, Any]:
 def _attack_settings(ledger: Ledger) -> list[str]:
     grids = [result for result in ledger.results.values() if result.job.get("kind") == "grid"]
     settings = {
-        f"{grid.summary['attack']} {Setting(**own)}"
+        f"{grid.summary['attack']} {Setting(**setting)}"
         for grid in grids
-        for own in grid.job["settings"]
+        for setting in grid.job["settings"]
     }
     return sorted(settings)
 

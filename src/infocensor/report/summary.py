@@ -1,15 +1,18 @@
-"""From a ledger to its two data frames: a row per model and split, and a row per attack."""
+"""A ledger as frames: a row for each attack, each model, each mean over seeds, and the limit."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from infocensor.attacks.scoring import Cell, ranked
 from infocensor.jobs.ledger import Entry, Ledger
-from infocensor.report.naming import recipe_name, schedule_name
 from infocensor.support.errors import InputError
-from infocensor.support.intervals import wilson_interval
+from infocensor.support.statistics import mean_interval, wilson_interval
+
+# Keys that size a method's helpers or steady its arithmetic, and say little about the recipe.
+_MINOR = ("kind", "hidden", "critic_hidden", "alternations", "temperature")
 
 FORMAT_VERSION = 1
 PAPER_ATTACKS = ("basic", "decensor")
@@ -42,6 +45,42 @@ _FIGURES = [
     "refuted_certificate",
     "keeps",
 ]
+
+IDENTITY = ["task", "method", "variant"]
+FIGURES = ("accuracy", "basic", "decensor", "attack", "certified", "mi_prediction", "avg_spd")
+# The number of independent rows behind each accuracy.
+_ROWS = {"accuracy": "test_groups"} | dict.fromkeys((*FIGURES[1:4], "strongest"), "scored_groups")
+_REFERENCES = ("majority", "label_only", "raw_input", "task_majority", "refuted_certificate")
+_ORIGIN = ("recipe", "schedule", "profile", "data_rows", "published_data", "data_sha256", "keeps")
+
+_POINT, _LIMITS = ["task", "lambda"], ["accuracy", "attack", "certified"]
+
+
+def _pairs(keys: dict[str, Any]) -> str:
+    return " ".join(f"{k}={v:g}" if isinstance(v, float) else f"{k}={v}" for k, v in keys.items())
+
+
+def _training(ledger: Ledger, entry: Entry) -> dict[str, Any]:
+    """The model's training job. A baseline's is that of the standard model that it edits."""
+    result = ledger.results[entry.model]
+    if "schedule" in result.job:
+        return result.job
+    trained = (other for other in ledger.results.values() if other.job.get("kind") == "train")
+    return next(other.job for other in trained if other.digest in result.inputs)
+
+
+def recipe_name(ledger: Ledger, entry: Entry) -> str:
+    job = ledger.results[entry.model].job
+    keys = job.get("config") or job.get("baseline", {})
+    named = {key: value for key, value in keys.items() if key not in _MINOR and value is not False}
+    return _pairs(named | {"dim": _training(ledger, entry)["network"]["dim"]})
+
+
+def schedule_name(ledger: Ledger, entry: Entry) -> str:
+    keys = _training(ledger, entry)["schedule"]
+    schedule = {k: v for k, v in keys.items() if v or k not in ("shift", "flip")}
+    schedule["lr_cuts"] = "/".join(f"{cut:g}" for cut in schedule["lr_cuts"]) or "none"
+    return _pairs(schedule)
 
 
 def _identity(entry: Entry, split: str) -> dict[str, Any]:
@@ -110,9 +149,9 @@ def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
             row |= {"certified": None, "certified_balanced": None}
     rows = row.get("scored_groups", row["scored_rows"])
     for attack in PAPER_ATTACKS:
-        own = [cell for cell in cells if cell["attack"] == attack]
-        row[attack] = max((cell["accuracy"] for cell in own), default=None)
-        row[f"{attack}_chosen"] = _chosen(own, rows).get("accuracy")
+        matching = [cell for cell in cells if cell["attack"] == attack]
+        row[attack] = max((cell["accuracy"] for cell in matching), default=None)
+        row[f"{attack}_chosen"] = _chosen(matching, rows).get("accuracy")
     if cells:
         strongest = max(cells, key=lambda cell: cell["accuracy"])
         row |= {"strongest": strongest["accuracy"], "strongest_attack": strongest["attack"]}
@@ -153,3 +192,51 @@ def attacks_frame(ledger: Ledger) -> pd.DataFrame:
     )
     frame.attrs["format_version"] = FORMAT_VERSION
     return frame
+
+
+def _interval(runs: pd.DataFrame, column: str) -> tuple[float, float]:
+    if len(runs) > 1 or column not in _ROWS:
+        return mean_interval(runs[column].tolist())
+    rate, rows = runs[column].iloc[0], runs[_ROWS[column]].iloc[0]
+    return (math.nan, math.nan) if math.isnan(rate + rows) else wilson_interval(rate, rows)
+
+
+def _average(runs: pd.DataFrame, also: Sequence[str]) -> dict[str, Any]:
+    failed = runs.loc[runs["status"] != "ok", "status"]
+    row: dict[str, Any] = dict(runs[IDENTITY].iloc[0]) | {
+        "seeds": len(runs),
+        "status": failed.iloc[0] if len(failed) else "ok",
+        "failed_seeds": len(failed),
+    }
+    for column in (*FIGURES, "strongest"):
+        # A broken model leaks little, and must not be read as a good defence.
+        shown = column == "accuracy" or failed.empty
+        row[column] = runs[column].mean(skipna=False) if shown else math.nan
+        low, high = _interval(runs, column) if shown else (math.nan, math.nan)
+        row |= {f"{column}_low": low, f"{column}_high": high}
+    row |= {name: runs[name].mean() for name in (*_REFERENCES, *also)}
+    return row | dict(runs[list(_ORIGIN)].iloc[0]) | {"model_jobs": " ".join(runs["model_job"])}
+
+
+def average_seeds(summary: pd.DataFrame, also: Sequence[str] = ()) -> pd.DataFrame:
+    """A row per model of one split. `also` names more columns to average.
+
+    With several seeds the interval is Student's, over the seeds. With one it is Wilson's, over
+    the scored rows, which leaves out the variation of training.
+    """
+    groups = summary.groupby(IDENTITY, sort=False)
+    return pd.DataFrame(_average(runs, also) for _, runs in groups)
+
+
+def limit_frame(ledger: Ledger) -> pd.DataFrame:
+    """The mean over seeds. It is empty if the run has neither `prediction` nor `tilted`."""
+    # Several models share one classifier, and any of them holds it.
+    holders = {entry.measure: entry for entry in ledger.entries if entry.measure}
+    points = [
+        {"task": entry.task, "model_jobs": entry.model} | point
+        for key, entry in holders.items()
+        for point in ledger.results[key].summary.get("limit", ())
+    ]
+    frame = pd.DataFrame(points, columns=[*_POINT, *_LIMITS, "model_jobs"])
+    merged = dict.fromkeys(_LIMITS, "mean") | {"model_jobs": " ".join}
+    return frame.groupby(_POINT, sort=False, as_index=False).agg(merged)

@@ -32,9 +32,9 @@ from infocensor.serving.folder import (
     refuse_leak,
     seal_holds,
 )
-from infocensor.serving.noise import Ids, Noise, id_texts, release_noise
+from infocensor.serving.noise import Ids, NoiseSource, id_texts, release_noise
 from infocensor.support.errors import InputError
-from infocensor.support.intervals import wilson_interval
+from infocensor.support.statistics import wilson_interval
 from infocensor.support.text import names_in
 from infocensor.tables.frames import find_column, fold
 from infocensor.tables.reader import aligned, as_table, source_name
@@ -58,7 +58,9 @@ class Client(ABC):
     def stochastic(self) -> bool: ...
 
     @abstractmethod
-    def release(self, inputs: Any, noise: Noise, ids: Ids | None, contents: Any) -> Floats: ...
+    def release(
+        self, inputs: Any, noise: NoiseSource, ids: Ids | None, contents: Any
+    ) -> Floats: ...
 
     def read(self, frame: pd.DataFrame, origin: Any) -> tuple[Any, Any]:
         """The rows' inputs and contents, as in `Inputs`."""
@@ -217,7 +219,9 @@ class DenseClient(Client):
         assert self.record.inputs.table is not None
         return (values := self.record.inputs.table.apply(frame, source_name(origin))), values
 
-    def release(self, inputs: Floats, noise: Noise, ids: Ids | None, contents: Floats) -> Floats:
+    def release(
+        self, inputs: Floats, noise: NoiseSource, ids: Ids | None, contents: Floats
+    ) -> Floats:
         mean, scale = dense_distribution(self.weights, inputs)
         if not self.samples:
             return mean

@@ -15,25 +15,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from infocensor.data.backbone import Backbone
 from infocensor.data.dataset import Dataset
 from infocensor.data.membership import row_hashes
-from infocensor.data.raw import read_inputs, tabled
-from infocensor.data.schema import Schema, text_columns
+from infocensor.data.raw import TENSOR_ROW, read_inputs, tabled
+from infocensor.data.schema import InputFormat, Schema, text_columns
 from infocensor.models.censor import Censor
 from infocensor.models.dense import BATCH_ROWS, Floats, dense_distribution, is_dense
-from infocensor.models.layers import Head, are_dense_blocks
+from infocensor.models.layers import Head, NoHead, are_dense_blocks
 from infocensor.models.methods.base import Method
+from infocensor.models.networks.mlp import Bare
 from infocensor.models.release import GaussianRelease, Release, encode_all
 from infocensor.models.task import Task
 from infocensor.serving.client import Client
-from infocensor.serving.files import (
-    ModelRecord,
-    dump_model,
-    load_censor,
-    load_head,
-    load_record,
-    load_training_rows,
-)
 from infocensor.serving.folder import (
     MODEL_FILES,
     REPORT,
@@ -45,13 +39,21 @@ from infocensor.serving.folder import (
     leak_beside,
     model_folder,
 )
-from infocensor.serving.noise import Ids, Noise
+from infocensor.serving.noise import Ids, NoiseSource
+from infocensor.serving.record import (
+    ModelRecord,
+    dump_model,
+    load_censor,
+    load_head,
+    load_record,
+    load_training_rows,
+)
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_replaceable, parse_versioned, write_folder
 from infocensor.tables.frames import ENCODER_HASH
 from infocensor.tables.reader import as_table, source_name
 from infocensor.tables.values import numeric_values
-from infocensor.training.checkpoint import dump_tensors
+from infocensor.training.trainer import dump_tensors
 
 
 @torch.no_grad()
@@ -157,11 +159,17 @@ class Model(Client):
         frame = as_table(table, text_columns(layout), use=self.record.reads())
         return read_inputs(frame, layout, data, source_name(data)).values
 
-    def release(self, inputs: Tensor, noise: Noise, ids: Ids | None, contents: Tensor) -> Floats:
+    def release(
+        self, inputs: Tensor, noise: NoiseSource, ids: Ids | None, contents: Tensor
+    ) -> Floats:
         return self.sent(inputs, noise, ids, contents).once().numpy()
 
     def sent(
-        self, inputs: Tensor, noise: Noise, ids: Ids | None = None, contents: Tensor | None = None
+        self,
+        inputs: Tensor,
+        noise: NoiseSource,
+        ids: Ids | None = None,
+        contents: Tensor | None = None,
     ) -> Release:
         """The rows' distribution, with the bytes that leave the client."""
         hashed = inputs if contents is None else contents
@@ -247,3 +255,45 @@ def load(
     reports = {name: (path / name).read_bytes() for name in REPORT_FILES if (path / name).is_file()}
     record = model.record.model_copy(update={"known_leak": leak})
     return replace(model, record=record, report_files=reports)
+
+
+def wrap(censor: Censor, rows: Any, *, trained_on: bool = True) -> Model:
+    """A copy of a `Censor` from your own training loop, as a model to audit, save and export.
+
+    Args:
+        censor: A plain `Censor`.
+        rows: All that played a part in training or tuning, so that audits can leave them out of
+            the certificate. The model takes tensors of their shape.
+        trained_on: If False, `rows` are only an example.
+
+    Example:
+        infocensor.wrap(censor, training_rows).save("model")
+    """
+    if any(
+        getattr(type(censor), n, None) is not getattr(Censor, n)
+        for n in ("forward", "distribution")
+    ):
+        raise InputError(
+            f"A {type(censor).__name__} is not a plain infocensor.Censor, so what it releases is "
+            "unknown. Audit its outputs instead, with no model."
+        )
+    backbone, width = Backbone.of(censor.backbone, rows), censor.mean.in_features
+    seen = None
+    if trained_on:
+        seen = row_hashes(backbone.hashes(backbone.rows_of(rows))).sort().values
+    record = ModelRecord(
+        method="own",
+        config={},
+        inputs=InputFormat(kind="vector", size=width, column=TENSOR_ROW, backbone=backbone),
+        network=Bare(dim=censor.dim, hidden=(width,)),
+        release=censor.release,
+        target=None,
+        keeps="geometry",
+        classes=(),
+        sensitive=(),
+        private_columns=(),
+    )
+    with torch.random.fork_rng(devices=[]):
+        last = Censor(nn.Identity(), width, censor.dim, release=censor.release)
+    last.mean, last.log_variance = copy.deepcopy((censor.mean, censor.log_variance))
+    return Model(record, last.cpu().float().eval(), NoHead(), seen)

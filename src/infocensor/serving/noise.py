@@ -17,8 +17,8 @@ from platformdirs import user_data_path
 
 from infocensor.data.membership import row_digests
 from infocensor.support.errors import InputError
-from infocensor.support.progress import say
 from infocensor.support.randomness import BYTES_PER_VALUE, derive_seed, normal_rows, system_normal
+from infocensor.support.text import say
 
 KEY_VARIABLE, MIN_KEY_LENGTH = "INFOCENSOR_NOISE_KEY", 16
 _MAKE_A_KEY = f"Make one with `openssl rand -hex 32`, and keep it secret in {KEY_VARIABLE}."
@@ -26,7 +26,7 @@ _MAKE_A_KEY = f"Make one with `openssl rand -hex 32`, and keep it secret in {KEY
 # Each row's id, as `id_texts` spells it.
 Ids = Sequence[str | None]
 # The rows' contents, the release's width and any ids, to a standard normal row for each.
-Noise = Callable[[Any, int, Ids | None], NDArray[np.float64]]
+NoiseSource = Callable[[Any, int, Ids | None], NDArray[np.float64]]
 
 
 def id_texts(ids: pd.Series) -> list[str | None]:
@@ -39,7 +39,7 @@ def id_texts(ids: pd.Series) -> list[str | None]:
     return [None if pd.isna(value) else text(value) or None for value in ids.tolist()]
 
 
-def seeded_noise(seed: int) -> Noise:
+def seeded_noise(seed: int) -> NoiseSource:
     """Whoever knows the seed can subtract it."""
     if seed < 0:
         raise InputError("The seed must not be negative.")
@@ -47,12 +47,12 @@ def seeded_noise(seed: int) -> Noise:
     return lambda contents, dim, ids: normal_rows(draw(BYTES_PER_VALUE * dim * len(contents)), dim)
 
 
-def trial_noise(seed: int) -> Noise:
+def trial_noise(seed: int) -> NoiseSource:
     """For attacks on the real bytes. A stream of its own, since the seed may have made the rows."""
     return seeded_noise(derive_seed("trial", seed))
 
 
-def keyed_noise(key: str | bytes, encoder_hash: str) -> Noise:
+def keyed_noise(key: str | bytes, encoder_hash: str) -> NoiseSource:
     # Tied to the encoder, so that one key used with two models does not reuse its noise.
     spelt = key.encode(errors="surrogateescape") if isinstance(key, str) else key
     secret = hashlib.sha256(encoder_hash.encode() + spelt).digest()
@@ -99,7 +99,7 @@ def _local_key() -> bytes:
 
 def release_noise(
     seed: int | None, key: str | bytes | None, encoder_hash: str, *, has_ids: bool
-) -> Noise:
+) -> NoiseSource:
     """With ids it is keyed, so that a resend is the same vector. Without them it is fresh."""
     if seed is not None:
         if key is not None:

@@ -130,8 +130,8 @@ def predict_chunks(
     folder: Path, source: Path, id_column: str | None, whole_ids: bool = False
 ) -> Iterator[pd.DataFrame]:
     """Needs only model.json and head.safetensors of the model's files."""
-    from infocensor.serving.files import load_head, load_record
     from infocensor.serving.model import answers
+    from infocensor.serving.record import load_head, load_record
 
     read = folder_reader(model_folder(folder))
     record = load_record(read, folder)

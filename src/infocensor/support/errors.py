@@ -1,10 +1,16 @@
 """The errors that a user can cure. Commands show them as one message, without a traceback."""
 
-from pydantic import ValidationError
-
 
 class InputError(ValueError):
-    """Bad input. The message names the file, row or key, and the cure."""
+    """Bad input, for which a command exits with 2.
+
+    Attributes:
+        args: The message, which names the file, row or key, and the cure.
+
+    Example:
+        with pytest.raises(infocensor.InputError, match="no column 'sex'"):
+            infocensor.audit(table, "sex")
+    """
 
 
 class JobsFailedError(RuntimeError):
@@ -13,16 +19,6 @@ class JobsFailedError(RuntimeError):
 
 class CrashError(RuntimeError):
     """A job's process died. Unlike an error raised by the job, this is worth another try."""
-
-
-def explain(error: ValidationError, source: str) -> InputError:
-    """One line per wrong key, with its dotted path."""
-    lines = []
-    for problem in error.errors():
-        key = ".".join(str(part) for part in problem["loc"])
-        message = problem["msg"].removeprefix("Value error, ")
-        lines.append(f"{source}: {key}: {message}" if key else f"{source}: {message}")
-    return InputError("\n".join(lines))
 
 
 def refuse_idle(*flags: tuple[str, object, str]) -> None:

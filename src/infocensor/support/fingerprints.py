@@ -15,10 +15,17 @@ from typing import Any
 from infocensor.support.errors import InputError
 
 # Libraries whose version cannot change a figure.
-_NO_ARITHMETIC: tuple[str, ...] = ("fsspec", "platformdirs", "ruamel", "tqdm")
+_NO_ARITHMETIC: tuple[str, ...] = ("fsspec", "platformdirs", "ruamel", "tabulate", "tqdm")
 # Nor can a backbone's: a job gets its embeddings as data, and a worker need not have them.
 _NO_ARITHMETIC += ("huggingface_hub", "sentence_transformers", "transformers")
+# A job gets its data by its hash, so it runs none of what reads or sends rows, nor `fit`'s search.
+NOT_IN_JOBS = (
+    *("infocensor.tables", "infocensor.data.raw", "infocensor.data.backbone"),
+    *("infocensor.serving.client", "infocensor.models.search"),
+)
 _DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn"}
+
+Names = tuple[str, ...]
 
 
 def content_hash(value: object) -> str:
@@ -60,7 +67,7 @@ def library_version(library: str) -> str | None:
 
 
 @cache
-def code_closure(modules: tuple[str, ...], sources: tuple[str, ...] = ()) -> dict[str, Any]:
+def code_closure(modules: Names, sources: Names = (), without: Names = ()) -> dict[str, Any]:
     """All that these modules and sources import: a path for a module, a version for a library."""
     for module in modules:
         if _find(module) is None:
@@ -74,20 +81,24 @@ def code_closure(modules: tuple[str, ...], sources: tuple[str, ...] = ()) -> dic
         top, parent = module.partition(".")[0], module.rpartition(".")[0]
         if top in sys.stdlib_module_names or top in _NO_ARITHMETIC:
             continue
+        if f"{module}.".startswith(tuple(f"{name}." for name in without)):
+            continue
         if top not in followed and library_version(top):
             found[top] = library_version(top)
         elif (spec := _find(module)) and str(spec.origin).endswith(".py"):
             found[module] = Path(str(spec.origin))
-            pending |= _imports(decode_source(found[module].read_bytes()), spec.parent)
-            # Our own root runs no arithmetic, and names every room for type checkers.
+            # A stub names what its package imports lazily.
+            for file in filter(Path.is_file, (found[module], found[module].with_suffix(".pyi"))):
+                pending |= _imports(decode_source(file.read_bytes()), spec.parent)
+            # Our own root runs no arithmetic, and its stub names every room.
             pending |= {parent} - {"", "infocensor"}
     return found
 
 
 @cache
-def code_hash(modules: tuple[str, ...], sources: tuple[str, ...] = ()) -> str:
+def code_hash(modules: Names, sources: Names = (), without: Names = ()) -> str:
     """So that edited code, or another version of a library, never meets a stale result."""
-    found = code_closure(modules, sources).items()
+    found = code_closure(modules, sources, without).items()
     return content_hash(
         {n: v if isinstance(v, str) else decode_source(v.read_bytes()) for n, v in found}
     )

@@ -1,11 +1,14 @@
-"""What our figures share."""
+"""The look that all plots share, and the pages that hold them."""
 
+import base64
 import io
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping
+from importlib.resources import files
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from jinja2 import Environment, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
@@ -42,10 +45,10 @@ def task_panels(
     height = (size[1] * rows + 0.4) * len(tasks)
     figure = Figure(figsize=(size[0] * columns, height), layout="constrained")
     bands = figure.subfigures(len(tasks), 1, squeeze=False)[:, 0]
-    for (task, own), band in zip(tasks, bands, strict=True):
-        generated = "" if own["published_data"].all() else " (not a published dataset)"
+    for (task, task_rows), band in zip(tasks, bands, strict=True):
+        generated = "" if task_rows["published_data"].all() else " (not a published dataset)"
         band.suptitle(f"{task}{generated}", fontweight="bold")
-    return figure, [(own, band) for (_, own), band in zip(tasks, bands, strict=True)]
+    return figure, [(task_rows, band) for (_, task_rows), band in zip(tasks, bands, strict=True)]
 
 
 def draw_references(axes: Axes, runs: pd.DataFrame, columns: Iterable[str] = REFERENCES) -> None:
@@ -61,3 +64,14 @@ def draw_limit(axes: Axes, accuracy: Iterable[float], leak: Iterable[float]) -> 
         (low, high), (x, y) = axes.get_xlim(), 100 * np.array(points).T
         axes.plot(x, y, color=COLOURS[7], lw=4, alpha=0.6, zorder=1, label="estimated limit")
         axes.set_xlim(low, max(high, x[-1] + 0.03 * (high - low)))
+
+
+def _inline(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
+def render_page(package: str, filters: Mapping[str, Callable[..., Any]], **values: Any) -> str:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters |= {"inline": _inline, **filters}
+    template = environment.from_string((files(package) / "page.html").read_text("utf-8"))
+    return template.render(**values)

@@ -12,9 +12,9 @@ from typing import Any, Self, TypeVar, cast
 
 from pydantic import SerializationInfo, ValidationError, field_serializer
 
-from infocensor.support.errors import InputError, explain
+from infocensor.support.errors import InputError
 from infocensor.support.fingerprints import content_hash
-from infocensor.support.spec import Spec
+from infocensor.support.spec import Spec, explain
 
 T = TypeVar("T")
 # A file travels inside each job that uses it, and Prefect limits a job's size.

@@ -1,21 +1,56 @@
-"""Choosing devices and setting a process up for numerical work."""
+"""Choosing devices and arithmetic, and setting a process up for numerical work."""
 
 import ctypes
 import os
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Literal
 
 import torch
+from pydantic import PositiveInt
 
 from infocensor.support.errors import InputError
-from infocensor.support.gpus import gpu_fault
-from infocensor.support.progress import say
+from infocensor.support.settings import means_off
+from infocensor.support.spec import Spec
+from infocensor.support.text import say
+
+# The least driver for each major version of CUDA.
+DRIVERS = {"12": 525, "13": 580}
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+FLOAT32_VARIABLE = "INFOCENSOR_FLOAT32"
+
+
+_of_the_job: ContextVar[bool | None] = ContextVar("float32", default=None)
+
+
+def gpu_fault() -> str | None:
+    """For GPUs that the driver lists. Torch counts them even when it cannot use them."""
+    if not torch.cuda.device_count():
+        return None
+    build = torch.version.cuda or "?"
+    with warnings.catch_warnings(action="ignore"):
+        if not torch.cuda.is_available():
+            driver = DRIVERS.get(build.partition(".")[0], "a newer one")
+            return (
+                f"torch's CUDA {build} build cannot start on this machine's GPU. It needs driver "
+                f"{driver} or newer: update the driver, or install a CUDA 12 build of torch."
+            )
+        built = [arch[3:].rstrip("af") for arch in torch.cuda.get_arch_list() if arch[:3] == "sm_"]
+        for index in range(torch.cuda.device_count()):
+            major, minor = torch.cuda.get_device_capability(index)
+            if 10 * major + minor < min(map(int, built), default=0):
+                return (
+                    f"The {torch.cuda.get_device_name(index)} is too old for torch's CUDA {build} "
+                    "build. Install a CUDA 12.6 build, or hide it with CUDA_VISIBLE_DEVICES."
+                )
+    return None
 
 
 def cpu_cores() -> int:
@@ -84,3 +119,37 @@ def become_worker(threads: int) -> None:
     threadpool_limits(threads)
     torch.set_num_threads(threads)
     tune_process()
+
+
+def wants_float32() -> bool:
+    if (fixed := _of_the_job.get()) is not None:
+        return fixed
+    return not means_off(os.environ.get(FLOAT32_VARIABLE) or "off")
+
+
+class Arithmetic(Spec):
+    """The user's settings that change the rounding. The kind of machine is not among them."""
+
+    float32: bool = False
+    threads: PositiveInt = 1
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Whatever this machine's own environment says. A worker's threads are set as it starts."""
+        token = _of_the_job.set(self.float32)
+        try:
+            yield
+        finally:
+            _of_the_job.reset(token)
+
+
+def product_type(device: torch.device) -> torch.dtype:
+    """bfloat16 on a processor with instructions for it. Without them it would be slower."""
+    wanted = device.type == "cpu" and not wants_float32()
+    return torch.bfloat16 if wanted and torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def training_products(training: bool, device: torch.device) -> AbstractContextManager[object]:
+    """For convolutions and LSTMs. Small dense layers would lose in casts what they gain."""
+    quick = training and product_type(device) == torch.bfloat16
+    return torch.autocast("cpu", torch.bfloat16) if quick else nullcontext()

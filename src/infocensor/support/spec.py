@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from infocensor.support.errors import InputError
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -20,6 +22,16 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 
 class Spec(BaseModel):
+    """A frozen set of keys, such as a method's `Config`. An unknown key gets a suggestion.
+
+    Args:
+        Those that a subclass declares, as for any pydantic model.
+
+    Example:
+        class Weights(infocensor.Spec):
+            lambda_: float = pydantic.Field(default=1.0, alias="lambda")
+    """
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -38,3 +50,13 @@ class Spec(BaseModel):
                 if key not in known and key not in cls.model_fields:
                     raise ValueError(f"unknown key '{key}'. {suggest(key, known)}")
         return values
+
+
+def explain(error: ValidationError, source: str) -> InputError:
+    """One line per wrong key, with its dotted path."""
+    lines = []
+    for problem in error.errors():
+        key = ".".join(str(part) for part in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ")
+        lines.append(f"{source}: {key}: {message}" if key else f"{source}: {message}")
+    return InputError("\n".join(lines))

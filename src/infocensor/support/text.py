@@ -1,7 +1,15 @@
-"""Plain-text tables that read well in a terminal and as Markdown."""
+"""Plain text for a terminal: progress, and tables that also read well as Markdown."""
 
 import math
+import sys
+import threading
 from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+# The default lock is a named semaphore, which a killed worker would leave behind.
+tqdm.set_lock(threading.RLock())
 
 
 def percent(value: float | None, digits: int = 1) -> str:
@@ -29,3 +37,23 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int
 def names_in(given: str | Sequence[str]) -> tuple[str, ...]:
     """For an argument that takes one name or several."""
     return (given,) if isinstance(given, str) else tuple(given)
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def progress_bar(label: str, total: int, unit: str, *, shown: bool = True) -> "tqdm[Any]":
+    """A bar on a terminal; in a log file, a line every half minute."""
+    terminal = sys.stderr.isatty()
+    line = "{desc}: {n_fmt}/{total_fmt} {unit}s, {elapsed} gone, {remaining} left\n"
+    return tqdm(
+        desc=label,
+        total=total,
+        unit=unit,
+        disable=not shown,
+        smoothing=0,
+        miniters=1,
+        mininterval=0.2 if terminal else 30,
+        bar_format=None if terminal else line,
+    )

@@ -167,7 +167,7 @@ def _flat(column: pd.Series, source: str, verbatim: bool) -> pd.DataFrame:
 def refuse_repeated_names(names: Sequence[str], source: str) -> None:
     for name, count in Counter(names).items():
         if name and count > 1:
-            places = " and ".join(str(at + 1) for at, own in enumerate(names) if own == name)
+            places = " and ".join(str(at + 1) for at, other in enumerate(names) if other == name)
             raise InputError(
                 f"{source} has {count} columns named '{name}' ({places}). Rename them."
             )
@@ -189,7 +189,7 @@ def tidy_frame(
     """Names as text, a named index as columns, and the rows counted for messages."""
     levels = (name if isinstance(name, tuple) else (name,) for name in frame.columns)
     frame = frame.set_axis(
-        ["_".join(filter(None, map(str, own))).strip() for own in levels], axis=1
+        ["_".join(filter(None, map(str, parts))).strip() for parts in levels], axis=1
     )
     frame = frame.reset_index([n for n in frame.index.names if n is not None and n not in frame])
     return flatten(frame.set_axis(pd.RangeIndex(first_row, first_row + len(frame))), source, text)

@@ -279,16 +279,18 @@ def aligned(values: Any, name: str, data: Any, rows: int) -> tuple[np.ndarray, n
     if not isinstance(values, pd.Series | pd.DataFrame):
         return labels, None
     indexed = isinstance(data, pd.Series | pd.DataFrame)
-    own, wanted = values.index, data.index if indexed else counting
-    if own.equals(wanted):
+    index, wanted = values.index, data.index if indexed else counting
+    if index.equals(wanted):
         return labels, None
-    if indexed and own.is_unique and wanted.is_unique and wanted.isin(own).all():
-        in_doubt = wanted.equals(counting) or own.equals(counting)
-        return labels[own.get_indexer(wanted)], labels if in_doubt else None
-    if own.equals(counting) or (wanted.equals(counting) and own.is_monotonic_increasing):
+    if indexed and index.is_unique and wanted.is_unique and wanted.isin(index).all():
+        in_doubt = wanted.equals(counting) or index.equals(counting)
+        return labels[index.get_indexer(wanted)], labels if in_doubt else None
+    if index.equals(counting) or (wanted.equals(counting) and index.is_monotonic_increasing):
         return labels, None
     if wanted.equals(counting):
-        return labels, labels[own.astype(str).argsort() if own.dtype == object else own.argsort()]
+        return labels, labels[
+            index.astype(str).argsort() if index.dtype == object else index.argsort()
+        ]
     raise InputError(
         f"The index of '{name}' does not match the data's, so their rows cannot be paired. Give "
         "both one index, or pass .to_numpy() if they are in the same order."

@@ -100,9 +100,9 @@ class Selection:
 
     def group_numbers(self) -> np.ndarray:
         """Equal for rows of one group, and different for all others."""
-        own = np.arange(len(self.rest))
-        numbers = own if self.groups is None else pd.factorize(self.groups)[0]
-        return np.where(numbers < 0, len(own) + own, numbers)
+        positions = np.arange(len(self.rest))
+        numbers = positions if self.groups is None else pd.factorize(self.groups)[0]
+        return np.where(numbers < 0, len(positions) + positions, numbers)
 
 
 def select_columns(
@@ -242,14 +242,16 @@ def load_selection(
     def used(name: str) -> bool:
         return fold(name) in needed or (use(name) if use else fold(name) not in dropped)
 
-    columns = [name for name, own in given.items() if own is None and name not in (bins or {})]
+    columns = [
+        name for name, labels in given.items() if labels is None and name not in (bins or {})
+    ]
     frame = as_table(data, [*text, *columns], decimal, used)
     orders = {n: aligned(v, n, data, len(frame)) for n, v in given.items() if v is not None}
 
     def select(labels: Mapping[str, np.ndarray]) -> Selection:
-        own = pd.DataFrame(labels, frame.index)
+        added = pd.DataFrame(labels, frame.index)
         return select_columns(
-            join_columns([frame.drop(columns=list(labels), errors="ignore"), own]),
+            join_columns([frame.drop(columns=list(labels), errors="ignore"), added]),
             source,
             sensitive=list(attributes),
             target=roles["target"],

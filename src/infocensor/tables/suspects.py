@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.errors import InputError
+from infocensor.support.settings import MIN_PEOPLE
 from infocensor.tables.frames import find_column, fold, gather
 from infocensor.tables.labels import MANY_CLASSES, label_keys
 from infocensor.tables.reader import read_chunks

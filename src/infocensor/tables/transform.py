@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.errors import InputError
+from infocensor.support.settings import MIN_PEOPLE
 from infocensor.support.spec import Spec
 from infocensor.tables.frames import VECTORS, find_column, fold, gather
 from infocensor.tables.labels import label_keys, sort_classes
@@ -143,7 +143,7 @@ def _fit_column(
 ) -> NumericColumn | CategoricalColumn:
     name = str(column.name)
     categorical, numeric = (
-        fold(name) in map(fold, own) for own in (hints.categorical, hints.numeric)
+        fold(name) in map(fold, listed) for listed in (hints.categorical, hints.numeric)
     )
     time = not (categorical or numeric) and holds_dates(column)
     if categorical or not (numeric or time or _holds_numbers(column)):

@@ -40,7 +40,9 @@ def encode(columns: Mapping[str, Any]) -> Any:
 
 def tokenise(texts: Sequence[str]) -> Any:
     found = _tokenizer().encode_batch([INPUTS["prompt"] + text.strip() for text in texts])
-    return np.where([own.attention_mask for own in found], [own.ids for own in found], -1)
+    return np.where(
+        [encoding.attention_mask for encoding in found], [encoding.ids for encoding in found], -1
+    )
 
 
 @cache

@@ -17,8 +17,16 @@ from infocensor.jobs.store import Store
 from infocensor.serving.folder import TRAINING_ROWS
 from infocensor.support.errors import InputError
 from infocensor.support.files import write_files
-from infocensor.support.progress import say
-from infocensor.tracking.client import DATABASE, local_artifacts, open_client
+from infocensor.support.text import say
+from infocensor.tracking.connection import (
+    DATABASE,
+    REPORTS,
+    experiment_tags,
+    local_artifacts,
+    missing_tags,
+    open_client,
+    run_link,
+)
 from infocensor.tracking.runs import (
     RunContent,
     attack_run,
@@ -27,7 +35,6 @@ from infocensor.tracking.runs import (
     model_run,
     report_run,
 )
-from infocensor.tracking.views import REPORTS, experiment_tags, missing_tags, run_link
 
 IDENTITY_TAG = "infocensor.id"
 RETRY_SECONDS = 30
@@ -200,7 +207,7 @@ class Mirror:
             run.info.status == "FINISHED" or content.identity in self._finished
         ):
             # A run from an earlier release lacks some.
-            if new := {k: own for k, own in content.tags.items() if k not in run.data.tags}:
+            if new := {k: value for k, value in content.tags.items() if k not in run.data.tags}:
                 self._tag(run, new | {"mlflow.runName": content.name})
             return run
         started = int(content.started * 1000)

@@ -12,9 +12,9 @@ from mlflow.models import ModelSignature, infer_signature
 
 from infocensor.serving.folder import HEAD
 from infocensor.serving.model import Model
-from infocensor.support.defaults import TEMPLATES
 from infocensor.support.files import json_bytes, write_folder
-from infocensor.training.checkpoint import dump_tensors
+from infocensor.support.settings import TEMPLATES
+from infocensor.training.trainer import dump_tensors
 
 LOADER = "infocensor_head"
 

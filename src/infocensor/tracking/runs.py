@@ -6,10 +6,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from infocensor.attacks.config import Setting
+from infocensor.attacks.attacker import Setting
 from infocensor.attacks.scoring import ranked
 from infocensor.jobs.ledger import Entry, Ledger
-from infocensor.jobs.result import Result
+from infocensor.jobs.store import Result
 from infocensor.models.task import TASKS
 from infocensor.report.summary import PAPER_ATTACKS, summary_row
 from infocensor.support.fingerprints import content_hash

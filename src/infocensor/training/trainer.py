@@ -1,17 +1,20 @@
 """The one trainer, for every method and kind of input."""
 
+import json
 import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import safetensors.torch
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from infocensor.data.dataset import Dataset
-from infocensor.models.adam import Adam
 from infocensor.models.censor import Censor, add_noise
-from infocensor.models.layers import Head
+from infocensor.models.layers import Adam, Head
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch, Method, Problem
 from infocensor.models.networks.base import Architecture
@@ -19,7 +22,47 @@ from infocensor.models.task import TASKS
 from infocensor.support.randomness import seeded
 from infocensor.support.runtime import default_device
 from infocensor.support.spec import Share, Spec
-from infocensor.training.checkpoint import History, restore_state
+
+History = list[dict[str, float]]
+
+
+def dump_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    # The copy also separates a GPU LSTM's weights, which share one buffer.
+    return safetensors.torch.save(
+        {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()},
+        metadata,
+    )
+
+
+def dump_state(
+    network: nn.Module, optimisers: Mapping[str, Optimizer], history: History | None = None
+) -> bytes:
+    tensors = {f"weights/{name}": value for name, value in network.state_dict().items()}
+    for player, optimiser in optimisers.items():
+        for index, state in optimiser.state_dict()["state"].items():
+            tensors |= {f"{player}/{index}/{name}": value for name, value in state.items()}
+    tensors["history"] = torch.tensor(list(json.dumps(history or []).encode()), dtype=torch.uint8)
+    return dump_tensors(tensors)
+
+
+def restore_state(
+    network: nn.Module, optimisers: Mapping[str, Optimizer], content: bytes
+) -> History:
+    """Loads the weights and optimiser states, and returns the epochs already done."""
+    tensors = safetensors.torch.load(content)
+    history: History = json.loads(bytes(tensors.pop("history").tolist()))
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in tensors.items():
+        owner, name = key.split("/", 1)
+        groups[owner][name] = value.clone()
+    network.load_state_dict(groups["weights"])
+    for player, optimiser in optimisers.items():
+        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, value in groups[player].items():
+            index, name = key.split("/")
+            state[int(index)][name] = value
+        optimiser.load_state_dict({**optimiser.state_dict(), "state": dict(state)})
+    return history
 
 
 class Schedule(Spec):

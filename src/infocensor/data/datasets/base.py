@@ -14,8 +14,8 @@ from infocensor.data.dataset import InputKind, Keeps
 from infocensor.data.schema import InputFormat
 from infocensor.data.splits import SplitConfig
 from infocensor.data.tokens import build_vocabulary, token_ids
-from infocensor.support.defaults import MIN_PEOPLE
 from infocensor.support.errors import InputError
+from infocensor.support.settings import MIN_PEOPLE
 from infocensor.support.spec import Spec
 from infocensor.tables.transform import TableTransform
 

@@ -18,15 +18,14 @@ from infocensor.data.datasets.base import (
     Records,
     TextDataset,
 )
-from infocensor.data.embedding_cache import keeping_embeddings, library_versions
 from infocensor.data.images import IMAGE_SUFFIXES, decode_images
-from infocensor.data.pretrained import revision_of
+from infocensor.data.pretrained import keeping_embeddings, library_versions, revision_of
 from infocensor.data.raw import texts
 from infocensor.data.schema import CONTENT, InputFormat, input_columns
 from infocensor.data.sources import read_source_table, source_files
 from infocensor.data.storage import stack_images
 from infocensor.data.tokens import tokenize_tweet
-from infocensor.support.progress import say
+from infocensor.support.text import say
 from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection, select_columns
 from infocensor.tables.suspects import geometry_columns, telling_columns
@@ -170,8 +169,8 @@ class DeclaredImages(Embeddable, ImageDataset):
 
     def _side(self) -> int:
         """A backbone has its own, unless one is given."""
-        own = self.backbone and "side" not in self.model_fields_set
-        return self._backbone("image").shape[0] if own else self.side
+        from_backbone = self.backbone and "side" not in self.model_fields_set
+        return self._backbone("image").shape[0] if from_backbone else self.side
 
     def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
         if self.backbone is None:

@@ -8,8 +8,7 @@ import pandas as pd
 from pydantic import Field
 
 from infocensor.data.datasets.base import DatasetSpec, Features, Records
-from infocensor.data.sources import read_source_table
-from infocensor.data.wheels import WheelMember, fetch_member
+from infocensor.data.sources import WheelMember, fetch_member, read_source_table
 from infocensor.support.errors import InputError
 from infocensor.tables.frames import find_column
 from infocensor.tables.labels import label_keys

@@ -1,22 +1,28 @@
-"""Accuracy against leak along each method's own strength."""
+"""Accuracy against leak: the run's models, and each method swept over its strength."""
 
+import math
+from itertools import product
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from infocensor.jobs.ledger import Ledger
+from infocensor.models.task import TASKS
 from infocensor.report.figures.sweeps import sweep_data
-from infocensor.report.limit import limit_frame
+from infocensor.report.summary import limit_frame
 from infocensor.support.plots import (
     COLOURS,
     MARKERS,
     draw_limit,
     draw_references,
     finish_axes,
+    render,
     task_panels,
 )
+from infocensor.support.statistics import least_leak
 
 # Models that lose more than this share of what `standard` gains over a guess are not drawn.
 LARGEST_LOSS = 0.35
@@ -56,10 +62,10 @@ def _draw_curves(axes: Axes, rows: pd.DataFrame, order: list[str], certificates:
 def _enlarge(axes: Axes, rows: pd.DataFrame) -> None:
     """To the accuracies around the configured model's, and the lower half of their leaks."""
     best = rows["accuracy"].max()
-    for own in rows.loc[rows["method"] == "default", "accuracy"]:
-        gap = max(best - own, 0.005)
-        rows = rows[rows["accuracy"] >= own - 1.1 * gap]
-        axes.set_xlim(100 * (own - 1.2 * gap), 100 * (best + 0.1 * gap))
+    for default in rows.loc[rows["method"] == "default", "accuracy"]:
+        gap = max(best - default, 0.005)
+        rows = rows[rows["accuracy"] >= default - 1.1 * gap]
+        axes.set_xlim(100 * (default - 1.2 * gap), 100 * (best + 0.1 * gap))
     least = rows["attack"].min()
     leaks = rows[["attack", "certified"]].to_numpy().ravel()
     top = leaks[leaks <= least + 0.5 * (rows["attack"].max() - least)].max()
@@ -95,3 +101,61 @@ def draw_frontier(data: pd.DataFrame) -> Figure:
             frameon=False,
         )
     return figure
+
+
+def tradeoff_figure(summary: pd.DataFrame, limits: pd.DataFrame | None = None) -> bytes:
+    runs = summary[summary["split"] == summary["split"].iloc[0]]
+    tasks, methods = runs["task"].unique(), list(runs["method"].unique())
+    columns = min(2, len(tasks))
+    rows = math.ceil(len(tasks) / columns)
+    figure = Figure(figsize=(4.6 * columns + 2.2, 3.7 * rows), layout="constrained")
+    legend: dict[str, Line2D] = {}
+    for position, (task, group) in enumerate(runs.groupby("task", sort=False), 1):
+        axes = figure.add_subplot(rows, columns, position, title=str(task))
+        draw_references(axes, group)
+        for method, points in group[group["status"] == "ok"].groupby("method", sort=False):
+            x, y = 100 * points["accuracy"], 100 * points["attack"]
+            turn, style = divmod(methods.index(method), len(COLOURS))
+            marker = MARKERS[(style + 3 * turn) % len(MARKERS)]
+            axes.plot(x, y, marker, color=COLOURS[style], ms=8, label=method)
+        if limits is not None:
+            limit = limits[limits["task"] == task]
+            draw_limit(axes, limit["accuracy"], limit["attack"])
+        legend |= {str(line.get_label()): line for line in axes.lines}
+        use = TASKS[group["keeps"].iloc[0]].score_name.capitalize()
+        finish_axes(axes, f"{use} (%), higher is better", "Best attack (%), lower is better")
+    figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
+    return render(figure)
+
+
+def leak_at(curve: pd.DataFrame, accuracy: float, column: str = "strongest") -> float:
+    """NaN if the curve never reaches this accuracy."""
+    points = curve.loc[curve["status"] == "ok", ["accuracy", column]].dropna().to_numpy()
+    leak = least_leak(points, accuracy)
+    return math.nan if leak is None else float(leak)
+
+
+def at_equal_accuracy(frontier: pd.DataFrame) -> pd.DataFrame:
+    """Each curve at the accuracy of InfoCensor as configured, whose own row is `default`."""
+    # The data of 0.2.0 has only the best attack on the scored rows.
+    rows, headline = [], "attack" if "attack" in frontier else "strongest"
+    for task, models in frontier.groupby("task", sort=False):
+        default = models[(models["method"] == "default") & (models["status"] == "ok")]
+        for accuracy, (name, curve) in product(
+            default["accuracy"], models.groupby("method", sort=False)
+        ):
+            working = curve[curve["status"] == "ok"]
+            rows.append(
+                {
+                    "task": task,
+                    "method": name,
+                    "accuracy": accuracy,
+                    "leak": leak_at(curve, accuracy, headline),
+                    "certified": leak_at(curve, accuracy, "certified"),
+                    # Otherwise the curve stays more accurate, and a stronger setting may leak less.
+                    "bracketed": bool((working["accuracy"] <= accuracy).any()),
+                }
+            )
+    return pd.DataFrame(
+        rows, columns=["task", "method", "accuracy", "leak", "certified", "bracketed"]
+    )

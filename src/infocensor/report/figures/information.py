@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from infocensor.jobs.ledger import Ledger
 from infocensor.leakage.information import accuracy_bound
 from infocensor.report.summary import summary_frame
-from infocensor.support.intervals import wilson_interval
 from infocensor.support.plots import COLOURS, draw_references, finish_axes, task_panels
+from infocensor.support.statistics import wilson_interval
 
 _KEPT = [
     *("task", "seed", "variant", "status", "accuracy", "strongest", "mi_prediction", "avg_spd"),
@@ -55,9 +55,9 @@ def draw_information(data: pd.DataFrame) -> Figure:
             axes.errorbar(x, y, y_bars, 1.96 * rows["standard_error"], elinewidth=1, **_POINTS)
             finish_axes(axes, "Monte Carlo I(z;s) (nats)", "Attack accuracy (%)")
         reach = np.linspace(0, max(1e-3, 1.15 * rows["information"].max()), 200)
-        for own, name, line in ((None, "uniform", "--"), (entropy, "non-uniform", "-")):
-            curve = [100 * accuracy_bound(value, classes, own) for value in reach]
-            colour = COLOURS[4 if own else 0]
+        for prior, name, line in ((None, "uniform", "--"), (entropy, "non-uniform", "-")):
+            curve = [100 * accuracy_bound(value, classes, prior) for value in reach]
+            colour = COLOURS[4 if prior else 0]
             bounded.plot(reach, curve, line, color=colour, label=f"{theorem}, {name}")
         draw_references(bounded, rows, ["majority"])
         bounded.set_title("With the paper's bounds")

@@ -57,10 +57,12 @@ def _class_styles(rows: pd.DataFrame, column: str) -> dict[str, Line2D]:
 def _scatter(axes: Axes, points: pd.DataFrame, column: str, styles: dict[str, Line2D]) -> None:
     # Drawn in slices, so that no class lies wholly on top of the others.
     for _, part in points.groupby(np.arange(len(points)) % 6):
-        for name, own in part.groupby(column):
+        for name, members in part.groupby(column):
             style = styles[str(name)]
             colour, marker = style.get_color(), style.get_marker()
-            axes.plot(own["x"], own["y"], ls="none", color=colour, marker=marker, ms=2.6, mew=0)
+            axes.plot(
+                members["x"], members["y"], ls="none", color=colour, marker=marker, ms=2.6, mew=0
+            )
     votes, majority = (points[f"{column}_{part}"].iloc[0] for part in ("neighbours", "majority"))
     x_label = f"t-SNE 1\nvote {percent(votes, 0)}%, majority {percent(majority, 0)}%"
     axes.set(xticks=[], yticks=[], xlabel=x_label, ylabel="t-SNE 2")

@@ -7,8 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from infocensor.jobs.ledger import Ledger
-from infocensor.report.averages import average_seeds
-from infocensor.report.summary import summary_frame
+from infocensor.report.summary import average_seeds, summary_frame
 from infocensor.support.plots import COLOURS, draw_references, finish_axes, task_panels
 
 _LABELS = {

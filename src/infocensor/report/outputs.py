@@ -1,16 +1,26 @@
-"""All the files of a report, made in memory so that a failure writes none of them."""
+"""All the files of a run or a study, made in memory so that a failure writes none of them."""
 
 from pathlib import Path
 
+import pandas as pd
+
 from infocensor.jobs.ledger import Ledger
-from infocensor.report.limit import limit_frame
-from infocensor.report.summary import attacks_frame, summary_frame
-from infocensor.report.table_files import absent_table_files, csv_bytes, table_files
-from infocensor.report.tables import TABLE_OF_SPLIT, table_frame
-from infocensor.report.tradeoff import tradeoff_figure
+from infocensor.report.figures import DRAWINGS
+from infocensor.report.figures.frontier import tradeoff_figure
+from infocensor.report.paper_tables import (
+    TABLE_OF_SPLIT,
+    absent_table_files,
+    csv_bytes,
+    table_files,
+    table_frame,
+)
+from infocensor.report.summary import attacks_frame, limit_frame, summary_frame
 from infocensor.support.files import json_bytes, write_files
+from infocensor.support.plots import render
 
 _METRICS = ["accuracy", "attack", "basic", "decensor", "strongest", "certified", "majority"]
+
+TABLE_NUMBERS = {"table2": 2, "table3": 3}
 
 
 def report_files(ledger: Ledger) -> dict[str, bytes]:
@@ -49,3 +59,16 @@ def headline_table(ledger: Ledger, files: dict[str, bytes]) -> str:
     """Table 1, or Table 4 if only its split was run."""
     number = min(TABLE_OF_SPLIT[split] for entry in ledger.entries for split in entry.splits)
     return files[f"table{number}.md"].decode()
+
+
+def study_data(name: str, ledger: Ledger) -> pd.DataFrame:
+    if name in TABLE_NUMBERS:
+        return table_frame(summary_frame(ledger), TABLE_NUMBERS[name])
+    return DRAWINGS[name].data(ledger)
+
+
+def study_files(name: str, ledger: Ledger) -> dict[str, bytes]:
+    data = study_data(name, ledger)
+    if name in TABLE_NUMBERS:
+        return table_files(data, TABLE_NUMBERS[name])
+    return {f"{name}.csv": csv_bytes(data), f"{name}.png": render(DRAWINGS[name].draw(data))}

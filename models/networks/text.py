@@ -1,15 +1,15 @@
-"""Networks for token ids of shape (rows, length), padded on the right."""
+"""Networks for tokens: an LSTM, and a bag of words, which learns from fewer rows."""
 
 from typing import Literal
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from infocensor.data.dataset import PADDING, UNKNOWN
-from infocensor.models.layers import dense_blocks
+from infocensor.models.layers import Dropout, dense_blocks
 from infocensor.models.networks.base import Architecture
-from infocensor.support.precision import training_products
+from infocensor.support.runtime import training_products
 
 
 def _pool(states: Tensor, tokens: Tensor, pooling: str) -> Tensor:
@@ -96,3 +96,25 @@ class Lstm(Architecture):
 
     def critic_view(self, size: int) -> tuple[nn.Module, int]:
         return BagOfWords(size, self.embedding), self.embedding
+
+
+class Words(nn.Module):
+    def __init__(self, size: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.embedding, self.dropout = nn.Embedding(size, width), Dropout(dropout)
+        nn.init.normal_(self.embedding.weight, std=0.01)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        present = (tokens != PADDING).float()
+        weights = self.dropout(present) * present.sum(1, keepdim=True).clamp_min(1).rsqrt()
+        return torch.bmm(weights[:, None], self.embedding(tokens))[:, 0]
+
+
+class Bag(Architecture):
+    """The sum of the words' vectors, of width `hidden`. `dropout` drops whole words."""
+
+    kind: Literal["bag"] = "bag"
+    hidden: tuple[PositiveInt, ...] = Field(default=(32,), min_length=1, max_length=1)
+
+    def backbone(self, size: int) -> nn.Module:
+        return Words(size, self.hidden[0], self.dropout)

@@ -1,16 +1,64 @@
-"""Freeing the job cache of all that no ledger names and no run has claimed."""
+"""Freeing the job cache of all that no ledger names and no run has claimed.
+
+Only the store lies between their machines. A run writes its claim, and then waits for any pruning
+to end. Pruning writes its mark, and then reads the claims. Whichever comes second sees the other.
+"""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import NamedTuple
 from uuid import uuid4
 
-from infocensor.jobs.claims import CLAIM_DAYS, CLAIMS, MARK_SECONDS, MARKS, live_claims, write_claim
+from pydantic import ValidationError
+
 from infocensor.jobs.store import Store
 from infocensor.support.errors import InputError
+from infocensor.support.fingerprints import content_hash
+from infocensor.support.spec import Spec
+
+CLAIMS, MARKS = "claims", "pruning"
+# A run that was killed keeps its claim this long, so that it can be resumed.
+CLAIM_DAYS = 14
+# Pruning renews its mark as it goes. One that was killed holds the runs up this long.
+MARK_SECONDS = 120
 
 DAY = 86_400
+
+
+class Reservation(Spec):
+    time: float
+    keys: tuple[str, ...] = ()
+    blobs: tuple[str, ...] = ()
+
+
+def live_claims(store: Store, folder: str, seconds: float) -> dict[str, Reservation]:
+    found = {}
+    for name in store.listing(folder):
+        with suppress(ValidationError):
+            found[name] = Reservation.model_validate_json(store.read(name) or b"")
+    return {name: held for name, held in found.items() if time.time() - held.time < seconds}
+
+
+def wait_for_pruning(store: Store) -> None:
+    while live_claims(store, MARKS, MARK_SECONDS):
+        time.sleep(0.5)
+
+
+def write_claim(
+    store: Store, name: str, keys: Iterable[str] = (), blobs: Iterable[str] = ()
+) -> None:
+    held = Reservation(time=time.time(), keys=tuple(keys), blobs=tuple(blobs))
+    store.write(name, held.model_dump_json().encode())
+
+
+def claim(store: Store, keys: Iterable[str], blobs: Iterable[str]) -> str:
+    """Returns the name to remove from the store once the run's ledger is written."""
+    keys = sorted(keys)
+    write_claim(store, name := f"{CLAIMS}/{content_hash(keys)[:32]}.json", keys, blobs)
+    wait_for_pruning(store)
+    return name
 
 
 class Pruned(NamedTuple):
@@ -40,7 +88,7 @@ def prune(
     mark = _Mark(store)
     try:
         claims = live_claims(store, CLAIMS, CLAIM_DAYS * DAY)
-        kept = named().union(*(own.keys + own.blobs for own in claims.values()))
+        kept = named().union(*(held.keys + held.blobs for held in claims.values()))
         results = store.listing("results")
         for key in (PurePosixPath(name).stem for name in results):
             mark.renew()

@@ -1,15 +1,41 @@
-"""The paper's four tables as data, with its figures beside ours."""
+"""The paper's tables beside ours, as CSV, Markdown and LaTeX, and what their names mean."""
 
 import math
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 import pandas as pd
+from tabulate import tabulate
 
 from infocensor.leakage.certificate import VACUOUS
 from infocensor.models.task import TASKS
-from infocensor.report.averages import FIGURES, average_seeds
-from infocensor.support.text import percent
+from infocensor.report.summary import FIGURES, average_seeds
+from infocensor.support.text import percent, text_table
+from infocensor.tables.writer import inert_text
+
+METHOD_KEY = {
+    "standard": "no defence",
+    "adversarial": "trained against an attacker",
+    "tiprdc": "TIPRDC, which also keeps what it can of the input",
+    "vae": "a variational encoder that adds noise",
+    "infocensor": "the paper's method, which sends a noisy vector",
+    "tilted": "sends only a class, chosen to leak little",
+    "prediction": "sends only the predicted class, with no defence",
+    "noise": "the standard vector plus noise",
+    "leace": "the standard vector after linear erasure",
+    "geometry": "a learned map that keeps an embedding's neighbours",
+    "selective": "sends a centroid for the rows that tell most",
+    "centroid": "sends one of a few centroids",
+}
+FIGURE_KEY = {
+    "accuracy": "of the task, on the test rows",
+    "attack_…": "the headline attack, chosen on validation rows and scored once. Lower is better",
+    "basic_…, decensor_…": "the paper's two attacks, each at the best of its settings",
+    "majority_…": "a blind guess, which is the least that an attacker gets",
+    "…_whole, …_train": "the attacker knows part of all rows, or only of the training rows",
+    "certified": "a bound on any attack on a new record. It is empty where no bound applies, as "
+    "for a vector without noise, and that does not mean safe",
+}
 
 TABLE_OF_SPLIT = {"whole": 1, "train": 4}
 TITLES = {
@@ -32,6 +58,15 @@ _NO_TARGET = (
     "There is no target: Accuracy is the share of a test row's ten nearest neighbours that are "
     "kept. A row with no certified figure is measured only."
 )
+
+FORMAT_VERSION = 1
+# tabulate escapes the rest.
+_LATEX = str.maketrans({"|": "$|$", "±": r"$\pm$", "–": "--", "ŷ": r"$\hat{y}$"})
+
+
+def table_key(table: pd.DataFrame) -> str:
+    present = set(table["method"])
+    return " ".join(f"{name}: {text}." for name, text in METHOD_KEY.items() if name in present)
 
 
 class Section(NamedTuple):
@@ -127,3 +162,50 @@ def preamble(table: pd.DataFrame) -> str:
         "The certificate covers new records only, not the training rows. Where it is empty, no "
         "bound applies, which does not mean safe."
     )
+
+
+def csv_bytes(frame: pd.DataFrame) -> bytes:
+    """Class names come from users' data, so no text is left for a spreadsheet to run."""
+    safe = frame.assign(format_version=FORMAT_VERSION)
+    for column in safe.select_dtypes(exclude=["number", "bool"]).columns:
+        safe[column] = inert_text(safe[column].dropna())
+    return safe.to_csv(index=False, float_format="%.6g", lineterminator="\n").encode()
+
+
+def _markdown(table: pd.DataFrame, number: int) -> str:
+    parts = [f"# Table {number}: {TITLES[number]}", preamble(table)]
+    for title, rows, note in sections(table):
+        parts += [f"## {title}", text_table(HEADINGS, rows), note]
+    return "\n\n".join(filter(None, [*parts, table_key(table)])) + "\n"
+
+
+def _latex(table: pd.DataFrame, number: int) -> str:
+    """A bare tabular, to `\\input` in a table environment. It needs no package."""
+    comments = [f"Table {number}: {TITLES[number]}.", *preamble(table).splitlines()]
+    lines = [f"% {comment.replace('±', '+-')}" for comment in comments]
+    rows = [
+        ["" if at else part.title, *row]
+        for part in sections(table)
+        for at, row in enumerate(part.rows)
+    ]
+    sides = ["left", "left", *["right"] * (len(HEADINGS) - 1)]
+    body = tabulate(rows, ["Task", *HEADINGS], "latex", disable_numparse=True, colalign=sides)
+    return "\n".join([*lines, body.translate(_LATEX), ""])
+
+
+def table_files(table: pd.DataFrame, number: int) -> dict[str, bytes]:
+    return {
+        f"table{number}.csv": csv_bytes(table),
+        f"table{number}.md": _markdown(table, number).encode(),
+        f"table{number}.tex": _latex(table, number).encode(),
+    }
+
+
+def absent_table_files(split: str, number: int) -> dict[str, bytes]:
+    """DVC expects Tables 1 and 4 whichever splits ran."""
+    sentence = f"The `{split}` split was not run.\n"
+    return {
+        f"table{number}.csv": csv_bytes(pd.DataFrame(columns=["task", "method"])),
+        f"table{number}.md": sentence.encode(),
+        f"table{number}.tex": f"% {sentence}".encode(),
+    }

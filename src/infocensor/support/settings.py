@@ -1,7 +1,8 @@
-"""Reading and editing YAML without losing its comments."""
+"""Settings: YAML files that keep their comments, and the defaults that we ship."""
 
 import io
 from collections.abc import Mapping, MutableMapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,10 @@ from ruamel.yaml.error import YAMLError
 
 from infocensor.support.errors import InputError
 from infocensor.support.files import write_text
+
+TEMPLATES = Path(__file__).parents[1] / "templates"
+# A model travels to every client, so no value that it stores may stand for fewer people than this.
+MIN_PEOPLE = 10
 
 
 def _editor() -> YAML:
@@ -68,3 +73,13 @@ def set_key(document: MutableMapping[str, Any], dotted: str, value: Any) -> None
         document[last].extend(value)
     else:
         document[last] = value
+
+
+@cache
+def shipped(name: str = "params") -> Any:
+    return read_yaml(TEMPLATES / f"{name}.yaml")
+
+
+def means_off(setting: str) -> bool:
+    """For the value of an environment variable."""
+    return setting.strip().casefold() in ("off", "0", "false", "no", "none")

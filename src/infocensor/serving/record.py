@@ -19,7 +19,7 @@ from infocensor.models.censor import Censor, ReleaseKind
 from infocensor.models.layers import Head
 from infocensor.models.methods.base import Method
 from infocensor.models.networks import StoredNetwork
-from infocensor.models.networks.own import OwnNetwork
+from infocensor.models.networks.plugin import PluginNetwork
 from infocensor.models.task import Classification, Regression, Retrieval, Task
 from infocensor.serving.folder import (
     BACKBONE,
@@ -34,10 +34,11 @@ from infocensor.serving.folder import (
     seal_holds,
     seal_of,
 )
-from infocensor.support.errors import InputError, explain
+from infocensor.support.errors import InputError
 from infocensor.support.files import json_bytes, parse_versioned
+from infocensor.support.spec import explain
 from infocensor.tables.labels import sort_classes
-from infocensor.training.checkpoint import dump_tensors
+from infocensor.training.trainer import dump_tensors
 
 
 class ModelRecord(ClientRecord):
@@ -151,17 +152,17 @@ def load_head(read: ReadFile, record: ModelRecord, source: object) -> Head:
 
 
 def _attach(read: ReadFile, record: ModelRecord, source: object, module: nn.Module | None) -> None:
-    if not (own := record.inputs.backbone) or own.kind != "module":
+    if not (backbone := record.inputs.backbone) or backbone.kind != "module":
         if module is not None:
             raise InputError(f"{source} was not made with a module of your own. Pass no backbone.")
         return
     if module is not None:
-        own.attach(module)
+        backbone.attach(module)
     try:
-        own.network().load_state_dict(_load_tensors(read, BACKBONE, record, source))
+        backbone.network().load_state_dict(_load_tensors(read, BACKBONE, record, source))
     except RuntimeError as error:
         raise InputError(
-            f"That module is not built as {source}'s {own.name} was: {error}"
+            f"That module is not built as {source}'s {backbone.name} was: {error}"
         ) from None
 
 
@@ -174,7 +175,7 @@ def load_censor(
     backbone: nn.Module | None,
 ) -> Censor:
     _attach(read, record, source, backbone)
-    if isinstance(network := record.network.single(), OwnNetwork) and not trust_code:
+    if isinstance(network := record.network.single(), PluginNetwork) and not trust_code:
         raise InputError(
             f"{source} would run the code of {network.plugin.reference!r}. If you trust "
             "whoever made this model, pass --trust-code, or trust_code=True in Python."

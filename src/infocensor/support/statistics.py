@@ -1,10 +1,8 @@
-"""Confidence intervals and bounds for accuracies, and for a mean over seeds.
-
-scipy is imported where it is used: `encode` needs only Wilson's interval.
-"""
+"""Confidence intervals, and reading a curve of accuracy against leak."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import product
 from statistics import NormalDist
 
 import numpy as np
@@ -72,3 +70,17 @@ def bounded_mean_limit(mean: float, rows: int, failure: float) -> float:
         middle = (low + high) / 2
         low, high = (middle, high) if chance(middle) > failure else (low, middle)
     return high
+
+
+def least_leak(points: Iterable[tuple[float, float]], accuracy: float) -> float | None:
+    """The least leak that these (accuracy, leak) points offer at this accuracy or better.
+
+    Between two models it is read off the straight line, which is what sending each record through
+    one of the two at random would give.
+    """
+    known = list(points)
+    leaks = [leak for reached, leak in known if reached >= accuracy]
+    for (low, less), (high, more) in product(known, repeat=2):
+        if low < accuracy <= high:
+            leaks.append(less + (more - less) * (accuracy - low) / (high - low))
+    return min(leaks, default=None)

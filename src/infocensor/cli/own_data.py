@@ -3,17 +3,18 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from infocensor.cli.options import columns_option, decimal_option, table_options
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_replaceable, json_bytes, write_text
+
+CommandT = TypeVar("CommandT", bound=Callable[..., Any])
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -34,6 +35,75 @@ _trust_option = click.option(
 _id_option = click.option(
     "--id", "id_column", metavar="COL", help="Copy this column to the output."
 )
+
+
+def _parse_bins(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    bins: dict[str, Any] = {}
+    for value in values:
+        name, _equals, wanted = value.rpartition("=")
+        try:
+            edges = [float(edge) for edge in wanted.split(",") if edge]
+            bins[name] = edges if "," in wanted else int(wanted)
+        except ValueError:
+            edges = []
+        if not (name and edges):
+            raise click.BadParameter(f"'{value}' is neither COL=COUNT nor COL=EDGE,EDGE,…")
+    return bins
+
+
+decimal_option = click.option(
+    "--decimal",
+    type=click.Choice([".", ","]),
+    help="The decimal mark, for a file that has two readings.",
+)
+
+
+def columns_option(name: str, meaning: str, **options: Any) -> Callable[[CommandT], CommandT]:
+    text = f"{meaning} Repeat it for several."
+    return click.option(name, metavar="COL", multiple=True, help=text, **options)
+
+
+_TABLE_OPTIONS = (
+    columns_option("--sensitive", "An attribute to hide.", required=True),
+    columns_option("--drop", "A column to leave out."),
+    click.option("--group", metavar="COL", help="A person's id, whose rows stay together."),
+    click.option(
+        "--bins",
+        metavar="COL=N",
+        multiple=True,
+        callback=_parse_bins,
+        help="Bin a numeric label: age=4 for quartiles, or age=30,50 for those edges.",
+    ),
+    click.option("--budget", metavar="POINTS", type=float, help="The leak over a blind guess."),
+    click.option(
+        "--metric",
+        type=click.Choice(["accuracy", "balanced"]),
+        help="What the budget is in.  [default: it must hold in both]",
+    ),
+    click.option("--releases", metavar="K", default=1, help="Judge K releases of one record."),
+    click.option(
+        "--missing",
+        metavar="WORD",
+        multiple=True,
+        callback=lambda _, __, words: words or None,
+        help="A word that means 'no label'. Repeat it for several, or give '' for none.  "
+        "[default: NA, null, ? and the like]",
+    ),
+    click.option(
+        "--equal-rows",
+        type=click.Choice(["people", "copies"]),
+        help="Whether equal rows are different people, or copies of one.",
+    ),
+    click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True),
+    decimal_option,
+    click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the summary."),
+)
+
+
+def table_options(command: CommandT) -> CommandT:
+    for option in reversed(_TABLE_OPTIONS):
+        command = option(command)
+    return command
 
 
 def _tell(message: object, *_: object) -> None:
@@ -159,7 +229,7 @@ def fit(
     If no model reaches the goal, or the model is of no use, it is saved and the exit status is 1.
     """
     from infocensor.fitting.api import fit as run
-    from infocensor.fitting.report import FitReport
+    from infocensor.fitting.fit_report import FitReport
     from infocensor.serving.folder import MODEL_FILES, REPORT
     from infocensor.support.runtime import tune_process
 

@@ -14,8 +14,7 @@ from infocensor.attacks.classical import label_only
 from infocensor.attacks.lineup import Attackers, Attempts, joined
 from infocensor.attacks.scoring import Judge, joint_labels, majority_for
 from infocensor.auditing.findings import AttributeAudit, Gate, Repeated, verdict, weakest
-from infocensor.auditing.options import Options
-from infocensor.auditing.subject import Subject
+from infocensor.auditing.subject import Options, Subject
 from infocensor.data.dataset import encode_labels
 from infocensor.data.splits import MIN_UNSEEN, audit_rows, one_per_group, stopping_on_new
 from infocensor.leakage.certificate import METRIC_NAMES, Certificate, Metric
@@ -28,7 +27,7 @@ REPEATS = (4, 16, 64)
 NO_TRAINING_ROWS = f"without a readable {TRAINING_ROWS}, new rows cannot be told from seen ones"
 
 
-class Section:
+class AttributeAuditor:
     """Several `columns` count as one attribute. Rows that lack any of them are left out."""
 
     def __init__(self, subject: Subject, columns: Sequence[pd.Series], options: Options) -> None:
@@ -93,8 +92,8 @@ class Section:
         repeated: dict[str, Any] = {"repeated": (), "mean_attack": None}
         if done["mean"]:
             repeated["repeated"] = [
-                Repeated(releases=k, attack=judge.best(own), certified=upper.get((k, "accuracy")))
-                for k, own in attempts.items()
+                Repeated(releases=k, attack=judge.best(tried), certified=upper.get((k, "accuracy")))
+                for k, tried in attempts.items()
             ]
             repeated["mean_attack"] = judge.best(joined(done["mean"]))
         found = AttributeAudit(
@@ -149,7 +148,7 @@ class Section:
         # A verdict rests on the count that was asked for, so there every attacker has a go.
         gated = count == self.options.releases
         others = self.attackers.everything(average) if gated else self._undoing(average)
-        return several | {f"{n} on the average": own for n, own in others.items()}
+        return several | {f"{n} on the average": guesses for n, guesses in others.items()}
 
     def _undoing(self, releases: Release) -> Attempts:
         """With no target, these are stronger than any attack on the release alone."""

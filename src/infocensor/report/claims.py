@@ -1,28 +1,91 @@
-"""The claims that the paper makes of its tables, and the rule that decides each."""
+"""Judging the paper's claims, task by task, and those that its tables make."""
+
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
 
 import pandas as pd
 
-from infocensor.report.verdicts import (
-    BASELINES,
-    MARGIN,
-    Check,
-    Claim,
-    Finding,
-    NotRunError,
-    working,
-)
 from infocensor.support.text import percent
+
+LEARNED = ("adversarial", "tiprdc", "vae")
+BASELINES = ("standard", *LEARNED)
+# Differences within this are taken for noise.
+MARGIN = 0.02
+
+Outcome = Literal["reproduced", "not reproduced", "not run"]
 
 # The paper's own largest loss of accuracy is 2.4 points.
 MODEST_LOSS = 0.025
 
 
+class Finding(NamedTuple):
+    holds: bool
+    evidence: str
+
+
+class NotRunError(Exception):
+    """This task's rows lack something that the claim is about."""
+
+
+Check = Callable[[pd.DataFrame], Finding]
+
+
+class BrokenError(Exception):
+    """The InfoCensor models that the claim is about collapsed or diverged, so it fails."""
+
+
+class Claim(NamedTuple):
+    # The table or figure whose data decides it.
+    source: str
+    statement: str
+    rule: str
+    check: Check
+
+
+class Verdict(NamedTuple):
+    claim: Claim
+    findings: dict[str, Finding]
+
+    @property
+    def outcome(self) -> Outcome:
+        """A claim is reproduced only if it holds on every task where it could be checked."""
+        if not self.findings:
+            return "not run"
+        return "reproduced" if all(f.holds for f in self.findings.values()) else "not reproduced"
+
+
+def working(rows: pd.DataFrame, *methods: str) -> pd.DataFrame:
+    """The first row of each of these methods, by name. None of them may be absent or broken."""
+    by_method = rows.drop_duplicates("method").set_index("method")
+    if not set(methods) <= set(by_method.index):
+        raise NotRunError
+    broken = {name for name in methods if by_method["status"][name] != "ok"}
+    if broken:
+        # Beating a rival that broke shows nothing either way.
+        raise NotRunError if broken <= set(BASELINES) else BrokenError
+    return by_method.loc[list(methods)]
+
+
+def judge(claim: Claim, data: Mapping[str, pd.DataFrame]) -> Verdict:
+    findings = {}
+    for task, rows in (
+        data[claim.source].groupby("task", sort=False) if claim.source in data else ()
+    ):
+        try:
+            findings[str(task)] = claim.check(rows)
+        except NotRunError:
+            continue
+        except BrokenError:
+            findings[str(task)] = Finding(False, "the model collapsed or diverged")
+    return Verdict(claim, findings)
+
+
 def _methods(rows: pd.DataFrame, *needed: str) -> pd.DataFrame:
     """These methods' rows by name, with the better of the paper's two attacks as `attack`."""
-    own = working(rows, *needed)
-    return own.assign(
-        attack=own[["basic", "decensor"]].max(axis=1),
-        paper_attack=own[["paper_basic", "paper_decensor"]].max(axis=1),
+    models = working(rows, *needed)
+    return models.assign(
+        attack=models[["basic", "decensor"]].max(axis=1),
+        paper_attack=models[["paper_basic", "paper_decensor"]].max(axis=1),
     )
 
 
@@ -62,9 +125,9 @@ def _is_fairest(rows: pd.DataFrame) -> Finding:
 
 
 def _decensoring_wins(rows: pd.DataFrame) -> Finding:
-    own = _methods(rows, *BASELINES)
-    wins = int((own["decensor"] > own["basic"]).sum())
-    return Finding(wins > len(own) / 2, f"on {wins} of {len(own)}")
+    models = _methods(rows, *BASELINES)
+    wins = int((models["decensor"] > models["basic"]).sum())
+    return Finding(wins > len(models) / 2, f"on {wins} of {len(models)}")
 
 
 def _alone(column: str, winner: str, loser: str, margin: float = 0.0) -> Check:
@@ -79,8 +142,8 @@ def _alone(column: str, winner: str, loser: str, margin: float = 0.0) -> Check:
 
 
 def _hides_all_at_once(rows: pd.DataFrame) -> Finding:
-    own = _methods(rows, "multi", "infocensor", "standard")
-    (joint, single, undefended), (accuracy, _, standard) = own["attack"], own["accuracy"]
+    models = _methods(rows, "multi", "infocensor", "standard")
+    (joint, single, undefended), (accuracy, _, standard) = models["attack"], models["accuracy"]
     return Finding(
         joint <= min(single + MARGIN, undefended - MARGIN) and accuracy >= standard - MODEST_LOSS,
         f"attack {percent(joint)}% against {percent(single)}%, "

@@ -1,19 +1,27 @@
-"""Small networks that read the attributes from a vector. Each learns from all folds but one."""
+"""Networks on embeddings: small readers of the attributes, and a map to narrower vectors."""
 
 import copy
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, gelu, normalize
 
-from infocensor.data.dataset import Labels
+from infocensor.data.dataset import Dataset, Labels
+from infocensor.models.censor import Censor, ReleaseKind
 from infocensor.models.layers import Dropout, follow
+from infocensor.models.networks.base import Architecture
+from infocensor.models.networks.mlp import Mlp
 
 MEMBERS, WIDTH, BATCH = 4, 192, 256
 # Training stops after a few rounds that do not lower the loss on each member's own fold.
 ROUND_STEPS, MAX_ROUNDS, PATIENCE, MIN_GAIN = 60, 25, 2, 1e-3
+
+# The linear part learns at this share of the rate.
+GENTLE = 0.3
 
 
 class Scaled(nn.Module):
@@ -69,7 +77,7 @@ def train_readers(
 ) -> tuple[Readers, Tensor]:
     """The readers, and each row's posteriors from the one that did not learn from its person."""
     device, every = inputs.device, torch.arange(len(inputs), device=inputs.device)
-    readers = Readers(inputs.shape[1], [len(own.classes) for own in labels]).to(device)
+    readers = Readers(inputs.shape[1], [len(attribute.classes) for attribute in labels]).to(device)
     readers.scaled.fit(inputs)
     distinct, person = people.unique(return_inverse=True)
     folds = (torch.randperm(len(distinct))[person] % MEMBERS).to(device)
@@ -79,9 +87,9 @@ def train_readers(
         pairs = zip(scores.split(readers.classes, 2), labels, strict=True)
         each = [
             cross_entropy(
-                own.mT, known.codes[rows, None].expand(-1, own.shape[1]), reduction="none"
+                guessed.mT, known.codes[rows, None].expand(-1, guessed.shape[1]), reduction="none"
             )
-            for own, known in pairs
+            for guessed, known in pairs
         ]
         return torch.stack(each).sum(0)
 
@@ -107,3 +115,60 @@ def train_readers(
         if waited == PATIENCE:
             break
     return best.requires_grad_(False), unseen
+
+
+def on_sphere(vectors: Tensor) -> Tensor:
+    """Only their directions, with entries of mean square one."""
+    return torch.mul(normalize(vectors, dim=1), vectors.shape[1] ** 0.5)
+
+
+def principal_axes(directions: Tensor, count: int) -> Tensor:
+    """(count, size), the most varied first."""
+    _, axes = torch.linalg.eigh((directions.T @ directions).double().cpu())
+    return torch.flip(axes.T, [0])[:count].to(directions)
+
+
+class Bend(nn.Module):
+    def __init__(self, size: int, hidden: int, dim: int) -> None:
+        super().__init__()
+        self.scaled, self.linear = Scaled(size), nn.Linear(size, dim)
+        self.hidden, self.change = nn.Linear(size, hidden), nn.Linear(hidden, dim, bias=False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        directions = on_sphere(self.scaled(inputs))
+        # A fixed length, or the map would outgrow its noise.
+        change = self.change(gelu(self.hidden(directions)))
+        return on_sphere(GENTLE * self.linear(directions) + change)
+
+
+class Residual(Architecture):
+    kind: Literal["residual"] = "residual"
+    # It is cut to the inputs' own width.
+    dim: PositiveInt = 4096
+    hidden: tuple[PositiveInt, ...] = Field(default=(384,), min_length=1, max_length=1)
+
+    def backbone(self, size: int) -> Bend:
+        return Bend(size, self.hidden[0], min(self.dim, size))
+
+    def censor(self, size: int, release: ReleaseKind) -> Censor:
+        return Censor(self.backbone(size), dim := min(self.dim, size), dim, release=release)
+
+    def single(self) -> Architecture:
+        return Mlp()
+
+    @torch.no_grad()
+    def start(self, censor: Censor, data: Dataset) -> None:
+        bend, inputs = censor.backbone, data.inputs[data.rows("train")]
+        assert isinstance(bend, Bend)
+        bend.scaled.fit(inputs)
+        bend.linear.weight.copy_(
+            principal_axes(on_sphere(bend.scaled(inputs)), censor.dim) / GENTLE
+        )
+        for weights in (
+            bend.linear.bias,
+            bend.change.weight,
+            censor.mean.bias,
+            *censor.log_variance.parameters(),
+        ):
+            weights.zero_()
+        nn.init.eye_(censor.mean.weight)

@@ -8,7 +8,7 @@ from infocensor.models.networks.base import Architecture
 from infocensor.support.plugins import Plugin
 
 
-class OwnNetwork(Architecture):
+class PluginNetwork(Architecture):
     kind: Literal["own"] = "own"
     plugin: Plugin
 
@@ -17,14 +17,14 @@ class OwnNetwork(Architecture):
         sizes = plugin.build(Architecture).model_dump(include=set(Architecture.model_fields))
         return cls(plugin=plugin, **sizes)
 
-    def _own(self) -> Architecture:
+    def _built(self) -> Architecture:
         return self.plugin.build(Architecture).model_copy(update={"dim": self.dim})
 
     def backbone(self, size: int) -> nn.Module:
-        return self._own().backbone(size)
+        return self._built().backbone(size)
 
     def decoder(self, size: int, code: int) -> nn.Module:
-        return self._own().decoder(size, code)
+        return self._built().decoder(size, code)
 
     def critic_view(self, size: int) -> tuple[nn.Module, int]:
-        return self._own().critic_view(size)
+        return self._built().critic_view(size)
