@@ -96,10 +96,15 @@ def narrow(monkeypatch):
 
 
 def quick_readers(*arguments):
-    from infocensor.models.networks import readers
+    from infocensor.models.networks import embeddings as readers
 
     with mock.patch.multiple(readers, BATCH=64, ROUND_STEPS=30, MAX_ROUNDS=8):
         return readers.train_readers(*arguments)
+
+
+@pytest.fixture
+def quick_readers_everywhere(monkeypatch):
+    monkeypatch.setattr("infocensor.models.networks.embeddings.ROUND_STEPS", 1)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Generated data, in the formats of the real datasets. None of it is real."""
 
 import io
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 import torch
 from PIL import Image
 
-from infocensor.data.dataset import Dataset, Labels
+from infocensor.data.dataset import Dataset, Labels, no_target
 from infocensor.data.schema import InputFormat
 from infocensor.data.splits import SplitConfig, draw_splits
 from infocensor.models.networks import Mlp
@@ -208,3 +209,13 @@ def moments(rows, seed=0):
         for g, t, day in zip(gender, topic, ids, strict=True)
     ]
     return pd.DataFrame({"id": ids, "text": text, "gender": gender, "topic": topic})
+
+
+def planted_for(method, rows, kind="vector"):
+    """With a target, unless the method is only for data with none."""
+    data = planted(rows, kind)
+    return (
+        data
+        if "classes" in method.serves
+        else replace(data, target=no_target(rows), keeps="geometry")
+    )

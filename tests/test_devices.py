@@ -6,7 +6,7 @@ an operation mixes them with CPU tensors, which includes indexing by row numbers
 
 import pytest
 import torch
-from generated import planted
+from generated import planted, planted_for
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -14,9 +14,10 @@ from infocensor import InputError
 from infocensor.attacks.attacker import Grid
 from infocensor.attacks.grid import Objective, stack_epoch
 from infocensor.attacks.stack import Stack
+from infocensor.models.layers import Adam
 from infocensor.models.methods import METHODS
-from infocensor.models.methods.base import Batch
-from infocensor.models.networks import Cnn, Lstm, Mlp
+from infocensor.models.methods.base import Batch, Method
+from infocensor.models.networks import Cnn, Lstm, Mlp, Residual
 from infocensor.models.release import GaussianRelease
 from infocensor.support import runtime
 from infocensor.training.trainer import Schedule, build_method, train_epoch
@@ -64,11 +65,24 @@ def test_the_check_itself_catches_both_faults():
         float(torch.zeros((), device=META))
 
 
+@pytest.mark.usefixtures("quick_readers_everywhere")
 @pytest.mark.parametrize("name", METHODS)
 def test_a_training_epoch_crosses_to_the_device_once(name):
-    data = planted(64).to(META)
-    method = build_method(name, METHODS[name].Config(), Mlp(), Schedule(), data, seed=0)
-    assert transfers(lambda batches: train_epoch(method, data, batches), 3) == 1
+    kind, host = METHODS[name], planted_for(METHODS[name], 64)
+    data = host.to(META)
+    if host.keeps == "classes":
+        method = build_method(kind, kind.Config(), Mlp(), Schedule(), data, seed=0)
+    else:
+        # These prepare from the rows' values, which the stand-in device does not hold.
+        method = build_method(kind, kind.Config(), Residual(), Schedule(), host, seed=0).to(META)
+        vars(method).update({n: t.to(META) for n, t in vars(method).items() if torch.is_tensor(t)})
+        method.attach_optimisers(Adam)
+        # `geometry` reads a covariance back once in fifty steps.
+        method.steps = 1
+    if kind.has_steps(method.task):
+        assert transfers(lambda batches: train_epoch(method, data, batches), 3) == 1
+    else:
+        assert kind.step is Method.step
 
 
 @pytest.mark.parametrize(("kind", "network"), [("image", Cnn()), ("tokens", Lstm(recurrent=8))])

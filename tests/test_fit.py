@@ -7,8 +7,8 @@ from generated import loans
 from harness import cli
 
 import infocensor
-from infocensor.fitting.search import Goal, Trial, search
 from infocensor.models.methods.adversarial import Adversarial, AdversarialConfig
+from infocensor.models.search import Goal, Trial
 from infocensor.tables.suspects import copies, looks_like_id
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
@@ -22,7 +22,7 @@ def cliff(strength):
     return Trial(
         strength=strength,
         status=status,
-        accuracy=accuracy,
+        score=accuracy,
         leak=leak,
         leak_bound=leak,
         excess=leak - 0.5,
@@ -40,7 +40,7 @@ def cliff(strength):
     ],
 )
 def test_the_search_finds_the_edge_and_never_picks_a_collapsed_model(goal, low, high, met):
-    chosen = goal.choose(search(cliff, 0.5, goal))
+    chosen = goal.choose(goal.seek(cliff, 0.5, 7))
     assert low <= chosen.strength <= high
     assert goal.met_by(chosen) == met
 
@@ -58,7 +58,7 @@ def test_the_search_stops_once_little_is_left_to_gain(goal, slope, blind, count)
     def attempt(strength):
         return cliff(strength).model_copy(update={"leak": 0.9 - slope * strength, "blind": blind})
 
-    assert len(search(attempt, 0.5, goal)) == count
+    assert len(goal.seek(attempt, 0.5, 7)) == count
 
 
 def test_by_default_fit_hides_the_attribute_at_a_small_cost():

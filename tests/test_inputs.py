@@ -354,7 +354,7 @@ def test_memory_follows_the_columns_in_use(tmp_path, monkeypatch):
     for name in ("plain.parquet", "t.csv.gz", "t.csv.bz2", "t.csv.xz", "t.csv.zip"):
         with pytest.raises(InputError, match="the limit is 1,048,576"):
             read_table(tmp_path / name)
-    monkeypatch.setattr(reader, "CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr("infocensor.tables.delimited.CHUNK_BYTES", 1 << 20)
     chunks = list(reader.read_chunks(tmp_path / "t.csv.gz", use=lambda name: name != "note"))
     assert (len(chunks), chunks[0]["note"].dtype) == (4, bool)
 

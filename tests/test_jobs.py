@@ -15,7 +15,6 @@ import infocensor
 from infocensor import InputError
 from infocensor.attacks import inversion
 from infocensor.data.storage import read_dataset
-from infocensor.jobs import encoders
 from infocensor.jobs.attacks import _learnt_from_raw
 from infocensor.jobs.base import cached_results, run_job, with_needs
 from infocensor.jobs.ledger import parse_ledger
@@ -32,6 +31,7 @@ from infocensor.support.errors import CrashError
 from infocensor.support.settings import shipped
 from infocensor.tracking.mirror import Mirror
 from infocensor.tracking.runs import headline
+from infocensor.training import trainer
 
 ONE_MODEL = {
     "run.methods": ["infocensor"],
@@ -112,7 +112,7 @@ def test_a_broken_model_is_never_shown_as_private(tmp_path, changes, status):
 
 def test_interrupted_training_resumes_to_the_same_model(finished, tmp_path, monkeypatch):
     project, plan = planned(tmp_path)
-    job, train_epochs, starts = plan.jobs[plan.entries[0].model], encoders.train_epochs, []
+    job, train_epochs, starts = plan.jobs[plan.entries[0].model], trainer.train_epochs, []
 
     def dying(*arguments, start, **options):
         starts.append(start)
@@ -121,7 +121,7 @@ def test_interrupted_training_resumes_to_the_same_model(finished, tmp_path, monk
                 raise KeyboardInterrupt
             yield metrics
 
-    monkeypatch.setattr(encoders, "train_epochs", dying)
+    monkeypatch.setattr(trainer, "train_epochs", dying)
     with pytest.raises(KeyboardInterrupt):
         run_job(job, project.store)
     assert run_job(job, project.store).digest == finished[2].results[job.key].digest

@@ -17,10 +17,9 @@ from infocensor.attacks.grid import accuracy
 from infocensor.attacks.lineup import SCHEDULE
 from infocensor.data.dataset import AttackRows
 from infocensor.data.splits import stopping_on_new
-from infocensor.fitting.geometry_search import knee
-from infocensor.fitting.search import Trial
 from infocensor.leakage.neighbours import neighbours_kept
 from infocensor.models.release import Release
+from infocensor.models.search import Trial, knee
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 
@@ -42,6 +41,7 @@ def test_a_measured_release_hides_what_leace_leaves_and_goes_into_a_cosine_index
     assert "Only the embedding is an input, and not id." in result.stderr
     raw, leace, noise, ours = model.report["compared"].values()
     assert model.record.method == "geometry"
+    assert "neighbours" in model.report["chosen"] and "accuracy" not in model.report["chosen"]
     assert min(raw["attacks"]["s"], noise["attacks"]["s"]) > 0.85 and leace["attacks"]["s"] > 0.75
     assert ours["attacks"]["s"] < 0.65 and ours["neighbours"] >= 0.45
     assert raw["neighbours"] == pytest.approx(1, abs=1e-3) and ours["probes"]["topic"] > 0.9
@@ -176,11 +176,11 @@ def test_a_missed_goal_exits_with_1(options, said, tmp_path):
 
 def test_the_knee_weighs_neighbours_and_leak_alike():
     def trial(kept, leak):
-        return Trial(strength=kept, status="ok", accuracy=kept, leak=leak, blind=0.5)
+        return Trial(strength=kept, status="ok", score=kept, leak=leak, blind=0.5)
 
     trials = [trial(0.9, 0.85), trial(0.6, 0.55), trial(0.2, 0.5)]
     assert knee(trials, trial(1.0, 0.9)) is trials[1]
-    assert knee([trial(0.9, 0.502), trial(0.3, 0.5)], trial(1.0, 0.503)).accuracy == 0.9
+    assert knee([trial(0.9, 0.502), trial(0.3, 0.5)], trial(1.0, 0.503)).score == 0.9
 
 
 @pytest.mark.parametrize(

@@ -167,13 +167,14 @@ def test_fit_and_audit_take_classes_too(root, monkeypatch):
     assert "Bayes" in [attacker.name for attacker in audit.attributes["sex"].attackers]
 
 
-def test_editing_one_of_our_methods_changes_the_keys_of_that_method_alone(root, tmp_path):
-    edit_params(root, {"run.methods": ["standard", "vae", "tiprdc"], "run.baselines": ["noise"]})
+def test_an_edit_changes_the_keys_of_the_jobs_that_run_that_code_and_no_others(root, tmp_path):
+    methods = ["standard", "adversarial", "tiprdc", "vae", "tilted"]
+    edit_params(root, {"run.methods": methods, "run.baselines": ["noise", "prediction"]})
     package = shutil.copytree(ROOT / "src/infocensor", tmp_path / "copy/infocensor")
     script = (
         "import json, pathlib; from infocensor.pipelines.plan import Project, project_plan; "
         "plan = project_plan(Project(pathlib.Path.cwd())); "
-        "print(json.dumps({entry.method: entry.job_keys() for entry in plan.entries}))"
+        "print(json.dumps({e.method: [e.model, e.job_keys()] for e in plan.entries}))"
     )
 
     def keys(*edited):
@@ -187,12 +188,18 @@ def test_editing_one_of_our_methods_changes_the_keys_of_that_method_alone(root, 
 
     before = keys()
     for edited, expected in (
-        (("models/methods/vae.py", "report/page.py", "auditing/api.py"), {"vae"}),
-        (("models/methods/adversarial.py",), {"tiprdc"}),
+        (
+            (*(f"tables/{path.name}" for path in (package / "tables").glob("*.py")), "data/raw.py"),
+            set(),
+        ),
+        (("report/page.py", "auditing/api.py", "fitting/bench.py", "models/search.py"), set()),
+        (("models/methods/adversarial.py", "models/methods/vae.py"), {"adversarial", "vae"}),
+        (("models/methods/prediction.py",), {"prediction", "tilted"}),
         (("models/layers.py",), set(before)),
     ):
         after = keys(*edited)
-        assert {method for method in before if after[method] != before[method]} == expected
+        for part in (0, 1):
+            assert {name for name in before if after[name][part] != before[name][part]} == expected
         before = after
 
 
@@ -201,7 +208,7 @@ def test_a_key_covers_what_is_imported_inside_functions_and_the_libraries_versio
     assert found["torch"] == torch.__version__.partition("+")[0]
     assert found["concept_erasure"] == version("concept-erasure")
     assert "infocensor.data.schema" in fingerprints.code_closure(
-        (), ("import infocensor.fitting.reading",)
+        (), ("from infocensor import fit",)
     )
     with pytest.raises(infocensor.InputError, match="cannot be found"):
         fingerprints.code_hash(("infocensor.no_such_module",))

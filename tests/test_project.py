@@ -1,3 +1,5 @@
+import inspect
+import re
 import subprocess
 import sys
 import zipfile
@@ -6,6 +8,7 @@ import pytest
 from generated import health_table
 from harness import ROOT, cli, edit_params, small_project
 
+import infocensor
 from infocensor import InputError
 from infocensor.pipelines.sweep import read_spec, sweep_plan
 from infocensor.project.folder import Project
@@ -232,6 +235,19 @@ def test_the_papers_health_rows_are_320_cells_however_they_are_packed(root):
 def test_a_wrong_sweep_is_explained(root, text, message):
     with pytest.raises(InputError, match=message):
         plan_of(root, text)
+
+
+def test_each_public_name_is_listed_and_has_its_parameters_and_an_example():
+    assert {"fit", "audit", "Method", "Attacker", "Architecture", "Spec"} <= set(dir(infocensor))
+    for name in infocensor.__all__:
+        public = getattr(infocensor, name)
+        assert "Example:" in public.__doc__, name
+        assert "Args:" in public.__doc__ or "Attributes:" in public.__doc__, name
+        for parameter in inspect.signature(public).parameters if inspect.isfunction(public) else ():
+            assert re.search(rf"^ +(\w+, )*{parameter}[:,]", public.__doc__, re.M), (
+                name,
+                parameter,
+            )
 
 
 def test_help_imports_nothing_heavy():

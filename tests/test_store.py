@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from harness import cli, edit_params, free_port, run, small_project, wait_for
 
-from infocensor.jobs import claims
+from infocensor.jobs import pruning
 from infocensor.jobs.base import run_job
 from infocensor.jobs.pruning import DAY, prune
 from infocensor.jobs.store import Store
@@ -96,7 +96,7 @@ def test_prune_frees_only_what_no_ledger_names_and_no_run_has_claimed(finished, 
     assert "unfinished" in cli("store", "prune").stdout
     assert store.listing("blobs") == blobs and store.listing("checkpoints")
 
-    later = time.time() + (claims.CLAIM_DAYS + 1) * DAY
+    later = time.time() + (pruning.CLAIM_DAYS + 1) * DAY
     monkeypatch.setattr(time, "time", lambda: later)
     assert "with 4 results" in cli("store", "prune").stdout
     assert len(store.listing("blobs")) < len(blobs) and not store.listing("checkpoints")

@@ -77,6 +77,16 @@ def test_a_windows_character_far_into_the_file(tmp_path):
     assert read_table(saved(tmp_path, content.encode("cp1252")))["town"].iloc[-1] == "Malmö"
 
 
+@pytest.mark.parametrize("size", [101, 102, 103])
+def test_past_the_bytes_that_tell_the_encoding_nothing_is_misread(tmp_path, monkeypatch, size):
+    monkeypatch.setattr("infocensor.tables.delimited.ENCODING_BYTES", size)
+    accents = saved(tmp_path, ("x,town\n" + "1,öööö\n" * 50).encode())
+    assert set(read_table(accents)["town"]) == {"öööö"}
+    late = saved(tmp_path, ("x,town\n" + "1,Porto\n" * 50 + "2,Malmö\n").encode("cp1252"))
+    with pytest.raises(InputError, match=r"mixes encodings.*as UTF-8"):
+        read_table(late)
+
+
 @given(
     st.lists(st.integers(-(10**10), 10**10), min_size=1, max_size=5),
     st.sampled_from([".,", ",.", ", ", ".'"]),
@@ -129,7 +139,7 @@ def test_awkward_but_valid_files(tmp_path, content, text, rows):
 
 
 def test_a_large_parquet_keeps_its_index_and_its_odd_columns_can_be_dropped(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "CHUNK_CELLS", 20)
+    monkeypatch.setattr("infocensor.tables.delimited.CHUNK_CELLS", 20)
     table = pd.DataFrame(
         {"tags": [["a"], [], ["a", "b"]] * 4, "meta": [{"k": 1}] * 12, "s": np.float16([0, 1] * 6)}
     )
@@ -228,8 +238,9 @@ def test_oversized_files_are_refused_before_they_are_parsed(tmp_path, monkeypatc
 
 
 def test_preprocessing_is_fitted_once_and_copes_with_gaps_and_new_categories():
-    training = pd.DataFrame({"n": [1, 3, 2, 2, np.nan], "c": ["a", "A ", "b", "b", "once"]})
-    fitted = TableTransform.fit(training, "t", min_people=2)
+    training = pd.DataFrame({"n": [1, 3, 2, 2, np.nan], "c": ["a", "A ", "b", "b", None]})
+    training = pd.concat([training] * 10, ignore_index=True).fillna({"c": "rare"}, limit=9)
+    fitted = TableTransform.fit(training, "t")
     transform = TableTransform.model_validate_json(fitted.model_dump_json())
     assert transform.features() == ["n", "n=(missing)", "c=a", "c=b"]
     later = pd.DataFrame({"C": ["B", "new", None], "extra": 0, "n": [3, np.nan, 1e9]})

@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog
 
 import infocensor
-from infocensor.fitting.outlook import limit_sentences
-from infocensor.fitting.search import Goal, Trial
+from infocensor.fitting.conclusion import outlook
 from infocensor.leakage.certificate import certify_classes
 from infocensor.models.methods import METHODS
 from infocensor.models.networks import Bag, Cnn, Lstm, Mlp
 from infocensor.models.networks.committee import Trees
 from infocensor.models.release import encode_all
+from infocensor.models.search import Goal, Trial
 from infocensor.models.tilt import Tilts, solve_tilt, tilted_releases
 from infocensor.training.trainer import Schedule, build_method, finish, train_epochs
 
@@ -224,7 +224,7 @@ def test_it_hides_two_attributes_at_once():
 
 def trial(accuracy, leak):
     bound = {"leak_bound": leak + 0.01, "excess": leak - 0.49}
-    return Trial(strength=leak, status="ok", accuracy=accuracy, leak=leak, **bound)
+    return Trial(strength=leak, status="ok", score=accuracy, leak=leak, method="tilted", **bound)
 
 
 @pytest.mark.parametrize(
@@ -237,15 +237,15 @@ def trial(accuracy, leak):
 )
 def test_fit_says_where_a_model_stands(chosen, budget, phrases):
     limit, goal = [trial(0.9, 0.7), trial(0.8, 0.6), trial(0.6, 0.55)], Goal(0.79, budget)
-    text = " ".join(limit_sentences(goal, chosen, limit, sends_class=False))
+    text = " ".join(outlook(goal, chosen, limit, sends_class=False))
     assert [phrase for phrase in phrases if phrase not in text] == []
-    assert "--method" not in " ".join(limit_sentences(goal, chosen, limit, sends_class=True))
+    assert "--method" not in " ".join(outlook(goal, chosen, limit, sends_class=True))
 
 
 def test_a_budget_keeps_a_margin_for_the_rows_that_will_certify_it():
     trials, goal = [trial(0.9, 0.589), trial(0.88, 0.575), trial(0.8, 0.55)], Goal(0, 0.1)
     assert all(map(goal.met_by, trials))
-    assert goal.choose(trials).accuracy == 0.88
+    assert goal.choose(trials).score == 0.88
 
 
 def test_its_stage_trains_the_classifier_too_when_no_other_stage_has(tmp_path):

@@ -3,7 +3,8 @@ from itertools import islice, product
 
 import pytest
 import torch
-from generated import planted
+from generated import planted, planted_for
+from harness import ROOT
 from torch import nn
 
 from infocensor import Censor
@@ -13,9 +14,10 @@ from infocensor.attacks.grid import accuracy, attack_grid
 from infocensor.models.layers import Adam, Dropout
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch
-from infocensor.models.networks import Cnn, Lstm, Mlp
+from infocensor.models.networks import Cnn, Lstm, Mlp, Residual
 from infocensor.models.release import Release, encode_all
-from infocensor.models.task import hit_rate
+from infocensor.models.task import Classification, hit_rate
+from infocensor.report.paper_tables import METHOD_KEY
 from infocensor.training.trainer import (
     Schedule,
     build_method,
@@ -38,9 +40,8 @@ NETWORKS = {
 
 
 def start(name, data, schedule, **config):
-    return build_method(
-        name, METHODS[name].Config(**config), NETWORKS[data.kind], schedule, data, seed=0
-    )
+    network = Residual(hidden=(16,)) if data.keeps == "geometry" else NETWORKS[data.kind]
+    return build_method(name, METHODS[name].Config(**config), network, schedule, data, seed=0)
 
 
 def epochs(method, data, schedule, first=0):
@@ -71,7 +72,7 @@ def accuracy_and_leak(censor, head, data):
     (guesses,) = attack_grid(
         releases, secret, rows, [Setting()], AttackSchedule(hidden=(64, 64)), seed=0
     )
-    predictions = predict_rows(head, releases, rows.score, 0)
+    predictions = Classification(()).predict(head, releases, rows.score, 0)
     return hit_rate(predictions, data.target.codes[rows.score]), accuracy(
         guesses.score, secret.codes[rows.score]
     )
@@ -148,10 +149,18 @@ def test_leace_defeats_a_linear_probe_which_is_all_that_it_promises():
     assert accuracy_and_leak(censor, head, data)[0] > 0.85
 
 
-@pytest.mark.parametrize("kind", NETWORKS)
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.usefixtures("quick_readers_everywhere")
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        (n, k)
+        for n, m in METHODS.items()
+        for k in NETWORKS
+        if k == "vector" or "classes" in m.serves
+    ],
+)
 def test_a_resumed_run_ends_with_the_same_weights(name, kind):
-    data, schedule = planted(100, kind), Schedule(epochs=3, batch_size=32)
+    data, schedule = planted_for(METHODS[name], 100, kind), Schedule(epochs=3, batch_size=32)
     whole, interrupted, resumed = (start(name, data, schedule) for _ in range(3))
     history = list(epochs(whole, data, schedule))
     done = list(islice(epochs(interrupted, data, schedule), 1))
@@ -169,14 +178,21 @@ def test_each_encoder_learns_its_kind_of_input(kind):
     assert history[-1]["validation_accuracy"] > 0.8
 
 
+@pytest.mark.usefixtures("quick_readers_everywhere")
 @pytest.mark.parametrize("name", METHODS)
 def test_a_batch_may_lack_a_class(name):
-    data = planted(100)
-    only = torch.zeros(8, dtype=torch.long)
+    data, only = planted_for(METHODS[name], 100), torch.zeros(8, dtype=torch.long)
     method = start(name, data, Schedule())
-    method.rows = data.rows("train")[:8]
-    losses = method.step(Batch(data.inputs[:8], only, (only,)))
-    assert all(loss.isfinite() for loss in losses.values())
+    if method.has_steps(method.task):
+        method.rows = data.rows("train")[:8]
+        losses = method.step(Batch(data.inputs[:8], only, (only,)))
+        assert all(loss.isfinite() for loss in losses.values())
+    assert encode_all(finish(method, data, 0).censor, data.inputs).once().isfinite().all()
+
+
+def test_the_registry_lists_every_method_and_the_reports_explain_each():
+    modules = {path.stem for path in (ROOT / "models/methods").glob("[!_]*.py")}
+    assert {*METHODS} == modules - {"base", "edit", "no_target"} == {*METHOD_KEY}
 
 
 @pytest.mark.parametrize("pooling", ["last", "mean"])
@@ -228,6 +244,7 @@ def test_training_stops_when_its_loss_turns_nan():
 
 def test_collapse_is_told_from_a_rare_class():
     releases, target = Release(torch.zeros(1000, 2)), (torch.arange(1000) < 5).long()
+    model_status = Classification(()).status
     assert model_status(releases, torch.zeros(1000).long(), target) == "collapsed"
     assert model_status(releases, target, target) == "ok"
     assert model_status(Release(torch.full((1000, 2), torch.nan)), target, target) == "diverged"

@@ -78,11 +78,11 @@ class _Text(io.TextIOWrapper):
         whole = start.rpartition(b"\n")[0] if len(start) == ENCODING_BYTES else None
         file.seek(0)
         super().__init__(file, encoding=detect_encoding(whole or start, source))
-        self.source, self.limit, self.end = source, limit, ""
+        self.file, self.source, self.limit, self.end = file, source, limit, ""
 
     def read(self, size: int | None = -1, /) -> str:
         block = super().read(size)
-        check_size(self.source, self.buffer.tell(), self.limit, "bytes or more")
+        check_size(self.source, self.file.tell(), self.limit, "bytes or more")
         self.end = self.end[-(1 << 20) :] + block
         return block
 
