@@ -22,7 +22,7 @@ class Usage(NamedTuple):
 
 def watched(command: Sequence[str], pause: float = 1.0, *, memory: bool = True) -> Usage:
     """Reading the `memory` of a pipeline's processes takes a twentieth of a core."""
-    # The stages' warm process leaves DVC's tree, so ours are known by their environment.
+    # By their environment, which also finds one whose parent has ended.
     mark = {MARK: str(os.getpid())}
     start, process = time.perf_counter(), psutil.Popen(command, env=os.environ | mark)
     peak, workers = 0, dict[int, float]()

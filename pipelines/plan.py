@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, get_args
 from infocensor.attacks.attacker import PaperAttack
 from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.storage import DatasetRecord, read_record
-from infocensor.jobs.attacks import AuxiliaryJob, CertifyJob, ClassicalJob, GridJob
+from infocensor.jobs.attacks import AuxiliaryJob, ClassicalJob, GridJob
 from infocensor.jobs.base import DataRef, Job, with_needs
 from infocensor.jobs.encoders import EncodeJob, TrainJob
 from infocensor.jobs.ledger import Entry, Plan, SplitKeys
-from infocensor.jobs.measures import LimitJob
+from infocensor.jobs.measures import CertifyJob, LimitJob
 from infocensor.jobs.store import Store
 from infocensor.models.methods import method_class
 from infocensor.project.folder import Project

@@ -1,10 +1,10 @@
-"""The jobs that attack an encoder, and the one that bounds what attacks can reach."""
+"""The jobs that attack an encoder."""
 
 import math
 from abc import abstractmethod
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
 from pydantic import PositiveInt
@@ -18,7 +18,6 @@ from infocensor.data.dataset import AttackRows, AuxiliarySplit, Dataset
 from infocensor.data.splits import stopping_on_new
 from infocensor.jobs.base import Context, DataRef, Job, Output
 from infocensor.jobs.encoders import EncodeJob
-from infocensor.leakage.certificate import Metric
 from infocensor.models.networks import Network
 from infocensor.models.task import TASKS, majority_rate
 from infocensor.support.plugins import Plugin
@@ -172,31 +171,3 @@ class ClassicalJob(AttackJob):
             case = replace(case, learnt=_learnt_from_raw(*same))
         found = run_attackers(case, [self.plugin] if self.plugin else self.attackers)
         return [(name, guesses, {}) for name, guesses in found.items()]
-
-
-class CertifyJob(Job):
-    """On the test rows, which play no part in training or tuning."""
-
-    kind: Literal["certify"] = "certify"
-    encoding: EncodeJob
-    attribute: str
-    confidence: float
-    draws: int
-
-    def label(self) -> str:
-        return f"{self.encoding.model.label()} certificate for {self.attribute}"
-
-    def run(self, context: Context) -> Output:
-        if (releases := self.encoding.releases(context)) is None:
-            return Output({})
-        data, _ = context.dataset(self.encoding.model.data)
-        test_rows = data.sensitive[self.attribute], data.independent(data.rows("test"))
-        asked: dict[str, Any] = {
-            "confidence": self.confidence,
-            "draws": self.draws,
-            "seed": self.encoding.model.seed,
-        }
-        plain, balanced = (
-            releases.certify(*test_rows, metric=m, **asked) for m in get_args(Metric)
-        )
-        return Output(asdict(plain) | {"balanced": asdict(balanced)} if plain and balanced else {})

@@ -1,7 +1,8 @@
-"""The jobs that describe a representation for the paper's figures."""
+"""The jobs that describe a representation: its certificate, the limit, and the paper's figures."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal
+from dataclasses import asdict
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 from infocensor.data.dataset import Dataset
 from infocensor.jobs.base import Context, Job, Output
 from infocensor.jobs.encoders import EncodeJob
+from infocensor.leakage.certificate import Metric
 from infocensor.leakage.information import largest_disparity, monte_carlo_information
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.models.task import hit_rate, majority_rate
@@ -147,3 +149,20 @@ class LimitJob(MeasureJob):
             point = {"lambda": lambda_, "accuracy": accuracy}
             points.append(point | {"attack": bound.estimate, "certified": bound.upper_bound})
         return {"limit": points}
+
+
+class CertifyJob(MeasureJob):
+    """On the test rows, which play no part in training or tuning."""
+
+    subject = "certificate"
+
+    kind: Literal["certify"] = "certify"
+    confidence: float
+    draws: int
+
+    def measure(self, releases: Release, data: Dataset, context: Context) -> dict[str, Any]:
+        rows = data.sensitive[self.attribute], data.independent(data.rows("test"))
+        seed = self.encoding.model.seed
+        asked: dict[str, Any] = {"confidence": self.confidence, "draws": self.draws, "seed": seed}
+        plain, balanced = (releases.certify(*rows, metric=m, **asked) for m in get_args(Metric))
+        return asdict(plain) | {"balanced": asdict(balanced)} if plain and balanced else {}

@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
 
-from infocensor.jobs.attacks import AuxiliaryJob, CertifyJob, ClassicalJob, GridJob
+from infocensor.jobs.attacks import AuxiliaryJob, ClassicalJob, GridJob
 from infocensor.jobs.base import Job
 from infocensor.jobs.encoders import EncodeJob, TrainJob
 from infocensor.jobs.measures import (
+    CertifyJob,
     DisparityJob,
     HistogramJob,
     InformationJob,
