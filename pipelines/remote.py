@@ -243,9 +243,9 @@ class Pool:
         if earlier and job.key not in self._ahead:
             # Whatever ended another driver's run, we have a try of our own.
             self._wait(earlier)
+            if result := cached_results([job], self._store).get(job.key):
+                return result
             earlier = None
-        if earlier is None and (result := cached_results([job], self._store).get(job.key)):
-            return result
         state = self._wait(earlier or self._submit(job))
         # The store decides: a worker may die after it has delivered.
         if result := cached_results([job], self._store).get(job.key):

@@ -13,7 +13,7 @@ from infocensor.attacks.scoring import Attack
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import verdict
 from infocensor.auditing.render import audit_html, audit_text
-from infocensor.auditing.subject import Encoder, Options
+from infocensor.auditing.subject import Encoder, Options, Subject
 from infocensor.data.membership import recognise, row_hashes
 from infocensor.models.release import GaussianRelease
 from infocensor.tables.selection import load_selection
@@ -224,7 +224,9 @@ def audit_gaussians(fitted, mean, secret, seen, doubt=0.0, group=None, budget=8)
     inputs = torch.from_numpy(mean).float().expand(-1, record.inputs.size)
     releases = GaussianRelease(inputs[:, :1].clone(), torch.ones(len(mean), 1))
     audit = run_audit(
-        chosen, releases, Encoder(record, inputs, seen, doubt), Options(budget, repeated=False), []
+        Subject(chosen, releases, Encoder(record, inputs, seen, doubt)),
+        Options(budget, repeated=False),
+        [],
     )
     return audit.attributes["sensitive"]
 

@@ -114,16 +114,18 @@ class FitReport(Spec):
         contents = json_bytes(document), audit_html(self.audit).encode(), self._plot()
         return dict(zip(REPORT_FILES, contents, strict=True))
 
-    def held_out_lines(self) -> Iterator[str]:
-        ours = self.compared[self.method]
+    def _score_line(self) -> str:
         blind = f", majority class {self.task_majority:.1%}" if self.task_majority else ""
-        yield (
+        return (
             f"{self.score.capitalize()} on {self.rows['test']:,} held-out rows: "
-            f"{ours.score:.1%} (undefended {self.bare.score:.1%}{blind})."
+            f"{self.compared[self.method].score:.1%} (undefended {self.bare.score:.1%}{blind})."
         )
+
+    def held_out_lines(self) -> Iterator[str]:
+        yield self._score_line()
         for name, accuracy in self.bare.attacks.items():
             yield f"With no defence, {printable(name)} is read with {accuracy:.1%} accuracy."
-        for name, accuracy in ours.probes.items():
+        for name, accuracy in self.compared[self.method].probes.items():
             yield (
                 f"A linear probe learns {printable(name)} from it with {accuracy:.1%} accuracy "
                 f"(raw {self.bare.probes[name]:.1%}, blind {self.blind_probes[name]:.1%})."
@@ -191,7 +193,7 @@ class FitReport(Spec):
             f"On {self.rows['test']:,} held-out rows, in percent. Ours faced every attacker, and "
             "the others only a few:",
             self._comparison_table(),
-            "\n".join(self._fairness_lines()),
+            "\n".join([self._score_line(), *self._fairness_lines()]),
             printable(self.conclusion),
         ]
         return "\n\n".join(filter(None, parts))
