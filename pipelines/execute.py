@@ -111,7 +111,9 @@ def training(project: Project, plan: Plan) -> Iterator[Execute]:
             execute(project, compute.pool, wanted, arrived, later=ready)
         elif any(job.key in missing for job in jobs):
             slots = stack.enter_context(Slots(compute, store))
-            slots.work_ahead(ready, progress=True)
+            # Whoever trains a base goes on to its heir, before any later stage's model.
+            later = (job for job in ready if job not in wanted)
+            slots.work_ahead([*jobs, *later], progress=True)
             for job in wanted:
                 try:
                     threads.submit(slots.run, job, True).result(FOR_EVER)

@@ -58,6 +58,8 @@ class Slots:
         for slot in self._slots:
             self._free.put(slot)
         self._lock, self._closed = threading.Lock(), False
+        # Held by the one who waits for a slot, so that its last user cannot take it straight back.
+        self._queueing = threading.Lock()
         # By job: held while it runs, so that it never runs twice at once.
         self._turns: dict[str, threading.Lock] = {}
         self._later: deque[Job] = deque()
@@ -111,7 +113,8 @@ class Slots:
         return self._turns.setdefault(job.key, threading.Lock())
 
     def _compute(self, job: Job, progress: bool) -> Result:
-        slot = self._free.get()
+        with self._queueing:
+            slot = self._free.get()
         try:
             with self._lock:
                 if self._closed:

@@ -107,9 +107,17 @@ def wait_for(condition, what, seconds=600, pause=0.2):
     return found
 
 
+_GIVEN_PORTS = set()
+
+
 def free_port():
+    """Never the same one twice, since a server may not have bound the last one yet."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+        port = listener.getsockname()[1]
+    if port in _GIVEN_PORTS:
+        return free_port()
+    _GIVEN_PORTS.add(port)
+    return port
 
 
 def wait_for_server(url, process=None):

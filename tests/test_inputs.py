@@ -26,6 +26,7 @@ import infocensor
 from infocensor import InputError
 from infocensor.exporting.package import export_model
 from infocensor.tables import reader
+from infocensor.tables.frames import fold
 from infocensor.tables.reader import as_table, read_table
 from infocensor.tables.selection import load_selection
 from infocensor.tables.transform import Hints, TableTransform
@@ -338,6 +339,20 @@ def test_an_id_that_looks_like_a_formula_makes_the_round_trip(fitted, tmp_path):
     assert (tmp_path / "z.csv").read_text().startswith("'=id,")
     cli("predict", fitted[1], tmp_path / "z.csv", "--id", "=id", "--out", tmp_path / "y.parquet")
     assert pd.read_parquet(tmp_path / "y.parquet")["=id"].tolist() == table["=id"].tolist()
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        lambda table: table.assign(**{"Name; first": "Doe; J"}).to_csv(index=False),
+        lambda table: "Loans | 2024 | export\n" + table.assign(tags="a|b|c").to_csv(index=False),
+        lambda table: table.to_csv(index=False).replace(",", ",\t"),
+    ],
+)
+def test_the_columns_that_are_read_settle_the_delimiter(written, tmp_path):
+    table = loans(30)[["income", "height", "savings"]]
+    found = read_table(saved(tmp_path, written(table)), use=lambda name: fold(name) in table)
+    np.testing.assert_allclose(found[list(table)], table)
 
 
 def test_memory_follows_the_columns_in_use(tmp_path, monkeypatch):

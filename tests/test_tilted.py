@@ -252,6 +252,9 @@ def test_its_stage_trains_the_classifier_too_when_no_other_stage_has(tmp_path):
     root = small_project(tmp_path, {"compute.workers": 1})
     run("infocensor", "stage", "preprocess", "health", cwd=root)
     run("infocensor", "stage", "train", "health_gender", "tilted", cwd=root)
+    results = (root / ".infocensor/store/results").glob("*.json")
+    in_order = sorted((json.loads(p.read_text()) for p in results), key=lambda r: r["started"])
+    assert [result["job"]["method"] for result in in_order[:2]] == ["prediction", "tilted"]
     curve = pd.read_csv(root / "artifacts/curves/health_gender-tilted.csv")
     assert list(curve["epoch"]) == [1, 2, 3, 4, 5, 6]
     assert curve["task_loss"].iloc[-1] < curve["task_loss"].iloc[0]

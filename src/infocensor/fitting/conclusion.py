@@ -36,8 +36,7 @@ def budget_remark(goal: Goal, chosen: Trial, audit: Audit) -> Remark:
         )
     if verdict == "no_leak_found" and all(found.certified is None for found in sections):
         return True, (
-            f"On held-out rows no attack exceeded {budget}, at {strength}. There is no "
-            f"certificate: {sections[0].certificate_note}."
+            f"On held-out rows no attack exceeded {budget}, at {strength}. That is no certificate."
         )
     if doubts := [doubt for found in sections for doubt in found.doubts]:
         return False, f"NOT CERTIFIED at {strength}. {doubts[0]}"
@@ -63,7 +62,8 @@ def score_remarks(
     strength, name = f"strength {choice.chosen.strength:g}", bench.task.score_name
     searched = wishes.strength is None and choice.method.has_strength()
     if goal.budget is None and not searched:
-        yield True, f"Trained at the given {strength}."
+        has_one = choice.method.has_strength()
+        yield True, f"Trained at the given {strength}." if has_one else "It has no strength to set."
     elif goal.budget is None and wishes.min_score is None and not goal.is_knee:
         within = f"within the allowed loss of {name}"
         if goal.met_by(choice.chosen):
@@ -85,8 +85,8 @@ def score_remarks(
         blind = bench.task.blind_score(truth)
         cure = " Lower the strength, or allow more leak." * (undefended > blind)
         useless = (
-            f"This model is OF NO USE: it scores {score:.1%} in {name}, where a blind guess gets "
-            f"{blind:.1%} and an undefended model {undefended:.1%}.{cure}"
+            f"This model is OF NO USE: it scores {score:.1%} in {name}, where an undefended model "
+            f"gets {undefended:.1%}{f' and a blind guess {blind:.1%}' if blind else ''}.{cure}"
         )
         yield False, useless
 
@@ -111,6 +111,11 @@ def leak_remarks(audit: Audit, undefended: Compared, bench: Bench) -> Iterator[R
             "accuracy": undefended.attacks[name],
             "balanced": undefended.balanced_attacks[name],
         }
+        yield (
+            True,
+            f"The best attack on {name} gets {found.best_attack.accuracy:.1%}, against "
+            f"{theirs['accuracy']:.1%} with no defence and {found.majority:.1%} blind.",
+        )
         for metric in sorted(bench.options.metrics, key=lambda m: theirs[m] - found.attack(m).low):
             attack = found.attack(metric)
             if attack.accuracy >= theirs[metric] and attack.low > found.baseline(metric):

@@ -114,25 +114,21 @@ class FitReport(Spec):
         contents = json_bytes(document), audit_html(self.audit).encode(), self._plot()
         return dict(zip(REPORT_FILES, contents, strict=True))
 
-    def _score_line(self) -> str:
+    def held_out_lines(self) -> Iterator[str]:
         blind = f", majority class {self.task_majority:.1%}" if self.task_majority else ""
-        return (
+        yield (
             f"{self.score.capitalize()} on {self.rows['test']:,} held-out rows: "
             f"{self.compared[self.method].score:.1%} (undefended {self.bare.score:.1%}{blind})."
         )
-
-    def held_out_lines(self) -> Iterator[str]:
-        yield self._score_line()
         for name, accuracy in self.bare.attacks.items():
-            yield f"With no defence, {printable(name)} is read with {accuracy:.1%} accuracy."
+            balanced = self.bare.balanced_attacks.get(name)
+            also = "" if balanced is None else f", or {balanced:.1%} balanced"
+            yield f"With no defence, {printable(name)} is read with {accuracy:.1%} accuracy{also}."
         for name, accuracy in self.compared[self.method].probes.items():
             yield (
                 f"A linear probe learns {printable(name)} from it with {accuracy:.1%} accuracy "
                 f"(raw {self.bare.probes[name]:.1%}, blind {self.blind_probes[name]:.1%})."
             )
-        yield from self._fairness_lines()
-
-    def _fairness_lines(self) -> Iterator[str]:
         for name, found in self.fairness.items():
             gap = (
                 f" over deciles, means {found['mean_gap']:.4g} apart" if "mean_gap" in found else ""
@@ -193,7 +189,7 @@ class FitReport(Spec):
             f"On {self.rows['test']:,} held-out rows, in percent. Ours faced every attacker, and "
             "the others only a few:",
             self._comparison_table(),
-            "\n".join([self._score_line(), *self._fairness_lines()]),
+            "\n".join(self.held_out_lines()),
             printable(self.conclusion),
         ]
         return "\n\n".join(filter(None, parts))
@@ -201,22 +197,32 @@ class FitReport(Spec):
     def _plot(self) -> bytes:
         figure = Figure(figsize=(7.5, 4.2), layout="constrained")
         bounded = "with a certificate" if self.mode == "certified" else "measured, not certified"
-        axes = figure.add_subplot(title=f"The trade-off, by strength ({bounded})")
+        axes = figure.add_subplot(title=f"On the validation rows, by strength ({bounded})")
         tried = [trial for trial in self.trials if trial.status != "diverged"]
-        points = [(100 * (trial.score or 0), 100 * (trial.leak or 0)) for trial in tried]
-        axes.plot(*zip(*points, strict=True), "o", color=COLOURS[7], label="tried (validation)")
-        for trial, point in zip(tried, points, strict=True):
+        bare, *others = self.compared
+        series = {bare: [self.undefended]}
+        series |= {str(t.method): [u for u in tried if u.method == t.method] for t in tried}
+        for place, (label, trials) in enumerate([*series.items(), ("chosen", [self.chosen])]):
+            points = [(100 * (trial.score or 0), 100 * (trial.leak or 0)) for trial in trials]
+            marker, size = ("*", 16) if label == "chosen" else (MARKERS[place], 7)
+            axes.plot(
+                *zip(*points, strict=True), marker, color=COLOURS[place], ms=size, label=label
+            )
+        for trial in tried:
             label = f"{trial.strength:g}" + " collapsed" * (trial.status == "collapsed")
-            axes.annotate(label, point, (-4, 8), textcoords="offset points", size=8, rotation=90)
-        for place, (label, found) in enumerate(self.compared.items()):
+            point = 100 * (trial.score or 0), 100 * (trial.leak or 0)
+            axes.annotate(label, point, (6, 6), textcoords="offset points", size=8)
+        for place, label in enumerate(name for name in others if name != self.method):
+            found, marker = self.compared[label], MARKERS[-1 - place]
             leak = 100 * sum(found.attacks.values()) / len(found.attacks)
-            marker, size = ("*", 16) if label == self.method else (MARKERS[place + 1], 8)
-            style: dict[str, Any] = {
-                "color": COLOURS[place],
-                "ms": size,
-                "label": f"{label} (test)",
-            }
-            axes.plot(100 * found.score, leak, marker, **style)
+            axes.plot(
+                100 * found.score,
+                leak,
+                marker,
+                color="#666666",
+                mfc="none",
+                label=f"{label} (test rows)",
+            )
         blind = [found.majority for found in self.audit.attributes.values()]
         axes.axhline(100 * sum(blind) / len(blind), color="#666666", ls=":", label="blind guess")
         axes.margins(0.12)

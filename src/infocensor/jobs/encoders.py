@@ -1,6 +1,7 @@
 """The job that makes an encoder, and the one that runs it over its dataset."""
 
 import math
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
@@ -63,13 +64,19 @@ class TrainJob(Job):
         data, kind = whole.hiding(self.sensitive), method_class(self.method, self.plugin)
         base = self.base.model(context) if self.base else None
 
+        bars: list[Any] = []
+
         def after_epoch(method: Method[Any], history: History) -> None:
             if not diverged(history):
                 context.save_checkpoint(dump_state(method, method.optimisers, history))
-            bar.update(len(history) - bar.n)
+            # Only now is it known where a resumed run stands, and that there are epochs at all.
+            if not bars and context.progress:
+                bar = progress_bar(self.label(), self.schedule.epochs, "epoch", done=len(history))
+                bars.append(stack.enter_context(bar))
+            for bar in bars:
+                bar.update(len(history) - bar.n)
 
-        shown = context.progress and (base is None or kind.trains_further)
-        with progress_bar(self.label(), self.schedule.epochs, "epoch", shown=shown) as bar:
+        with ExitStack() as stack:
             method, history = train(
                 kind,
                 kind.Config.model_validate(self.config),

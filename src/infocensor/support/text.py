@@ -43,13 +43,16 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
-def progress_bar(label: str, total: int, unit: str, *, shown: bool = True) -> "tqdm[Any]":
+def progress_bar(
+    label: str, total: int, unit: str, *, done: int = 0, shown: bool = True
+) -> "tqdm[Any]":
     """A bar on a terminal; in a log file, a line every half minute."""
     terminal = sys.stderr.isatty()
     line = "{desc}: {n_fmt}/{total_fmt} {unit}s, {elapsed} gone, {remaining} left\n"
     return tqdm(
         desc=label,
         total=total,
+        initial=done,
         unit=unit,
         disable=not shown,
         smoothing=0,

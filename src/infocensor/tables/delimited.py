@@ -90,20 +90,22 @@ class _Text(io.TextIOWrapper):
         return self.end.rstrip().rpartition("\n")[2]
 
 
-def _delimiter(lines: list[str], asked: set[str]) -> str:
-    """The one that parts a name that was asked for, and else cuts the most rows to one width."""
+def _delimiter(lines: list[str], asked: set[str], use: Use) -> str:
+    """The one that parts the names that are asked for, and else cuts most rows to one width."""
 
-    def fit(mark: str) -> tuple[bool, float]:
+    def fit(mark: str) -> tuple[bool, int, float]:
         rows = list(csv.reader(lines, delimiter=mark, skipinitialspace=True))
         parted = [row for row in rows if len(row) > 1]
         named = not asked.isdisjoint(map(fold, chain(*parted[:50])))
-        return named, max(Counter(map(len, parted)).values(), default=0) / len(rows)
+        # A `use` that takes any name says nothing.
+        used = 0 if use("") else max((sum(map(use, row)) for row in parted[:50]), default=0)
+        return named, used, max(Counter(map(len, parted)).values(), default=0) / len(rows)
 
     best = max(DELIMITERS, key=fit)
-    return best if fit(best)[1] else ","
+    return best if fit(best)[-1] else ","
 
 
-def detect_layout(text: IO[str], source: str, wanted: Sequence[str]) -> Layout:
+def detect_layout(text: IO[str], source: str, wanted: Sequence[str], use: Use) -> Layout:
     lines = text.readlines(SAMPLE_BYTES)[:SAMPLE_ROWS]
     text.seek(0)
     csv.field_size_limit(max(csv.field_size_limit(), SAMPLE_BYTES))
@@ -114,7 +116,7 @@ def detect_layout(text: IO[str], source: str, wanted: Sequence[str]) -> Layout:
     delimiter = (
         ONE_COLUMN
         if len(asked) == 1 and fold(written[0].strip('"\n')) in asked
-        else _delimiter(written, asked)
+        else _delimiter(written, asked, use)
     )
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     ends, rows = zip(
@@ -271,7 +273,7 @@ def text_chunks(
     limit: float = math.inf,
 ) -> Iterator[pd.DataFrame]:
     """A delimited file in pieces. Columns named in `text`, and codes like 03736, stay as typed."""
-    layout = detect_layout(lines := _Text(file, source, limit), source, text)
+    layout = detect_layout(lines := _Text(file, source, limit), source, text, use)
     check_header(layout, text, source)
     mark, asked = decimal or layout.decimal, set(map(fold, text))
     # Where semicolons are in use, 1.234 is as likely to be a whole number.
