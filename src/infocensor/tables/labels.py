@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from infocensor.support.errors import InputError
+from infocensor.support.text import names_in
 from infocensor.tables.values import (
     MISSING,
     DecimalMark,
@@ -48,7 +49,7 @@ def _clean(value: object) -> str:
 
 def label_keys(column: pd.Series, missing: Missing = None) -> pd.Series:
     """What makes two labels the same: 'Male ', 'male' and 'MALE' agree, as do 1 and 1.0."""
-    words = MISSING if missing is None else [missing] if isinstance(missing, str) else missing
+    words = MISSING if missing is None else names_in(missing)
     absent = {_clean(word).casefold() for word in ("", *words)}
     codes, values = pd.factorize(column.to_numpy(object))
     keys = [None if (key := _clean(value).casefold()) in absent else key for value in values]

@@ -143,12 +143,15 @@ def telling_columns(columns: pd.DataFrame, chosen: Selection) -> dict[str, str]:
     single = [
         n for _, run in gather(list(columns.columns)) if len(run) < EMBEDDING_WIDTH for n in run
     ]
-    found: dict[str, str] = {}
+    if not single:
+        return {}
+    found, sample = dict[str, str](), _sample(chosen)
+    numbers = pd.Series(chosen.group_numbers(), chosen.rest.index)
+    hashes = pd.util.hash_pandas_object(chosen.rest.loc[sample], index=False)
     for attribute, column in chosen.sensitive.items():
-        labels = column[_sample(chosen)].dropna()
-        numbers = pd.Series(chosen.group_numbers(), column.index)[labels.index]
-        people = None if chosen.groups is None else numbers
-        inputs = pd.util.hash_pandas_object(chosen.rest.loc[labels.index], index=False)
+        labels = column[sample].dropna()
+        people = None if chosen.groups is None else numbers[labels.index]
+        inputs = hashes[labels.index]
         for name in (name for name in single if name not in found):
             cells = _ends(columns[name].reindex(labels.index))
             if is_shared(cells, inputs, labels, people) or tells(cells, labels, people):

@@ -81,7 +81,8 @@ class Declared(DatasetSpec):
         private = (*filter(None, [self.target]), *self.sensitive.values())
         # The processed file numbers its rows, which tells as much as the source's order does.
         others = chosen.other_columns().assign(row_id=chosen.rest.index)
-        others = others.join(chosen.rest.drop(columns=list(raw), errors="ignore"), rsuffix=" ")
+        unused = chosen.rest.drop(columns=list(raw), errors="ignore")
+        others = others.join(unused.rename(columns={"row_id": "row_id "}))
         telling = telling_columns(others, chosen)
         return Records(
             raw,
