@@ -2,15 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from infocensor.data.dataset import Labels
-from infocensor.data.membership import row_hashes
-from infocensor.leakage.certificate import Certificate, certify_classes, certify_codes
+from infocensor.data.membership import number_runs, row_hashes
+from infocensor.leakage.certificate import (
+    VACUOUS,
+    Certificate,
+    Holdings,
+    certify_classes,
+    certify_codes,
+)
 from infocensor.models.censor import Censor, add_noise
+
+# So many draws show that a bound on several records will be vacuous, as it mostly is.
+PILOT_DRAWS = 200
 
 
 @dataclass(frozen=True)
@@ -45,13 +56,37 @@ class Release:
         """One release of each row: the one that was sent, if any was."""
         return self.mean
 
+    def unscaled(self) -> Tensor:
+        """The same with its true lengths and angles."""
+        return self.once()
+
+    def averaged(self, count: int) -> Self:
+        """The mean of that many fresh releases of each row."""
+        return self
+
     def pin(self, rows: Tensor) -> Self:
         """From now on, these rows draw only what was sent."""
         return self
 
-    def certify(self, labels: Labels, rows: Tensor, **options: Any) -> Certificate | None:
-        """None if `no_certificate` gives a reason. The options are those of `certify`."""
-        return None
+    def certify(self, labels: Labels, rows: Tensor, **options: Any) -> Certificate:
+        """Unless `no_certificate` gives a reason. The options are those of `certify`."""
+        raise NotImplementedError
+
+    def certify_people(
+        self, labels: Labels, rows: Tensor, people: Holdings, **options: Any
+    ) -> Certificate:
+        """The same for an attacker who holds all of a person's `rows`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class RescaledRelease(Release):
+    """A table's vectors, whose columns were each given a scale of their own."""
+
+    original: Tensor
+
+    def unscaled(self) -> Tensor:
+        return self.original
 
 
 @dataclass(frozen=True)
@@ -67,6 +102,15 @@ class ClassRelease(Release):
         return certify_classes(
             self.classes(rows), labels.codes[rows], len(labels.classes), **options
         )
+
+    def certify_people(
+        self, labels: Labels, rows: Tensor, people: Holdings, **options: Any
+    ) -> Certificate:
+        """A person's release is the count of each class."""
+        classes, person = self.classes(rows), torch.repeat_interleave(people.sizes)
+        counts = number_runs(classes[np.lexsort((classes, person))], people.sizes)
+        codes = labels.codes[rows[people.sizes.cumsum(0) - 1]]
+        return certify_classes(counts, codes, len(labels.classes), **options)
 
 
 @dataclass(frozen=True)
@@ -88,8 +132,7 @@ class GaussianRelease(Release):
         return self.scale[rows].double().square()
 
     def averaged(self, count: int) -> Self:
-        """The mean of that many fresh releases of each row."""
-        return type(self)(self.mean, self.scale / count**0.5)
+        return self if count == 1 else type(self)(self.mean, self.scale / count**0.5)
 
     def send(self, normal: Callable[[], Tensor]) -> Self:
         return replace(self, sent=add_noise(self.mean, self.scale, normal()))
@@ -105,6 +148,19 @@ class GaussianRelease(Release):
         gaussians = self.mean[rows], self.scale[rows], labels.codes[rows]
         return certify_codes(*gaussians, len(labels.classes), **options)
 
+    def certify_people(
+        self, labels: Labels, rows: Tensor, people: Holdings, **options: Any
+    ) -> Certificate:
+        gaussians = (
+            self.mean[rows],
+            self.scale[rows],
+            labels.codes[rows[people.sizes.cumsum(0) - 1]],
+        )
+        bound = partial(certify_codes, *gaussians, len(labels.classes), people=people)
+        quick: dict[str, Any] = options | {"draws": PILOT_DRAWS}
+        pilot = bound(**quick)
+        return pilot if pilot.estimate >= VACUOUS else bound(**options)
+
 
 @dataclass(frozen=True)
 class CentroidRelease(ClassRelease):
@@ -117,9 +173,6 @@ class CentroidRelease(ClassRelease):
 @dataclass(frozen=True)
 class MeasuredRelease(GaussianRelease):
     no_certificate = "a release that keeps neighbours tells rows apart, so it can only be measured"
-
-    def certify(self, labels: Labels, rows: Tensor, **options: Any) -> None:  # type: ignore[override]
-        return None
 
 
 RELEASES: dict[str, type[Release]] = {

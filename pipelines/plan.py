@@ -131,7 +131,9 @@ def plan_model(
         )
         jobs += [auxiliary, *grids]
     certificate = None
-    if params.certificate.enabled and not model.release.no_certificate:
+    if params.certificate.enabled and not (
+        model.release.no_certificate or source.record.undeclared
+    ):
         confidence, draws = params.certificate.confidence, params.certificate.draws
         certificate = CertifyJob(
             encoding=encoding, attribute=attribute, confidence=confidence, draws=draws
@@ -153,6 +155,7 @@ def plan_model(
         certificate=certificate.key if certificate else None,
         splits=splits,
         measure=limit.key if limit else None,
+        undeclared=source.record.undeclared,
     )
     return Planned(entry, jobs)
 

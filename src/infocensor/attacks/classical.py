@@ -5,7 +5,8 @@ scikit-learn is imported where it is used: it is slow to load, and most jobs nev
 
 import warnings
 from collections.abc import Sequence
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
@@ -31,6 +32,10 @@ MAX_WORK = 1e11
 # These attackers compare every scored row with every known one, so the known ones are capped.
 MAX_NEIGHBOURS = 20_000
 MAX_COMPONENTS = 8_000
+
+KERNEL_ROWS, LANDMARKS = 10_000, 384
+# The kernel's width as a share of the usual squared distance, and its ridges.
+KERNEL_WIDTHS, RIDGES = (2.0, 0.2), (0.1, 3.0, 30.0)
 
 
 def _log_densities(members: Tensor, asked: Tensor, curved: bool) -> Tensor:
@@ -130,8 +135,9 @@ class NearestNeighbours(Attacker):
 
 
 class BoostedTrees(Attacker):
-    # BoostedTrees split on single columns, and whitening would blend those.
+    # Trees split on single columns, and whitening would blend those.
     whiten = False
+    bins: ClassVar[int] = 63
 
     def fit(self, released: np.ndarray, codes: np.ndarray, seed: int) -> Any:
         from sklearn.ensemble import HistGradientBoostingClassifier
@@ -143,13 +149,79 @@ class BoostedTrees(Attacker):
         trees = HistGradientBoostingClassifier(
             learning_rate=0.15,
             max_iter=150,
-            max_bins=63,
+            max_bins=self.bins,
             l2_regularization=1.0,
             early_stopping=bool(stopping),
             n_iter_no_change=6,
             random_state=seed,
         )
         return trees.fit(released[~held], codes[~held], **stopping)
+
+
+def _row_statistics(rows: Tensor, centre: Tensor) -> Tensor:
+    # Low bits are empty in a value that was once stored in half precision.
+    counted = rows > 0, rows == 0, rows.view(torch.int32) & 0x1FFF == 0
+    values = rows.double()
+    offsets = values - values.mean(1, keepdim=True)
+    squares = offsets.square()
+    summed = values, values.abs(), values.square(), (values - centre).square()
+    moments = squares, squares * offsets, squares.square()
+    found = [part.sum(1).double() for part in (*summed, *moments, *counted)]
+    return torch.stack([*found, values.amin(1), values.amax(1), values.abs().amax(1)], 1).asinh()
+
+
+class Statistics(BoostedTrees):
+    """Trees on a row's length and the like, which no single column shows."""
+
+    bins = 255
+
+    def attack(self, case: Case) -> list[Guesses]:
+        with seeded("statistics", case.seed):
+            sent = case.releases.unscaled().float()
+        centre = sent[case.known(KERNEL_ROWS)].double().mean(0)
+        found = torch.cat([_row_statistics(part, centre) for part in sent.split(256)])
+        # Centred, so that float32 keeps the smallest differences.
+        found -= found[case.rows.fit].median(0).values
+        return super().attack(replace(case, releases=Release(found.float())))
+
+
+class Kernel(Attacker):
+    """Ridge regression with a Gaussian kernel, centred on a sample of the known rows."""
+
+    def attack(self, case: Case) -> list[Guesses]:
+        with seeded("kernel", case.seed):
+            known, sent = case.known(KERNEL_ROWS), case.releases.once()
+        centre, spread = sent[known].mean(0), sent[known].std(0).nan_to_num()
+        scale = (
+            torch.where(spread > 0, 1 / spread, 0) / (2 * (spread > 0).sum().clamp_min(1)) ** 0.5
+        )
+        landmarks = (sent[known[:LANDMARKS]] - centre) * scale
+
+        def distances(rows: Tensor) -> Tensor:
+            return torch.cdist((sent[rows] - centre) * scale, landmarks).square_()
+
+        truth = torch.eye(len(case.labels.classes))[case.labels.codes[known]].double()
+        prior, near, settings = truth.mean(0), distances(known), []
+        for width in KERNEL_WIDTHS:
+            features = (near / -width).exp().double()
+            among_landmarks = features[: len(landmarks)] + 1e-4 * torch.eye(len(landmarks))
+            features -= (usual := features.mean(0))
+            moments, targets = features.T @ features, features.T @ truth
+            for ridge in RIDGES:
+                weights = torch.linalg.solve(moments + ridge * among_landmarks, targets)
+                settings.append((width, weights.float(), (prior - usual @ weights).float()))
+
+        def guessed(near: Tensor, width: float, weights: Tensor, bias: Tensor) -> Tensor:
+            return (near / -width).exp() @ weights + bias
+
+        near, truth = (
+            distances(case.rows.stop),
+            torch.eye(len(prior))[case.labels.codes[case.rows.stop]],
+        )
+        best = min(settings, key=lambda s: float((guessed(near, *s) - truth).square().sum()))
+        found = torch.cat([guessed(distances(part), *best) for part in case.asked.split(4096)])
+        # A regression's values can fall under zero.
+        return [case.guesses(torch.nn.functional.softplus(found, beta=50))]
 
 
 ATTACKERS: dict[str, type[Attacker]] = {
@@ -159,6 +231,8 @@ ATTACKERS: dict[str, type[Attacker]] = {
     "likelihood": Likelihood,
     "lookup": Lookup,
     "quadratic": Quadratic,
+    "statistics": Statistics,
+    "kernel": Kernel,
     "inversion": Inversion,
     "reading": Reading,
 }

@@ -101,6 +101,7 @@ SCHEDULE = LINEUP.schedule
 AUXILIARY_SCHEDULE, TRANSFORMER = Schedule(weight_decay=0), (256,)
 TEXT_NETWORK = Bag.model_validate(shipped()["train"]["twitter"]["auxiliary_network"])
 ONE_SETTING = (Setting(dropout=0.1),)
+QUICK = ("logistic", "trees", "lookup", "quadratic", "statistics")
 
 Attempts = dict[str, Guesses]
 Piece = Callable[[], Attempts]
@@ -162,13 +163,11 @@ class Attackers:
         return joined(side_by_side(self.pieces(releases)))
 
     def quick(self, releases: Release) -> Attempts:
-        return self.mlps(releases, ONE_SETTING) | self.classical(
-            releases, "logistic", "trees", "lookup", "quadratic"
-        )
+        return self.mlps(releases, ONE_SETTING) | self.classical(releases, *QUICK)
 
     def searching(self, releases: Release, *, bent: bool = False) -> Attempts:
         """The strongest few against embeddings. Only one that a network has `bent` needs all."""
-        return self.classical(releases, "quadratic", "inversion", *["reading"] * bent)
+        return self.classical(releases, "quadratic", "statistics", "inversion", *["reading"] * bent)
 
     def screening(self, releases: Release, task: Task, *, bent: bool = False) -> Attempts:
         """The few that a candidate or a baseline of this task faces."""
@@ -190,11 +189,7 @@ class Attackers:
             seed=self.seed,
         )
         raw = {"encoder": guesses}
-        raw |= (
-            self.classical(Release(inputs), "logistic", "trees", "lookup")
-            if kind == "vector"
-            else {}
-        )
+        raw |= self.classical(Release(inputs), *QUICK) if kind == "vector" else {}
         return self.mlps(releases, LINEUP.grid.settings(), "decensor", features), raw
 
     def repeated(self, mean: Tensor, scale: Tensor, count: int) -> Attempts:

@@ -1,8 +1,9 @@
 """Choosing among attackers on the validation rows, and scoring the winner once."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,16 +11,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infocensor.attacks.attacker import Guesses
-from infocensor.attacks.grid import accuracy
 from infocensor.data.dataset import AttackRows, Labels
 from infocensor.leakage.certificate import Metric
-from infocensor.models.task import majority_rate
 from infocensor.support.spec import Spec
-from infocensor.support.statistics import average_interval, grouped_interval, wilson_interval
+from infocensor.support.statistics import Rate, grouped_interval, weighted_sum, wilson_interval
 from infocensor.tables.labels import MAX_CLASSES
 
 # One trained attacker's figures, as plain data.
 Cell = dict[str, Any]
+
+# What a budget can be in. Only the first two have certificates of their own.
+BudgetMetric = Literal["accuracy", "balanced", "exposure"]
+METRIC_NAMES = {"accuracy": "accuracy", "balanced": "balanced accuracy", "exposure": "exposure"}
+# The share of the others that an attacker may wrongly pick, while it seeks one class.
+WRONGLY_PICKED = 0.01
 
 
 class Attack(Spec):
@@ -45,13 +50,39 @@ class GroupRecall(Spec):
     high: float
 
 
+class Exposure(Spec):
+    """The share of one class that an attacker finds, while it wrongly picks few of the others."""
+
+    label: str
+    name: str
+    found: float
+    wrongly_picked: float
+    # The interval of the one less the other, and that difference on the validation rows.
+    low: float
+    high: float
+    validation: float
+
+
+def most_exposed(exposures: Iterable[Exposure]) -> Exposure:
+    return max(exposures, key=lambda exposure: exposure.found - exposure.wrongly_picked)
+
+
+def exposure_attack(exposures: Sequence[Exposure]) -> Attack:
+    """For the class that is most exposed, whichever that is."""
+    worst = most_exposed(exposures)
+    low, high = max(e.low for e in exposures), max(e.high for e in exposures)
+    return Attack(name=worst.name, accuracy=worst.found - worst.wrongly_picked, low=low, high=high)
+
+
 def ranked(cells: Iterable[Cell]) -> list[Cell]:
     """The one rule for the headline attack: the best on the validation rows comes first.
 
-    Ties go to the lower validation loss. The scored rows play no part.
+    Ties go to the lower validation loss, and with few people an accuracy within `stop_tie` of the
+    best is a tie. The scored rows play no part.
     """
     judged = [cell for cell in cells if cell["stop_accuracy"] is not None]
-    return sorted(judged, key=lambda cell: (-cell["stop_accuracy"], cell.get("stop_loss") or 0))
+    tied = max((cell["stop_accuracy"] - cell.get("stop_tie", 0) for cell in judged), default=0)
+    return sorted(judged, key=lambda c: (-min(c["stop_accuracy"], tied), c.get("stop_loss") or 0))
 
 
 def joint_labels(attributes: list[Labels]) -> Labels:
@@ -71,21 +102,19 @@ def auditable_joint(attributes: list[Labels]) -> Labels | None:
     return joint if few and len(attributes) > 1 else None
 
 
-def majority_for(labels: Labels, rows: Tensor) -> float:
-    """The majority class to hold a figure from `rows` against.
-
-    That of all rows is the better estimate, unless `rows` plainly have a different mix.
-    """
-    overall, among_rows = majority_rate(labels.codes), majority_rate(labels.codes[rows])
-    low, high = wilson_interval(among_rows, len(rows), 0.999)
-    return overall if low <= overall <= high else among_rows
-
-
-def _area(scores: Tensor, positive: Tensor) -> float:
+def _area(scores: Tensor, positive: Tensor, weights: Tensor) -> float:
     """Under the ROC curve. Importing scikit-learn for this would take a third of a small audit."""
-    others = scores[~positive].sort().values
+    others, order = scores[~positive].sort()
+    under = torch.cat([weights.new_zeros(1), weights[~positive][order].cumsum(0)])
     ranks = [torch.searchsorted(others, scores[positive], side=side) for side in ("left", "right")]
-    return float(torch.cat(ranks).double().mean()) / len(others)
+    beaten = (under[ranks[0]] + under[ranks[1]]) / 2 / under[-1]
+    return float(beaten @ weights[positive] / weights[positive].sum())
+
+
+def _log_odds(scores: Tensor) -> Tensor:
+    """Of each class against the others. Unlike a probability, they still differ near certainty."""
+    logs = scores.double().log_softmax(1)
+    return (logs - (-logs.expm1()).log()).nan_to_num().clamp(-50, 50)
 
 
 @dataclass(frozen=True)
@@ -94,17 +123,81 @@ class Judge:
     rows: AttackRows
     groups: NDArray[np.intp]
     confidence: float
+    # With these, people count and not rows: the weights of a person's rows add up to one.
+    weights: Tensor | None = None
+    # With these shares of the classes, `best` gives a blind guess on them plus the attack's gain.
+    mix: Tensor | None = None
+    # Validation accuracies this close together are a tie.
+    tie: float = 0.0
+
+    @cached_property
+    def row_weights(self) -> Tensor:
+        return torch.ones(len(self.groups)).double() if self.weights is None else self.weights
+
+    def shares(self, rows: Tensor) -> Tensor:
+        """Of each class among these rows."""
+        totals = self.labels.codes[rows].bincount(self.row_weights[rows], len(self.labels.classes))
+        return totals / totals.sum()
+
+    def mix_among(self, rows: Tensor) -> Tensor:
+        """The shares to hold a figure from `rows` against.
+
+        Those of all rows are the better estimate, unless `rows` plainly have a different mix.
+        """
+        overall, among_rows = self.shares(torch.arange(len(self.groups))), self.shares(rows)
+        people = len(np.unique(self.groups[rows.numpy()]))
+        low, high = wilson_interval(float(among_rows.max()), people, 0.999)
+        return overall if low <= overall[among_rows.argmax()] <= high else among_rows
+
+    def _rate(self, hits: Tensor, rows: Tensor) -> Rate:
+        """With no row to go by, it is zero, and its interval wide open."""
+        weights, groups = self.row_weights[rows], self.groups[rows.numpy()]
+        if not weights.any():
+            return Rate(0.0, 0.0, 1.0)
+        rate = float(weights[hits].sum() / weights.sum())
+        if self.weights is None:
+            return Rate(rate, *grouped_interval(hits.numpy(), groups, self.confidence))
+        # However alike the scored people seem, a few others may be read through and through.
+        people = np.bincount(groups - groups.min(), weights.numpy())
+        worth = float(people.sum() ** 2 / np.square(people).sum())
+        return Rate(rate := min(rate, 1.0), *wilson_interval(rate, worth, self.confidence))
+
+    def validation(self, guesses: Guesses, metric: Metric = "accuracy") -> Cell:
+        known, weights = self.labels.codes[self.rows.stop], self.row_weights[self.rows.stop]
+        scores = guesses.stop
+        if metric == "balanced":
+            scores, weights = (
+                self._evened(scores),
+                weights / self.shares(self.rows.stop)[known].clamp_min(1e-12),
+            )
+        losses = torch.nn.functional.cross_entropy(scores, known, reduction="none")
+        loss = float((losses.double() @ weights / weights.sum()).nan_to_num(1e30, 1e30))
+        accuracy = float(weights[scores.argmax(1) == known].sum() / weights.sum())
+        cell = {"stop_accuracy": accuracy if len(known) else None, "stop_loss": loss}
+        return cell | ({"stop_tie": self.tie} if self.tie else {})
+
+    def _evened(self, scores: Tensor) -> Tensor:
+        """Without the prior, which gives rare classes their due."""
+        return scores - torch.where(self._prior > 0, self._prior.log(), torch.inf).float()
+
+    @cached_property
+    def _prior(self) -> Tensor:
+        return self.shares(self.rows.fit)
 
     def cell(self, name: str, guesses: Guesses) -> Cell:
-        truth, known = self.labels.codes[self.rows.score], self.labels.codes[self.rows.stop]
-        hits = (guesses.score.argmax(1) == truth).numpy()
-        low, high = grouped_interval(hits, self.groups[self.rows.score.numpy()], self.confidence)
-        loss = float(torch.nn.functional.cross_entropy(guesses.stop, known).nan_to_num(1e30, 1e30))
-        scored = {"attack": name, "accuracy": float(hits.mean()), "low": low, "high": high}
-        return scored | {"stop_accuracy": accuracy(guesses.stop, known), "stop_loss": loss}
+        predictions, rows = guesses.score.argmax(1), self.rows.score
+        if self.mix is None:
+            rate, low, high = self._rate(predictions == self.labels.codes[rows], rows)
+        else:
+            rate, low, high = weighted_sum(self._recalls(predictions), self.mix.tolist())
+        scored = {"attack": name, "accuracy": rate, "low": max(0.0, low), "high": high}
+        return scored | self.validation(guesses)
 
-    def candidates(self, guesses: Mapping[str, Guesses]) -> tuple[Candidate, ...]:
-        cells = ranked(self.cell(*pair) for pair in guesses.items())
+    def candidates(
+        self, guesses: Mapping[str, Guesses], metric: Metric = "accuracy"
+    ) -> tuple[Candidate, ...]:
+        """The best on the validation rows comes first."""
+        cells = ranked(self.validation(g, metric) | {"attack": name} for name, g in guesses.items())
         return tuple(
             Candidate(name=c["attack"], validation_accuracy=c["stop_accuracy"]) for c in cells
         )
@@ -114,66 +207,94 @@ class Judge:
     ) -> tuple["Judge", dict[str, Guesses]]:
         """The same contest, scored only on those of its rows that are among `rows`."""
         kept = torch.isin(self.rows.score, rows)
-        judge = replace(self, rows=self.rows._replace(score=self.rows.score[kept]))
+        judge = replace(self, rows=self.rows._replace(score=self.rows.score[kept]), mix=None)
         return judge, {name: g._replace(score=g.score[kept]) for name, g in guesses.items()}
 
-    def best(self, guesses: Mapping[str, Guesses], metric: Metric = "accuracy") -> Attack:
+    def best(self, guesses: Mapping[str, Guesses], metric: BudgetMetric = "accuracy") -> Attack:
+        if metric == "exposure":
+            return exposure_attack(self.exposures(guesses))
         if metric == "balanced":
             return self._balanced(guesses)[0]
-        best = ranked(self.cell(*pair) for pair in guesses.items())[0]
-        return Attack(
-            name=best["attack"], **{key: best[key] for key in ("accuracy", "low", "high")}
-        )
+        name = self.candidates(guesses)[0].name
+        best = self.cell(name, guesses[name])
+        return Attack(name=name, **{key: best[key] for key in ("accuracy", "low", "high")})
 
     def balanced(self, guesses: Mapping[str, Guesses]) -> dict[str, Any]:
         attack, recalls = self._balanced(guesses)
-        truth = self.labels.codes[self.rows.score]
-        posteriors = guesses[attack.name].score.log_softmax(1).nan_to_num()
-        present = truth.unique().tolist()
-        areas = [_area(posteriors[:, c], truth == c) for c in present if len(present) > 1]
+        truth, weights = self.labels.codes[self.rows.score], self.row_weights[self.rows.score]
+        logs = guesses[attack.name].score.log_softmax(1).nan_to_num()
+        present = truth[weights > 0].unique().tolist()
+        areas = [_area(logs[:, c], truth == c, weights) for c in present if len(present) > 1]
+        groups = (
+            GroupRecall(
+                label=self.labels.classes[code],
+                rows=int((self.labels.codes == code).sum()),
+                scored_rows=int((truth == code).sum()),
+                recall=recall.value if code in present else None,
+                low=recall.low,
+                high=recall.high,
+            )
+            for code, recall in enumerate(recalls)
+        )
         return {
             "balanced_attack": attack.name,
             "balanced_accuracy": attack.accuracy,
             "balanced_low": attack.low,
             "balanced_high": attack.high,
             "auc": float(np.mean(areas)) if areas else None,
-            "groups": recalls,
+            "groups": tuple(groups),
         }
 
-    def _balanced(self, guesses: Mapping[str, Guesses]) -> tuple[Attack, tuple[GroupRecall, ...]]:
-        """An attacker that divides out the prior, which gives rare classes their due.
+    def _balanced(self, guesses: Mapping[str, Guesses]) -> tuple[Attack, list[Rate]]:
+        name, classes = self.candidates(guesses, "balanced")[0].name, len(self.labels.classes)
+        recalls = self._recalls(self._evened(guesses[name].score).argmax(1))
+        rate, low, high = weighted_sum(recalls, [1 / classes] * classes)
+        return Attack(name=name, accuracy=rate, low=max(0.0, low), high=high), recalls
 
-        A class with no scored row counts as missed, and its interval as wide open.
-        """
-        codes, classes = self.labels.codes, len(self.labels.classes)
-        counts = codes[self.rows.fit].bincount(minlength=classes)
-        log_prior = torch.where(counts > 0, counts.log(), torch.inf)
+    def _recalls(self, predictions: Tensor) -> list[Rate]:
+        truth = self.labels.codes[rows := self.rows.score]
+        members = (truth == code for code in range(len(self.labels.classes)))
+        return [self._rate(predictions[some] == truth[some], rows[some]) for some in members]
 
-        def mean_recall(name: str) -> float:
-            truth = codes[self.rows.stop]
-            hits = ((guesses[name].stop - log_prior).argmax(1) == truth).double()
-            return float(
-                (truth.bincount(hits, classes) / truth.bincount(minlength=classes)).nanmean()
-            )
-
-        name = max(guesses, key=mean_recall)
-        predictions = (guesses[name].score - log_prior).argmax(1)
-        recalls = [self._recall(c, predictions, codes[self.rows.score]) for c in range(classes)]
-        rates = [(group.recall or 0.0, group.low, group.high) for group in recalls]
-        low, high = average_interval(rates)
-        accuracy = sum(rate for rate, _, _ in rates) / classes
-        return Attack(name=name, accuracy=accuracy, low=low, high=high), tuple(recalls)
-
-    def _recall(self, code: int, predictions: Tensor, truth: Tensor) -> GroupRecall:
-        members = truth == code
-        hits = (predictions[members] == code).numpy()
-        groups = self.groups[self.rows.score[members].numpy()]
-        low, high = grouped_interval(hits, groups, self.confidence) if len(hits) else (0.0, 1.0)
-        return GroupRecall(
-            label=self.labels.classes[code],
-            rows=int((self.labels.codes == code).sum()),
-            scored_rows=len(hits),
-            recall=float(hits.mean()) if len(hits) else None,
-            low=low,
-            high=high,
+    def exposures(self, guesses: Mapping[str, Guesses]) -> tuple[Exposure, ...]:
+        """For each class, the attacker and the threshold are chosen on the validation rows."""
+        (_, stop, score), classes = self.rows, torch.arange(len(self.labels.classes))
+        members = self.labels.codes[stop, None] == classes
+        sought, others = (self.row_weights[stop, None] * some for some in (members, ~members))
+        sought, others = (some / some.sum(0).clamp_min(1e-12) for some in (sought, others))
+        # Lots break ties, as among the people who send one class.
+        lots = torch.from_numpy(np.random.default_rng(0x107).random(self.groups.max() + 1))
+        lots = 1e-9 * lots[self.groups, None]
+        names, thresholds, gains = (
+            [candidate.name for candidate in self.candidates(guesses)],
+            [],
+            [],
         )
+        for name in names:
+            odds = _log_odds(guesses[name].stop) + lots[stop]
+            falling, order = odds.sort(0, descending=True)
+            first = (others.gather(0, order).cumsum(0) > WRONGLY_PICKED).byte().argmax(0)
+            thresholds.append(falling[first, classes])
+            gains.append(((sought - others) * (odds > thresholds[-1])).sum(0))
+
+        winners, found = torch.stack(gains).argmax(0), {}
+        # Any one class can fail a gate, so they share the chance of a false alarm.
+        wary = replace(self, confidence=1 - (1 - self.confidence) / len(classes))
+        for at in winners.unique().tolist():
+            picked = _log_odds(guesses[names[at]].score) + lots[score] > thresholds[at]
+            for code in classes[winners == at].tolist():
+                sides = [(self.labels.codes[score] == code) == side for side in (True, False)]
+                rates, wider = (
+                    [judge._rate(picked[side, code], score[side]) for side in sides]
+                    for judge in (self, wary)
+                )
+                found[code] = Exposure(
+                    label=self.labels.classes[code],
+                    name=names[at],
+                    found=rates[0].value,
+                    wrongly_picked=rates[1].value,
+                    low=weighted_sum(wider, (1, -1)).low,
+                    high=weighted_sum(rates, (1, -1)).high,
+                    validation=float(gains[at][code]),
+                )
+        return tuple(found[code] for code in sorted(found))

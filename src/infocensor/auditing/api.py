@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from infocensor.attacks.scoring import BudgetMetric
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.readings import as_copies
@@ -29,7 +30,6 @@ from infocensor.data.membership import RARE, id_hashes, recognise, surely_seen
 from infocensor.data.raw import read_inputs, tabled
 from infocensor.data.schema import column_variety, text_columns
 from infocensor.data.storage import is_processed
-from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import Censor
 from infocensor.serving.model import Model, load, wrap
 from infocensor.serving.record import ModelRecord
@@ -43,7 +43,7 @@ from infocensor.tables.frames import find_column, fold
 from infocensor.tables.labels import Bins, Missing, label_keys
 from infocensor.tables.reader import as_table, source_name
 from infocensor.tables.selection import Selection, load_selection
-from infocensor.tables.suspects import looks_like_id
+from infocensor.tables.suspects import looks_like_id, spare_columns
 from infocensor.tables.transform import embedding_among
 from infocensor.tables.values import DecimalMark
 
@@ -123,14 +123,23 @@ def read_reference(reference: Any, chosen: Selection, decimal: DecimalMark | Non
     return pd.DataFrame(vectors(features, source).numpy(), frame.index)
 
 
-def _audit_embeddings(chosen: Selection, options: Options, reference: pd.DataFrame | None) -> Audit:
+def _spare(chosen: Selection, data: Any, options: Options) -> pd.DataFrame | None:
+    """They are read only to find people whom the user has not declared."""
+    return None if options.grouped or options.equal_rows else spare_columns(chosen, data)
+
+
+def _audit_embeddings(
+    chosen: Selection, data: Any, options: Options, reference: pd.DataFrame | None
+) -> Audit:
     if options.releases > 1 or options.keyed:
         raise InputError(
             "--releases and --keyed need the encoder's noise, so give --model and raw inputs."
         )
 
     def view(rows: Selection) -> Subject:
-        subject = embeddings(as_copies(rows) if options.equal_rows == "copies" else rows)
+        subject = embeddings(rows)
+        if options.equal_rows == "copies":
+            subject = subject._replace(chosen=as_copies(rows, subject.inputs))
         if reference is None:
             return subject
         return subject._replace(raw=torch.tensor(reference.loc[rows.rest.index].to_numpy()))
@@ -143,7 +152,7 @@ def _audit_embeddings(chosen: Selection, options: Options, reference: pd.DataFra
     chosen, releases, _, raw = subject = view(chosen)
     if not releases.mean.any():
         notes.append("All rows have the same features. Is this the file that you meant?")
-    found = run_audit(subject, options, notes, view=view)
+    found = run_audit(subject, options, notes, view=view, spare=_spare(chosen, data, options))
     if raw is None:
         return found
     kept = neighbours_among(raw, vectors(chosen.rest, chosen.source), chosen)
@@ -195,7 +204,14 @@ def _audit_model(
             "people, say so with --all-new."
         )
     subject = subject._replace(encoder=encoder)
-    return run_audit(subject, options, notes, view=view, doubts=tuple(doubts))
+    return run_audit(
+        subject,
+        options,
+        notes,
+        view=view,
+        doubts=tuple(doubts),
+        spare=_spare(chosen, data, options),
+    )
 
 
 def _stored_bins(model: Model, data: Any, sensitive: Any, target: Any) -> Bins:
@@ -227,12 +243,14 @@ def audit(
     target: Any = None,
     drop: str | Sequence[str] = (),
     group: Any = None,
+    records: int | None = None,
+    unlinked: bool = False,
     model: Model | Censor | str | os.PathLike[str] | None = None,
     reference: Any = None,
     certified: bool = False,
     all_new: bool = False,
     budget: float | None = None,
-    metric: Metric | None = None,
+    metric: BudgetMetric | None = None,
     releases: int = 1,
     min_accuracy: float | None = None,
     keyed: bool = False,
@@ -252,13 +270,16 @@ def audit(
         data: A path, data frame, array or tensor of embeddings. With `model`, of its raw inputs.
         sensitive: A column's name, a list of them, an array of labels or a dict of such arrays. A
             series is matched to a frame by index.
-        target, group: The task's label and each row's person, as a name or an array.
+        target: The task's label, as a name or an array.
+        group: Each row's person, likewise. Their records are pooled, and the verdict is for them.
+        records: How many records of a person the server holds. By default, all in the table.
+        unlinked: Vouch that the server cannot tell which records are one person's.
         drop: Columns that are no features.
         model: A `Model`, its folder or a `Censor`. The bytes that it would send are attacked, and
             de-censoring, repeated releases and the certificate join in.
         reference: With no model, the same rows before censoring.
         budget: The points over a blind guess that give each attribute a verdict.
-        metric: "accuracy" or "balanced", if the budget is not to hold in both.
+        metric: "accuracy", "balanced" or "exposure", if the budget is not to hold in all three.
         releases: How many releases of one record the verdict is for.
         certified: Let only a certificate pass.
         min_accuracy: The percentage that the task must reach too.
@@ -266,7 +287,7 @@ def audit(
         all_new: Vouch that the model has seen none of the rows. A bare `Censor` cannot tell.
         constant: Inputs that deployed rows lack too.
         missing: The words that mean "no label".
-        equal_rows: Whether equal rows are different "people", or "copies" of one.
+        equal_rows: With no `group`: whether alike rows are different "people", or "copies" of one.
         bins: By numeric label, a number of bins or their inner edges.
         decimal: A file's decimal mark, where that is not evident.
         attackers: Your own classes, each as `path/to/file.py:Class`.
@@ -290,6 +311,9 @@ def audit(
         equal_rows=equal_rows,
         attackers=tuple(Plugin.find(named, Path()) for named in attackers),
         certified=certified,
+        grouped=group is not None,
+        records=records,
+        unlinked=unlinked,
     )
     if model is not None and reference is not None:
         raise InputError("Give a model or a reference, not both: a model has the raw rows already.")
@@ -298,7 +322,6 @@ def audit(
         ("--all-new", all_new and model is None, "--model"),
         ("--constant", constant and model is None, "--model"),
         ("--keyed", keyed and group is None, "each person's id as --group"),
-        ("--equal-rows", equal_rows and group is not None, "a table with no --group"),
     )
     opened = _opened(model, data)
     if opened is not None and min_accuracy is not None and target is None:
@@ -321,7 +344,7 @@ def audit(
     with flushed_denormals():
         if opened is None:
             before = None if reference is None else read_reference(reference, chosen, decimal)
-            return _audit_embeddings(chosen, options, before)
+            return _audit_embeddings(chosen, data, options, before)
         found = _audit_model(chosen, data, opened, options, all_new, names_in(constant))
     for error in found.errors:
         warnings.warn(error, stacklevel=2)

@@ -1,10 +1,10 @@
 """Auditing a representation against one attribute."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,19 +12,41 @@ import torch
 
 from infocensor.attacks.classical import label_only
 from infocensor.attacks.lineup import Attackers, Attempts, joined
-from infocensor.attacks.scoring import Judge, joint_labels, majority_for
-from infocensor.auditing.findings import AttributeAudit, Gate, Repeated, verdict, weakest
+from infocensor.attacks.linking import Linking
+from infocensor.attacks.scoring import METRIC_NAMES, Attack, BudgetMetric, Judge, joint_labels
+from infocensor.auditing.findings import (
+    AttributeAudit,
+    Gate,
+    People,
+    Pooled,
+    Repeated,
+    blind_guess,
+    overall,
+    verdict,
+)
 from infocensor.auditing.subject import Options, Subject
 from infocensor.data.dataset import encode_labels
-from infocensor.data.splits import MIN_UNSEEN, audit_rows, one_per_group, stopping_on_new
-from infocensor.leakage.certificate import METRIC_NAMES, Certificate, Metric
+from infocensor.data.membership import RARE
+from infocensor.data.splits import MIN_UNSEEN, audit_rows, missing_class, stopping_on_new
+from infocensor.leakage.certificate import Certificate, Metric, exposure_bound
 from infocensor.models.release import GaussianRelease, Release
-from infocensor.models.task import majority_rate
 from infocensor.serving.folder import TRAINING_ROWS
 from infocensor.support.processes import side_by_side
 
-REPEATS = (4, 16, 64)
+REPEATS, RECORDS = (4, 16, 64), (1, 4, 16, 64, 256)
+# A number of records can be judged if this share of the people have so many.
+ENOUGH_HOLDERS = 0.05
 NO_TRAINING_ROWS = f"without a readable {TRAINING_ROWS}, new rows cannot be told from seen ones"
+
+
+class Held(NamedTuple):
+    """What an attacker has: so many records of a person, each sent so many times."""
+
+    records: int
+    releases: int
+
+
+Bounds = dict[tuple[Held, Metric], Certificate | None]
 
 
 class AttributeAuditor:
@@ -53,14 +75,22 @@ class AttributeAuditor:
             split = self.rows, self.labels.codes.numpy(), self.groups
             self.rows = stopping_on_new(*split, self.trained, options.seed)
         self.unseen = torch.from_numpy(np.flatnonzero(~self.seen))
-        # The certificate's rows.
-        self.fresh = one_per_group(self.unseen, self.groups, rng)
         self.scored_on_seen = bool(self.seen[self.rows.score.numpy()].any())
 
         self.attackers = Attackers(
             self.labels, self.rows, options.seed, options.attackers, self.raw
         )
-        self.judge = Judge(self.labels, self.rows, self.groups, options.confidence)
+        plain = Judge(self.labels, self.rows, self.groups, options.confidence)
+        among = torch.arange(len(self.groups)) if self.scored_on_seen else self.unseen
+        contents = self.encoder.contents if self.encoder and self.releases.noisy else None
+        self.server = options.linking(plain, among, contents)
+        self.asked = Held(records := self.server.records or 1, options.releases)
+        # By the number of records that each holds. The last is the one that the verdict is for.
+        usual = float(np.quantile(self.server.sizes, 1 - ENOUGH_HOLDERS))
+        fewer = [
+            k for k in RECORDS[: None if options.repeated else 1] if k < min(records, usual + 1)
+        ]
+        self.servers = {k: self.server.holding(k) for k in fewer} | {records: self.server}
 
     @property
     def maybe_memorised(self) -> bool:
@@ -69,56 +99,89 @@ class AttributeAuditor:
             return False
         return self.encoder.seen is None or (self.scored_on_seen and self.doubt < 0.5)
 
+    def best(self, attempts: Attempts, releases: Release, *metrics: BudgetMetric) -> list[Attack]:
+        """By metric, for the server that was asked for, from these attacks on single records."""
+        pooled = self.server.pooled(attempts) | self.server.summaries(releases)
+        return [self.server.judge.best(pooled, metric) for metric in metrics]
+
     def audit(self, name: str) -> AttributeAudit:
-        judge, count = self.judge, self.options.releases
+        server, asked = self.server, self.asked
         self.options.progress(f"{name}: attacking")
-        counts = sorted({count, *((1, *REPEATS) if self.options.repeated else ())})
+        counts = sorted({asked.releases, *((1, *REPEATS) if self.options.repeated else ())})
+        resent, linked = (
+            [Held(1, k) for k in counts],
+            [Held(k, asked.releases) for k in self.servers],
+        )
         work = self._attacks(counts)
-        asked: list[tuple[int, Metric]] = [*((k, "accuracy") for k in counts), (count, "balanced")]
-        certificates = [partial(self._certificate, metric, k) for k, metric in asked]
+        wanted: list[tuple[Held, Metric]] = [(held, "accuracy") for held in {*resent, *linked}]
+        wanted.append((asked, "balanced"))
+        certificates = [partial(self._certificate, *key) for key in wanted]
         results: list[Any] = side_by_side([*(piece for _, piece in work), *certificates])
-        done, bounds = defaultdict(list), dict(zip(asked, results[len(work) :], strict=True))
+        done, bounds = defaultdict(list), dict(zip(wanted, results[len(work) :], strict=True))
         for (subject, _), result in zip(work, results, strict=False):
             done[subject].append(result)
         for decensored, on_inputs in done.pop("inputs", ()):
             done[1].append(decensored)
             done["raw"].append(on_inputs)
         # An attacker with several releases may also look at only one.
-        attempts, raw = {k: joined(done[1] + done[k]) for k in counts}, joined(done["raw"])
-        note = self._no_certificate() or self._refutation(name, attempts, bounds)
-        upper = {key: found.upper_bound for key, found in bounds.items() if found and not note}
-        proven = None if note else bounds[count, "accuracy"]
+        singly = {k: joined(done[1] + done[k]) for k in counts}
+        attempts = {
+            held: self.servers[held.records].pooled(singly[held.releases]) | joined(done[held])
+            for held in {*resent, *linked}
+        }
+        refuted = self._refutation(name, attempts, bounds)
+        note = self._no_certificate(server) or refuted
+        upper = {key: found.upper_bound for key, found in bounds.items() if found and not refuted}
+        proven, balanced = (
+            None if note else bounds[asked, "accuracy"],
+            upper.get((asked, "balanced")),
+        )
 
-        repeated: dict[str, Any] = {"repeated": (), "mean_attack": None}
-        if done["mean"]:
-            repeated["repeated"] = [
-                Repeated(releases=k, attack=judge.best(tried), certified=upper.get((k, "accuracy")))
-                for k, tried in attempts.items()
-            ]
-            repeated["mean_attack"] = judge.best(joined(done["mean"]))
+        def best(held: Held, metric: Metric = "accuracy") -> Attack:
+            return self.servers[held.records].judge.best(attempts[held], metric)
+
+        def step(held: Held) -> dict[str, Any]:
+            return {"attack": best(held), "certified": upper.get((held, "accuracy"))}
+
+        single, judge = self.servers[1], server.judge
+        raw = server.pooled(joined(done["raw"])) | joined(done["raw summaries"])
+        mean = single.pooled(joined(done["mean"]))
         found = AttributeAudit(
             classes=len(self.labels.classes),
+            people=self._people(),
             majority=self._majority(name),
             label_only=self._floor(),
             raw_input=judge.best(raw).accuracy if raw else None,
-            best_attack=judge.best(attempts[count]),
-            certified=upper.get((count, "accuracy")),
-            certified_balanced=upper.get((count, "balanced")),
+            raw_balanced=judge.best(raw, "balanced").accuracy if raw else None,
+            best_attack=best(asked),
+            certified=upper.get((asked, "accuracy")),
+            exposure=judge.exposures(attempts[asked]),
+            certified_balanced=balanced,
+            certified_exposure=balanced and exposure_bound(balanced, len(self.labels.classes)),
             certified_rows=proven.rows if proven else None,
             vacuous=proven.vacuous if proven else None,
             certificate_note=note,
+            pooled=tuple(
+                Pooled(records=held.records, balanced=best(held, "balanced"), **step(held))
+                for held in (linked if server.pools else ())
+            ),
+            repeated=tuple(Repeated(releases=h.releases, **step(h)) for h in resent if mean),
+            mean_attack=single.judge.best(mean) if mean else None,
             limit=None,
             verdict=None,
-            attackers=judge.candidates(attempts[count]),
-            **judge.balanced(attempts[count]),
-            **repeated,
+            too_few_people=missing_class(self.labels, self.rows, self.groups),
+            attackers=judge.candidates(attempts[asked]),
+            **judge.balanced(attempts[asked]),
         )
-        return self._judged(name, found)
+        found = self._judged(name, found, singly[asked.releases])
+        for doubt in self._doubts(found):
+            found = found.doubted(doubt)
+        return found
 
-    def _attacks(self, counts: list[int]) -> list[tuple[int | str, Callable[[], Any]]]:
-        """Each piece of work, after what it attacks: a number of releases, or something else."""
+    def _attacks(self, counts: list[int]) -> list[tuple[int | str | Held, Callable[[], Any]]]:
+        """Each piece of work, after what it attacks. A number is that of one record's releases."""
         attackers, releases = self.attackers, self.releases
-        work: list[tuple[int | str, Callable[[], Any]]] = []
+        work: list[tuple[int | str | Held, Callable[[], Any]]] = []
         if self.encoder is not None:
             known = self.encoder.inputs, self.encoder.record
             work.append(("inputs", partial(attackers.with_inputs, releases, *known)))
@@ -131,6 +194,12 @@ class AttributeAuditor:
         if releases.noisy and self.options.repeated:
             mean = Release(releases.mean)
             work.append(("mean", lambda: attackers.quick(mean) | self._undoing(mean)))
+        sent = releases.averaged(self.asked.releases)
+        for records, server in reversed(self.servers.items()):
+            summaries = partial(server.summaries, sent, few=server is not self.server)
+            work += [(Held(records, self.asked.releases), summaries)] * server.pools
+        if self.raw is not None and self.server.pools:
+            work.append(("raw summaries", partial(self.server.summaries, Release(self.raw))))
         return work
 
     def _without_training_rows(self) -> Attempts:
@@ -154,23 +223,22 @@ class AttributeAuditor:
         """With no target, these are stronger than any attack on the release alone."""
         return {} if self.trained is None else self.attackers.searching(releases)
 
-    def _no_certificate(self) -> str | None:
+    def _no_certificate(self, server: Linking) -> str | None:
         if self.encoder is None:
             return "it needs the encoder's noise, so give --model and raw inputs"
-        if self.releases.no_certificate:
-            return self.releases.no_certificate
+        if reason := server.no_certificate(self.releases):
+            return reason
         if self.encoder.seen is None:
             return NO_TRAINING_ROWS
-        if len(self.labels.codes[self.fresh].unique()) < 2:
+        if len(self.labels.codes[server.sample(self.unseen)].unique()) < 2:
             return "the model has seen these rows, so give rows that it has not"
         return self.encoder.void
 
-    def _certificate(self, metric: Metric, releases: int) -> Certificate | None:
+    def _certificate(self, held: Held, metric: Metric) -> Certificate | None:
         asked = {"metric": metric, "confidence": self.options.confidence, "seed": self.options.seed}
-        if self._no_certificate() or self.encoder is None:
+        if self._no_certificate(server := self.servers[held.records]) or self.encoder is None:
             return None
-        found = self.releases.certify(self.labels, self.fresh, releases=releases, **asked)
-        assert found is not None
+        found = server.certify(self.releases, self.unseen, releases=held.releases, **asked)
         # New records like those that were left out are given up as revealed, class by class.
         doubts, likely = np.array([self.doubt]), self.encoder.doubtful
         if metric == "balanced" and likely is not None and likely.any():
@@ -180,15 +248,17 @@ class AttributeAuditor:
         bound = doubts.mean() + (1 - doubts.min()) * found.upper_bound
         return replace(found, upper_bound=min(1.0, float(bound)))
 
-    def _refutation(
-        self, name: str, attempts: dict[int, Attempts], bounds: dict[Any, Certificate | None]
-    ) -> str | None:
-        """Holds each bound against the attack on its own rows. One failure withdraws them all."""
-        if not torch.isin(self.rows.score, self.fresh).any():
-            return None
-        for (count, metric), bound in bounds.items():
-            judge, guesses = self.judge.on(self.fresh, attempts[count])
-            if bound and (attack := judge.best(guesses, metric)).low > bound.upper_bound:
+    def _refutation(self, name: str, attempts: dict[Held, Attempts], bounds: Bounds) -> str | None:
+        """Holds each bound against the attack on its own people. One failure withdraws them all."""
+        # An attack that counts rows is held to one row of each.
+        rows = self.unseen if self.server.records else self.server.sample(self.unseen)
+        for (held, metric), bound in (
+            bounds.items() if torch.isin(self.rows.score, rows).any() else ()
+        ):
+            if bound is None:
+                continue
+            judge, guesses = self.servers[held.records].judge.on(rows, attempts[held])
+            if (attack := judge.best(guesses, metric)).low > bound.upper_bound:
                 self.errors.append(
                     f"{name}: THE CERTIFICATE IS REFUTED. It allows {bound.upper_bound:.1%} "
                     f"{METRIC_NAMES[metric]}, but '{attack.name}' got {attack.accuracy:.1%} (at "
@@ -198,10 +268,20 @@ class AttributeAuditor:
                 return "an attack beat it, so it is withdrawn"
         return None
 
+    def _people(self) -> People | None:
+        if self.server.records is None:
+            return None
+        held = self.server.sizes.clamp_max(self.server.records)
+        return People(
+            count=len(held),
+            records=self.server.records,
+            median_records=int(held.median()),
+            varying=self.server.varying,
+        )
+
     def _majority(self, name: str) -> float:
-        pool = torch.arange(len(self.groups)) if self.scored_on_seen else self.unseen
-        majority = majority_for(self.labels, pool)
-        if majority != majority_rate(self.labels.codes):
+        majority = self.server.majority
+        if majority != self.server.judge.shares(torch.arange(len(self.groups))).max():
             self.warnings.append(
                 f"{name}: the unseen rows have another mix of classes than the rest, which "
                 "misleads the attackers. Audit them in a file of their own."
@@ -212,9 +292,10 @@ class AttributeAuditor:
         if self.chosen.target is None:
             return None
         target = encode_labels(self.chosen.target.fillna(""))
-        return self.judge.best({"label": label_only(target, self.labels, self.rows)}).accuracy
+        pooled = self.server.pooled({"label": label_only(target, self.labels, self.rows)})
+        return self.server.judge.best(pooled).accuracy
 
-    def _gate(self, name: str, found: AttributeAudit, metric: Metric, budget: float) -> Gate:
+    def _gate(self, name: str, found: AttributeAudit, metric: BudgetMetric, budget: float) -> Gate:
         limit, bound = found.baseline(metric) + budget / 100, found.bound(metric)
         if limit > 1 - 1e-9:
             self.warnings.append(
@@ -223,10 +304,12 @@ class AttributeAuditor:
                 f"{100 - 100 * found.baseline(metric):.1f}."
             )
             return Gate(metric=metric, limit=1.0, verdict=None)
+        if metric == "exposure" and not (self.options.metric and self.options.certified):
+            bound = None
         # Per person the classes may be more even than per row, and the same bound a larger leak.
         if metric == "accuracy" and bound is not None:
-            by_person = majority_for(self.labels, self.fresh)
-            if by_person < found.majority:
+            by_person = self.server.holding(1).majority
+            if by_person < found.majority - 1e-9:
                 bound += found.majority - by_person
                 self.warnings.append(
                     f"{name}: the certificate counts each person once, and by that count the "
@@ -234,23 +317,47 @@ class AttributeAuditor:
                 )
         return Gate(metric=metric, limit=limit, verdict=verdict(found.attack(metric), bound, limit))
 
-    def _judged(self, name: str, found: AttributeAudit) -> AttributeAudit:
-        if (budget := self.options.budget) is not None:
-            gates = tuple(self._gate(name, found, m, budget) for m in self.options.metrics)
-            overall = weakest([gate.verdict for gate in gates])
-            update = {"gates": gates, "limit": gates[0].limit, "verdict": overall}
-            found = found.model_copy(update=update)
+    def _leaks_by_record(self, attempts: Attempts, budget: float) -> Iterator[Gate]:
+        """A server that links is no weaker than one that does not, for which each record counts."""
+        unlinked = self.server.holding(None)
+        for metric in self.options.metrics if self.server.judge.weights is not None else ():
+            limit = blind_guess(metric, unlinked.majority, len(self.labels.classes)) + budget / 100
+            if (attack := unlinked.judge.best(attempts, metric)).low > limit:
+                yield Gate(metric=metric, limit=limit, verdict="leaks", by_record=attack)
+
+    def _judged(self, name: str, found: AttributeAudit, singly: Attempts) -> AttributeAudit:
+        if (budget := self.options.budget) is None:
+            return found
+        gates = tuple(self._gate(name, found, m, budget) for m in self.options.metrics)
+        if overall(gates) != "leaks":
+            gates += tuple(self._leaks_by_record(singly, budget))
+        update = {"gates": gates, "limit": gates[0].limit, "verdict": overall(gates)}
+        return found.model_copy(update=update)
+
+    def _doubts(self, found: AttributeAudit) -> Iterator[str]:
         if self.options.certified and found.verdict == "no_leak_found":
             why = found.certificate_note or "its bound lies above the limit"
-            return found.doubted(f"No attack exceeded the limit, but it is not certified: {why}.")
+            yield f"No attack exceeded the limit, but it is not certified: {why}."
         if self.errors:
-            return found.doubted("An attack beat the certificate.")
+            yield "An attack beat the certificate."
         if self.maybe_memorised and found.verdict != "certified":
             unknown = self.encoder is not None and self.encoder.seen is None
             cure = "Audit the folder that has that file" if unknown else "Give new rows"
-            return found.doubted(
+            yield (
                 "The attacks are scored on rows that the model may have trained on, and so hide "
                 f"better than new ones{f': {NO_TRAINING_ROWS}' * unknown}. {cure}; if these rows "
                 "are new, say so with --all-new."
             )
-        return found
+        if found.too_few_people:
+            yield f"Too few people: {found.too_few_people}. Give more, or merge rare classes."
+        sizes, records, ids = self.server.sizes, self.options.records, self.chosen.groups
+        if records and (holders := int((sizes >= records).sum())) < ENOUGH_HOLDERS * len(sizes):
+            yield (
+                f"Only {holders:,} of {len(sizes):,} people have {records:,} records, so the table "
+                "cannot show what so many leak. Give more records, or a lower --records."
+            )
+        if ids is not None and (nameless := ids.isna().sum()) > RARE * len(sizes):
+            yield (
+                f"{nameless:,} rows have no '{ids.name}', and each was taken for another person. "
+                "Fill those ids in, or leave the rows out."
+            )

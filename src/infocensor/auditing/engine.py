@@ -1,6 +1,7 @@
 """Auditing a representation against each attribute, against all at once, and for its task."""
 
 from datetime import UTC, datetime
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,11 @@ from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.findings import AttributeAudit, Audit, Utility
 from infocensor.auditing.readings import View, settled
 from infocensor.auditing.subject import Options, Subject, model_neighbours
+from infocensor.auditing.wording import opening
 from infocensor.data.dataset import encode_labels
 from infocensor.data.schema import raw_columns
 from infocensor.data.splits import MIN_GROUPS
+from infocensor.leakage.certificate import ASSUMPTIONS, PERSON_ASSUMPTIONS
 from infocensor.models.task import majority_rate
 from infocensor.support import VERSION
 from infocensor.support.errors import InputError
@@ -54,7 +57,7 @@ def measure_utility(subject: Subject, options: Options, warnings: list[str]) -> 
     auditor = AttributeAuditor(subject, [subject.chosen.target], options)
     options.progress("measuring the task's accuracy")
     if auditor.encoder is None:
-        found = auditor.judge.best(auditor.attackers.everything(auditor.releases))
+        found = auditor.server.plain.best(auditor.attackers.everything(auditor.releases))
     else:
         found = _head_accuracy(auditor)
     minimum, majority = options.min_accuracy / 100, majority_rate(auditor.labels.codes)
@@ -100,9 +103,14 @@ def run_audit(
     *,
     view: View | None = None,
     doubts: tuple[str, ...] = (),
+    spare: pd.DataFrame | None = None,
 ) -> Audit:
     """`view` gives the releases of other rows of the table. `doubts` hold for every attribute."""
     (chosen, releases, encoder, _), warnings = subject, list(warnings)
+    warnings += [
+        f"{name}: {count:,} rows have no label, and were given that of their person's other rows."
+        for name, count in chosen.filled.items()
+    ]
     utility = measure_utility(subject, options, warnings)
     if utility and doubts and utility.verdict == "useful":
         utility = utility.model_copy(update={"verdict": "inconclusive"})
@@ -115,23 +123,28 @@ def run_audit(
             "form. Give more rows, or audit one attribute at a time.",
         )
 
-    found, errors, scored, seen = [], list[str](), 0, 0
+    auditors: list[AttributeAuditor] = []
+
+    def audited(title: str, names: list[str], rows: Subject, reading: str) -> AttributeAudit:
+        columns = [rows.chosen.sensitive[name] for name in names]
+        auditors.append(AttributeAuditor(rows, columns, options))
+        return auditors[-1].audit(title + reading)
+
+    found, spare = [], chosen.other_columns() if spare is None else spare
     for title, names in parts:
-        auditor = AttributeAuditor(subject, [chosen.sensitive[name] for name in names], options)
-        audited = settled(auditor.audit(title), title, names, subject, options, view)
+        section = settled(partial(audited, title, names), names, subject, options, view, spare)
         for doubt in doubts:
-            audited = audited.doubted(doubt)
-        found.append(audited)
-        warnings += auditor.warnings + (_warnings(title, audited) if len(names) == 1 else [])
-        warnings += [d if d in doubts else f"{title}: {d}" for d in audited.doubts]
-        errors += auditor.errors
-        scored, seen = max(scored, len(auditor.rows.score)), max(seen, int(auditor.seen.sum()))
-    return Audit(
+            section = section.doubted(doubt)
+        found.append(section)
+        warnings += auditors[-1].warnings + (_warnings(title, section) if len(names) == 1 else [])
+        warnings += [d if d in doubts else f"{title}: {d}" for d in section.doubts]
+    pooled = any(section.pools for section in found)
+    audit = Audit(
         source=chosen.source,
         rows=len(chosen.rest),
         dropped_rows=chosen.unlabelled,
-        scored_rows=scored,
-        seen_rows=seen if encoder else None,
+        scored_rows=max(sum(group.scored_rows for group in section.groups) for section in found),
+        seen_rows=max(int(auditor.seen.sum()) for auditor in auditors) if encoder else None,
         features=releases.mean.shape[1],
         confidence=options.confidence,
         budget=options.budget,
@@ -144,9 +157,12 @@ def run_audit(
         keyed=options.keyed,
         utility=utility,
         neighbours=model_neighbours(subject),
-        errors=tuple(errors),
+        errors=tuple(error for auditor in auditors for error in auditor.errors),
         model_sha256=encoder.sha256 if encoder else None,
         columns=tuple(raw_columns(encoder.record.inputs) if encoder else chosen.rest.columns),
         version=VERSION,
         date=datetime.now(UTC).date().isoformat(),
+        group=str(chosen.groups.name) if options.grouped and chosen.groups is not None else None,
+        assumptions=PERSON_ASSUMPTIONS if pooled else ASSUMPTIONS,
     )
+    return audit.model_copy(update={"summary": opening(audit)})

@@ -6,38 +6,72 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from infocensor.attacks.scoring import Attack, Candidate, GroupRecall
-from infocensor.leakage.certificate import ASSUMPTIONS, VACUOUS, Metric
+from infocensor.attacks.scoring import (
+    Attack,
+    BudgetMetric,
+    Candidate,
+    Exposure,
+    GroupRecall,
+    exposure_attack,
+)
+from infocensor.leakage.certificate import ASSUMPTIONS, VACUOUS
 from infocensor.leakage.neighbours import Neighbours
 from infocensor.support.errors import InputError
 from infocensor.support.files import parse_versioned
 from infocensor.support.spec import Spec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Verdict = Literal["leaks", "certified", "no_leak_found", "inconclusive"]
 PASSES = ("certified", "no_leak_found")
 
 
 class Repeated(Spec):
+    """One record, sent several times."""
+
     releases: int
     attack: Attack
     certified: float | None
 
 
+class Pooled(Spec):
+    """Several different records of one person, or all of them for those who have fewer."""
+
+    records: int
+    attack: Attack
+    balanced: Attack
+    certified: float | None
+
+
+class People(Spec):
+    """Those whom a linking server was judged on, with their records that it holds."""
+
+    count: int
+    records: int
+    median_records: int
+    # Those whose records differ in the attribute.
+    varying: int
+
+
 class Gate(Spec):
     """The budget in one metric. A limit of 100% cannot be exceeded, and so gets no verdict."""
 
-    metric: Metric
+    metric: BudgetMetric
     limit: float
     verdict: Verdict | None
+    # An attack that counts records and not people, where only that one exceeds its limit.
+    by_record: Attack | None = None
 
 
 class AttributeAudit(Spec):
+    """With `people`, its figures are for a person. Otherwise they are for one record."""
+
     classes: int
+    people: People | None = None
     majority: float
     label_only: float | None
     raw_input: float | None
+    raw_balanced: float | None = None
     best_attack: Attack
     # The next six are of the attacker that does best when all classes count alike.
     balanced_attack: str
@@ -46,12 +80,16 @@ class AttributeAudit(Spec):
     balanced_high: float = 1.0
     auc: float | None
     groups: tuple[GroupRecall, ...]
+    exposure: tuple[Exposure, ...] = ()
     certified: float | None
     certified_balanced: float | None = None
+    # What the balanced bound still allows.
+    certified_exposure: float | None = None
     certified_rows: int | None
     vacuous: bool | None
     # Why there is no certificate, if there is none.
     certificate_note: str | None
+    pooled: tuple[Pooled, ...] = ()
     repeated: tuple[Repeated, ...]
     mean_attack: Attack | None
     # That of the first gate.
@@ -60,20 +98,28 @@ class AttributeAudit(Spec):
     gates: tuple[Gate, ...] = ()
     # What the table could not settle, each with its cure.
     doubts: tuple[str, ...] = ()
+    # Why the attack is no headline figure, if it is none.
+    too_few_people: str | None = None
     attackers: tuple[Candidate, ...]
 
-    def attack(self, metric: Metric) -> Attack:
+    def attack(self, metric: BudgetMetric) -> Attack:
         if metric == "accuracy":
             return self.best_attack
+        if metric == "exposure":
+            return exposure_attack(self.exposure)
         interval = {"low": self.balanced_low, "high": self.balanced_high}
         return Attack(name=self.balanced_attack, accuracy=self.balanced_accuracy, **interval)
 
-    def bound(self, metric: Metric) -> float | None:
-        return self.certified if metric == "accuracy" else self.certified_balanced
+    def bound(self, metric: BudgetMetric) -> float | None:
+        accuracies = {"accuracy": self.certified, "balanced": self.certified_balanced}
+        return accuracies.get(metric, self.certified_exposure)
 
-    def baseline(self, metric: Metric) -> float:
-        """What a guess gets with no representation at all."""
-        return self.majority if metric == "accuracy" else 1 / self.classes
+    def baseline(self, metric: BudgetMetric) -> float:
+        return blind_guess(metric, self.majority, self.classes)
+
+    @property
+    def pools(self) -> bool:
+        return self.people is not None and self.people.records > 1
 
     def doubted(self, doubt: str, *, any_verdict: bool = False) -> "AttributeAudit":
         """A doubt overturns a pass. A leak stands, unless it is the very thing in doubt."""
@@ -94,6 +140,7 @@ class Audit(Spec):
     """What `audit` found. `to_dict` gives its JSON.
 
     Attributes:
+        summary: Who can be read, from how many records, and what was assumed.
         attributes: By name: the best attack, the certificate, the baselines and any verdict.
         joint: The same for all attributes at once, if there are several.
         warnings: What to read before trusting the figures.
@@ -104,6 +151,7 @@ class Audit(Spec):
         print(found.attributes["gender"].verdict)
     """
 
+    summary: str = ""
     format_version: int = FORMAT_VERSION
     source: str
     rows: int
@@ -121,7 +169,7 @@ class Audit(Spec):
     warnings: tuple[str, ...]
     assumptions: tuple[str, ...] = ASSUMPTIONS
     # Version 1 had none of the following, and their defaults say what it did.
-    metrics: tuple[Metric, ...] = ("accuracy",)
+    metrics: tuple[BudgetMetric, ...] = ("accuracy",)
     releases: int = 1
     keyed: bool = False
     utility: Utility | None = None
@@ -132,6 +180,8 @@ class Audit(Spec):
     columns: tuple[str, ...] = ()
     version: str | None = None
     date: str | None = None
+    # The column of people's ids. Before version 3 it was not recorded, and nothing was pooled.
+    group: str | None = None
 
     def sections(self) -> list[tuple[str, AttributeAudit]]:
         joint = [(" and ".join(self.attributes) + ", jointly", self.joint)] if self.joint else []
@@ -149,6 +199,11 @@ class Audit(Spec):
         return self.model_dump(mode="json")
 
 
+def blind_guess(metric: BudgetMetric, majority: float, classes: int) -> float:
+    """What an attacker gets with no representation at all."""
+    return {"accuracy": majority, "balanced": 1 / classes, "exposure": 0.0}[metric]
+
+
 def verdict(attack: Attack, certified: float | None, limit: float) -> Verdict:
     if attack.low > limit:
         return "leaks"
@@ -161,6 +216,14 @@ def weakest(verdicts: Sequence[Verdict | None]) -> Verdict:
     """What holds of all these verdicts together. With none, nothing was shown."""
     order: tuple[Verdict, ...] = ("leaks", "inconclusive", "no_leak_found", "certified")
     return next((found for found in order if found in verdicts), "inconclusive")
+
+
+def overall(gates: Sequence[Gate]) -> Verdict:
+    """Beside the accuracies, exposure can only hold a pass back: it has no say in which it is."""
+    decided = [
+        gate.verdict for gate in gates if gate.metric != "exposure" or gate.verdict not in PASSES
+    ]
+    return weakest(decided or [gate.verdict for gate in gates])
 
 
 def read_audit(path: Path) -> Audit:

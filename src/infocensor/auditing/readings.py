@@ -1,7 +1,8 @@
-"""Tables that can be read in two ways. Both are tried, and a verdict must hold under each."""
+"""Tables that can be read in two ways. A verdict must hold under each."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -11,19 +12,17 @@ from infocensor.attacks.scoring import Attack
 from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.findings import PASSES, AttributeAudit, weakest
 from infocensor.auditing.subject import Options, Subject
-from infocensor.data.membership import RARE, row_hashes
+from infocensor.data.likeness import alike_sets, equal_sets, has_many_repeats
 from infocensor.data.splits import MIN_GROUPS
 from infocensor.leakage.certificate import Metric
 from infocensor.support.errors import InputError
 from infocensor.tables.selection import Selection
-
-# Copies agree on their labels. If this share of the sets of equal rows do not, they are people.
-MIXED_SETS = 0.25
-# Equal rows are chance if they are at most this many times as common as the columns foretell.
-CHANCE_FACTOR = 2.0
+from infocensor.tables.suspects import person_column
 
 # The releases of some rows of the table under audit.
 View = Callable[[Selection], Subject]
+# The audit of one reading, from its subject and what to add to its title.
+Audited = Callable[[Subject, str], AttributeAudit]
 
 # With fewer unlabelled rows than this, no attack on them could be told from luck.
 MIN_GAPS = 10
@@ -31,47 +30,19 @@ MIN_GAPS = 10
 PROBE_CONFIDENCE = 0.999
 
 
-def as_copies(chosen: Selection, inputs: Tensor | None = None) -> Selection:
-    """Makes each set of equal rows one person, unless the table has ids."""
-    if chosen.groups is not None:
-        return chosen
-    if inputs is not None:
-        return replace(chosen, groups=pd.Series(row_hashes(inputs).numpy(), chosen.rest.index))
-    return replace(chosen, groups=pd.util.hash_pandas_object(chosen.rest, index=False))
-
-
-def _equal_pairs(values: np.ndarray) -> float:
-    counts = np.unique(values, return_counts=True)[1]
-    return float((counts * (counts - 1)).sum() / (len(values) * (len(values) - 1)))
-
-
-def _by_chance(inputs: Tensor, hashes: np.ndarray) -> bool:
-    """Whether unequal rows agree so often, column by column, that some must agree throughout."""
-    equal, expected = _equal_pairs(hashes), 1.0
-    for column in inputs.numpy().T:
-        expected *= (_equal_pairs(column) - equal) / (1 - equal)
-        if expected * CHANCE_FACTOR < equal:
-            return False
-    return True
-
-
-def may_be_copies(inputs: Tensor, labels: pd.DataFrame) -> bool:
-    """True if many rows are equal, and nothing shows that they are different people."""
-    hashes = row_hashes(inputs).numpy()
-    distinct = len(np.unique(hashes))
-    few_categories = distinct < MIN_GROUPS or distinct**2 <= len(hashes)
-    if few_categories or distinct >= (1 - RARE) * len(hashes):
-        return False
-    sets = pd.util.hash_pandas_object(labels, index=False).groupby(hashes).agg(["size", "nunique"])
-    if (sets.loc[sets["size"] > 1, "nunique"] > 1).mean() >= MIXED_SETS:
-        return False
-    return not (inputs.is_floating_point() and _by_chance(inputs, hashes))
+def as_copies(chosen: Selection, inputs: Tensor) -> Selection:
+    """Makes each set of equal or near-equal rows one person."""
+    sets = alike_sets(inputs, pd.DataFrame(chosen.sensitive))
+    return replace(
+        chosen, groups=pd.Series(equal_sets(inputs) if sets is None else sets, chosen.rest.index)
+    )
 
 
 def _probe(subject: Subject, columns: list[pd.Series], options: Options) -> dict[Metric, Attack]:
     auditor = AttributeAuditor(subject, columns, options)
     attempts = auditor.attackers.everything(auditor.releases)
-    return {metric: auditor.judge.best(attempts, metric) for metric in ("accuracy", "balanced")}
+    attacks = auditor.best(attempts, auditor.releases, *get_args(Metric))
+    return dict(zip(get_args(Metric), attacks, strict=True))
 
 
 def _gap_doubt(table: Selection, name: str, view: View, options: Options) -> str | None:
@@ -115,48 +86,74 @@ def _doubts(
         other, why = chosen.reordered
         options.progress("attacking the labels in their other order")
         attacks = _probe(view(other), [other.sensitive[name] for name in names], options)
-        limits = {metric: found.attack(metric).high for metric in attacks}
+        limits: dict[str, float] = {metric: found.attack(metric).high for metric in attacks}
         limits |= {gate.metric: gate.limit for gate in found.gates}
         if any(a.low > found.baseline(m) and a.high > limits[m] for m, a in attacks.items()):
             yield why
 
 
-def _under_both(people: AttributeAudit, copies: AttributeAudit) -> AttributeAudit:
-    if people.verdict in PASSES and copies.verdict in PASSES:
-        return people.model_copy(update={"verdict": weakest([people.verdict, copies.verdict])})
-    apart = people.best_attack.low > copies.best_attack.high
-    if people.verdict == copies.verdict and (people.verdict == "leaks" or not apart):
-        return people
+def _outcome(found: AttributeAudit) -> str:
+    return f"{found.best_attack.accuracy:.1%}" + (f", {found.verdict}" if found.verdict else "")
 
-    def outcome(found: AttributeAudit) -> str:
-        return f"{found.best_attack.accuracy:.1%}" + (f", {found.verdict}" if found.verdict else "")
 
-    return people.doubted(
-        "Many rows are equal, and the table cannot tell why. If they are different people, the "
-        f"attack is {outcome(people)}: pass --equal-rows people. If they are copies of one person, "
-        f"it is {outcome(copies)}: pass --equal-rows copies, or each person's id as --group.",
-        any_verdict=True,
+def _uncertified(subject: Subject) -> Subject:
+    void = "a person may have several rows; see the warnings"
+    return subject._replace(encoder=subject.encoder and replace(subject.encoder, void=void))
+
+
+def _with_alike_rows(subject: Subject, sets: np.ndarray, audited: Audited) -> AttributeAudit:
+    """A few copies are settled by auditing both ways. Many are settled only by the user."""
+    count, rows, many = len(np.unique(sets)), len(sets), has_many_repeats(sets)
+    people = audited(_uncertified(subject) if many else subject, "")
+    doubt = (
+        f"{rows:,} rows fall into {count:,} sets of equal or near-equal ones, and the table cannot "
+        "tell why. Give each person's id as --group. Or, if they are different people{}, pass "
+        "--equal-rows people, and if they are copies of one{}, --equal-rows copies."
     )
+    # So few sets may well be categories, and a leak through those is real.
+    if many and (count < MIN_GROUPS or count**2 <= rows or people.verdict in PASSES):
+        return people.doubted(doubt.format("", ""))
+    grouped = replace(subject.chosen, groups=pd.Series(sets, subject.chosen.rest.index))
+    copies = audited(subject._replace(chosen=grouped), ", with alike rows as copies")
+    doubt = doubt.format(*(f" (attack {_outcome(found)})" for found in (people, copies)))
+    if people.verdict == copies.verdict == "leaks":
+        return people.doubted(doubt) if many else people
+    passed = people.verdict in PASSES and copies.verdict in PASSES
+    agreed = people.verdict == copies.verdict and people.best_attack.low <= copies.best_attack.high
+    if many or not (passed or agreed):
+        unsure = people if many or people.certified is None else audited(_uncertified(subject), "")
+        return unsure.doubted(doubt, any_verdict=True)
+    # Only the certificate that counts each set once is sound under both.
+    found = people if copies.certified is None else copies
+    verdict = found.verdict and weakest([people.verdict, copies.verdict])
+    return found.model_copy(update={"verdict": verdict})
 
 
 def settled(
-    found: AttributeAudit,
-    title: str,
+    audited: Audited,
     names: list[str],
     subject: Subject,
     options: Options,
     view: View | None,
+    spare: pd.DataFrame,
 ) -> AttributeAudit:
-    """The audit of the attributes `names`, after the table's other readings."""
-    chosen = subject.chosen
-    labels = pd.DataFrame({name: chosen.sensitive[name] for name in names})
-    unsaid = chosen.groups is None and options.equal_rows is None
-    labelled = subject.take(labels.notna().all(axis=1))
-    if unsaid and may_be_copies(labelled.inputs, labels.dropna()):
-        copies = labelled._replace(chosen=as_copies(labelled.chosen, labelled.inputs))
-        columns = [labelled.chosen.sensitive[name] for name in names]
-        auditor = AttributeAuditor(copies, columns, replace(options, repeated=False))
-        found = _under_both(found, auditor.audit(f"{title}, with equal rows as copies"))
+    """The audit of the attributes `names`, after the table's other readings.
+
+    `spare` holds its columns that are neither inputs nor labels.
+    """
+    labels = pd.DataFrame({name: subject.chosen.sensitive[name] for name in names})
+    labelled, column, sets = subject.take(labels.notna().all(axis=1)), None, None
+    if subject.chosen.groups is None and options.equal_rows is None:
+        column = next(filter(None, (person_column(spare, labelled.chosen, n) for n in names)), None)
+        sets = alike_sets(labelled.inputs, labels.dropna())
+    labelled = _uncertified(labelled) if column else labelled
+    found = audited(labelled, "") if sets is None else _with_alike_rows(labelled, sets, audited)
+    if column:
+        found = found.doubted(
+            f"'{column}' looks like a person's id: its values repeat, and each keeps to one class. "
+            f"If it is one, pass --group '{column}'. If every row is another person's, pass "
+            "--equal-rows people."
+        )
     for doubt in _doubts(found, names, subject, options, view) if view else ():
         found = found.doubted(doubt)
     return found

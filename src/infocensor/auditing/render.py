@@ -1,15 +1,16 @@
 """An audit for people: a terminal summary, and one self-contained HTML page."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from infocensor.attacks.scoring import Attack
+from infocensor.attacks.scoring import METRIC_NAMES, Attack
 from infocensor.auditing import wording
-from infocensor.auditing.findings import AttributeAudit, Audit
-from infocensor.leakage.certificate import METRIC_NAMES, Metric
+from infocensor.auditing.findings import AttributeAudit, Audit, Pooled, Repeated
+from infocensor.leakage.certificate import Metric
 from infocensor.support.plots import COLOURS, finish_axes, render
 from infocensor.support.text import percent, printable
 
@@ -28,7 +29,7 @@ def _whiskers(attacks: list[Attack]) -> list[list[float]]:
 def _bracket(axes: Axes, found: AttributeAudit, metric: Metric, labels: list[str]) -> None:
     attack, plain = found.attack(metric), metric == "accuracy"
     values = {
-        "Raw input": (found.raw_input if plain else None, _FLOOR, "o"),
+        "Raw input": (found.raw_input if plain else found.raw_balanced, _FLOOR, "o"),
         "Certified at most": (found.bound(metric), _BOUND, "s"),
         "Best attack": (attack.accuracy, _ATTACK, "o"),
         "Task label alone": (found.label_only if plain else None, _FLOOR, "o"),
@@ -47,7 +48,7 @@ def _bracket(axes: Axes, found: AttributeAudit, metric: Metric, labels: list[str
                 ha="center",
                 bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5},
             )
-    for gate in (gate for gate in found.gates if gate.metric == metric):
+    for gate in (gate for gate in found.gates if gate.metric == metric and not gate.by_record):
         axes.axvline(100 * gate.limit, color="black", ls="--", lw=1)
         axes.set_title(f"Dashed: the limit of {100 * gate.limit:.1f}", fontsize=9)
     axes.margins(x=0.12)
@@ -72,15 +73,13 @@ def bracket_plot(found: AttributeAudit) -> bytes:
     return render(figure)
 
 
-def repeated_plot(found: AttributeAudit) -> bytes:
+def _growth_plot(
+    found: AttributeAudit, counts: list[int], steps: Sequence[Pooled | Repeated], label: str
+) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(6.8, 3.0), layout="constrained")
-    axes = figure.add_subplot(xscale="log")
-    counts, attacks = (
-        [row.releases for row in found.repeated],
-        [row.attack for row in found.repeated],
-    )
-    if found.certified is not None:
-        bounds = [100 * (row.certified or 1) for row in found.repeated]
+    axes, attacks = figure.add_subplot(xscale="log"), [step.attack for step in steps]
+    if any(step.certified is not None for step in steps):
+        bounds = [100 * (step.certified or 1) for step in steps]
         axes.plot(counts, bounds, "s-", color=_BOUND, label="certified at most")
     accuracies = [100 * attack.accuracy for attack in attacks]
     axes.errorbar(
@@ -92,31 +91,63 @@ def repeated_plot(found: AttributeAudit) -> bytes:
         capsize=3,
         label="best attack",
     )
-    if found.mean_attack:
-        axes.axhline(
-            100 * found.mean_attack.accuracy, color=_ATTACK, ls="--", lw=1, label="noiseless mean"
-        )
     axes.axhline(100 * found.majority, color=_FLOOR, ls=":", label="blind guess")
     axes.set_xticks(counts, map(str, counts))
     axes.minorticks_off()
-    finish_axes(axes, "Releases of one record", "Accuracy on the attribute (%)")
+    finish_axes(axes, label, "Accuracy on the attribute (%)")
+    return figure, axes
+
+
+def pooled_plot(found: AttributeAudit) -> bytes:
+    counts = [step.records for step in found.pooled]
+    figure, axes = _growth_plot(found, counts, found.pooled, "Different records of one person")
+    for gate in (gate for gate in found.gates if gate.metric == "accuracy" and not gate.by_record):
+        axes.axhline(100 * gate.limit, color="black", ls="--", lw=1, label="limit")
     figure.legend(loc="outside right center", frameon=False)
     return render(figure)
 
 
-def _section(name: str, found: AttributeAudit) -> list[str]:
-    lines = wording.figures(found)
+def repeated_plot(found: AttributeAudit) -> bytes:
+    counts = [step.releases for step in found.repeated]
+    figure, axes = _growth_plot(found, counts, found.repeated, "Releases of one record")
+    if found.mean_attack:
+        axes.axhline(
+            100 * found.mean_attack.accuracy, color=_ATTACK, ls="--", lw=1, label="noiseless mean"
+        )
+    figure.legend(loc="outside right center", frameon=False)
+    return render(figure)
+
+
+def _by_class(entries: list[str]) -> str:
+    return ", ".join(entries[:_MAX_LISTED_GROUPS] + ["…"] * (len(entries) > _MAX_LISTED_GROUPS))
+
+
+def _details(found: AttributeAudit) -> Iterator[tuple[str, str]]:
     recalls = [
         f"{g.label} {wording.rate(g.recall)} ({percent(g.low, 0)} to {percent(g.high, 0)})"
         for g in found.groups
     ]
-    more = ["…"] if len(recalls) > _MAX_LISTED_GROUPS else []
-    lines.append(("Recall by class", ", ".join(recalls[:_MAX_LISTED_GROUPS] + more)))
+    yield "Recall by class", _by_class(recalls)
+    if named := wording.exposure_listing(found).rows:
+        yield (
+            "Named by class",
+            _by_class([f"{c} {hit} (others {miss})" for c, hit, miss, _ in named]),
+        )
+    for count, attack, balanced, certified in wording.pooled_listing(found).rows:
+        bound = f", certified {certified}" * (certified != "–")
+        yield f"{count} record{'s' * (count != '1')}", f"{attack}, balanced {balanced}{bound}"
     for row in found.repeated:
         figures = f"{wording.interval(row.attack)}, certified {wording.bound(row.certified)}"
-        lines.append((f"{row.releases} release{'s' * (row.releases > 1)}", figures))
+        yield (
+            f"{row.releases} release{'s' * (row.releases > 1)}",
+            figures + ", of one record" * found.pools,
+        )
     if found.mean_attack:
-        lines.append(("Noiseless mean", wording.interval(found.mean_attack)))
+        yield "Noiseless mean", wording.interval(found.mean_attack)
+
+
+def _section(name: str, found: AttributeAudit) -> list[str]:
+    lines = [*wording.figures(found), *(_details(found) if wording.has_figure(found) else ())]
     if found.verdict:
         lines.append(("Verdict", wording.explanation(found)))
     return [
@@ -126,8 +157,9 @@ def _section(name: str, found: AttributeAudit) -> list[str]:
     ]
 
 
-def audit_text(audit: Audit) -> str:
-    lines = [wording.overview(audit)]
+def audit_text(audit: Audit, *, opened: bool = False) -> str:
+    """`opened` says that its first sentence stands above already."""
+    lines = [*([] if opened else [wording.opening(audit), ""]), wording.overview(audit)]
     for name, found in audit.sections():
         lines += _section(name, found)
     if audit.neighbours:
@@ -152,6 +184,7 @@ def audit_html(audit: Audit) -> str:
         audit=audit,
         wording=wording,
         bracket_plot=bracket_plot,
+        pooled_plot=pooled_plot,
         repeated_plot=repeated_plot,
     )
 

@@ -11,27 +11,30 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infocensor.data.membership import shared_inputs
+from infocensor.attacks.linking import Linking
+from infocensor.attacks.scoring import BudgetMetric, Judge
+from infocensor.data.membership import row_hashes, shared_inputs
 from infocensor.data.splits import MIN_UNSEEN
-from infocensor.leakage.certificate import Metric
 from infocensor.leakage.neighbours import Neighbours, neighbours_kept
 from infocensor.models.layers import Head
-from infocensor.models.release import Release
+from infocensor.models.release import Release, RescaledRelease
 from infocensor.serving.model import Model
 from infocensor.serving.noise import keyed_noise, trial_noise
 from infocensor.serving.record import ModelRecord
-from infocensor.support.errors import InputError
+from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
 from infocensor.tables.selection import Selection
 from infocensor.tables.values import numeric_values
 
 EqualRows = Literal["people", "copies"]
 
-MAX_RELEASES = 1_000_000
+MAX_COUNT = 1_000_000
 
 MAX_FEATURES = 4096
 # Values further out than this many typical deviations are compressed.
 WILD = 1e3
+# Its square still fits in float32.
+LARGEST = 1e18
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Options:
     seed: int = 0
     repeated: bool = True
     progress: Callable[[str], None] = lambda _: None
-    metric: Metric | None = None
+    metric: BudgetMetric | None = None
     releases: int = 1
     min_accuracy: float | None = None
     keyed: bool = False
@@ -49,8 +52,21 @@ class Options:
     attackers: tuple[Plugin, ...] = ()
     # Whether only a certificate passes.
     certified: bool = False
+    # Whether the table says whose each row is, and how many of a person's the server can link.
+    grouped: bool = False
+    records: int | None = None
+    unlinked: bool = False
 
     def __post_init__(self) -> None:
+        refuse_idle(
+            (
+                "--records",
+                self.records is not None and not self.linked,
+                "--group, and no --unlinked",
+            ),
+            ("--unlinked", self.unlinked and not self.grouped, "--group"),
+            ("--equal-rows", self.equal_rows and self.grouped, "a table with no --group"),
+        )
         if self.certified and self.budget is None:
             raise InputError("--certified needs a --budget for the certificate to meet.")
         if self.budget is not None and not 0 <= self.budget <= 100:
@@ -70,16 +86,32 @@ class Options:
             raise InputError(
                 f"The least accuracy is in percent, above 1 and up to 100, not {self.min_accuracy}."
             )
-        if not (isinstance(self.releases, Integral) and 1 <= self.releases <= MAX_RELEASES):
-            raise InputError(f"releases must be a whole number from 1 to {MAX_RELEASES:,}.")
-        for name, choices in (("metric", get_args(Metric)), ("equal_rows", get_args(EqualRows))):
-            if (value := getattr(self, name)) not in (None, *choices):
-                raise InputError(f"{name} must be '{choices[0]}' or '{choices[1]}', not {value!r}.")
+        for name in ("releases", *["records"] * (self.records is not None)):
+            if not (
+                isinstance(count := getattr(self, name), Integral) and 1 <= int(count) <= MAX_COUNT
+            ):
+                raise InputError(f"{name} must be a whole number from 1 to {MAX_COUNT:,}.")
+        for name, kind in (("metric", BudgetMetric), ("equal_rows", EqualRows)):
+            if (value := getattr(self, name)) not in (None, *get_args(kind)):
+                choices = " or ".join(map(repr, get_args(kind)))
+                raise InputError(f"{name} must be {choices}, not {value!r}.")
 
     @property
-    def metrics(self) -> tuple[Metric, ...]:
+    def metrics(self) -> tuple[BudgetMetric, ...]:
         """Those that the budget applies to."""
-        return (self.metric,) if self.metric else get_args(Metric)
+        return (self.metric,) if self.metric else get_args(BudgetMetric)
+
+    @property
+    def linked(self) -> bool:
+        return self.grouped and not self.unlinked
+
+    def linking(self, judge: Judge, among: Tensor, contents: Tensor | None) -> Linking:
+        """The server that was asked for. `contents` are the rows', if a model adds noise."""
+        hashes = row_hashes(contents) if contents is not None and self.linked else None
+        server = Linking.of_all(judge, self.seed, among, hashes)
+        return server.holding(
+            min(self.records or MAX_COUNT, server.records or 1) if self.linked else None
+        )
 
 
 @dataclass(frozen=True)
@@ -140,9 +172,10 @@ def embeddings(chosen: Selection) -> Subject:
             f"{chosen.source} has {features:,} feature columns; an audit takes 1 to "
             f"{MAX_FEATURES:,}."
         )
-    matrix = np.empty((rows, features), np.float32)
+    matrix, original = np.empty((2, rows, features), np.float32)
     for position, (_, column) in enumerate(chosen.rest.items()):
         values = numeric_values(column, chosen.source, missing=False)
+        original[:, position] = values.clip(-LARGEST, LARGEST)
         values = values / 2 - np.median(values / 2)
         sizes = np.abs(values)
         if sizes.any() and (wild := sizes / WILD > (usual := np.median(sizes[sizes > 0]))).any():
@@ -150,7 +183,7 @@ def embeddings(chosen: Selection) -> Subject:
             values[wild] = np.sign(values[wild]) * edge * (1 + np.log(sizes[wild]) - np.log(edge))
         values /= np.abs(values).max() or 1
         matrix[:, position] = values / (values.std() or 1)
-    return Subject(chosen, Release(torch.from_numpy(matrix)))
+    return Subject(chosen, RescaledRelease(*map(torch.from_numpy, (matrix, original))))
 
 
 def encoded(

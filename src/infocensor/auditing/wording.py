@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from infocensor.attacks.scoring import Attack
-from infocensor.auditing.findings import AttributeAudit, Audit, Utility, weakest
-from infocensor.leakage.certificate import METRIC_NAMES, VACUOUS
+from infocensor.attacks.scoring import METRIC_NAMES, Attack, Exposure, most_exposed
+from infocensor.auditing.findings import AttributeAudit, Audit, People, Utility, weakest
+from infocensor.leakage.certificate import VACUOUS
 from infocensor.leakage.neighbours import Neighbours
 from infocensor.models.networks.centroids import Veiled
 from infocensor.serving.record import ModelRecord
@@ -16,7 +16,7 @@ MEANINGS = {
     "leaks": "the attack's interval lies above the limit",
     "certified": "no attacker can exceed the limit",
     "no_leak_found": "our attacks stay under the limit, which does not rule out better ones",
-    "inconclusive": "the attack's interval includes the limit; more rows would narrow it",
+    "inconclusive": "the attack's interval includes the limit; more people would narrow it",
 }
 _HEADLINES = {
     "leaks": "Leaks: an attack exceeds the limit",
@@ -41,10 +41,14 @@ _VEILED = (
 TERMS = {
     "Release": "The numbers that leave the client for one record. With fresh noise, each further "
     "release of the same record leaks more.",
+    "Records of a person": "Different records, which a server can link and pool. Together they "
+    "tell more than one does, even with no noise. Each person then counts once.",
     "Attribute": "What must stay hidden. Each of its values is a class.",
     "Accuracy": "The share of people whose class an attacker guesses right.",
     "Balanced accuracy": "The same, with every class counted alike. It shows a small group that "
     "can be singled out, which plain accuracy hides.",
+    "Exposure": "The share of one class that an attacker finds while wrongly picking about 1% of "
+    "the others, less that share. It shows the few who can be named, whom an average hides.",
     "Blind guess": "What an attacker gets with no release at all: the share of the majority class "
     "or, balanced, one over the number of classes.",
     "Budget and limit": "The budget is how many percentage points an attacker may gain. The limit "
@@ -94,13 +98,65 @@ def banner(audit: Audit) -> Banner:
     if audit.utility and audit.utility.verdict != "useful" and kind != "leaks":
         kind = audit.utility.verdict
     kind = "refuted" if audit.errors else kind
-    count = "one release" if audit.releases == 1 else f"{audit.releases:,} releases"
-    conditions = f"For {count} of a new record, at {100 * audit.confidence:g}% confidence"
+    conditions = f"For {coverage(audit)}, at {100 * audit.confidence:g}% confidence"
     if audit.budget is not None:
-        metrics = " and in ".join(METRIC_NAMES[metric] for metric in audit.metrics)
+        metrics = " and ".join(", ".join(METRIC_NAMES[m] for m in audit.metrics).rsplit(", ", 1))
         conditions += f", with a budget of {audit.budget:g} points in {metrics}"
-    uncovered = "Training rows, further releases and side information are not covered."
+    uncovered = "Training rows, further records or releases, and side information are not covered."
     return Banner(kind, _HEADLINES[kind], f"{conditions}. {uncovered}")
+
+
+def _records(people: People | None) -> str:
+    if people is None or people.records == 1:
+        return "one record"
+    return f"{'up to ' * (people.median_records < people.records)}{people.records:,} records"
+
+
+def coverage(audit: Audit) -> str:
+    """What the verdict and any certificate are for."""
+    count = "one release" if audit.releases == 1 else f"{audit.releases:,} releases"
+    pooled = [found.people for found in audit.attributes.values() if found.people and found.pools]
+    if not pooled:
+        return f"{count} of a new record"
+    return f"{count} of each of {_records(max(pooled, key=lambda p: p.records))} of a new person"
+
+
+def has_figure(found: AttributeAudit) -> bool:
+    """With too few people an attack may fail for that reason alone. If it succeeds, that stands."""
+    return not found.too_few_people or found.verdict == "leaks"
+
+
+def _named(exposure: Exposure) -> str:
+    return (
+        f"{rate(exposure.found)} of the class '{exposure.label}' while wrongly picking "
+        f"{rate(exposure.wrongly_picked)} of the others"
+    )
+
+
+def _finding(name: str, found: AttributeAudit, audit: Audit) -> str:
+    if not has_figure(found):
+        return f"there is no figure for {name}, since {found.too_few_people}"
+    varies = found.people is not None and found.people.varying
+    counted = "records" if varies or (audit.group and not found.people) else "people"
+    resent = f", sent {audit.releases:,} times" * (audit.releases > 1)
+    named = f", and names {_named(most_exposed(found.exposure))}" if found.exposure else ""
+    return (
+        f"from {_records(found.people)} of a person{resent}, our best attack reads {name} for "
+        f"{rate(found.best_attack.accuracy)} of {counted}, where a blind guess gets "
+        f"{rate(found.majority)}{named}"
+    )
+
+
+def opening(audit: Audit) -> str:
+    """One sentence: who can be read, from how many records, and what was assumed."""
+    assumed = "holds one record of each person"
+    if any(found.people for found in audit.attributes.values()):
+        assumed = f"links records by '{audit.group}'"
+    elif audit.group:
+        assumed = "cannot link a person's records"
+    findings = "; ".join(_finding(name, found, audit) for name, found in audit.attributes.items())
+    outcome = banner(audit).headline.partition(":")[0]
+    return f"{outcome}: {findings}, assuming that the server {assumed} and knows nothing else."
 
 
 def provenance(audit: Audit) -> list[tuple[str, str]]:
@@ -135,14 +191,39 @@ def overview(audit: Audit) -> str:
     )
 
 
+def _judged(people: People) -> str:
+    held = _records(people)
+    if people.median_records < people.records:
+        held += f" (median {people.median_records:,})"
+    varying = (
+        f". The class varies within {people.varying:,} of them, so each record's own class is "
+        "guessed, with the person's other records in view"
+    )
+    return (
+        f"{people.count:,} people, who each count once, from {held}{varying * bool(people.varying)}"
+    )
+
+
+def _exposure(found: AttributeAudit) -> str:
+    worst, attack = most_exposed(found.exposure), found.attack("exposure")
+    return f"{interval(attack)}: {worst.name} names {_named(worst)}"
+
+
 def figures(found: AttributeAudit) -> list[tuple[str, str]]:
     """The headline figures, from the floors up to the ceiling."""
+    if not has_figure(found):
+        return [("Best attack", f"no figure: {found.too_few_people}")]
     certificate = f"none: {found.certificate_note}"
     if found.certified is not None:
-        certificate = f"{bound(found.certified)}, from {found.certified_rows:,} unseen rows"
+        unseen = f"{found.certified_rows:,} unseen {'people' if found.people else 'rows'}"
+        certificate = f"{bound(found.certified)}, from {unseen}"
     area = "–" if found.auc is None else f"{found.auc:.3f}"
     balanced = f"{interval(found.attack('balanced'))}, where a blind guess gets "
+    allowed = (
+        f"{rate(found.certified_exposure)} of one class to be named, beyond those wrongly picked"
+    )
     lines = [
+        ("Judged on", found.people and _judged(found.people)),
         ("Majority class", rate(found.majority)),
         ("Task label alone", found.label_only is not None and rate(found.label_only)),
         ("Best attack", f"{interval(found.best_attack)}, by {found.best_attack.name}"),
@@ -150,14 +231,47 @@ def figures(found: AttributeAudit) -> list[tuple[str, str]]:
         ("Raw input", found.raw_input is not None and rate(found.raw_input)),
         ("Balanced accuracy", f"{balanced}{rate(found.baseline('balanced'))}; AUC {area}"),
         ("Certified, balanced", found.certified_balanced and bound(found.certified_balanced)),
+        ("That still allows", found.certified_exposure is not None and allowed),
+        ("Exposure", found.exposure and _exposure(found)),
     ]
     return [(label, str(value)) for label, value in lines if value]
 
 
-def repeated_rows(found: AttributeAudit) -> list[tuple[str, str, str]]:
+class Listing(NamedTuple):
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+def pooled_listing(found: AttributeAudit) -> Listing:
+    return Listing(
+        ("Records of one person", "Best attack", "Balanced", "Certified at most"),
+        [
+            (f"{p.records:,}", interval(p.attack), interval(p.balanced), bound(p.certified))
+            for p in found.pooled
+        ],
+    )
+
+
+def exposure_listing(found: AttributeAudit) -> Listing:
+    return Listing(
+        ("Class", "Found", "Others wrongly picked", "Interval of the difference"),
+        [
+            (
+                e.label,
+                rate(e.found),
+                rate(e.wrongly_picked),
+                f"{percent(e.low)} to {percent(e.high)}",
+            )
+            for e in found.exposure
+        ],
+    )
+
+
+def repeated_listing(found: AttributeAudit) -> Listing:
     rows = [(f"{r.releases:,}", interval(r.attack), bound(r.certified)) for r in found.repeated]
-    return rows + (
-        [("Noiseless mean", interval(found.mean_attack), "–")] if found.mean_attack else []
+    noiseless = [("Noiseless mean", interval(found.mean_attack), "–")] if found.mean_attack else []
+    return Listing(
+        ("Releases of one record", "Best attack", "Certified at most"), [*rows, *noiseless]
     )
 
 
@@ -167,11 +281,22 @@ def explanation(found: AttributeAudit) -> str:
     deciding = [gate for gate in found.gates if gate.verdict == found.verdict]
     if found.doubts and found.verdict == "inconclusive":
         return f"inconclusive. {' '.join(found.doubts)}"
-    if found.gates and all(gate.verdict is None for gate in found.gates):
+    if found.gates and not deciding:
         return "inconclusive: the limit is 100%, which no attack can exceed. Lower the budget."
-    limits = [f"{rate(g.limit)} {METRIC_NAMES[g.metric]}" for g in deciding or found.gates]
+    limits = [f"{rate(g.limit)} {METRIC_NAMES[g.metric]}" for g in deciding]
     limit = " and ".join(limits) or rate(found.limit)
-    return f"{found.verdict} at the limit of {limit}: {MEANINGS[found.verdict]}."
+    parts = [f"{found.verdict} at the limit of {limit}: {MEANINGS[found.verdict]}."]
+    parts += [
+        f"That is by record, at {interval(g.by_record)} {METRIC_NAMES[g.metric]}: the people who "
+        "leak send many."
+        for g in deciding
+        if g.by_record
+    ]
+    if found.verdict == "certified" and any(g.verdict == "no_leak_found" for g in found.gates):
+        parts.append("Exposure is judged by attack, and stays under its limit.")
+    if found.pools and found.vacuous:
+        parts.append("The bound on a person is vacuous, so this verdict is by attack.")
+    return " ".join(parts)
 
 
 def utility_line(utility: Utility) -> str:

@@ -66,7 +66,11 @@ def columns_option(name: str, meaning: str, **options: Any) -> Callable[[Command
 _TABLE_OPTIONS = (
     columns_option("--sensitive", "An attribute to hide.", required=True),
     columns_option("--drop", "A column to leave out."),
-    click.option("--group", metavar="COL", help="A person's id, whose rows stay together."),
+    click.option("--group", metavar="COL", help="A person's id. The verdict is then for a person."),
+    click.option(
+        "--records", metavar="K", type=int, help="Judge K records of a person.  [default: all]"
+    ),
+    click.option("--unlinked", is_flag=True, help="Vouch that the server cannot link records."),
     click.option(
         "--bins",
         metavar="COL=N",
@@ -77,8 +81,8 @@ _TABLE_OPTIONS = (
     click.option("--budget", metavar="POINTS", type=float, help="The leak over a blind guess."),
     click.option(
         "--metric",
-        type=click.Choice(["accuracy", "balanced"]),
-        help="What the budget is in.  [default: it must hold in both]",
+        type=click.Choice(["accuracy", "balanced", "exposure"]),
+        help="What the budget is in.  [default: it must hold in all three]",
     ),
     click.option("--releases", metavar="K", default=1, help="Judge K releases of one record."),
     click.option(
@@ -92,7 +96,7 @@ _TABLE_OPTIONS = (
     click.option(
         "--equal-rows",
         type=click.Choice(["people", "copies"]),
-        help="Whether equal rows are different people, or copies of one.",
+        help="With no --group: whether alike rows are different people, or copies of one.",
     ),
     click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True),
     decimal_option,

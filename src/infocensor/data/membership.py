@@ -37,6 +37,12 @@ def id_hashes(ids: pd.Series) -> torch.Tensor:
     return row_hashes(torch.from_numpy(texts[:, None].view(np.uint8)))
 
 
+def number_runs(values: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+    """Cuts `values` into runs of these sizes, and gives equal runs one number."""
+    runs = np.split(values.numpy(), sizes.cumsum(0)[:-1].numpy())
+    return torch.from_numpy(pd.factorize(np.array([run.tobytes() for run in runs], object))[0])
+
+
 class Recognised(NamedTuple):
     seen: NDArray[np.bool_]
     # The share of all rows that may be new, though they match a seen one.

@@ -5,17 +5,34 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from infocensor.data.dataset import GROUP, INDEPENDENT
-from infocensor.data.datasets.base import DatasetSpec
+from infocensor.data.datasets.base import DatasetSpec, Features, Records
+from infocensor.data.likeness import alike_sets, has_many_repeats
 from infocensor.data.splits import ROLE_COLUMNS, draw_splits, mark_one_per_group
-from infocensor.data.storage import DatasetRecord, write_dataset
+from infocensor.data.storage import DatasetRecord, stored_inputs, write_dataset
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, sha256, write_json
 from infocensor.support.fingerprints import code_hash, content_hash
 from infocensor.tables.labels import check_classes, sort_classes
 
 DOWNLOADS = PurePosixPath("data/downloads")
+
+
+def _undeclared(records: Records, attributes: pd.DataFrame, features: Features) -> str | None:
+    if not records.may_repeat:
+        return None
+    cure = "or `equal_rows: people` if every row is another person's"
+    if column := records.person_column:
+        return f"'{column}' looks like a person's id. Declare it as the `group`, {cure}."
+    inputs = stored_inputs(pa.table(features[1]).to_pandas(), features[0])
+    for name in attributes:
+        if has_many_repeats(alike_sets(inputs, attributes[[name]])):
+            return (
+                f"Many rows are equal or near-equal. Declare people's ids as the `group`, {cure}."
+            )
+    return None
 
 
 def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetRecord:
@@ -30,7 +47,7 @@ def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetR
     for _, column in labels.items():
         check_classes(column, str(source))
     groups = rows if records.groups is None else pd.factorize(records.groups.iloc[rows])[0]
-    roles = draw_splits(groups, recipe.split)
+    roles = draw_splits(groups, recipe.split, labels[list(recipe.attributes())])
     if records.groups is not None:
         roles[INDEPENDENT] = mark_one_per_group(groups, recipe.split.seed)
     training = pd.Series(groups)[roles["split"] == "train"]
@@ -57,6 +74,7 @@ def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetR
         class_names=names,
         dropped=dict(sorted((+dropped).items())),
         published=records.published,
+        undeclared=_undeclared(records, labels[list(recipe.attributes())], (inputs, features)),
         inputs=inputs,
         private_columns=tuple(dict.fromkeys([*names, *records.private_columns])),
         group=None if records.groups is None else str(records.groups.name),
@@ -75,6 +93,7 @@ def describe(name: str, record: DatasetRecord) -> str:
     classes = ", ".join(f"{label} {count}" for label, count in record.classes.items())
     lines = [f"{name}: kept {record.rows:,} rows{features}. Classes: {classes}."]
     lines += [f"  dropped {count:>7,}  {reason}" for reason, count in record.dropped.items()]
+    lines += [f"  It gets no certificate. {record.undeclared}"] * bool(record.undeclared)
     return "\n".join(lines)
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import Field
 
-from infocensor.data.dataset import INDEPENDENT, AttackRows
+from infocensor.data.dataset import INDEPENDENT, AttackRows, Labels
 from infocensor.support.errors import InputError
 from infocensor.support.lazy import torch
 from infocensor.support.spec import Spec
@@ -19,6 +19,8 @@ MIN_GROUPS = 20
 # Fewer unseen groups than this would give an interval too wide to mean anything.
 MIN_UNSEEN = 50
 SCORE_SHARE, STOP_SHARE = 0.3, 0.2
+# Where people have several rows, attackers have plenty to learn from, and people to score are few.
+PEOPLE_SCORED = 0.4
 
 Units = NDArray[np.intp]
 
@@ -69,7 +71,8 @@ def audit_rows(
             f"An audit needs at least {MIN_GROUPS} labelled rows or groups, not {count}."
         )
     pool = everything[~seen] if len(np.unique(groups[~seen])) >= MIN_UNSEEN else everything
-    share = SCORE_SHARE * count / len(np.unique(groups[pool]))
+    share = SCORE_SHARE if count == len(groups) else PEOPLE_SCORED
+    share *= count / len(np.unique(groups[pool]))
     score, _ = stratified_parts(pool, strata, groups, [min(1.0, share)], rng)
     known = np.setdiff1d(everything, score.numpy())
     stop, fit = stratified_parts(known, strata, groups, [STOP_SHARE], rng)
@@ -92,19 +95,39 @@ def stopping_on_new(
     return AttackRows(torch.from_numpy(np.setdiff1d(known, stop.numpy())), stop, rows.score)
 
 
-def draw_splits(groups: Units, config: SplitConfig) -> dict[str, NDArray[np.str_]]:
-    """A role for each row under each split. Rows that share a group number stay together."""
-    _, unit_of_row = np.unique(groups, return_inverse=True)
-    units = int(unit_of_row.max(initial=-1)) + 1
-    rng = np.random.default_rng(config.seed)
+def _with_each_class(part: Units, rest: Units, classes: Units) -> tuple[Units, Units]:
+    """A small part gets a unit of each class that it lacks, as far as the rest can spare one."""
+    for codes in classes.T if len(part) else ():
+        for code in np.setdiff1d(codes[rest], codes[part]):
+            if len(spare := rest[codes[rest] == code]) > 2 and len(rest) > 2 * len(part):
+                part, rest = np.append(part, spare[0]), rest[rest != spare[0]]
+    return part, rest
+
+
+def draw_splits(
+    groups: Units, config: SplitConfig, attributes: pd.DataFrame | None = None
+) -> dict[str, NDArray[np.str_]]:
+    """A role for each row under each split. Rows that share a group number stay together.
+
+    People can be few, so if they have several rows, each part gets the mix of the `attributes`.
+    """
+    _, first, unit_of_row = np.unique(groups, return_index=True, return_inverse=True)
+    units, rng = len(first), np.random.default_rng(config.seed)
+    classes, strata = np.zeros((units, 0), np.intp), None
+    if attributes is not None and units < len(groups):
+        classes = np.stack([pd.factorize(c)[0][first] for _, c in attributes.items()], 1)
+        strata = np.unique(classes, axis=0, return_inverse=True)[1]
+
+    def shuffled(pool: Units) -> Units:
+        return _shuffled(pool, rng, None if strata is None else strata[pool])
 
     def attacker(pool: Units) -> dict[str, Units]:
-        known, rest = _take(_shuffled(pool, rng), config.auxiliary)
-        stop, fit = _take(known, config.stop)
+        known, rest = _take(shuffled(pool), config.auxiliary)
+        stop, fit = _with_each_class(*_take(known, config.stop), classes)
         return {"fit": fit, "stop": stop, "score": rest}
 
-    test, training = _take(_shuffled(np.arange(units), rng), config.test)
-    validation, train = _take(training, config.validation)
+    test, training = _take(shuffled(np.arange(units)), config.test)
+    validation, train = _with_each_class(*_take(training, config.validation), classes)
     parts = {
         "split": {"train": train, "validation": validation, "test": test},
         "aux_whole": attacker(np.arange(units)),
@@ -121,11 +144,19 @@ def draw_splits(groups: Units, config: SplitConfig) -> dict[str, NDArray[np.str_
     return roles
 
 
-def one_per_group(rows: torch.Tensor, groups: Units, rng: np.random.Generator) -> torch.Tensor:
-    shuffled = rng.permutation(rows.numpy())
-    return torch.from_numpy(shuffled[np.unique(groups[shuffled], return_index=True)[1]])
+def missing_class(labels: Labels, rows: AttackRows, groups: Units) -> str | None:
+    """Where people have several rows, why an attack on this split gives no headline figure."""
+    parts = zip(("known", "validation", "scored"), rows, strict=True)
+    for name, part in parts if len(np.unique(groups)) < len(groups) else ():
+        if len(part) and len(absent := np.setdiff1d(labels.codes, labels.codes[part])):
+            return (
+                f"the attacker's {name} part has {len(np.unique(groups[part.numpy()])):,} of the "
+                f"people, and none of the class '{labels.classes[absent[0]]}'"
+            )
+    return None
 
 
 def mark_one_per_group(groups: Units, seed: int) -> NDArray[np.str_]:
-    chosen = one_per_group(torch.arange(len(groups)), groups, np.random.default_rng(seed))
+    shuffled = np.random.default_rng(seed).permutation(len(groups))
+    chosen = shuffled[np.unique(groups[shuffled], return_index=True)[1]]
     return np.where(np.isin(np.arange(len(groups)), chosen), "yes", "no")

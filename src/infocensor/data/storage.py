@@ -36,6 +36,8 @@ class DatasetRecord(Schema):
     dropped: dict[str, int]
     # Whether the source has the known size of the dataset that the paper used.
     published: bool
+    # Why its rows may not be one to a person, though it has no group. It then gets no certificate.
+    undeclared: str | None = None
 
 
 def write_dataset(path: Path, columns: dict[str, Any], record: DatasetRecord) -> None:

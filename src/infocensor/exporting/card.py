@@ -109,10 +109,10 @@ def _measured(audit: Audit | None) -> Iterator[str]:
         if found.verdict:
             yield f"Verdict: {markdown_cell(wording.explanation(found))}"
         yield _listed(wording.figures(found))
-        if found.repeated:
-            header = ["Releases of one record", "Best attack", "Certified at most"]
-            yield text_table(header, wording.repeated_rows(found))
-        elif found.certified is not None and audit.version is None:
+        listings = wording.pooled_listing, wording.exposure_listing, wording.repeated_listing
+        for header, rows in (listing(found) for listing in listings if wording.has_figure(found)):
+            yield from [text_table(header, rows)] if rows else ()
+        if found.certified is not None and audit.version is None and not found.repeated:
             yield "Repeated releases were not measured. Each leaks more."
     if any(found.certified is not None for _, found in audit.sections()):
         yield "The certificate assumes:"
@@ -164,8 +164,16 @@ def model_card(
         ("Exported by", f"infocensor {VERSION}, in export format {version}"),
         ("Date", datetime.now(UTC).date().isoformat()),
     ]
+    # The attacks in `fit`'s report would be other figures for the same things.
+    fitted = (
+        [*report.held_out_lines(attacks=not audit), *[report.conclusion] * (not audit)]
+        if report
+        else []
+    )
+    audit = audit or (report.audit if report else None)
     parts = [
         "# Model card",
+        *([markdown_cell(wording.opening(audit))] if audit else []),
         *(
             [f"**It DID NOT PASS its audit, and was exported all the same.** {markdown_cell(leak)}"]
             if leak
@@ -173,10 +181,10 @@ def model_card(
         ),
         *([f"**{mode}**"] if (mode := wording.mode_of(record)) else []),
         _listed(facts),
-        *(map(markdown_cell, [*report.held_out_lines(), report.conclusion]) if report else ()),
+        *map(markdown_cell, fitted),
         *([_CLASS_ONLY] if isinstance(record.network, Committee) else []),
         "## What leaks",
-        *_measured(audit or (report.audit if report else None)),
+        *_measured(audit),
         "## The client: client.onnx",
         *_client(model, ports),
         *([*_RAW_VALUES, _listed(raw)] if (raw := raw_values(record)) else []),

@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 from pydantic import ValidationError
 from torch import nn
 
+from infocensor.attacks.scoring import BudgetMetric
 from infocensor.auditing.readings import as_copies
 from infocensor.auditing.subject import EqualRows, Options
 from infocensor.auditing.wording import mode_of
@@ -20,7 +22,6 @@ from infocensor.fitting import conclusion, reading
 from infocensor.fitting.bench import Bench, Candidates, Choice, Kind, choose
 from infocensor.fitting.fit_report import FitReport
 from infocensor.fitting.held_out import held_out_figures
-from infocensor.leakage.certificate import Metric
 from infocensor.models.methods import METHODS, method_class
 from infocensor.models.search import Goal
 from infocensor.models.task import TASKS, Task
@@ -33,7 +34,7 @@ from infocensor.support.text import names_in, say
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import Bins, Missing
 from infocensor.tables.selection import TaskKind, load_selection
-from infocensor.tables.suspects import column_warnings
+from infocensor.tables.suspects import column_warnings, spare_columns
 from infocensor.tables.transform import Hints
 from infocensor.tables.values import DateOrder, DecimalMark
 
@@ -63,7 +64,9 @@ def _reported(
     ours, undefended = compared[record.method], compared[bench.task.undefended_name]
     # No other goal is about a leak.
     leaks = [(False, error) for error in audit.errors]
-    leaks += [] if goal.budget is None else [conclusion.budget_remark(goal, choice.chosen, audit)]
+    if goal.budget is not None:
+        promised = method.promises_certificate
+        leaks.append(conclusion.budget_remark(goal, choice.chosen, audit, promised=promised))
     remarks = [*leaks]
     remarks += conclusion.score_remarks(wishes, goal, choice, bench, ours.score, undefended.score)
     if method is not bench.standard or not bench.task.predicts:
@@ -115,6 +118,8 @@ def fit(
     backbone: str | nn.Module | None = None,
     drop: str | Sequence[str] = (),
     group: Any = None,
+    records: int | None = None,
+    unlinked: bool = False,
     bins: Bins | None = None,
     method: str | None = None,
     recipe: str | None = None,
@@ -125,7 +130,7 @@ def fit(
     centroids: int | None = None,
     probe: str | Sequence[str] = (),
     budget: float | None = None,
-    metric: Metric | None = None,
+    metric: BudgetMetric | None = None,
     releases: int = 1,
     missing: Missing = None,
     equal_rows: EqualRows | None = None,
@@ -148,7 +153,8 @@ def fit(
         data: A path, data frame, array or tensor.
         target: What to predict, as a column's name or a label for each row. With none, the
             inputs' nearest neighbours are kept.
-        sensitive, drop, group, bins, missing, equal_rows, decimal: As for `audit`.
+        sensitive, drop, bins, missing, equal_rows, decimal: As for `audit`.
+        group, records, unlinked: As for `audit`. The search too then judges a person.
         task: Whether a target of numbers holds classes or amounts, where that is not evident.
         features: The input columns. By default an embedding if there is one, or else all.
         text, image, image_size: A column for `backbone` to embed, and the images' side.
@@ -193,7 +199,15 @@ def fit(
         )
     tell = progress or (lambda _: None)
     options = Options(
-        budget, seed=seed, progress=tell, metric=metric, releases=releases, equal_rows=equal_rows
+        budget,
+        seed=seed,
+        progress=tell,
+        metric=metric,
+        releases=releases,
+        equal_rows=equal_rows,
+        grouped=group is not None,
+        records=records,
+        unlinked=unlinked,
     )
     try:
         hints = Hints(dates=dates, categorical=names_in(categorical), numeric=names_in(numeric))
@@ -223,7 +237,11 @@ def fit(
     )
     named = [column] if column else names_in(features)
     labelled = reading.with_inputs(labelled, named, embeds_text=text is not None)
-    labelled = as_copies(labelled) if equal_rows == "copies" else labelled
+    if equal_rows == "copies":
+        _, inputs = reading.inputs_of(
+            labelled, np.ones(len(labelled.rest), bool), hints, embedder, data
+        )
+        labelled = as_copies(labelled, inputs.values)
     chosen = labelled.complete()
     kept = TASKS[reading.kept_by(chosen)]
     usual = ("centroid",) if certified else kept.methods[: None if strength is None else 1]
@@ -247,14 +265,16 @@ def fit(
         ("--max-accuracy-loss", max_accuracy_loss is not None and target is None, "--target"),
         ("--epochs", epochs and not kind.has_steps(kept), f"a method that has epochs, not {name}"),
         ("--dim", dim and not sized, f"a method that sets a width, not {name}"),
-        ("--equal-rows", equal_rows and group is not None, "a table with no --group"),
         ("--numeric", numeric and embedder, "a table of inputs, not a backbone"),
         ("--dates", dates and embedder, "a table of inputs, not a backbone"),
     )
-    telling, id_notes = reading.telling_ids(chosen, data, names_in(drop), group)
+    spare = spare_columns(chosen, data)
+    telling, id_notes = reading.telling_ids(chosen, spare, names_in(drop), group)
     probed = reading.read_probes(chosen, probes, missing)
     notes = column_warnings(chosen, hints, inputs=embedder is None, task_said=task is not None)
-    table = reading.Table(labelled, data, notes + id_notes, probed)
+    table = reading.Table(
+        labelled, data, notes + id_notes, probed, spare.drop(columns=list(probed), errors="ignore")
+    )
     for note in table.notes:
         warnings.warn(note, stacklevel=4)
     dataset, schema = reading.table_dataset(chosen, seed, hints, backbone=embedder, origin=data)

@@ -1,9 +1,9 @@
 """Training candidate models, measuring them and choosing one, without touching the test rows."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,11 +11,13 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from infocensor.attacks.lineup import Attackers
-from infocensor.attacks.scoring import Judge, auditable_joint, majority_for
+from infocensor.attacks.lineup import Attackers, Attempts
+from infocensor.attacks.linking import Linking
+from infocensor.attacks.scoring import BudgetMetric, Judge, auditable_joint
+from infocensor.auditing.findings import blind_guess
 from infocensor.auditing.subject import Options
 from infocensor.data.dataset import AttackRows, Dataset, Labels
-from infocensor.data.splits import STOP_SHARE, one_per_group, stratified_parts
+from infocensor.data.splits import STOP_SHARE, stratified_parts
 from infocensor.leakage.certificate import Metric
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
@@ -47,7 +49,7 @@ class Bench:
     options: Options
     _trained: dict[Any, Method[Any]] = field(default_factory=dict, init=False)
     # By attribute. What they learn of the raw inputs serves every trial.
-    _attackers: dict[int, Attackers] = field(default_factory=dict, init=False)
+    _opponents: dict[int, tuple[Attackers, Linking]] = field(default_factory=dict, init=False)
 
     @classmethod
     def tuned(cls, data: Dataset, options: Options, dim: int | None, epochs: int | None) -> Self:
@@ -104,9 +106,14 @@ class Bench:
         return self.trial(self.standard, self.unprotected(self.data.inputs), 0)
 
     @property
-    def metrics(self) -> tuple[Metric, ...]:
+    def metrics(self) -> tuple[BudgetMetric, ...]:
         """The first is the one to minimise. A budget must hold in each."""
         return self.options.metrics[: 1 if self.options.budget is None else None]
+
+    @staticmethod
+    def accuracies(metrics: Sequence[BudgetMetric]) -> tuple[Metric, ...]:
+        """What a method can aim at. Balanced accuracy stands for exposure, which it bounds."""
+        return tuple(dict.fromkeys("balanced" if m == "exposure" else m for m in metrics))
 
     def truth(self, rows: Tensor) -> Tensor:
         return self.task.truth(self.data.inputs[rows], self.data.target.codes[rows])
@@ -125,8 +132,10 @@ class Bench:
         attributes = list(self.data.sensitive.values())
         if (joint := auditable_joint(attributes)) is not None:
             attributes.append(joint)
-        bent = method.has_steps(task) and method.uses_sensitive and method.trains_further
-        found = [self._leaks(releases, labels, at, bent) for at, labels in enumerate(attributes)]
+        found = [
+            self._leaks(releases, method, *self._opponent(at, labels))
+            for at, labels in enumerate(attributes)
+        ]
         leaks, bounds, baselines = np.array(found).T
         return Trial(
             strength=strength,
@@ -138,34 +147,62 @@ class Bench:
             excess=(bounds - baselines).max(),
         )
 
+    def _opponent(self, attribute: int, labels: Labels) -> tuple[Attackers, Linking]:
+        """It knows the training rows, and is scored on the validation rows."""
+        if attribute not in self._opponents:
+            data, seed, rows = self.data, self.options.seed, self.data.rows("validation")
+            known = data.rows("train").numpy(), labels.codes.numpy(), data.people()
+            stop, fit = stratified_parts(*known, [STOP_SHARE], np.random.default_rng(seed))
+            judge = Judge(labels, split := AttackRows(fit, stop, rows), data.people(), CONFIDENCE)
+            contents = data.inputs if data.contents is None else data.contents
+            server = self.options.linking(judge, rows, contents)
+            self._opponents[attribute] = Attackers(labels, split, seed, raw=data.inputs), server
+        return self._opponents[attribute]
+
     def _leaks(
-        self, releases: Release, labels: Labels, attribute: int, bent: bool
+        self, releases: Release, method: Method[Any], attackers: Attackers, server: Linking
     ) -> list[tuple[float, float, float]]:
         """By metric: an estimate of the best attack, a bound above it, and a blind guess."""
-        data, seed, metrics = self.data, self.options.seed, self.metrics
-        rows, groups, rng = data.rows("validation"), data.people(), np.random.default_rng(seed)
-        single = one_per_group(rows, groups, rng)
-        if not releases.no_certificate and len(labels.codes[single].unique()) > 1:
-            rows, asked = single, {"releases": self.options.releases, "max_rows": 10_000}
-            bounds = [releases.certify(labels, rows, metric=metric, **asked) for metric in metrics]
-            found = [(bound.estimate, bound.upper_bound) for bound in bounds if bound]
-        else:
-            known, codes = data.rows("train").numpy(), labels.codes.numpy()
-            stop, fit = stratified_parts(known, codes, groups, [STOP_SHARE], rng)
-            split = AttackRows(fit, stop, rows)
-            judge = Judge(labels, split, groups, CONFIDENCE)
-            attackers = Attackers(labels, split, seed, raw=data.inputs)
-            attackers = self._attackers.setdefault(attribute, attackers)
-            attempts = attackers.screening(releases, self.task, bent=bent)
+        rows, count, labels = self.data.rows("validation"), self.options.releases, attackers.labels
+        bounded = (
+            not server.no_certificate(releases)
+            and len(labels.codes[server.sample(rows)].unique()) > 1
+        )
+        # A bound on several records is mostly vacuous, so there it only helps an attack's verdict.
+        relied_on = bounded and (method.promises_certificate or not server.pools)
+
+        @cache
+        def contests() -> list[Attempts]:
+            sent = releases.averaged(count)
+            if bounded and not server.pools:
+                attempts = attackers.classical(sent, "likelihood", "lookup")
+            else:
+                bent = (
+                    method.has_steps(self.task) and method.uses_sensitive and method.trains_further
+                )
+                attempts = attackers.screening(sent, self.task, bent=bent)
+            if not self.task.memorises:
+                return [server.pooled(attempts) | server.summaries(sent)]
             # The stop rows trained the encoder. Where they would mislead, every attack counts.
-            tried = [{n: g} for n, g in attempts.items()] if self.task.memorises else [attempts]
-            attacks = [
-                max((judge.best(some, metric) for some in tried), key=lambda a: a.accuracy)
-                for metric in metrics
-            ]
-            found = [(attack.accuracy, attack.high) for attack in attacks]
-        blind = {"accuracy": majority_for(labels, rows), "balanced": 1 / len(labels.classes)}
-        return [(*pair, blind[metric]) for pair, metric in zip(found, metrics, strict=True)]
+            apart = [server.pooled({name: guesses}) for name, guesses in attempts.items()]
+            return [*apart, *filter(None, [server.summaries(sent)])]
+
+        def leak(metric: BudgetMetric) -> tuple[float, float]:
+            ceiling = 1.0
+            if bounded and metric != "exposure":
+                bound = server.certify(
+                    releases, rows, metric=metric, releases=count, max_rows=10_000
+                )
+                if relied_on:
+                    return bound.estimate, bound.upper_bound
+                ceiling = bound.upper_bound
+            attacks = (server.judge.best(attempts, metric) for attempts in contests())
+            attack = max(attacks, key=lambda attack: attack.accuracy)
+            return attack.accuracy, max(attack.accuracy, min(attack.high, ceiling))
+
+        # A certificate counts each person once.
+        majority = (server.holding(1) if relied_on else server).majority
+        return [(*leak(m), blind_guess(m, majority, len(labels.classes))) for m in self.metrics]
 
     def goal(self, min_score: float | None, max_loss: float | None) -> Goal:
         """From the user's figures, which are in percent."""
@@ -194,6 +231,7 @@ class Candidates(Search):
         }
         self.most_trials, rows = bench.task.most_trials, len(bench.data.rows("validation"))
         self.aim = (goal.min_score or 0) + ROOM / math.sqrt(rows or 1)
+        self.aimed_at = bench.accuracies(bench.metrics)
         self._tried: dict[str, tuple[Spec, Trial]] = {}
 
     @property
@@ -208,7 +246,7 @@ class Candidates(Search):
             config = self.kind.at_strength(strength)
         except ValidationError as error:
             raise explain(error, f"{self.name} at strength {strength:g}") from None
-        usual = self.kind.usual_keys(len(self.bench.data.rows("train")), self.bench.metrics)
+        usual = self.kind.usual_keys(len(self.bench.data.rows("train")), self.aimed_at)
         return config.model_copy(update={**usual, **self.fixed, **keys})
 
     def method(self, config: Spec) -> Method[Any]:
@@ -226,7 +264,7 @@ class Candidates(Search):
         bench = self.bench
         if (base := bench.base(self.kind, config)) is None:
             return None
-        make = partial(self.kind.shortcut, base, bench.data, bench.options.seed, bench.metrics)
+        make = partial(self.kind.shortcut, base, bench.data, bench.options.seed, self.aimed_at)
         release = bench.data.remembered(("shortcut", self.kind), make)
         return (base, release) if release else None
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from infocensor.attacks.scoring import METRIC_NAMES
 from infocensor.auditing.findings import Audit, weakest
+from infocensor.auditing.wording import coverage, has_figure
 from infocensor.fitting.bench import Bench, Choice
 from infocensor.fitting.fit_report import Compared
-from infocensor.leakage.certificate import METRIC_NAMES
 from infocensor.models.search import Goal, Trial
 from infocensor.support.statistics import least_leak
 
@@ -17,7 +18,8 @@ NEAR = 0.003
 Remark = tuple[bool, str]
 
 
-def budget_remark(goal: Goal, chosen: Trial, audit: Audit) -> Remark:
+def budget_remark(goal: Goal, chosen: Trial, audit: Audit, *, promised: bool) -> Remark:
+    """`promised` says that only a certificate will do."""
     strength, budget = f"strength {chosen.strength:g}", f"the budget of {audit.budget:g} points"
     sections = [found for _, found in audit.sections()]
     verdict = weakest([found.verdict for found in sections])
@@ -26,21 +28,24 @@ def budget_remark(goal: Goal, chosen: Trial, audit: Audit) -> Remark:
         return False, (
             f"NO MODEL met {budget} on the validation rows. This is the nearest, at {strength}, "
             f"whose bound was {100 * (chosen.excess or 0):.1f} points over a blind guess. "
-            f"More rows tighten the bound.{exceeded}"
+            f"More people tighten the bound.{exceeded}"
         )
     if verdict == "certified":
-        count = "one release" if audit.releases == 1 else f"{audit.releases:,} releases"
         return True, (
-            f"CERTIFIED within {budget} on held-out rows, for {count} of a new record, "
-            f"at {strength}."
+            f"CERTIFIED within {budget} on held-out rows, for {coverage(audit)}, at {strength}."
         )
-    if verdict == "no_leak_found" and all(found.certified is None for found in sections):
+    # No bound is expected of several records at once, nor of exposure alone.
+    by_attack = all(found.certified is None or (found.pools and not promised) for found in sections)
+    if verdict == "no_leak_found" and (by_attack or audit.metrics == ("exposure",)):
         return True, (
-            f"On held-out rows no attack exceeded {budget}, at {strength}. That is no certificate."
+            f"On held-out rows no attack exceeded {budget}, for {coverage(audit)}, at {strength}. "
+            "That is no certificate."
         )
     if doubts := [doubt for found in sections for doubt in found.doubts]:
         return False, f"NOT CERTIFIED at {strength}. {doubts[0]}"
-    if any(all(gate.verdict is None for gate in found.gates) for found in sections):
+    if any(
+        all(g.verdict is None for g in f.gates if g.metric != "exposure") for f in sections
+    ) and audit.metrics != ("exposure",):
         return False, f"NOT CERTIFIED: {budget} would allow any leak. Lower it."
     return False, (
         f"NOT CERTIFIED: {strength} met {budget} on the validation rows, but failed on the "
@@ -98,7 +103,10 @@ def certificate_remarks(audit: Audit) -> Iterator[Remark]:
             yield False, f"NOT CERTIFIED for {name}: {why}."
         else:
             bound = f"{found.certified:.1%}"
-            yield True, f"No attacker can read {name} from a new record with more than {bound}."
+            yield (
+                True,
+                f"No attacker can read {name} from {coverage(audit)} with more than {bound}.",
+            )
 
 
 def leak_remarks(audit: Audit, undefended: Compared, bench: Bench) -> Iterator[Remark]:
@@ -107,6 +115,9 @@ def leak_remarks(audit: Audit, undefended: Compared, bench: Bench) -> Iterator[R
     That fails too, unless there is a prediction, which may itself give so much away.
     """
     for name, found in audit.attributes.items():
+        if not has_figure(found):
+            yield True, f"There is no figure for {name}: {found.too_few_people}."
+            continue
         theirs = {
             "accuracy": undefended.attacks[name],
             "balanced": undefended.balanced_attacks[name],
@@ -116,7 +127,9 @@ def leak_remarks(audit: Audit, undefended: Compared, bench: Bench) -> Iterator[R
             f"The best attack on {name} gets {found.best_attack.accuracy:.1%}, against "
             f"{theirs['accuracy']:.1%} with no defence and {found.majority:.1%} blind.",
         )
-        for metric in sorted(bench.options.metrics, key=lambda m: theirs[m] - found.attack(m).low):
+        for metric in sorted(
+            bench.accuracies(bench.options.metrics), key=lambda m: theirs[m] - found.attack(m).low
+        ):
             attack = found.attack(metric)
             if attack.accuracy >= theirs[metric] and attack.low > found.baseline(metric):
                 worse = attack.low > theirs[metric]

@@ -1,6 +1,7 @@
 """What `fit` reports: its stored form, its text and its plot."""
 
 import copy
+import textwrap
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
@@ -8,7 +9,7 @@ from matplotlib.figure import Figure
 
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.render import audit_html, audit_text
-from infocensor.auditing.wording import column_list
+from infocensor.auditing.wording import column_list, opening
 from infocensor.models.search import Trial
 from infocensor.models.task import TASKS
 from infocensor.serving.folder import REPORT_FILES, REPORT_VERSION
@@ -31,11 +32,14 @@ class Compared(Spec):
     probes: dict[str, float] = {}
 
     @staticmethod
-    def attacks_in(audit: Audit) -> dict[str, dict[str, float]]:
+    def attacks_in(audit: Audit, *, raw: bool = False) -> dict[str, dict[str, Any]]:
+        """On the release, or on the `raw` input."""
         found = audit.attributes.items()
         return {
-            "attacks": {name: part.best_attack.accuracy for name, part in found},
-            "balanced_attacks": {name: part.balanced_accuracy for name, part in found},
+            "attacks": {n: a.raw_input if raw else a.best_attack.accuracy for n, a in found},
+            "balanced_attacks": {
+                n: a.raw_balanced if raw else a.balanced_accuracy for n, a in found
+            },
         }
 
 
@@ -103,24 +107,25 @@ class FitReport(Spec):
             _upgrade(document)
         for part in _scored(document):
             part["score"] = next(part.pop(key) for key in keys if key in part)
-        headline = {*keys, *(f"undefended_{key}" for key in keys)}
+        headline = {"summary", *keys, *(f"undefended_{key}" for key in keys)}
         return cls.model_validate({k: v for k, v in document.items() if k not in headline})
 
     def files(self) -> dict[str, bytes]:
         document, key = self.model_dump(mode="json"), _SCORE_KEYS[self.score]
         for part in _scored(document):
             part[key] = part.pop("score")
+        document = {"summary": self.audit.summary} | document
         document |= {key: self.compared[self.method].score, f"undefended_{key}": self.bare.score}
         contents = json_bytes(document), audit_html(self.audit).encode(), self._plot()
         return dict(zip(REPORT_FILES, contents, strict=True))
 
-    def held_out_lines(self) -> Iterator[str]:
+    def held_out_lines(self, *, attacks: bool = True) -> Iterator[str]:
         blind = f", majority class {self.task_majority:.1%}" if self.task_majority else ""
         yield (
             f"{self.score.capitalize()} on {self.rows['test']:,} held-out rows: "
             f"{self.compared[self.method].score:.1%} (undefended {self.bare.score:.1%}{blind})."
         )
-        for name, accuracy in self.bare.attacks.items():
+        for name, accuracy in self.bare.attacks.items() if attacks else ():
             balanced = self.bare.balanced_attacks.get(name)
             also = "" if balanced is None else f", or {balanced:.1%} balanced"
             yield f"With no defence, {printable(name)} is read with {accuracy:.1%} accuracy{also}."
@@ -181,11 +186,12 @@ class FitReport(Spec):
 
     def text(self) -> str:
         parts = [
+            printable(opening(self.audit)),
             self._columns_text(),
             f"On {self.rows['validation']:,} validation rows, in percent:",
             self._trials_table(),
             self.outlook,
-            audit_text(self.audit),
+            audit_text(self.audit, opened=True),
             f"On {self.rows['test']:,} held-out rows, in percent. Ours faced every attacker, and "
             "the others only a few:",
             self._comparison_table(),
@@ -195,11 +201,13 @@ class FitReport(Spec):
         return "\n\n".join(filter(None, parts))
 
     def _plot(self) -> bytes:
-        figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+        figure = Figure(figsize=(7.5, 4.8), layout="constrained")
+        sentence = textwrap.fill(printable(opening(self.audit)), 115, max_lines=8)
+        figure.suptitle(sentence, x=0.01, ha="left", size=8.5, parse_math=False)
         bounded = "with a certificate" if self.mode == "certified" else "measured, not certified"
         axes = figure.add_subplot(title=f"On the validation rows, by strength ({bounded})")
         tried = [trial for trial in self.trials if trial.status != "diverged"]
-        bare, *others = self.compared
+        bare = next(iter(self.compared))
         series = {bare: [self.undefended]}
         series |= {str(t.method): [u for u in tried if u.method == t.method] for t in tried}
         for place, (label, trials) in enumerate([*series.items(), ("chosen", [self.chosen])]):
@@ -212,16 +220,18 @@ class FitReport(Spec):
             label = f"{trial.strength:g}" + " collapsed" * (trial.status == "collapsed")
             point = 100 * (trial.score or 0), 100 * (trial.leak or 0)
             axes.annotate(label, point, (6, 6), textcoords="offset points", size=8)
-        for place, label in enumerate(name for name in others if name != self.method):
-            found, marker = self.compared[label], MARKERS[-1 - place]
-            leak = 100 * sum(found.attacks.values()) / len(found.attacks)
+        for place, (label, found) in enumerate(list(self.compared.items())[1:]):
+            leak, marker = (
+                100 * sum(found.attacks.values()) / len(found.attacks),
+                MARKERS[-1 - place],
+            )
             axes.plot(
                 100 * found.score,
                 leak,
                 marker,
                 color="#666666",
                 mfc="none",
-                label=f"{label} (test rows)",
+                label=f"{label} (test rows: {leak:.1f})",
             )
         blind = [found.majority for found in self.audit.attributes.values()]
         axes.axhline(100 * sum(blind) / len(blind), color="#666666", ls=":", label="blind guess")

@@ -53,7 +53,7 @@ def _audit(model: Model, table: Table, bench: Bench) -> tuple[Audit, Subject]:
         return found._replace(encoder=found.encoder and replace(found.encoder, trained=trained))
 
     subject = view(chosen)
-    return run_audit(subject, options, list(table.notes), view=view), subject
+    return run_audit(subject, options, list(table.notes), view=view, spare=table.spare), subject
 
 
 def _labelled(data: Dataset, labels: Labels, role: str) -> Tensor:
@@ -106,10 +106,10 @@ def _attacks(
         auditor = AttributeAuditor(subject, [column], bench.options)
         labelled = torch.tensor(column.notna().to_numpy())
         for label, releases in sent.items():
-            attempts = auditor.attackers.screening(releases.take(labelled), bench.task)
-            best = partial(auditor.judge.best, attempts)
-            found[label]["attacks"][name] = best("accuracy").accuracy
-            found[label]["balanced_attacks"][name] = best("balanced").accuracy
+            attempts = auditor.attackers.screening(known := releases.take(labelled), bench.task)
+            plain, balanced = auditor.best(attempts, known, "accuracy", "balanced")
+            found[label]["attacks"][name] = plain.accuracy
+            found[label]["balanced_attacks"][name] = balanced.accuracy
     return found
 
 
@@ -118,7 +118,9 @@ def held_out_figures(model: Model, choice: Choice, table: Table, bench: Bench) -
     (audit, subject), data, task = _audit(model, table, bench), bench.data, bench.task
     name, seed, test = model.record.method, bench.options.seed, data.rows("test")
     senders, truth = _baselines(bench, choice.chosen.score or 0), bench.truth(test)
-    attacks = _attacks(senders, subject, bench)
+    # With no target the undefended release is the raw input, which the audit has attacked.
+    raw = {} if task.predicts else {task.undefended_name: Compared.attacks_in(audit, raw=True)}
+    attacks = raw | _attacks({n: s for n, s in senders.items() if n not in raw}, subject, bench)
     senders[name], attacks[name] = (
         (model.head, partial(_sent, choice.method, seed)),
         Compared.attacks_in(audit),

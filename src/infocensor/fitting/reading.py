@@ -1,16 +1,15 @@
 """From a user's table to what `fit` works on: a dataset with training, validation and test rows."""
 
-import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import nn
 
-from infocensor.data.backbone import Backbone
+from infocensor.data.backbone import Backbone, Inputs
 from infocensor.data.dataset import Dataset, Keeps, Labels, encode_labels, no_target
 from infocensor.data.raw import embedded, read_inputs, texts
 from infocensor.data.schema import InputFormat, Schema
@@ -24,7 +23,6 @@ from infocensor.tables.suspects import (
     geometry_columns,
     looks_like_id,
     telling_columns,
-    unread_columns,
 )
 from infocensor.tables.transform import Hints, TableTransform
 
@@ -44,6 +42,8 @@ class Table(NamedTuple):
     notes: list[str]
     # Labels that training never sees. A row with none has the code -1.
     probes: dict[str, Labels]
+    # The columns that are neither inputs nor labels.
+    spare: pd.DataFrame
 
 
 def open_backbone(
@@ -94,13 +94,9 @@ def read_probes(chosen: Selection, names: Sequence[str], missing: Missing) -> di
 
 
 def telling_ids(
-    chosen: Selection, origin: Any, dropped: Sequence[str], group: Any
+    chosen: Selection, others: pd.DataFrame, dropped: Sequence[str], group: Any
 ) -> tuple[dict[str, str], list[str]]:
     """The other columns that tell an attribute, and a note on each that may be taken for an id."""
-    others = chosen.other_columns()
-    if dropped and isinstance(origin, str | os.PathLike):
-        unread = unread_columns(Path(origin), dropped, chosen)
-        others = others.drop(columns=list(unread), errors="ignore").join(unread)
     telling, ids = telling_columns(others, chosen), [*dropped, *[group] * isinstance(group, str)]
     return telling, [
         f"'{name}' tells {attribute} as an id, so `encode` refuses it as one."
@@ -138,6 +134,22 @@ def _table_layout(chosen: Selection, training: np.ndarray, hints: Hints | None) 
     return InputFormat(kind="vector", size=size, table=transform)
 
 
+def inputs_of(
+    chosen: Selection,
+    training: np.ndarray,
+    hints: Hints | None,
+    backbone: Backbone | None,
+    origin: Any,
+) -> tuple[InputFormat, Inputs]:
+    """With a `backbone`, the one column left holds its records, or their place in `origin`."""
+    if backbone is None:
+        layout = _table_layout(chosen, training, hints)
+        return layout, read_inputs(chosen.rest, layout, None, chosen.source)
+    inputs = embedded(chosen.rest.iloc[:, 0], backbone, origin, chosen.source)
+    size, name = inputs.values.shape[1], chosen.rest.columns[0]
+    return InputFormat(kind="vector", size=size, column=name, backbone=backbone), inputs
+
+
 def table_dataset(
     chosen: Selection,
     seed: int,
@@ -147,10 +159,7 @@ def table_dataset(
     origin: Any = None,
     held_out: bool = True,
 ) -> tuple[Dataset, Schema]:
-    """With a `backbone`, the one column that is left holds its records, or their place in `origin`.
-
-    Without `held_out`, every row is for training.
-    """
+    """Without `held_out`, every row is for training."""
     groups = chosen.group_numbers()
     roles = np.full(len(groups), "train")
     if held_out:
@@ -158,21 +167,14 @@ def table_dataset(
             raise InputError(
                 f"{chosen.source} has {count} labelled rows or groups; fit needs {MIN_ROWS}."
             )
-        # Not stratified: the certificate needs rows drawn without regard to their labels.
         validation = VALIDATION_SHARE / (1 - TEST_SHARE)
         shares = SplitConfig(seed=seed, test=TEST_SHARE, validation=validation)
-        roles = draw_splits(groups, shares)["split"]
+        roles = draw_splits(groups, shares, pd.DataFrame(chosen.sensitive))["split"]
     for column in (chosen.target, *chosen.sensitive.values()):
         if column is not None:
             check_classes(column, chosen.source)
 
-    if backbone is None:
-        layout = _table_layout(chosen, roles == "train", hints)
-        inputs = read_inputs(chosen.rest, layout, None, chosen.source)
-    else:
-        inputs = embedded(chosen.rest.iloc[:, 0], backbone, origin, chosen.source)
-        size, name = inputs.values.shape[1], chosen.rest.columns[0]
-        layout = InputFormat(kind="vector", size=size, column=name, backbone=backbone)
+    layout, inputs = inputs_of(chosen, roles == "train", hints, backbone, origin)
     if chosen.target is None and layout.size < 2:
         raise InputError(
             "With no target, fit keeps the angles between rows, and needs two inputs or more."

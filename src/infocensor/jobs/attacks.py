@@ -13,12 +13,15 @@ from infocensor.attacks.attacker import AttackSchedule, Case, Decensoring, Guess
 from infocensor.attacks.classical import Classical, label_only, run_attackers
 from infocensor.attacks.grid import Mlps, accuracy
 from infocensor.attacks.lineup import train_auxiliary
+from infocensor.attacks.linking import Linking
 from infocensor.attacks.scoring import Judge
 from infocensor.data.dataset import AttackRows, AuxiliarySplit, Dataset
-from infocensor.data.splits import stopping_on_new
+from infocensor.data.membership import row_hashes
+from infocensor.data.splits import missing_class, stopping_on_new
 from infocensor.jobs.base import Context, DataRef, Job, Output
 from infocensor.jobs.encoders import EncodeJob
 from infocensor.models.networks import Network
+from infocensor.models.release import Release
 from infocensor.models.task import TASKS, majority_rate
 from infocensor.support.plugins import Plugin
 from infocensor.support.randomness import seeded
@@ -27,6 +30,15 @@ from infocensor.support.spec import Share
 from infocensor.training.trainer import Schedule, dump_tensors
 
 FEATURES_FILE = "features.safetensors"
+
+
+def linking_server(data: Dataset, attribute: str, rows: AttackRows, seed: int) -> Linking:
+    """It holds all of a person's records. With no group, that is one."""
+    judge = Judge(data.sensitive[attribute], rows, data.people(), 0.95)
+    contents = data.inputs if data.contents is None else data.contents
+    return Linking.of_all(
+        judge, seed, rows.score, None if data.groups is None else row_hashes(contents)
+    )
 
 
 class AuxiliaryJob(Job):
@@ -59,13 +71,16 @@ class AuxiliaryJob(Job):
             seed=self.seed,
         )
         scored = labels.codes[rows.score]
-        summary = {
+        summary: dict[str, Any] = {
             "scored_rows": len(scored),
             "scored_groups": len(data.independent(rows.score)),
             "majority": majority_rate(scored),
             "label_only": accuracy(label_only(data.target, labels, rows).score, scored),
             "raw_input": accuracy(guesses.score, scored),
+            "too_few_people": missing_class(labels, rows, data.people()),
         }
+        if (server := linking_server(data, self.attribute, rows, self.seed)).pools:
+            summary |= {"pooled_majority": server.majority, "pooled_records": server.records}
         return Output(summary, {FEATURES_FILE: dump_tensors({"features": features})})
 
 
@@ -93,17 +108,31 @@ class AttackJob(Job):
         if (releases := self.encoding.releases(context)) is None:
             return Output({"attack": self.attack, "cells": []})
         data, _ = context.dataset(self.encoding.model.data)
-        rows, labels = self.rows(data), data.sensitive[self.attribute]
-        judge = Judge(labels, rows, data.people(), 0.95)
-        raw = data.inputs if data.kind == "vector" else None
-        case = Case(releases, labels, rows, self.encoding.model.seed, raw=raw)
+        rows, seed = self.rows(data), self.encoding.model.seed
+        server, raw = (
+            linking_server(data, self.attribute, rows, seed),
+            data.inputs if data.kind == "vector" else None,
+        )
+        tried = self.attempts(
+            Case(releases, data.sensitive[self.attribute], rows, seed, raw=raw), context
+        )
         cells = [
-            judge.cell(name, guesses)
+            server.plain.cell(name, guesses)
             | {"epochs": guesses.epochs, "curve": list(filter(math.isfinite, guesses.curve))}
             | setting
-            for name, guesses, setting in self.attempts(case, context)
+            for name, guesses, setting in tried
         ]
-        return Output({"attack": self.attack, "cells": cells})
+        named = {f"{name} {Setting(**keys)}" if keys else name: g for name, g, keys in tried}
+        pooled = server.pooled(named) | self.summaries(server, releases)
+        summary: dict[str, Any] = {"attack": self.attack, "cells": cells}
+        if server.pools:
+            summary["pooled"] = [server.judge.cell(*pair) for pair in pooled.items()]
+        if pooled and len(rows.stop):
+            summary["exposure"] = [found.model_dump() for found in server.judge.exposures(pooled)]
+        return Output(summary)
+
+    def summaries(self, server: Linking, releases: Release) -> dict[str, Guesses]:
+        return {}
 
 
 class GridJob(AttackJob):
@@ -163,6 +192,9 @@ class ClassicalJob(AttackJob):
 
     def label(self) -> str:
         return f"{self.encoding.model.label()} {self.attack} on {self.attribute} ({self.split})"
+
+    def summaries(self, server: Linking, releases: Release) -> dict[str, Guesses]:
+        return {} if self.plugin else server.summaries(releases)
 
     def attempts(self, case: Case, context: Context) -> list[tuple[str, Guesses, dict[str, Any]]]:
         case = replace(case, schedule=self.schedule)

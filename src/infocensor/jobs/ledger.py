@@ -41,6 +41,8 @@ class Entry(Spec):
     # The study that planned this model, if one did, and a job that describes the model further.
     study: str | None = None
     measure: str | None = None
+    # As in its dataset's record.
+    undeclared: str | None = None
 
     @property
     def variant_label(self) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from infocensor.data.dataset import Dataset
+from infocensor.jobs.attacks import linking_server
 from infocensor.jobs.base import Context, Job, Output
 from infocensor.jobs.encoders import EncodeJob
 from infocensor.leakage.certificate import Metric
@@ -165,4 +166,8 @@ class CertifyJob(MeasureJob):
         seed = self.encoding.model.seed
         asked: dict[str, Any] = {"confidence": self.confidence, "draws": self.draws, "seed": seed}
         plain, balanced = (releases.certify(*rows, metric=m, **asked) for m in get_args(Metric))
-        return asdict(plain) | {"balanced": asdict(balanced)} if plain and balanced else {}
+        summary = asdict(plain) | {"balanced": asdict(balanced)}
+        server = linking_server(data, self.attribute, data.attack_rows("train"), seed)
+        if server.pools and not server.no_certificate(releases):
+            summary["pooled"] = asdict(server.certify(releases, data.rows("test"), **asked))
+        return summary

@@ -23,11 +23,12 @@ NEGLIGIBLE = 50.0
 
 # Plain accuracy, or the mean of the classes' recalls.
 Metric = Literal["accuracy", "balanced"]
-METRIC_NAMES = {"accuracy": "accuracy", "balanced": "balanced accuracy"}
 
 VACUOUS = 0.99
 # The share of the failure probability spent on the rows; the draws, being cheap, get the rest.
 ROW_SHARE = 0.9
+# A person whose records are wider than this, side by side, counts as revealed.
+MAX_WIDTH = 4096
 
 ASSUMPTIONS = (
     "The rows are independent draws from the population, one per person and not class-balanced.",
@@ -37,6 +38,22 @@ ASSUMPTIONS = (
     "Releases come from encode or client.onnx. A noise key is secret, and used with people's ids.",
     "Training rows, side information and several different records of one person are not covered.",
 )
+PERSON_ASSUMPTIONS = (
+    "The people are independent draws from the population, and not class-balanced.",
+    ASSUMPTIONS[1],
+    "The attacker sees a new person's records, as many as here and each the stated number of "
+    "times, with secret noise, and nothing else. The order of released classes tells nothing.",
+    ASSUMPTIONS[3],
+    "People of the training rows, further records and side information are not covered.",
+)
+
+
+class Holdings(NamedTuple):
+    """For rows that come person by person, each with several records."""
+
+    sizes: Tensor
+    # Equal for people whom the number of records, and which of them are equal, do not tell apart.
+    kinds: Tensor
 
 
 class Observations(NamedTuple):
@@ -63,12 +80,17 @@ def observe(mean: Tensor, scale: Tensor, releases: int, rng: np.random.Generator
 
 
 class Mixture:
-    """Every row counts alike, or with `balanced` every class."""
+    """Every row counts alike, or with `class_sizes` every class."""
 
     def __init__(
-        self, mean: Tensor, scale: Tensor, codes: Tensor, classes: int, *, balanced: bool = False
+        self,
+        mean: Tensor,
+        scale: Tensor,
+        codes: Tensor,
+        classes: int,
+        class_sizes: Tensor | None = None,
     ) -> None:
-        self.class_sizes = codes.bincount(minlength=classes).clamp_min(1) if balanced else None
+        self.class_sizes = class_sizes
         self.mean, self.codes, self.classes = mean.double(), codes, classes
         self.precision = scale.double() ** -2
         self.log_determinant = -self.precision.log().sum(1)
@@ -201,12 +223,21 @@ def _row_limit(mean: float, counts: Tensor, classes: int, metric: Metric, failur
     return bound + (1 - bound) * (1 - len(counts) / classes)
 
 
+def exposure_bound(balanced: float, classes: int) -> float:
+    """The most of a class that can be found beyond those wrongly picked, under a balanced bound.
+
+    Guessing that class for the picked, and another for the rest, would otherwise beat the bound.
+    """
+    return min(1.0, max(0.0, classes * balanced - 1))
+
+
 def certify_codes(
     mean: Tensor,
     scale: Tensor,
     codes: Tensor,
     classes: int,
     *,
+    people: Holdings | None = None,
     metric: Metric = "accuracy",
     confidence: float = 0.95,
     releases: int = 1,
@@ -214,22 +245,36 @@ def certify_codes(
     max_rows: int = 20_000,
     seed: int = 0,
 ) -> Certificate:
-    """`certify`, for checked input. Any of the `classes` that has no row counts as revealed."""
+    """`certify`, for checked input. Any of the `classes` that has no row counts as revealed.
+
+    With `people`, there is a code for each, and their records side by side are one wider Gaussian.
+    """
     # A stream of its own: the draws must be independent of whatever made the caller's rows.
     rng = np.random.default_rng([seed, 0xCE27])
+    sizes, kinds = people or (torch.ones_like(codes), torch.zeros_like(codes))
+    starts = sizes.cumsum(0) - sizes
     if len(codes) > max_rows:
         kept = torch.from_numpy(rng.permutation(len(codes))[:max_rows])
-        mean, scale, codes = mean[kept], scale[kept], codes[kept]
+        starts, sizes, kinds, codes = starts[kept], sizes[kept], kinds[kept], codes[kept]
     _, codes, counts = codes.unique(return_inverse=True, return_counts=True)
-    mixture = Mixture(mean, scale, codes, len(counts), balanced=metric == "balanced")
     if metric == "balanced":
         drawn = rng.choice(len(codes), draws, p=1 / (len(counts) * counts[codes].numpy()))
     else:
         drawn = rng.integers(len(codes), size=draws)
-    chunks = torch.from_numpy(drawn).split(4096)
-    best = torch.cat(
-        [mixture.posteriors(observe(mean[c], scale[c], releases, rng)).amax(1) for c in chunks]
-    )
+    best = torch.ones(draws, dtype=torch.float64)
+    for kind in kinds[drawn].unique():
+        members = (kinds == kind).nonzero()[:, 0]
+        size = int(sizes[members[0]])
+        if len(members) == 1 or (size > 1 and size * mean.shape[1] > MAX_WIDTH):
+            continue
+        rows = starts[members, None] + torch.arange(size)
+        means, scales = mean[rows].flatten(1), scale[rows].flatten(1)
+        class_sizes = counts if metric == "balanced" else None
+        mixture = Mixture(means, scales, codes[members], len(counts), class_sizes)
+        turns = (kinds[drawn] == kind).nonzero()[:, 0]
+        for some in turns.split(min(4096, 1 + CHUNK_CELLS // means.shape[1])):
+            at = torch.searchsorted(members, torch.from_numpy(drawn)[some])
+            best[some] = mixture.posteriors(observe(means[at], scales[at], releases, rng)).amax(1)
     # A posterior that overflowed counts as certainty, which can only loosen the bound.
     best = best.nan_to_num(1.0)
 

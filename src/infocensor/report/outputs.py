@@ -18,7 +18,16 @@ from infocensor.report.summary import attacks_frame, limit_frame, summary_frame
 from infocensor.support.files import json_bytes, write_files
 from infocensor.support.plots import render
 
-_METRICS = ["accuracy", "attack", "basic", "decensor", "strongest", "certified", "majority"]
+_METRICS = [
+    "accuracy",
+    "attack",
+    "basic",
+    "decensor",
+    "strongest",
+    "certified",
+    "majority",
+    "pooled",
+]
 
 TABLE_NUMBERS = {"table2": 2, "table3": 3}
 
@@ -26,9 +35,7 @@ TABLE_NUMBERS = {"table2": 2, "table3": 3}
 def report_files(ledger: Ledger) -> dict[str, bytes]:
     summary, limits = summary_frame(ledger), limit_frame(ledger)
     files = {
-        "summary.csv": summary.to_csv(
-            index=False, float_format="%.6g", lineterminator="\n"
-        ).encode(),
+        "summary.csv": csv_bytes(summary),
         "attacks.parquet": attacks_frame(ledger).to_parquet(index=False),
         "limit.csv": csv_bytes(limits),
         "tradeoff.png": tradeoff_figure(summary, limits),

@@ -14,7 +14,6 @@ from infocensor.report.figures import DRAWINGS
 from infocensor.report.figures.frontier import at_equal_accuracy
 from infocensor.report.outputs import study_data
 from infocensor.report.paper_tables import (
-    HEADINGS,
     TABLE_OF_SPLIT,
     TITLES,
     csv_bytes,
@@ -104,7 +103,6 @@ def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str
         data=data,
         parts=parts,
         titles=TITLES,
-        headings=HEADINGS,
         drawings=DRAWINGS,
         params=params,
     )

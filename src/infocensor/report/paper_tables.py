@@ -9,8 +9,8 @@ from tabulate import tabulate
 
 from infocensor.leakage.certificate import VACUOUS
 from infocensor.models.task import TASKS
-from infocensor.report.summary import FIGURES, average_seeds
-from infocensor.support.text import percent, text_table
+from infocensor.report.summary import FIGURES, POOLED, average_seeds
+from infocensor.support.text import markdown_cell, percent, text_table
 from infocensor.tables.writer import inert_text
 
 METHOD_KEY = {
@@ -30,6 +30,8 @@ METHOD_KEY = {
 FIGURE_KEY = {
     "accuracy": "of the task, on the test rows",
     "attack_…": "the headline attack, chosen on validation rows and scored once. Lower is better",
+    "pooled_…, certified_pooled": "from all of a person's records, if the dataset has a group",
+    "exposure_…": "the share of one class that is named, less the 1% of others wrongly picked",
     "basic_…, decensor_…": "the paper's two attacks, each at the best of its settings",
     "majority_…": "a blind guess, which is the least that an attacker gets",
     "…_whole, …_train": "the attacker knows part of all rows, or only of the training rows",
@@ -44,9 +46,15 @@ TITLES = {
     3: "one model that hides all of a dataset's attributes",
     4: "the attacker knows part of the training rows, and is scored on the test rows",
 }
-HEADINGS = (
-    "Method",
-    *("Accuracy", "Basic", "De-censoring", "Best attack", "Certified", "I(ŷ;s)", "Avg SPD"),
+_HEADINGS = dict(
+    zip(
+        (*FIGURES, *POOLED),
+        (
+            *("Accuracy", "Basic", "De-censoring", "Best attack", "Certified", "I(ŷ;s)", "Avg SPD"),
+            *("Attack on a person", "Certified for a person"),
+        ),
+        strict=True,
+    )
 )
 _PAPER_FIGURES = ["accuracy", "basic", "decensor", "mi_prediction", "avg_spd"]
 _ROW_NAMES = {"only_izs": "only I(z;s)", "only_iys": "only I(ŷ;s)", "multi": "all attributes"}
@@ -73,6 +81,7 @@ class Section(NamedTuple):
     """One task's part of a table, as text."""
 
     title: str
+    headings: list[str]
     rows: list[list[str]]
     note: str
 
@@ -97,11 +106,11 @@ def table_frame(summary: pd.DataFrame, number: int) -> pd.DataFrame:
 def _number(column: str, value: float) -> str:
     if column in ("mi_prediction", "avg_spd") and not math.isnan(value):
         return f"{value:.3f}" if value >= 0.001 else f"{value:.0e}".replace("e-0", "e-")
-    return "vacuous" if column == "certified" and value >= VACUOUS else percent(value)
+    return "vacuous" if column.startswith("certified") and value >= VACUOUS else percent(value)
 
 
 def figure_cell(row: dict[Any, Any], column: str) -> str:
-    if column == "certified" and not math.isnan(row["refuted_certificate"]):
+    if column.startswith("certified") and not math.isnan(row["refuted_certificate"]):
         return "REFUTED"
     text, half = _number(column, row[column]), row[f"{column}_high"] - row[column]
     if row["seeds"] > 1 and text != "vacuous" and not math.isnan(half):
@@ -114,17 +123,36 @@ def row_name(row: dict[Any, Any]) -> str:
     return f"{_ROW_NAMES.get(row['method'], row['method'])} {row['variant']}".strip()
 
 
-def _row(row: dict[Any, Any]) -> list[str]:
+def _row(row: dict[Any, Any], columns: tuple[str, ...]) -> list[str]:
     name = row_name(row)
     if row["status"] == "ok":
-        return [name, *(figure_cell(row, column) for column in FIGURES)]
+        return [name, *(figure_cell(row, column) for column in columns)]
     seeds = f" in {row['failed_seeds']} of {row['seeds']} seeds" if row["seeds"] > 1 else ""
-    blanks = ["–"] * (len(FIGURES) - 2)
+    blanks = ["–"] * (len(columns) - 2)
     return [name, percent(row["accuracy"]), f"{row['status'].upper()}{seeds}", *blanks]
 
 
-def _section(task: object, rows: pd.DataFrame) -> Section:
+def _of_people(first: dict[Any, Any]) -> str:
+    """From any row of a task."""
+    notes = {
+        "too_few_people": " There is no headline attack: {}.",
+        "undeclared": " There is no certificate, and the attacks may be too high. {}",
+    }
+    text = "".join(
+        note.format(first[key]) for key, note in notes.items() if pd.notna(first.get(key))
+    )
+    if pd.notna(first.get("pooled_records")):
+        text += (
+            f" A person is attacked on all their records, up to {first['pooled_records']:,.0f}, "
+            f"where a blind guess gets {percent(first['pooled_majority'])}. The other figures are "
+            "for one record, and say nothing of several."
+        )
+    return text
+
+
+def _section(task: object, rows: pd.DataFrame, columns: tuple[str, ...]) -> Section:
     mean = rows[["majority", "label_only", "raw_input", "task_majority"]].mean()
+    records = rows.to_dict("records")
     sizes = " or ".join(f"{size:,}" for size in rows["data_rows"].unique())
     borrowed_name = task in set(paper_results()["task"]) and not rows["published_data"].all()
     errors = [
@@ -141,14 +169,17 @@ def _section(task: object, rows: pd.DataFrame) -> Section:
         floor, use = "", _NO_TARGET
     return Section(
         f"{task} ({sizes} rows{', NOT the published dataset' if borrowed_name else ''})",
-        [_row(row) for row in rows.to_dict("records")],
+        ["Method", *(_HEADINGS[column] for column in columns)],
+        [_row(row, columns) for row in records],
         f"Attribute: majority class {percent(mean['majority'])}, {floor}from the raw input "
-        f"{percent(mean['raw_input'])}. {use}{stronger}{''.join(errors)}",
+        f"{percent(mean['raw_input'])}. {use}{_of_people(records[0])}{stronger}{''.join(errors)}",
     )
 
 
 def sections(table: pd.DataFrame) -> list[Section]:
-    return [_section(task, rows) for task, rows in table.groupby("task", sort=False)]
+    pooled = "pooled_records" in table and table["pooled_records"].notna().any()
+    columns = (*FIGURES, *(POOLED if pooled else ()))
+    return [_section(task, rows, columns) for task, rows in table.groupby("task", sort=False)]
 
 
 def preamble(table: pd.DataFrame) -> str:
@@ -174,8 +205,8 @@ def csv_bytes(frame: pd.DataFrame) -> bytes:
 
 def _markdown(table: pd.DataFrame, number: int) -> str:
     parts = [f"# Table {number}: {TITLES[number]}", preamble(table)]
-    for title, rows, note in sections(table):
-        parts += [f"## {title}", text_table(HEADINGS, rows), note]
+    for title, headings, rows, note in sections(table):
+        parts += [f"## {title}", text_table(headings, rows), markdown_cell(note)]
     return "\n\n".join(filter(None, [*parts, table_key(table)])) + "\n"
 
 
@@ -183,13 +214,12 @@ def _latex(table: pd.DataFrame, number: int) -> str:
     """A bare tabular, to `\\input` in a table environment. It needs no package."""
     comments = [f"Table {number}: {TITLES[number]}.", *preamble(table).splitlines()]
     lines = [f"% {comment.replace('±', '+-')}" for comment in comments]
-    rows = [
-        ["" if at else part.title, *row]
-        for part in sections(table)
-        for at, row in enumerate(part.rows)
-    ]
-    sides = ["left", "left", *["right"] * (len(HEADINGS) - 1)]
-    body = tabulate(rows, ["Task", *HEADINGS], "latex", disable_numparse=True, colalign=sides)
+    parts = sections(table)
+    rows = [["" if at else p.title, *row] for p in parts for at, row in enumerate(p.rows)]
+    sides = ["left", "left", *["right"] * (len(parts[0].headings) - 1)]
+    body = tabulate(
+        rows, ["Task", *parts[0].headings], "latex", disable_numparse=True, colalign=sides
+    )
     return "\n".join([*lines, body.translate(_LATEX), ""])
 
 

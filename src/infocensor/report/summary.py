@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from infocensor.attacks.scoring import Cell, ranked
+from infocensor.attacks.scoring import Cell, Exposure, exposure_attack, most_exposed, ranked
 from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.support.errors import InputError
 from infocensor.support.statistics import mean_interval, wilson_interval
@@ -44,14 +44,47 @@ _FIGURES = [
     "certified_balanced",
     "refuted_certificate",
     "keeps",
+    "exposure",
+    "exposure_low",
+    "exposure_high",
+    "exposure_class",
+    "pooled",
+    "pooled_low",
+    "pooled_high",
+    "pooled_attack",
+    "pooled_majority",
+    "pooled_records",
+    "certified_pooled",
+    "too_few_people",
+    "undeclared",
 ]
 
 IDENTITY = ["task", "method", "variant"]
 FIGURES = ("accuracy", "basic", "decensor", "attack", "certified", "mi_prediction", "avg_spd")
+# For a dataset with a group: a person's figures, from all their records.
+POOLED = ("pooled", "certified_pooled")
 # The number of independent rows behind each accuracy.
-_ROWS = {"accuracy": "test_groups"} | dict.fromkeys((*FIGURES[1:4], "strongest"), "scored_groups")
-_REFERENCES = ("majority", "label_only", "raw_input", "task_majority", "refuted_certificate")
-_ORIGIN = ("recipe", "schedule", "profile", "data_rows", "published_data", "data_sha256", "keeps")
+_ROWS = {"accuracy": "test_groups"} | dict.fromkeys(
+    (*FIGURES[1:4], "strongest", "pooled"), "scored_groups"
+)
+_REFERENCES: tuple[str, ...] = (
+    "majority",
+    "label_only",
+    "raw_input",
+    "task_majority",
+    "refuted_certificate",
+)
+_REFERENCES += ("pooled_majority", "pooled_records")
+_ORIGIN: tuple[str, ...] = (
+    "recipe",
+    "schedule",
+    "profile",
+    "data_rows",
+    "published_data",
+    "data_sha256",
+    "keeps",
+)
+_ORIGIN += ("too_few_people", "undeclared")
 
 _POINT, _LIMITS = ["task", "lambda"], ["accuracy", "attack", "certified"]
 
@@ -124,14 +157,37 @@ def _chosen(cells: list[Cell], rows: int) -> Cell:
     return {}
 
 
-def _refuted(ledger: Ledger, entry: Entry, certified: float | None) -> bool:
-    """Whether an attack's interval lies above the bound. Only `train` scores on new records."""
-    if certified is None or "train" not in entry.splits:
-        return False
-    # Where people have several rows, the attack counts rows and the certificate people.
+def _parts(ledger: Ledger, entry: Entry, split: str, key: str) -> list[dict[str, Any]]:
+    results = (ledger.results[job].summary for job in entry.splits[split].attacks)
+    return [part for result in results for part in result.get(key, ())]
+
+
+def _refuted(ledger: Ledger, entry: Entry, row: dict[str, Any]) -> float | None:
+    """A bound that an attack's interval lies above. Only `train` scores on new records."""
+    if "train" not in entry.splits:
+        return None
     scored = ledger.results[entry.splits["train"].auxiliary].summary
-    low = _chosen(attack_cells(ledger, entry, "train"), scored["scored_rows"]).get("low", 0)
-    return bool(low > certified and scored.get("scored_groups") == scored["scored_rows"])
+    bound, cells = row["certified"], attack_cells(ledger, entry, "train")
+    # Where people have several rows, only the pooled attack counts people, as certificates do.
+    if scored.get("scored_groups") != scored["scored_rows"]:
+        bound, cells = row["certified_pooled"], _parts(ledger, entry, "train", "pooled")
+    low = _chosen(cells, scored["scored_rows"]).get("low", 0)
+    return bound if bound is not None and low > bound else None
+
+
+def _of_people(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    if cells := _parts(ledger, entry, split, "pooled"):
+        best = (ranked(cells) or [max(cells, key=lambda cell: cell["accuracy"])])[0]
+        row |= {"pooled": best["accuracy"]}
+        row |= {f"pooled_{key}": best[key] for key in ("low", "high", "attack")}
+    # For each class, the job that does best on the validation rows stands last.
+    tried = sorted(_parts(ledger, entry, split, "exposure"), key=lambda part: part["validation"])
+    if by_class := list({part["label"]: Exposure(**part) for part in tried}.values()):
+        attack = exposure_attack(by_class)
+        row |= {"exposure": attack.accuracy, "exposure_class": most_exposed(by_class).label}
+        row |= {"exposure_low": attack.low, "exposure_high": attack.high}
+    return row
 
 
 def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
@@ -144,9 +200,10 @@ def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
         certificate = ledger.results[entry.certificate].summary
         row["certified"] = certificate.get("upper_bound")
         row["certified_balanced"] = certificate.get("balanced", {}).get("upper_bound")
-        if _refuted(ledger, entry, row["certified"]):
-            row |= {"refuted_certificate": row["certified"]}
-            row |= {"certified": None, "certified_balanced": None}
+        row["certified_pooled"] = certificate.get("pooled", {}).get("upper_bound")
+        if refuted := _refuted(ledger, entry, row):
+            row |= {"refuted_certificate": refuted}
+            row |= dict.fromkeys(["certified", "certified_balanced", "certified_pooled"])
     rows = row.get("scored_groups", row["scored_rows"])
     for attack in PAPER_ATTACKS:
         matching = [cell for cell in cells if cell["attack"] == attack]
@@ -155,11 +212,15 @@ def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
     if cells:
         strongest = max(cells, key=lambda cell: cell["accuracy"])
         row |= {"strongest": strongest["accuracy"], "strongest_attack": strongest["attack"]}
-    if chosen := _chosen(cells, rows):
-        row |= {"chosen": chosen["accuracy"], "chosen_attack": chosen["attack"]}
-        row |= {"chosen_low": chosen["low"], "chosen_high": chosen["high"]}
-    # Without validation rows, as in the paper, only the scored rows can choose.
-    row["attack"] = row.get("chosen", row.get("strongest"))
+    if not row.get("too_few_people"):
+        if chosen := _chosen(cells, rows):
+            row |= {"chosen": chosen["accuracy"], "chosen_attack": chosen["attack"]}
+            row |= {"chosen_low": chosen["low"], "chosen_high": chosen["high"]}
+        # Without validation rows, as in the paper, only the scored rows can choose.
+        row |= {"attack": row.get("chosen", row.get("strongest"))} | _of_people(
+            ledger, entry, split
+        )
+    row["undeclared"] = entry.undeclared
     return {name: math.nan if row.get(name) is None else row[name] for name in _FIGURES}
 
 
@@ -208,7 +269,7 @@ def _average(runs: pd.DataFrame, also: Sequence[str]) -> dict[str, Any]:
         "status": failed.iloc[0] if len(failed) else "ok",
         "failed_seeds": len(failed),
     }
-    for column in (*FIGURES, "strongest"):
+    for column in (*FIGURES, "strongest", *POOLED):
         # A broken model leaks little, and must not be read as a good defence.
         shown = column == "accuracy" or failed.empty
         row[column] = runs[column].mean(skipna=False) if shown else math.nan
@@ -233,7 +294,9 @@ def limit_frame(ledger: Ledger) -> pd.DataFrame:
     # Several models share one classifier, and any of them holds it.
     holders = {entry.measure: entry for entry in ledger.entries if entry.measure}
     points = [
-        {"task": entry.task, "model_jobs": entry.model} | point
+        {"task": entry.task, "model_jobs": entry.model}
+        | point
+        | ({"certified": math.nan} if entry.undeclared else {})
         for key, entry in holders.items()
         for point in ledger.results[key].summary.get("limit", ())
     ]

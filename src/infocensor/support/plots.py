@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from importlib.resources import files
 from typing import Any, Literal
@@ -31,9 +32,11 @@ def finish_axes(axes: Axes, x_label: str, y_label: str) -> None:
 
 def render(figure: Figure, kind: Literal["png", "svg"] = "png") -> bytes:
     image = io.BytesIO()
-    figure.savefig(
-        image, format=kind, dpi=130, metadata={"Software": None} if kind == "png" else None
-    )
+    with warnings.catch_warnings():
+        # A user's name for a column may be in a script that the font lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        metadata = {"Software": None} if kind == "png" else None
+        figure.savefig(image, format=kind, dpi=130, metadata=metadata)
     return image.getvalue()
 
 

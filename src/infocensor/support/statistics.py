@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import product
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,12 +46,19 @@ def grouped_interval(
     return wilson_interval(rate, rows, confidence)
 
 
-def average_interval(rates: Sequence[tuple[float, float, float]]) -> tuple[float, float]:
-    """For the mean of independent rates, each given as (rate, low, high). Their errors add up in
-    squares, on each side apart, as in Newcombe's interval for a difference."""
-    rate, low, high = np.array(rates).T
-    under, over = np.linalg.norm([rate - low, high - rate], axis=1) / len(rates)
-    return max(0.0, float(rate.mean() - under)), min(1.0, float(rate.mean() + over))
+class Rate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def weighted_sum(rates: Sequence[Rate], weights: Sequence[float]) -> Rate:
+    """Of independent rates. Their errors add up in squares, on each side apart, as in Newcombe's
+    interval for a difference."""
+    value, *ends = np.array(rates).T * np.array(weights)
+    under, over = np.linalg.norm(np.sort(ends, 0) - value, axis=1)
+    total = min(1.0, float(value.sum()))
+    return Rate(total, total - float(under), min(1.0, total + float(over)))
 
 
 def bounded_mean_limit(mean: float, rows: int, failure: float) -> float:

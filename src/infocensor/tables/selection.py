@@ -33,6 +33,8 @@ from infocensor.tables.values import (
 
 # Where classes are needed of a target that is a number, as for the leak's floor, it gets these.
 AMOUNT_BINS = 10
+# An attribute is a person's own, and not each record's, if at most this share of people have two.
+SLIPS = 0.01
 
 TaskKind = Literal["classification", "regression"]
 
@@ -58,6 +60,10 @@ class Selection:
     amounts: pd.Series | None = None
     # The table's rows before any were left out.
     all_rows: pd.Index = field(default_factory=lambda: pd.Index([]))
+    # The columns of its file that were passed over.
+    unread: tuple[str, ...] = ()
+    # By attribute, the rows that got their label from their person's other rows.
+    filled: dict[str, int] = field(default_factory=dict)
 
     def take(self, kept: pd.Series) -> "Selection":
         if kept.all():
@@ -164,6 +170,13 @@ def select_columns(
         columns[target], _ = bin_amounts(amounts, amounts.to_numpy(), AMOUNT_BINS, source)
     labels = pd.DataFrame({name: clean_labels(column, missing) for name, column in columns.items()})
     keys = label_keys(frame[group], missing) if group else None
+    filled = {}
+    for name in attributes if partial and group else ():
+        # The server holds a person's other records too, though only one may carry the label.
+        by_person = labels[name].groupby(np.asarray(keys))
+        if labels[name].isna().any() and (by_person.nunique() > 1).mean() <= SLIPS:
+            whole = labels[name].fillna(by_person.transform("first"))
+            filled[name], labels[name] = whole.count() - labels[name].count(), whole
     kept = labels.notna().all(axis=1) & (True if keys is None else keys.notna())
     if partial:
         kept = labels[attributes].notna().any(axis=1)
@@ -184,6 +197,7 @@ def select_columns(
         bin_edges=edges,
         amounts=amounts,
         all_rows=frame.index,
+        filled={name: int(count) for name, count in filled.items() if count},
     )
     unsaid = missing is None and labels[attributes].isna().any(axis=None)
     return replace(everything.take(kept), with_gaps=everything if unsaid else None)
@@ -239,8 +253,13 @@ def load_selection(
     drop = names_in(drop)
     needed, dropped = set(map(fold, [*given, *aside])), set(map(fold, drop))
 
+    unread: dict[str, None] = {}
+
     def used(name: str) -> bool:
-        return fold(name) in needed or (use(name) if use else fold(name) not in dropped)
+        if fold(name) in needed or (use(name) if use else fold(name) not in dropped):
+            return True
+        unread[name] = None
+        return False
 
     columns = [
         name for name, labels in given.items() if labels is None and name not in (bins or {})
@@ -250,7 +269,7 @@ def load_selection(
 
     def select(labels: Mapping[str, np.ndarray]) -> Selection:
         added = pd.DataFrame(labels, frame.index)
-        return select_columns(
+        selected = select_columns(
             join_columns([frame.drop(columns=list(labels), errors="ignore"), added]),
             source,
             sensitive=list(attributes),
@@ -263,6 +282,7 @@ def load_selection(
             task=task,
             decimal=decimal,
         )
+        return replace(selected, unread=tuple(unread))
 
     likelier = {name: order for name, (order, _) in orders.items()}
     others = {name: other for name, (_, other) in orders.items() if other is not None}

@@ -1,9 +1,11 @@
-"""Columns that should probably not be features, and those that must not be sent as ids."""
+"""Columns that should not be features, must not be sent as ids, or may say whose a row is."""
 
+import os
 import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,6 +28,11 @@ LEAST_IDS = 20
 # this share of the rows would be sent as another's very vector.
 SHARED_IDS, EQUAL_RELEASES = 0.1, 0.01
 COMMONEST_CLASSES, FALSE_ALARM = 20, 1e-6
+# One person's rows agree on their labels. If this share of the sets do not, they are no people.
+MIXED_SETS = 0.25
+# Fewer sets than this are categories. Past this share of repeated rows, people send several.
+LEAST_SETS, MANY_REPEATS = 10, 0.05
+ID_NAME = r"(^|[\W_])(?i:id|key|no)$|[a-z]I[dD]$"
 
 
 def looks_like_id(column: pd.Series) -> bool:
@@ -39,7 +46,7 @@ def looks_like_id(column: pd.Series) -> bool:
     if (values % 1 != 0).any():
         return False
     counter = values.is_monotonic_increasing or values.max() - values.min() < 2 * len(values)
-    return bool(counter or re.search(r"(^|[\W_])(?i:id|key|no)$|[a-z]I[dD]$", str(column.name)))
+    return bool(counter or re.search(ID_NAME, str(column.name)))
 
 
 def copies(column: pd.Series, labels: pd.Series) -> bool:
@@ -120,7 +127,13 @@ def _sample(chosen: Selection) -> pd.Index:
     return chosen.rest.index[order[:SAMPLE_ROWS]]
 
 
-def unread_columns(path: Path, names: Sequence[str], chosen: Selection) -> pd.DataFrame:
+def _singles(columns: pd.DataFrame) -> list[str]:
+    """Those that are no part of a vector."""
+    runs = gather(list(columns.columns))
+    return [name for _, run in runs if len(run) < EMBEDDING_WIDTH for name in run]
+
+
+def _unread_columns(path: Path, names: Sequence[str], chosen: Selection) -> pd.DataFrame:
     """A sample of the columns that reading the file passed over, in bounded memory."""
     wanted, rows = set(map(fold, names)), _sample(chosen)
     text = [*names, *chosen.sensitive]
@@ -134,15 +147,64 @@ def unread_columns(path: Path, names: Sequence[str], chosen: Selection) -> pd.Da
             )
     except InputError:
         # A column that cannot be read cannot be an id either.
-        each = [unread_columns(path, [name], chosen) for name in names if len(names) > 1]
+        each = [_unread_columns(path, [name], chosen) for name in names if len(names) > 1]
         return pd.concat([pd.DataFrame(index=rows), *each], axis=1)
+
+
+def spare_columns(chosen: Selection, origin: Any) -> pd.DataFrame:
+    """Those that are neither inputs nor labels. Of any that a file holds unread, a sample."""
+    others, unread = chosen.other_columns(), _singles(pd.DataFrame(columns=list(chosen.unread)))
+    if unread and isinstance(origin, str | os.PathLike):
+        found = _unread_columns(Path(origin), unread, chosen)
+        others = others.drop(columns=list(found), errors="ignore").join(found)
+    return others
+
+
+def keep_to_one_class(sets: np.ndarray, codes: np.ndarray, repeats: float) -> bool:
+    """Whether over this share of the rows repeat another's set, and a set's rows share a class
+    far more than chance would have it. A few sets for each class are only categories."""
+    distinct = len(np.unique(sets))
+    if not max(LEAST_SETS, 2 * len(np.unique(codes)) + 1) <= distinct < (1 - repeats) * len(sets):
+        return False
+
+    def mixed(classes: np.ndarray) -> float:
+        by_set = pd.Series(classes).groupby(sets).agg(["size", "nunique"])
+        return float((by_set.loc[by_set["size"] > 1, "nunique"] > 1).mean())
+
+    return mixed(codes) < min(MIXED_SETS, mixed(np.random.default_rng(0).permutation(codes)) / 2)
+
+
+def _is_binned_into(cells: pd.Series, labels: pd.Series) -> bool:
+    """Whether the attribute was cut from this amount, as a band is from an age."""
+    values, name = pd.to_numeric(cells, errors="coerce"), str(cells.name)
+    if values.isna().any() or re.search(ID_NAME, name):
+        return False
+    ordered = labels[values.sort_values().index].to_numpy()
+    # Ids are often given out class by class, but they count from the start.
+    is_amount = values.min() not in (0, 1) or fold(name) in fold(str(labels.name))
+    return is_amount and (ordered[1:] != ordered[:-1]).sum() < labels.nunique()
+
+
+def person_column(columns: pd.DataFrame, chosen: Selection, attribute: str) -> str | None:
+    """The first that looks like a person's id: its values repeat, and each keeps to one class."""
+    labels = chosen.sensitive[attribute][_sample(chosen)].dropna()
+    # A sample holds fewer of each person's rows.
+    repeats = MANY_REPEATS * min(1, SAMPLE_ROWS / len(chosen.rest))
+    for name in _singles(columns):
+        cells = _ends(columns[name].reindex(labels.index))
+        numbers, codes = pd.factorize(label_keys(cells))[0], pd.factorize(labels)[0]
+        sets = np.where(numbers < 0, -1 - np.arange(len(numbers)), numbers)
+        named = numbers >= 0
+        if keep_to_one_class(sets, codes, repeats) and not _is_binned_into(
+            cells[named], labels[named]
+        ):
+            return name
+    return None
 
 
 def telling_columns(columns: pd.DataFrame, chosen: Selection) -> dict[str, str]:
     """Those that tell an attribute, each with the first that it tells. A vector is no id."""
-    single = [
-        n for _, run in gather(list(columns.columns)) if len(run) < EMBEDDING_WIDTH for n in run
-    ]
+    single = _singles(columns)
     if not single:
         return {}
     found, sample = dict[str, str](), _sample(chosen)

@@ -14,7 +14,7 @@ from infocensor.models.task import TASKS
 from infocensor.report.summary import PAPER_ATTACKS, summary_row
 from infocensor.support.fingerprints import content_hash
 
-_MODEL_METRICS = ("accuracy", "mi_prediction", "avg_spd", "certified")
+_MODEL_METRICS = ("accuracy", "mi_prediction", "avg_spd", "certified", "certified_pooled")
 _SPLIT_METRICS = (
     "attack",
     *PAPER_ATTACKS,
@@ -23,6 +23,8 @@ _SPLIT_METRICS = (
     "majority",
     "label_only",
     "raw_input",
+    "exposure",
+    "pooled",
 )
 
 

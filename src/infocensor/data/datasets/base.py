@@ -39,6 +39,9 @@ class Records:
     # As in `Schema`.
     telling_columns: dict[str, str] = field(default_factory=dict)
     text_target: bool = False
+    # Whether the user has left open if a person has several rows, and a column that suggests so.
+    may_repeat: bool = False
+    person_column: str | None = None
 
 
 class DatasetSpec(Spec):

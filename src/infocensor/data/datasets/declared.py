@@ -28,7 +28,7 @@ from infocensor.data.tokens import tokenize_tweet
 from infocensor.support.text import say
 from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection, select_columns
-from infocensor.tables.suspects import geometry_columns, telling_columns
+from infocensor.tables.suspects import geometry_columns, person_column, telling_columns
 from infocensor.tables.transform import Hints
 
 # Safe in a stage's name, a path and a shell command.
@@ -42,6 +42,8 @@ class Declared(DatasetSpec):
     sensitive: dict[Name, str] = Field(min_length=1)
     bins: dict[str, Annotated[int, Field(ge=2)]] = {}
     group: str | None = None
+    # With no group: vouches that each row is another person's, however alike they are.
+    equal_rows: Literal["people"] | None = None
     # The words that mean "no label", if not the usual ones.
     missing: tuple[str, ...] | None = None
 
@@ -84,6 +86,8 @@ class Declared(DatasetSpec):
         unused = chosen.rest.drop(columns=list(raw), errors="ignore")
         others = others.join(unused.rename(columns={"row_id": "row_id "}))
         telling = telling_columns(others, chosen)
+        may_repeat = self.group is None and self.equal_rows is None
+        ids = (person_column(others, chosen, name) for name in chosen.sensitive if may_repeat)
         return Records(
             raw,
             labels,
@@ -93,6 +97,8 @@ class Declared(DatasetSpec):
             bin_edges=chosen.bin_edges,
             telling_columns=telling,
             text_target=chosen.has_text_target(),
+            may_repeat=may_repeat,
+            person_column=next(filter(None, ids), None),
         )
 
 
