@@ -25,6 +25,8 @@ BudgetMetric = Literal["accuracy", "balanced", "exposure"]
 METRIC_NAMES = {"accuracy": "accuracy", "balanced": "balanced accuracy", "exposure": "exposure"}
 # The share of the others that an attacker may wrongly pick, while it seeks one class.
 WRONGLY_PICKED = 0.01
+# In standard errors.
+PLAINLY = 2.5
 
 
 class Attack(Spec):
@@ -137,7 +139,7 @@ class Judge:
     def shares(self, rows: Tensor) -> Tensor:
         """Of each class among these rows."""
         totals = self.labels.codes[rows].bincount(self.row_weights[rows], len(self.labels.classes))
-        return totals / totals.sum()
+        return (totals / totals.sum()).round(decimals=12)
 
     def mix_among(self, rows: Tensor) -> Tensor:
         """The shares to hold a figure from `rows` against.
@@ -261,15 +263,13 @@ class Judge:
         (_, stop, score), classes = self.rows, torch.arange(len(self.labels.classes))
         members = self.labels.codes[stop, None] == classes
         sought, others = (self.row_weights[stop, None] * some for some in (members, ~members))
-        sought, others = (some / some.sum(0).clamp_min(1e-12) for some in (sought, others))
+        counts = [some.sum(0).clamp_min(1e-12) for some in (sought, others)]
+        sought, others = sought / counts[0], others / counts[1]
         # Lots break ties, as among the people who send one class.
-        lots = torch.from_numpy(np.random.default_rng(0x107).random(self.groups.max() + 1))
-        lots = 1e-9 * lots[self.groups, None]
-        names, thresholds, gains = (
-            [candidate.name for candidate in self.candidates(guesses)],
-            [],
-            [],
-        )
+        lots = np.random.default_rng(0x107).random(self.groups.max() + 1)
+        lots = torch.from_numpy(1e-9 * lots[self.groups, None])
+        names = sorted(guesses, key=lambda name: self.validation(guesses[name])["stop_loss"])
+        thresholds, gains = [], []
         for name in names:
             odds = _log_odds(guesses[name].stop) + lots[stop]
             falling, order = odds.sort(0, descending=True)
@@ -277,7 +277,11 @@ class Judge:
             thresholds.append(falling[first, classes])
             gains.append(((sought - others) * (odds > thresholds[-1])).sum(0))
 
-        winners, found = torch.stack(gains).argmax(0), {}
+        # Whoever finds most has often only the luck of a low threshold, and then picks far more
+        # than its share wrongly. So the least loss wins, unless another plainly finds more.
+        luck = ((WRONGLY_PICKED + 1 / counts[1]) * (1 / counts[0] + 1 / counts[1])).sqrt()
+        near_best = torch.stack(gains) >= torch.stack(gains).amax(0) - PLAINLY * luck
+        winners, found = near_best.byte().argmax(0), {}
         # Any one class can fail a gate, so they share the chance of a false alarm.
         wary = replace(self, confidence=1 - (1 - self.confidence) / len(classes))
         for at in winners.unique().tolist():

@@ -174,7 +174,8 @@ def _audit_model(
             seen, doubt = recognise(
                 contents, model.training_rows, np.random.default_rng(options.seed)
             )
-            if rows.groups is not None and model.training_people is not None:
+            # A processed file has numbers of its own for the people, and all of their rows.
+            if not (rows.groups is None or model.training_people is None or is_processed(data)):
                 seen = seen | torch.isin(id_hashes(rows.groups), model.training_people).numpy()
         subject = encoded(rows, model, inputs, seen, options, doubt, contents)
         copies = options.equal_rows == "copies"

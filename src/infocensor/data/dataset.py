@@ -22,8 +22,8 @@ AuxiliarySplit = Literal["whole", "train"]
 
 # A dataset with groups has this column, which says "yes" on one random row of each.
 INDEPENDENT = "independent"
-# And this one, which numbers them.
-GROUP = "group_number"
+# And these, which number them and hold the hashes of their ids.
+GROUP, GROUP_HASH = "group_number", "group_hash"
 
 SPECIALS = ["<pad>", "<unk>"]
 PADDING, UNKNOWN = 0, 1
@@ -57,6 +57,8 @@ class Dataset:
     keeps: Keeps = "classes"
     # As in `Inputs`, where that differs from the inputs.
     contents: torch.Tensor | None = None
+    # A hash of each row's person's id, if the user gave ids.
+    id_hashes: torch.Tensor | None = None
 
     @cached_property
     def _memory(self) -> dict[object, Any]:

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from infocensor.data.dataset import GROUP, INDEPENDENT
+from infocensor.data.dataset import GROUP, GROUP_HASH, INDEPENDENT
 from infocensor.data.datasets.base import DatasetSpec, Features, Records
 from infocensor.data.likeness import alike_sets, has_many_repeats
+from infocensor.data.membership import id_hashes
 from infocensor.data.splits import ROLE_COLUMNS, draw_splits, mark_one_per_group
 from infocensor.data.storage import DatasetRecord, stored_inputs, write_dataset
 from infocensor.support.errors import InputError
@@ -55,7 +56,8 @@ def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetR
 
     names = {str(name): sort_classes(column.unique()) for name, column in labels.items()}
     columns = {"row_id": raw.index.to_numpy(str), **roles}
-    columns |= {} if records.groups is None else {GROUP: groups}
+    if records.groups is not None:
+        columns |= {GROUP: groups, GROUP_HASH: id_hashes(records.groups.iloc[rows]).numpy()}
     for added in ({name: labels[name].to_numpy(str) for name in names}, features):
         if clashes := sorted({*columns, *ROLE_COLUMNS, GROUP} & added.keys()):
             raise InputError(

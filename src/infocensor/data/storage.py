@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from infocensor.data.dataset import GROUP, PADDING, Dataset, encode_labels, no_target
+from infocensor.data.dataset import GROUP, GROUP_HASH, PADDING, Dataset, encode_labels, no_target
 from infocensor.data.membership import stack_hashes
 from infocensor.data.schema import CONTENT, InputFormat, Schema, input_columns
 from infocensor.data.splits import ROLE_COLUMNS
@@ -105,6 +105,9 @@ def _dataset(record: DatasetRecord, frame: pd.DataFrame) -> Dataset:
         groups=frame[GROUP].to_numpy() if record.group else None,
         keeps=record.keeps,
         contents=stack_hashes(frame[CONTENT]) if record.inputs.backbone else None,
+        id_hashes=torch.tensor(frame[GROUP_HASH].to_numpy())
+        if record.group and GROUP_HASH in frame
+        else None,
     )
 
 

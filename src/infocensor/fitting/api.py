@@ -279,6 +279,8 @@ def fit(
         warnings.warn(note, stacklevel=4)
     dataset, schema = reading.table_dataset(chosen, seed, hints, backbone=embedder, origin=data)
     grouped_by = None if group is None or chosen.groups is None else str(chosen.groups.name)
+    if grouped_by and chosen.groups is not None:
+        dataset = replace(dataset, id_hashes=id_hashes(chosen.groups))
     private = {"group": grouped_by, "private_columns": probes, "telling_columns": telling}
 
     bench = Bench.tuned(dataset, options, dim, epochs)
@@ -288,8 +290,5 @@ def fit(
     choice = choose([Candidates(bench, *pair, goal, fixed) for pair in kinds.items()], strength)
     schema = schema.model_copy(update=private)
     model = Model.of(str(choice.chosen.method), choice.method, dataset, schema)
-    if group is not None and chosen.groups is not None:
-        seen = chosen.groups[dataset.roles["split"] != "test"]
-        model = replace(model, training_people=id_hashes(seen).unique())
     wishes = conclusion.Wishes(min_neighbours, max_accuracy_loss, strength)
     return _reported(model, choice, table, bench, goal, wishes)

@@ -100,7 +100,7 @@ class Model(Client):
     training_rows: Tensor | None
     # What `fit` found out about this model, as files.
     report_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    # Hashes of those people's ids, if `fit` had a group.
+    # Hashes of those people's ids, if they had a group.
     training_people: Tensor | None = None
 
     @classmethod
@@ -109,11 +109,11 @@ class Model(Client):
         # One person's copies count once, or they would pass for people with equal inputs.
         contents = data.inputs if data.contents is None else data.contents
         rows = pd.DataFrame({"hash": row_hashes(contents), "person": data.people()})
-        seen = torch.tensor(
-            rows[data.roles["split"] != "test"].drop_duplicates()["hash"].to_numpy()
-        )
+        used = data.roles["split"] != "test"
+        seen = torch.tensor(rows[used].drop_duplicates()["hash"].to_numpy()).sort().values
+        people = None if data.id_hashes is None else data.id_hashes[used].unique()
         record = ModelRecord.of(name, method, data, schema)
-        return cls(record, method.censor, method.head, seen.sort().values)
+        return cls(record, method.censor, method.head, seen, training_people=people)
 
     @classmethod
     def from_files(
