@@ -173,7 +173,7 @@ def test_a_budget_is_not_certified_while_a_word_may_be_a_class():
     table.loc[::3, "region"] = "EU"
     options = QUICK | {"sensitive": "region", "strength": 0.3, "budget": 30, "epochs": 8}
     with pytest.warns(UserWarning, match="NOT CERTIFIED.*rows say 'NA'"):
-        infocensor.fit(table, **options)
+        infocensor.fit(table, metric="balanced", **options)
     report = infocensor.fit(table, missing=["NA"], releases=4, metric="balanced", **options).report
     assert "for 4 releases of a new record" in report["conclusion"]
     assert (report["goal_met"], report["audit"]["metrics"]) == (True, ["balanced"])

@@ -82,8 +82,8 @@ def test_a_killed_run_keeps_its_cells_and_leaves_no_process(interrupted):
     assert not orphans
 
 
-def test_the_published_summary_has_the_columns_that_a_run_writes(root):
-    assert list(pd.read_csv(ROOT / "docs/results/summary.csv")) == list(summary(root))
+def test_a_run_writes_every_column_of_the_published_summary(root):
+    assert set(pd.read_csv(ROOT / "docs/results/summary.csv")) <= set(summary(root))
 
 
 def test_no_process_outlives_its_stage_and_a_later_stage_has_its_model_begun(tmp_path):

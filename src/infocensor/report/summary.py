@@ -285,7 +285,9 @@ def average_seeds(summary: pd.DataFrame, also: Sequence[str] = ()) -> pd.DataFra
     With several seeds the interval is Student's, over the seeds. With one it is Wilson's, over
     the scored rows, which leaves out the variation of training.
     """
-    groups = summary.groupby(IDENTITY, sort=False)
+    # A stored summary may be from before some columns.
+    lacking = dict.fromkeys((name for name in _FIGURES if name not in summary), math.nan)
+    groups = summary.assign(**lacking).groupby(IDENTITY, sort=False)
     return pd.DataFrame(_average(runs, also) for _, runs in groups)
 
 
