@@ -250,7 +250,7 @@ def test_a_certificate_for_one_record_never_passes_a_person():
     found = infocensor.audit(table, "s", **asked).attributes["s"]
     assert found.pooled[0].certified < found.limit < found.best_attack.low < found.certified
     assert found.verdict == "leaks"
-    two = infocensor.audit(table, "s", records=2, certified=True, metric="balanced", **asked)
+    two = infocensor.audit(table, "s", records=2, certified=True, **asked | {"budget": 28})
     assert (two.attributes["s"].verdict, two.attributes["s"].certified_rows) == ("certified", 400)
     assert "one release of each of 2 records of a new person" in audit_text(two)
     assert "further records" in two.assumptions[-1]
