@@ -32,6 +32,7 @@ class Trial(Spec):
     leak_bound: float | None = None
     # The largest excess of that bound over a blind guess, among the attributes and metrics.
     excess: float | None = None
+    excess_in: str | None = None
     # What `leak` would be with no release.
     blind: float | None = None
     method: str | None = None

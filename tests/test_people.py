@@ -30,6 +30,8 @@ from infocensor.pipelines.plan import project_plan
 from infocensor.project.folder import Project
 from infocensor.report.outputs import report_files
 from infocensor.stages import preprocess
+from infocensor.tables.selection import load_selection
+from infocensor.tables.suspects import person_column
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 
@@ -98,9 +100,10 @@ def test_the_number_of_records_tells_until_the_server_holds_as_many_of_everyone(
 def test_a_label_on_one_row_stands_for_all_of_its_persons():
     z, who, s = crowd(sizes=30)
     once = pd.Series(s).where(np.diff(who, prepend=-1) > 0)
+    once[1:600:30] = 1 - s[1:600:30]
     audit = infocensor.audit(z + 0.25 * s[:, None], {"s": once}, group=who, budget=12)
     assert (audit.rows, audit.exit_code) == (9000, 1)
-    assert "8,700 rows have no label" in audit.warnings[0]
+    assert "8,680 rows have no label" in audit.warnings[0]
 
 
 def test_an_attribute_that_varies_is_read_against_the_persons_other_records():
@@ -116,7 +119,9 @@ def test_an_attribute_that_varies_is_read_against_the_persons_other_records():
 
 def test_a_few_people_who_send_most_records_still_fail_the_gate():
     z, who, s = crowd(1000, sizes=np.where(np.arange(1000) % 20, 1, 80))
-    found = judged(z + 5 * (s * (who % 20 == 0))[:, None], who, s, metric="accuracy")
+    sent, asked = z + 5 * (s * (who % 20 == 0))[:, None], {"budget": 12, "metric": "accuracy"}
+    found = (audit := infocensor.audit(sent, {"s": s}, group=who, **asked)).attributes["s"]
+    assert f"counting records reaches {found.gates[-1].by_record.accuracy:.1%}" in audit.summary
     assert found.best_attack.high < found.limit
     assert (found.verdict, found.gates[-1].by_record.accuracy > 0.8) == ("leaks", True)
 
@@ -356,7 +361,9 @@ def test_a_few_copies_that_change_no_verdict_need_no_word():
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", ["line", "plane", "counts", "skewed", "topics", "health", "blobs"])
+@pytest.mark.parametrize(
+    "kind", ["line", "plane", "counts", "skewed", "topics", "health", "blobs", "hot"]
+)
 def test_likeness_that_chance_explains_is_no_sign(kind, seed):
     rng = np.random.default_rng(seed)
     z = rng.normal(size=(1500, 3))
@@ -367,6 +374,7 @@ def test_likeness_that_chance_explains_is_no_sign(kind, seed):
         "skewed": np.c_[rng.integers(4, size=(1500, 3)), np.exp(3 * z[:, 0]).round()],
         "topics": 0.02 * z + rng.normal(size=(30, 3))[np.arange(1500) % 30],
         "health": health_table(1470, seed).filter(like="pcg").round().to_numpy(),
+        "hot": np.eye(5)[rng.integers(5, size=(1500, 4))].reshape(1500, -1),
         "blobs": 0.01 * z + (z[:, :1] > 0),
     }[kind]
     # The attribute follows the inputs wherever it may, which is the harder case.
@@ -374,7 +382,7 @@ def test_likeness_that_chance_explains_is_no_sign(kind, seed):
     assert alike_sets(torch.tensor(inputs).float(), pd.DataFrame({"s": s})) is None
 
 
-@pytest.mark.parametrize("form", ["frame", "csv", "model"])
+@pytest.mark.parametrize("form", ["frame", "csv", "model", "frame and model", "slips"])
 def test_a_column_left_out_that_looks_like_a_persons_id(form, tmp_path):
     table = frame(*crowd(200, sizes=6, width=1)).assign(who=lambda t: "p" + t["who"].astype(str))
     table.assign(town=table.index % 30).to_csv(file := tmp_path / "z.csv", index=False)
@@ -382,11 +390,56 @@ def test_a_column_left_out_that_looks_like_a_persons_id(form, tmp_path):
         "frame": (table, {"drop": "who"}),
         "csv": (file, {"drop": ["town", "who"]}),
         "model": (file, {"model": noisy_model(table, 50)}),
+        "frame and model": (table, {"model": noisy_model(table, 50)}),
+        "slips": (table.assign(s=table["s"] ^ (table.index % 23 == 0)), {"drop": "who"}),
     }[form]
     audit = infocensor.audit(data, "s", budget=15, **asked)
     assert (audit.exit_code, audit.attributes["s"].certified) == (3, None)
     assert "pass --group 'who'" in audit.warnings[0]
     assert infocensor.audit(data, "s", budget=15, equal_rows="people", **asked).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "found"),
+    [
+        ({"user_id": lambda t: t["who"]}, {"drop": "who"}, "user_id"),
+        ({"who": lambda t: "p" + t["who"].astype(str)}, {}, "who"),
+        (
+            {"who": lambda t: 1001 + t["who"], "s": lambda t: t["who"] > 1100},
+            {"drop": "who"},
+            "who",
+        ),
+        ({"author": lambda t: t["who"], "s": lambda t: t.index % 2}, {"drop": "author"}, "author"),
+        ({"author": lambda t: t["who"] // 3}, {"group": "who", "drop": "author"}, "author"),
+        ({"town": lambda t: t["who"] // 3}, {"group": "who", "drop": "town"}, None),
+        ({"who": lambda t: t["who"] % 40, "s": lambda t: t["who"] < 20}, {}, None),
+        (
+            {
+                "who": lambda t: [f"{1800 + n}-01-31" for n in t["who"]],
+                "s": lambda t: t["who"] < "19",
+            },
+            {"drop": "who"},
+            None,
+        ),
+    ],
+)
+def test_which_columns_pass_for_a_persons_id(columns, options, found):
+    table, unset = frame(*crowd(300, sizes=3)).assign(**columns), {"group": None, "drop": ()}
+    if found not in ("who", None) and "group" not in options:
+        table = table.assign(who=table.index)
+    chosen = load_selection(table, "s", target=None, bins=None, decimal=None, **unset | options)
+    assert person_column(chosen.other_columns(), chosen, "s") == found
+
+
+def test_an_attacker_that_won_by_luck_does_not_stand_against_a_plainly_better_one():
+    _, who, s = crowd(200, sizes=1)
+    judge = server(who, s).judge
+    stop, score = (5 * torch.eye(2)[judge.labels.codes[rows]] for rows in judge.rows[1:])
+    tried = {"lucky": Guesses(stop, torch.randn_like(score)), "good": Guesses(0 * stop, score)}
+    for metric in ("accuracy", "balanced", "exposure"):
+        assert judge.best(tried, metric).name == "good"
+    near = {"lucky": Guesses(stop, torch.cat([-score[:3], score[3:]])), "good": tried["good"]}
+    assert judge.best(near).name == "lucky"
 
 
 def test_the_amount_that_an_attribute_was_cut_from_is_no_id():

@@ -133,13 +133,17 @@ class Linking:
         logs = torch.cat([guesses.stop, guesses.score]).double().log_softmax(1).nan_to_num()
         return logs - prior.clamp_min(1e-9).log()
 
+    @cached_property
+    def _can_calibrate(self) -> bool:
+        return len(self.plain.labels.codes[self.plain.rows.stop].unique()) > 1
+
     def _calibrated(self, scores: Tensor) -> Guesses:
         """Fits how a bundle's scores rise with its class, on the validation people.
 
         A person's records are alike, so many of them may tell little more than a few.
         """
         stop, sizes = self.plain.rows.stop, self._bundles.size[self._asked]
-        if not len(stop):
+        if not self._can_calibrate:
             return self._guesses(scores * sizes[:, None])
         scores, weights = scores - scores.mean(1, keepdim=True), self._bundles.weights[stop]
         truth = torch.eye(scores.shape[1]).double()[self.plain.labels.codes[stop]]
@@ -209,7 +213,7 @@ class Linking:
                 scores = torch.cat([guesses.stop, guesses.score])[places]
                 evidence = self._evidence(Guesses(scores, scores[:0]), prior)
                 # Trees know how sure they are, and the others do not.
-                as_is = name == "trees" or not len(stop)
+                as_is = name == "trees" or not self._can_calibrate
                 found[f"{name} on {view}"] = (self._guesses if as_is else self._calibrated)(
                     evidence
                 )

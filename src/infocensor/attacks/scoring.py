@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import cross_entropy, normalize
 
 from infocensor.attacks.attacker import Guesses
 from infocensor.data.dataset import AttackRows, Labels
@@ -27,6 +28,8 @@ METRIC_NAMES = {"accuracy": "accuracy", "balanced": "balanced accuracy", "exposu
 WRONGLY_PICKED = 0.01
 # In standard errors.
 PLAINLY = 2.5
+# An attacker that is picked by its score gets an interval that allows for so many rivals.
+RIVALS = 50
 
 
 class Attack(Spec):
@@ -85,6 +88,16 @@ def ranked(cells: Iterable[Cell]) -> list[Cell]:
     judged = [cell for cell in cells if cell["stop_accuracy"] is not None]
     tied = max((cell["stop_accuracy"] - cell.get("stop_tie", 0) for cell in judged), default=0)
     return sorted(judged, key=lambda c: (-min(c["stop_accuracy"], tied), c.get("stop_loss") or 0))
+
+
+def unless_beaten(cells: Sequence[Cell]) -> Cell:
+    """The validation rows' choice, unless they were so few that another plainly scores higher.
+
+    That one's interval then starts at its `sure` score, which allows for the picking.
+    """
+    chosen, rival = (ranked(cells) or cells)[0], max(cells, key=lambda cell: cell["sure"])
+    beaten = rival["sure"] > max(chosen["accuracy"], rival["blind"])
+    return rival | {"low": rival["sure"]} if beaten else chosen
 
 
 def joint_labels(attributes: list[Labels]) -> Labels:
@@ -172,7 +185,7 @@ class Judge:
                 self._evened(scores),
                 weights / self.shares(self.rows.stop)[known].clamp_min(1e-12),
             )
-        losses = torch.nn.functional.cross_entropy(scores, known, reduction="none")
+        losses = cross_entropy(scores, known, reduction="none")
         loss = float((losses.double() @ weights / weights.sum()).nan_to_num(1e30, 1e30))
         accuracy = float(weights[scores.argmax(1) == known].sum() / weights.sum())
         cell = {"stop_accuracy": accuracy if len(known) else None, "stop_loss": loss}
@@ -186,14 +199,45 @@ class Judge:
     def _prior(self) -> Tensor:
         return self.shares(self.rows.fit)
 
-    def cell(self, name: str, guesses: Guesses) -> Cell:
-        predictions, rows = guesses.score.argmax(1), self.rows.score
-        if self.mix is None:
+    def _predictions(self, guesses: Guesses, metric: Metric) -> Tensor:
+        return (guesses.score if metric == "accuracy" else self._evened(guesses.score)).argmax(1)
+
+    def _shares_in(self, metric: Metric) -> Tensor | None:
+        classes = len(self.labels.classes)
+        return (
+            self.mix
+            if metric == "accuracy"
+            else torch.full((classes,), 1 / classes, dtype=torch.float64)
+        )
+
+    def cell(self, name: str, guesses: Guesses, metric: Metric = "accuracy") -> Cell:
+        predictions, rows = self._predictions(guesses, metric), self.rows.score
+        if (shares := self._shares_in(metric)) is None:
             rate, low, high = self._rate(predictions == self.labels.codes[rows], rows)
         else:
-            rate, low, high = weighted_sum(self._recalls(predictions), self.mix.tolist())
+            rate, low, high = weighted_sum(self._recalls(predictions), shares.tolist())
         scored = {"attack": name, "accuracy": rate, "low": max(0.0, low), "high": high}
-        return scored | self.validation(guesses)
+        return scored | self.validation(guesses, metric)
+
+    def _wary(self, chances: int) -> "Judge":
+        return replace(self, confidence=1 - (1 - self.confidence) / chances)
+
+    def contenders(self, guesses: Mapping[str, Guesses], metric: Metric = "accuracy") -> list[Cell]:
+        """For `unless_beaten`: the best on the validation rows, and on the scored ones."""
+        truth, weights = self.labels.codes[self.rows.score], self.row_weights[self.rows.score]
+        if (shares := self._shares_in(metric)) is not None:
+            weights = weights * (shares / self.shares(self.rows.score).clamp_min(1e-12))[truth]
+        top = max(
+            guesses, key=lambda n: weights[self._predictions(guesses[n], metric) == truth].sum()
+        )
+        return [
+            self.cell(name, guesses[name], metric)
+            | {"sure": self._wary(RIVALS).cell(name, guesses[name], metric)["low"]}
+            | {"blind": float((self.shares(self.rows.score) if shares is None else shares).max())}
+            for name in dict.fromkeys(
+                [*(c.name for c in self.candidates(guesses, metric)[:1]), top]
+            )
+        ]
 
     def candidates(
         self, guesses: Mapping[str, Guesses], metric: Metric = "accuracy"
@@ -215,14 +259,14 @@ class Judge:
     def best(self, guesses: Mapping[str, Guesses], metric: BudgetMetric = "accuracy") -> Attack:
         if metric == "exposure":
             return exposure_attack(self.exposures(guesses))
-        if metric == "balanced":
-            return self._balanced(guesses)[0]
-        name = self.candidates(guesses)[0].name
-        best = self.cell(name, guesses[name])
-        return Attack(name=name, **{key: best[key] for key in ("accuracy", "low", "high")})
+        best = unless_beaten(self.contenders(guesses, metric))
+        return Attack(
+            name=best["attack"], **{key: best[key] for key in ("accuracy", "low", "high")}
+        )
 
     def balanced(self, guesses: Mapping[str, Guesses]) -> dict[str, Any]:
-        attack, recalls = self._balanced(guesses)
+        attack = self.best(guesses, "balanced")
+        recalls = self._recalls(self._predictions(guesses[attack.name], "balanced"))
         truth, weights = self.labels.codes[self.rows.score], self.row_weights[self.rows.score]
         logs = guesses[attack.name].score.log_softmax(1).nan_to_num()
         present = truth[weights > 0].unique().tolist()
@@ -247,12 +291,6 @@ class Judge:
             "groups": tuple(groups),
         }
 
-    def _balanced(self, guesses: Mapping[str, Guesses]) -> tuple[Attack, list[Rate]]:
-        name, classes = self.candidates(guesses, "balanced")[0].name, len(self.labels.classes)
-        recalls = self._recalls(self._evened(guesses[name].score).argmax(1))
-        rate, low, high = weighted_sum(recalls, [1 / classes] * classes)
-        return Attack(name=name, accuracy=rate, low=max(0.0, low), high=high), recalls
-
     def _recalls(self, predictions: Tensor) -> list[Rate]:
         truth = self.labels.codes[rows := self.rows.score]
         members = (truth == code for code in range(len(self.labels.classes)))
@@ -261,44 +299,58 @@ class Judge:
     def exposures(self, guesses: Mapping[str, Guesses]) -> tuple[Exposure, ...]:
         """For each class, the attacker and the threshold are chosen on the validation rows."""
         (_, stop, score), classes = self.rows, torch.arange(len(self.labels.classes))
-        members = self.labels.codes[stop, None] == classes
-        sought, others = (self.row_weights[stop, None] * some for some in (members, ~members))
-        counts = [some.sum(0).clamp_min(1e-12) for some in (sought, others)]
-        sought, others = sought / counts[0], others / counts[1]
         # Lots break ties, as among the people who send one class.
-        lots = np.random.default_rng(0x107).random(self.groups.max() + 1)
-        lots = torch.from_numpy(1e-9 * lots[self.groups, None])
-        names = sorted(guesses, key=lambda name: self.validation(guesses[name])["stop_loss"])
-        thresholds, gains = [], []
-        for name in names:
+        drawn = np.random.default_rng(0x107).random(self.groups.max() + 1)
+        lots = torch.from_numpy(1e-9 * drawn[self.groups, None])
+
+        def sides(rows: Tensor) -> tuple[Tensor, Tensor]:
+            """By class, the weights of its rows and of the others."""
+            members, weights = (
+                self.labels.codes[rows, None] == classes,
+                self.row_weights[rows, None],
+            )
+            return weights * members, weights * ~members
+
+        def picks(name: str) -> tuple[Tensor, Tensor]:
             odds = _log_odds(guesses[name].stop) + lots[stop]
             falling, order = odds.sort(0, descending=True)
-            first = (others.gather(0, order).cumsum(0) > WRONGLY_PICKED).byte().argmax(0)
-            thresholds.append(falling[first, classes])
-            gains.append(((sought - others) * (odds > thresholds[-1])).sum(0))
+            wrong = normalize(sides(stop)[1], 1, 0).gather(0, order).cumsum(0)
+            threshold = falling[(wrong > WRONGLY_PICKED).byte().argmax(0), classes]
+            return odds > threshold, _log_odds(guesses[name].score) + lots[score] > threshold
 
+        def gains(rows: Tensor, picked: Iterable[Tensor]) -> Tensor:
+            sought, others = (normalize(side, 1, 0) for side in sides(rows))
+            return torch.stack([((sought - others) * some).sum(0) for some in picked])
+
+        names = sorted(guesses, key=lambda name: self.validation(guesses[name])["stop_loss"])
+        on_stop, on_score = zip(*map(picks, names), strict=True)
+        validated, (sought, others) = gains(stop, on_stop), (side.sum(0) for side in sides(stop))
         # Whoever finds most has often only the luck of a low threshold, and then picks far more
         # than its share wrongly. So the least loss wins, unless another plainly finds more.
-        luck = ((WRONGLY_PICKED + 1 / counts[1]) * (1 / counts[0] + 1 / counts[1])).sqrt()
-        near_best = torch.stack(gains) >= torch.stack(gains).amax(0) - PLAINLY * luck
-        winners, found = near_best.byte().argmax(0), {}
-        # Any one class can fail a gate, so they share the chance of a false alarm.
-        wary = replace(self, confidence=1 - (1 - self.confidence) / len(classes))
-        for at in winners.unique().tolist():
-            picked = _log_odds(guesses[names[at]].score) + lots[score] > thresholds[at]
-            for code in classes[winners == at].tolist():
-                sides = [(self.labels.codes[score] == code) == side for side in (True, False)]
-                rates, wider = (
-                    [judge._rate(picked[side, code], score[side]) for side in sides]
-                    for judge in (self, wary)
-                )
-                found[code] = Exposure(
-                    label=self.labels.classes[code],
-                    name=names[at],
-                    found=rates[0].value,
-                    wrongly_picked=rates[1].value,
-                    low=weighted_sum(wider, (1, -1)).low,
-                    high=weighted_sum(rates, (1, -1)).high,
-                    validation=float(gains[at][code]),
-                )
-        return tuple(found[code] for code in sorted(found))
+        luck = ((WRONGLY_PICKED + 1 / others) * (1 / sought + 1 / others)).sqrt()
+        chosen = (validated >= validated.amax(0) - PLAINLY * luck).byte().argmax(0)
+        rivals = gains(score, on_score).argmax(0)
+
+        def exposure(code: int, at: int, chances: int) -> Exposure:
+            members = self.labels.codes[score] == code
+            rates, wider = (
+                [judge._rate(on_score[at][side, code], score[side]) for side in (members, ~members)]
+                # Any one class can fail a gate, so they share the chance of a false alarm.
+                for judge in (self, self._wary(chances * len(classes)))
+            )
+            return Exposure(
+                label=self.labels.classes[code],
+                name=names[at],
+                found=rates[0].value,
+                wrongly_picked=rates[1].value,
+                low=weighted_sum(wider, (1, -1)).low,
+                high=weighted_sum(rates, (1, -1)).high,
+                validation=float(validated[at, code]),
+            )
+
+        # As in `unless_beaten`.
+        pairs = (
+            (exposure(code, int(chosen[code]), 1), exposure(code, int(rivals[code]), RIVALS))
+            for code in classes.tolist()
+        )
+        return tuple(b if b.low > max(0, a.found - a.wrongly_picked) else a for a, b in pairs)

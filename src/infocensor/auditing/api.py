@@ -43,7 +43,7 @@ from infocensor.tables.frames import find_column, fold
 from infocensor.tables.labels import Bins, Missing, label_keys
 from infocensor.tables.reader import as_table, source_name
 from infocensor.tables.selection import Selection, load_selection
-from infocensor.tables.suspects import looks_like_id, spare_columns
+from infocensor.tables.suspects import PERSON_NAME, looks_like_id, spare_columns
 from infocensor.tables.transform import embedding_among
 from infocensor.tables.values import DecimalMark
 
@@ -125,7 +125,8 @@ def read_reference(reference: Any, chosen: Selection, decimal: DecimalMark | Non
 
 def _spare(chosen: Selection, data: Any, options: Options) -> pd.DataFrame | None:
     """They are read only to find people whom the user has not declared."""
-    return None if options.grouped or options.equal_rows else spare_columns(chosen, data)
+    named = PERSON_NAME if options.grouped else ""
+    return None if options.equal_rows else spare_columns(chosen, data, named)
 
 
 def _audit_embeddings(
@@ -346,6 +347,7 @@ def audit(
         if opened is None:
             before = None if reference is None else read_reference(reference, chosen, decimal)
             return _audit_embeddings(chosen, data, options, before)
+        chosen = chosen.reading(list(filter(opened.record.reads(), chosen.rest.columns)))
         found = _audit_model(chosen, data, opened, options, all_new, names_in(constant))
     for error in found.errors:
         warnings.warn(error, stacklevel=2)

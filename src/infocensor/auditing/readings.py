@@ -143,16 +143,19 @@ def settled(
     """
     labels = pd.DataFrame({name: subject.chosen.sensitive[name] for name in names})
     labelled, column, sets = subject.take(labels.notna().all(axis=1)), None, None
-    if subject.chosen.groups is None and options.equal_rows is None:
+    if options.equal_rows is None:
         column = next(filter(None, (person_column(spare, labelled.chosen, n) for n in names)), None)
+    if options.equal_rows is None and subject.chosen.groups is None:
         sets = alike_sets(labelled.inputs, labels.dropna())
     labelled = _uncertified(labelled) if column else labelled
     found = audited(labelled, "") if sets is None else _with_alike_rows(labelled, sets, audited)
     if column:
+        otherwise = "every row is another person's, pass --equal-rows people"
+        if options.grouped:
+            otherwise = "each group is another person, take that column out of the table"
         found = found.doubted(
-            f"'{column}' looks like a person's id: its values repeat, and each keeps to one class. "
-            f"If it is one, pass --group '{column}'. If every row is another person's, pass "
-            "--equal-rows people."
+            f"'{column}' looks like a person's id, and its values repeat. If it is one, pass "
+            f"--group '{column}'. If {otherwise}."
         )
     for doubt in _doubts(found, names, subject, options, view) if view else ():
         found = found.doubted(doubt)

@@ -109,7 +109,9 @@ def banner(audit: Audit) -> Banner:
 def _records(people: People | None) -> str:
     if people is None or people.records == 1:
         return "one record"
-    return f"{'up to ' * (people.median_records < people.records)}{people.records:,} records"
+    if people.median_records < people.records:
+        return f"up to {people.records:,} records (median {people.median_records:,})"
+    return f"{people.records:,} records"
 
 
 def coverage(audit: Audit) -> str:
@@ -123,7 +125,8 @@ def coverage(audit: Audit) -> str:
 
 def has_figure(found: AttributeAudit) -> bool:
     """With too few people an attack may fail for that reason alone. If it succeeds, that stands."""
-    return not found.too_few_people or found.verdict == "leaks"
+    succeeded = found.verdict == "leaks" or found.best_attack.low > found.majority
+    return succeeded or not found.too_few_people
 
 
 def _named(exposure: Exposure) -> str:
@@ -140,10 +143,19 @@ def _finding(name: str, found: AttributeAudit, audit: Audit) -> str:
     counted = "records" if varies or (audit.group and not found.people) else "people"
     resent = f", sent {audit.releases:,} times" * (audit.releases > 1)
     named = f", and names {_named(most_exposed(found.exposure))}" if found.exposure else ""
+    deciding = ""
+    # Plain accuracy and exposure stand here anyway. Another figure joins them if it decided.
+    for gate in (gate for gate in found.gates if gate.verdict == found.verdict == "leaks"):
+        if gate.by_record or gate.metric == "balanced":
+            figure = rate((gate.by_record or found.attack(gate.metric)).accuracy)
+            counting = " counting records" * bool(gate.by_record)
+            deciding = f", but{counting} reaches {figure} {METRIC_NAMES[gate.metric]}"
+            deciding += f" against a limit of {rate(gate.limit)}"
+        break
     return (
         f"from {_records(found.people)} of a person{resent}, our best attack reads {name} for "
         f"{rate(found.best_attack.accuracy)} of {counted}, where a blind guess gets "
-        f"{rate(found.majority)}{named}"
+        f"{rate(found.majority)}{named}{deciding}"
     )
 
 
@@ -154,7 +166,11 @@ def opening(audit: Audit) -> str:
         assumed = f"links records by '{audit.group}'"
     elif audit.group:
         assumed = "cannot link a person's records"
-    findings = "; ".join(_finding(name, found, audit) for name, found in audit.attributes.items())
+    verdicts = {found.verdict for found in audit.attributes.values()}
+    shown = audit.sections()[
+        : len(audit.attributes) + bool(audit.joint and audit.joint.verdict not in verdicts)
+    ]
+    findings = "; ".join(_finding(name, found, audit) for name, found in shown)
     outcome = banner(audit).headline.partition(":")[0]
     return f"{outcome}: {findings}, assuming that the server {assumed} and knows nothing else."
 
@@ -192,16 +208,12 @@ def overview(audit: Audit) -> str:
 
 
 def _judged(people: People) -> str:
-    held = _records(people)
-    if people.median_records < people.records:
-        held += f" (median {people.median_records:,})"
     varying = (
         f". The class varies within {people.varying:,} of them, so each record's own class is "
         "guessed, with the person's other records in view"
     )
-    return (
-        f"{people.count:,} people, who each count once, from {held}{varying * bool(people.varying)}"
-    )
+    judged = f"{people.count:,} people, who each count once, from {_records(people)}"
+    return judged + varying * bool(people.varying)
 
 
 def _exposure(found: AttributeAudit) -> str:

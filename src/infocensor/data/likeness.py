@@ -83,15 +83,27 @@ def _equal_pairs(values: NDArray[Any]) -> float:
     return float((counts * (counts - 1)).sum() / (len(values) * (len(values) - 1)))
 
 
-def _by_chance(inputs: NDArray[Any], sets: Sets, grain: float) -> bool:
-    """Whether unlike rows agree so often, column by column, that some must agree throughout.
+def _columns(inputs: NDArray[Any], grain: float) -> Iterator[NDArray[Any]]:
+    """Rounded to `grain` standard deviations. The indicators of one category are one column."""
+    category = np.zeros(len(inputs), np.intp)
+    for column in inputs.T:
+        marked = column == column.max()
+        if not (marked | (column == column.min())).all():
+            step = grain * column.std(dtype=np.float64)
+            yield np.round(column / step) if step else column
+            continue
+        if category[marked].any():
+            yield category
+            category = np.zeros_like(category)
+        category[marked] = category.max() + 1
+    yield category
 
-    Values agree if they are equal, or within about `grain` standard deviations.
-    """
+
+def _by_chance(inputs: NDArray[Any], sets: Sets, grain: float) -> bool:
+    """Whether unlike rows agree so often, column by column, that some must agree throughout."""
     alike, expected = _equal_pairs(sets), 1.0
-    for column in inputs.T if inputs.dtype.kind == "f" else ():
-        step = grain * column.std(dtype=np.float64)
-        expected *= max(0, _equal_pairs(np.round(column / step) if step else column) - alike)
+    for column in _columns(inputs, grain) if inputs.dtype.kind == "f" else ():
+        expected *= max(0, _equal_pairs(column) - alike)
         expected /= 1 - alike
         if expected * CHANCE_FACTOR < alike:
             return False

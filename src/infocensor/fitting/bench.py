@@ -13,7 +13,7 @@ from torch import Tensor
 
 from infocensor.attacks.lineup import Attackers, Attempts
 from infocensor.attacks.linking import Linking
-from infocensor.attacks.scoring import BudgetMetric, Judge, auditable_joint
+from infocensor.attacks.scoring import METRIC_NAMES, BudgetMetric, Judge, auditable_joint
 from infocensor.auditing.findings import blind_guess
 from infocensor.auditing.subject import Options
 from infocensor.data.dataset import AttackRows, Dataset, Labels
@@ -145,6 +145,7 @@ class Bench:
             leak_bound=bounds[0].mean(),
             blind=baselines[0].mean(),
             excess=(bounds - baselines).max(),
+            excess_in=METRIC_NAMES[self.metrics[(bounds - baselines).max(1).argmax()]],
         )
 
     def _opponent(self, attribute: int, labels: Labels) -> tuple[Attackers, Linking]:

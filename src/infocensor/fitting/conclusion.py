@@ -27,8 +27,8 @@ def budget_remark(goal: Goal, chosen: Trial, audit: Audit, *, promised: bool) ->
     if not goal.met_by(chosen):
         return False, (
             f"NO MODEL met {budget} on the validation rows. This is the nearest, at {strength}, "
-            f"whose bound was {100 * (chosen.excess or 0):.1f} points over a blind guess. "
-            f"More people tighten the bound.{exceeded}"
+            f"which may leak {100 * (chosen.excess or 0):.1f} points in {chosen.excess_in}. That "
+            f"includes a margin for chance, which more people narrow.{exceeded}"
         )
     if verdict == "certified":
         return True, (

@@ -125,8 +125,8 @@ class AttackJob(Job):
         named = {f"{name} {Setting(**keys)}" if keys else name: g for name, g, keys in tried}
         pooled = server.pooled(named) | self.summaries(server, releases)
         summary: dict[str, Any] = {"attack": self.attack, "cells": cells}
-        if server.pools:
-            summary["pooled"] = [server.judge.cell(*pair) for pair in pooled.items()]
+        if pooled and server.pools:
+            summary["pooled"] = server.judge.contenders(pooled)
         if pooled and len(rows.stop):
             summary["exposure"] = [found.model_dump() for found in server.judge.exposures(pooled)]
         return Output(summary)

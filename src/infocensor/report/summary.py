@@ -6,7 +6,14 @@ from typing import Any
 
 import pandas as pd
 
-from infocensor.attacks.scoring import Cell, Exposure, exposure_attack, most_exposed, ranked
+from infocensor.attacks.scoring import (
+    Cell,
+    Exposure,
+    exposure_attack,
+    most_exposed,
+    ranked,
+    unless_beaten,
+)
 from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.support.errors import InputError
 from infocensor.support.statistics import mean_interval, wilson_interval
@@ -178,7 +185,7 @@ def _refuted(ledger: Ledger, entry: Entry, row: dict[str, Any]) -> float | None:
 def _of_people(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
     row: dict[str, Any] = {}
     if cells := _parts(ledger, entry, split, "pooled"):
-        best = (ranked(cells) or [max(cells, key=lambda cell: cell["accuracy"])])[0]
+        best = unless_beaten(cells)
         row |= {"pooled": best["accuracy"]}
         row |= {f"pooled_{key}": best[key] for key in ("low", "high", "attack")}
     # For each class, the job that does best on the validation rows stands last.

@@ -34,7 +34,7 @@ from infocensor.tables.values import (
 # Where classes are needed of a target that is a number, as for the leak's floor, it gets these.
 AMOUNT_BINS = 10
 # An attribute is a person's own, and not each record's, if at most this share of people have two.
-SLIPS = 0.01
+SLIPS = 0.1
 
 TaskKind = Literal["classification", "regression"]
 

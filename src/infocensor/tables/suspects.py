@@ -28,11 +28,17 @@ LEAST_IDS = 20
 # this share of the rows would be sent as another's very vector.
 SHARED_IDS, EQUAL_RELEASES = 0.1, 0.01
 COMMONEST_CLASSES, FALSE_ALARM = 20, 1e-6
-# One person's rows agree on their labels. If this share of the sets do not, they are no people.
-MIXED_SETS = 0.25
+# One person's rows agree on their labels: they differ less than this share as often as by chance.
+MIXED = 0.25
 # Fewer sets than this are categories. Past this share of repeated rows, people send several.
 LEAST_SETS, MANY_REPEATS = 10, 0.05
 ID_NAME = r"(^|[\W_])(?i:id|key|no)$|[a-z]I[dD]$"
+PERSON_NAME = (
+    r"(?i)^(user|author|person|patient|speaker|participant)$|(user|author|person|patient|speaker"
+    r"|participant|customer|client|subject|member|writer|employee|student)[\W_]?(id|key|no|number)$"
+)
+# No age or year takes more values.
+MOST_AGES = 150
 
 
 def looks_like_id(column: pd.Series) -> bool:
@@ -151,54 +157,72 @@ def _unread_columns(path: Path, names: Sequence[str], chosen: Selection) -> pd.D
         return pd.concat([pd.DataFrame(index=rows), *each], axis=1)
 
 
-def spare_columns(chosen: Selection, origin: Any) -> pd.DataFrame:
-    """Those that are neither inputs nor labels. Of any that a file holds unread, a sample."""
+def spare_columns(chosen: Selection, origin: Any, named: str = "") -> pd.DataFrame:
+    """Those that are neither inputs nor labels. Of those in a file that are unread and match
+    `named`, a sample."""
     others, unread = chosen.other_columns(), _singles(pd.DataFrame(columns=list(chosen.unread)))
+    unread = [name for name in unread if re.search(named, name)]
     if unread and isinstance(origin, str | os.PathLike):
         found = _unread_columns(Path(origin), unread, chosen)
         others = others.drop(columns=list(found), errors="ignore").join(found)
     return others
 
 
+def _repeat(sets: np.ndarray, share: float) -> bool:
+    return LEAST_SETS <= len(np.unique(sets)) < (1 - share) * len(sets)
+
+
 def keep_to_one_class(sets: np.ndarray, codes: np.ndarray, repeats: float) -> bool:
     """Whether over this share of the rows repeat another's set, and a set's rows share a class
     far more than chance would have it. A few sets for each class are only categories."""
-    distinct = len(np.unique(sets))
-    if not max(LEAST_SETS, 2 * len(np.unique(codes)) + 1) <= distinct < (1 - repeats) * len(sets):
+    if not _repeat(sets, repeats) or len(np.unique(sets)) <= 2 * len(np.unique(codes)):
         return False
-
-    def mixed(classes: np.ndarray) -> float:
-        by_set = pd.Series(classes).groupby(sets).agg(["size", "nunique"])
-        return float((by_set.loc[by_set["size"] > 1, "nunique"] > 1).mean())
-
-    return mixed(codes) < min(MIXED_SETS, mixed(np.random.default_rng(0).permutation(codes)) / 2)
+    # Shuffled within each set, since the table may be sorted by the attribute.
+    order = np.lexsort((np.random.default_rng(0).random(len(sets)), sets))
+    differ = np.diff(codes[order])[np.diff(sets[order]) == 0] != 0
+    return bool(differ.mean() < MIXED * (1 - np.square(np.bincount(codes) / len(codes)).sum()))
 
 
 def _is_binned_into(cells: pd.Series, labels: pd.Series) -> bool:
-    """Whether the attribute was cut from this amount, as a band is from an age."""
+    """Whether the attribute was cut from this amount or date, as a band is from an age."""
     values, name = pd.to_numeric(cells, errors="coerce"), str(cells.name)
+    # Ids are often given out class by class too, but they count up.
+    counter = values.min() in (0, 1) or MOST_AGES < values.nunique() == np.ptp(values) + 1
+    if values.isna().any() and holds_dates(cells):
+        values = pd.to_datetime(cells, errors="coerce", format="mixed", utc=True)
     if values.isna().any() or re.search(ID_NAME, name):
         return False
     ordered = labels[values.sort_values().index].to_numpy()
-    # Ids are often given out class by class, but they count from the start.
-    is_amount = values.min() not in (0, 1) or fold(name) in fold(str(labels.name))
+    is_amount = not counter or fold(name) in fold(str(labels.name))
     return is_amount and (ordered[1:] != ordered[:-1]).sum() < labels.nunique()
 
 
-def person_column(columns: pd.DataFrame, chosen: Selection, attribute: str) -> str | None:
-    """The first that looks like a person's id: its values repeat, and each keeps to one class."""
+def person_column(spare: pd.DataFrame, chosen: Selection, attribute: str) -> str | None:
+    """The first that looks like a person's id: its values repeat, and either its name says so or
+    each keeps to one class. Beside a group, only such a name counts, if it spans several groups."""
     labels = chosen.sensitive[attribute][_sample(chosen)].dropna()
+    if chosen.groups is not None:
+        labels = labels[~chosen.groups[labels.index].duplicated()]
     # A sample holds fewer of each person's rows.
-    repeats = MANY_REPEATS * min(1, SAMPLE_ROWS / len(chosen.rest))
-    for name in _singles(columns):
-        cells = _ends(columns[name].reindex(labels.index))
-        numbers, codes = pd.factorize(label_keys(cells))[0], pd.factorize(labels)[0]
-        sets = np.where(numbers < 0, -1 - np.arange(len(numbers)), numbers)
-        named = numbers >= 0
-        if keep_to_one_class(sets, codes, repeats) and not _is_binned_into(
-            cells[named], labels[named]
+    repeats, codes = MANY_REPEATS * min(1, SAMPLE_ROWS / len(chosen.rest)), pd.factorize(labels)[0]
+    # An input is meant as one, unless it is named as an id or has too many categories to be of use.
+    inputs = [
+        cells
+        for name, cells in chosen.rest[_singles(chosen.rest)].items()
+        if any(re.search(pattern, str(name)) for pattern in (PERSON_NAME, ID_NAME))
+        or (cells.dtype.kind not in "biuf" and cells.nunique() > MAX_CATEGORIES)
+    ]
+    for column in (*(spare[name] for name in _singles(spare)), *inputs):
+        named = re.search(PERSON_NAME, str(column.name))
+        if not named and chosen.groups is not None:
+            continue
+        numbers = pd.factorize(label_keys(cells := _ends(column.reindex(labels.index))))[0]
+        sets, given = np.where(numbers < 0, -1 - np.arange(len(numbers)), numbers), numbers >= 0
+        if (named and _repeat(sets, repeats)) or (
+            keep_to_one_class(sets, codes, repeats)
+            and not _is_binned_into(cells[given], labels[given])
         ):
-            return name
+            return str(column.name)
     return None
 
 
