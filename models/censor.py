@@ -9,7 +9,7 @@ from infocensor.models.dense import LOG_VARIANCE_LIMIT
 from infocensor.support.errors import InputError
 from infocensor.support.randomness import system_normal
 
-ReleaseKind = Literal["sample", "mean", "label", "measured", "centroid"]
+ReleaseKind = Literal["sample", "mean", "label", "measured", "centroid", "turned"]
 
 
 def add_noise(mean: Tensor, scale: Tensor, normal: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class Censor(nn.Module):
         dim: The release's width.
         release: "sample" is a draw from p(z|x), and "measured" one too faithful to certify. "mean"
             is a deterministic vector, "label" the one-hot place of its largest entry, and
-            "centroid" is for `CentroidCensor`.
+            "centroid" is for `CentroidCensor`. "turned" is a vector that `encode` must yet turn.
 
     Example:
         censor = infocensor.Censor(backbone, features=384, dim=32)

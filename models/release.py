@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from infocensor.data.dataset import Labels
 from infocensor.data.membership import number_runs, row_hashes
@@ -59,6 +60,14 @@ class Release:
     def unscaled(self) -> Tensor:
         """The same with its true lengths and angles."""
         return self.once()
+
+    def directions(self) -> Tensor | None:
+        """Vectors that the server does not get, but whose cosines within a person it sees."""
+        return None
+
+    def seen_with(self, known: Tensor) -> "Release":
+        """What the server has of each row, if it knows the `known` ones to be in every account."""
+        return self
 
     def averaged(self, count: int) -> Self:
         """The mean of that many fresh releases of each row."""
@@ -175,12 +184,35 @@ class MeasuredRelease(GaussianRelease):
     no_certificate = "a release that keeps neighbours tells rows apart, so it can only be measured"
 
 
+@dataclass(frozen=True)
+class TurnedRelease(Release):
+    """Vectors before their person's rotation, which keeps only the cosines among them."""
+
+    no_certificate = "what a person's cosines tell can only be measured"
+
+    def seen_with(self, known: Tensor) -> Release:
+        units = normalize(self.mean, dim=1)
+        return Cosines(units @ units[known].T if len(known) else units[:, :1] * 0, units)
+
+
+@dataclass(frozen=True)
+class Cosines(Release):
+    """Each turned row's cosines with the known records. With none, it is blank."""
+
+    units: Tensor
+    no_certificate = TurnedRelease.no_certificate
+
+    def directions(self) -> Tensor:
+        return self.units
+
+
 RELEASES: dict[str, type[Release]] = {
     "mean": Release,
     "label": ClassRelease,
     "sample": GaussianRelease,
     "measured": MeasuredRelease,
     "centroid": CentroidRelease,
+    "turned": TurnedRelease,
 }
 
 

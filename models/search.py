@@ -57,6 +57,8 @@ class Goal(NamedTuple):
 
     min_score: float | None
     budget: float | None
+    # Whatever the goal, this share of records must be returned for their own content.
+    min_found: float | None = None
 
     @property
     def is_knee(self) -> bool:
@@ -157,6 +159,10 @@ class Search(ABC):
     @abstractmethod
     def score(self, strength: float, **keys: Any) -> float:
         """Its score alone, which is quick. That makes no trial."""
+
+    @abstractmethod
+    def findable(self, strength: float, **keys: Any) -> bool:
+        """Whether it finds as many records as the goal asks, which is as quick."""
 
     def strengths(self, usual: float, count: int | None = None) -> Trial | None:
         """The usual way through a method's strengths. Returns the best."""

@@ -17,7 +17,7 @@ from torch.nn.functional import kl_div, normalize
 
 from infocensor.data.dataset import Dataset, Keeps, Labels
 from infocensor.leakage.information import amount_fairness, fairness_figures
-from infocensor.leakage.neighbours import MAX_POOL, NEAREST, neighbours_kept
+from infocensor.leakage.neighbours import MAX_POOL, NEAREST, neighbours_kept, own_neighbours
 from infocensor.models.layers import Head, NoHead
 from infocensor.models.networks import Mlp, Residual
 from infocensor.models.networks.base import Architecture
@@ -26,7 +26,8 @@ from infocensor.support.errors import InputError
 from infocensor.support.randomness import seeded
 from infocensor.support.settings import shipped
 
-Status = Literal["ok", "collapsed", "diverged"]
+# A release is unfindable if a record must be returned for its own content, and is not.
+Status = Literal["ok", "collapsed", "diverged", "unfindable"]
 
 # A score is a mean over this many releases, so that their noise does not steer a search.
 SCORED_RELEASES = 16
@@ -58,7 +59,7 @@ class Task(ABC):
     memorises: ClassVar[bool] = False
 
     # What `fit` tries unless it is told, and the methods that it sets beside the result.
-    methods: ClassVar[tuple[str, ...]] = ("infocensor",)
+    method: ClassVar[str] = "infocensor"
     baselines: ClassVar[Mapping[str, str]] = {}
     undefended_name: ClassVar[str] = "undefended"
     # The method whose curve estimates the least leak that any could have.
@@ -66,6 +67,8 @@ class Task(ABC):
     # The points of score that a defence may cost. With None, the curve's knee is taken.
     usual_loss: ClassVar[float | None] = 1.5
     most_trials: ClassVar[int] = 7
+    # The share of records that its usual method must return for their own content.
+    min_found: ClassVar[float | None] = None
 
     @classmethod
     @abstractmethod
@@ -140,10 +143,6 @@ class Task(ABC):
         """`truth` is that of the `rows`."""
         seeds = range(SCORED_RELEASES if releases.noisy else 1)
         return mean(self.score(self.predict(head, releases, rows, seed), truth) for seed in seeds)
-
-    def figures(self, head: Head, sent: Release, rows: Tensor, truth: Tensor) -> dict[str, float]:
-        """What `fit` reports of a release on the test rows."""
-        return {"score": self.mean_score(head, sent, rows, truth)}
 
     def useless_below(self, undefended: float, truth: Tensor) -> float:
         blind = self.blind_score(truth)
@@ -236,11 +235,13 @@ class Regression(Task):
 class Retrieval(Task):
     """The release should have the inputs' neighbours. Its score is the share that is kept."""
 
-    keeps, purpose = "geometry", "a fit with no target"
+    keeps: ClassVar[Keeps] = "geometry"
+    purpose = "a fit with no target"
     score_name = score_key = "neighbours"
     predicts, memorises = False, True
-    methods, baselines = ("geometry", "selective"), {"LEACE": "leace", "noise": "noise"}
+    method, baselines = "geometry", {"LEACE": "leace", "noise": "noise"}
     undefended_name, usual_loss, most_trials = "raw", None, 5
+    min_found: ClassVar[float | None] = 0.99
 
     @classmethod
     def of(cls, data: Dataset) -> Self:
@@ -283,10 +284,6 @@ class Retrieval(Task):
         """One release will do: the score is already a mean of ten for each row."""
         return self.score(self.predict(head, releases, rows, 0), truth)
 
-    def figures(self, head: Head, sent: Release, rows: Tensor, truth: Tensor) -> dict[str, float]:
-        found = neighbours_kept(truth, sent.once()[rows])
-        return {"score": found.kept, "within_hundred": found.within_hundred}
-
     def useless_below(self, undefended: float, truth: Tensor) -> float:
         """Twice what chance would keep."""
         return min(0.5, 2 * NEAREST / min(len(truth), MAX_POOL))
@@ -298,6 +295,26 @@ class Retrieval(Task):
         )
 
 
+@dataclass(frozen=True)
+class OwnRetrieval(Retrieval):
+    """A search stays within one person's records, so only the neighbours among those count."""
+
+    keeps, purpose = "own_geometry", "a personal index"
+    method, baselines, min_found = "personal", {}, None
+
+    def truth(self, inputs: Tensor, target: Tensor) -> Tensor:
+        """The inputs, and in a last column whose they are."""
+        return torch.cat([inputs, target[:, None].to(inputs)], 1)
+
+    def score(self, predictions: Tensor, target: Tensor) -> float:
+        return own_neighbours(
+            target[:, :-1].cpu(), predictions.cpu(), target[:, -1].long().cpu()
+        ).kept
+
+    def useless_below(self, undefended: float, truth: Tensor) -> float:
+        return USEFUL_SHARE
+
+
 TASKS: dict[str, type[Task]] = {
-    task.keeps: task for task in (Classification, Regression, Retrieval)
+    task.keeps: task for task in (Classification, Regression, Retrieval, OwnRetrieval)
 }

@@ -139,3 +139,19 @@ def wheel(tmp_path_factory):
     build = [sys.executable, "-m", "build", "--no-isolation", folder]
     subprocess.run(build, capture_output=True, check=True)
     return next((folder / "dist").glob("*.whl"))
+
+
+@pytest.fixture
+def page():
+    from harness import HOST
+    from playwright.sync_api import sync_playwright
+
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    assert program, "Install Chromium, or name its program in CHROMIUM."
+    names = f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program, args=[names, "--no-proxy-server"])
+        page = browser.new_page(viewport={"width": 1900, "height": 1000})
+        page.set_default_timeout(90_000)
+        yield page
+        browser.close()

@@ -19,6 +19,8 @@ from infocensor.support.settings import read_yaml, set_key, write_yaml
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+# Another name for loopback, in the browser.
+HOST = "team.test"
 
 SMALL = {
     "run.datasets.health": "health.csv",

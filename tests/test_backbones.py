@@ -17,6 +17,7 @@ from torch import nn
 import infocensor
 from infocensor.data.backbone import Backbone
 from infocensor.data.pretrained import TextNetwork, pretrained
+from infocensor.leakage.neighbours import top_rows
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
@@ -33,10 +34,10 @@ def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, 
     table = moments(700)
     table.loc[5, "text"] = " "
     table.to_csv("notes.csv", index=False)
-    block = re.search(
+    blocks = re.findall(
         r"```sh\n(infocensor fit .*?)```", (ROOT / "docs/embeddings.md").read_text(), re.DOTALL
     )
-    for line in block[1].replace("\\\n", " ").splitlines():
+    for line in next(b for b in blocks if "--personal" not in b).replace("\\\n", " ").splitlines():
         words = shlex.split(line, comments=True)[1:]
         result = cli(*words, *(["--strength", 1] * (words[0] == "fit")))
         assert result.exit_code == 0, result.output
@@ -48,17 +49,20 @@ def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, 
     raw, ours = (compared[name]["attacks"]["gender"] for name in ("raw", model.record.method))
     assert raw > 0.95 > 0.8 > ours
 
-    search = runpy.run_path(str(ROOT / "examples/censored_index.py"))["search"]
-    # The noise is fresh, so one query alone could go astray.
-    queries = [f"My wife baked bread on day {day}." for day in range(20)]
-    found = [row for query in queries for row in search("model", "z.parquet", query)]
-    assert (table["topic"][found] == "food").mean() > 0.7
-    assert "expected releases" in run("python", "release/client.py")
+    assert compared[model.record.method]["found"] >= 0.99
+
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     client, texts = runpy.run_path("release/client.py"), table["text"][10:22].tolist()
-    means = model.censor.distribution(model.prepare({"text": texts})).mean.detach().numpy()
-    average = np.mean([client["encode_texts"](texts) for _ in range(20)], 0)
-    assert cosines(average, means).mean() > 0.8
+    index = pd.read_parquet("z.parquet").set_index("id")
+    asked = client["encode_texts"]([f"My wife baked bread on day {day}." for day in range(20)])
+    found = top_rows(torch.tensor(asked), torch.tensor(index.to_numpy()), 5).flatten()
+    assert (table["topic"][index.index[found.numpy()]] == "food").mean() > 0.7
+    np.testing.assert_allclose(
+        client["encode_texts"](texts, key=KEY, ids=range(10, 22)),
+        model.encode(table[10:22], noise_key=KEY, ids="id"),
+        rtol=1e-5,
+        atol=1e-5,
+    )
 
     # Elsewhere, in other batches, an embedding's last bits differ. The record is still the same.
     monkeypatch.setenv("INFOCENSOR_CACHE", "off")
@@ -71,6 +75,53 @@ def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, 
     mixed = pd.concat([table[10:110], moments(100, seed=1)])
     seen = infocensor.audit(mixed, "gender", model=model).seen_rows
     assert 65 < seen < 95
+
+
+def test_the_readme_goes_from_notes_to_a_private_search_and_the_example_keeps_it_up(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("INFOCENSOR_NOISE_KEY", KEY)
+    table = moments(750)
+    people = table.groupby("gender").cumcount() // 3 * 2 + (table["gender"] == "f")
+    table["author"] = [
+        f"u{number}" for number in np.random.default_rng(0).permutation(people.max() + 1)[people]
+    ]
+    table.to_csv("notes.csv", index=False)
+    section = (ROOT / "README.md").read_text().partition("## Private search")[2]
+    commands, program = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[:2]
+    for line in commands.replace("\\\n", " ").splitlines():
+        if (words := shlex.split(line, comments=True))[0] == "infocensor":
+            assert (result := cli(*words[1:])).exit_code == 0, result.output
+    theirs = table[table["author"] == "u17"]
+    exec(program.replace("that trip to the sea", theirs["text"].iloc[1]), names := {})
+    assert names["best"].iloc[0] == theirs["id"].iloc[1]
+
+    assert cli("export", "model", "--out", "release").exit_code == 0
+    table[table["author"].isin(["u17", "u2"])].to_csv("some.csv", index=False)
+    devices = runpy.run_path(str(ROOT / "examples/private_search.py"))["devices"]
+    device = devices("release", "some.csv", KEY)["u17"]
+    index = pd.read_parquet("index.parquet").query("author == 'u17'").filter(like="z_")
+    sent = device.client["encode_texts"](theirs["text"].tolist(), key=device.key)
+    np.testing.assert_allclose(sent, index, atol=1e-5)
+    device.save({9001: "We flew a kite on the beach."})
+    assert device.search("kites by the sea", 1) == ["We flew a kite on the beach."]
+    device.save({9001: "The dentist found no holes."})
+    device.change_key(device.client["person_key"]("another key, long enough", "u17"))
+    assert device.search("my teeth", 1) == ["The dentist found no holes."]
+    device.delete(9001)
+    assert sorted(device.search("my teeth", 9)) == sorted(theirs["text"])
+
+
+def test_raw_texts_are_audited_in_one_command(tmp_path):
+    table = moments(160).assign(gender=lambda t: t["gender"].where(t.index % 16 > 0))
+    table.loc[5, "text"] = " "
+    table.to_csv(tmp_path / "notes.csv", index=False)
+    given = ["--sensitive", "gender", "--text", "text", "--backbone", MINI, "--budget", 20]
+    result = cli("audit", tmp_path / "notes.csv", *given, "--json")
+    audit = json.loads(result.stdout)
+    assert (result.exit_code, audit["rows"], audit["features"]) == (1, 149, 384)
+    assert MINI in audit["backbone"]
 
 
 def tiny_vit(folder):

@@ -1,16 +1,13 @@
 """The links that `infocensor ui` prints, in Chromium. Run by `make test-browser`, outside CI."""
 
-import os
 import re
-import shutil
 
 import pytest
-from harness import ROOT, background, free_port, run, small_project, wait_for_server
+from harness import HOST, ROOT, background, free_port, run, small_project, wait_for_server
 
 from infocensor.support.settings import read_yaml
 
 pytestmark = pytest.mark.browser
-HOST = "team.test"
 
 
 def compose_settings(port):
@@ -33,21 +30,6 @@ def links(tmp_path_factory):
     with background("infocensor", "ui", "--port", port, **where) as ui:
         wait_for_server(f"http://127.0.0.1:{port}/health", ui)
         yield dict(re.findall(r"infocensor/(\S+): (http\S+)", where["log"].read_text()))
-
-
-@pytest.fixture
-def page():
-    from playwright.sync_api import sync_playwright
-
-    program = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert program, "Install Chromium, or name its program in CHROMIUM."
-    names = f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program, args=[names, "--no-proxy-server"])
-        page = browser.new_page(viewport={"width": 1900, "height": 1000})
-        page.set_default_timeout(90_000)
-        yield page
-        browser.close()
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", HOST])

@@ -17,7 +17,7 @@ from infocensor.attacks.grid import accuracy
 from infocensor.attacks.lineup import SCHEDULE
 from infocensor.data.dataset import AttackRows
 from infocensor.data.splits import stopping_on_new
-from infocensor.leakage.neighbours import neighbours_kept
+from infocensor.leakage.neighbours import neighbours_kept, top_rows
 from infocensor.models.release import Release
 from infocensor.models.search import Trial, knee
 
@@ -45,6 +45,7 @@ def test_a_measured_release_hides_what_leace_leaves_and_goes_into_a_cosine_index
     assert min(raw["attacks"]["s"], noise["attacks"]["s"]) > 0.85 and leace["attacks"]["s"] > 0.75
     assert ours["attacks"]["s"] < 0.65 and ours["neighbours"] >= 0.45
     assert raw["neighbours"] == pytest.approx(1, abs=1e-3) and ours["probes"]["topic"] > 0.9
+    assert ours["found"] >= 0.99 and "in the top ten for their own content" in result.stdout
     assert model.report["audit"]["attributes"]["s"]["certified"] is None
     assert "MEASURED, NOT CERTIFIED" in result.stdout and "vacuous" not in result.stdout
 
@@ -70,6 +71,24 @@ def test_a_measured_release_hides_what_leace_leaves_and_goes_into_a_cosine_index
     assert not (tmp_path / "out/head").exists()
 
 
+def test_the_default_finds_its_records_whatever_the_goal_and_reports_real_queries(tmp_path):
+    (queries := embeddings(200, seed=3)).to_parquet(tmp_path / "q.parquet")
+    goal = ["--min-neighbours", 5, "--strength", 1, "--epochs", 8]
+    model, _ = fitted(tmp_path, *goal, "--queries", tmp_path / "q.parquet", rows=1500)
+    raw, *_, ours = model.report["compared"].values()
+    assert (ours["found"] >= 0.99, raw["queries"]) == (True, 1)
+    assert ours["queries"] == model.report["audit"]["neighbours"]["queries"]
+
+    new = embeddings(1000, seed=1)
+    released, asked, again = (torch.from_numpy(model.encode(rows)) for rows in (new, queries, new))
+    assert (top_rows(again, released) == torch.arange(1000)[:, None]).any(1).double().mean() > 0.98
+    before, after = top_rows(matrix(queries), matrix(new)), top_rows(asked, released)
+    found = infocensor.audit(new, "s", model=model, queries=queries).neighbours
+    assert found.queries == pytest.approx(
+        (before[:, :, None] == after[:, None]).sum() / 2000, abs=0.03
+    )
+
+
 def few_tell(rows, seed=0):
     """A fifth of the rows give `s` away, and the others hold no trace of it."""
     table = embeddings(rows, seed)
@@ -86,6 +105,7 @@ def test_selective_veils_the_rows_that_tell_and_sends_the_others_as_they_are(tmp
     ours, raw = (model.report["compared"][name] for name in ("selective", "raw"))
     assert ours["neighbours"] >= 0.55 and ours["attacks"]["s"] < raw["attacks"]["s"]
     assert "only by its topic" in model.report["conclusion"]
+    assert ours["found"] < 0.95 < raw["found"]
     names = {found["name"] for found in model.report["audit"]["attributes"]["s"]["attackers"]}
     assert "logistic, without training rows" in names
 

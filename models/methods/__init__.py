@@ -10,7 +10,7 @@ from infocensor.support.plugins import Plugin
 # Each has a module of its name here, with a class of that name.
 _NAMES = (
     *("standard", "adversarial", "tiprdc", "vae", "infocensor", "tilted", "prediction"),
-    *("noise", "leace", "geometry", "selective", "centroid"),
+    *("noise", "leace", "geometry", "selective", "centroid", "personal"),
 )
 
 

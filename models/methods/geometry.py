@@ -34,6 +34,8 @@ COMPANIONS, NEAR, BLOCK = 3, 20, 20_000
 MAX_COVARIANCES = 32
 # Each map takes as long as an audit's MLPs, so a search has few. Its noise is quick to change.
 MAPS, LEAST_NOISE, MOST_NOISE = 3, 0.1, 3.0
+# A narrow release may need as little as this, to tell its records apart.
+FAINTEST = 1e-4
 
 
 class GeometryConfig(Spec):
@@ -69,14 +71,17 @@ class Geometry(NoTarget[GeometryConfig]):
 
     @classmethod
     def attempt(cls, search: Search, strength: float) -> Trial:
-        """With as much noise as the goal's neighbours allow."""
-        if search.goal.min_score is None:
-            return search.measure(strength)
+        """With as much noise as the goal's neighbours allow, and as leaves a record findable."""
 
         def enough(noise: float) -> bool:
             return search.score(strength, noise=noise) >= search.aim
 
-        return search.measure(strength, noise=bisect(enough, LEAST_NOISE, MOST_NOISE, 7))
+        noise = GeometryConfig().noise
+        if search.goal.min_score is not None:
+            noise = bisect(enough, LEAST_NOISE, MOST_NOISE, 7)
+        if not search.findable(strength, noise=noise):
+            noise = bisect(lambda less: search.findable(strength, noise=less), FAINTEST, noise, 7)
+        return search.measure(strength, noise=noise)
 
     def __init__(self, config: GeometryConfig, problem: Problem) -> None:
         network = Residual(dim=min(config.width, problem.input_size), hidden=problem.network.hidden)

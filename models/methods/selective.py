@@ -43,8 +43,7 @@ class Selective(WithCentroids[SelectiveConfig]):
                 search.attempt(share)
         elif goal.min_score is None:
             bisect(lambda kept: goal.safely_met_by(search.attempt(round(1 - kept, 3))), 0, 1, 5)
-        elif not search.trials:
-            # Or else the comparison with another method has tried it.
+        else:
             search.attempt(cls.strength_keeping(search, search.aim))
 
     @classmethod

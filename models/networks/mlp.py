@@ -4,6 +4,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
+from infocensor.data.dataset import Dataset
+from infocensor.models.censor import Censor
 from infocensor.models.layers import dense_blocks, mlp
 from infocensor.models.networks.base import Architecture
 
@@ -38,3 +40,8 @@ class Bare(Architecture):
 
     def single(self) -> Architecture:
         return Mlp()
+
+    def start(self, censor: Censor, data: Dataset) -> None:
+        for weights in censor.parameters():
+            nn.init.zeros_(weights)
+        nn.init.eye_(censor.mean.weight)

@@ -112,6 +112,11 @@ def joined(parts: Iterable[Attempts]) -> Attempts:
     return dict(sorted((pair for part in parts for pair in part.items()), key=itemgetter(0)))
 
 
+def _is_blank(releases: Release) -> bool:
+    """As a turned record is, to a server that knows no other."""
+    return not releases.noisy and not releases.mean.any()
+
+
 @dataclass(frozen=True)
 class Attackers:
     """The shipped lineup, and any `extra` attackers, against one attribute."""
@@ -149,6 +154,8 @@ class Attackers:
 
     def pieces(self, releases: Release) -> list[Piece]:
         """All of them, as work that can run side by side."""
+        if _is_blank(releases):
+            return [partial(self.classical, releases, "lookup")]
         size = -(-len(LINEUP.grid.settings()) // min(2, usable_cores()))
         lineup = LINEUP.model_copy(update={"extra": self.extra, "settings_per_job": size})
         # The slowest stand last.
@@ -171,6 +178,8 @@ class Attackers:
 
     def screening(self, releases: Release, task: Task, *, bent: bool = False) -> Attempts:
         """The few that a candidate or a baseline of this task faces."""
+        if _is_blank(releases):
+            return self.classical(releases, "lookup")
         return self.quick(releases) if task.predicts else self.searching(releases, bent=bent)
 
     def with_inputs(
@@ -190,6 +199,8 @@ class Attackers:
         )
         raw = {"encoder": guesses}
         raw |= self.classical(Release(inputs), *QUICK) if kind == "vector" else {}
+        if _is_blank(releases):
+            return {}, raw
         return self.mlps(releases, LINEUP.grid.settings(), "decensor", features), raw
 
     def repeated(self, mean: Tensor, scale: Tensor, count: int) -> Attempts:

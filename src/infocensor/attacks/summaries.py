@@ -49,6 +49,11 @@ def _layouts(sent: Tensor, unscaled: Tensor, rows: Tensor, sizes: Tensor) -> Ten
         for people in (paired == size).nonzero()[:, 0].split(at_once):
             chosen = rows[starts[people, None] + torch.arange(size)]
             found[people] = _layout(sent[chosen], unscaled[chosen])
+    # The mean cosine needs no pairs, so it is taken over all of a person's records.
+    for person in (sizes > PAIRED).nonzero()[:, 0].tolist():
+        count = int(sizes[person])
+        total = normalize(unscaled[rows[starts[person] :][:count]].double(), dim=1).sum(0)
+        found[person, 0] = ((total.square().sum() - count) / (count * (count - 1))).asinh()
     return found
 
 
@@ -67,8 +72,11 @@ def summarise(
     if contents is not None:
         distinct = pd.Series(contents).groupby(person.numpy()).nunique()
         counts = torch.cat([counts, counts - torch.tensor(distinct.to_numpy())[:, None]], 1)
-    layout = torch.cat([counts.log1p(), _layouts(sent, unscaled, rows, sizes)], 1)
-    yield "a person's cosines", layout, ("logistic", "trees")[: 1 if few else None]
+    paired = (sent, unscaled) if (units := releases.directions()) is None else (units, units)
+    layout = torch.cat([counts.log1p(), _layouts(*paired, rows, sizes)], 1)
+    yield "a person's cosines", layout, ("logistic", "trees", "kernel")[: 1 if few else None]
+    if not sent.any():
+        return
 
     def mean_of(values: Tensor) -> Tensor:
         return (
@@ -81,4 +89,4 @@ def summarise(
         spread = mean_of(held.sub_(mean[person]).square_()).sqrt()
         yield "a person's spread", spread, ("kernel", "logistic")
         if sent.shape[1] <= TREE_COLUMNS:
-            yield "a person's mean and spread", torch.cat([mean, spread, layout], 1), ("trees",)
+            yield "a person's summary", torch.cat([mean, spread, layout], 1), ("trees", "kernel")

@@ -16,6 +16,7 @@ from infocensor.attacks.scoring import BudgetMetric
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.readings import as_copies
+from infocensor.auditing.retrieval import read_queries, retrieval
 from infocensor.auditing.subject import (
     MAX_FEATURES,
     EqualRows,
@@ -26,9 +27,11 @@ from infocensor.auditing.subject import (
     neighbours_among,
     vectors,
 )
+from infocensor.data.backbone import Backbone
 from infocensor.data.membership import RARE, id_hashes, recognise, surely_seen
-from infocensor.data.raw import read_inputs, tabled
+from infocensor.data.raw import embedded, open_backbone, read_inputs, tabled, texts, with_text
 from infocensor.data.schema import column_variety, text_columns
+from infocensor.data.splits import MIN_UNSEEN
 from infocensor.data.storage import is_processed
 from infocensor.models.censor import Censor
 from infocensor.serving.model import Model, load, wrap
@@ -39,7 +42,7 @@ from infocensor.support.runtime import flushed_denormals
 from infocensor.support.spec import suggest
 from infocensor.support.statistics import wilson_interval
 from infocensor.support.text import names_in
-from infocensor.tables.frames import find_column, fold
+from infocensor.tables.frames import find_column, fold, spread
 from infocensor.tables.labels import Bins, Missing, label_keys
 from infocensor.tables.reader import as_table, source_name
 from infocensor.tables.selection import Selection, load_selection
@@ -129,16 +132,40 @@ def _spare(chosen: Selection, data: Any, options: Options) -> pd.DataFrame | Non
     return None if options.equal_rows else spare_columns(chosen, data, named)
 
 
+def _embedding(
+    chosen: Selection, data: Any, backbone: Backbone
+) -> Callable[[Selection], Selection]:
+    """Gives any rows with their embeddings in place of their one column."""
+    every = (chosen.with_gaps or chosen).rest.iloc[:, 0]
+    every = every[every.index.isin(chosen.rest.index) | (texts(every) != "")]
+    frame = spread("embedding", embedded(every, backbone, data, chosen.source).values.numpy())
+    frame = frame.set_axis(every.index)
+
+    def swapped(rows: Selection) -> Selection:
+        return replace(rows, rest=frame.reindex(rows.rest.index, fill_value=0))
+
+    return swapped
+
+
 def _audit_embeddings(
-    chosen: Selection, data: Any, options: Options, reference: pd.DataFrame | None
+    chosen: Selection,
+    data: Any,
+    options: Options,
+    reference: pd.DataFrame | None,
+    backbone: Backbone | None,
 ) -> Audit:
     if options.releases > 1 or options.keyed:
         raise InputError(
             "--releases and --keyed need the encoder's noise, so give --model and raw inputs."
         )
 
+    spare, as_numbers = (
+        _spare(chosen, data, options),
+        backbone and _embedding(chosen, data, backbone),
+    )
+
     def view(rows: Selection) -> Subject:
-        subject = embeddings(rows)
+        subject = embeddings(rows := as_numbers(rows) if as_numbers else rows)
         if options.equal_rows == "copies":
             subject = subject._replace(chosen=as_copies(rows, subject.inputs))
         if reference is None:
@@ -148,16 +175,16 @@ def _audit_embeddings(
     notes = [
         f"'{name}' looks like an id, but is audited as a feature. Leave it out with --drop."
         for name, column in chosen.rest.items()
-        if looks_like_id(column)
+        if backbone is None and looks_like_id(column)
     ]
     chosen, releases, _, raw = subject = view(chosen)
     if not releases.mean.any():
         notes.append("All rows have the same features. Is this the file that you meant?")
-    found = run_audit(subject, options, notes, view=view, spare=_spare(chosen, data, options))
-    if raw is None:
-        return found
-    kept = neighbours_among(raw, vectors(chosen.rest, chosen.source), chosen)
-    return found.model_copy(update={"neighbours": kept})
+    kept = (
+        None if raw is None else neighbours_among(raw, vectors(chosen.rest, chosen.source), chosen)
+    )
+    found = run_audit(subject, options, notes, view=view, spare=spare, neighbours=kept)
+    return found.model_copy(update={"backbone": backbone and backbone.describe()})
 
 
 def _audit_model(
@@ -167,7 +194,12 @@ def _audit_model(
     options: Options,
     all_new: bool,
     constant: Sequence[str],
+    queries: Any,
 ) -> Audit:
+    asked = None
+    if queries is not None:
+        asked = read_queries(queries, model.record.inputs, chosen if options.personal else None)
+
     def view(rows: Selection) -> Subject:
         inputs, contents = read_inputs(rows.whole, model.record.inputs, data, rows.source)
         seen, doubt = np.zeros(len(inputs), bool) if all_new else None, 0.0
@@ -206,13 +238,13 @@ def _audit_model(
             "people, say so with --all-new."
         )
     subject = subject._replace(encoder=encoder)
+    neighbours, spare = retrieval(subject, model.distribution, asked), _spare(chosen, data, options)
+    if asked and not neighbours:
+        raise InputError(
+            f"--queries needs {MIN_UNSEEN} rows that the model has not seen, to search."
+        )
     return run_audit(
-        subject,
-        options,
-        notes,
-        view=view,
-        doubts=tuple(doubts),
-        spare=_spare(chosen, data, options),
+        subject, options, notes, view=view, doubts=tuple(doubts), spare=spare, neighbours=neighbours
     )
 
 
@@ -249,6 +281,12 @@ def audit(
     unlinked: bool = False,
     model: Model | Censor | str | os.PathLike[str] | None = None,
     reference: Any = None,
+    text: str | None = None,
+    image: str | None = None,
+    image_size: int | None = None,
+    backbone: str | None = None,
+    known: int = 0,
+    queries: Any = None,
     certified: bool = False,
     all_new: bool = False,
     budget: float | None = None,
@@ -280,6 +318,11 @@ def audit(
         model: A `Model`, its folder or a `Censor`. The bytes that it would send are attacked, and
             de-censoring, repeated releases and the certificate join in.
         reference: With no model, the same rows before censoring.
+        text, image, image_size, backbone: With no model, audit the raw embeddings of that column,
+            as `fit` makes them.
+        known: With a personal model, judge a server that knows so many texts in every account.
+        queries: With a model that has no target, real queries as rows of its inputs. Reports the
+            share of each one's raw top ten that the release returns.
         budget: The points over a blind guess that give each attribute a verdict.
         metric: "accuracy", "balanced" or "exposure", if the budget is not to hold in all three.
         releases: How many releases of one record the verdict is for.
@@ -301,6 +344,7 @@ def audit(
         found = infocensor.audit("z.parquet", "gender", drop="id", budget=5)
         sys.exit(found.exit_code)
     """
+    opened = _opened(model, data)
     options = Options(
         budget,
         confidence,
@@ -316,6 +360,8 @@ def audit(
         grouped=group is not None,
         records=records,
         unlinked=unlinked,
+        personal=opened is not None and opened.record.personal,
+        known=known,
     )
     if model is not None and reference is not None:
         raise InputError("Give a model or a reference, not both: a model has the raw rows already.")
@@ -323,9 +369,19 @@ def audit(
         ("--metric", metric and budget is None, "--budget"),
         ("--all-new", all_new and model is None, "--model"),
         ("--constant", constant and model is None, "--model"),
+        (
+            "--queries",
+            queries is not None and (not opened or opened.task.predicts),
+            "a --model that has no target",
+        ),
+        (
+            "--backbone",
+            backbone and (opened or reference is not None),
+            "neither --model nor --reference",
+        ),
         ("--keyed", keyed and group is None, "each person's id as --group"),
     )
-    opened = _opened(model, data)
+    embedder = open_backbone(data, backbone, text, image, image_size)
     if opened is not None and min_accuracy is not None and target is None:
         target = opened.record.target
     chosen = load_selection(
@@ -336,7 +392,7 @@ def audit(
         drop=drop,
         bins={**(_stored_bins(opened, data, sensitive, target) if opened else {}), **(bins or {})},
         decimal=decimal,
-        text=text_columns(opened.record.inputs) if opened else (),
+        text=text_columns(opened.record.inputs) if opened else list(filter(None, [text, image])),
         missing=missing,
         partial=True,
         # Dropped columns, such as ids, show whether the reference's rows are the same.
@@ -346,9 +402,13 @@ def audit(
     with flushed_denormals():
         if opened is None:
             before = None if reference is None else read_reference(reference, chosen, decimal)
-            return _audit_embeddings(chosen, data, options, before)
+            if column := text or image:
+                chosen = chosen.reading([str(chosen.column(column).name)])
+            return _audit_embeddings(
+                with_text(chosen) if text else chosen, data, options, before, embedder
+            )
         chosen = chosen.reading(list(filter(opened.record.reads(), chosen.rest.columns)))
-        found = _audit_model(chosen, data, opened, options, all_new, names_in(constant))
+        found = _audit_model(chosen, data, opened, options, all_new, names_in(constant), queries)
     for error in found.errors:
         warnings.warn(error, stacklevel=2)
     return found

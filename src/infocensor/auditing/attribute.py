@@ -74,6 +74,7 @@ class AttributeAuditor:
             self.trained = self.seen if self.encoder.trained is None else self.encoder.trained
             split = self.rows, self.labels.codes.numpy(), self.groups
             self.rows = stopping_on_new(*split, self.trained, options.seed)
+        self.releases = self.releases.seen_with(options.known_rows(self.rows))
         self.unseen = torch.from_numpy(np.flatnonzero(~self.seen))
         self.scored_on_seen = bool(self.seen[self.rows.score.numpy()].any())
 
@@ -351,6 +352,11 @@ class AttributeAuditor:
         if found.too_few_people:
             yield f"Too few people: {found.too_few_people}. Give more, or merge rare classes."
         sizes, records, ids = self.server.sizes, self.options.records, self.chosen.groups
+        if self.options.personal and (sizes > 1).double().mean() < 0.5:
+            yield (
+                "Most people have one record here. That tells nothing once it is turned, but a "
+                "search needs several. Give each person's records."
+            )
         if records and (holders := int((sizes >= records).sum())) < ENOUGH_HOLDERS * len(sizes):
             yield (
                 f"Only {holders:,} of {len(sizes):,} people have {records:,} records, so the table "

@@ -11,12 +11,13 @@ from infocensor.attacks.scoring import Attack, auditable_joint
 from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.findings import AttributeAudit, Audit, Utility
 from infocensor.auditing.readings import View, settled
-from infocensor.auditing.subject import Options, Subject, model_neighbours
+from infocensor.auditing.subject import Options, Subject
 from infocensor.auditing.wording import opening
 from infocensor.data.dataset import encode_labels
 from infocensor.data.schema import raw_columns
 from infocensor.data.splits import MIN_GROUPS
 from infocensor.leakage.certificate import ASSUMPTIONS, PERSON_ASSUMPTIONS
+from infocensor.leakage.neighbours import Neighbours
 from infocensor.models.task import majority_rate
 from infocensor.support import VERSION
 from infocensor.support.errors import InputError
@@ -104,6 +105,7 @@ def run_audit(
     view: View | None = None,
     doubts: tuple[str, ...] = (),
     spare: pd.DataFrame | None = None,
+    neighbours: Neighbours | None = None,
 ) -> Audit:
     """`view` gives the releases of other rows of the table. `doubts` hold for every attribute."""
     (chosen, releases, encoder, _), warnings = subject, list(warnings)
@@ -130,7 +132,7 @@ def run_audit(
         auditors.append(AttributeAuditor(rows, columns, options))
         return auditors[-1].audit(title + reading)
 
-    found, spare = [], chosen.other_columns() if spare is None else spare
+    found, spare = [], chosen.whole[[]] if spare is None else spare
     for title, names in parts:
         section = settled(partial(audited, title, names), names, subject, options, view, spare)
         for doubt in doubts:
@@ -156,13 +158,15 @@ def run_audit(
         releases=options.releases,
         keyed=options.keyed,
         utility=utility,
-        neighbours=model_neighbours(subject),
+        neighbours=neighbours,
         errors=tuple(error for auditor in auditors for error in auditor.errors),
         model_sha256=encoder.sha256 if encoder else None,
         columns=tuple(raw_columns(encoder.record.inputs) if encoder else chosen.rest.columns),
         version=VERSION,
         date=datetime.now(UTC).date().isoformat(),
         group=str(chosen.groups.name) if options.grouped and chosen.groups is not None else None,
+        personal=options.personal,
+        known=options.known,
         assumptions=PERSON_ASSUMPTIONS if pooled else ASSUMPTIONS,
     )
     return audit.model_copy(update={"summary": opening(audit)})

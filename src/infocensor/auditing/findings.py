@@ -182,6 +182,11 @@ class Audit(Spec):
     date: str | None = None
     # The column of people's ids. Before version 3 it was not recorded, and nothing was pooled.
     group: str | None = None
+    # Whether each person's releases are turned, and how many texts of every account are known.
+    personal: bool = False
+    known: int = 0
+    # What embedded the table's texts or images, with no model.
+    backbone: str | None = None
 
     def sections(self) -> list[tuple[str, AttributeAudit]]:
         joint = [(" and ".join(self.attributes) + ", jointly", self.joint)] if self.joint else []

@@ -160,6 +160,7 @@ def _section(name: str, found: AttributeAudit) -> list[str]:
 def audit_text(audit: Audit, *, opened: bool = False) -> str:
     """`opened` says that its first sentence stands above already."""
     lines = [*([] if opened else [wording.opening(audit), ""]), wording.overview(audit)]
+    lines += ["", wording.PROVED_AND_MEASURED] * (audit.personal and not opened)
     for name, found in audit.sections():
         lines += _section(name, found)
     if audit.neighbours:

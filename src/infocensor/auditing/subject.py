@@ -13,8 +13,8 @@ from torch import Tensor
 
 from infocensor.attacks.linking import Linking
 from infocensor.attacks.scoring import BudgetMetric, Judge
+from infocensor.data.dataset import AttackRows
 from infocensor.data.membership import row_hashes, shared_inputs
-from infocensor.data.splits import MIN_UNSEEN
 from infocensor.leakage.neighbours import Neighbours, neighbours_kept
 from infocensor.models.layers import Head
 from infocensor.models.release import Release, RescaledRelease
@@ -23,6 +23,7 @@ from infocensor.serving.noise import keyed_noise, trial_noise
 from infocensor.serving.record import ModelRecord
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
+from infocensor.support.randomness import seeded
 from infocensor.tables.selection import Selection
 from infocensor.tables.values import numeric_values
 
@@ -56,6 +57,9 @@ class Options:
     grouped: bool = False
     records: int | None = None
     unlinked: bool = False
+    # Whether each person's releases are turned, and how many texts of every account are known.
+    personal: bool = False
+    known: int = 0
 
     def __post_init__(self) -> None:
         refuse_idle(
@@ -64,9 +68,17 @@ class Options:
                 self.records is not None and not self.linked,
                 "--group, and no --unlinked",
             ),
+            ("--known", self.known and not self.personal, "a personal model"),
             ("--unlinked", self.unlinked and not self.grouped, "--group"),
             ("--equal-rows", self.equal_rows and self.grouped, "a table with no --group"),
         )
+        if self.personal and not (self.linked and self.records != 1):
+            raise InputError(
+                "A personal model needs each row's person as --group, and neither --unlinked nor "
+                "--records 1: one turned record tells nothing, but the cosines among several do."
+            )
+        if not (isinstance(self.known, Integral) and 0 <= int(self.known) <= MAX_FEATURES):
+            raise InputError(f"known must be a whole number from 0 to {MAX_FEATURES:,}.")
         if self.certified and self.budget is None:
             raise InputError("--certified needs a --budget for the certificate to meet.")
         if self.budget is not None and not 0 <= self.budget <= 100:
@@ -104,6 +116,13 @@ class Options:
     @property
     def linked(self) -> bool:
         return self.grouped and not self.unlinked
+
+    def known_rows(self, rows: AttackRows) -> Tensor:
+        """The texts that stand in every account. They are drawn from the attacker's own rows."""
+        if self.known > len(rows.fit):
+            raise InputError(f"--known can be {len(rows.fit):,} at most, for this table.")
+        with seeded("known texts", self.seed):
+            return rows.fit[torch.randperm(len(rows.fit))[: self.known]]
 
     def linking(self, judge: Judge, among: Tensor, contents: Tensor | None) -> Linking:
         """The server that was asked for. `contents` are the rows', if a model adds noise."""
@@ -199,7 +218,9 @@ def encoded(
     ids: Sequence[str] | None = None
     noise = trial_noise(options.seed)
     if options.keyed:
-        noise = keyed_noise(f"the audit's own key {options.seed}", model.encoder_hash)
+        noise = keyed_noise(
+            [f"the audit's own key {options.seed}".encode()] * len(inputs), model.encoder_hash
+        )
         ids = chosen.group_numbers().astype(str).tolist()
     known, releases = model.training_rows, model.sent(inputs, noise, ids, contents)
     contents = inputs if contents is None else contents
@@ -229,14 +250,3 @@ def vectors(frame: pd.DataFrame, source: str) -> Tensor:
 def neighbours_among(raw: Tensor, released: Tensor, chosen: Selection) -> Neighbours:
     classes = {n: torch.tensor(pd.factorize(column)[0]) for n, column in chosen.sensitive.items()}
     return neighbours_kept(raw, released, classes)
-
-
-def model_neighbours(subject: Subject) -> Neighbours | None:
-    """For a model with no target, among the rows that it has not seen."""
-    if subject.encoder is None or subject.encoder.record.task.predicts:
-        return None
-    if (seen := subject.encoder.seen) is not None:
-        if (~seen).sum() < MIN_UNSEEN:
-            return None
-        subject = subject.take(pd.Series(~seen, subject.chosen.rest.index))
-    return neighbours_among(subject.inputs, subject.releases.once(), subject.chosen)

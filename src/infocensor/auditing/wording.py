@@ -27,10 +27,18 @@ _HEADLINES = {
     "refuted": "Error: an attack beat the certificate",
     "measured": "No verdict on the leak: no budget was set",
 }
+PROVED_AND_MEASURED = (
+    "PROVED, while each person's key stays secret: one release is uniform on the sphere whatever "
+    "the record, so it tells nothing of any attribute, and several tell only their number, order "
+    "and the cosines among them. MEASURED, NOT CERTIFIED: what those give away. Queries count as "
+    "records. Texts that the server knows undo part of the rotation, and so may many thousands of "
+    "records of one person."
+)
 # By the release of a model with no target.
 _MODES = {
     "measured": "MEASURED, NOT CERTIFIED: this release keeps neighbours, so no bound applies. Its "
     "figures rest on our attacks, and a better attack may exist.",
+    "turned": PROVED_AND_MEASURED,
     "centroid": "This release is one of a few centroids, so an audit on new rows bounds every "
     "attack. It keeps topics, and hardly any nearest neighbours.",
 }
@@ -172,7 +180,8 @@ def opening(audit: Audit) -> str:
     ]
     findings = "; ".join(_finding(name, found, audit) for name, found in shown)
     outcome = banner(audit).headline.partition(":")[0]
-    return f"{outcome}: {findings}, assuming that the server {assumed} and knows nothing else."
+    knows = f"{audit.known:,} texts of every account" if audit.known else "nothing else"
+    return f"{outcome}: {findings}, assuming that the server {assumed} and knows {knows}."
 
 
 def provenance(audit: Audit) -> list[tuple[str, str]]:
@@ -180,7 +189,12 @@ def provenance(audit: Audit) -> list[tuple[str, str]]:
     unknown = "not recorded"
     lines = [("Table", audit.source), ("Input columns", column_list(audit.columns) or unknown)]
     if audit.seen_rows is None:
-        lines.append(("Model", "none given: the table's own numbers were attacked"))
+        attacked = (
+            f"the table was {audit.backbone}"
+            if audit.backbone
+            else "the table's own numbers were attacked"
+        )
+        lines.append(("Model", f"none given: {attacked}"))
     else:
         lines.append(("Model's hash (SHA-256)", audit.model_sha256 or unknown))
     if any(found.repeated for _, found in audit.sections()):
@@ -323,10 +337,18 @@ def neighbours_line(found: Neighbours) -> str:
         f" Searching within one class of {name} keeps {rate(kept)}."
         for name, kept in found.within_class.items()
     )
-    return (
-        f"Among {found.pool:,} rows, {rate(found.kept)} of the ten nearest neighbours are kept, "
-        f"and {rate(found.within_hundred)} stay within the nearest hundred.{within}"
-    )
+    kept = "of each one's three nearest among its person's are kept"
+    if not found.own:
+        kept = (
+            f"of the ten nearest neighbours are kept, and {rate(found.within_hundred)} stay within "
+            "the nearest hundred"
+        )
+    searches = [
+        (found.found, "of records are in the top ten for their own content"),
+        (found.queries, "of each real query's raw top ten are returned"),
+    ]
+    more = "".join(f" {rate(share)} {what}." for share, what in searches if share is not None)
+    return f"Among {found.pool:,} rows, {rate(found.kept)} {kept}.{within}{more}"
 
 
 def mode_of(record: ModelRecord) -> str:

@@ -98,6 +98,19 @@ _TABLE_OPTIONS = (
         type=click.Choice(["people", "copies"]),
         help="With no --group: whether alike rows are different people, or copies of one.",
     ),
+    click.option("--text", metavar="COL", help="Embed this column's texts with --backbone."),
+    click.option("--image", metavar="COL", help="Embed the images at this column's paths."),
+    click.option("--backbone", metavar="NAME", help="A Hugging Face name, or a folder."),
+    click.option("--image-size", metavar="PIXELS", type=int, help="[default: the backbone's own]"),
+    click.option(
+        "--known",
+        metavar="M",
+        default=0,
+        help="For a personal model: the server knows M texts of every account.",
+    ),
+    click.option(
+        "--queries", type=_FILE, help="With no target: real queries, to measure what they find."
+    ),
     click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True),
     decimal_option,
     click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the summary."),
@@ -154,7 +167,10 @@ def audit(
     from infocensor.serving.model import load
     from infocensor.support.runtime import tune_process
 
-    if html and html.resolve() in (file.resolve(), (options["reference"] or file).resolve()):
+    if html and html.resolve() in (
+        file.resolve(),
+        *(p.resolve() for p in (options["reference"], options["queries"]) if p),
+    ):
         raise InputError(f"{html} is the input itself. Give another name to --html.")
     if html and html.exists() and html.stat().st_size and not is_audit_page(html):
         raise InputError(f"{html} exists, and is no audit's page. Give another name to --html.")
@@ -178,17 +194,13 @@ def audit(
     help="For a target of numbers.  [default: by its values]",
 )
 @columns_option("--features", "An input.  [default: an embedding if there is one, or else all]")
-@click.option("--text", metavar="COL", help="Embed this column's texts with --backbone.")
-@click.option("--image", metavar="COL", help="Embed the images at this column's paths.")
-@click.option("--backbone", metavar="NAME", help="A Hugging Face name, or a folder.")
-@click.option("--image-size", metavar="PIXELS", type=int, help="[default: the backbone's own]")
 @table_options
 @click.option("--out", metavar="DIR", type=_FOLDER, required=True, help="Where the model goes.")
 @click.option(
     "--method",
     help="`tilted` sends only a class, and leaks least. Or prediction, standard, adversarial, "
     "tiprdc, vae, noise, leace, or FILE.py:Class.  "
-    "[default: infocensor; with no target, the better of geometry and selective]",
+    "[default: infocensor; with no target, geometry]",
 )
 @click.option(
     "--recipe",
@@ -207,6 +219,7 @@ def audit(
     type=float,
     help="With no target: keep this share of ten neighbours.",
 )
+@click.option("--personal", is_flag=True, help="With --group: give each person a secret rotation.")
 @click.option("--certified", is_flag=True, help="With no target: send a centroid, with a bound.")
 @click.option(
     "--centroids",
@@ -256,13 +269,16 @@ def fit(
 @click.option("--out", type=_FILE, required=True, help="A .parquet, .csv or .tsv file.")
 @_id_option
 @click.option(
+    "--group", metavar="COL", help="Whose each row is, which gives its key. It is copied too."
+)
+@click.option(
     "--seed", type=click.IntRange(min=0), help="For tests only: it lets others remove the noise."
 )
 @click.option(
     "--noise-key",
     metavar="KEY",
-    help="With --id, the secret that makes a resend the same vector.  "
-    "[default: INFOCENSOR_NOISE_KEY, or else one that is made for this machine]",
+    help="The secret behind a personal model's rotations, or with --id behind the noise.  "
+    "[default: INFOCENSOR_NOISE_KEY; for noise, else one that is made for this machine]",
 )
 @columns_option("--constant", "Vouch that this input is meant to be blank.")
 @decimal_option
@@ -272,8 +288,9 @@ def fit(
 @_plain_warnings()
 def encode(model: Path, file: Path, out: Path, trust_code: bool, **options: Any) -> None:
     """The client's half: write the released representation of each row of FILE."""
-    from infocensor.serving.noise import KEY_VARIABLE, local_key_file
+    from infocensor.serving.noise import local_key_file
     from infocensor.serving.streaming import encode_file, open_client
+    from infocensor.support.keys import KEY_VARIABLE
 
     # Not through click, which takes an empty variable for none.
     if options["noise_key"] is None:

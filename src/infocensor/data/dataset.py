@@ -16,8 +16,9 @@ from infocensor.tables.labels import sort_classes
 
 T = TypeVar("T")
 InputKind = Literal["vector", "image", "tokens"]
-# What a representation must keep: a target's classes, a target's number, or the inputs' geometry.
-Keeps = Literal["classes", "number", "geometry"]
+# What a representation must keep: a target's classes, a target's number, the inputs' geometry, or
+# only that among each person's rows.
+Keeps = Literal["classes", "number", "geometry", "own_geometry"]
 AuxiliarySplit = Literal["whole", "train"]
 
 # A dataset with groups has this column, which says "yes" on one random row of each.
@@ -46,7 +47,7 @@ class Dataset:
     kind: InputKind
     inputs: torch.Tensor
     input_size: int
-    # For a number, the codes are its values. For geometry, all rows have one class.
+    # For a number, the codes are its values. For geometry they are zeros, or each row's person.
     target: Labels
     sensitive: Mapping[str, Labels]
     row_ids: NDArray[np.str_]

@@ -4,32 +4,23 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from infocensor.support.keys import content_bytes
 from infocensor.support.lazy import torch
 
 RARE = 0.01
 
 
-def row_digests(
-    inputs: torch.Tensor | NDArray[Any], *, key: bytes = b"", size: int = 8
-) -> list[bytes]:
-    """A hash of each row's content. Padding and the sign of zero are not content."""
-    rows = (inputs if isinstance(inputs, np.ndarray) else inputs.cpu().numpy()).reshape(
-        len(inputs), -1
-    )
-    if rows.dtype.kind == "f":
-        rows = rows + np.float32(0)
-    contents = (row.tobytes().rstrip(b"\0") for row in rows)
-    return [hashlib.blake2b(content, key=key, digest_size=size).digest() for content in contents]
-
-
 def row_hashes(inputs: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(np.frombuffer(b"".join(row_digests(inputs)), "<i8").copy())
+    digests = (
+        hashlib.blake2b(c, digest_size=8).digest() for c in content_bytes(inputs.numpy(force=True))
+    )
+    return torch.from_numpy(np.frombuffer(b"".join(digests), "<i8").copy())
 
 
 def id_hashes(ids: pd.Series) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,30 @@ from infocensor.data.tokens import token_ids
 from infocensor.support.errors import InputError
 from infocensor.support.lazy import torch
 from infocensor.tables.frames import find_column
+from infocensor.tables.selection import Selection
 
 # A tensor for a user's own module stands in a table as this column of row numbers.
 TENSOR_ROW = "tensor_row"
+
+
+def open_backbone(
+    data: Any,
+    backbone: str | torch.nn.Module | None,
+    text: str | None,
+    image: str | None,
+    side: int | None,
+) -> Backbone | None:
+    if side is not None and (image is None or not 8 <= side <= 1024):
+        raise InputError("--image-size goes with --image, and is from 8 to 1,024 pixels.")
+    columns = (text is not None) + (image is not None)
+    if isinstance(backbone, torch.nn.Module) and not columns:
+        return Backbone.of(backbone, data)
+    if isinstance(backbone, torch.nn.Module) or columns != (backbone is not None):
+        raise InputError(
+            "Give one of --text COL and --image COL, with --backbone NAME: for instance "
+            "sentence-transformers/all-MiniLM-L6-v2 for texts, or facebook/dinov2-small for images."
+        )
+    return Backbone.named("image" if image else "text", backbone, side) if backbone else None
 
 
 def tabled(data: Any, backbone: Backbone | None) -> Any:
@@ -31,6 +53,13 @@ def tabled(data: Any, backbone: Backbone | None) -> Any:
 
 def texts(column: pd.Series) -> pd.Series:
     return column.astype(object).fillna("").astype(str).str.strip()
+
+
+def with_text(chosen: Selection) -> Selection:
+    """Without the rows in which its one column is blank."""
+    if (blank := texts(chosen.rest.iloc[:, 0]) == "").any():
+        warnings.warn(f"{blank.sum():,} rows have no text, and are left out.", stacklevel=3)
+    return chosen.take(~blank)
 
 
 def _images(names: pd.Series, origin: Any, side: int, source: str) -> Iterator[bytes]:

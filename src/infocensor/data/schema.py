@@ -38,6 +38,13 @@ class InputFormat(Spec):
             return {str(self.column): self.backbone.describe()}
         return self.table.readings() if self.table else {}
 
+    def origin(self) -> torch.Tensor:
+        """Where an embedding of zeros lies among the inputs. For measures, it is their mean."""
+        columns = [c for c in (self.table.columns if self.table else ()) if c.kind == "numeric"]
+        if len(columns) != self.size or len({column.scale for column in columns}) > 1:
+            return torch.zeros(self.size)
+        return torch.tensor([-column.offset / column.scale for column in columns])
+
 
 def raw_columns(inputs: InputFormat) -> list[str]:
     """The columns that the model reads."""
@@ -77,6 +84,11 @@ class Schema(Spec):
     telling_columns: dict[str, str] = {}
     # The fewest people behind any stored category, fill value, word or centroid.
     min_people: int = 1
+
+    @property
+    def personal(self) -> bool:
+        """Whether each person's releases are turned by a secret rotation."""
+        return self.keeps == "own_geometry"
 
     def reads(self) -> Callable[[str], bool]:
         """Tells whether a file's column holds inputs, raw or processed, alone or as a vector."""

@@ -30,7 +30,7 @@ _BACKBONES = {
     "image": f"{_PREPARATION['image']} The graph holds the backbone.",
     "module": "Give the tensor that your own module takes. The graph holds that module.",
 }
-_CALLS = {"text": 'encode_texts(["a text", "another"])', "image": 'encode_images(["a.jpg"])'}
+_CALLS = {"text": ("encode_texts", "texts"), "image": ("encode_images", "paths")}
 _CLASS_ONLY = (
     "**Only a class is sent**, so the server can serve no second task, and has no probabilities "
     "for the single record. **The client holds a predictor of each hidden attribute.** With a "
@@ -50,6 +50,12 @@ _INDEX = (
     "## The server",
     "There is no head. Use `z` as it is, as in a cosine index. Encode queries with this client "
     "too: `z` does not lie in the space of the raw embeddings.",
+)
+
+
+_OWN_INDEX = (
+    "Search only within one person's records. The server must never get a key. Index only what the "
+    "person wrote: a template or a welcome note is a text that the server knows."
 )
 
 
@@ -122,7 +128,13 @@ def _measured(audit: Audit | None) -> Iterator[str]:
 def _client(model: Model, ports: Sequence[Port]) -> Iterator[str]:
     rows = [[p.name, p.type, f"({', '.join(map(str, ['rows', *p.shape]))})"] for p in ports]
     yield text_table(["Input", "Type", "Shape"], rows, 3)
-    yield f"The output is `z`: float32, (rows, {model.censor.dim}). Send it and nothing else."
+    shape, personal = f"float32, (rows, {model.censor.dim})", model.record.personal
+    yield (
+        f"The output is `unturned`: {shape}. **Never send it: it is the embedding itself.** The "
+        "clients below turn it by its person's rotation, which gives `z`."
+        if personal
+        else f"The output is `z`: {shape}. Send it and nothing else."
+    )
     backbone = model.record.inputs.backbone
     yield _BACKBONES[backbone.kind] if backbone else _PREPARATION[model.record.inputs.kind]
     yield (
@@ -135,12 +147,20 @@ def _client(model: Model, ports: Sequence[Port]) -> Iterator[str]:
     if telling := model.record.telling_columns:
         listed = markdown_cell(wording.column_list(list(telling)))
         yield f"**Send only random ids beside `z`.** These would tell an attribute: {listed}."
-    yield "`client.py` is the whole of a client:"
-    call = _CALLS.get(backbone.kind if backbone else "", "encode(columns)  # Each input's values.")
-    yield f"    from client import {call.partition('(')[0]}\n\n    z = {call}"
+    yield "`client.py` is the whole of a client, with `requirements.txt`:"
+    name, given = _CALLS.get(backbone.kind if backbone else "", ("encode", "columns"))
+    options = ", key=key" + ("" if personal else ", ids=ids")
     yield (
-        "`port_check.json` has generated rows with their bytes and releases. A port must match "
-        "them to its `tolerance`; `python client.py` runs that check."
+        f"    from client import {name}, person_key\n\n"
+        '    key = person_key(backend_key, "a person\'s id")  # On the backend.\n'
+        f"    z = {name}({given}{options})  # On that person's device."
+    )
+    if model.censor.stochastic:
+        yield "With no key and no ids the noise is fresh, and each resend of a record leaks more."
+    yield (
+        "`client.mjs` is the same for Node and the browser, with `package.json`. `port_check.json` "
+        "has generated rows with their bytes, keys and releases, which a port must match to its "
+        "`tolerance`. `python client.py`, `node client.mjs` and `check.html` run that check."
     )
 
 
@@ -189,6 +209,7 @@ def model_card(
         *_client(model, ports),
         *([*_RAW_VALUES, _listed(raw)] if (raw := raw_values(record)) else []),
         *(_SERVER if model.task.predicts else _INDEX),
+        *([_OWN_INDEX] if record.personal else []),
         "## Terms",
         _listed(wording.TERMS.items()),
         "## Files",

@@ -4,30 +4,28 @@ import logging
 import warnings
 from collections.abc import Sequence
 from itertools import count
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
-import pandas as pd
 import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from infocensor.data.pretrained import NO_TOKEN
 from infocensor.data.schema import InputFormat, input_columns
-from infocensor.exporting.texts import EXAMPLES, Tokeniser, category_pattern
+from infocensor.exporting.texts import category_pattern
 from infocensor.models.censor import Censor, add_noise
-from infocensor.serving.model import Model
 from infocensor.support.errors import InputError
-from infocensor.support.randomness import BYTES_PER_VALUE, normal_rows, standard_normal
+from infocensor.support.randomness import BYTES_PER_VALUE, standard_normal
 from infocensor.tables.frames import gather
-from infocensor.tables.transform import CLIP, CategoricalColumn, NumericColumn, TableTransform
+from infocensor.tables.transform import CLIP, CategoricalColumn, NumericColumn
 
 # The first with RegexFullMatch.
 OPSET = 20
 RANDOM, OUTPUT, LENGTH = "random", "z", "length"
+# A personal model's output, which must not be sent as it is.
+UNTURNED = "unturned"
 # One ONNX file holds no more.
 MAX_WEIGHT_BYTES = 1_900_000_000
 # Sets the graph's inner names apart from users' columns.
@@ -40,8 +38,6 @@ _TYPES = {
     "int64": TensorProto.INT64,
     "float32": TensorProto.FLOAT,
 }
-
-ROWS = 4
 
 
 class Port(NamedTuple):
@@ -119,7 +115,7 @@ def ports(inputs: InputFormat, censor: Censor) -> list[Port]:
             random,
         ]
     used = {column.name: column for column in inputs.table.columns if column.features()}
-    found, taken = [], {RANDOM, OUTPUT}
+    found, taken = [], {RANDOM, OUTPUT, *[UNTURNED] * (censor.release == "turned")}
     for stem, run in gather(list(used)):
         vector = len(run) > 1 and all(used[name].kind == "numeric" for name in run)
         vector &= inputs.table.vectors is None or stem in inputs.table.vectors
@@ -188,6 +184,22 @@ class _Preprocessing:
         return self.op("Concat", *parts, axis=1)
 
 
+def _declared(given: Sequence[Port]) -> list[onnx.ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(p.name, _TYPES[p.type], ["rows", *p.shape]) for p in given
+    ]
+
+
+def content_graph(
+    inputs: InputFormat, given: Sequence[Port], like: onnx.ModelProto
+) -> onnx.ModelProto:
+    """A table's rows as the encoder gets them, which is what keyed noise hashes."""
+    features = (steps := _Preprocessing()).table(inputs, given)
+    output = helper.make_tensor_value_info(features, TensorProto.FLOAT, ["rows", inputs.size])
+    graph = helper.make_graph(steps.nodes, "content", _declared(given), [output])
+    return helper.make_model(graph, opset_imports=like.opset_import, ir_version=like.ir_version)
+
+
 def client_graph(inputs: InputFormat, censor: Censor) -> onnx.ModelProto:
     *given, random = every = ports(inputs, censor)
     examples = {"x": example_inputs(inputs)}
@@ -209,85 +221,13 @@ def client_graph(inputs: InputFormat, censor: Censor) -> onnx.ModelProto:
     features = before.table(inputs, given) if inputs.table else given[0].name
     sources = zip([features, RANDOM], core.graph.input, strict=False)
     nodes = [*before.nodes, *(helper.make_node("Identity", [s], [i.name]) for s, i in sources)]
-    nodes += [*core.graph.node, helper.make_node("Identity", [core.graph.output[0].name], [OUTPUT])]
+    output = UNTURNED if censor.release == "turned" else OUTPUT
+    nodes += [*core.graph.node, helper.make_node("Identity", [core.graph.output[0].name], [output])]
     graph = helper.make_graph(
         nodes,
         "client",
-        [helper.make_tensor_value_info(p.name, _TYPES[p.type], ["rows", *p.shape]) for p in every],
-        [helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["rows", censor.dim])],
+        _declared(every),
+        [helper.make_tensor_value_info(output, TensorProto.FLOAT, ["rows", censor.dim])],
         core.graph.initializer,
     )
     return helper.make_model(graph, opset_imports=core.opset_import, ir_version=core.ir_version)
-
-
-def _cells(column: NumericColumn | CategoricalColumn, rng: np.random.Generator) -> list[Any]:
-    """A usual value, an odd one, a gap and another usual one."""
-    if isinstance(column, NumericColumn):
-        first, last = column.offset + column.scale * rng.random(2)
-        return [first, column.offset + 20 * column.scale, np.nan, last]
-    return [column.categories[0], f" {column.categories[-1].upper()} ", "", "something new"]
-
-
-def _generated(
-    layout: InputFormat, ports: Sequence[Port], rng: np.random.Generator
-) -> tuple[dict[str, Any], Tensor]:
-    """The graph's inputs by name, and the encoder's."""
-    if (backbone := layout.backbone) and backbone.kind == "text":
-        texts = [text.strip() for text in EXAMPLES]
-        given = {ports[0].name: Tokeniser(backbone)(texts), "texts": texts}
-        return given, backbone.embed(texts, ROWS).values
-    if backbone:
-        size, high = (ROWS, *backbone.shape), 256 if backbone.dtype == "uint8" else 2
-        drawn = rng.random(size) if backbone.dtype == "float32" else rng.integers(high, size=size)
-        rows = torch.from_numpy(drawn.astype(backbone.dtype))
-        return {ports[0].name: rows.tolist()}, backbone.embed(rows, ROWS).values
-    if layout.table is None:
-        example = example_inputs(layout)
-        low, high = (0, 256) if layout.kind == "image" else (1, layout.size)
-        values = rng.integers(low, high, (ROWS, *example.shape[1:]))
-        if layout.kind == "tokens":
-            values[1:, max(1, values.shape[1] // 2) :] = 0
-        return {ports[0].name: values.tolist()}, torch.from_numpy(values).to(example.dtype)
-    frame = pd.DataFrame({c.name: _cells(c, rng) for c in layout.table.columns if c.features()})
-    cells = frame.astype(object).where(frame.notna(), None)
-    given = {
-        port.name: cells[list(port.columns)]
-        .to_numpy()
-        .reshape(ROWS, *map(int, port.shape))
-        .tolist()
-        for port in ports
-    }
-    # The graph takes a date as its seconds, which are a number like any other.
-    columns = [
-        c.model_copy(update={"time": None}) if c.kind == "numeric" else c
-        for c in layout.table.columns
-    ]
-    return given, torch.from_numpy(
-        TableTransform(columns=tuple(columns)).apply(frame, "the generated rows")
-    )
-
-
-def port_check(model: Model, ports: Sequence[Port]) -> dict[str, Any]:
-    """The outputs are Python's own, not the graph's. A null among the inputs is NaN."""
-    rng = np.random.default_rng(0)
-    given, inputs = _generated(model.record.inputs, ports[:-1], rng)
-    random = rng.integers(256, size=(ROWS, int(ports[-1].shape[0])), dtype=np.uint8)
-    released = model.sent(inputs, lambda _, dim, __: normal_rows(random.tobytes(), dim)).once()
-    texts = (
-        {"texts": given.pop("texts")} if model.record.inputs.backbone and "texts" in given else {}
-    )
-    # A deep network's rounding differs more between runtimes.
-    tolerance = 1e-3 if model.record.inputs.backbone else 1e-5
-    check = {"inputs": given | {ports[-1].name: random.tolist()}, "z": released.tolist()}
-    return check | texts | {"tolerance": tolerance}
-
-
-def verify(graph: Path, check: dict[str, Any], ports: Sequence[Port]) -> None:
-    """Someone else's network may trace wrongly, and no audit would then be true of the export."""
-    feeds = {port.name: np.array(check["inputs"][port.name], port.type) for port in ports}
-    (released,) = onnxruntime.InferenceSession(graph).run(None, feeds)
-    if not np.allclose(released, check["z"], check["tolerance"], check["tolerance"]):
-        raise InputError(
-            "In ONNX this backbone gives other releases than in Python, so nothing was exported. "
-            "Use `encode` on the client, or another backbone."
-        )

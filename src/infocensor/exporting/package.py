@@ -1,30 +1,43 @@
 """Packaging a model's two halves for deployment, with a card that says what they are."""
 
 import os
-import shutil
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
 from infocensor.auditing.findings import Audit
+from infocensor.exporting.clients import JAVASCRIPT, PYTHON, REQUIREMENTS, write_clients
 from infocensor.serving.folder import audit_failure, refuse_leak
 from infocensor.serving.model import Model
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, check_replaceable, sha256, write_json, write_text
-from infocensor.support.settings import TEMPLATES
 from infocensor.tracking.packaging import save_head
 
 FORMAT_VERSION = 3
 CARD, HEAD, INPUTS = "MODEL_CARD.md", "head", "inputs.json"
-CLIENT, SNIPPET, PORT_CHECK, TOKENIZER = (
-    "client.onnx",
-    "client.py",
-    "port_check.json",
-    "tokenizer.json",
+CLIENT, CONTENT = "client.onnx", "content.onnx"
+PORT_CHECK, TOKENIZER = "port_check.json", "tokenizer.json"
+# What an export of any version may hold. Its clients leave the last three when they are used.
+_FILES = (
+    CARD,
+    HEAD,
+    INPUTS,
+    CLIENT,
+    CONTENT,
+    PORT_CHECK,
+    TOKENIZER,
+    PYTHON,
+    REQUIREMENTS,
+    *JAVASCRIPT,
 )
-# What an export of any version may hold. Python leaves the last when the snippet is imported.
-_FILES = (CARD, HEAD, INPUTS, CLIENT, SNIPPET, PORT_CHECK, TOKENIZER)
-_REPLACEABLE = (*_FILES, "encoder.onnx", "typed_head", "__pycache__")
+_REPLACEABLE = (
+    *_FILES,
+    "encoder.onnx",
+    "typed_head",
+    "__pycache__",
+    "node_modules",
+    "package-lock.json",
+)
 
 
 def export_model(
@@ -35,7 +48,7 @@ def export_model(
     audit: Audit | None = None,
     accept_leak: bool = False,
 ) -> None:
-    """Writes the ONNX client, any head as an MLflow model, and the card.
+    """Writes the clients for Python and JavaScript, any head as an MLflow model, and the card.
 
     The list of training rows is left out: it would let anyone test who was among them.
 
@@ -52,7 +65,8 @@ def export_model(
     if find_spec("onnxscript") is None:
         raise InputError("Exporting needs ONNX. Install infocensor with its `export` extra.")
     from infocensor.exporting.card import model_card, raw_values
-    from infocensor.exporting.client_graph import client_graph, port_check, ports, verify
+    from infocensor.exporting.client_graph import client_graph, content_graph, ports
+    from infocensor.exporting.port_check import port_check
     from infocensor.exporting.texts import Tokeniser
 
     if audit is not None and audit.model_sha256 != model.encoder_hash:
@@ -70,15 +84,17 @@ def export_model(
         if model.task.predicts:
             save_head(model, scratch / HEAD)
         described = version | layout.model_dump(mode="json", exclude_none=True)
-        if layout.backbone:
-            verify(scratch / CLIENT, check, given)
+        described |= {"model": model.encoder_hash, "personal": model.record.personal}
+        if layout.table and model.stochastic:
+            content = content_graph(layout, given[:-1], graph)
+            (scratch / CONTENT).write_bytes(content.SerializeToString())
         if layout.backbone and layout.backbone.kind == "text":
             tokeniser = Tokeniser(layout.backbone)
             write_text(scratch / TOKENIZER, tokeniser.tokenizer.to_str())
             described["prompt"] = tokeniser.prompt
         write_json(scratch / INPUTS, described | {"client": [port._asdict() for port in given]})
         write_json(scratch / PORT_CHECK, version | check)
-        shutil.copyfile(TEMPLATES / "infocensor_client.py", scratch / SNIPPET)
+        write_clients(scratch, layout)
         files = sorted(path for path in scratch.rglob("*") if path.is_file())
         hashes = {path.relative_to(scratch).as_posix(): sha256(path) for path in files}
         write_text(scratch / CARD, model_card(model, audit, leak, given, hashes, FORMAT_VERSION))

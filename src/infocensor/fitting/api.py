@@ -13,11 +13,12 @@ from torch import nn
 
 from infocensor.attacks.scoring import BudgetMetric
 from infocensor.auditing.readings import as_copies
+from infocensor.auditing.retrieval import read_queries
 from infocensor.auditing.subject import EqualRows, Options
 from infocensor.auditing.wording import mode_of
 from infocensor.data.membership import id_hashes
 from infocensor.data.pretrained import keeping_embeddings
-from infocensor.data.raw import TENSOR_ROW, tabled
+from infocensor.data.raw import TENSOR_ROW, open_backbone, tabled
 from infocensor.fitting import conclusion, reading
 from infocensor.fitting.bench import Bench, Candidates, Choice, Kind, choose
 from infocensor.fitting.fit_report import FitReport
@@ -69,6 +70,9 @@ def _reported(
         leaks.append(conclusion.budget_remark(goal, choice.chosen, audit, promised=promised))
     remarks = [*leaks]
     remarks += conclusion.score_remarks(wishes, goal, choice, bench, ours.score, undefended.score)
+    if goal.min_found is not None and (ours.found or 0) < goal.min_found:
+        missed = f"It MISSES the goal of finding {goal.min_found:.0%} of records by their content."
+        remarks.append((False, missed))
     if method is not bench.standard or not bench.task.predicts:
         remarks += conclusion.leak_remarks(audit, undefended, bench)
     if method.promises_certificate:
@@ -120,6 +124,9 @@ def fit(
     group: Any = None,
     records: int | None = None,
     unlinked: bool = False,
+    personal: bool = False,
+    known: int = 0,
+    queries: Any = None,
     bins: Bins | None = None,
     method: str | None = None,
     recipe: str | None = None,
@@ -155,13 +162,16 @@ def fit(
             inputs' nearest neighbours are kept.
         sensitive, drop, bins, missing, equal_rows, decimal: As for `audit`.
         group, records, unlinked: As for `audit`. The search too then judges a person.
+        personal: For a search within one person's records: turn each person's releases by a secret
+            rotation. It needs `group`. With no goal, nothing else changes the embedding.
+        known, queries: As for `audit`.
         task: Whether a target of numbers holds classes or amounts, where that is not evident.
         features: The input columns. By default an embedding if there is one, or else all.
         text, image, image_size: A column for `backbone` to embed, and the images' side.
         backbone: A Hugging Face name or a folder. Or your own module, with `data` as its tensor.
         method: A name, or your class as `path/to/file.py:Class` or `package.module:Class`.
             `tilted` sends only a class, and leaks least. By default it is `infocensor`, or with
-            no target the better of `geometry` and `selective`.
+            no target `geometry`, held to finding 99% of records by their own content.
         recipe: "authors" trains InfoCensor with their estimator and no warm-up.
         strength: The method's λ. By default it is searched for.
         max_accuracy_loss: The points that may be lost against an undefended model. By default the
@@ -186,10 +196,13 @@ def fit(
         raise InputError("dim and epochs must be 1 or more.")
     if task not in (None, *get_args(TaskKind)) or (task and target is None):
         raise InputError("--task is 'classification' or 'regression', and needs a --target.")
-    if target is not None and (certified or probe or min_neighbours is not None):
+    if target is not None and (
+        certified or probe or personal or min_neighbours is not None or queries is not None
+    ):
         raise InputError(
-            "--min-neighbours, --probe and --certified are for a fit with no --target. With one, "
-            "the model is certified anyway, and --max-accuracy-loss says what to keep."
+            "--min-neighbours, --probe, --certified, --personal and --queries are for a fit with "
+            "no --target. With one, the model is certified anyway, and --max-accuracy-loss says "
+            "what to keep."
         )
     if centroids is not None and not 2 <= centroids <= 256:
         raise InputError("--centroids goes with --certified, and is from 2 to 256.")
@@ -208,6 +221,8 @@ def fit(
         grouped=group is not None,
         records=records,
         unlinked=unlinked,
+        personal=personal,
+        known=known,
     )
     try:
         hints = Hints(dates=dates, categorical=names_in(categorical), numeric=names_in(numeric))
@@ -217,7 +232,7 @@ def fit(
         raise InputError(
             "Give --features or a backbone, not both: its embedding is the only input."
         )
-    embedder = reading.open_backbone(data, backbone, text, image, image_size)
+    embedder = open_backbone(data, backbone, text, image, image_size)
     column, probes = text or image or (embedder and TENSOR_ROW), names_in(probe)
     if isinstance(target, str) and fold(target) in map(fold, hints.categorical):
         task = task or "classification"
@@ -243,10 +258,12 @@ def fit(
         )
         labelled = as_copies(labelled, inputs.values)
     chosen = labelled.complete()
-    kept = TASKS[reading.kept_by(chosen)]
-    usual = ("centroid",) if certified else kept.methods[: None if strength is None else 1]
-    kinds = dict(_method(name, kept) for name in ([method] if method else usual))
-    name, kind = next(iter(kinds.items()))
+    kept = TASKS[reading.kept_by(chosen, personal)]
+    refuse_idle(
+        ("--certified", certified and personal, "a shared index, not --personal"),
+        ("--probe", probe and personal, "a shared index, not --personal"),
+    )
+    name, kind = _method(method or ("centroid" if certified else kept.method), kept)
     if certified and not kind.promises_certificate:
         raise InputError(
             f"--certified releases a centroid, which {name} does not. Give one of them."
@@ -277,17 +294,24 @@ def fit(
     )
     for note in table.notes:
         warnings.warn(note, stacklevel=4)
-    dataset, schema = reading.table_dataset(chosen, seed, hints, backbone=embedder, origin=data)
+    dataset, schema = reading.table_dataset(
+        chosen, seed, hints, backbone=embedder, origin=data, personal=personal
+    )
     grouped_by = None if group is None or chosen.groups is None else str(chosen.groups.name)
     if grouped_by and chosen.groups is not None:
         dataset = replace(dataset, id_hashes=id_hashes(chosen.groups))
     private = {"group": grouped_by, "private_columns": probes, "telling_columns": telling}
 
+    if queries is not None:
+        table = table._replace(
+            queries=read_queries(queries, schema.inputs, labelled if personal else None)
+        )
+
     bench = Bench.tuned(dataset, options, dim, epochs)
-    goal = bench.goal(min_neighbours, max_accuracy_loss)
+    goal = bench.goal(min_neighbours, max_accuracy_loss, findable=not (method or certified))
     fixed = {**kind.recipes.get(recipe or "default", {}), "count": centroids}
     fixed |= {} if kept.predicts else {"width": dim}
-    choice = choose([Candidates(bench, *pair, goal, fixed) for pair in kinds.items()], strength)
+    choice = choose(Candidates(bench, name, kind, goal, fixed), strength)
     schema = schema.model_copy(update=private)
     model = Model.of(str(choice.chosen.method), choice.method, dataset, schema)
     wishes = conclusion.Wishes(min_neighbours, max_accuracy_loss, strength)

@@ -19,6 +19,7 @@ from infocensor.auditing.subject import Options
 from infocensor.data.dataset import AttackRows, Dataset, Labels
 from infocensor.data.splits import STOP_SHARE, stratified_parts
 from infocensor.leakage.certificate import Metric
+from infocensor.leakage.neighbours import found_again
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
 from infocensor.models.networks.base import Architecture
@@ -28,12 +29,15 @@ from infocensor.models.task import TASKS, Task
 from infocensor.models.tilt import LIMIT_STRENGTHS
 from infocensor.support.errors import InputError
 from infocensor.support.processes import side_by_side
+from infocensor.support.randomness import seeded
 from infocensor.support.spec import Spec, explain
 from infocensor.training.trainer import History, Schedule, diverged, train
 
 CONFIDENCE, LOSS_TIE = 0.95, 0.01
 # A score is aimed at with this much room, over the root of the rows, to hold on other rows.
 ROOM = 0.6
+# Likewise, only this share of the records that may be lost are lost on the validation rows.
+LOST_SHARE = 0.2
 
 Kind = type[Method[Any]]
 
@@ -174,7 +178,7 @@ class Bench:
 
         @cache
         def contests() -> list[Attempts]:
-            sent = releases.averaged(count)
+            sent = releases.averaged(count).seen_with(self.options.known_rows(attackers.rows))
             if bounded and not server.pools:
                 attempts = attackers.classical(sent, "likelihood", "lookup")
             else:
@@ -205,11 +209,13 @@ class Bench:
         majority = (server.holding(1) if relied_on else server).majority
         return [(*leak(m), blind_guess(m, majority, len(labels.classes))) for m in self.metrics]
 
-    def goal(self, min_score: float | None, max_loss: float | None) -> Goal:
+    def goal(self, min_score: float | None, max_loss: float | None, *, findable: bool) -> Goal:
         """From the user's figures, which are in percent."""
         budget = self.options.budget and self.options.budget / 100
         if (loss := self.task.usual_loss if max_loss is None else max_loss) is None:
-            return Goal(min_score and min_score / 100, budget)
+            return Goal(
+                min_score and min_score / 100, budget, self.task.min_found if findable else None
+            )
         return Goal(
             self.score(self.standard, self.unprotected(self.data.inputs)) - loss / 100, budget
         )
@@ -286,6 +292,8 @@ class Candidates(Search):
             described |= {"noise": getattr(config, "noise", None)}
             described |= {"centroids": len(getattr(method.censor, "centroids", ())) or None}
             trial = self.bench.trial(method, releases, strength)
+            if trial.status == "ok" and not self.findable(strength, **keys):
+                described["status"] = "unfindable"
             self._tried[key] = config, trial.model_copy(update=described)
         return self._tried[key][1]
 
@@ -295,6 +303,15 @@ class Candidates(Search):
         releases = encode_all(method.censor, bench.data.inputs[rows])
         every = torch.arange(len(rows))
         return bench.task.mean_score(method.head, releases, every, bench.truth(rows))
+
+    def findable(self, strength: float, **keys: Any) -> bool:
+        if self.goal.min_found is None:
+            return True
+        inputs = self.bench.data.inputs[self.bench.data.rows("validation")]
+        releases = encode_all(self.method(self.config(strength, **keys)).censor, inputs)
+        with seeded("findable"):
+            lost = 1 - found_again(inputs, releases.once(), releases.once())
+        return lost <= LOST_SHARE * (1 - self.goal.min_found)
 
     def keeping(self, score: float) -> float:
         return self.kind.strength_keeping(self, score)
@@ -309,35 +326,23 @@ class Choice(NamedTuple):
     limit: list[Trial]
 
 
-def _leader(rivals: list[Candidates]) -> Candidates:
-    """The one that leaks least, at a first try of each with the same score."""
-    first, *others = rivals
-    if not others:
-        return first
-    tried = first.attempt(first.kind.usual_strength)
-    score = tried.score or 0 if first.goal.min_score is None else first.aim
-    firsts = [*((rival, rival.attempt(rival.keeping(score))) for rival in others), (first, tried)]
-    return min(firsts, key=lambda pair: (pair[1].status != "ok", pair[1].leak or 0))[0]
-
-
-def choose(rivals: list[Candidates], strength: float | None) -> Choice:
-    """Searches with the most promising of these methods, unless the `strength` is given."""
-    bench, goal = rivals[0].bench, rivals[0].goal
+def choose(candidates: Candidates, strength: float | None) -> Choice:
+    """Searches, unless the `strength` is given."""
+    bench, goal, kind = candidates.bench, candidates.goal, candidates.kind
     name = bench.task.limit_method
     limit = Candidates(bench, name, METHODS[name]) if name else None
 
     def search() -> list[Trial]:
-        leader = _leader(rivals)
-        if strength is None and leader.kind.has_strength():
-            leader.kind.propose(leader)
+        if strength is None and kind.has_strength():
+            kind.propose(candidates)
         else:
-            leader.attempt(strength or 0)
-        return [trial for rival in rivals for trial in rival.trials]
+            candidates.attempt(strength or 0)
+        return candidates.trials
 
     def estimate_limit() -> list[Trial]:
         return [limit.measure(value) for value in LIMIT_STRENGTHS] if limit else []
 
-    if limit and limit.kind.release == rivals[0].kind.release:
+    if limit and limit.kind.release == kind.release:
         # Both start from one model, which two processes would train twice.
         bench.options.progress("training the classifier")
         limit.shortcut(limit.config(0))
@@ -352,6 +357,6 @@ def choose(rivals: list[Candidates], strength: float | None) -> Choice:
     if (best := knee(trials, undefended) if goal.is_knee else goal.choose(trials)) is None:
         hopeless = "Even an undefended model cannot predict the target."
         cure = "Lower the strength." if undefended.status == "ok" else hopeless
-        raise InputError(f"Every model {trials[-1].status}, so none is kept. {cure}")
-    method = next(rival for rival in rivals if rival.name == best.method).method_of(best)
-    return Choice(method, best, trials, undefended, curve)
+        status = trials[-1].status.replace("unfindable", "lost its own records")
+        raise InputError(f"Every model {status}, so none is kept. {cure}")
+    return Choice(candidates.method_of(best), best, trials, undefended, curve)

@@ -26,7 +26,10 @@ class Compared(Spec):
     """One way to release the inputs, on the test rows. Attacks and probes are by their column."""
 
     score: float
+    # As in `Neighbours`.
     within_hundred: float | None = None
+    found: float | None = None
+    queries: float | None = None
     attacks: dict[str, float] = {}
     balanced_attacks: dict[str, float] = {}
     probes: dict[str, float] = {}
@@ -174,13 +177,21 @@ class FitReport(Spec):
 
     def _comparison_table(self) -> str:
         attributes = self.audit.attributes
-        header = ["", self.score.capitalize(), "In 100", *(f"Attack on {n}" for n in attributes)]
+        header = ["", self.score.capitalize(), "In 100", "Finds itself", "Queries"]
+        header += [f"Attack on {name}" for name in attributes]
         figures: dict[str, list[float | None]] = {
-            label: [c.score, c.within_hundred, *map(c.attacks.get, attributes), *c.probes.values()]
+            label: [
+                c.score,
+                c.within_hundred,
+                c.found,
+                c.queries,
+                *map(c.attacks.get, attributes),
+                *c.probes.values(),
+            ]
             for label, c in self.compared.items()
         }
         blind = *(found.majority for found in attributes.values()), *self.blind_probes.values()
-        figures["blind guess"] = [self.task_majority or None, None, *blind]
+        figures["blind guess"] = [self.task_majority or None, None, None, None, *blind]
         rows = [[label, *map(percent, values)] for label, values in figures.items()]
         return _table([*header, *(f"Probe for {n}" for n in self.blind_probes)], rows)
 

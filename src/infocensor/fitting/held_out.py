@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy, normalize
 from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
+from infocensor.auditing.retrieval import retrieval
 from infocensor.auditing.subject import Subject, encoded
 from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.raw import read_inputs
@@ -53,7 +54,10 @@ def _audit(model: Model, table: Table, bench: Bench) -> tuple[Audit, Subject]:
         return found._replace(encoder=found.encoder and replace(found.encoder, trained=trained))
 
     subject = view(chosen)
-    return run_audit(subject, options, list(table.notes), view=view, spare=table.spare), subject
+    neighbours = retrieval(subject, model.distribution, table.queries)
+    return run_audit(
+        subject, options, list(table.notes), view=view, spare=table.spare, neighbours=neighbours
+    ), subject
 
 
 def _labelled(data: Dataset, labels: Labels, role: str) -> Tensor:
@@ -101,7 +105,7 @@ def _attacks(
     """On the rows that the audit scored, by the attackers that the search used."""
     sent = {label: send(subject.inputs) for label, (_, send) in senders.items()}
     found: dict[str, Any] = {label: {"attacks": {}, "balanced_attacks": {}} for label in sent}
-    for name, column in subject.chosen.sensitive.items():
+    for name, column in subject.chosen.sensitive.items() if sent else ():
         bench.options.progress(f"{name}: attacking the baselines")
         auditor = AttributeAuditor(subject, [column], bench.options)
         labelled = torch.tensor(column.notna().to_numpy())
@@ -118,6 +122,10 @@ def held_out_figures(model: Model, choice: Choice, table: Table, bench: Bench) -
     (audit, subject), data, task = _audit(model, table, bench), bench.data, bench.task
     name, seed, test = model.record.method, bench.options.seed, data.rows("test")
     senders, truth = _baselines(bench, choice.chosen.score or 0), bench.truth(test)
+    if not task.predicts:
+        # As the user's index has them today, and not centred.
+        origin = model.record.inputs.origin()
+        senders[task.undefended_name] = model.head, lambda inputs: Release(inputs - origin)
     # With no target the undefended release is the raw input, which the audit has attacked.
     raw = {} if task.predicts else {task.undefended_name: Compared.attacks_in(audit, raw=True)}
     attacks = raw | _attacks({n: s for n, s in senders.items() if n not in raw}, subject, bench)
@@ -132,7 +140,20 @@ def held_out_figures(model: Model, choice: Choice, table: Table, bench: Bench) -
     def compared(label: str) -> Compared:
         released = sent[label]
         probes = {n: _probe_accuracy(released.once(), data, p) for n, p in table.probes.items()}
-        figures = task.figures(senders[label][0], released, test, truth)
+        head, send = senders[label]
+        figures: dict[str, Any]
+        if task.predicts:
+            figures = {"score": task.mean_score(head, released, test, truth)}
+        else:
+            # Attributes are left out, since only the model's own audit searches within a class.
+            theirs = Subject(
+                replace(subject.chosen, sensitive={}), send(subject.inputs), subject.encoder
+            )
+            found = audit.neighbours if label == name else retrieval(theirs, send, table.queries)
+            assert found is not None
+            figures = {"score": found.kept} | found.model_dump(
+                include={"within_hundred", "found", "queries"}
+            )
         return Compared.model_validate(figures | attacks[label] | {"probes": probes})
 
     return {

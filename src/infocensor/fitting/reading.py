@@ -1,17 +1,16 @@
 """From a user's table to what `fit` works on: a dataset with training, validation and test rows."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import nn
 
+from infocensor.auditing.retrieval import Queries
 from infocensor.data.backbone import Backbone, Inputs
 from infocensor.data.dataset import Dataset, Keeps, Labels, encode_labels, no_target
-from infocensor.data.raw import embedded, read_inputs, texts
+from infocensor.data.raw import embedded, read_inputs, with_text
 from infocensor.data.schema import InputFormat, Schema
 from infocensor.data.splits import SplitConfig, draw_splits
 from infocensor.support.errors import InputError
@@ -44,26 +43,7 @@ class Table(NamedTuple):
     probes: dict[str, Labels]
     # The columns that are neither inputs nor labels.
     spare: pd.DataFrame
-
-
-def open_backbone(
-    data: Any,
-    backbone: str | nn.Module | None,
-    text: str | None,
-    image: str | None,
-    side: int | None,
-) -> Backbone | None:
-    if side is not None and (image is None or not 8 <= side <= 1024):
-        raise InputError("--image-size goes with --image, and is from 8 to 1,024 pixels.")
-    columns = (text is not None) + (image is not None)
-    if isinstance(backbone, nn.Module) and not columns:
-        return Backbone.of(backbone, data)
-    if isinstance(backbone, nn.Module) or columns != (backbone is not None):
-        raise InputError(
-            "Give one of --text COL and --image COL, with --backbone NAME: for instance "
-            "sentence-transformers/all-MiniLM-L6-v2 for texts, or facebook/dinov2-small for images."
-        )
-    return Backbone.named("image" if image else "text", backbone, side) if backbone else None
+    queries: Queries | None = None
 
 
 def with_inputs(labelled: Selection, named: Sequence[str], *, embeds_text: bool) -> Selection:
@@ -74,10 +54,7 @@ def with_inputs(labelled: Selection, named: Sequence[str], *, embeds_text: bool)
         raise InputError(f"'{name}' cannot be an input, since it is a label or is dropped.")
     if wanted or labelled.target is None:
         labelled = labelled.reading(list(wanted or geometry_columns(rest, source).columns))
-    if embeds_text and (blank := texts(labelled.rest.iloc[:, 0]) == "").any():
-        warnings.warn(f"{blank.sum():,} rows have no text, and are left out.", stacklevel=2)
-        return labelled.take(~blank)
-    return labelled
+    return with_text(labelled) if embeds_text else labelled
 
 
 def read_probes(chosen: Selection, names: Sequence[str], missing: Missing) -> dict[str, Labels]:
@@ -105,10 +82,10 @@ def telling_ids(
     ]
 
 
-def kept_by(chosen: Selection) -> Keeps:
-    return (
-        "geometry" if chosen.target is None else "classes" if chosen.amounts is None else "number"
-    )
+def kept_by(chosen: Selection, personal: bool) -> Keeps:
+    if chosen.target is None:
+        return "own_geometry" if personal else "geometry"
+    return "classes" if chosen.amounts is None else "number"
 
 
 def _target(chosen: Selection) -> Labels:
@@ -117,12 +94,15 @@ def _target(chosen: Selection) -> Labels:
     return no_target(len(chosen.rest)) if chosen.target is None else encode_labels(chosen.target)
 
 
-def _table_layout(chosen: Selection, training: np.ndarray, hints: Hints | None) -> InputFormat:
+def _table_layout(
+    chosen: Selection, training: np.ndarray, hints: Hints | None, personal: bool
+) -> InputFormat:
     transform = TableTransform.fit(
         chosen.rest[training],
         chosen.source,
         hints=hints,
         keep_angles=chosen.target is None,
+        centred=not personal,
         people=chosen.group_numbers()[training],
     )
     size = len(transform.features())
@@ -140,10 +120,11 @@ def inputs_of(
     hints: Hints | None,
     backbone: Backbone | None,
     origin: Any,
+    personal: bool = False,
 ) -> tuple[InputFormat, Inputs]:
     """With a `backbone`, the one column left holds its records, or their place in `origin`."""
     if backbone is None:
-        layout = _table_layout(chosen, training, hints)
+        layout = _table_layout(chosen, training, hints, personal)
         return layout, read_inputs(chosen.rest, layout, None, chosen.source)
     inputs = embedded(chosen.rest.iloc[:, 0], backbone, origin, chosen.source)
     size, name = inputs.values.shape[1], chosen.rest.columns[0]
@@ -158,6 +139,7 @@ def table_dataset(
     backbone: Backbone | None = None,
     origin: Any = None,
     held_out: bool = True,
+    personal: bool = False,
 ) -> tuple[Dataset, Schema]:
     """Without `held_out`, every row is for training."""
     groups = chosen.group_numbers()
@@ -174,7 +156,7 @@ def table_dataset(
         if column is not None:
             check_classes(column, chosen.source)
 
-    layout, inputs = inputs_of(chosen, roles == "train", hints, backbone, origin)
+    layout, inputs = inputs_of(chosen, roles == "train", hints, backbone, origin, personal)
     if chosen.target is None and layout.size < 2:
         raise InputError(
             "With no target, fit keeps the angles between rows, and needs two inputs or more."
@@ -183,12 +165,12 @@ def table_dataset(
         "vector",
         inputs.values,
         layout.size,
-        _target(chosen),
+        Labels(torch.tensor(groups), ("",)) if personal else _target(chosen),
         {name: encode_labels(column) for name, column in chosen.sensitive.items()},
         chosen.rest.index.to_numpy(str),
         {"split": roles},
         groups,
-        kept_by(chosen),
+        kept_by(chosen, personal),
         inputs.contents if backbone else None,
     )
     return data, Schema(

@@ -83,7 +83,7 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         for name in ("noise", "dim", "epochs"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"{name} must be above 0, not {value}.")
-        if self.method not in Retrieval.methods:
+        if self.method not in ("geometry", "selective"):
             raise InputError(f"method is 'geometry' or 'selective', not {self.method!r}.")
         kind = METHODS[name := "centroid" if self.certified else self.method]
         refuse_idle(

@@ -26,6 +26,7 @@ METHOD_KEY = {
     "geometry": "a learned map that keeps an embedding's neighbours",
     "selective": "sends a centroid for the rows that tell most",
     "centroid": "sends one of a few centroids",
+    "personal": "turns each person's embeddings by a secret rotation",
 }
 FIGURE_KEY = {
     "accuracy": "of the task, on the test rows",

@@ -32,8 +32,9 @@ from infocensor.serving.folder import (
     refuse_leak,
     seal_holds,
 )
-from infocensor.serving.noise import Ids, NoiseSource, id_texts, release_noise
+from infocensor.serving.noise import Ids, NoiseSource, Secrets, id_texts
 from infocensor.support.errors import InputError
+from infocensor.support.keys import key_for, turned
 from infocensor.support.statistics import wilson_interval
 from infocensor.support.text import names_in
 from infocensor.tables.frames import find_column, fold
@@ -71,6 +72,7 @@ class Client(ABC):
         data: Any,
         *,
         ids: Any = None,
+        group: Any = None,
         noise_key: str | bytes | None = None,
         seed: int | None = None,
         constant: str | Sequence[str] = (),
@@ -82,8 +84,10 @@ class Client(ABC):
             data: A path, data frame, array or tensor, with the columns that the model reads.
             ids: A column's name, or an id for each row. With ids the noise is keyed, so a resend
                 is the same vector. Without them it is fresh, and each resend leaks more.
-            noise_key: A secret of 16 characters or more, which needs `ids`. By default it is
-                `INFOCENSOR_NOISE_KEY`, or else one that is made once for this machine.
+            group: Whose each row is, likewise. Their own key is then derived from `noise_key`.
+            noise_key: A secret of 16 characters or more, or what `person_key` gave. By default it
+                is `INFOCENSOR_NOISE_KEY`. A personal model needs one. For any other it goes with
+                `ids`, and one is else made once for this machine.
             seed: For tests only: whoever knows it can subtract the noise.
             constant: Inputs that are meant to be blank or unknown throughout.
             accept_leak: Use a model that did not pass its budget, or ids that tell an attribute.
@@ -91,29 +95,51 @@ class Client(ABC):
         Example:
             z = model.encode(new_rows, ids="customer")
         """
-        name = ids if isinstance(ids, str) else getattr(ids, "name", None)
+
+        def name_of(given: Any) -> str | None:
+            return (
+                given
+                if given is None or isinstance(given, str)
+                else str(getattr(given, "name", None) or "")
+            )
+
         encoding = Encoding(
             self,
             data,
-            id_name=None if ids is None else str(name or ""),
+            id_name=name_of(ids),
+            group_name=name_of(group),
             noise_key=noise_key,
             seed=seed,
             constant=constant,
             accept_leak=accept_leak,
         )
-        named, reads = [ids] if isinstance(ids, str) else [], self.record.reads()
+        named, reads = [n for n in (ids, group) if isinstance(n, str)], self.record.reads()
         frame = as_table(
             tabled(data, self.record.inputs.backbone),
             [*text_columns(self.record.inputs), *named],
             use=lambda column: reads(column) or fold(column) in map(fold, named),
         )
-        if named:
-            ids = frame[find_column(frame, ids, source_name(data))]
-        elif ids is not None:
-            ids = pd.Series(aligned(ids, "ids", data, len(frame))[0])
-        released = encoding.release(frame, ids)
+
+        def column(given: Any, role: str) -> pd.Series | None:
+            if isinstance(given, str):
+                return frame[find_column(frame, given, source_name(data))]
+            return given if given is None else pd.Series(aligned(given, role, data, len(frame))[0])
+
+        released = encoding.release(frame, column(ids, "ids"), column(group, "group"))
         encoding.report_gaps()
         return released
+
+    def person_key(self, key: str | bytes, person: object) -> str:
+        """The key for one person's devices. It is of no use for another person or model.
+
+        Args:
+            key: The backend's own, as `encode` takes it.
+            person: Their id, as in `group`.
+
+        Example:
+            z = model.encode(query, noise_key=model.person_key(key, "u17"))
+        """
+        return key_for(key, self.encoder_hash, person)
 
 
 def _check_id(record: ClientRecord, name: str, accept_leak: bool) -> None:
@@ -140,28 +166,43 @@ class Encoding:
         origin: Any,
         *,
         id_name: str | None,
+        group_name: str | None,
         noise_key: str | bytes | None,
         seed: int | None,
         constant: str | Sequence[str],
         accept_leak: bool,
     ) -> None:
-        """`id_name` is None with no ids, and empty for ids that have no name."""
+        """A name is None with no such column, and empty for values that have no name."""
         record, self.client, self.origin = client.record, client, origin
         refuse_leak(record.known_leak, accept_leak)
-        if id_name:
-            _check_id(record, id_name, accept_leak)
-        has_ids = id_name is not None
-        self.noise = release_noise(seed, noise_key, client.encoder_hash, has_ids=has_ids)
+        for name in filter(None, (id_name, group_name)):
+            _check_id(record, name, accept_leak)
+        self.secrets = Secrets(
+            seed,
+            noise_key,
+            client.encoder_hash,
+            has_ids=id_name is not None,
+            personal=record.personal,
+        )
+        if record.personal and group_name is None:
+            self.secrets.keys(None, 0)
         names = pd.DataFrame(columns=raw_columns(record.inputs))
         vouched = {find_column(names, name, "The model") for name in names_in(constant)}
         self.watched = set() if is_processed(origin) else set(names.columns) - vouched
         self.source, self.rows, self.gaps = source_name(origin), 0, Counter[str]()
 
-    def release(self, frame: pd.DataFrame, ids: pd.Series | None) -> Floats:
+    def release(
+        self, frame: pd.DataFrame, ids: pd.Series | None, group: pd.Series | None
+    ) -> Floats:
         inputs, contents = self.client.read(frame, self.origin)
         self._count_gaps(frame, inputs)
-        people = None if ids is None else id_texts(ids)
-        return self.client.release(inputs, self.noise, people, contents)
+        names, people = (None if given is None else id_texts(given) for given in (ids, group))
+        released = self.client.release(inputs, self.secrets.noise(people), names, contents)
+        return (
+            turned(released, self.secrets.keys(people, len(frame)))
+            if self.secrets.personal
+            else released
+        )
 
     def _count_gaps(self, frame: pd.DataFrame, inputs: Any) -> None:
         layout, name = self.client.record.inputs, str(self.client.record.inputs.column)

@@ -85,7 +85,7 @@ class Model(Client):
 
     Attributes:
         record: What model.json holds: the columns, the classes, the method and its settings.
-        censor: The client's half, as a torch module.
+        censor: The client's half, as a torch module. A personal model's is not yet turned.
         head: The server's half, as a torch module.
 
     Example:
@@ -173,11 +173,11 @@ class Model(Client):
     ) -> Release:
         """The rows' distribution, with the bytes that leave the client."""
         hashed = inputs if contents is None else contents
-        return self._distribution(inputs).send(
+        return self.distribution(inputs).send(
             lambda: torch.from_numpy(noise(hashed, self.censor.dim, ids))
         )
 
-    def _distribution(self, inputs: Tensor) -> Release:
+    def distribution(self, inputs: Tensor) -> Release:
         # A caller may have put an encoder of their own in this model.
         blocks = are_dense_blocks(self.censor.backbone)
         if not (blocks and is_dense(self.record.network.kind, self.censor.release)):

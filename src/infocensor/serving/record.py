@@ -20,7 +20,7 @@ from infocensor.models.layers import Head
 from infocensor.models.methods.base import Method
 from infocensor.models.networks import StoredNetwork
 from infocensor.models.networks.plugin import PluginNetwork
-from infocensor.models.task import Classification, Regression, Retrieval, Task
+from infocensor.models.task import Classification, OwnRetrieval, Regression, Retrieval, Task
 from infocensor.serving.folder import (
     BACKBONE,
     ENCODER,
@@ -84,7 +84,13 @@ class ModelRecord(ClientRecord):
     def task(self) -> Task:
         if self.target_units is not None:
             return Regression(*self.target_units)
-        return Classification(self.classes) if self.classes else Retrieval()
+        return (
+            Classification(self.classes)
+            if self.classes
+            else OwnRetrieval()
+            if self.personal
+            else Retrieval()
+        )
 
 
 def dump_model(

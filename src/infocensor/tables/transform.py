@@ -206,19 +206,21 @@ class TableTransform(Spec):
         unit_range: bool = False,
         hints: Hints | None = None,
         keep_angles: bool = False,
+        centred: bool = True,
         people: NDArray[np.intp] | None = None,
         min_people: int = MIN_PEOPLE,
     ) -> "TableTransform":
         """Standardises numbers, or with `unit_range` scales them to [0, 1].
 
         With `keep_angles`, an embedding's entries share one scale, so that its geometry stays.
+        Unless it is `centred`, the columns are an embedding, and even its cosines stay.
         `people` numbers each row's person; by default each row is one.
         """
         people = np.arange(len(frame)) if people is None else people
         columns: tuple[NumericColumn | CategoricalColumn, ...]
-        if keep_angles and is_embedding(frame):
+        if not centred or (keep_angles and is_embedding(frame)):
             matrix = np.stack([numeric_values(c, source, missing=False) for _, c in frame.items()])
-            centres = matrix.mean(1)
+            centres = matrix.mean(1) if centred else np.zeros(len(matrix))
             scale = float(np.abs(matrix - centres[:, None]).max()) or 1.0
             columns = tuple(
                 NumericColumn(

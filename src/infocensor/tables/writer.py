@@ -44,11 +44,9 @@ def write_delimited(chunks: Iterator[pd.DataFrame], file: TextIO, delimiter: str
     return rows
 
 
-def _is_earlier_output(
-    path: Path, columns: list[str], has_ids: bool, attrs: Collection[str]
-) -> bool:
-    """Whether the file is of the kind that has these columns, of which any ids are the first."""
-    ours = columns[has_ids:]
+def _is_earlier_output(path: Path, columns: list[str], ids: int, attrs: Collection[str]) -> bool:
+    """Whether the file is of the kind that has these columns, of which the first are `ids`."""
+    ours = columns[ids:]
     with suppress(ValueError, csv.Error, pa.ArrowException):
         if (suffix := path.suffix.lower()) in _DELIMITERS:
             # A text file bears no mark, so only the very same header will do.
@@ -58,7 +56,7 @@ def _is_earlier_output(
         schema = pq.read_schema(path)
         # A table that pandas made from ours keeps the mark, and has further columns.
         marked = json.loads((schema.metadata or {}).get(_ATTRS, "")).keys() == set(attrs)
-        names = schema.names[schema.names[:1] != ours[:1] :]
+        names = schema.names[[*schema.names[:2], ours[0]].index(ours[0]) :]
         kinds = [{_NUMBERING.sub("", name) for name in listed} for listed in (names, ours)]
         return marked and names[:1] == ours[:1] and kinds[0] == kinds[1]
     return False
@@ -69,7 +67,7 @@ def write_chunks(
     path: Path,
     attrs: Mapping[str, Any] = {},
     *,
-    has_ids: bool = False,
+    ids: int = 0,
     force: bool = False,
 ) -> int:
     """Returns the number of rows. Parquet also keeps `attrs`, where pandas finds them."""
@@ -81,7 +79,7 @@ def write_chunks(
         raise InputError("The input has no rows of data.")
     recover(path)
     taken = path.exists() and path.stat().st_size
-    if taken and not (force or _is_earlier_output(path, list(first.columns), has_ids, attrs)):
+    if taken and not (force or _is_earlier_output(path, list(first.columns), ids, attrs)):
         raise InputError(
             f"{path} exists, and is no earlier output of this kind. Choose another name, or "
             "replace it with --force."

@@ -1,11 +1,16 @@
-"""Runs client.onnx with ONNX Runtime and NumPy. Run this file to check it.
+"""A whole client. Install requirements.txt, and run this file to check it.
 
-`encode_texts` also needs tokenizers, and `encode_images` Pillow.
+Each `encode` takes the same three options, and sends what `infocensor encode` would with them:
+
+- `key`: a backend's secret, or one person's own from `person_key`. By default INFOCENSOR_NOISE_KEY.
+- `group`: whose the rows are, as one id or one for each. A person's own key needs none.
+- `ids`: one for each row. With them a resend is the same vector, and without them noise is fresh.
 """
 
+import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,29 +18,119 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from infocensor.support.keys import (
+    KEY_VARIABLE,
+    MAKE_A_KEY,
+    id_text,
+    key_bytes,
+    key_for,
+    noise_bytes,
+    row_keys,
+    turned,
+)
+
 HERE = Path(__file__).parent
 SESSION = onnxruntime.InferenceSession(HERE / "client.onnx")
 INPUTS = json.loads((HERE / "inputs.json").read_bytes())
 *COLUMNS, RANDOM = INPUTS["client"]
 BATCH = 32
 
+Feeds = dict[str, Any]
 
-def _run(columns: Mapping[str, Any], random: Any) -> Any:
-    feeds = {"random": np.array(random, np.uint8)}
+
+def _feeds(columns: Mapping[str, Any]) -> Feeds:
+    feeds = {}
     for port in COLUMNS:
         values = list(columns[port["name"]])
         if port["type"] == "string":
             feeds[port["name"]] = np.array(["" if v is None else str(v) for v in values], object)
         else:
             feeds[port["name"]] = np.array(values, port["type"])
-    return SESSION.run(["z"], feeds)[0]
+    return feeds
 
 
-def encode(columns: Mapping[str, Any]) -> Any:
+def _hashes(records: Sequence[bytes]) -> Any:
+    return np.array([list(hashlib.sha256(record).digest()) for record in records], np.uint8)
+
+
+@cache
+def _content_session() -> Any:
+    return onnxruntime.InferenceSession(HERE / "content.onnx")
+
+
+def _contents(feeds: Feeds) -> Any:
+    """What tells one record from another."""
+    if "table" in INPUTS:
+        return _content_session().run(None, feeds)[0]
+    (rows,) = feeds.values()
+    if "prompt" in INPUTS:
+        raise ValueError("Keyed noise needs the texts themselves. Call encode_texts.")
+    return _hashes([(row + 0).tobytes() for row in rows]) if "backbone" in INPUTS else rows
+
+
+def _each(given: Any, rows: int, name: str) -> list[str | None] | None:
+    if given is None:
+        return None
+    if name == "group" and np.ndim(given) == 0:
+        given = [given] * rows
+    if np.ndim(given) != 1 or len(given) != rows:
+        raise ValueError(f"Give {name} as a list, with one for each of the {rows} rows.")
+    return list(map(id_text, given))
+
+
+def _encode(
+    rows: int,
+    batch: Callable[[slice], tuple[Feeds, Callable[[], Any]]],
+    *,
+    key: str | bytes | None = None,
+    group: Any = None,
+    ids: Any = None,
+) -> Any:
+    """`batch` gives some rows' feeds, and what works out their contents."""
+    names, (width,), secrets = _each(ids, rows, "ids"), RANDOM["shape"], []
+    if INPUTS["personal"] or (width and names is not None):
+        if (key := os.environ.get(KEY_VARIABLE) if key is None else key) is None:
+            raise ValueError(f"This needs a key. {MAKE_A_KEY}")
+        people, personal = _each(group, rows, "group"), INPUTS["personal"]
+        secrets = row_keys(key_bytes(key), INPUTS["model"], people, rows, personal=personal)
+    elif key is not None and names is None:
+        raise ValueError("A key needs ids, or people with equal inputs would get equal releases.")
+    parts = [np.zeros((0, SESSION.get_outputs()[0].shape[1]), np.float32)]
+    for some in (slice(start, min(start + BATCH, rows)) for start in range(0, rows, BATCH)):
+        (feeds, contents), count = batch(some), some.stop - some.start
+        # Never seed, reuse, log or send these bytes.
+        random = os.urandom(count * width)
+        if width and names is not None:
+            random = noise_bytes(secrets[some], INPUTS["model"], contents(), names[some], width)
+        feeds = feeds | {"random": np.frombuffer(random, np.uint8).reshape(count, width)}
+        parts.append(SESSION.run(None, feeds)[0])
+    released = np.concatenate(parts)
+    return turned(released, secrets) if INPUTS["personal"] else released
+
+
+def person_key(key: str | bytes, person: object) -> str:
+    """For a backend: the key that this person's devices get. It is of no use for anyone else."""
+    return key_for(key, INPUTS["model"], person)
+
+
+def encode(columns: Mapping[str, Any], **options: Any) -> Any:
     """One release of each row. `columns` maps each input's name to its values, a row each."""
-    rows, (width,) = len(columns[COLUMNS[0]["name"]]), RANDOM["shape"]
-    # New bytes from the system's generator for every row. Never seed, reuse, log or send them.
-    return _run(columns, np.frombuffer(os.urandom(rows * width), np.uint8).reshape(rows, width))
+    whole = _feeds(columns)
+
+    def batch(some: slice) -> tuple[Feeds, Callable[[], Any]]:
+        feeds = {name: values[some] for name, values in whole.items()}
+        return feeds, lambda: _contents(feeds)
+
+    return _encode(len(whole[COLUMNS[0]["name"]]), batch, **options)
+
+
+@cache
+def _tokenizer() -> Any:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(HERE / "tokenizer.json"))
+    # From version 1.0, only a compiled one encodes.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def tokenise(texts: Sequence[str]) -> Any:
@@ -45,22 +140,20 @@ def tokenise(texts: Sequence[str]) -> Any:
     )
 
 
-@cache
-def _tokenizer() -> Any:
-    from tokenizers import Tokenizer
-
-    return Tokenizer.from_file(str(HERE / "tokenizer.json"))
-
-
-def encode_texts(texts: Sequence[str]) -> Any:
+def encode_texts(texts: Sequence[str], **options: Any) -> Any:
     """For a model with a text backbone."""
     if isinstance(texts, str):
         raise TypeError("Give a list of texts, even for one.")
-    batches = (texts[start : start + BATCH] for start in range(0, len(texts), BATCH))
-    return np.concatenate([encode({"tokens": tokenise(batch)}) for batch in batches])
+    stripped = [text.strip() for text in texts]
+
+    def batch(some: slice) -> tuple[Feeds, Callable[[], Any]]:
+        spelt = [text.encode(errors="replace") for text in stripped[some]]
+        return _feeds({"tokens": tokenise(stripped[some])}), lambda: _hashes(spelt)
+
+    return _encode(len(stripped), batch, **options)
 
 
-def encode_images(paths: Sequence[Any]) -> Any:
+def encode_images(paths: Sequence[Any], **options: Any) -> Any:
     """For a model that takes `pixels`."""
     from PIL import Image, ImageOps
 
@@ -69,14 +162,29 @@ def encode_images(paths: Sequence[Any]) -> Any:
             upright = ImageOps.exif_transpose(image).convert("RGB")
         return np.asarray(upright.resize(COLUMNS[0]["shape"][:2], Image.Resampling.BILINEAR))
 
-    batches = (paths[start : start + BATCH] for start in range(0, len(paths), BATCH))
-    return np.concatenate([encode({"pixels": list(map(pixels, batch))}) for batch in batches])
+    def batch(some: slice) -> tuple[Feeds, Callable[[], Any]]:
+        feeds = _feeds({"pixels": map(pixels, list(paths)[some])})
+        return feeds, lambda: _contents(feeds)
+
+    return _encode(len(paths), batch, **options)
+
+
+def check() -> str:
+    """Raises an AssertionError unless this client gives the releases of port_check.json."""
+    expected = json.loads((HERE / "port_check.json").read_bytes())
+    columns, keyed, within = expected["inputs"], expected["keyed"], [expected["tolerance"]] * 2
+    feeds = _feeds(columns) | {"random": np.array(columns["random"], np.uint8)}
+    np.testing.assert_allclose(SESSION.run(None, feeds)[0], expected["z"], *within)
+    options = {name: keyed[name] for name in ("key", "group", "ids")}
+    if "texts" in expected:
+        np.testing.assert_array_equal(tokenise(expected["texts"]), columns["tokens"])
+        released = encode_texts(expected["texts"], **options)
+    else:
+        released = encode(columns, **options)
+    np.testing.assert_allclose(released, keyed["z"], *within)
+    np.testing.assert_equal(person_key(keyed["key"], keyed["group"][0]), keyed["person_key"])
+    return f"This client gives the expected releases for all {len(released)} rows."
 
 
 if __name__ == "__main__":
-    check = json.loads((HERE / "port_check.json").read_bytes())
-    released = _run(check["inputs"], check["inputs"]["random"])
-    np.testing.assert_allclose(released, check["z"], check["tolerance"], check["tolerance"])
-    if "texts" in check:
-        np.testing.assert_array_equal(tokenise(check["texts"]), check["inputs"]["tokens"])
-    print(f"client.onnx gives the expected releases for all {len(released)} rows.")
+    print(check())

@@ -1,0 +1,100 @@
+"""What a search over a model's releases still finds, among rows that the model has not seen."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from infocensor.auditing.subject import Subject, neighbours_among
+from infocensor.data.raw import read_inputs, tabled
+from infocensor.data.schema import InputFormat, raw_columns, text_columns
+from infocensor.data.splits import MIN_UNSEEN
+from infocensor.leakage.neighbours import (
+    Neighbours,
+    found_again,
+    own_neighbours,
+    queries_kept,
+    rows_by_person,
+)
+from infocensor.models.release import Release
+from infocensor.support.errors import InputError
+from infocensor.support.randomness import seeded
+from infocensor.tables.frames import find_column
+from infocensor.tables.labels import label_keys
+from infocensor.tables.reader import as_table, source_name
+from infocensor.tables.selection import Selection
+
+
+class Queries(NamedTuple):
+    inputs: Tensor
+    # For a search within a person's records: whose each is, as a number of `group_numbers`.
+    people: Tensor | None
+
+
+def read_queries(given: Any, layout: InputFormat, searched: Selection | None) -> Queries:
+    """`searched` is the table, if each query is for one person's rows of it."""
+    source = source_name(given).replace("the data", "the queries")
+    if isinstance(given, list | tuple) and all(isinstance(text, str) for text in given):
+        given = {raw_columns(layout)[0]: list(given)}
+    group = [] if searched is None or searched.groups is None else [str(searched.groups.name)]
+    frame = as_table(tabled(given, layout.backbone), [*text_columns(layout), *group])
+    inputs = read_inputs(frame, layout, given, source).values
+    if searched is None or searched.groups is None:
+        return Queries(inputs, None)
+    try:
+        asking = label_keys(frame[find_column(frame, group[0], source)], ())
+    except InputError:
+        # Nobody's in particular, so they go round the people.
+        people = torch.tensor(searched.group_numbers()).unique()
+        return Queries(inputs, people[torch.arange(len(inputs)) % len(people)])
+    numbers = asking.map(dict(zip(searched.groups, searched.group_numbers(), strict=True)))
+    if numbers.isna().any():
+        raise InputError(
+            f"{source}, row {numbers.isna().idxmax()}: that '{group[0]}' has no labelled records "
+            f"in {searched.source} to search."
+        )
+    return Queries(inputs, torch.tensor(numbers.to_numpy(int)))
+
+
+def _fresh(releases: Release, label: str) -> Tensor:
+    with seeded(label):
+        return releases.draw(torch.arange(len(releases.mean)))
+
+
+def retrieval(
+    subject: Subject, send: Callable[[Tensor], Release], queries: Queries | None
+) -> Neighbours | None:
+    """For a model with no target. `send` gives the releases of any inputs."""
+    encoder, every = subject.encoder, subject
+    if encoder is None or encoder.record.task.predicts:
+        return None
+    if encoder.seen is not None:
+        if (~encoder.seen).sum() < MIN_UNSEEN:
+            return None
+        subject = subject.take(pd.Series(~encoder.seen, subject.chosen.rest.index))
+    raw, released = subject.inputs, subject.releases.once()
+    if encoder.record.personal:
+        found = own_neighbours(raw, released, torch.tensor(subject.chosen.group_numbers()))
+    else:
+        again = found_again(raw, released, _fresh(subject.releases, "again"))
+        found = neighbours_among(raw, released, subject.chosen).model_copy(update={"found": again})
+    if queries is None:
+        return found
+
+    # The user's own index compares the embeddings as they came, and not centred.
+    origin = encoder.record.inputs.origin()
+    asked, sent = queries.inputs - origin, _fresh(send(queries.inputs), "queries")
+    if queries.people is None:
+        kept = [queries_kept(raw - origin, released, asked, sent)]
+    else:
+        records = rows_by_person(torch.tensor(every.chosen.group_numbers()))
+        raw, released = every.inputs - origin, every.releases.once()
+        kept = [
+            queries_kept(
+                raw[records[person]], released[records[person]], asked[theirs], sent[theirs]
+            )
+            for person, theirs in rows_by_person(queries.people).items()
+        ]
+    return found.model_copy(update={"queries": float(torch.cat(kept).mean())})

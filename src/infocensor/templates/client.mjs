@@ -1,0 +1,255 @@
+// A whole client, for Node and the browser. Run `npm install`, and `node client.mjs` to check it.
+//
+//   const client = await open();
+//   const [z] = await client.encodeTexts(["a note"], { key });
+//
+// Each `encode` takes the same three options, and sends what `infocensor encode` would with them:
+//
+// - key: a backend's secret, or one person's own from `personKey`. A device gets only the latter.
+// - group: whose the rows are, as one id or one for each. A person's own key needs none.
+// - ids: one for each row. With them a resend is the same vector, and without them noise is fresh.
+
+import { blake2b } from "@noble/hashes/blake2.js";
+import { hmac } from "@noble/hashes/hmac.js";
+import { sha256 } from "@noble/hashes/sha2.js";
+import { shake128, shake256 } from "@noble/hashes/sha3.js";
+import { bytesToHex, concatBytes, randomBytes } from "@noble/hashes/utils.js";
+import * as ort from "onnxruntime-web";
+
+const BATCH = 32;
+const MIN_KEY_LENGTH = 16;
+const PERSON_KEY = /^person-([0-9a-f]{8})-([0-9a-f]{8})-[0-9a-f]{64}$/;
+// Python's white space, which is not quite that of `trim`.
+const SPACE = /[\t-\r\x1c- \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]/;
+const ARRAYS = {
+  float64: Float64Array,
+  float32: Float32Array,
+  uint8: Uint8Array,
+  int32: Int32Array,
+  int64: BigInt64Array,
+};
+
+const utf8 = (text) => new TextEncoder().encode(text.replace(/\p{Surrogate}/gu, "?"));
+const bytesOf = (array) => new Uint8Array(array.buffer, array.byteOffset, array.byteLength);
+const flat = (value) => (typeof value === "object" && value ? [...value].flatMap(flat) : [value]);
+
+function strip(text) {
+  let [start, end] = [0, text.length];
+  while (start < end && SPACE.test(text[start])) start++;
+  while (start < end && SPACE.test(text[end - 1])) end--;
+  return text.slice(start, end);
+}
+
+function idText(value) {
+  if (Number.isInteger(value) && !Number.isSafeInteger(value)) {
+    throw new Error("An id has lost digits as a number. Give it as a string.");
+  }
+  const text = Number.isNaN(value) ? "" : strip(String(value ?? "")).replace(/^(-?\d+)\.0$/, "$1");
+  if (!text) throw new Error("A row has no id or no person, and its key depends on that.");
+  return text;
+}
+
+function keyFor(key, model, person) {
+  if (typeof key !== "string" || key.length < MIN_KEY_LENGTH || key !== strip(key)) {
+    throw new Error(`This needs a key: ${MIN_KEY_LENGTH} characters or more, with no space around.`);
+  }
+  const given = PERSON_KEY.exec(key);
+  if (given && given[1] !== model.slice(0, 8)) {
+    throw new Error("This person's key is for another model. Derive it again for this one.");
+  }
+  if (person === undefined) return key;
+  const owner = bytesToHex(sha256(utf8(person))).slice(0, 8);
+  if (given && given[2] !== owner) {
+    throw new Error("This key is one person's own, and a row is another's.");
+  }
+  const secret = bytesToHex(hmac(sha256, utf8(key), utf8(`person ${model} ${person}`)));
+  return given ? key : `person-${model.slice(0, 8)}-${owner}-${secret}`;
+}
+
+function noiseBytes(key, model, content, id, size) {
+  const unpadded = content.subarray(0, content.findLastIndex(Boolean) + 1);
+  const digest = blake2b(unpadded, { key: sha256(utf8(model + key)), dkLen: 32 });
+  return shake256(concatBytes(digest, utf8(id)), { dkLen: size });
+}
+
+// A function that gives a vector's direction under this key's rotation, which is uniform.
+function rotation(key, dim) {
+  const pairs = Math.ceil((dim * (dim + 1)) / 4);
+  const stream = shake128(utf8(`rotation ${key}`), { dkLen: 8 * pairs + dim });
+  const words = new DataView(stream.buffer, stream.byteOffset);
+  const normals = new Float64Array(2 * pairs);
+  for (let at = 0; at < pairs; at++) {
+    const radius = Math.sqrt(-2 * Math.log((words.getUint32(4 * at, true) + 0.5) / 2 ** 32));
+    const angle = (2 * Math.PI * words.getUint32(4 * (pairs + at), true)) / 2 ** 32;
+    [normals[at], normals[pairs + at]] = [radius * Math.cos(angle), radius * Math.sin(angle)];
+  }
+  const dot = (left, right) => left.reduce((sum, value, at) => sum + value * right[at], 0);
+  const mirrors = Array.from({ length: dim - 1 }, (_, axis) => {
+    const normal = normals.subarray(axis * dim - (axis * (axis - 1)) / 2).slice(0, dim - axis);
+    const length = Math.sqrt(dot(normal, normal));
+    normal[0] = Math.abs(normal[0]) + length;
+    return { axis, normal, scale: length * normal[0] };
+  }).reverse();
+  return (vector) => {
+    const unit = Float64Array.from(vector);
+    // A zero would stand out, so it gets a direction like any other.
+    if (!unit.some(Boolean)) unit[0] = 1;
+    const length = Math.sqrt(dot(unit, unit));
+    const turned = unit.map((value, at) => (value / length) * (1 - 2 * (stream[8 * pairs + at] & 1)));
+    for (const { axis, normal, scale } of mirrors) {
+      const along = dot(normal, turned.subarray(axis)) / scale;
+      normal.forEach((value, at) => (turned[axis + at] -= along * value));
+    }
+    return Float32Array.from(turned);
+  };
+}
+
+async function beside(name) {
+  const url = new URL(name, import.meta.url);
+  if (url.protocol === "file:") return (await import("node:fs/promises")).readFile(url);
+  const response = await fetch(url);
+  if (!response.ok) throw new Error(`${url}: ${response.status}`);
+  return new Uint8Array(await response.arrayBuffer());
+}
+
+function tensor({ name, type, shape }, rows) {
+  const values = flat(rows);
+  const dims = [rows.length, ...shape.map((size) => (size === "length" ? rows[0].length : size))];
+  if (values.length !== dims.reduce((product, size) => product * size)) {
+    throw new Error(`Each row of '${name}' must have the shape (${dims.slice(1)}).`);
+  }
+  if (type === "string") return new ort.Tensor(type, values.map((v) => String(v ?? "")), dims);
+  const convert = type === "int64" ? BigInt : (value) => value ?? NaN;
+  return new ort.Tensor(type, ARRAYS[type].from(values, convert), dims);
+}
+
+const rowsOf = ({ data, dims }) =>
+  Array.from({ length: dims[0] }, (_, row) =>
+    data.slice((row * data.length) / dims[0], ((row + 1) * data.length) / dims[0]),
+  );
+
+/** `read` gives the bytes of one of the export's files. By default they lie beside this one. */
+export async function open(read = beside) {
+  const json = async (name) => JSON.parse(new TextDecoder().decode(await read(name)));
+  const graph = async (name) => {
+    const session = await ort.InferenceSession.create(await read(name));
+    return async (feeds) => rowsOf(Object.values(await session.run(feeds))[0]);
+  };
+  const inputs = await json("inputs.json");
+  const [ports, random] = [inputs.client.slice(0, -1), inputs.client.at(-1)];
+  const [width] = random.shape;
+  const release = await graph("client.onnx");
+  const features = inputs.table && width ? await graph("content.onnx") : null;
+  const feedsOf = (columns, start, end) =>
+    Object.fromEntries(ports.map((p) => [p.name, tensor(p, columns[p.name].slice(start, end))]));
+
+  let tokenise = () => {
+    throw new Error("This model has no text backbone. Call encode.");
+  };
+  if ("prompt" in inputs) {
+    const [{ Tokenizer }, settings] = [await import("@huggingface/tokenizers"), await json("tokenizer.json")];
+    const [tokenizer, longest] = [new Tokenizer(settings, {}), settings.truncation.max_length];
+    const [bare, whole] = [false, true].map((s) => tokenizer.encode("a", { add_special_tokens: s }).ids);
+    // The special tokens that end a text stay when it is cut.
+    const ending = whole.length - 1 - whole.lastIndexOf(bare.at(-1));
+    const cut = (ids) => ids.filter((_, at) => at < longest - ending || at >= ids.length - ending);
+    tokenise = (texts) => {
+      const rows = texts.map((text) => cut(tokenizer.encode(inputs.prompt + strip(text)).ids));
+      const length = Math.max(...rows.map((ids) => ids.length));
+      return rows.map((ids) => [...ids, ...Array(length - ids.length).fill(-1)]);
+    };
+  }
+
+  // What tells one record from another. Adding zero drops the sign of a zero.
+  async function contentsOf(feeds) {
+    if ("prompt" in inputs) throw new Error("Keyed noise needs the texts. Call encodeTexts.");
+    const rows = features ? await features(feeds) : rowsOf(Object.values(feeds)[0]);
+    const bytes = rows.map((row) => bytesOf(row instanceof Float32Array ? row.map((v) => v + 0) : row));
+    return inputs.backbone ? bytes.map((row) => sha256(row)) : bytes;
+  }
+
+  // `batch` gives some rows' feeds, and what works out their contents.
+  async function encodeRows(count, batch, { key, group, ids, ...unknown } = {}) {
+    for (const name in unknown) throw new Error(`'${name}' is no option. Give key, group or ids.`);
+    const each = (given, name) => {
+      if (!Array.isArray(given) || given.length !== count) {
+        throw new Error(`Give ${name} as an array, with one for each of the ${count} rows.`);
+      }
+      return given.map(idText);
+    };
+    const names = ids === undefined ? undefined : each(ids, "ids");
+    const keyed = width && names;
+    let keys = [];
+    if (inputs.personal || keyed) {
+      const people = group === undefined ? [] : each(Array.isArray(group) ? group : Array(count).fill(group), "group");
+      keys = Array.from({ length: count }, (_, row) => keyFor(key, inputs.model, people[row]));
+    } else if (key !== undefined && !names) {
+      throw new Error("A key needs ids, or people with equal inputs would get equal releases.");
+    }
+    if (inputs.personal && !keys.every((found) => PERSON_KEY.test(found))) {
+      throw new Error("One rotation for all would protect nobody. Give the group, or a person's own key.");
+    }
+    const released = [];
+    for (let start = 0; start < count; start += BATCH) {
+      const end = Math.min(start + BATCH, count);
+      const [feeds, contents] = batch(start, end);
+      // Never seed, reuse, log or send these bytes.
+      const bytes = keyed
+        ? (await contents()).map((c, at) => noiseBytes(keys[start + at], inputs.model, c, names[start + at], width))
+        : Array.from({ length: end - start }, () => randomBytes(width));
+      const noise = new ort.Tensor("uint8", concatBytes(...bytes), [end - start, width]);
+      released.push(...(await release({ ...feeds, random: noise })));
+    }
+    for (const secret of inputs.personal ? new Set(keys) : []) {
+      const turn = rotation(secret, released[0].length);
+      keys.forEach((found, row) => found === secret && (released[row] = turn(released[row])));
+    }
+    return released;
+  }
+
+  const client = {
+    /** For a backend: the key that this person's devices get. It is of no use for anyone else. */
+    personKey: (key, person) => keyFor(key, inputs.model, idText(person)),
+
+    /** A Float32Array for each row. `columns` maps each input's name to its values, a row each. */
+    async encode(columns, options) {
+      const batch = (start, end) => {
+        const feeds = feedsOf(columns, start, end);
+        return [feeds, () => contentsOf(feeds)];
+      };
+      return encodeRows(columns[ports[0].name].length, batch, options);
+    },
+
+    /** The same for a model with a text backbone. */
+    async encodeTexts(texts, options) {
+      if (!Array.isArray(texts)) throw new TypeError("Give an array of texts, even for one.");
+      const batch = (start, end) => {
+        const some = texts.slice(start, end);
+        return [feedsOf({ tokens: tokenise(some) }), () => some.map((text) => sha256(utf8(strip(text))))];
+      };
+      return encodeRows(texts.length, batch, options);
+    },
+
+    /** Throws unless this client gives the releases of port_check.json. */
+    async check() {
+      const { inputs: columns, z, texts, keyed, tolerance } = await json("port_check.json");
+      const agree = (what, found, wanted, within = tolerance) => {
+        const [left, right] = [flat(found), flat(wanted)];
+        const near = (value, at) => value === left[at] || Math.abs(left[at] - value) <= within * (1 + Math.abs(value));
+        if (left.length !== right.length || !right.every(near)) throw new Error(`The ${what} differ from port_check.json.`);
+      };
+      agree("releases", await release({ ...feedsOf(columns), random: tensor(random, columns.random) }), z);
+      if (texts) agree("tokens", tokenise(texts), columns.tokens, 0);
+      const options = { key: keyed.key, group: keyed.group, ids: keyed.ids };
+      const released = await (texts ? client.encodeTexts(texts, options) : client.encode(columns, options));
+      agree("keyed releases", released, keyed.z);
+      agree("person's keys", client.personKey(keyed.key, keyed.group[0]), keyed.person_key);
+      return `This client gives the expected releases for all ${released.length} rows.`;
+    },
+  };
+  return client;
+}
+
+if (globalThis.process?.argv?.[1]?.match(/(^|[\\/])client\.mjs$/)) {
+  console.log(await (await open()).check());
+}

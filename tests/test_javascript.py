@@ -1,0 +1,98 @@
+"""The exported clients with only their own requirements. Run by `make test-browser`, outside CI."""
+
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from generated import loans, moments, table_model
+from harness import BIN, background, free_port, wait_for_server
+
+import infocensor
+
+pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore::UserWarning")]
+KEY, MINI = "a key that is long enough", "sentence-transformers/all-MiniLM-L6-v2"
+ODD = [
+    "  Ça va?\u0085",
+    "中文 and 😀 #tags",
+    "don't -- STOP…",
+    "a\tb\nc",
+    "word " * 400,
+    "",
+    "[SEP] x",
+]
+
+
+def checked(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module", params=["personal", "shared", "table"])
+def export(request, tmp_path_factory):
+    from conftest import narrow
+
+    table = moments(600).assign(
+        who=lambda t: t["gender"] + (t.groupby("gender").cumcount() // 2).astype(str)
+    )
+    asked = {"sensitive": "gender", "text": "text", "backbone": MINI}
+    with pytest.MonkeyPatch.context() as patch:
+        narrow(patch)
+        if request.param == "table":
+            model = table_model(loans(300).drop(columns=["id", "sex", "repaid"]))
+        elif request.param == "shared":
+            model = infocensor.fit(table, strength=1, epochs=2, **asked)
+        else:
+            model = infocensor.fit(table, personal=True, group="who", **asked)
+    infocensor.export_model(model, folder := tmp_path_factory.mktemp("export") / "out")
+    checked(shutil.which("npm"), "install", "--ignore-scripts", "--no-audit", cwd=folder)
+    return model, folder
+
+
+def in_node(folder, call, *arguments):
+    program = f"""const client = await (await import("./client.mjs")).open();
+        const released = await client.{call}(...{json.dumps(arguments)});
+        console.log(JSON.stringify(released.map((row) => [...row])));"""
+    return np.array(json.loads(checked("node", "--input-type=module", "-e", program, cwd=folder)))
+
+
+def test_python_passes_its_check_in_a_new_environment(export, tmp_path):
+    folder, python = export[1], tmp_path / "venv/bin/python"
+    checked(BIN / "uv", "venv", "--python", sys.executable, tmp_path / "venv", cwd=folder)
+    checked(BIN / "uv", "pip", "install", "--python", python, "-r", "requirements.txt", cwd=folder)
+    assert "expected releases" in checked(python, "-I", "client.py", cwd=folder)
+
+
+def test_javascript_passes_its_check_in_node_and_in_a_browser(export, page, tmp_path):
+    folder, port = export[1], free_port()
+    assert "expected releases" in checked("node", "client.mjs", cwd=folder)
+    serve = ["-m", "http.server", "--bind", "127.0.0.1", port]
+    with background("python", *serve, cwd=folder, log=tmp_path / "log") as server:
+        wait_for_server(f"http://127.0.0.1:{port}/check.html", server)
+        page.goto(f"http://127.0.0.1:{port}/check.html")
+        page.wait_for_function("!document.querySelector('output').value.startsWith('Checking')")
+        assert "expected releases" in page.locator("output").inner_text()
+
+
+def test_all_three_send_the_same_and_a_query_from_one_finds_a_note_from_another(export):
+    model, folder = export
+    python, key = runpy.run_path(str(folder / "client.py")), model.person_key(KEY, "Zoë")
+    if model.record.inputs.table:
+        rows, calls = loans(40, seed=1)[["income", "height", "savings", "town"]], ("encode",) * 2
+        given = rows.astype(object).where(rows.notna(), None).to_dict("list")
+    else:
+        rows = {"text": (given := [*ODD, *moments(33, seed=1)["text"]])}
+        calls = "encode_texts", "encodeTexts"
+    ids = list(range(40))
+    sent = model.encode(rows, group=["Zoë"] * 40, ids=ids, noise_key=KEY)
+    by_node = in_node(folder, calls[1], given, {"key": key, "ids": ids})
+    for released in (python[calls[0]](given, key=key, ids=ids), by_node):
+        np.testing.assert_allclose(released, sent, 1e-5, 1e-5)
+    if not model.record.inputs.table:
+        options = {"key": key} if model.record.personal else {}
+        (query,) = python["encode_texts"]([given[20]], **options)
+        assert (by_node @ query / np.linalg.norm(by_node, axis=1)).argmax() == 20
