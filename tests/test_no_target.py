@@ -85,7 +85,7 @@ def test_the_default_finds_its_records_whatever_the_goal_and_reports_real_querie
     before, after = top_rows(matrix(queries), matrix(new)), top_rows(asked, released)
     found = infocensor.audit(new, "s", model=model, queries=queries).neighbours
     assert found.queries == pytest.approx(
-        (before[:, :, None] == after[:, None]).sum() / 2000, abs=0.03
+        int((before[:, :, None] == after[:, None]).sum()) / 2000, abs=0.03
     )
 
 

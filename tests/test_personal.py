@@ -208,6 +208,23 @@ def test_options_that_do_not_go_with_it_are_refused(options, said):
         infocensor.fit(embeddings(300), sensitive="s", features="e", **options)
 
 
+def test_with_no_labels_a_few_notes_give_a_model_that_says_it_is_not_measured(tmp_path):
+    (table := notes(2).drop(columns="s")).to_parquet(file := tmp_path / "notes.parquet")
+    fit = ["fit", file, "--group", "who", "--out", tmp_path / "model"]
+    for options, said in (
+        (["--personal", "--budget", 5], "goes with --sensitive"),
+        ([], "Name at"),
+    ):
+        assert said in cli(*fit, *options).stderr
+    result = cli(*fit, "--personal")
+    assert (result.exit_code, "NOT MEASURED" in result.stderr) == (0, True)
+    released = infocensor.load(tmp_path / "model").encode(table[:8], group="who", noise_key=KEY)
+    np.testing.assert_allclose(
+        released @ released.T, units(table[:8]) @ units(table[:8]).T, atol=1e-5
+    )
+    assert "Name at least one" in cli("audit", file).stderr
+
+
 def test_the_exported_client_turns_as_encode_does(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     infocensor.export_model(model := infocensor.load(folder), tmp_path / "out")

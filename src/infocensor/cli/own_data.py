@@ -64,7 +64,7 @@ def columns_option(name: str, meaning: str, **options: Any) -> Callable[[Command
 
 
 _TABLE_OPTIONS = (
-    columns_option("--sensitive", "An attribute to hide.", required=True),
+    columns_option("--sensitive", "An attribute to hide. Only `fit --personal` can do without."),
     columns_option("--drop", "A column to leave out."),
     click.option("--group", metavar="COL", help="A person's id. The verdict is then for a person."),
     click.option(
@@ -257,7 +257,9 @@ def fit(
     with _plain_warnings():
         model = run(file, sensitive=list(dict.fromkeys(sensitive)), progress=_tell, **options)
     model.save(out, force=force)
-    report = FitReport.read(model.report or {})
+    if model.report is None:
+        return _tell(f"Saved the model in {out}.")
+    report = FitReport.read(model.report)
     click.echo(model.report_files[REPORT].decode().rstrip() if as_json else report.text())
     _tell(f"Saved the model in {out}, with audit.html and tradeoff.png.")
     sys.exit(0 if report.goal_met else 1)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+import pandas as pd
 from pydantic import ValidationError
 from torch import nn
 
@@ -16,6 +17,7 @@ from infocensor.auditing.readings import as_copies
 from infocensor.auditing.retrieval import read_queries
 from infocensor.auditing.subject import EqualRows, Options
 from infocensor.auditing.wording import mode_of
+from infocensor.data.backbone import Backbone
 from infocensor.data.membership import id_hashes
 from infocensor.data.pretrained import keeping_embeddings
 from infocensor.data.raw import TENSOR_ROW, open_backbone, tabled
@@ -34,10 +36,12 @@ from infocensor.support.spec import explain, suggest
 from infocensor.support.text import names_in, say
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import Bins, Missing
-from infocensor.tables.selection import TaskKind, load_selection
+from infocensor.tables.selection import Selection, TaskKind, load_selection
 from infocensor.tables.suspects import column_warnings, spare_columns
 from infocensor.tables.transform import Hints
 from infocensor.tables.values import DateOrder, DecimalMark
+
+LAYOUT_ROWS = 64
 
 
 def _method(name: str, task: type[Task]) -> tuple[str, Kind]:
@@ -49,6 +53,23 @@ def _method(name: str, task: type[Task]) -> tuple[str, Kind]:
         suited = ", ".join(sorted(n for n, other in METHODS.items() if task.keeps in other.serves))
         raise InputError(f"{name} is not for {task.purpose}. Choose from: {suited}.")
     return name, kind
+
+
+def _unmeasured(chosen: Selection, data: Any, backbone: Backbone | None, options: Options) -> Model:
+    """A rotation alone learns nothing, so a few rows will do to lay out its inputs."""
+    few = chosen.take(pd.Series(np.arange(len(chosen.rest)) < LAYOUT_ROWS, chosen.rest.index))
+    dataset, schema = reading.table_dataset(
+        few, options.seed, backbone=backbone, origin=data, held_out=False, personal=True
+    )
+    candidates = Candidates(
+        Bench.tuned(dataset, options, None, None), "personal", METHODS["personal"]
+    )
+    warnings.warn(
+        "With no attribute, what a person's cosines give away is NOT MEASURED, nor whether their "
+        "ids tell anything. Audit the model once you have labels.",
+        stacklevel=5,
+    )
+    return Model.of("personal", candidates.method(candidates.config(0)), dataset, schema)
 
 
 def _reported(
@@ -113,7 +134,7 @@ def fit(
     data: Any,
     *,
     target: Any = None,
-    sensitive: Any,
+    sensitive: Any = None,
     task: TaskKind | None = None,
     features: str | Sequence[str] = (),
     text: str | None = None,
@@ -163,7 +184,8 @@ def fit(
         sensitive, drop, bins, missing, equal_rows, decimal: As for `audit`.
         group, records, unlinked: As for `audit`. The search too then judges a person.
         personal: For a search within one person's records: turn each person's releases by a secret
-            rotation. It needs `group`. With no goal, nothing else changes the embedding.
+            rotation. It needs `group`. With no goal, nothing else changes the embedding, and with
+            no `sensitive` either, nothing is measured and there is no report.
         known, queries: As for `audit`.
         task: Whether a target of numbers holds classes or amounts, where that is not evident.
         features: The input columns. By default an embedding if there is one, or else all.
@@ -249,6 +271,7 @@ def fit(
         partial=True,
         task=task,
         aside=probes,
+        may_lack_attributes=personal,
     )
     named = [column] if column else names_in(features)
     labelled = reading.with_inputs(labelled, named, embeds_text=text is not None)
@@ -285,6 +308,10 @@ def fit(
         ("--numeric", numeric and embedder, "a table of inputs, not a backbone"),
         ("--dates", dates and embedder, "a table of inputs, not a backbone"),
     )
+    if not chosen.sensitive:
+        asked = budget, metric, min_neighbours, strength, queries, records, known or None
+        refuse_idle(("A goal or a figure", any(v is not None for v in asked), "--sensitive"))
+        return _unmeasured(chosen, data, embedder, options)
     spare = spare_columns(chosen, data)
     telling, id_notes = reading.telling_ids(chosen, spare, names_in(drop), group)
     probed = reading.read_probes(chosen, probes, missing)

@@ -135,8 +135,6 @@ def select_columns(
 
     attributes = list(dict.fromkeys(map(find, sensitive)))
     target, group = target and find(target), group and find(group)
-    if not attributes:
-        raise InputError("Name at least one sensitive column.")
     if target in attributes:
         raise InputError(f"'{target}' cannot be both the target and a sensitive attribute.")
     if group in attributes:
@@ -168,7 +166,9 @@ def select_columns(
     ):
         amounts = pd.Series(numbers(target), frame.index, name=target)
         columns[target], _ = bin_amounts(amounts, amounts.to_numpy(), AMOUNT_BINS, source)
-    labels = pd.DataFrame({name: clean_labels(column, missing) for name, column in columns.items()})
+    labels = pd.DataFrame(
+        {name: clean_labels(column, missing) for name, column in columns.items()}, frame.index
+    )
     keys = label_keys(frame[group], missing) if group else None
     filled = {}
     for name in attributes if partial and group else ():
@@ -178,7 +178,7 @@ def select_columns(
             whole = labels[name].fillna(by_person.transform("first"))
             filled[name], labels[name] = whole.count() - labels[name].count(), whole
     kept = labels.notna().all(axis=1) & (True if keys is None else keys.notna())
-    if partial:
+    if partial and attributes:
         kept = labels[attributes].notna().any(axis=1)
     for name in columns:
         check_classes(labels.loc[kept, name].dropna(), source)
@@ -205,8 +205,8 @@ def select_columns(
 
 def _named(sensitive: Any) -> dict[str, Any]:
     """Each attribute's name, and its labels unless they are a column of the table."""
-    if isinstance(sensitive, str):
-        return {sensitive: None}
+    if sensitive is None or isinstance(sensitive, str):
+        return {sensitive: None} if sensitive else {}
     if isinstance(sensitive, Mapping | pd.DataFrame):
         return {str(name): values for name, values in sensitive.items()}
     # Repeats tell a list of labels from a list of column names.
@@ -235,6 +235,7 @@ def load_selection(
     use: Use | None = None,
     task: TaskKind | None = "classification",
     aside: Sequence[str] = (),
+    may_lack_attributes: bool = False,
 ) -> Selection:
     """Each label argument is a column's name, or holds one label per row.
 
@@ -242,6 +243,8 @@ def load_selection(
     columns `aside` are read, but are not inputs.
     """
     source, attributes = source_name(data), _named(as_pandas(sensitive))
+    if not (attributes or may_lack_attributes):
+        raise InputError("Name at least one sensitive column, with --sensitive.")
     given = dict(attributes)
     roles: dict[str, str | None] = {}
     for role, value in (("target", target), ("group", group)):
