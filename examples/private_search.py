@@ -3,6 +3,7 @@
 INFOCENSOR_NOISE_KEY=… python examples/private_search.py RELEASE notes.csv AUTHOR "a query"
 
 RELEASE is the export of a personal model. The notes have the columns id, author and text.
+It needs the export's requirements.txt, and faiss-cpu.
 """
 
 import csv
@@ -84,6 +85,8 @@ def devices(release: str, notes: str, backend_key: str) -> dict[str, Device]:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 5:
+        sys.exit(__doc__)
     release, notes, author, query = sys.argv[1:]
     device = devices(release, notes, os.environ["INFOCENSOR_NOISE_KEY"])[author]
     print(*device.search(query), sep="\n")

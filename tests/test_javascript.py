@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore::UserWarni
 KEY, MINI = "a key that is long enough", "sentence-transformers/all-MiniLM-L6-v2"
 ODD = [
     "  Ça va?\u0085",
-    "中文 and 😀 #tags",
+    "中文 𠀀𠀁 ΟΔΟΣ and 😀 #tags",
     "don't -- STOP…",
     "a\tb\nc",
     "word " * 400,
@@ -96,3 +96,22 @@ def test_all_three_send_the_same_and_a_query_from_one_finds_a_note_from_another(
         options = {"key": key} if model.record.personal else {}
         (query,) = python["encode_texts"]([given[20]], **options)
         assert (by_node @ query / np.linalg.norm(by_node, axis=1)).argmax() == 20
+
+
+def test_javascript_takes_no_two_people_for_one(export):
+    calls = [
+        "client.personKey(key, {id: 1})",
+        "client.personKey(key, 2 ** 60)",
+        "client.personKey(key, null)",
+    ]
+    if export[0].record.personal:
+        groups = ["undefined", '"who"', "new Int32Array([1, 2])", "[1, undefined]"]
+        calls += [f'client.encodeTexts(["a", "b"], {{key, group: {group}}})' for group in groups]
+    listed = ", ".join(f"async () => {call}" for call in [*calls, "client.personKey(key, 1)"])
+    program = f"""const client = await (await import("./client.mjs")).open(), key = "{KEY}";
+        const outcomes = await Promise.allSettled([{listed}].map((call) => call()));
+        console.log(outcomes.map((outcome) => outcome.status).join());"""
+    outcomes = (
+        checked("node", "--input-type=module", "-e", program, cwd=export[1]).strip().split(",")
+    )
+    assert outcomes == ["rejected"] * len(calls) + ["fulfilled"]

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from generated import embeddings, loans
 from harness import cli
 from scipy import stats
@@ -103,6 +104,20 @@ def test_two_people_two_keys_or_two_models_share_nothing(folder):
     ):
         cosines = (first * other).sum(1)
         assert stats.kstest(cosines, stats.beta(5.5, 5.5, loc=-1, scale=2).cdf).pvalue > 1e-3
+
+
+def test_no_way_to_give_ids_makes_two_people_one(folder):
+    model, twice = infocensor.load(folder), notes(1, 1).iloc[[0, 0, 0]]
+    large = model.encode(twice, group=[2**63 + 1, 2**63 + 2, 5], noise_key=KEY)
+    assert (large[0] != large[1]).all()
+    assert {
+        model.person_key(KEY, one) for one in (5, 5.0, " 5", np.float32(5), torch.tensor(5))
+    } == {model.person_key(KEY, "5")}
+    for nobody in (None, pd.NA, pd.NaT, np.float32("nan"), " ", object(), {"id": 1}):
+        with pytest.raises(InputError):
+            model.person_key(KEY, nobody)
+    with pytest.raises(InputError, match="damaged"):
+        model.encode(twice, group=[5] * 3, noise_key=model.person_key(KEY, 5)[:-1])
 
 
 def test_a_device_has_a_key_for_its_owner_and_that_model_alone(folder, fitted):
@@ -234,7 +249,12 @@ def test_the_exported_client_turns_as_encode_does(folder, tmp_path, monkeypatch)
         model.encode(new, group="who", noise_key=KEY),
         atol=1e-6,
     )
-    for options, said in (({"key": KEY}, "whose each row is"), ({"group": "u1"}, "needs a key")):
+    for options, said in (
+        ({"key": KEY}, "whose each row is"),
+        ({"group": new["who"]}, "needs a key"),
+        ({"key": KEY, "group": "who"}, "as a list"),
+        ({"key": KEY, "group": [pd.NA] * 72}, "does not say whose"),
+    ):
         with pytest.raises(ValueError, match=said):
             client["encode"](new, **options)
     assert [output.name for output in client["SESSION"].get_outputs()] == ["unturned"]

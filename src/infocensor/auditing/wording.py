@@ -354,4 +354,5 @@ def neighbours_line(found: Neighbours) -> str:
 def mode_of(record: ModelRecord) -> str:
     """What kind of promise a model with no target makes. Empty for any other."""
     veils = [_VEILED] if isinstance(record.network, Veiled) else []
-    return " ".join([_MODES.get(record.release, ""), *veils])
+    mode = " ".join([_MODES.get(record.release, ""), *veils])
+    return mode if record.sensitive else mode.replace("MEASURED, NOT CERTIFIED", "NOT MEASURED")

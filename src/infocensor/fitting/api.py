@@ -309,8 +309,16 @@ def fit(
         ("--dates", dates and embedder, "a table of inputs, not a backbone"),
     )
     if not chosen.sensitive:
-        asked = budget, metric, min_neighbours, strength, queries, records, known or None
-        refuse_idle(("A goal or a figure", any(v is not None for v in asked), "--sensitive"))
+        goals = {"budget": budget, "metric": metric, "min-neighbours": min_neighbours}
+        asked = goals | {
+            "strength": strength,
+            "queries": queries,
+            "records": records,
+            "known": known or None,
+        }
+        refuse_idle(
+            *((f"--{flag}", value is not None, "--sensitive") for flag, value in asked.items())
+        )
         return _unmeasured(chosen, data, embedder, options)
     spare = spare_columns(chosen, data)
     telling, id_notes = reading.telling_ids(chosen, spare, names_in(drop), group)

@@ -123,6 +123,8 @@ class Client(ABC):
         def column(given: Any, role: str) -> pd.Series | None:
             if isinstance(given, str):
                 return frame[find_column(frame, given, source_name(data))]
+            # As objects, or NumPy would round large ids that stand beside others.
+            given = np.array(given, object) if isinstance(given, list | tuple) else given
             return given if given is None else pd.Series(aligned(given, role, data, len(frame))[0])
 
         released = encoding.release(frame, column(ids, "ids"), column(group, "group"))

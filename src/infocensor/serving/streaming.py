@@ -117,6 +117,8 @@ def encode_file(
             ids, people = (
                 piece[find_column(piece, n, str(source))] if n else None for n in names.values()
             )
+            if people is not None and UNTYPED in piece.attrs:
+                people = live_text(people)
             return spread("z", encoding.release(piece, ids, people))
 
         text = text_columns(record.inputs)

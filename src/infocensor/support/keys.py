@@ -24,8 +24,14 @@ _ROWS_AT_ONCE, _MIRROR_VALUES = 128, 1 << 21
 
 def id_text(value: object) -> str | None:
     """One spelling for an id, whether it came as 17, 17.0 or ' 17'. None for a gap."""
-    if value is None or (isinstance(value, float) and value != value):
+    # NumPy and torch spell their scalars in ways of their own.
+    value = value.item() if hasattr(value, "item") else value
+    if not isinstance(value, str) and str(value) in ("None", "nan", "<NA>", "NaT"):
         return None
+    if isinstance(value, dict | list | tuple | set) or re.search(
+        " at 0x", "" if isinstance(value, str) else str(value)
+    ):
+        raise InputError(f"An id must be a text or a number, and this is a {type(value).__name__}.")
     whole = isinstance(value, float) and value.is_integer()
     text = format(value, ".0f") if whole else re.sub(r"^(-?\d+)\.0$", r"\1", str(value).strip())
     return text or None
@@ -63,6 +69,8 @@ def row_keys(
 ) -> list[bytes]:
     """`model` is the encoder's hash, and `people` says whose each row is, if that is given."""
     given = _PERSON_KEY.fullmatch(key)
+    if not given and re.search(rb"(?i)person-[0-9a-f]{8}-", key):
+        raise InputError("This looks like a person's key that was damaged. Derive it again.")
     if given and given[1].decode() != model[:8]:
         raise InputError("This person's key is for another model. Derive it again for this one.")
     if people is not None:

@@ -6,7 +6,7 @@
 // Each `encode` takes the same three options, and sends what `infocensor encode` would with them:
 //
 // - key: a backend's secret, or one person's own from `personKey`. A device gets only the latter.
-// - group: whose the rows are, as one id or one for each. A person's own key needs none.
+// - group: an array that says whose each row is. A person's own key needs none.
 // - ids: one for each row. With them a resend is the same vector, and without them noise is fresh.
 
 import { blake2b } from "@noble/hashes/blake2.js";
@@ -21,6 +21,8 @@ const MIN_KEY_LENGTH = 16;
 const PERSON_KEY = /^person-([0-9a-f]{8})-([0-9a-f]{8})-[0-9a-f]{64}$/;
 // Python's white space, which is not quite that of `trim`.
 const SPACE = /[\t-\r\x1c- \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]/;
+const RARE_CHINESE =
+  /[\u{20000}-\u{2a6df}\u{2a700}-\u{2b81f}\u{2b920}-\u{2ceaf}\u{2f800}-\u{2fa1f}]/gu;
 const ARRAYS = {
   float64: Float64Array,
   float32: Float32Array,
@@ -41,6 +43,9 @@ function strip(text) {
 }
 
 function idText(value) {
+  if (!["string", "number", "bigint"].includes(typeof (value ?? ""))) {
+    throw new Error("An id must be a string or a number.");
+  }
   if (Number.isInteger(value) && !Number.isSafeInteger(value)) {
     throw new Error("An id has lost digits as a number. Give it as a string.");
   }
@@ -51,9 +56,14 @@ function idText(value) {
 
 function keyFor(key, model, person) {
   if (typeof key !== "string" || key.length < MIN_KEY_LENGTH || key !== strip(key)) {
-    throw new Error(`This needs a key: ${MIN_KEY_LENGTH} characters or more, with no space around.`);
+    throw new Error(
+      `This needs a key: ${MIN_KEY_LENGTH} characters or more, with no space around.`,
+    );
   }
   const given = PERSON_KEY.exec(key);
+  if (!given && /person-[0-9a-f]{8}-/i.test(key)) {
+    throw new Error("This looks like a person's key that was damaged. Derive it again.");
+  }
   if (given && given[1] !== model.slice(0, 8)) {
     throw new Error("This person's key is for another model. Derive it again for this one.");
   }
@@ -95,7 +105,9 @@ function rotation(key, dim) {
     // A zero would stand out, so it gets a direction like any other.
     if (!unit.some(Boolean)) unit[0] = 1;
     const length = Math.sqrt(dot(unit, unit));
-    const turned = unit.map((value, at) => (value / length) * (1 - 2 * (stream[8 * pairs + at] & 1)));
+    const turned = unit.map(
+      (value, at) => (value / length) * (1 - 2 * (stream[8 * pairs + at] & 1)),
+    );
     for (const { axis, normal, scale } of mirrors) {
       const along = dot(normal, turned.subarray(axis)) / scale;
       normal.forEach((value, at) => (turned[axis + at] -= along * value));
@@ -118,7 +130,12 @@ function tensor({ name, type, shape }, rows) {
   if (values.length !== dims.reduce((product, size) => product * size)) {
     throw new Error(`Each row of '${name}' must have the shape (${dims.slice(1)}).`);
   }
-  if (type === "string") return new ort.Tensor(type, values.map((v) => String(v ?? "")), dims);
+  if (type === "string")
+    return new ort.Tensor(
+      type,
+      values.map((v) => String(v ?? "")),
+      dims,
+    );
   const convert = type === "int64" ? BigInt : (value) => value ?? NaN;
   return new ort.Tensor(type, ARRAYS[type].from(values, convert), dims);
 }
@@ -147,14 +164,27 @@ export async function open(read = beside) {
     throw new Error("This model has no text backbone. Call encode.");
   };
   if ("prompt" in inputs) {
-    const [{ Tokenizer }, settings] = [await import("@huggingface/tokenizers"), await json("tokenizer.json")];
+    const [{ Tokenizer }, settings] = [
+      await import("@huggingface/tokenizers"),
+      await json("tokenizer.json"),
+    ];
     const [tokenizer, longest] = [new Tokenizer(settings, {}), settings.truncation.max_length];
-    const [bare, whole] = [false, true].map((s) => tokenizer.encode("a", { add_special_tokens: s }).ids);
+    const [bare, whole] = [false, true].map(
+      (s) => tokenizer.encode("a", { add_special_tokens: s }).ids,
+    );
     // The special tokens that end a text stay when it is cut.
     const ending = whole.length - 1 - whole.lastIndexOf(bare.at(-1));
     const cut = (ids) => ids.filter((_, at) => at < longest - ending || at >= ids.length - ending);
+    // Unlike the original, this library lowers a final Σ to ς, and does not set rare Chinese apart.
+    const rules = JSON.stringify(settings.normalizer);
+    const spelt = (text) =>
+      text
+        .replaceAll("Σ", /"lowercase":true|"Lowercase"/.test(rules) ? "σ" : "Σ")
+        .replace(RARE_CHINESE, rules.includes('"handle_chinese_chars":true') ? " $& " : "$&");
     tokenise = (texts) => {
-      const rows = texts.map((text) => cut(tokenizer.encode(inputs.prompt + strip(text)).ids));
+      const rows = texts.map((text) =>
+        cut(tokenizer.encode(spelt(inputs.prompt + strip(text))).ids),
+      );
       const length = Math.max(...rows.map((ids) => ids.length));
       return rows.map((ids) => [...ids, ...Array(length - ids.length).fill(-1)]);
     };
@@ -164,7 +194,9 @@ export async function open(read = beside) {
   async function contentsOf(feeds) {
     if ("prompt" in inputs) throw new Error("Keyed noise needs the texts. Call encodeTexts.");
     const rows = features ? await features(feeds) : rowsOf(Object.values(feeds)[0]);
-    const bytes = rows.map((row) => bytesOf(row instanceof Float32Array ? row.map((v) => v + 0) : row));
+    const bytes = rows.map((row) =>
+      bytesOf(row instanceof Float32Array ? row.map((v) => v + 0) : row),
+    );
     return inputs.backbone ? bytes.map((row) => sha256(row)) : bytes;
   }
 
@@ -175,19 +207,21 @@ export async function open(read = beside) {
       if (!Array.isArray(given) || given.length !== count) {
         throw new Error(`Give ${name} as an array, with one for each of the ${count} rows.`);
       }
-      return given.map(idText);
+      return Array.from(given, idText);
     };
     const names = ids === undefined ? undefined : each(ids, "ids");
     const keyed = width && names;
     let keys = [];
     if (inputs.personal || keyed) {
-      const people = group === undefined ? [] : each(Array.isArray(group) ? group : Array(count).fill(group), "group");
+      const people = group === undefined ? [] : each(group, "group");
       keys = Array.from({ length: count }, (_, row) => keyFor(key, inputs.model, people[row]));
     } else if (key !== undefined && !names) {
       throw new Error("A key needs ids, or people with equal inputs would get equal releases.");
     }
     if (inputs.personal && !keys.every((found) => PERSON_KEY.test(found))) {
-      throw new Error("One rotation for all would protect nobody. Give the group, or a person's own key.");
+      throw new Error(
+        "One rotation for all would protect nobody. Give the group, or a person's own key.",
+      );
     }
     const released = [];
     for (let start = 0; start < count; start += BATCH) {
@@ -195,7 +229,9 @@ export async function open(read = beside) {
       const [feeds, contents] = batch(start, end);
       // Never seed, reuse, log or send these bytes.
       const bytes = keyed
-        ? (await contents()).map((c, at) => noiseBytes(keys[start + at], inputs.model, c, names[start + at], width))
+        ? (await contents()).map((c, at) =>
+            noiseBytes(keys[start + at], inputs.model, c, names[start + at], width),
+          )
         : Array.from({ length: end - start }, () => randomBytes(width));
       const noise = new ort.Tensor("uint8", concatBytes(...bytes), [end - start, width]);
       released.push(...(await release({ ...feeds, random: noise })));
@@ -225,7 +261,10 @@ export async function open(read = beside) {
       if (!Array.isArray(texts)) throw new TypeError("Give an array of texts, even for one.");
       const batch = (start, end) => {
         const some = texts.slice(start, end);
-        return [feedsOf({ tokens: tokenise(some) }), () => some.map((text) => sha256(utf8(strip(text))))];
+        return [
+          feedsOf({ tokens: tokenise(some) }),
+          () => some.map((text) => sha256(utf8(strip(text)))),
+        ];
       };
       return encodeRows(texts.length, batch, options);
     },
@@ -235,13 +274,21 @@ export async function open(read = beside) {
       const { inputs: columns, z, texts, keyed, tolerance } = await json("port_check.json");
       const agree = (what, found, wanted, within = tolerance) => {
         const [left, right] = [flat(found), flat(wanted)];
-        const near = (value, at) => value === left[at] || Math.abs(left[at] - value) <= within * (1 + Math.abs(value));
-        if (left.length !== right.length || !right.every(near)) throw new Error(`The ${what} differ from port_check.json.`);
+        const near = (value, at) =>
+          value === left[at] || Math.abs(left[at] - value) <= within * (1 + Math.abs(value));
+        if (left.length !== right.length || !right.every(near))
+          throw new Error(`The ${what} differ from port_check.json.`);
       };
-      agree("releases", await release({ ...feedsOf(columns), random: tensor(random, columns.random) }), z);
+      agree(
+        "releases",
+        await release({ ...feedsOf(columns), random: tensor(random, columns.random) }),
+        z,
+      );
       if (texts) agree("tokens", tokenise(texts), columns.tokens, 0);
       const options = { key: keyed.key, group: keyed.group, ids: keyed.ids };
-      const released = await (texts ? client.encodeTexts(texts, options) : client.encode(columns, options));
+      const released = await (texts
+        ? client.encodeTexts(texts, options)
+        : client.encode(columns, options));
       agree("keyed releases", released, keyed.z);
       agree("person's keys", client.personKey(keyed.key, keyed.group[0]), keyed.person_key);
       return `This client gives the expected releases for all ${released.length} rows.`;

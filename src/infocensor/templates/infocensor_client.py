@@ -3,7 +3,7 @@
 Each `encode` takes the same three options, and sends what `infocensor encode` would with them:
 
 - `key`: a backend's secret, or one person's own from `person_key`. By default INFOCENSOR_NOISE_KEY.
-- `group`: whose the rows are, as one id or one for each. A person's own key needs none.
+- `group`: a list that says whose each row is. A person's own key needs none.
 - `ids`: one for each row. With them a resend is the same vector, and without them noise is fresh.
 """
 
@@ -71,8 +71,6 @@ def _contents(feeds: Feeds) -> Any:
 def _each(given: Any, rows: int, name: str) -> list[str | None] | None:
     if given is None:
         return None
-    if name == "group" and np.ndim(given) == 0:
-        given = [given] * rows
     if np.ndim(given) != 1 or len(given) != rows:
         raise ValueError(f"Give {name} as a list, with one for each of the {rows} rows.")
     return list(map(id_text, given))
