@@ -38,7 +38,7 @@ def measured_fit(table: pd.DataFrame, sensitive: str) -> dict[str, float]:
         table.to_parquet(file := Path(folder, "table.parquet"))
         command = [sys.executable, "-m", "infocensor", "fit", str(file), "--sensitive", sensitive]
         command += ["--min-neighbours", str(MIN_NEIGHBOURS), "--out", str(Path(folder, "model"))]
-        used = watched(command)
+        used = watched([*command, "--method", "selective"])
         if not Path(folder, "model").exists():
             raise SystemExit(f"fit ended with {used.status} and no model.")
     return {"rows": len(table), "seconds": used.seconds, "peak_mb": used.peak_mb}

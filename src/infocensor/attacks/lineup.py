@@ -199,6 +199,9 @@ class Attackers:
         )
         raw = {"encoder": guesses}
         raw |= self.classical(Release(inputs), *QUICK) if kind == "vector" else {}
+        if kind == "vector" and self.raw is not None and not record.task.predicts:
+            # Here the raw input is the undefended release, which must face what the baselines do.
+            raw |= self.classical(Release(inputs), "inversion")
         if _is_blank(releases):
             return {}, raw
         return self.mlps(releases, LINEUP.grid.settings(), "decensor", features), raw
