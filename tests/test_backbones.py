@@ -28,6 +28,7 @@ def cosines(first, second):
     return nn.functional.cosine_similarity(torch.tensor(first), torch.tensor(second))
 
 
+@pytest.mark.slow
 def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("INFOCENSOR_CACHE", str(tmp_path / "cache"))

@@ -137,6 +137,7 @@ def test_two_warm_workers_take_the_jobs_and_a_second_sweep_computes_nothing(clus
     assert_complete(cluster, local_table, 0)
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_the_jobs(cluster, local):
     # A shell ignores it for background commands, and the driver would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -206,6 +207,7 @@ def test_work_goes_on_without_mlflow_and_sync_catches_up(cluster, local, local_t
     assert_complete(cluster, local_table, 3)
 
 
+@pytest.mark.slow
 def test_dvc_repro_sends_its_training_and_its_attacks_to_the_pool(cluster, local_table):
     edit_params(cluster.root, {"run.seeds": [4], "run.methods": ["infocensor", "standard"]})
     cluster.run("dvc", "repro", "train@health_gender-infocensor", cwd=cluster.root)

@@ -209,6 +209,7 @@ def test_rows_without_a_target_are_audited_too():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_persons_copies_and_rare_categories_mislead_no_later_audit():
     def table(seed):
         codes = np.random.default_rng(seed + 9).integers(2000, size=700)

@@ -86,6 +86,7 @@ def test_a_run_writes_every_column_of_the_published_summary(root):
     assert set(pd.read_csv(ROOT / "docs/results/summary.csv")) <= set(summary(root))
 
 
+@pytest.mark.slow
 def test_no_process_outlives_its_stage_and_a_later_stage_has_its_model_begun(tmp_path):
     changes = {"run.methods": ["vae", "standard"], "methods.vae.schedule": {"epochs": 20}}
     root = small_project(tmp_path / "project", changes)
@@ -183,6 +184,7 @@ def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
     assert client.get_run(attacks[0].info.run_id).data.tags == attacks[0].data.tags
 
 
+@pytest.mark.slow
 def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
     def check(folder):
         run("infocensor", "sync", cwd=folder)

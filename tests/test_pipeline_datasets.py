@@ -12,6 +12,7 @@ import infocensor
 
 
 @pytest.mark.usefixtures("shared_prefect")
+@pytest.mark.slow
 def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path, monkeypatch):
     declared = {"kind": "table", "target": "repaid", "drop": ["id"], "bins": {"height": 2}}
     declared["sensitive"] = {"sex": "sex", "size": "height"}

@@ -252,7 +252,7 @@ def test_predictions_have_the_targets_type_and_an_export_has_one_of_each_half(he
     assert cli(*forced).exit_code == 0
     assert {path.name for path in (here / "release").iterdir()} == {
         *("client.onnx", "client.py", "port_check.json", "inputs.json", "head", "MODEL_CARD.md"),
-        *("content.onnx", "requirements.txt", "client.mjs", "package.json", "check.html"),
+        *("requirements.txt", "client.mjs", "package.json", "check.html"),
     }
     served = mlflow.pyfunc.load_model("release/head").predict(pd.read_parquet("z.parquet"))
     assert np.array_equal(served["prediction"], model.predict("z.parquet"))

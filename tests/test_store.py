@@ -157,6 +157,7 @@ def s3_environment(port):
     }
 
 
+@pytest.mark.slow
 def test_doctor_names_each_fault_with_its_cure(tmp_path):
     root = small_project(tmp_path / "project")
     assert run("infocensor", "doctor", cwd=root).count("ok     ") == 5

@@ -248,6 +248,7 @@ def test_a_budget_keeps_a_margin_for_the_rows_that_will_certify_it():
     assert goal.choose(trials).score == 0.88
 
 
+@pytest.mark.slow
 def test_its_stage_trains_the_classifier_too_when_no_other_stage_has(tmp_path):
     root = small_project(tmp_path, {"compute.workers": 1})
     run("infocensor", "stage", "preprocess", "health", cwd=root)

@@ -35,6 +35,7 @@ def test_it_passes_scikit_learns_checks(certified, failing, monkeypatch):
     assert sum(r["status"] == "passed" for r in results) > 30
 
 
+@pytest.mark.slow
 def test_a_grid_search_routes_the_attribute_to_it():
     table, new = embeddings(1200), embeddings(1000, seed=1)
     x, fresh = np.stack(table["e"]), np.stack(new["e"])
