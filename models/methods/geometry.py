@@ -17,7 +17,7 @@ from infocensor.data.dataset import Dataset
 from infocensor.leakage.neighbours import nearest_rows
 from infocensor.models.layers import follow
 from infocensor.models.methods.base import Batch, Losses, Problem
-from infocensor.models.methods.no_target import NoTarget
+from infocensor.models.methods.no_target import MAX_COVARIANCES, NoTarget
 from infocensor.models.networks.embeddings import Residual
 from infocensor.models.release import encode_all
 from infocensor.models.search import Search, Trial, bisect
@@ -30,8 +30,6 @@ SOFTNESS = 0.25
 CRITIC_STEPS, WHITEN_EVERY = 2, 50
 # A row comes with this many of its nearest, which are sought in blocks so that time stays linear.
 COMPANIONS, NEAR, BLOCK = 3, 20, 20_000
-# Past this many classes in all, only their means are compared.
-MAX_COVARIANCES = 32
 # Each map takes as long as an audit's MLPs, so a search has few. Its noise is quick to change.
 MAPS, LEAST_NOISE, MOST_NOISE = 3, 0.1, 3.0
 # A narrow release may need as little as this, to tell its records apart.

@@ -23,6 +23,8 @@ MOVES = 2
 FEWEST_CENTROIDS = 8
 # The centroids start from k-means on no more rows than this.
 MAX_CLUSTERED = 20_000
+# Past this many classes, only their means are compared.
+MAX_COVARIANCES = 32
 
 
 class TrainedReaders(NamedTuple):

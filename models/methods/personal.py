@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 
 from infocensor.data.membership import row_hashes
 from infocensor.models.methods.base import Batch, Method, Problem
+from infocensor.models.methods.no_target import MAX_COVARIANCES
 from infocensor.models.networks.mlp import Bare
 from infocensor.models.search import Search, bisect
 from infocensor.models.task import Task
@@ -19,8 +20,6 @@ from infocensor.support.spec import Spec
 
 # The weight of a difference in the classes' covariances, beside one in their means.
 COVARIANCES = 1 / 30
-# Past this many classes, only their means are compared.
-MAX_COVARIANCES = 32
 WEAKEST, STRONGEST = 0.01, 3000
 
 

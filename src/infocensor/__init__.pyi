@@ -4,8 +4,8 @@ from .auditing.findings import Audit as Audit
 from .exporting.package import export_model as export_model
 from .fitting.api import fit as fit
 from .fitting.transformer import CensorTransformer as CensorTransformer
+from .leakage.api import certify as certify
 from .leakage.certificate import Certificate as Certificate
-from .leakage.certificate import certify as certify
 from .models.censor import Censor as Censor
 from .models.loss import InfoCensorLoss as InfoCensorLoss
 from .models.methods.base import Method as Method

@@ -311,10 +311,13 @@ class Judge:
             )
             return weights * members, weights * ~members
 
+        sought, others = sides(stop)
+        others_shares = normalize(others, 1, 0)
+
         def picks(name: str) -> tuple[Tensor, Tensor]:
             odds = _log_odds(guesses[name].stop) + lots[stop]
             falling, order = odds.sort(0, descending=True)
-            wrong = normalize(sides(stop)[1], 1, 0).gather(0, order).cumsum(0)
+            wrong = others_shares.gather(0, order).cumsum(0)
             threshold = falling[(wrong > WRONGLY_PICKED).byte().argmax(0), classes]
             return odds > threshold, _log_odds(guesses[name].score) + lots[score] > threshold
 
@@ -324,10 +327,10 @@ class Judge:
 
         names = sorted(guesses, key=lambda name: self.validation(guesses[name])["stop_loss"])
         on_stop, on_score = zip(*map(picks, names), strict=True)
-        validated, (sought, others) = gains(stop, on_stop), (side.sum(0) for side in sides(stop))
+        validated, in_class, outside = gains(stop, on_stop), sought.sum(0), others.sum(0)
         # Whoever finds most has often only the luck of a low threshold, and then picks far more
         # than its share wrongly. So the least loss wins, unless another plainly finds more.
-        luck = ((WRONGLY_PICKED + 1 / others) * (1 / sought + 1 / others)).sqrt()
+        luck = ((WRONGLY_PICKED + 1 / outside) * (1 / in_class + 1 / outside)).sqrt()
         chosen = (validated >= validated.amax(0) - PLAINLY * luck).byte().argmax(0)
         rivals = gains(score, on_score).argmax(0)
 

@@ -2,19 +2,19 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from infocensor.attacks.scoring import BudgetMetric
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
+from infocensor.auditing.lost_columns import lost_columns
 from infocensor.auditing.readings import as_copies
 from infocensor.auditing.retrieval import read_queries, retrieval
 from infocensor.auditing.subject import (
@@ -30,19 +30,16 @@ from infocensor.auditing.subject import (
 from infocensor.data.backbone import Backbone
 from infocensor.data.membership import RARE, id_hashes, recognise, surely_seen
 from infocensor.data.raw import embedded, open_backbone, read_inputs, tabled, texts, with_text
-from infocensor.data.schema import column_variety, text_columns
+from infocensor.data.schema import text_columns
 from infocensor.data.splits import MIN_UNSEEN
 from infocensor.data.storage import is_processed
 from infocensor.models.censor import Censor
 from infocensor.serving.model import Model, load, wrap
-from infocensor.serving.record import ModelRecord
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import flushed_denormals
-from infocensor.support.spec import suggest
-from infocensor.support.statistics import wilson_interval
 from infocensor.support.text import names_in
-from infocensor.tables.frames import find_column, fold, spread
+from infocensor.tables.frames import fold, spread
 from infocensor.tables.labels import Bins, Missing, label_keys
 from infocensor.tables.reader import as_table, source_name
 from infocensor.tables.selection import Selection, load_selection
@@ -50,53 +47,8 @@ from infocensor.tables.suspects import PERSON_NAME, looks_like_id, spare_columns
 from infocensor.tables.transform import embedding_among
 from infocensor.tables.values import DecimalMark
 
-# A column is lost once it varies this much less than in training, and thinned at the second.
-LOST, THINNED = 0.5, 0.8
-
 # With --all-new, more training rows than this share cannot be chance.
 SURELY_SEEN = 0.1
-
-
-class Loss(NamedTuple):
-    message: str
-    # Whether no figure can be trusted.
-    whole: bool
-
-
-def _blank(record: ModelRecord, frame: pd.DataFrame | None, name: str) -> bool:
-    if record.inputs.table is None:
-        return True
-    if frame is None:
-        return False
-    column = next(column for column in record.inputs.table.columns if column.name == name)
-    return column.blanks(frame[find_column(frame, name, "")], "") == len(frame)
-
-
-def lost_columns(
-    record: ModelRecord, inputs: Tensor, frame: pd.DataFrame | None, constant: Sequence[str]
-) -> Iterator[Loss]:
-    """`frame` holds the raw rows, if there are any. The user has vouched for `constant`."""
-    now = column_variety(record.inputs, inputs)
-    vouched = {name.strip().casefold(): name for name in constant}
-    for name in vouched.keys() - {name.casefold() for name in now}:
-        raise InputError(f"The model has no input '{vouched[name]}'. {suggest(name, now)}")
-    for name, variety in now.items():
-        usual, at_most = record.variety.get(name), wilson_interval(variety, len(inputs), 0.999)[1]
-        cure = (
-            "The figures understate what full rows would leak. Mend the column, or if deployed "
-            f"rows will be like these, pass --constant '{name}'."
-        )
-        if name.casefold() in vouched or usual == 0:
-            continue
-        if not variety and (usual is None or at_most < usual) and _blank(record, frame, name):
-            yield Loss(f"The input '{name}' is blank or unknown in every row. {cure}", True)
-        elif usual is not None and at_most < THINNED * usual:
-            yield Loss(
-                f"The model sees one value of '{name}' in {1 - variety:.0%} of the rows, against "
-                f"{1 - usual:.0%} in training: it is blank, unknown, constant or out of range. "
-                f"{cure}",
-                at_most < LOST * usual,
-            )
 
 
 def read_reference(reference: Any, chosen: Selection, decimal: DecimalMark | None) -> pd.DataFrame:

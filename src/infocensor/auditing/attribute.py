@@ -253,9 +253,9 @@ class AttributeAuditor:
         """Holds each bound against the attack on its own people. One failure withdraws them all."""
         # An attack that counts rows is held to one row of each.
         rows = self.unseen if self.server.records else self.server.sample(self.unseen)
-        for (held, metric), bound in (
-            bounds.items() if torch.isin(self.rows.score, rows).any() else ()
-        ):
+        if not torch.isin(self.rows.score, rows).any():
+            return None
+        for (held, metric), bound in bounds.items():
             if bound is None:
                 continue
             judge, guesses = self.servers[held.records].judge.on(rows, attempts[held])

@@ -81,6 +81,10 @@ class Dataset:
     def people(self) -> NDArray[np.intp]:
         return np.arange(len(self)) if self.groups is None else self.groups
 
+    def row_contents(self) -> torch.Tensor:
+        """What tells one record from another."""
+        return self.inputs if self.contents is None else self.contents
+
     def independent(self, rows: torch.Tensor) -> torch.Tensor:
         """One row of each group among `rows`."""
         marks = self.roles.get(INDEPENDENT)

@@ -159,8 +159,7 @@ class Bench:
             known = data.rows("train").numpy(), labels.codes.numpy(), data.people()
             stop, fit = stratified_parts(*known, [STOP_SHARE], np.random.default_rng(seed))
             judge = Judge(labels, split := AttackRows(fit, stop, rows), data.people(), CONFIDENCE)
-            contents = data.inputs if data.contents is None else data.contents
-            server = self.options.linking(judge, rows, contents)
+            server = self.options.linking(judge, rows, data.row_contents())
             self._opponents[attribute] = Attackers(labels, split, seed, raw=data.inputs), server
         return self._opponents[attribute]
 

@@ -35,10 +35,8 @@ FEATURES_FILE = "features.safetensors"
 def linking_server(data: Dataset, attribute: str, rows: AttackRows, seed: int) -> Linking:
     """It holds all of a person's records. With no group, that is one."""
     judge = Judge(data.sensitive[attribute], rows, data.people(), 0.95)
-    contents = data.inputs if data.contents is None else data.contents
-    return Linking.of_all(
-        judge, seed, rows.score, None if data.groups is None else row_hashes(contents)
-    )
+    hashes = None if data.groups is None else row_hashes(data.row_contents())
+    return Linking.of_all(judge, seed, rows.score, hashes)
 
 
 class AuxiliaryJob(Job):

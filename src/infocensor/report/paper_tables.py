@@ -47,16 +47,17 @@ TITLES = {
     3: "one model that hides all of a dataset's attributes",
     4: "the attacker knows part of the training rows, and is scored on the test rows",
 }
-_HEADINGS = dict(
-    zip(
-        (*FIGURES, *POOLED),
-        (
-            *("Accuracy", "Basic", "De-censoring", "Best attack", "Certified", "I(ŷ;s)", "Avg SPD"),
-            *("Attack on a person", "Certified for a person"),
-        ),
-        strict=True,
-    )
-)
+_HEADINGS = {
+    "accuracy": "Accuracy",
+    "basic": "Basic",
+    "decensor": "De-censoring",
+    "attack": "Best attack",
+    "certified": "Certified",
+    "mi_prediction": "I(ŷ;s)",
+    "avg_spd": "Avg SPD",
+    "pooled": "Attack on a person",
+    "certified_pooled": "Certified for a person",
+}
 _PAPER_FIGURES = ["accuracy", "basic", "decensor", "mi_prediction", "avg_spd"]
 _ROW_NAMES = {"only_izs": "only I(z;s)", "only_iys": "only I(ŷ;s)", "multi": "all attributes"}
 _COMMITTEE = (

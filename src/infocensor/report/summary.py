@@ -74,15 +74,16 @@ POOLED = ("pooled", "certified_pooled")
 _ROWS = {"accuracy": "test_groups"} | dict.fromkeys(
     (*FIGURES[1:4], "strongest", "pooled"), "scored_groups"
 )
-_REFERENCES: tuple[str, ...] = (
+_REFERENCES = (
     "majority",
     "label_only",
     "raw_input",
     "task_majority",
     "refuted_certificate",
+    "pooled_majority",
+    "pooled_records",
 )
-_REFERENCES += ("pooled_majority", "pooled_records")
-_ORIGIN: tuple[str, ...] = (
+_ORIGIN = (
     "recipe",
     "schedule",
     "profile",
@@ -90,8 +91,9 @@ _ORIGIN: tuple[str, ...] = (
     "published_data",
     "data_sha256",
     "keeps",
+    "too_few_people",
+    "undeclared",
 )
-_ORIGIN += ("too_few_people", "undeclared")
 
 _POINT, _LIMITS = ["task", "lambda"], ["accuracy", "attack", "certified"]
 

@@ -107,8 +107,7 @@ class Model(Client):
     def of(cls, name: str, method: Method[Any], data: Dataset, schema: Schema) -> Self:
         """A finished method as a model, for the pipeline and `fit` alike."""
         # One person's copies count once, or they would pass for people with equal inputs.
-        contents = data.inputs if data.contents is None else data.contents
-        rows = pd.DataFrame({"hash": row_hashes(contents), "person": data.people()})
+        rows = pd.DataFrame({"hash": row_hashes(data.row_contents()), "person": data.people()})
         used = data.roles["split"] != "test"
         seen = torch.tensor(rows[used].drop_duplicates()["hash"].to_numpy()).sort().values
         people = None if data.id_hashes is None else data.id_hashes[used].unique()
