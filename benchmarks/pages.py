@@ -75,10 +75,10 @@ def _methods(data: Data) -> str:
             ]
             for method, row in _by_method(table, task).items()
         ]
-        floors = map(percent, table[["majority", "label_only", "raw_input"]].mean())
+        baselines = map(percent, table[["majority", "label_only", "raw_input"]].mean())
         parts += [
             f"### {task}",
-            "Majority class {}; task label alone {}; raw input {}.".format(*floors),
+            "Majority class {}; task label alone {}; raw input {}.".format(*baselines),
             text_table(["Method", "Accuracy", "Attack, whole", "Attack, train", "Certified"], rows),
         ]
     return "\n\n".join(parts)

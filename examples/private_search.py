@@ -47,8 +47,8 @@ class Device:
         self.client, self.server, self.person, self.key = client, server, person, key
         self.notes: dict[int, str] = {}
 
-    def _released(self, texts: list[str]) -> Any:
-        return self.client["encode_texts"](texts, key=self.key)
+    def _released(self, texts: list[str], *, query: bool = False) -> Any:
+        return self.client["encode_texts"](texts, key=self.key, query=query)
 
     def save(self, notes: Mapping[int, str]) -> None:
         """Adds these notes, or replaces those that were edited."""
@@ -60,7 +60,7 @@ class Device:
         self.server.delete(self.person, [note])
 
     def search(self, query: str, count: int = 5) -> list[str]:
-        found = self.server.search(self.person, self._released([query]), count)
+        found = self.server.search(self.person, self._released([query], query=True), count)
         return [self.notes[note] for note in found]
 
     def change_key(self, key: str) -> None:

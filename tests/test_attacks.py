@@ -195,7 +195,7 @@ def test_running_out_of_memory_halves_the_stack(monkeypatch):
     )
 
 
-def test_the_task_label_sets_a_floor():
+def test_the_task_label_alone_tells_something():
     data = planted(2000)
     rows, target = data.attack_rows("whole"), data.target.codes
     secret = labels(torch.where(torch.arange(2000) % 5 == 0, target, 1 - target))

@@ -94,7 +94,7 @@ def test_balanced_figures_show_a_leak_that_accuracy_hides():
     assert "understates" in audit.warnings[0]
 
 
-def test_attributes_are_also_audited_jointly_with_their_floors():
+def test_attributes_are_also_audited_jointly_with_their_baselines():
     table = embeddings(1200)
     table = table.assign(t=(table["s"] == 1) ^ (table["a"] > 0), y=table["s"])
     audit = infocensor.audit(table, ["s", "t"], target="y", budget=10)

@@ -10,14 +10,20 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from generated import embeddings, jpeg, moments
+from generated import embeddings, jpeg, moments, untrained
 from harness import ROOT, cli, run
+from PIL import Image
 from torch import nn
 
 import infocensor
-from infocensor.data.backbone import Backbone
+from infocensor.data.backbone import Backbone, TextOptions
 from infocensor.data.pretrained import TextNetwork, pretrained
+from infocensor.data.raw import cut_share
+from infocensor.data.schema import InputFormat
+from infocensor.exporting.port_check import framing
 from infocensor.leakage.neighbours import top_rows
+from infocensor.models.networks import Mlp
+from infocensor.support.pictures import framed
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
@@ -155,6 +161,8 @@ def test_images_go_through_a_local_backbone_which_must_not_change(tmp_path):
         "epochs": 40,
     }
     model = infocensor.fit(table, target="y", sensitive="s", **options)
+    raw = infocensor.audit(table, "s", image="file", backbone=str(folder), budget=10)
+    assert (raw.exit_code, raw.features) == (1, 16)
     model.save(tmp_path / "model")
     before = model.prepare(table)
     # A classifier's checkpoint gets another random pooler every time that it is opened.
@@ -232,3 +240,131 @@ def test_a_censor_from_an_own_loop_is_certified_only_on_rows_known_to_be_new(tmp
     assert infocensor.audit(rows, secret, model=model).attributes["s"].certified_rows == 250
     with pytest.raises(infocensor.InputError, match="audit its outputs"):
         infocensor.audit(rows, secret, model=own_module())
+
+
+def tiny_bert(folder):
+    from sentence_transformers import SentenceTransformer
+    from transformers import BertConfig, BertModel, BertTokenizerFast
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ask", "tell", "good", "bad", "and"]
+    BertTokenizerFast(
+        dict(zip(words, range(10), strict=True)), model_max_length=24
+    ).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    BertModel(BertConfig(vocab_size=10, num_attention_heads=1, **sizes)).save_pretrained(folder)
+    library = SentenceTransformer(str(folder), prompts={"query": "ask ", "document": "tell "})
+    library.save(str(folder))
+    return library
+
+
+def model_after(backbone, size, release="mean", **layout):
+    inputs = InputFormat(kind="vector", size=size, column="raw", backbone=backbone, **layout)
+    return untrained(inputs, Mlp(dim=4, hidden=(8,)), release)
+
+
+def test_prompts_are_the_librarys_own_here_and_in_an_export(tmp_path):
+    library, rows = tiny_bert(tmp_path / "bert"), {"raw": ["good and bad", "bad"]}
+    model = model_after(backbone := Backbone.named("text", str(tmp_path / "bert")), 16, "sample")
+    for ours, theirs in ((backbone, "document"), (backbone.for_queries(), "query")):
+        wanted = getattr(library, f"encode_{theirs}")(rows["raw"])
+        np.testing.assert_allclose(ours.embed(rows["raw"], 2).values, wanted, atol=1e-6)
+    named = Backbone.named(
+        "text", backbone.name, texts=TextOptions(prompt="query", query_prompt="")
+    )
+    assert (named.prompt, named.query_prompt) == ("ask ", "")
+    with pytest.raises(infocensor.InputError, match="no prompt named 'passage'"):
+        Backbone.named("text", backbone.name, texts=TextOptions(prompt="passage"))
+
+    infocensor.export_model(model, tmp_path / "out")
+    client = runpy.run_path(str(tmp_path / "out/client.py"))["encode_texts"]
+    noises = []
+    for query in (False, True):
+        sent = model.encode(rows, ids=[1, 2], noise_key=KEY, query=query)
+        np.testing.assert_allclose(
+            client(rows["raw"], ids=[1, 2], key=KEY, query=query), sent, atol=1e-4
+        )
+        reading = model.record.inputs.reading(query=query).backbone
+        gaussian = model.distribution(reading.embed(rows["raw"], 2).values)
+        noises.append((torch.tensor(sent) - gaussian.mean) / gaussian.scale)
+    # The same noise on two embeddings of one text would cancel in their difference.
+    assert (noises[0] - noises[1]).abs().max() > 0.1
+    with pytest.warns(UserWarning, match="cut after 24"):
+        client(["and " * 30])
+
+
+def test_long_texts_are_counted_refused_or_embedded_in_parts(tmp_path):
+    tiny_bert(tmp_path / "bert")
+    backbone = Backbone.named("text", str(tmp_path / "bert"))
+    rows = pd.DataFrame({"raw": [f"{'and ' * 30}{word}" for word in ("good", "bad")] * 15})
+    with pytest.warns(UserWarning, match="30 of 40 texts"):
+        assert cut_share(pd.Series([*rows["raw"], *["good"] * 10]), backbone) == 0.75
+    model = model_after(backbone, 16, cut=0.0)
+    with pytest.raises(infocensor.InputError, match=r"30 of 30 texts .* --long-texts parts"):
+        model.encode(rows)
+    with pytest.warns(UserWarning, match="1 of 1 texts"):
+        model.encode(rows[:1])
+    cut, whole = (model.encode(rows, long_texts=way) for way in ("cut", "parts"))
+    assert np.allclose(cut[0], cut[1], atol=1e-6)
+    assert not np.allclose(whole[0], whole[1], atol=1e-4)
+    short = {"raw": ["good"]}
+    np.testing.assert_array_equal(model.encode(short, long_texts="parts"), model.encode(short))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"size": {"height": 16, "width": 16}, "do_normalize": False},
+        {"image_processor_type": "BitImageProcessor", "size": 20, "crop_size": 16},
+        {"image_processor_type": "ConvNextImageProcessor", "size": 16, "crop_pct": 0.8},
+    ],
+)
+def test_images_go_through_the_backbones_own_processor(tmp_path, settings):
+    from transformers import AutoImageProcessor, AutoModel
+
+    folder = tiny_vit(tmp_path / "vit")
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 5, 3), dtype="u1"))
+    (picture := picture.resize((131, 77))).save(path := tmp_path / "p.png")
+    given = AutoImageProcessor.from_pretrained(folder)(picture, return_tensors="pt")
+    wanted = AutoModel.from_pretrained(folder)(**given).last_hidden_state[:, 0].detach()
+    model = model_after(backbone := Backbone.named("image", str(folder)), 16)
+    torch.testing.assert_close(model.prepare({"raw": [path]}), wanted, atol=1e-4, rtol=0)
+    for side in (16, 24):
+        layout = model_after(Backbone.named("image", str(folder), side), 16).record.inputs
+        np.testing.assert_array_equal(
+            framed(picture, **framing(layout)), layout.backbone.framer()(picture)
+        )
+
+    # A model of version 2 names no processor, and its index must stay valid.
+    stored = Backbone(**backbone.model_dump(include={"kind", "name", "revision", "shape", "dtype"}))
+    np.testing.assert_array_equal(
+        stored.framer()(picture), picture.resize((16, 16), Image.BILINEAR)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [MINI, "intfloat/e5-small-v2", "facebook/dinov2-small", "microsoft/resnet-50"]
+)
+def test_real_backbones_agree_with_their_libraries_and_so_do_exports(tmp_path, name):
+    from sentence_transformers import SentenceTransformer
+    from sklearn.datasets import load_sample_images
+    from transformers import AutoImageProcessor, AutoModel
+
+    if is_text := name in (MINI, "intfloat/e5-small-v2"):
+        raw = [part.strip() for part in (ROOT / "README.md").read_text().split("\n\n")][:40]
+        prompt = None if name == MINI else "passage: "
+        wanted = SentenceTransformer(name).encode_document(raw, prompt=prompt)
+        backbone = Backbone.named("text", name, texts=TextOptions(prompt=prompt))
+    else:
+        raw, backbone = load_sample_images().filenames, Backbone.named("image", name)
+        given = AutoImageProcessor.from_pretrained(name)(
+            list(map(Image.open, raw)), return_tensors="pt"
+        )
+        wanted = AutoModel.from_pretrained(name)(**given).pooler_output.flatten(1).detach().numpy()
+    model = model_after(backbone, wanted.shape[1], cut=1.0)
+    assert cosines(model.prepare({"raw": raw}).numpy(), wanted).min() > 0.99999
+    infocensor.export_model(model, tmp_path / "out")
+    client = runpy.run_path(str(tmp_path / "out/client.py"))
+    sent = client["encode_texts" if is_text else "encode_images"](raw)
+    np.testing.assert_allclose(sent, model.distribution(torch.tensor(wanted)).mean, atol=1e-4)

@@ -74,7 +74,9 @@ def test_a_table_goes_in_raw(tmp_path, release):
     listed = json.loads((tmp_path / "out/inputs.json").read_text())["client"]
     assert [port["name"] for port in listed] == [*feeds, "random"]
     found = run_client(tmp_path / "out", feeds, len(rows))
-    np.testing.assert_allclose(found, model.encode(rows, seed=5), atol=1e-5, rtol=0)
+    np.testing.assert_allclose(
+        found, model.encode(rows, seed=5, unusual="random"), atol=1e-5, rtol=0
+    )
 
 
 @pytest.mark.parametrize("kind", ["image", "tokens", "mean of tokens"])

@@ -76,7 +76,7 @@ def test_a_vector_in_one_cell(tmp_path, name, content):
 def test_a_vector_that_was_printed_short_or_is_ragged_is_refused_and_tags_stay_text(tmp_path):
     with pytest.raises(InputError, match=r"printed with '\.\.\.'"):
         read_table(saved(tmp_path, printed(lambda row: str(np.resize(row, 2000)))))
-    with pytest.raises(InputError, match="row 3: the list in 'z'"):
+    with pytest.raises(InputError, match="row 3: 'z' does not have 2 entries"):
         read_table(saved(tmp_path, 'z,s\n"[0.5, 1]",a\n"[1.5, 1]",b\n[2.5],a\n'))
     tags = read_table(saved(tmp_path, 'z,s\n"[1, 2]",a\n[3],b\n[n/a],a\n'))
     assert tags["z"].tolist() == ["[1, 2]", "[3]", "[n/a]"]
@@ -376,7 +376,7 @@ def test_memory_follows_the_columns_in_use(tmp_path, monkeypatch):
 
 def test_too_many_parquet_columns_are_refused_from_the_footer(tmp_path, monkeypatch):
     loans(3).to_parquet(tmp_path / "t.parquet")
-    monkeypatch.setattr(reader, "MAX_COLUMNS", 5)
+    monkeypatch.setattr("infocensor.tables.formats.MAX_COLUMNS", 5)
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", None)
     with pytest.raises(InputError, match="7 columns, and the limit is 5"):
         read_table(tmp_path / "t.parquet")

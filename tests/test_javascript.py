@@ -8,10 +8,16 @@ import sys
 
 import numpy as np
 import pytest
-from generated import loans, moments, table_model
+from generated import loans, moments, table_model, untrained
 from harness import BIN, background, free_port, wait_for_server
+from PIL import Image
+from sklearn.datasets import load_sample_images
+from test_pictures import FORMS
 
 import infocensor
+from infocensor.data.backbone import Backbone
+from infocensor.data.schema import InputFormat
+from infocensor.models.networks import Mlp
 
 pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore::UserWarning")]
 KEY, MINI = "a key that is long enough", "sentence-transformers/all-MiniLM-L6-v2"
@@ -32,7 +38,7 @@ def checked(*command, cwd):
     return done.stdout
 
 
-@pytest.fixture(scope="module", params=["personal", "shared", "table"])
+@pytest.fixture(scope="module", params=["personal", "shared", "table", "images"])
 def export(request, tmp_path_factory):
     from conftest import narrow
 
@@ -44,6 +50,10 @@ def export(request, tmp_path_factory):
         narrow(patch)
         if request.param == "table":
             model = table_model(loans(300).drop(columns=["id", "sex", "repaid"]))
+        elif request.param == "images":
+            backbone = Backbone.named("image", "facebook/dinov2-small")
+            layout = InputFormat(kind="vector", size=384, column="file", backbone=backbone)
+            model = untrained(layout, Mlp(dim=8, hidden=(32,)))
         elif request.param == "shared":
             model = infocensor.fit(table, strength=1, epochs=2, **asked)
         else:
@@ -76,10 +86,30 @@ def test_javascript_passes_its_check_in_node_and_in_a_browser(export, page, tmp_
         page.goto(f"http://127.0.0.1:{port}/check.html")
         page.wait_for_function("!document.querySelector('output').value.startsWith('Checking')")
         assert "expected releases" in page.locator("output").inner_text()
+        if export[0].record.inputs.column == "file":
+            check_images_in(page, *export)
+
+
+def check_images_in(page, model, folder):
+    """A photograph that is not square, and each lossless form of a picture."""
+    Image.open(load_sample_images().filenames[0]).save(folder / "photograph.png")
+    names = ["photograph.png", *(form for form in FORMS if form not in ("CMYK", "sideways"))]
+    for name in names[1:]:
+        (folder / name).write_bytes(FORMS[name])
+    program = """async ([names, key]) => {
+        const client = await (await import("./client.mjs")).open();
+        const blobs = await Promise.all(names.map(async (name) => (await fetch(name)).blob()));
+        return (await client.encodeImages(blobs, { key, ids: names })).map((row) => [...row]);
+    }"""
+    sent = model.encode({"file": [folder / name for name in names]}, ids=names, noise_key=KEY)
+    gaps = np.abs(page.evaluate(program, [names, KEY]) - sent).max(1)
+    assert not [name for name, gap in zip(names, gaps, strict=True) if gap > 1e-3]
 
 
 def test_all_three_send_the_same_and_a_query_from_one_finds_a_note_from_another(export):
     model, folder = export
+    if model.record.inputs.column == "file":
+        pytest.skip("Images are compared in the browser, which can decode them.")
     python, key = runpy.run_path(str(folder / "client.py")), model.person_key(KEY, "Zoë")
     if model.record.inputs.table:
         rows, calls = loans(40, seed=1)[["income", "height", "savings", "town"]], ("encode",) * 2

@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlflow.pyfunc
 import numpy as np
@@ -438,7 +439,8 @@ def texts(tmp_path, monkeypatch):
         return torch.stack([torch.sin(int(text[5:]) * torch.arange(1.0, 7)) for text in records])
 
     monkeypatch.setattr(Backbone, "_vectors", vectors)
-    monkeypatch.setattr(Backbone, "network", lambda _: None)
+    network = SimpleNamespace(prompts=lambda *_: ("", ""), parts=lambda text, _: [text])
+    monkeypatch.setattr(Backbone, "network", lambda _: network)
     loans(300).assign(text=[f"note {n}" for n in range(300)]).to_csv("notes.csv", index=False)
     return embedded
 

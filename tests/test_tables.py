@@ -155,7 +155,7 @@ def test_a_label_given_as_a_series_leaves_the_features():
 
 def test_binary_formats_give_the_same_columns(tmp_path):
     matrix, secret = np.arange(12.0).reshape(4, 3), np.array(["a", "b", "a", "b"])
-    pd.DataFrame({"z": list(matrix), "s": secret}, index=[9, 4, 2, 7]).to_parquet(
+    pd.DataFrame({"z": list(matrix), "s": secret}, index=[4, 5, 6, 7]).to_parquet(
         tmp_path / "list.parquet"
     )
     np.savez(tmp_path / "arrays.npz", z=matrix, s=secret)
@@ -231,7 +231,7 @@ def test_oversized_files_are_refused_before_they_are_parsed(tmp_path, monkeypatc
         file.truncate(reader.MAX_TEXT_BYTES + 1)
     pd.DataFrame({"z": [[1.0] * 50] * 3}).to_parquet(tmp_path / "t.parquet")
     monkeypatch.setattr(reader, "MAX_CELLS", 100)
-    monkeypatch.setattr(reader, "tidy_frame", None)
+    monkeypatch.setattr("infocensor.tables.formats.tidy_frame", None)
     for name in ("huge.csv", "t.parquet"):
         with pytest.raises(InputError, match="the limit is"):
             read_table(tmp_path / name)

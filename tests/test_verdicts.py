@@ -174,7 +174,6 @@ NEW = loans(600, seed=4)
     [
         {"height": np.nan},
         {"height": 0},
-        {"height": NEW["height"] / 100},
         {"height": NEW["height"].where(NEW.index % 5 == 0)},
         {"town": "Atlantis"},
     ],

@@ -1,4 +1,4 @@
-"""Attackers of other kinds than the MLP, and the floor that the task label sets.
+"""Attackers of other kinds than the MLP, and what a perfect prediction would give away.
 
 scikit-learn is imported where it is used: it is slow to load, and most jobs never need it.
 """

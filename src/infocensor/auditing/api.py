@@ -27,24 +27,34 @@ from infocensor.auditing.subject import (
     neighbours_among,
     vectors,
 )
-from infocensor.data.backbone import Backbone
+from infocensor.data.backbone import Backbone, LongTexts
 from infocensor.data.membership import RARE, id_hashes, recognise, surely_seen
-from infocensor.data.raw import embedded, open_backbone, read_inputs, tabled, texts, with_text
+from infocensor.data.raw import (
+    cut_share,
+    embedded,
+    open_backbone,
+    read_inputs,
+    tabled,
+    texts,
+    with_failures,
+)
 from infocensor.data.schema import text_columns
 from infocensor.data.splits import MIN_UNSEEN
 from infocensor.data.storage import is_processed
 from infocensor.models.censor import Censor
+from infocensor.serving.inspection import Inspection
 from infocensor.serving.model import Model, load, wrap
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import flushed_denormals
 from infocensor.support.text import names_in
-from infocensor.tables.frames import fold, spread
+from infocensor.tables.embeddings import embedding_among, failed_rows
+from infocensor.tables.frames import BARE, fold, spread
 from infocensor.tables.labels import Bins, Missing, label_keys
-from infocensor.tables.reader import as_table, source_name
+from infocensor.tables.reader import as_table
 from infocensor.tables.selection import Selection, load_selection
-from infocensor.tables.suspects import PERSON_NAME, looks_like_id, spare_columns
-from infocensor.tables.transform import embedding_among
+from infocensor.tables.shards import source_name
+from infocensor.tables.suspects import PERSON_NAME, is_saved_index, looks_like_id, spare_columns
 from infocensor.tables.values import DecimalMark
 
 # With --all-new, more training rows than this share cannot be chance.
@@ -90,6 +100,7 @@ def _embedding(
     """Gives any rows with their embeddings in place of their one column."""
     every = (chosen.with_gaps or chosen).rest.iloc[:, 0]
     every = every[every.index.isin(chosen.rest.index) | (texts(every) != "")]
+    cut_share(every, backbone)
     frame = spread("embedding", embedded(every, backbone, data, chosen.source).values.numpy())
     frame = frame.set_axis(every.index)
 
@@ -111,6 +122,13 @@ def _audit_embeddings(
             "--releases and --keyed need the encoder's noise, so give --model and raw inputs."
         )
 
+    notes = []
+    if backbone is None:
+        indexes = [str(name) for name, cells in chosen.rest.items() if is_saved_index(cells)]
+        notes += [f"'{name}' is taken for a saved index. To audit it, name it." for name in indexes]
+        chosen = chosen.reading(list(chosen.rest.columns.drop(indexes)))
+        features = chosen.rest[embedding_among(chosen.rest) or chosen.rest.columns]
+        chosen = replace(chosen, failed=failed_rows(features))
     spare, as_numbers = (
         _spare(chosen, data, options),
         backbone and _embedding(chosen, data, backbone),
@@ -124,12 +142,14 @@ def _audit_embeddings(
             return subject
         return subject._replace(raw=torch.tensor(reference.loc[rows.rest.index].to_numpy()))
 
-    notes = [
+    notes += [
         f"'{name}' looks like an id, but is audited as a feature. Leave it out with --drop."
         for name, column in chosen.rest.items()
         if backbone is None and looks_like_id(column)
     ]
-    chosen, releases, _, raw = subject = view(chosen)
+    chosen, releases, _, raw = (subject := view(chosen)).working()
+    if backbone is None and releases.mean.shape[1] > chosen.rest.shape[1]:
+        notes.append("The features may be packed bits, and were attacked as their bits too.")
     if not releases.mean.any():
         notes.append("All rows have the same features. Is this the file that you meant?")
     kept = (
@@ -146,6 +166,7 @@ def _audit_model(
     options: Options,
     all_new: bool,
     constant: Sequence[str],
+    inspection: Inspection,
     queries: Any,
 ) -> Audit:
     asked = None
@@ -153,7 +174,7 @@ def _audit_model(
         asked = read_queries(queries, model.record.inputs, chosen if options.personal else None)
 
     def view(rows: Selection) -> Subject:
-        inputs, contents = read_inputs(rows.whole, model.record.inputs, data, rows.source)
+        inputs, contents = read_inputs(rows.whole, inspection.layout, data, rows.source)
         seen, doubt = np.zeros(len(inputs), bool) if all_new else None, 0.0
         if not all_new and model.training_rows is not None:
             seen, doubt = recognise(
@@ -166,10 +187,15 @@ def _audit_model(
         copies = options.equal_rows == "copies"
         return subject._replace(chosen=as_copies(rows, inputs)) if copies else subject
 
+    if not is_processed(data):
+        chosen = with_failures(chosen, model.record.inputs.backbone)
     chosen, _, encoder, _ = subject = view(chosen)
     assert encoder is not None
-    raw = None if is_processed(data) else chosen.whole
-    losses = list(lost_columns(model.record, encoder.inputs, raw, constant))
+    working = subject.working()
+    inspection.count(working.chosen.whole, working.inputs)
+    inspection.refuse_unlike()
+    raw = None if is_processed(data) else working.chosen.whole
+    losses = list(lost_columns(model.record, working.inputs, raw, constant))
     notes = [loss.message for loss in losses if not loss.whole]
     doubts = [loss.message for loss in losses if loss.whole]
     if options.keyed and chosen.groups is not None:
@@ -237,6 +263,8 @@ def audit(
     image: str | None = None,
     image_size: int | None = None,
     backbone: str | None = None,
+    prompt: str | None = None,
+    long_texts: LongTexts | None = None,
     known: int = 0,
     queries: Any = None,
     certified: bool = False,
@@ -249,6 +277,7 @@ def audit(
     missing: Missing = None,
     equal_rows: EqualRows | None = None,
     constant: str | Sequence[str] = (),
+    unusual: str | Sequence[str] = (),
     attackers: Sequence[str] = (),
     bins: Bins | None = None,
     decimal: DecimalMark | None = None,
@@ -270,8 +299,9 @@ def audit(
         model: A `Model`, its folder or a `Censor`. The bytes that it would send are attacked, and
             de-censoring, repeated releases and the certificate join in.
         reference: With no model, the same rows before censoring.
-        text, image, image_size, backbone: With no model, audit the raw embeddings of that column,
-            as `fit` makes them.
+        text, image, image_size, backbone, prompt: With no model, audit the raw embeddings of that
+            column, as `fit` makes them.
+        long_texts, unusual: As for a model's `encode`.
         known: With a personal model, judge a server that knows so many texts in every account.
         queries: With a model that has no target, real queries as rows of its inputs. Reports the
             share of each one's raw top ten that the release returns.
@@ -283,7 +313,7 @@ def audit(
         keyed: Attack keyed noise, with `group` as the id.
         all_new: Vouch that the model has seen none of the rows. A bare `Censor` cannot tell.
         constant: Inputs that deployed rows lack too.
-        missing: The words that mean "no label".
+        missing: The words or numbers that mean "no value".
         equal_rows: With no `group`: whether alike rows are different "people", or "copies" of one.
         bins: By numeric label, a number of bins or their inner edges.
         decimal: A file's decimal mark, where that is not evident.
@@ -321,6 +351,7 @@ def audit(
         ("--metric", metric and budget is None, "--budget"),
         ("--all-new", all_new and model is None, "--model"),
         ("--constant", constant and model is None, "--model"),
+        ("--unusual", unusual and model is None, "--model"),
         (
             "--queries",
             queries is not None and (not opened or opened.task.predicts),
@@ -333,7 +364,8 @@ def audit(
         ),
         ("--keyed", keyed and group is None, "each person's id as --group"),
     )
-    embedder = open_backbone(data, backbone, text, image, image_size)
+    reading = {"prompt": prompt, "long_texts": None if opened else long_texts}
+    embedder = open_backbone(data, backbone, text, image, image_size, **reading)
     if opened is not None and min_accuracy is not None and target is None:
         target = opened.record.target
     chosen = load_selection(
@@ -356,11 +388,13 @@ def audit(
             before = None if reference is None else read_reference(reference, chosen, decimal)
             if column := text or image:
                 chosen = chosen.reading([str(chosen.column(column).name)])
-            return _audit_embeddings(
-                with_text(chosen) if text else chosen, data, options, before, embedder
-            )
-        chosen = chosen.reading(list(filter(opened.record.reads(), chosen.rest.columns)))
-        found = _audit_model(chosen, data, opened, options, all_new, names_in(constant), queries)
+                chosen = with_failures(chosen, embedder)
+            return _audit_embeddings(chosen, data, options, before, embedder)
+        if not chosen.rest.attrs.get(BARE):
+            chosen = chosen.reading(list(filter(opened.record.reads(), chosen.rest.columns)))
+        inspection = Inspection(opened.record.inputs.reading(long_texts=long_texts), data, unusual)
+        vouched = names_in(constant)
+        found = _audit_model(chosen, data, opened, options, all_new, vouched, inspection, queries)
     for error in found.errors:
         warnings.warn(error, stacklevel=2)
     return found

@@ -151,7 +151,7 @@ class AttributeAuditor:
             classes=len(self.labels.classes),
             people=self._people(),
             majority=self._majority(name),
-            label_only=self._floor(),
+            label_only=self._label_only(),
             raw_input=judge.best(raw).accuracy if raw else None,
             raw_balanced=judge.best(raw, "balanced").accuracy if raw else None,
             best_attack=best(asked),
@@ -289,7 +289,7 @@ class AttributeAuditor:
             )
         return majority
 
-    def _floor(self) -> float | None:
+    def _label_only(self) -> float | None:
         if self.chosen.target is None:
             return None
         target = encode_labels(self.chosen.target.fillna(""))

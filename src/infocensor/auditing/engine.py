@@ -10,7 +10,7 @@ import torch
 from infocensor.attacks.scoring import Attack, auditable_joint
 from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.findings import AttributeAudit, Audit, Utility
-from infocensor.auditing.readings import View, settled
+from infocensor.auditing.readings import MIN_GAPS, View, settled, with_failed_rows
 from infocensor.auditing.subject import Options, Subject
 from infocensor.auditing.wording import opening
 from infocensor.data.dataset import encode_labels
@@ -22,9 +22,12 @@ from infocensor.models.task import majority_rate
 from infocensor.support import VERSION
 from infocensor.support.errors import InputError
 from infocensor.support.statistics import grouped_interval
+from infocensor.tables.labels import clean_labels
+from infocensor.tables.suspects import code_warning
 
 SMALL_CLASS = 30
 HIDDEN_LEAK = 0.05
+FAILED = "{:,} rows have no text, or an embedding that is zero, missing or one placeholder."
 
 
 @torch.no_grad()
@@ -33,6 +36,10 @@ def _head_accuracy(auditor: AttributeAuditor) -> Attack:
     encoder, target = auditor.encoder, auditor.chosen.target
     assert encoder and encoder.head and target is not None
     truth = encode_labels(target, encoder.record.classes).codes
+    if (truth < 0).all():
+        # The file may name the classes of which the model knows only the numbers.
+        coded = clean_labels(auditor.chosen.whole[target.name])
+        truth = encode_labels(coded, encoder.record.classes).codes
     if (truth < 0).all():
         raise InputError(
             f"'{target.name}' holds none of the model's classes: "
@@ -108,7 +115,13 @@ def run_audit(
     neighbours: Neighbours | None = None,
 ) -> Audit:
     """`view` gives the releases of other rows of the table. `doubts` hold for every attribute."""
-    (chosen, releases, encoder, _), warnings = subject, list(warnings)
+    every, warnings = subject, list(warnings)
+    if len(every.chosen.rest) - (
+        failed := int((~every.chosen.working()).sum())
+    ) < MIN_GROUPS * bool(failed):
+        raise InputError(f"{every.chosen.source}: {FAILED.format(failed)} Too few others are left.")
+    chosen, releases, encoder, _ = subject = every.working()
+    warnings += [f"{FAILED.format(failed)} They are set aside."] * bool(failed)
     warnings += [
         f"{name}: {count:,} rows have no label, and were given that of their person's other rows."
         for name, count in chosen.filled.items()
@@ -135,7 +148,13 @@ def run_audit(
     found, spare = [], chosen.whole[[]] if spare is None else spare
     for title, names in parts:
         section = settled(partial(audited, title, names), names, subject, options, view, spare)
-        for doubt in doubts:
+        if failed >= MIN_GAPS:
+            section, note = with_failed_rows(
+                section, audited(title, names, every, ", failed rows too")
+            )
+            warnings.append(f"{title}: {note}")
+        codes = [(name, chosen.likely_codes.get(name)) for name in names]
+        for doubt in (*doubts, *(code_warning(name, found) for name, found in codes if found)):
             section = section.doubted(doubt)
         found.append(section)
         warnings += auditors[-1].warnings + (_warnings(title, section) if len(names) == 1 else [])
@@ -144,7 +163,8 @@ def run_audit(
     audit = Audit(
         source=chosen.source,
         rows=len(chosen.rest),
-        dropped_rows=chosen.unlabelled,
+        dropped_rows=every.chosen.unlabelled,
+        failed_rows=failed,
         scored_rows=max(sum(group.scored_rows for group in section.groups) for section in found),
         seen_rows=max(int(auditor.seen.sum()) for auditor in auditors) if encoder else None,
         features=releases.mean.shape[1],

@@ -187,6 +187,8 @@ class Audit(Spec):
     known: int = 0
     # What embedded the table's texts or images, with no model.
     backbone: str | None = None
+    # Rows with no text, or a failed embedding. `rows` does not count them.
+    failed_rows: int = 0
 
     def sections(self) -> list[tuple[str, AttributeAudit]]:
         joint = [(" and ".join(self.attributes) + ", jointly", self.joint)] if self.joint else []

@@ -11,7 +11,6 @@ from infocensor.serving.record import ModelRecord
 from infocensor.support.errors import InputError
 from infocensor.support.spec import suggest
 from infocensor.support.statistics import wilson_interval
-from infocensor.tables.frames import find_column
 
 # A column is lost once it varies this much less than in training, and thinned at the second.
 LOST, THINNED = 0.5, 0.8
@@ -29,7 +28,7 @@ def _blank(record: ModelRecord, frame: pd.DataFrame | None, name: str) -> bool:
     if frame is None:
         return False
     column = next(column for column in record.inputs.table.columns if column.name == name)
-    return column.blanks(frame[find_column(frame, name, "")], "") == len(frame)
+    return column.blanks(record.inputs.table.named(frame, "")[name], "") == len(frame)
 
 
 def lost_columns(

@@ -96,6 +96,19 @@ def _outcome(found: AttributeAudit) -> str:
     return f"{found.best_attack.accuracy:.1%}" + (f", {found.verdict}" if found.verdict else "")
 
 
+def with_failed_rows(working: AttributeAudit, every: AttributeAudit) -> tuple[AttributeAudit, str]:
+    """The working rows decide, unless it is the failing that leaks."""
+    note = (
+        f"with the failed rows, which a server can tell, the attack is {_outcome(every)}, where a "
+        f"blind guess gets {every.majority:.1%}."
+    )
+    if every.verdict == "leaks" != working.verdict:
+        return every, f"{note} The figures are for all rows."
+    if every.verdict == "inconclusive" and working.verdict in PASSES:
+        return working.doubted("With the failed rows, the budget cannot be shown to hold."), note
+    return working, note
+
+
 def _uncertified(subject: Subject) -> Subject:
     void = "a person may have several rows; see the warnings"
     return subject._replace(encoder=subject.encoder and replace(subject.encoder, void=void))

@@ -14,7 +14,7 @@ from infocensor.leakage.certificate import Metric
 from infocensor.support.plots import COLOURS, finish_axes, render
 from infocensor.support.text import percent, printable
 
-_ATTACK, _BOUND, _FLOOR = COLOURS[4], COLOURS[5], COLOURS[7]
+_ATTACK, _BOUND, _BASELINE = COLOURS[4], COLOURS[5], COLOURS[7]
 
 _MAX_LISTED_GROUPS = 12
 
@@ -29,11 +29,11 @@ def _whiskers(attacks: list[Attack]) -> list[list[float]]:
 def _bracket(axes: Axes, found: AttributeAudit, metric: Metric, labels: list[str]) -> None:
     attack, plain = found.attack(metric), metric == "accuracy"
     values = {
-        "Raw input": (found.raw_input if plain else found.raw_balanced, _FLOOR, "o"),
+        "Raw input": (found.raw_input if plain else found.raw_balanced, _BASELINE, "o"),
         "Certified at most": (found.bound(metric), _BOUND, "s"),
         "Best attack": (attack.accuracy, _ATTACK, "o"),
-        "Task label alone": (found.label_only if plain else None, _FLOOR, "o"),
-        "Blind guess": (found.baseline(metric), _FLOOR, "o"),
+        "Task label alone": (found.label_only if plain else None, _BASELINE, "o"),
+        "Blind guess": (found.baseline(metric), _BASELINE, "o"),
     }
     for position, label in enumerate(labels):
         value, colour, marker = values[label]
@@ -56,7 +56,7 @@ def _bracket(axes: Axes, found: AttributeAudit, metric: Metric, labels: list[str
 
 
 def bracket_plot(found: AttributeAudit) -> bytes:
-    """The best attack between its floors and ceilings, in each metric."""
+    """The best attack beside its baselines and ceilings, in each metric."""
     present = {
         "Raw input": found.raw_input,
         "Certified at most": found.certified,
@@ -91,7 +91,7 @@ def _growth_plot(
         capsize=3,
         label="best attack",
     )
-    axes.axhline(100 * found.majority, color=_FLOOR, ls=":", label="blind guess")
+    axes.axhline(100 * found.majority, color=_BASELINE, ls=":", label="blind guess")
     axes.set_xticks(counts, map(str, counts))
     axes.minorticks_off()
     finish_axes(axes, label, "Accuracy on the attribute (%)")

@@ -23,8 +23,9 @@ from infocensor.support.errors import InputError
 from infocensor.support.randomness import seeded
 from infocensor.tables.frames import find_column
 from infocensor.tables.labels import label_keys
-from infocensor.tables.reader import as_table, source_name
+from infocensor.tables.reader import as_table
 from infocensor.tables.selection import Selection
+from infocensor.tables.shards import source_name
 
 
 class Queries(NamedTuple):
@@ -40,7 +41,7 @@ def read_queries(given: Any, layout: InputFormat, searched: Selection | None) ->
         given = {raw_columns(layout)[0]: list(given)}
     group = [] if searched is None or searched.groups is None else [str(searched.groups.name)]
     frame = as_table(tabled(given, layout.backbone), [*text_columns(layout), *group])
-    inputs = read_inputs(frame, layout, given, source).values
+    inputs = read_inputs(frame, layout.reading(query=True), given, source).values
     if searched is None or searched.groups is None:
         return Queries(inputs, None)
     try:
@@ -67,7 +68,7 @@ def retrieval(
     subject: Subject, send: Callable[[Tensor], Release], queries: Queries | None
 ) -> Neighbours | None:
     """For a model with no target. `send` gives the releases of any inputs."""
-    encoder, every = subject.encoder, subject
+    encoder, every = (subject := subject.working()).encoder, subject
     if encoder is None or encoder.record.task.predicts:
         return None
     if encoder.seen is not None:

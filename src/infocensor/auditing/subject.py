@@ -24,8 +24,9 @@ from infocensor.serving.record import ModelRecord
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
 from infocensor.support.randomness import seeded
+from infocensor.tables.embeddings import embedding_among, packed_bits
 from infocensor.tables.selection import Selection
-from infocensor.tables.values import numeric_values
+from infocensor.tables.values import numeric_matrix, numeric_values
 
 EqualRows = Literal["people", "copies"]
 
@@ -177,10 +178,20 @@ class Subject(NamedTuple):
             self.chosen.take(kept), releases, encoder, None if raw is None else raw[mask]
         )
 
+    def working(self) -> "Subject":
+        return self.take(self.chosen.working())
+
     @property
     def inputs(self) -> Tensor:
         """What two rows must share to be equal."""
         return self.encoder.inputs if self.encoder else self.releases.mean
+
+
+def _lost_as_zeros(frame: pd.DataFrame) -> pd.DataFrame:
+    """A lost vector tells as much as one of zeros."""
+    entries = frame.columns.isin(embedding_among(frame) or frame.columns)
+    lost = frame.loc[:, entries].isna().all(axis=1).to_numpy() & (entries.sum() > 1)
+    return frame.mask(np.outer(lost, entries), 0) if lost.any() else frame
 
 
 def embeddings(chosen: Selection) -> Subject:
@@ -191,8 +202,12 @@ def embeddings(chosen: Selection) -> Subject:
             f"{chosen.source} has {features:,} feature columns; an audit takes 1 to "
             f"{MAX_FEATURES:,}."
         )
-    matrix, original = np.empty((2, rows, features), np.float32)
-    for position, (_, column) in enumerate(chosen.rest.items()):
+    if (bits := packed_bits(table := _lost_as_zeros(chosen.rest))) is not None:
+        # The numbers stay beside them, but must not outweigh them in a cosine.
+        numbers = numeric_matrix(table, chosen.source, missing=False)
+        table = pd.DataFrame(np.hstack([numbers / np.abs(numbers).max(), bits]))
+    matrix, original = np.empty((2, rows, table.shape[1]), np.float32)
+    for position, (_, column) in enumerate(table.items()):
         values = numeric_values(column, chosen.source, missing=False)
         original[:, position] = values.clip(-LARGEST, LARGEST)
         values = values / 2 - np.median(values / 2)
@@ -242,7 +257,8 @@ def encoded(
 
 def vectors(frame: pd.DataFrame, source: str) -> Tensor:
     """Centred in float64, and with one scale for all columns."""
-    matrix = np.stack([numeric_values(c, source, missing=False) for _, c in frame.items()], 1)
+    bits = packed_bits(frame := _lost_as_zeros(frame))
+    matrix = numeric_matrix(frame, source, missing=False) if bits is None else bits.astype(float)
     matrix -= matrix.mean(0)
     return torch.from_numpy(matrix / (np.abs(matrix).max() or 1)).float()
 

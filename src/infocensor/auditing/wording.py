@@ -67,7 +67,7 @@ TERMS = {
     "conditions. It is vacuous when it is so near 100% that it rules out nothing.",
     "Confidence": "How often a figure worked out this way holds, given the luck of the sample.",
     "New record": "One from the same population as the audited rows, and not used in training.",
-    "Task label alone": "What the right answer to the task gives away. No accurate model hides it.",
+    "Task label alone": "What a perfect prediction would give away. One that errs may leak less.",
     "Raw input": "An attack on the unprotected record, for comparison.",
     "Noiseless mean": "An attack on the release without its noise, which many releases approach.",
     "Neighbours kept": "The share of a record's ten nearest records, by cosine, that are still its "
@@ -236,7 +236,7 @@ def _exposure(found: AttributeAudit) -> str:
 
 
 def figures(found: AttributeAudit) -> list[tuple[str, str]]:
-    """The headline figures, from the floors up to the ceiling."""
+    """The headline figures, from the blind guess up to the ceiling."""
     if not has_figure(found):
         return [("Best attack", f"no figure: {found.too_few_people}")]
     certificate = f"none: {found.certificate_note}"

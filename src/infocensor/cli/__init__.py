@@ -37,6 +37,12 @@ class _Failure(click.ClickException):
 class _Commands(click.Group):
     """Shows the errors that a user can cure as one message, without a traceback."""
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        # A user's name for a column may lie outside the console's encoding.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().main(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         from infocensor.support.errors import InputError, JobsFailedError
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 
@@ -31,6 +31,11 @@ _leak_option = click.option(
 )
 _trust_option = click.option(
     "--trust-code", is_flag=True, help="Run the code of a model whose network is a user's own."
+)
+_long_option = click.option(
+    "--long-texts",
+    type=click.Choice(["cut", "parts"]),
+    help="For a text past the backbone's length: cut it, or embed it in parts and take their mean.",
 )
 _id_option = click.option(
     "--id", "id_column", metavar="COL", help="Copy this column to the output."
@@ -63,6 +68,7 @@ def columns_option(name: str, meaning: str, **options: Any) -> Callable[[Command
     return click.option(name, metavar="COL", multiple=True, help=text, **options)
 
 
+_unusual_option = columns_option("--unusual", "Vouch that this input's unit and scale are meant.")
 _TABLE_OPTIONS = (
     columns_option("--sensitive", "An attribute to hide. Only `fit --personal` can do without."),
     columns_option("--drop", "A column to leave out."),
@@ -90,7 +96,7 @@ _TABLE_OPTIONS = (
         metavar="WORD",
         multiple=True,
         callback=lambda _, __, words: words or None,
-        help="A word that means 'no label'. Repeat it for several, or give '' for none.  "
+        help="A word or number that means 'no value'. Repeat it for several, or give '' for none.  "
         "[default: NA, null, ? and the like]",
     ),
     click.option(
@@ -101,6 +107,10 @@ _TABLE_OPTIONS = (
     click.option("--text", metavar="COL", help="Embed this column's texts with --backbone."),
     click.option("--image", metavar="COL", help="Embed the images at this column's paths."),
     click.option("--backbone", metavar="NAME", help="A Hugging Face name, or a folder."),
+    click.option(
+        "--prompt", help="Before each text: its name, or itself.  [default: a document's]"
+    ),
+    _long_option,
     click.option("--image-size", metavar="PIXELS", type=int, help="[default: the backbone's own]"),
     click.option(
         "--known",
@@ -109,7 +119,7 @@ _TABLE_OPTIONS = (
         help="For a personal model: the server knows M texts of every account.",
     ),
     click.option(
-        "--queries", type=_FILE, help="With no target: real queries, to measure what they find."
+        "--queries", metavar="FILE", help="With no target: real queries, to measure what they find."
     ),
     click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True),
     decimal_option,
@@ -130,7 +140,7 @@ def _tell(message: object, *_: object) -> None:
 
 
 @contextmanager
-def _plain_warnings() -> Iterator[None]:
+def plain_warnings() -> Iterator[None]:
     """Shows each of the library's warnings once, as a line, whatever Python's filters say."""
     tell_once = cache(_tell)
     with warnings.catch_warnings():
@@ -140,14 +150,15 @@ def _plain_warnings() -> Iterator[None]:
 
 
 @click.command()
-@click.argument("file", type=_FILE)
-@click.option("--target", metavar="COL", help="The task label, which sets a floor on the leak.")
+@click.argument("file")
+@click.option("--target", metavar="COL", help="The task label, to compare with what it gives away.")
 @table_options
 @click.option("--model", metavar="DIR", type=_FOLDER, help="FILE holds this model's raw inputs.")
-@click.option("--reference", type=_FILE, help="The same rows before censoring, with no model.")
+@click.option("--reference", metavar="FILE", help="The same rows before censoring, with no model.")
 @click.option("--certified", is_flag=True, help="Pass the budget only with a certificate.")
 @click.option("--all-new", is_flag=True, help="Vouch that the model has seen none of these rows.")
 @columns_option("--constant", "Vouch that deployed rows lack this input too.")
+@_unusual_option
 @click.option("--keyed", is_flag=True, help="Attack keyed noise, with --group as the person's id.")
 @click.option("--min-accuracy", metavar="PERCENT", type=float, help="The task must reach this too.")
 @_trust_option
@@ -155,7 +166,7 @@ def _plain_warnings() -> Iterator[None]:
 @click.option("--confidence", type=float, default=0.95, show_default=True)
 @click.option("--html", type=_FILE, help="Also write a self-contained page with plots.")
 def audit(
-    file: Path, as_json: bool, html: Path | None, sensitive: tuple[str, ...], **options: Any
+    file: str, as_json: bool, html: Path | None, sensitive: tuple[str, ...], **options: Any
 ) -> None:
     """How much does the representation in FILE leak?
 
@@ -166,27 +177,26 @@ def audit(
     from infocensor.auditing.render import audit_html, audit_text, is_audit_page
     from infocensor.serving.model import load
     from infocensor.support.runtime import tune_process
+    from infocensor.tables.shards import holds
 
-    if html and html.resolve() in (
-        file.resolve(),
-        *(p.resolve() for p in (options["reference"], options["queries"]) if p),
-    ):
+    given = filter(None, (file, options["reference"], options["queries"]))
+    if html and any(holds(source, html) for source in given):
         raise InputError(f"{html} is the input itself. Give another name to --html.")
     if html and html.exists() and html.stat().st_size and not is_audit_page(html):
         raise InputError(f"{html} exists, and is no audit's page. Give another name to --html.")
     tune_process()
     trust_code = options.pop("trust_code")
     options["model"] = options["model"] and load(options["model"], trust_code=trust_code)
-    with _plain_warnings():
+    with plain_warnings():
         found = run(file, list(dict.fromkeys(sensitive)), progress=_tell, **options)
-    click.echo(json_bytes(found.to_dict()).decode().rstrip() if as_json else audit_text(found))
+    click.echo(json_bytes(found.to_dict()).rstrip() if as_json else audit_text(found))
     if html:
         write_text(html, audit_html(found))
     sys.exit(found.exit_code)
 
 
 @click.command()
-@click.argument("file", type=_FILE)
+@click.argument("file")
 @click.option("--target", metavar="COL", help="What to predict. With none, neighbours are kept.")
 @click.option(
     "--task",
@@ -227,6 +237,7 @@ def audit(
     type=click.IntRange(2, 256),
     help="For --certified.  [default: up to 32, by the rows]",
 )
+@click.option("--query-prompt", help="As --prompt, for queries.  [default: the backbone's own]")
 @columns_option("--probe", "With no target: a label to score the release on, unseen in training.")
 @columns_option("--categorical", "Read it as categories, even if it holds numbers.")
 @columns_option("--numeric", "Read it as numbers, even if they have leading zeros.")
@@ -239,7 +250,7 @@ def audit(
 )
 @_force_option
 def fit(
-    file: Path, out: Path, force: bool, as_json: bool, sensitive: tuple[str, ...], **options: Any
+    file: str, out: Path, force: bool, as_json: bool, sensitive: tuple[str, ...], **options: Any
 ) -> None:
     """Train a censored model on the table in FILE, and audit it on held-out rows.
 
@@ -251,23 +262,23 @@ def fit(
     from infocensor.support.runtime import tune_process
 
     check_replaceable(out, MODEL_FILES, force)
-    if file.resolve().is_relative_to(out.resolve()):
+    if Path(file).resolve().is_relative_to(out.resolve()):
         raise InputError(f"{file} lies inside {out}, which would be replaced. Move it out first.")
     tune_process()
-    with _plain_warnings():
+    with plain_warnings():
         model = run(file, sensitive=list(dict.fromkeys(sensitive)), progress=_tell, **options)
     model.save(out, force=force)
     if model.report is None:
         return _tell(f"Saved the model in {out}.")
     report = FitReport.read(model.report)
-    click.echo(model.report_files[REPORT].decode().rstrip() if as_json else report.text())
+    click.echo(model.report_files[REPORT].rstrip() if as_json else report.text())
     _tell(f"Saved the model in {out}, with audit.html and tradeoff.png.")
     sys.exit(0 if report.goal_met else 1)
 
 
 @click.command()
 @click.argument("model", metavar="DIR", type=_FOLDER)
-@click.argument("file", type=_FILE)
+@click.argument("file")
 @click.option("--out", type=_FILE, required=True, help="A .parquet, .csv or .tsv file.")
 @_id_option
 @click.option(
@@ -283,12 +294,15 @@ def fit(
     "[default: INFOCENSOR_NOISE_KEY; for noise, else one that is made for this machine]",
 )
 @columns_option("--constant", "Vouch that this input is meant to be blank.")
+@_unusual_option
+@click.option("--query", is_flag=True, help="The texts are queries, and get that prompt.")
+@_long_option
 @decimal_option
 @_trust_option
 @_leak_option
 @_replace_option
-@_plain_warnings()
-def encode(model: Path, file: Path, out: Path, trust_code: bool, **options: Any) -> None:
+@plain_warnings()
+def encode(model: Path, file: str, out: Path, trust_code: bool, **options: Any) -> None:
     """The client's half: write the released representation of each row of FILE."""
     from infocensor.serving.noise import local_key_file
     from infocensor.serving.streaming import encode_file, open_client
@@ -308,21 +322,24 @@ def encode(model: Path, file: Path, out: Path, trust_code: bool, **options: Any)
 
 @click.command()
 @click.argument("model", metavar="DIR", type=_FOLDER)
-@click.argument("file", type=_FILE)
+@click.argument("file")
 @click.option(
     "--out", type=_FILE, help="A .parquet, .csv or .tsv file.  [default: CSV on standard output]"
 )
 @_id_option
 @click.option("--typed", is_flag=True, expose_value=False, help="In the target's type, as always.")
 @_replace_option
-@_plain_warnings()
-def predict(model: Path, file: Path, out: Path | None, id_column: str | None, force: bool) -> None:
+@plain_warnings()
+def predict(model: Path, file: str, out: Path | None, id_column: str | None, force: bool) -> None:
     """The server's half: predict from the representations in FILE, with the head alone."""
     from infocensor.serving.streaming import predict_chunks, predict_file
     from infocensor.tables.writer import write_delimited
 
     if out is None:
-        write_delimited(predict_chunks(model, file, id_column), sys.stdout, ",")
+        # Whatever the console's encoding, or an id would not leave as it came.
+        cast(Any, sys.stdout).reconfigure(encoding="utf-8")
+        ids = [id_column] if id_column else []
+        write_delimited(predict_chunks(model, file, id_column, ids), sys.stdout, ",")
     else:
         _tell(f"Wrote {predict_file(model, file, out, id_column, force):,} rows to {out}.")
 
@@ -343,7 +360,7 @@ def export(model: Path, out: Path, audit: Path | None, trust_code: bool, **optio
     from infocensor.serving.model import load
 
     opened = load(model, trust_code=trust_code)
-    with _plain_warnings():
+    with plain_warnings():
         export_model(opened, out, audit=read_audit(audit) if audit else None, **options)
     _tell(f"Wrote {out}. Its MODEL_CARD.md says how to run each half.")
 

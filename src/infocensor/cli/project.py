@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from infocensor.cli.own_data import plain_warnings
 from infocensor.project.folder import Project
 from infocensor.project.profiles import PROFILES, apply_profile, switch_on_studies
 from infocensor.project.scaffold import create_project, upgrade_project
@@ -63,14 +64,13 @@ def data() -> None:
 
 @data.command()
 @click.argument("name")
-@click.argument(
-    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path)
-)
-def add(name: str, paths: tuple[Path, ...]) -> None:
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@plain_warnings()
+def add(name: str, paths: tuple[str, ...]) -> None:
     """Check a download, register it with DVC and switch its tasks on.
 
     NAME is health, utkface, twitter or a dataset of your own under `preprocess` in params.yaml.
-    Each PATH is a file, a folder, or a zip or tar archive.
+    Each PATH is a file, a folder, a zip or tar archive, a glob of tables or an fsspec URL.
     """
     from infocensor.data.preprocess import describe
     from infocensor.project.registration import add_dataset

@@ -9,9 +9,10 @@ import copy
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
 from pydantic import PositiveInt, PrivateAttr
@@ -21,9 +22,15 @@ from infocensor.support.errors import InputError
 from infocensor.support.lazy import torch
 from infocensor.support.spec import Spec
 from infocensor.tables.frames import as_array
+from infocensor.tables.magnitudes import Magnitude
+
+if TYPE_CHECKING:
+    from infocensor.data.images import Framer
 
 # Records are embedded and cached this many at a time, which bounds the memory and a crash's loss.
 CHUNK = 1024
+
+LongTexts = Literal["cut", "parts"]
 
 
 class Inputs(NamedTuple):
@@ -61,6 +68,21 @@ def as_tensor(data: Any) -> torch.Tensor:
     return array.detach().cpu() if isinstance(array, torch.Tensor) else torch.tensor(array)
 
 
+def row_lengths(rows: torch.Tensor) -> np.ndarray:
+    """Each row's length, as the one column of a matrix. Tokens have none."""
+    lengths = torch.linalg.vector_norm(rows.flatten(1).float(), dim=1, keepdim=True)
+    return np.array(lengths.numpy() * (rows.dtype != torch.int64), float)
+
+
+class TextOptions(Spec):
+    """What the user says of a text backbone."""
+
+    # Each is a name in the model, or the text itself.
+    prompt: str | None = None
+    query_prompt: str | None = None
+    long_texts: LongTexts | None = None
+
+
 class Backbone(Spec):
     kind: Literal["text", "image", "module"]
     # A Hugging Face name, a folder, or the class of a user's module.
@@ -70,6 +92,16 @@ class Backbone(Spec):
     # Of one record, unless that is a text.
     shape: tuple[PositiveInt, ...] = ()
     dtype: Literal["float32", "uint8", "int64"] | None = None
+    # What stands before a record's text, and before a query's. With None, the model's default.
+    prompt: str | None = None
+    query_prompt: str | None = None
+    # What some models route a text by.
+    task: Literal["document", "query"] | None = None
+    long_texts: LongTexts = "cut"
+    # Whether images go through the model's own processor. Before version 3 they were squashed.
+    processor: bool = False
+    # Of the tensors for a user's module.
+    magnitude: Magnitude | None = None
     _module: Any = PrivateAttr(None)
 
     @classmethod
@@ -79,15 +111,24 @@ class Backbone(Spec):
         name: str,
         side: int | None = None,
         revision: str | None = None,
+        texts: TextOptions | None = None,
     ) -> Self:
-        from infocensor.data.pretrained import ImageNetwork, revision_of
+        from infocensor.data.pretrained import revision_of
 
-        name = str(Path(name).resolve()) if Path(name).is_dir() else name
-        backbone = cls(kind=kind, name=name, revision=revision_of(name, revision))
-        if isinstance(network := backbone.network(), ImageNetwork):
+        name, texts = (
+            str(Path(name).resolve()) if Path(name).is_dir() else name,
+            texts or TextOptions(),
+        )
+        found = cls(
+            kind=kind, name=name, revision=revision_of(name, revision), processor=kind == "image"
+        )
+        network: Any = found.network()
+        if kind == "image":
             side = side or network.usual_side
-            return backbone.model_copy(update={"shape": (side, side, 3), "dtype": "uint8"})
-        return backbone
+            return found.model_copy(update={"shape": (side, side, 3), "dtype": "uint8"})
+        prompt, query = network.prompts(texts.prompt, texts.query_prompt)
+        reading = {"task": "document", "long_texts": texts.long_texts or "cut"}
+        return found.model_copy(update={"prompt": prompt, "query_prompt": query, **reading})
 
     @classmethod
     def of(cls, module: torch.nn.Module, example: Any) -> Self:
@@ -100,6 +141,7 @@ class Backbone(Spec):
             revision=weights_hash(module),
             shape=tuple(rows.shape[1:]),
             dtype="float32" if rows.is_floating_point() else whole,
+            magnitude=Magnitude.of("the tensor", row_lengths(rows), np.arange(len(rows))),
         )
         backbone.attach(module)
         return backbone
@@ -111,7 +153,7 @@ class Backbone(Spec):
         from infocensor.data.pretrained import pretrained
 
         if self.kind != "module":
-            return pretrained(self.kind, self.name, self.revision)
+            return pretrained(self.kind, self.name, self.revision, self.processor)
         if self._module is None:
             raise InputError(
                 f"This model starts with your own {self.name}, whose code is not stored. Open it "
@@ -120,7 +162,23 @@ class Backbone(Spec):
         return cast(torch.nn.Module, self._module)
 
     def describe(self) -> str:
-        return f"embedded by {self.name}, revision {self.revision[:12]}"
+        prompt = f", after '{self.prompt}'" if self.prompt else ""
+        parts = ", long ones in parts" * (self.long_texts == "parts")
+        return f"embedded by {self.name}, revision {self.revision[:12]}{prompt}{parts}"
+
+    def for_queries(self) -> Self:
+        asking = {"prompt": self.query_prompt, "task": "query"}
+        return self.model_copy(update=asking) if self.task else self
+
+    def are_long(self, texts: Iterable[str]) -> np.ndarray:
+        network: Any = self.network()
+        return np.array([len(network.parts(text, self.prompt)) > 1 for text in texts], bool)
+
+    def framer(self) -> Framer:
+        from infocensor.data.images import squashed
+
+        network, side = cast(Any, self.network()), self.shape[0]
+        return partial(network.frame, side=side) if self.processor else squashed(side)
 
     def rows_of(self, data: Any) -> torch.Tensor:
         rows = as_tensor(data)
@@ -129,6 +187,8 @@ class Backbone(Spec):
                 f"This model takes rows of shape {self.shape} in {self.dtype}, and these are "
                 f"{tuple(rows.shape[1:])} in {rows.dtype}."
             )
+        if self.dtype == "uint8" and rows.dtype != torch.uint8 and (rows != rows.byte()).any():
+            raise InputError("This model takes bytes, and these values are not all from 0 to 255.")
         return rows.to(getattr(torch, str(self.dtype)))
 
     def _vectors(self, records: Sequence[Any]) -> torch.Tensor:
@@ -136,7 +196,8 @@ class Backbone(Spec):
         from infocensor.support.runtime import default_device
 
         if isinstance(network := self.network(), TextNetwork):
-            return network.embed(records)
+            embed = network.embed_in_parts if self.long_texts == "parts" else network.embed
+            return embed(records, self.prompt, self.task)
         device, size = default_device(), min(256, 1 + (1 << 20) // math.prod(self.shape))
         parts = [
             network.to(device)(rows.to(device)) for rows in torch.stack(list(records)).split(size)

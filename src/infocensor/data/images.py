@@ -1,20 +1,23 @@
-"""Decoding and resizing images, in parallel, and varying them for training."""
+"""Decoding and resizing images, in parallel."""
 
 import hashlib
 import io
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from PIL import Image, ImageOps
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageCms
 
 from infocensor.support.errors import InputError
+from infocensor.support.pictures import framed, on_white
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
-MAX_PIXELS = 25_000_000
+MAX_PIXELS, MAX_ASPECT = 25_000_000, 200
 
 
 class Decoded(NamedTuple):
@@ -24,27 +27,40 @@ class Decoded(NamedTuple):
     pixels: bytes | None
 
 
-def _decode(file: tuple[str, bytes], side: int) -> Decoded:
+# From an upright RGB image to the square array of bytes that a network gets.
+Framer = Callable[[Image.Image], NDArray[np.uint8]]
+
+
+def squashed(side: int) -> Framer:
+    return partial(
+        framed, side=side, edge=side, keep_aspect=False, resample=Image.Resampling.BILINEAR
+    )
+
+
+def _decode(file: tuple[str, bytes], frame: Framer) -> Decoded:
     name, content = file
     digest = hashlib.sha256(content).digest()
     try:
         with Image.open(io.BytesIO(content), formats=("JPEG", "PNG", "BMP", "WEBP")) as image:
-            if image.width * image.height > MAX_PIXELS:
+            # A strip would grow past that size as it is framed.
+            strip = max(image.size) > MAX_ASPECT * min(image.size)
+            if strip or image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            upright = ImageOps.exif_transpose(image).convert("RGB")
+            upright = on_white(image)
     except Image.DecompressionBombError:
         raise InputError(
-            f"The image '{name}' has more than {MAX_PIXELS:,} pixels. Shrink or remove it."
+            f"The image '{name}' has more than {MAX_PIXELS:,} pixels, or is over {MAX_ASPECT} "
+            "times as long as wide. Shrink or remove it."
         ) from None
-    except (OSError, SyntaxError, ValueError):
+    except (OSError, SyntaxError, ValueError, ImageCms.PyCMSError):
         return Decoded(name, digest, None)
-    return Decoded(name, digest, upright.resize((side, side), Image.Resampling.BILINEAR).tobytes())
+    return Decoded(name, digest, frame(upright).tobytes())
 
 
-def decode_images(files: Iterable[tuple[str, bytes]], side: int) -> Iterator[Decoded]:
+def decode_images(files: Iterable[tuple[str, bytes]], frame: Framer) -> Iterator[Decoded]:
     """Threads suffice, since Pillow releases the interpreter lock while it decodes."""
     pending = iter(files)
     with ThreadPoolExecutor() as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         while batch := list(islice(pending, 256)):
-            yield from pool.map(partial(_decode, side=side), batch)
+            yield from pool.map(partial(_decode, frame=frame), batch)

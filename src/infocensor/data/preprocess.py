@@ -95,6 +95,8 @@ def describe(name: str, record: DatasetRecord) -> str:
     classes = ", ".join(f"{label} {count}" for label, count in record.classes.items())
     lines = [f"{name}: kept {record.rows:,} rows{features}. Classes: {classes}."]
     lines += [f"  dropped {count:>7,}  {reason}" for reason, count in record.dropped.items()]
+    if record.inputs.cut:
+        lines.append(f"  {record.inputs.cut:.1%} of the texts are cut short.")
     lines += [f"  It gets no certificate. {record.undeclared}"] * bool(record.undeclared)
     return "\n".join(lines)
 

@@ -1,19 +1,26 @@
 """Pretrained networks from Hugging Face, and the cache of what they have embedded."""
 
 import inspect
+import math
 import os
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from importlib.util import find_spec
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 from platformdirs import user_cache_path
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from infocensor.support.errors import InputError
 from infocensor.support.files import sha256
@@ -78,8 +85,64 @@ class TextNetwork(nn.Module):
 
             self.model: Any = SentenceTransformer(name, **_pinned(name, revision)).float()
 
-    def embed(self, texts: Sequence[str]) -> Tensor:
-        return torch.from_numpy(self.model.encode(list(texts), show_progress_bar=False))
+    def prompts(self, document: str | None, query: str | None) -> tuple[str, str]:
+        """Each is given by its name in the model, as its text, or not at all."""
+        known = {name: text for name, text in self.model.prompts.items() if text}
+        own = next((known[n] for n in ("document", "passage", "corpus") if n in known), "")
+        usual = "" if own or "query" in known else known.get(self.model.default_prompt_name, "")
+
+        def text(given: str | None, otherwise: str) -> str:
+            if given and given not in self.model.prompts and re.fullmatch(r"[\w.-]+", given):
+                raise InputError(
+                    f"The backbone has no prompt named '{given}'. It has: "
+                    f"{', '.join(known) or 'none'}. Give the text itself, such as '{given}: '."
+                )
+            return otherwise if given is None else self.model.prompts.get(given, given)
+
+        return text(document, own or usual), text(query, known.get("query", usual))
+
+    def prompt_text(self, prompt: str | None) -> str:
+        return (
+            (self.model.prompts.get(self.model.default_prompt_name) or "")
+            if prompt is None
+            else prompt
+        )
+
+    def parts(self, text: str, prompt: str | None) -> list[str]:
+        """The text, in as few equal parts as the model reads to their ends."""
+        tokenizer, start = self.model.tokenizer, self.prompt_text(prompt)
+        longest = self.model.max_seq_length or math.inf
+        # No token is shorter than a byte.
+        if len((start + text).encode(errors="replace")) + 8 <= longest:
+            return [text]
+        count = len(tokenizer(start + text, verbose=False)["input_ids"])
+        if count <= longest:
+            return [text]
+        words = tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        places = [begin for begin, _ in words["offset_mapping"]]
+        # A word that is parted may take a few more tokens.
+        number = math.ceil(len(places) / max(1, longest - (count - len(places)) - 4))
+        cuts = [0, *(places[len(places) * at // number] for at in range(1, number)), len(text)]
+        return [text[begin:end] for begin, end in pairwise(cuts)]
+
+    def embed(self, texts: Sequence[str], prompt: str | None, task: str | None) -> Tensor:
+        options = {"prompt": prompt, "task": task} if task else {}
+        return torch.from_numpy(self.model.encode(list(texts), show_progress_bar=False, **options))
+
+    def embed_in_parts(self, texts: Sequence[str], prompt: str | None, task: str | None) -> Tensor:
+        """The mean of each text's parts, as long as they are."""
+        parts = [self.parts(text, prompt) for text in texts]
+        each = self.embed(list(chain(*parts)), prompt, task).split(list(map(len, parts)))
+        return torch.stack(
+            [
+                rows[0]
+                if len(rows) == 1
+                else normalize(rows.mean(0), dim=0) * rows.norm(dim=1).mean()
+                for rows in each
+            ]
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
         batch = {
@@ -91,33 +154,54 @@ class TextNetwork(nn.Module):
 
 
 class ImageNetwork(nn.Module):
-    """Takes (rows, side, side, 3) RGB bytes."""
+    """Takes (rows, side, side, 3) RGB bytes. Models before version 3 are not `processed`."""
 
-    def __init__(self, name: str, revision: str) -> None:
+    def __init__(self, name: str, revision: str, processed: bool) -> None:
         super().__init__()
         with _opening(name):
-            from transformers import AutoModel
+            from transformers import AutoImageProcessor, AutoModel
             from transformers.image_processing_base import ImageProcessingMixin
 
             pinned = _pinned(name, revision)
             self.model, found = AutoModel.from_pretrained(name, output_loading_info=True, **pinned)
             if self.model.main_input_name != "pixel_values":
                 raise InputError(f"The backbone '{name}' is not an image encoder alone.")
-            # The settings only: the processors themselves need torchvision.
-            settings = ImageProcessingMixin.get_image_processor_dict(name, **pinned)[0]
+            if processed:
+                # Always Pillow's, so that the pixels do not depend on what else is installed.
+                self.processor = AutoImageProcessor.from_pretrained(name, backend="pil", **pinned)
+                centre, spread = self._probe(name)
+            else:
+                settings = ImageProcessingMixin.get_image_processor_dict(name, **pinned)[0]
+                keys = "image_mean", "image_std"
+                centre, spread = (255 * torch.tensor(settings.get(key, 0.5)) for key in keys)
         self.model.float()
+        self.centre, self.spread = nn.Buffer(centre), nn.Buffer(spread)
         # A classifier's checkpoint has no pooler, and gets a random one.
         self.pooled = not any("pooler" in key for key in found["missing_keys"])
-        size = settings.get("crop_size") or settings.get("size", 224)
-        self.usual_side: int = size if isinstance(size, int) else min(size.values())
-        self.centre, self.spread = (
-            nn.Buffer(255 * torch.tensor(settings.get(key, 0.5)))
-            for key in ("image_mean", "image_std")
-        )
         any_size = {"interpolate_pos_encoding"} & set(
             inspect.signature(self.model.forward).parameters
         )
         self.options = dict.fromkeys(any_size, True)
+
+    def _probe(self, name: str) -> tuple[Tensor, Tensor]:
+        """The processor's scaling, which then runs inside the network and so inside an export."""
+        plain = Image.new("RGB", (90, 60), "black"), Image.new("RGB", (60, 90), "white")
+        black, white = (torch.tensor(self.processor(i)["pixel_values"][0]) for i in plain)
+        self.usual_side: int = black.shape[-1]
+        if not black.shape == white.shape == (3, self.usual_side, self.usual_side):
+            raise InputError(f"The backbone '{name}' does not take square images of one size.")
+        black, white = (v[:, self.usual_side // 2, self.usual_side // 2] for v in (black, white))
+        return -255 * black / (white - black), 255 / (white - black)
+
+    def frame(self, image: Image.Image, side: int) -> NDArray[np.uint8]:
+        """The processor's own resizing and cropping, with its sizes in proportion to `side`."""
+        sizes = {
+            name: {key: round(value * side / self.usual_side) for key, value in dict(size).items()}
+            for name in ("size", "crop_size")
+            if (size := getattr(self.processor, name, None))
+        }
+        found = self.processor(image, do_rescale=False, do_normalize=False, **sizes)
+        return np.asarray(found["pixel_values"][0], np.uint8).transpose(1, 2, 0)
 
     def forward(self, pixels: Tensor) -> Tensor:
         scaled = ((pixels.float() - self.centre) / self.spread).permute(0, 3, 1, 2)
@@ -128,8 +212,10 @@ class ImageNetwork(nn.Module):
 
 
 @lru_cache(maxsize=2)
-def pretrained(kind: str, name: str, revision: str) -> TextNetwork | ImageNetwork:
-    return (TextNetwork if kind == "text" else ImageNetwork)(name, revision).eval()
+def pretrained(kind: str, name: str, revision: str, processed: bool) -> TextNetwork | ImageNetwork:
+    if kind == "text":
+        return TextNetwork(name, revision).eval()
+    return ImageNetwork(name, revision, processed).eval()
 
 
 def library_versions() -> list[str | None]:

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import posixpath
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from pydantic import ValidationError
 
-from infocensor.data.backbone import Backbone, Inputs
+from infocensor.data.backbone import Backbone, Inputs, TextOptions
 from infocensor.data.dataset import UNKNOWN
 from infocensor.data.membership import stack_hashes
 from infocensor.data.schema import CONTENT, InputFormat
-from infocensor.data.storage import find_record, pad_tokens, stack_images, stored_inputs
+from infocensor.data.storage import pad_tokens, source_record, stack_images, stored_inputs
 from infocensor.data.tokens import token_ids
-from infocensor.support.errors import InputError
+from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.lazy import torch
+from infocensor.support.spec import explain
+from infocensor.tables.embeddings import failed_inputs
 from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection
+from infocensor.tables.shards import folder_of, is_source
 
 # A tensor for a user's own module stands in a table as this column of row numbers.
 TENSOR_ROW = "tensor_row"
@@ -30,7 +37,15 @@ def open_backbone(
     text: str | None,
     image: str | None,
     side: int | None,
+    **text_options: Any,
 ) -> Backbone | None:
+    """The options are those of `TextOptions`."""
+    for name, given in text_options.items():
+        refuse_idle((f"--{name.replace('_', '-')}", given is not None and not text, "--text"))
+    try:
+        reading = TextOptions(**text_options)
+    except ValidationError as error:
+        raise explain(error, "The backbone") from None
     if side is not None and (image is None or not 8 <= side <= 1024):
         raise InputError("--image-size goes with --image, and is from 8 to 1,024 pixels.")
     columns = (text is not None) + (image is not None)
@@ -41,7 +56,11 @@ def open_backbone(
             "Give one of --text COL and --image COL, with --backbone NAME: for instance "
             "sentence-transformers/all-MiniLM-L6-v2 for texts, or facebook/dinov2-small for images."
         )
-    return Backbone.named("image" if image else "text", backbone, side) if backbone else None
+    return (
+        Backbone.named("image" if image else "text", backbone, side, texts=reading)
+        if backbone
+        else None
+    )
 
 
 def tabled(data: Any, backbone: Backbone | None) -> Any:
@@ -55,20 +74,36 @@ def texts(column: pd.Series) -> pd.Series:
     return column.astype(object).fillna("").astype(str).str.strip()
 
 
-def with_text(chosen: Selection) -> Selection:
-    """Without the rows in which its one column is blank."""
-    if (blank := texts(chosen.rest.iloc[:, 0]) == "").any():
-        warnings.warn(f"{blank.sum():,} rows have no text, and are left out.", stacklevel=3)
-    return chosen.take(~blank)
+def with_failures(chosen: Selection, backbone: Backbone | None) -> Selection:
+    """Marks the rows of a model's inputs whose text is blank, or whose embedding failed."""
+    rest = chosen.rest
+    if backbone is None:
+        return replace(chosen, failed=failed_inputs(rest))
+    blank = backbone.kind == "text" and rest.shape[1] == 1
+    return replace(chosen, failed=rest.index[texts(rest.iloc[:, 0]) == ""]) if blank else chosen
 
 
-def _images(names: pd.Series, origin: Any, side: int, source: str) -> Iterator[bytes]:
-    from infocensor.data.images import decode_images  # A table needs no Pillow.
+def cut_share(column: pd.Series, backbone: Backbone) -> float | None:
+    if backbone.kind != "text":
+        return None
+    long = backbone.are_long(texts(column)) if backbone.long_texts == "cut" else np.zeros(1)
+    if long.any():
+        warnings.warn(
+            f"{long.sum():,} of {len(long):,} texts are longer than {backbone.name} reads, and are "
+            "cut. To embed them in parts, pass --long-texts parts.",
+            stacklevel=2,
+        )
+    return round(float(long.mean()), 3)
 
-    folder = Path(origin).parent if isinstance(origin, str | Path) else Path()
-    paths = (folder / name for name in texts(names))
-    files = ((str(path), path.read_bytes() if path.is_file() else b"") for path in paths)
-    for row, image in zip(names.index, decode_images(files, side), strict=True):
+
+def _images(names: pd.Series, origin: Any, layout: Backbone | int, source: str) -> Iterator[bytes]:
+    from infocensor.data.images import decode_images, squashed  # A table needs no Pillow.
+
+    system, folder = folder_of(origin if is_source(origin) else ".")
+    paths = (posixpath.join(folder, Path(name).as_posix()) for name in texts(names))
+    files = ((path, system.cat_file(path) if system.isfile(path) else b"") for path in paths)
+    frame = layout.framer() if isinstance(layout, Backbone) else squashed(layout)
+    for row, image in zip(names.index, decode_images(files, frame), strict=True):
         if image.pixels is None:
             raise InputError(f"{source}, row {row}: {image.name} is missing or is not an image.")
         yield image.pixels
@@ -78,17 +113,16 @@ def embedded(column: pd.Series, backbone: Backbone, origin: Any, source: str) ->
     records: Any = texts(column)
     if backbone.kind == "image":
         side = backbone.shape[0]
-        records = (stack_images([p], side)[0] for p in _images(column, origin, side, source))
+        records = (stack_images([p], side)[0] for p in _images(column, origin, backbone, source))
     elif backbone.kind == "module":
         records = map(backbone.rows_of(origin).__getitem__, column.tolist())
     return backbone.embed(records, len(column))
 
 
 def read_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: str) -> Inputs:
-    """`origin` is where the frame came from. If it is a path, images lie relative to it."""
-    path = Path(origin) if isinstance(origin, str | Path) else None
-    if path is not None and (record := find_record(path)) is not None:
-        unused = {"table": {"vectors"}}
+    """`origin` is where the frame came from. If that is a file, images lie relative to it."""
+    if (record := source_record(origin)) is not None:
+        unused: Any = {"table": {"vectors", "magnitudes"}, "cut": True}
         if record.inputs.model_dump(exclude=unused) != inputs.model_dump(exclude=unused):
             raise InputError(f"{source} was processed differently from this model's training data.")
         values = stored_inputs(frame, inputs)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from typing import get_args
 
 import pandas as pd
 from pydantic import PositiveInt
 
-from infocensor.data.backbone import Backbone
+from infocensor.data.backbone import Backbone, LongTexts
 from infocensor.data.dataset import InputKind, Keeps
 from infocensor.data.membership import row_hashes
+from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.lazy import torch
 from infocensor.support.spec import Spec
 from infocensor.tables.frames import fold
@@ -31,11 +33,29 @@ class InputFormat(Spec):
     column: str | None = None
     # It turns that column into a vector of `size`.
     backbone: Backbone | None = None
+    # The share of the training texts that were cut.
+    cut: float | None = None
+
+    def reading(self, *, query: bool = False, long_texts: LongTexts | None = None) -> InputFormat:
+        """For texts that are queries, or whose long ones are to be read otherwise."""
+        is_text = self.backbone is not None and self.backbone.kind == "text"
+        refuse_idle(("--long-texts", long_texts and not is_text, "a text backbone"))
+        if long_texts not in (None, *get_args(LongTexts)):
+            raise InputError(f"long_texts is 'cut' or 'parts', not {long_texts!r}.")
+        if self.backbone is None or not is_text:
+            return self
+        backbone = self.backbone.for_queries() if query else self.backbone
+        backbone = backbone.model_copy(update={"long_texts": long_texts or backbone.long_texts})
+        # Whoever asks for it knows that texts are cut.
+        return self.model_copy(
+            update={"backbone": backbone, "cut": 1.0 if long_texts else self.cut}
+        )
 
     def readings(self) -> dict[str, str]:
         """How each column is read, in words."""
         if self.backbone:
-            return {str(self.column): self.backbone.describe()}
+            cut = f", and {self.cut:.1%} cut short" if self.cut else ""
+            return {str(self.column): self.backbone.describe() + cut}
         return self.table.readings() if self.table else {}
 
     def origin(self) -> torch.Tensor:

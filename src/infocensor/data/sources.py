@@ -21,11 +21,13 @@ from typing import Any, NamedTuple
 import fsspec
 import pandas as pd
 
+from infocensor.data.images import IMAGE_SUFFIXES
 from infocensor.support.errors import InputError
 from infocensor.support.files import sha256, write_bytes
 from infocensor.support.text import say
-from infocensor.tables.delimited import text_chunks
-from infocensor.tables.reader import join_chunks, read_table
+from infocensor.tables.frames import check_size
+from infocensor.tables.reader import MAX_TEXT_BYTES, read_shards, read_table
+from infocensor.tables.shards import Shard, tables_among
 
 MAX_FILE_BYTES = 512 << 20
 MAX_TOTAL_BYTES = 20 << 30
@@ -121,15 +123,16 @@ def source_files(source: Path) -> Iterator[SourceFile]:
 
 
 def read_source_table(source: Path, text: Sequence[str]) -> pd.DataFrame:
-    """The table that `source` is, or the only CSV or TSV file inside it."""
+    """The table that `source` is, or whose shards are inside it."""
     if source.is_file() and not _ARCHIVE.search(source.name):
         return read_table(source, text=text)
-    found = [(f.path, f.read()) for f in source_files(source) if f.has_suffix(*TABLE_SUFFIXES)]
-    if len(found) != 1:
-        names = ", ".join(str(path) for path, _ in found[:5]) or "none"
-        raise InputError(f"{source} must hold exactly one CSV or TSV table, and it holds: {names}.")
-    name = f"{source}/{found[0][0]}"
-    return join_chunks(text_chunks(io.BytesIO(found[0][1]), name, text, None), name)
+    shards, size = [], 0
+    for file in source_files(source):
+        if not file.has_suffix(*IMAGE_SUFFIXES):
+            check_size(str(source), size := size + file.size, MAX_TEXT_BYTES, "bytes or more")
+            opened = partial(io.BytesIO, file.read())
+            shards.append(Shard(f"{source}/{file.path}", str(file.path), file.size, opened))
+    return read_shards(tables_among(shards, str(source)), str(source), text)
 
 
 class WheelMember(NamedTuple):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +17,7 @@ from infocensor.data.splits import ROLE_COLUMNS
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, json_bytes, parse_versioned
 from infocensor.support.lazy import torch
+from infocensor.tables.shards import is_source, locate
 
 FORMAT_VERSION = 3
 _METADATA_KEY = b"infocensor"
@@ -46,7 +46,7 @@ def write_dataset(path: Path, columns: dict[str, Any], record: DatasetRecord) ->
         pq.write_table(pa.table(columns, metadata=metadata), scratch, compression="zstd")
 
 
-def find_record(path: Path | pa.Buffer) -> DatasetRecord | None:
+def find_record(path: Path | pa.Buffer | IO[bytes]) -> DatasetRecord | None:
     """The record inside a Parquet file, if `preprocess` wrote that file."""
     try:
         content = (pq.read_schema(path).metadata or {}).get(_METADATA_KEY)
@@ -111,6 +111,14 @@ def _dataset(record: DatasetRecord, frame: pd.DataFrame) -> Dataset:
     )
 
 
+def source_record(data: Any) -> DatasetRecord | None:
+    """The record of a user's source, if that is one processed file."""
+    system, path = locate(data) if is_source(data) else (None, "")
+    if system is None or not system.isfile(path):
+        return None
+    with system.open(path) as file:
+        return find_record(file) if file.read(4) == b"PAR1" else None
+
+
 def is_processed(data: Any) -> bool:
-    path = Path(data) if isinstance(data, str | os.PathLike) else None
-    return path is not None and path.is_file() and find_record(path) is not None
+    return source_record(data) is not None

@@ -19,14 +19,16 @@ from infocensor.support.text import markdown_cell, text_table
 
 _PREPARATION = {
     "vector": "Give each column as it is. Use NaN for a missing number, and an empty string for a "
-    "missing category. Give a date as seconds since 1970, in UTC. The graph does the rest.",
-    "image": "Give RGB bytes. It is yours to turn the image upright and resize it, bilinearly.",
+    "missing category. Give a date as seconds since 1970, in UTC. The graph does the rest, but it "
+    "cannot notice another unit or scale, as `infocensor encode` does.",
+    "image": "Give RGB bytes: of the upright image on white, resized and cropped by the `framing` "
+    "of inputs.json.",
     "tokens": "Give positions in the `vocabulary` of inputs.json, with 1 for an unknown word, "
     "padded with 0. Splitting the text into words, as NLTK's TweetTokenizer does, is yours to do.",
 }
 _BACKBONES = {
-    "text": "Give the tokens that tokenizer.json makes of the stripped text, after any `prompt` of "
-    "inputs.json, padded with -1. The graph holds the backbone.",
+    "text": "Give the tokens that tokenizer.json makes of the stripped text, after the `prompt` or "
+    "`query_prompt` of inputs.json, padded with -1. The graph holds the backbone.",
     "image": f"{_PREPARATION['image']} The graph holds the backbone.",
     "module": "Give the tensor that your own module takes. The graph holds that module.",
 }

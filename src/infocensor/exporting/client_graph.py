@@ -19,7 +19,8 @@ from infocensor.models.censor import Censor, add_noise
 from infocensor.support.errors import InputError
 from infocensor.support.randomness import BYTES_PER_VALUE, standard_normal
 from infocensor.tables.frames import gather
-from infocensor.tables.transform import CLIP, CategoricalColumn, NumericColumn
+from infocensor.tables.magnitudes import SAME_LENGTH
+from infocensor.tables.transform import CLIP, CategoricalColumn, NumericColumn, codes_in
 
 # The first with RegexFullMatch.
 OPSET = 20
@@ -149,8 +150,17 @@ class _Preprocessing:
         )
         return output
 
+    def rescaled(self, values: str, length: float) -> str:
+        squares = self.op("ReduceSum", self.op("Mul", values, values), [1])
+        ratios = self.op("Div", self.op("Sqrt", squares), length)
+        other = self.op("Greater", self.op("Abs", self.op("Sub", ratios, 1.0)), SAME_LENGTH)
+        wanted = self.op("And", other, self.op("Greater", ratios, 0.0))
+        return self.op("Where", wanted, self.op("Div", values, ratios), values)
+
     def numbers(self, values: str, columns: Sequence[NumericColumn]) -> str:
         gaps = self.op("IsNaN", values)
+        for code in codes_in(columns[0].missing or ()):
+            gaps = self.op("Or", gaps, self.op("Equal", values, code))
         filled = self.op("Where", gaps, [column.fill for column in columns], values)
         centred = self.op("Sub", filled, [column.offset for column in columns])
         scaled = self.op("Div", centred, [column.scale for column in columns])
@@ -173,9 +183,18 @@ class _Preprocessing:
     def table(self, inputs: InputFormat, given: Sequence[Port]) -> str:
         assert inputs.table is not None
         columns: dict[str, Any] = {column.name: column for column in inputs.table.columns}
-        parts = []
-        for port in given:
-            values = port.name if port.shape else self.op("Unsqueeze", port.name, [1])
+        parts, raw = (
+            [],
+            {p: p.name if p.shape else self.op("Unsqueeze", p.name, [1]) for p in given},
+        )
+        for vector in (found for found in inputs.table.magnitudes or () if found.length):
+            entries = [port for port in given if port.columns[0] in vector.columns]
+            whole = self.op("Concat", *map(raw.__getitem__, entries), axis=1)
+            whole = self.rescaled(whole, float(vector.length or 1))
+            for port in entries:
+                places = list(map(vector.columns.index, port.columns))
+                raw[port] = self.op("Gather", whole, places, axis=1)
+        for port, values in raw.items():
             spread = [columns[name] for name in port.columns]
             text = port.type == "string"
             parts.append(

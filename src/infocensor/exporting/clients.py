@@ -1,13 +1,14 @@
 """The clients of an export, in Python and JavaScript, with what they need."""
 
 import ast
+import inspect
 import runpy
 import shutil
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
 from infocensor.data.schema import InputFormat
-from infocensor.support import keys
 from infocensor.support.errors import InputError
 from infocensor.support.files import write_text
 from infocensor.support.settings import TEMPLATES
@@ -17,14 +18,15 @@ JAVASCRIPT = ("client.mjs", "package.json", "check.html")
 
 
 def _python_source() -> str:
-    """The template, with the rules for keys written out where it imports them."""
-    rules = Path(keys.__file__).read_text("utf-8").partition('"""\n\n')[2]
-    rules = rules.replace(
+    """The template, with the rules for keys and pictures written out where it imports them."""
+    lines = (template := (TEMPLATES / "infocensor_client.py").read_text("utf-8")).splitlines(True)
+    for node in reversed(ast.parse(template).body):
+        if (module := getattr(node, "module", "")).startswith("infocensor"):
+            rules = inspect.getsource(import_module(module)).partition('"""\n\n')[2]
+            lines[node.lineno - 1 : node.end_lineno] = [rules, "\n"]
+    return "".join(lines).replace(
         "from infocensor.support.errors import InputError", "InputError = ValueError"
     )
-    lines = (template := (TEMPLATES / "infocensor_client.py").read_text("utf-8")).splitlines(True)
-    (place,) = (n for n in ast.parse(template).body if getattr(n, "module", "") == keys.__name__)
-    return "".join([*lines[: place.lineno - 1], rules, "\n", *lines[place.end_lineno :]])
 
 
 def write_clients(folder: Path, layout: InputFormat) -> None:

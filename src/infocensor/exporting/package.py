@@ -66,7 +66,7 @@ def export_model(
         raise InputError("Exporting needs ONNX. Install infocensor with its `export` extra.")
     from infocensor.exporting.card import model_card, raw_values
     from infocensor.exporting.client_graph import client_graph, content_graph, ports
-    from infocensor.exporting.port_check import port_check
+    from infocensor.exporting.port_check import framing, port_check
     from infocensor.exporting.texts import Tokeniser
 
     if audit is not None and audit.model_sha256 != model.encoder_hash:
@@ -91,7 +91,11 @@ def export_model(
         if layout.backbone and layout.backbone.kind == "text":
             tokeniser = Tokeniser(layout.backbone)
             write_text(scratch / TOKENIZER, tokeniser.tokenizer.to_str())
-            described["prompt"] = tokeniser.prompt
+            asking = Tokeniser(layout.backbone.for_queries())
+            described |= {"prompt": tokeniser.prompt, "query_prompt": asking.prompt}
+            described["max_length"] = tokeniser.tokenizer.truncation["max_length"]
+        if given[0].name == "pixels":
+            described["framing"] = framing(layout)
         write_json(scratch / INPUTS, described | {"client": [port._asdict() for port in given]})
         write_json(scratch / PORT_CHECK, version | check)
         write_clients(scratch, layout)

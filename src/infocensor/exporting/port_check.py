@@ -1,24 +1,57 @@
 """Generated rows with their releases, which a client in any language must reproduce."""
 
+import hashlib
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 
 from infocensor.data.backbone import Inputs
+from infocensor.data.images import Framer, squashed
 from infocensor.data.schema import InputFormat
 from infocensor.exporting.client_graph import Port, example_inputs
 from infocensor.exporting.texts import EXAMPLES, Tokeniser
 from infocensor.serving.model import Model
 from infocensor.serving.noise import keyed_noise
+from infocensor.support.errors import InputError
 from infocensor.support.keys import row_keys, turned
+from infocensor.support.pictures import framed
 from infocensor.support.randomness import normal_rows
-from infocensor.tables.transform import CategoricalColumn, NumericColumn, TableTransform
+from infocensor.tables.transform import CategoricalColumn, NumericColumn
 
 ROWS, KEY = 4, "a key for the port check alone"
+# Pillow's numbers for bilinear and bicubic.
+RESAMPLINGS = 2, 3
 PEOPLE, IDS = ("7", "7", "Zoë", "u-2"), ("1", "2", "nöte", "1")
+
+
+def _framer(layout: InputFormat) -> Framer:
+    return layout.backbone.framer() if layout.backbone else squashed(layout.size)
+
+
+def _picture(height: int, width: int) -> Image.Image:
+    return Image.fromarray(
+        np.random.default_rng(0).integers(256, size=(height, width, 3), dtype="u1")
+    )
+
+
+def framing(layout: InputFormat) -> dict[str, Any]:
+    """The arguments with which `framed` gives the very pixels of the model's own processor."""
+    pictures = _picture(47, 30), _picture(301, 400)
+    wanted = list(map(_framer(layout), pictures))
+    side = len(wanted[0])
+    for edge, keep_aspect, resample in product(range(side, 2 * side), (False, True), RESAMPLINGS):
+        tried = {"side": side, "edge": edge, "keep_aspect": keep_aspect, "resample": resample}
+        if all(
+            np.array_equal(framed(p, side, edge, keep_aspect, resample), w)
+            for p, w in zip(pictures, wanted, strict=True)
+        ):
+            return tried
+    raise InputError("The backbone prepares images in a way that our clients cannot. Use `encode`.")
 
 
 def _cells(column: NumericColumn | CategoricalColumn, rng: np.random.Generator) -> list[Any]:
@@ -34,7 +67,10 @@ def _generated(
 ) -> tuple[dict[str, Any], Inputs]:
     """The graph's inputs by name, and the encoder's."""
     if (backbone := layout.backbone) and backbone.kind == "text":
-        texts = [text.strip() for text in EXAMPLES]
+        # A client refuses a long text that the model would embed in parts.
+        texts = [
+            text.strip()[: 40 if backbone.long_texts == "parts" else None] for text in EXAMPLES
+        ]
         given = {ports[0].name: Tokeniser(backbone)(texts), "texts": texts}
         return given, backbone.embed(texts, ROWS)
     if backbone:
@@ -64,9 +100,8 @@ def _generated(
         c.model_copy(update={"time": None}) if c.kind == "numeric" else c
         for c in layout.table.columns
     ]
-    rows = torch.from_numpy(
-        TableTransform(columns=tuple(columns)).apply(frame, "the generated rows")
-    )
+    table = layout.table.model_copy(update={"columns": tuple(columns)})
+    rows = torch.from_numpy(table.apply(frame, "the generated rows"))
     return given, Inputs(rows, rows)
 
 
@@ -81,7 +116,10 @@ def port_check(model: Model, ports: Sequence[Port]) -> dict[str, Any]:
     )
     # A deep network's rounding differs more between runtimes.
     tolerance = 1e-3 if model.record.inputs.backbone else 1e-5
-    check = {"inputs": given | {ports[-1].name: random.tolist()}, "z": released.tolist()}
+    check: dict[str, Any] = {
+        "inputs": given | {ports[-1].name: random.tolist()},
+        "z": released.tolist(),
+    }
     keys = row_keys(KEY.encode(), model.encoder_hash, PEOPLE, ROWS, personal=True)
     sent = model.release(inputs, keyed_noise(keys, model.encoder_hash), IDS, contents)
     keyed: dict[str, Any] = {
@@ -91,4 +129,13 @@ def port_check(model: Model, ports: Sequence[Port]) -> dict[str, Any]:
         "person_key": keys[0].decode(),
     }
     keyed["z"] = (turned(sent, keys) if model.record.personal else sent).tolist()
+    if ports[0].name == "pixels":
+        picture = _picture(23, 37)
+        data = np.asarray(picture.convert("RGBA")).ravel().tolist()
+        digest = hashlib.sha256(_framer(model.record.inputs)(picture).tobytes()).hexdigest()
+        check["picture"] = {"height": 23, "width": 37, "data": data, "sha256": digest}
+    if texts:
+        query = {str(model.record.inputs.column): texts["texts"][:1]}
+        options: Any = {"ids": IDS[:1], "group": PEOPLE[:1], "noise_key": KEY, "accept_leak": True}
+        keyed["query"] = model.encode(query, query=True, **options).tolist()
     return check | texts | {"keyed": keyed, "tolerance": tolerance}

@@ -71,7 +71,7 @@ class Tokeniser:
         self.tokenizer: Any = Tokenizer.from_str(tokenizer.to_str())
         self.tokenizer.enable_truncation(model.max_seq_length)
         self.tokenizer.enable_padding(pad_id=0)
-        self.prompt: str = model.prompts.get(model.default_prompt_name) or ""
+        self.prompt: str = network.prompt_text(backbone.prompt)
 
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
         """As client.py does it."""

@@ -17,10 +17,10 @@ from infocensor.auditing.readings import as_copies
 from infocensor.auditing.retrieval import read_queries
 from infocensor.auditing.subject import EqualRows, Options
 from infocensor.auditing.wording import mode_of
-from infocensor.data.backbone import Backbone
+from infocensor.data.backbone import Backbone, LongTexts
 from infocensor.data.membership import id_hashes
 from infocensor.data.pretrained import keeping_embeddings
-from infocensor.data.raw import TENSOR_ROW, open_backbone, tabled
+from infocensor.data.raw import TENSOR_ROW, cut_share, open_backbone, tabled
 from infocensor.fitting import conclusion, reading
 from infocensor.fitting.bench import Bench, Candidates, Choice, Kind, choose
 from infocensor.fitting.fit_report import FitReport
@@ -35,7 +35,7 @@ from infocensor.support.runtime import flushed_denormals
 from infocensor.support.spec import explain, suggest
 from infocensor.support.text import names_in, say
 from infocensor.tables.frames import fold
-from infocensor.tables.labels import Bins, Missing
+from infocensor.tables.labels import Bins, Missing, missing_words
 from infocensor.tables.selection import Selection, TaskKind, load_selection
 from infocensor.tables.suspects import column_warnings, spare_columns
 from infocensor.tables.transform import Hints
@@ -61,6 +61,11 @@ def _unmeasured(chosen: Selection, data: Any, backbone: Backbone | None, options
     dataset, schema = reading.table_dataset(
         few, options.seed, backbone=backbone, origin=data, held_out=False, personal=True
     )
+    if backbone:
+        layout = schema.inputs.model_copy(
+            update={"cut": cut_share(chosen.rest.iloc[:, 0], backbone)}
+        )
+        schema = schema.model_copy(update={"inputs": layout})
     candidates = Candidates(
         Bench.tuned(dataset, options, None, None), "personal", METHODS["personal"]
     )
@@ -141,6 +146,9 @@ def fit(
     image: str | None = None,
     image_size: int | None = None,
     backbone: str | nn.Module | None = None,
+    prompt: str | None = None,
+    query_prompt: str | None = None,
+    long_texts: LongTexts | None = None,
     drop: str | Sequence[str] = (),
     group: Any = None,
     records: int | None = None,
@@ -191,6 +199,9 @@ def fit(
         features: The input columns. By default an embedding if there is one, or else all.
         text, image, image_size: A column for `backbone` to embed, and the images' side.
         backbone: A Hugging Face name or a folder. Or your own module, with `data` as its tensor.
+        prompt, query_prompt: What stands before a record's text and before a query's, as a name in
+            the backbone or as the text itself. By default its own for documents and queries.
+        long_texts: "parts" embeds a text past the backbone's length in parts, and does not cut it.
         method: A name, or your class as `path/to/file.py:Class` or `package.module:Class`.
             `tilted` sends only a class, and leaks least. By default it is `infocensor`, or with
             no target `geometry`, held to finding 99% of records by their own content.
@@ -247,14 +258,18 @@ def fit(
         known=known,
     )
     try:
-        hints = Hints(dates=dates, categorical=names_in(categorical), numeric=names_in(numeric))
+        words = None if missing is None else missing_words(missing)
+        hints = Hints(
+            dates=dates, missing=words, categorical=names_in(categorical), numeric=names_in(numeric)
+        )
     except ValidationError as error:
         raise explain(error, "fit") from None
     if features and backbone is not None:
         raise InputError(
             "Give --features or a backbone, not both: its embedding is the only input."
         )
-    embedder = open_backbone(data, backbone, text, image, image_size)
+    said = {"prompt": prompt, "query_prompt": query_prompt, "long_texts": long_texts}
+    embedder = open_backbone(data, backbone, text, image, image_size, **said)
     column, probes = text or image or (embedder and TENSOR_ROW), names_in(probe)
     if isinstance(target, str) and fold(target) in map(fold, hints.categorical):
         task = task or "classification"
@@ -274,10 +289,10 @@ def fit(
         may_lack_attributes=personal,
     )
     named = [column] if column else names_in(features)
-    labelled = reading.with_inputs(labelled, named, embeds_text=text is not None)
+    labelled = reading.with_inputs(labelled, named, embedder)
     if equal_rows == "copies":
         _, inputs = reading.inputs_of(
-            labelled, np.ones(len(labelled.rest), bool), hints, embedder, data
+            labelled, labelled.working().to_numpy(), hints, embedder, data
         )
         labelled = as_copies(labelled, inputs.values)
     chosen = labelled.complete()

@@ -57,7 +57,7 @@ def _audit(model: Model, table: Table, bench: Bench) -> tuple[Audit, Subject]:
     neighbours = retrieval(subject, model.distribution, table.queries)
     return run_audit(
         subject, options, list(table.notes), view=view, spare=table.spare, neighbours=neighbours
-    ), subject
+    ), subject.working()
 
 
 def _labelled(data: Dataset, labels: Labels, role: str) -> Tensor:

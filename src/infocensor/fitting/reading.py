@@ -10,7 +10,7 @@ import torch
 from infocensor.auditing.retrieval import Queries
 from infocensor.data.backbone import Backbone, Inputs
 from infocensor.data.dataset import Dataset, Keeps, Labels, encode_labels, no_target
-from infocensor.data.raw import embedded, read_inputs, with_text
+from infocensor.data.raw import cut_share, embedded, read_inputs, with_failures
 from infocensor.data.schema import InputFormat, Schema
 from infocensor.data.splits import SplitConfig, draw_splits
 from infocensor.support.errors import InputError
@@ -21,6 +21,7 @@ from infocensor.tables.selection import Selection
 from infocensor.tables.suspects import (
     geometry_columns,
     looks_like_id,
+    named_columns,
     telling_columns,
 )
 from infocensor.tables.transform import Hints, TableTransform
@@ -46,15 +47,16 @@ class Table(NamedTuple):
     queries: Queries | None = None
 
 
-def with_inputs(labelled: Selection, named: Sequence[str], *, embeds_text: bool) -> Selection:
+def with_inputs(labelled: Selection, named: Sequence[str], backbone: Backbone | None) -> Selection:
     """The selection with only its input columns left: those `named`, or else the evident ones."""
     source, rest = labelled.source, labelled.rest
     wanted = dict.fromkeys(c for name in named for c in find_columns(labelled.whole, name, source))
     for name in wanted.keys() - set(rest.columns):
         raise InputError(f"'{name}' cannot be an input, since it is a label or is dropped.")
-    if wanted or labelled.target is None:
-        labelled = labelled.reading(list(wanted or geometry_columns(rest, source).columns))
-    return with_text(labelled) if embeds_text else labelled
+    if not wanted:
+        rest = named_columns(rest)
+        rest = geometry_columns(rest, source) if labelled.target is None else rest
+    return with_failures(labelled.reading(list(wanted or rest.columns)), backbone)
 
 
 def read_probes(chosen: Selection, names: Sequence[str], missing: Missing) -> dict[str, Labels]:
@@ -128,7 +130,8 @@ def inputs_of(
         return layout, read_inputs(chosen.rest, layout, None, chosen.source)
     inputs = embedded(chosen.rest.iloc[:, 0], backbone, origin, chosen.source)
     size, name = inputs.values.shape[1], chosen.rest.columns[0]
-    return InputFormat(kind="vector", size=size, column=name, backbone=backbone), inputs
+    cut = cut_share(chosen.rest.iloc[:, 0], backbone)
+    return InputFormat(kind="vector", size=size, column=name, backbone=backbone, cut=cut), inputs
 
 
 def table_dataset(

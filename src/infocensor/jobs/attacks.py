@@ -40,7 +40,7 @@ def linking_server(data: Dataset, attribute: str, rows: AttackRows, seed: int) -
 
 
 class AuxiliaryJob(Job):
-    """What no encoder affects: de-censoring's auxiliary model, the floors and the ceiling."""
+    """What no encoder affects: de-censoring's auxiliary model, the baselines and the ceiling."""
 
     scratch = True
     kind: Literal["auxiliary"] = "auxiliary"

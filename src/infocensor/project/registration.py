@@ -1,16 +1,18 @@
 """Adding a dataset's source to a project: check it, copy it, tell DVC, switch its tasks on."""
 
 import io
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path, PurePosixPath
 
 from infocensor.data.preprocess import prepared_file
-from infocensor.data.sources import source_files
+from infocensor.data.sources import SourceFile, source_files
 from infocensor.data.storage import DatasetRecord, read_record
 from infocensor.models.methods import methods_only_for
 from infocensor.project.folder import Project
@@ -18,37 +20,45 @@ from infocensor.project.params import parse_params
 from infocensor.support.errors import InputError
 from infocensor.support.settings import read_yaml, set_key, write_yaml
 from infocensor.support.spec import suggest
+from infocensor.tables.shards import locate, shards_of, source_name
 
 
-def _pack(sources: Sequence[Path], archive: Path) -> None:
-    """One plain archive, which DVC hashes far faster than thousands of files."""
-    with tarfile.open(archive, "w") as packed:
-        for source in sources:
-            for file in source_files(source):
+def _files(source: str) -> Iterator[SourceFile]:
+    if Path(source).exists():
+        yield from source_files(Path(source))
+        return
+    for shard in shards_of(source):
+        with shard.open() as file:
+            yield SourceFile(PurePosixPath(shard.relative), shard.size, file.read)
+
+
+def _stage_copy(name: str, sources: Sequence[str], folder: Path) -> Path:
+    system, path = locate(sources[0])
+    if len(sources) > 1 or not system.isfile(path):
+        # One plain archive, which DVC hashes far faster than thousands of files.
+        with tarfile.open(folder / f"{name}.tar", "w") as packed:
+            for file in chain.from_iterable(map(_files, sources)):
                 member = tarfile.TarInfo(str(file.path))
                 member.size = file.size
                 packed.addfile(member, io.BytesIO(file.read()))
-
-
-def _stage_copy(name: str, sources: Sequence[Path], folder: Path) -> Path:
-    if len(sources) > 1 or sources[0].is_dir():
-        _pack(sources, folder / f"{name}.tar")
         return folder / f"{name}.tar"
-    endings = sources[0].suffixes[-2:]
-    if endings[:1] not in ([".tar"], [".csv"], [".tsv"]):
+    endings = PurePosixPath(source_name(sources[0])).suffixes[-2:]
+    if endings[:1] not in ([".tar"], [".csv"], [".tsv"], [".jsonl"], [".ndjson"], [".json"]):
         endings = endings[-1:]
-    suffix = "".join(ending.lower() for ending in endings if ending[1:].isalnum())
-    return Path(shutil.copyfile(sources[0], folder / f"{name}{suffix}"))
+    copy = folder / (name + "".join(ending.lower() for ending in endings if ending[1:].isalnum()))
+    with system.open(path) as original, copy.open("wb") as written:
+        shutil.copyfileobj(original, written)
+    return copy
 
 
 def add_dataset(
-    project: Project, name: str, sources: Sequence[Path]
+    project: Project, name: str, sources: Sequence[str]
 ) -> tuple[DatasetRecord, list[str]]:
     """Returns what the source holds, and its tasks. One that fails its check changes nothing."""
     for source in sources:
-        if not source.exists():
+        if not (Path(source).exists() or re.search(r"://|[*?\[]", source)):
             raise InputError(f"{source} does not exist.")
-        if project.root.is_relative_to(source.resolve()):
+        if project.root.is_relative_to(Path(source).resolve()):
             raise InputError(f"{source} contains the project itself. Give the data's own folder.")
     # The user may have switched tasks on already, which is invalid until their data is here.
     plain = read_yaml(project.params_file)
@@ -72,7 +82,9 @@ def add_dataset(
         try:
             record = read_record(prepared_file(params.preprocess[name], copy, project.state))
         except InputError as error:
-            raise InputError(str(error).replace(str(copy), ", ".join(map(str, sources)))) from None
+            raise InputError(
+                str(error).replace(str(copy), ", ".join(map(source_name, sources)))
+            ) from None
         stored = copy.replace(raw / copy.name).relative_to(project.root).as_posix()
     dvc = subprocess.run(
         [sys.executable, "-m", "dvc", "add", stored],

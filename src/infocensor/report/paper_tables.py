@@ -165,15 +165,15 @@ def _section(task: object, rows: pd.DataFrame, columns: tuple[str, ...]) -> Sect
     # A `prediction` of 0.2.0 had no folds: it was the standard model's own.
     voted = (rows["method"] == "tilted") | rows["recipe"].str.contains("folds=")
     stronger = f" {' and '.join(rows['method'][voted].unique())}: {_COMMITTEE}" * int(voted.any())
-    floor = f"from the task label alone {percent(mean['label_only'])}, "
+    label = f"from the task label alone {percent(mean['label_only'])}, "
     use = f"Task: majority class {percent(mean['task_majority'])}."
     if not TASKS[rows["keeps"].iloc[0]].predicts:
-        floor, use = "", _NO_TARGET
+        label, use = "", _NO_TARGET
     return Section(
         f"{task} ({sizes} rows{', NOT the published dataset' if borrowed_name else ''})",
         ["Method", *(_HEADINGS[column] for column in columns)],
         [_row(row, columns) for row in records],
-        f"Attribute: majority class {percent(mean['majority'])}, {floor}from the raw input "
+        f"Attribute: majority class {percent(mean['majority'])}, {label}from the raw input "
         f"{percent(mean['raw_input'])}. {use}{_of_people(records[0])}{stronger}{''.join(errors)}",
     )
 

@@ -1,9 +1,7 @@
 """The client's half: from a table's rows to what is sent. A table's model needs no torch."""
 
 import json
-import warnings
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,10 +12,9 @@ import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from infocensor.data.dataset import UNKNOWN
-from infocensor.data.raw import read_inputs, tabled, texts
-from infocensor.data.schema import raw_columns, text_columns
-from infocensor.data.storage import is_processed
+from infocensor.data.backbone import LongTexts
+from infocensor.data.raw import read_inputs, tabled
+from infocensor.data.schema import InputFormat, text_columns
 from infocensor.models.dense import Floats, dense_distribution, is_dense
 from infocensor.serving.folder import (
     ENCODER,
@@ -32,16 +29,14 @@ from infocensor.serving.folder import (
     refuse_leak,
     seal_holds,
 )
-from infocensor.serving.noise import Ids, NoiseSource, Secrets, id_texts
+from infocensor.serving.inspection import Inspection
+from infocensor.serving.noise import Ids, NoiseSource, Secrets
 from infocensor.support.errors import InputError
-from infocensor.support.keys import key_for, turned
-from infocensor.support.statistics import wilson_interval
-from infocensor.support.text import names_in
+from infocensor.support.keys import QUERY, key_for, turned
 from infocensor.tables.frames import find_column, fold
-from infocensor.tables.reader import aligned, as_table, source_name
-
-# In fewer rows than this, a column may well be blank by chance.
-MIN_ROWS = 20
+from infocensor.tables.labels import id_texts
+from infocensor.tables.reader import aligned, as_table
+from infocensor.tables.shards import source_name
 
 
 class Client(ABC):
@@ -63,9 +58,9 @@ class Client(ABC):
         self, inputs: Any, noise: NoiseSource, ids: Ids | None, contents: Any
     ) -> Floats: ...
 
-    def read(self, frame: pd.DataFrame, origin: Any) -> tuple[Any, Any]:
+    def read(self, frame: pd.DataFrame, layout: InputFormat, origin: Any) -> tuple[Any, Any]:
         """The rows' inputs and contents, as in `Inputs`."""
-        return read_inputs(frame, self.record.inputs, origin, source_name(origin))
+        return read_inputs(frame, layout, origin, source_name(origin))
 
     def encode(
         self,
@@ -75,7 +70,10 @@ class Client(ABC):
         group: Any = None,
         noise_key: str | bytes | None = None,
         seed: int | None = None,
+        query: bool = False,
+        long_texts: LongTexts | None = None,
         constant: str | Sequence[str] = (),
+        unusual: str | Sequence[str] = (),
         accept_leak: bool = False,
     ) -> Floats:
         """One release of each row.
@@ -89,7 +87,10 @@ class Client(ABC):
                 is `INFOCENSOR_NOISE_KEY`. A personal model needs one. For any other it goes with
                 `ids`, and one is else made once for this machine.
             seed: For tests only: whoever knows it can subtract the noise.
+            query: The texts are queries, for which a backbone may have another prompt.
+            long_texts: Whether texts past the backbone's length are "cut", or embedded in "parts".
             constant: Inputs that are meant to be blank or unknown throughout.
+            unusual: Inputs whose values are meant, though they look like another unit or scale.
             accept_leak: Use a model that did not pass its budget, or ids that tell an attribute.
 
         Example:
@@ -110,7 +111,10 @@ class Client(ABC):
             group_name=name_of(group),
             noise_key=noise_key,
             seed=seed,
+            query=query,
+            long_texts=long_texts,
             constant=constant,
+            unusual=unusual,
             accept_leak=accept_leak,
         )
         named, reads = [n for n in (ids, group) if isinstance(n, str)], self.record.reads()
@@ -128,7 +132,7 @@ class Client(ABC):
             return given if given is None else pd.Series(aligned(given, role, data, len(frame))[0])
 
         released = encoding.release(frame, column(ids, "ids"), column(group, "group"))
-        encoding.report_gaps()
+        encoding.finish()
         return released
 
     def person_key(self, key: str | bytes, person: object) -> str:
@@ -157,10 +161,7 @@ def _check_id(record: ClientRecord, name: str, accept_leak: bool) -> None:
 
 
 class Encoding:
-    """One pass of a client over a table, piece by piece. It first refuses whatever would leak.
-
-    It also counts the values that the encoder cannot use, which would cost accuracy in silence.
-    """
+    """One pass of a client over a table, piece by piece. It first refuses whatever would leak."""
 
     def __init__(
         self,
@@ -171,7 +172,10 @@ class Encoding:
         group_name: str | None,
         noise_key: str | bytes | None,
         seed: int | None,
+        query: bool,
+        long_texts: LongTexts | None,
         constant: str | Sequence[str],
+        unusual: str | Sequence[str],
         accept_leak: bool,
     ) -> None:
         """A name is None with no such column, and empty for values that have no name."""
@@ -188,17 +192,25 @@ class Encoding:
         )
         if record.personal and group_name is None:
             self.secrets.keys(None, 0)
-        names = pd.DataFrame(columns=raw_columns(record.inputs))
-        vouched = {find_column(names, name, "The model") for name in names_in(constant)}
-        self.watched = set() if is_processed(origin) else set(names.columns) - vouched
-        self.source, self.rows, self.gaps = source_name(origin), 0, Counter[str]()
+        self.layout = record.inputs.reading(query=query, long_texts=long_texts)
+        self.inspection, self.constant = Inspection(self.layout, origin, unusual), constant
 
     def release(
         self, frame: pd.DataFrame, ids: pd.Series | None, group: pd.Series | None
     ) -> Floats:
-        inputs, contents = self.client.read(frame, self.origin)
-        self._count_gaps(frame, inputs)
-        names, people = (None if given is None else id_texts(given) for given in (ids, group))
+        inputs, contents = self.client.read(frame, self.layout, self.origin)
+        long, source = self.inspection.count(frame, inputs), self.inspection.source
+        names, people = (
+            None if given is None else id_texts(given.set_axis(frame.index), source)
+            for given in (ids, group)
+        )
+        if names and self.client.stochastic and not self.secrets.unkeyed:
+            if None in names:
+                row = frame.index[names.index(None)]
+                raise InputError(
+                    f"{source}, row {row} has no id, which keys its noise. Fill it in."
+                )
+            names = self._kept_apart(names, long)
         released = self.client.release(inputs, self.secrets.noise(people), names, contents)
         return (
             turned(released, self.secrets.keys(people, len(frame)))
@@ -206,40 +218,18 @@ class Encoding:
             else released
         )
 
-    def _count_gaps(self, frame: pd.DataFrame, inputs: Any) -> None:
-        layout, name = self.client.record.inputs, str(self.client.record.inputs.column)
-        self.rows += len(frame)
-        for column in layout.table.columns if layout.table else ():
-            if column.features() and column.name in self.watched:
-                cells = frame[find_column(frame, column.name, self.source)]
-                self.gaps[column.name] += column.blanks(cells, self.source)
-        if name in self.watched and layout.kind == "tokens":
-            self.gaps[name] += int((inputs <= UNKNOWN).all(1).sum())
-        elif name in self.watched and layout.backbone and layout.backbone.kind == "text":
-            self.gaps[name] += int(
-                (texts(frame[find_column(frame, name, self.source)]) == "").sum()
-            )
+    def _kept_apart(self, ids: Ids, long: np.ndarray) -> list[str | None]:
+        """One text that is embedded in two ways must not get the same noise, which would cancel."""
+        now, usual = self.layout.backbone, self.client.record.inputs.backbone
+        if now is None or usual is None:
+            return list(ids)
+        asked, other = QUERY * (now.prompt != usual.prompt), now.long_texts != usual.long_texts
+        marks = (f"{now.long_texts}\0" * (other and cut) for cut in long.tolist())
+        return [f"{asked}{mark}{name}" for mark, name in zip(marks, ids, strict=True)]
 
-    def report_gaps(self) -> None:
-        """Gaps in a column that had some in training are expected, up to half of it."""
-        record, at_most = self.client.record, wilson_interval(0, max(self.rows, 1), 0.999)[1]
-        for name, count in self.gaps.items():
-            if count == self.rows >= MIN_ROWS and at_most < record.variety.get(name, 1):
-                raise InputError(
-                    f"{self.source}: '{name}' is blank or unknown to the model in all {count:,} "
-                    f"rows, which would cost accuracy. Mend it, or if that is meant, pass "
-                    f"--constant '{name}'."
-                )
-        columns = record.inputs.table.columns if record.inputs.table else ()
-        usual = {c.name: self.rows / 2 for c in columns if c.kind == "numeric" and c.flag_missing}
-        odd = [f"'{n}' in {count:,}" for n, count in self.gaps.items() if count > usual.get(n, 0)]
-        if odd:
-            more = f" and {len(odd) - 20:,} more columns" if len(odd) > 20 else ""
-            listed = ", ".join(odd[:20]) + more
-            warnings.warn(
-                f"Of {self.rows:,} rows, some values are blank or unknown to the model: {listed}.",
-                stacklevel=3,
-            )
+    def finish(self) -> None:
+        self.inspection.refuse_unlike()
+        self.inspection.report_gaps(self.client.record.variety, self.constant)
 
 
 @dataclass(frozen=True)
@@ -258,9 +248,9 @@ class DenseClient(Client):
     def stochastic(self) -> bool:
         return self.samples
 
-    def read(self, frame: pd.DataFrame, origin: Any) -> tuple[Floats, Floats]:
-        assert self.record.inputs.table is not None
-        return (values := self.record.inputs.table.apply(frame, source_name(origin))), values
+    def read(self, frame: pd.DataFrame, layout: InputFormat, origin: Any) -> tuple[Floats, Floats]:
+        assert layout.table is not None
+        return (values := layout.table.apply(frame, source_name(origin))), values
 
     def release(
         self, inputs: Floats, noise: NoiseSource, ids: Ids | None, contents: Floats

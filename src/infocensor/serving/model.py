@@ -51,7 +51,8 @@ from infocensor.serving.record import (
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_replaceable, parse_versioned, write_folder
 from infocensor.tables.frames import ENCODER_HASH
-from infocensor.tables.reader import as_table, source_name
+from infocensor.tables.reader import as_table
+from infocensor.tables.shards import source_name
 from infocensor.tables.values import numeric_values
 from infocensor.training.trainer import dump_tensors
 

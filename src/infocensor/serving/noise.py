@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 from platformdirs import user_data_path
 
@@ -18,7 +17,6 @@ from infocensor.support.keys import (
     KEY_VARIABLE,
     MAKE_A_KEY,
     MIN_KEY_LENGTH,
-    id_text,
     key_bytes,
     noise_bytes,
     row_keys,
@@ -30,10 +28,6 @@ from infocensor.support.text import say
 Ids = Sequence[str | None]
 # The rows' contents, the release's width and any ids, to a standard normal row for each.
 NoiseSource = Callable[[Any, int, Ids | None], NDArray[np.float64]]
-
-
-def id_texts(ids: pd.Series) -> list[str | None]:
-    return [None if pd.isna(value) else id_text(value) for value in ids.tolist()]
 
 
 def seeded_noise(seed: int) -> NoiseSource:

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from infocensor.data.schema import text_columns
 from infocensor.data.storage import is_processed
@@ -15,45 +17,60 @@ from infocensor.serving.folder import ENCODER, folder_reader, model_folder
 from infocensor.support.errors import InputError
 from infocensor.tables.delimited import UNTYPED, Use
 from infocensor.tables.frames import ENCODER_HASH, find_column, fold, spread
-from infocensor.tables.reader import is_parquet, read_chunks
+from infocensor.tables.reader import read_chunks
+from infocensor.tables.shards import Source, holds, source_name
 from infocensor.tables.values import DecimalMark
 from infocensor.tables.writer import live_text, write_chunks
 
 # Bounds the memory that a piece's images or representations take.
 PIECE_ROWS = 8192
-# The id columns that are to be whole numbers, to the output's pieces.
+# The id columns that are to be text, to the output's pieces.
 Pieces = Callable[[Sequence[str]], Iterator[pd.DataFrame]]
 
 
 class _TextIdsError(Exception):
-    """An id that would not survive being stored as a number. It is raised with its column."""
+    """An id that would not survive in its column's type. It is raised with that column."""
+
+
+def _typed_ids(column: pd.Series, untyped: bool) -> "pd.Series[Any] | None":
+    """From a text file, they are numbers only if every one of them is."""
+    with suppress(OverflowError, ValueError, TypeError):
+        if not untyped:
+            is_mixed = pd.api.types.infer_dtype(column).startswith("mixed")
+            return None if is_mixed or pa.array(column).type == pa.null() else column
+        if column.astype("str").str.fullmatch(r"0|-?[1-9][0-9]{0,18}").all():
+            return column.astype("int64")
+    return None
 
 
 def _converted(
-    source: Path,
+    source: Source,
     convert: Callable[[pd.DataFrame], pd.DataFrame],
     id_columns: Sequence[str],
-    whole_ids: Sequence[str],
+    text_ids: Sequence[str],
     text: Sequence[str] = (),
     decimal: DecimalMark | None = None,
     reads: Use = lambda name: name.startswith("z"),
 ) -> Iterator[pd.DataFrame]:
-    """`convert` applied to each piece of the file, with the ids in front."""
+    """`convert` applied to each piece of the table, with the ids in front."""
 
     def use(name: str) -> bool:
         return reads(name) or fold(name) in map(fold, id_columns)
 
+    types: dict[str, Any] = {}
     for chunk in read_chunks(source, text=[*text, *id_columns], decimal=decimal, use=use):
-        ids = chunk[[]]
+        ids, untyped = chunk[[]], UNTYPED in chunk.attrs
         for name in id_columns:
-            column = chunk[found := find_column(chunk, name, str(source))]
-            if UNTYPED in chunk.attrs:
+            column = chunk[found := find_column(chunk, name, source_name(source))]
+            if untyped:
                 found, column = live_text(pd.Series([found])).iloc[0], live_text(column)
-            if name in whole_ids:
-                if not column.astype("str").str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all():
-                    raise _TextIdsError(name)
-                column = column.astype("int64")
-            ids = pd.concat([ids, column.rename(found)], axis=1)
+            if name in text_ids:
+                typed: Any = column.astype(object).map(str, na_action="ignore").astype("str")
+            elif (typed := _typed_ids(column, untyped)) is None or types.setdefault(
+                name, kind := pa.array(typed).type
+            ) != kind:
+                raise _TextIdsError(name)
+            ids = pd.concat([ids, typed.rename(found)], axis=1)
         for start in range(0, len(chunk), PIECE_ROWS):
             rows = slice(start, start + PIECE_ROWS)
             converted = convert(chunk.iloc[rows])
@@ -64,21 +81,22 @@ def _converted(
 
 
 def _write(
-    pieces: Pieces, source: Path, out: Path, id_columns: Sequence[str], force: bool, **attrs: Any
+    pieces: Pieces, source: Source, out: Path, id_columns: Sequence[str], force: bool, **attrs: Any
 ) -> int:
-    """Ids keep their type. From a text file, they are numbers only if every one of them is."""
-    if out.exists() and source.exists() and out.samefile(source):
-        raise InputError(f"{out} is the input itself. Give another name to --out.")
-    typed = not source.is_file() or is_parquet(source) or "json" in source.name.partition(".")[2]
-    whole = [] if typed else list(id_columns)
+    """Ids keep their type if they have one throughout, and are else text."""
+    if holds(source, out):
+        raise InputError(
+            f"{out} is the input itself, or would be part of it. Choose another --out."
+        )
+    as_text: list[str] = []
     while True:
         try:
-            return write_chunks(pieces(whole), out, attrs, ids=len(id_columns), force=force)
+            return write_chunks(pieces(as_text), out, attrs, ids=len(id_columns), force=force)
         except _TextIdsError as error:
-            whole.remove(error.args[0])
+            as_text.append(error.args[0])
 
 
-def open_client(folder: Path, source: Path, *, trust_code: bool = False) -> Client:
+def open_client(folder: Path, source: Source, *, trust_code: bool = False) -> Client:
     """What `encode_file` needs for this source, without torch if that will do."""
     if not is_processed(source) and (client := dense_client(folder)):
         return client
@@ -89,7 +107,7 @@ def open_client(folder: Path, source: Path, *, trust_code: bool = False) -> Clie
 
 def encode_file(
     client: Client,
-    source: Path,
+    source: Source,
     out: Path,
     *,
     id_column: str | None,
@@ -109,27 +127,28 @@ def encode_file(
 
     named = list({fold(name): name for name in (id_column, group) if name}.values())
 
-    def pieces(whole_ids: Sequence[str]) -> Iterator[pd.DataFrame]:
+    def pieces(text_ids: Sequence[str]) -> Iterator[pd.DataFrame]:
         names: dict[str, Any] = {"id_name": id_column or None, "group_name": group or None}
         encoding = Encoding(client, source, **names, **options)
 
         def released(piece: pd.DataFrame) -> pd.DataFrame:
             ids, people = (
-                piece[find_column(piece, n, str(source))] if n else None for n in names.values()
+                piece[find_column(piece, n, source_name(source))] if n else None
+                for n in names.values()
             )
             if people is not None and UNTYPED in piece.attrs:
                 people = live_text(people)
             return spread("z", encoding.release(piece, ids, people))
 
         text = text_columns(record.inputs)
-        yield from _converted(source, released, named, whole_ids, text, decimal, record.reads())
-        encoding.report_gaps()
+        yield from _converted(source, released, named, text_ids, text, decimal, record.reads())
+        encoding.finish()
 
     return _write(pieces, source, out, named, force, **{ENCODER_HASH: client.encoder_hash})
 
 
 def predict_chunks(
-    folder: Path, source: Path, id_column: str | None, whole_ids: Sequence[str] = ()
+    folder: Path, source: Source, id_column: str | None, text_ids: Sequence[str]
 ) -> Iterator[pd.DataFrame]:
     """Needs only model.json and head.safetensors of the model's files."""
     from infocensor.serving.model import answers
@@ -140,12 +159,14 @@ def predict_chunks(
     head = load_head(read, record, folder)
 
     def predicted(piece: pd.DataFrame) -> pd.DataFrame:
-        table = answers(record, head, record.sha256[ENCODER], piece, str(source))
+        table = answers(record, head, record.sha256[ENCODER], piece, source_name(source))
         return table.assign(prediction=record.typed(table["prediction"]))
 
-    return _converted(source, predicted, [id_column] if id_column else [], whole_ids)
+    return _converted(source, predicted, [id_column] if id_column else [], text_ids)
 
 
-def predict_file(folder: Path, source: Path, out: Path, id_column: str | None, force: bool) -> int:
+def predict_file(
+    folder: Path, source: Source, out: Path, id_column: str | None, force: bool
+) -> int:
     pieces = partial(predict_chunks, folder, source, id_column)
     return _write(pieces, source, out, [id_column] if id_column else [], force)

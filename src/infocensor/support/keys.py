@@ -16,14 +16,24 @@ from infocensor.support.errors import InputError
 
 KEY_VARIABLE, MIN_KEY_LENGTH = "INFOCENSOR_NOISE_KEY", 16
 MAKE_A_KEY = f"Make one with `openssl rand -hex 32`, and keep it secret in {KEY_VARIABLE}."
+# Before the id of a query that has a prompt of its own.
+QUERY = "query\0"
 # It names its model and its owner, so that a mix-up is an error, and no search that fails.
 _PERSON_KEY = re.compile(rb"person-([0-9a-f]{8})-([0-9a-f]{8})-[0-9a-f]{64}")
+# A long number as a spreadsheet saves it.
+_ROUNDED = re.compile(r"\s*-?\d([.,]\d+)?[eE]\+\d\d\s*")
 # Small pieces stay in the processor's cache.
 _ROWS_AT_ONCE, _MIRROR_VALUES = 128, 1 << 21
 
 
 def id_text(value: object) -> str | None:
     """One spelling for an id, whether it came as 17, 17.0 or ' 17'. None for a gap."""
+    rounded = isinstance(value, float | np.floating) and abs(np.spacing(value)) > 1
+    if rounded or _ROUNDED.fullmatch(str(value)):
+        raise InputError(
+            f"The id {value} has lost digits as a float, so it may be another's too. Save ids as "
+            "text or as whole numbers, from their source."
+        )
     # NumPy and torch spell their scalars in ways of their own.
     value = value.item() if hasattr(value, "item") else value
     if not isinstance(value, str) and str(value) in ("None", "nan", "<NA>", "NaT"):

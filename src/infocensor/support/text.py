@@ -1,6 +1,7 @@
 """Plain text for a terminal: progress, and tables that also read well as Markdown."""
 
 import math
+import re
 import sys
 import threading
 from collections.abc import Sequence
@@ -22,7 +23,15 @@ def printable(text: object) -> str:
 
 
 def markdown_cell(text: object) -> str:
-    return "".join(f"\\{c}" if c in "\\|<[`" else c for c in printable(text))
+    """Escapes whatever could be markup. An underscore inside a word cannot."""
+    markup = r"[\\|<\[`*~$]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|^ *[#>]|#$|^ *[-+](?= )"
+    return re.sub(markup, lambda found: f"{found[0][:-1]}\\{found[0][-1]}", printable(text))
+
+
+def natural_order(name: str) -> tuple[list[tuple[int, str]], str]:
+    """A key for sorting: alphabetical whatever the case, with numbers in order of size."""
+    parts = re.findall(r"\d{1,18}|\D+", name.casefold())
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in parts], name
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:

@@ -17,10 +17,12 @@ import pandas as pd
 
 from infocensor.support.errors import InputError
 from infocensor.tables.frames import (
+    MAX_COLUMNS,
     NAMELESS,
     check_size,
     flatten,
     fold,
+    holds_printed_vectors,
     refuse_repeated_names,
 )
 from infocensor.tables.values import (
@@ -37,7 +39,6 @@ from infocensor.tables.values import (
 DELIMITERS = "\t;|,"
 # The encoding is told from the first of these, and the layout from the second.
 ENCODING_BYTES, SAMPLE_BYTES, SAMPLE_ROWS = 64 << 20, 8 << 20, 200
-MAX_COLUMNS = 20_000
 # A character that no text holds.
 ONE_COLUMN = "\x1f"
 
@@ -65,7 +66,10 @@ def detect_encoding(content: bytes, source: str) -> str:
         content, threshold=1.0, cp_isolation=["ascii", "utf_8", "utf_16", "cp1252"], steps=1
     ).best()
     if match is None or "\0" in str(match):
-        raise InputError(f"{source} is not a text file that can be read. Save it as UTF-8 CSV.")
+        raise InputError(
+            f"{source} is not a text file, nor any other table that can be read. Save it as UTF-8 "
+            "CSV, .xlsx or Parquet."
+        )
     return "utf-8-sig" if match.encoding in ("ascii", "utf_8") else match.encoding
 
 
@@ -264,6 +268,11 @@ def _rows(lines: _Text, layout: Layout, **options: Any) -> Iterator[pd.DataFrame
         lines.close()
 
 
+def _may_spell_numbers(column: pd.Series) -> bool:
+    parsed = pd.api.types.is_numeric_dtype(column)
+    return not (parsed or holds_printed_vectors(column) or holds_codes(column))
+
+
 def text_chunks(
     file: IO[bytes],
     source: str,
@@ -287,11 +296,11 @@ def text_chunks(
         assert chunk is not None
         chunk = records_only(chunk, layout, lines, first=not number, last=later is None)
         typed: dict[str, Any] = {}
-        for at, name in enumerate(layout.names):
-            column = chunk[at].rename(name)
+        for at, given in enumerate(layout.names):
+            column = chunk[at].rename(name := given or f"Unnamed: {at}")
             if not use(name):
                 typed[name] = False
-            elif at in verbatim or pd.api.types.is_numeric_dtype(column) or holds_codes(column):
+            elif at in verbatim or not _may_spell_numbers(column):
                 typed[name] = column
             else:
                 numbers = to_numbers(column, mark, source, doubt_points=doubt)

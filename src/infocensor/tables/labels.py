@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 
 from infocensor.support.errors import InputError
-from infocensor.support.text import names_in
+from infocensor.support.keys import id_text
+from infocensor.support.text import natural_order
 from infocensor.tables.values import (
     MISSING,
     DecimalMark,
@@ -29,9 +30,12 @@ MAX_CLASSES = 1000
 # More different numbers than this may be an amount.
 MANY_CLASSES = 20
 
-# The words that mean "no label", beside an empty cell. None stands for the usual ones.
-Missing = str | Sequence[str] | None
+# The words and numbers that mean "no value", beside an empty cell. None stands for the usual ones.
+Missing = str | float | Sequence[str | float] | None
 
+# What surveys and instruments write for a gap: -1 to -9, and 99, 998, -9999, 999.9 and the like.
+_NINES = [10**digits - less for digits in range(2, 11) for less in (0.1, 1, 2, 3)]
+_CODES = np.array([*range(-9, 0), *_NINES, *np.negative(_NINES)])
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0{1,2}")
 
 # An attribute's bins: how many of equal size, or their inner edges.
@@ -47,14 +51,47 @@ def _clean(value: object) -> str:
     return whole[1] if whole else text
 
 
+def missing_words(missing: Missing) -> tuple[str, ...]:
+    """Those that the user has named."""
+    return () if missing is None else tuple(map(_clean, np.array(missing, object).ravel()))
+
+
+def likely_codes(values: pd.Series) -> list[float]:
+    """Numbers such as -1, -9 and 99999 that stand apart from the others, as codes for a gap do."""
+    distinct = np.unique(values.dropna().to_numpy(float))
+    coded = np.isin(distinct, _CODES)
+    if (usual := distinct[~coded]).size < 2:
+        return []
+    # On a scale from -2 to 2, the negative ones are values too.
+    scale = distinct[0] == -distinct[-1] < -1 or {-4, -3, -2, -1} <= set(distinct[:9])
+    under = (distinct < 0) & (usual.min() >= 0) & (not scale)
+    apart = under | (np.abs(distinct) > max(1.5 * np.abs(usual).max(), 10))
+    return list(distinct[coded & apart].tolist())
+
+
 def label_keys(column: pd.Series, missing: Missing = None) -> pd.Series:
     """What makes two labels the same: 'Male ', 'male' and 'MALE' agree, as do 1 and 1.0."""
-    words = MISSING if missing is None else names_in(missing)
+    words = missing_words(missing)
+    # A code for a gap says nothing of words such as NA.
+    if missing is None or (words and all(map(is_number, words))):
+        words += MISSING
     absent = {_clean(word).casefold() for word in ("", *words)}
     codes, values = pd.factorize(column.to_numpy(object))
     keys = [None if (key := _clean(value).casefold()) in absent else key for value in values]
     # As objects, so that a long text which repeats is held once. A gap's code is -1.
     return pd.Series(np.array([*keys, None], object)[codes], column.index, object, column.name)
+
+
+def id_texts(ids: pd.Series, source: str) -> list[str | None]:
+    """Each in its one spelling, or None for a gap."""
+    if isinstance(ids.dtype, np.dtype) and ids.dtype.kind in "iu":
+        return list(map(str, ids.tolist()))
+    texts: list[str | None] = []
+    try:
+        texts.extend(None if pd.isna(value) is True else id_text(value) for value in ids.array)
+    except InputError as error:
+        raise InputError(f"{source}, row {ids.index[len(texts)]}: {error}") from None
+    return texts
 
 
 def clean_labels(column: pd.Series, missing: Missing = None) -> pd.Series:
@@ -72,13 +109,7 @@ def clean_labels(column: pd.Series, missing: Missing = None) -> pd.Series:
 
 
 def sort_classes(names: Iterable[str]) -> tuple[str, ...]:
-    """Alphabetical whatever the case, with numbers in order of size."""
-
-    def natural(name: str) -> list[tuple[int, str]]:
-        parts = re.findall(r"\d{1,18}|\D+", name.casefold())
-        return [(int(part), "") if part.isdecimal() else (-1, part) for part in parts]
-
-    return tuple(sorted(set(names), key=lambda name: (natural(name), name)))
+    return tuple(sorted(set(names), key=natural_order))
 
 
 def too_many_classes(classes: int, rows: int) -> bool:

@@ -1,5 +1,6 @@
 """Dividing a user's table into its target, attributes, groups and remaining columns."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from infocensor.support.errors import InputError
 from infocensor.support.text import names_in
 from infocensor.tables.delimited import UNTYPED, Use
 from infocensor.tables.frames import (
+    CLASS_NAMES,
     find_column,
     find_columns,
     fold,
@@ -22,16 +24,19 @@ from infocensor.tables.labels import (
     bin_amounts,
     check_classes,
     clean_labels,
+    id_texts,
     is_amount,
     label_keys,
+    likely_codes,
     read_amounts,
 )
-from infocensor.tables.reader import aligned, as_pandas, as_table, order_warning, source_name
+from infocensor.tables.reader import aligned, as_pandas, as_table, order_warning
+from infocensor.tables.shards import source_name
 from infocensor.tables.values import (
     DecimalMark,
 )
 
-# Where classes are needed of a target that is a number, as for the leak's floor, it gets these.
+# Where classes are needed of a target that is a number, as for what it gives away, it gets these.
 AMOUNT_BINS = 10
 # An attribute is a person's own, and not each record's, if at most this share of people have two.
 SLIPS = 0.1
@@ -64,6 +69,10 @@ class Selection:
     unread: tuple[str, ...] = ()
     # By attribute, the rows that got their label from their person's other rows.
     filled: dict[str, int] = field(default_factory=dict)
+    # The rows whose text is blank or whose embedding failed. They are set aside.
+    failed: pd.Index = field(default_factory=lambda: pd.Index([]))
+    # By attribute, the classes that may be codes for a gap, unless the user has said.
+    likely_codes: dict[str, list[float]] = field(default_factory=dict)
 
     def take(self, kept: pd.Series) -> "Selection":
         if kept.all():
@@ -80,9 +89,12 @@ class Selection:
         )
 
     def complete(self) -> "Selection":
-        """The rows that have every label, and their group."""
+        """The rows that have their inputs, every label, and their group."""
         columns = [c for c in (self.target, self.groups, *self.sensitive.values()) if c is not None]
-        return self.take(pd.concat(columns, axis=1).notna().all(axis=1))
+        return self.take(pd.concat(columns, axis=1).notna().all(axis=1) & self.working())
+
+    def working(self) -> pd.Series:
+        return pd.Series(~self.rest.index.isin(self.failed), self.rest.index)
 
     def reading(self, names: list[str]) -> "Selection":
         """With only these columns as inputs."""
@@ -102,6 +114,8 @@ class Selection:
         """Whether the target is known to be text, even if it spells numbers."""
         if self.target is None or UNTYPED in self.whole.attrs:
             return False
+        if self.target.name in _class_names(self.whole):
+            return True
         return pd.api.types.infer_dtype(self.whole[self.target.name].astype(object)) == "string"
 
     def group_numbers(self) -> np.ndarray:
@@ -109,6 +123,11 @@ class Selection:
         positions = np.arange(len(self.rest))
         numbers = positions if self.groups is None else pd.factorize(self.groups)[0]
         return np.where(numbers < 0, len(positions) + positions, numbers)
+
+
+def _class_names(frame: pd.DataFrame) -> dict[str, list[str]]:
+    named: dict[str, list[str]] = json.loads(frame.attrs.get(CLASS_NAMES, "{}"))
+    return {n: names for n, names in named.items() if n in frame and frame[n].dtype.kind in "iu"}
 
 
 def select_columns(
@@ -143,6 +162,10 @@ def select_columns(
             "the attacker would never have seen the classes that it is scored on."
         )
     columns = {name: frame[name] for name in [*attributes, *([target] if target else [])]}
+    for name, names in _class_names(frame).items():
+        if name in columns:
+            said = label_keys(columns[name], missing).notna()
+            columns[name] = columns[name].map(dict(enumerate(names))).where(said)
 
     def numbers(name: str) -> np.ndarray:
         present = frame[name]
@@ -170,6 +193,8 @@ def select_columns(
         {name: clean_labels(column, missing) for name, column in columns.items()}, frame.index
     )
     keys = label_keys(frame[group], missing) if group else None
+    if group:
+        id_texts(frame[group].drop_duplicates(), source)
     filled = {}
     for name in attributes if partial and group else ():
         # The server holds a person's other records too, though only one may carry the label.
@@ -198,6 +223,11 @@ def select_columns(
         amounts=amounts,
         all_rows=frame.index,
         filled={name: int(count) for name, count in filled.items() if count},
+        likely_codes={
+            name: likely_codes(pd.to_numeric(labels[name].drop_duplicates(), errors="coerce"))
+            for name in attributes
+            if missing is None
+        },
     )
     unsaid = missing is None and labels[attributes].isna().any(axis=None)
     return replace(everything.take(kept), with_gaps=everything if unsaid else None)

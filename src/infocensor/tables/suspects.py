@@ -1,10 +1,8 @@
 """Columns that should not be features, must not be sent as ids, or may say whose a row is."""
 
-import os
 import re
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +10,13 @@ import pandas as pd
 
 from infocensor.support.errors import InputError
 from infocensor.support.settings import MIN_PEOPLE
-from infocensor.tables.frames import find_column, fold, gather
-from infocensor.tables.labels import MANY_CLASSES, label_keys
+from infocensor.tables.embeddings import EMBEDDING_WIDTH, embedding_among
+from infocensor.tables.frames import NAMELESS, find_column, fold, gather
+from infocensor.tables.labels import MANY_CLASSES, label_keys, likely_codes, missing_words
 from infocensor.tables.reader import read_chunks
 from infocensor.tables.selection import Selection
-from infocensor.tables.transform import EMBEDDING_WIDTH, MAX_CATEGORIES, Hints, embedding_among
+from infocensor.tables.shards import Source, is_source
+from infocensor.tables.transform import MAX_CATEGORIES, Hints
 from infocensor.tables.values import holds_dates, is_number
 
 COPY_AGREEMENT = 0.99
@@ -53,6 +53,12 @@ def looks_like_id(column: pd.Series) -> bool:
         return False
     counter = values.is_monotonic_increasing or values.max() - values.min() < 2 * len(values)
     return bool(counter or re.search(ID_NAME, str(column.name)))
+
+
+def is_saved_index(column: pd.Series) -> bool:
+    """As pandas writes one for rows that were filtered or shuffled."""
+    nameless = NAMELESS.fullmatch(str(column.name))
+    return bool(nameless) and column.dtype.kind in "iu" and column.is_unique
 
 
 def copies(column: pd.Series, labels: pd.Series) -> bool:
@@ -139,7 +145,7 @@ def _singles(columns: pd.DataFrame) -> list[str]:
     return [name for _, run in runs if len(run) < EMBEDDING_WIDTH for name in run]
 
 
-def _unread_columns(path: Path, names: Sequence[str], chosen: Selection) -> pd.DataFrame:
+def _unread_columns(path: Source, names: Sequence[str], chosen: Selection) -> pd.DataFrame:
     """A sample of the columns that reading the file passed over, in bounded memory."""
     wanted, rows = set(map(fold, names)), _sample(chosen)
     text = [*names, *chosen.sensitive]
@@ -162,8 +168,8 @@ def spare_columns(chosen: Selection, origin: Any, named: str = "") -> pd.DataFra
     `named`, a sample."""
     others, unread = chosen.other_columns(), _singles(pd.DataFrame(columns=list(chosen.unread)))
     unread = [name for name in unread if re.search(named, name)]
-    if unread and isinstance(origin, str | os.PathLike):
-        found = _unread_columns(Path(origin), unread, chosen)
+    if unread and is_source(origin):
+        found = _unread_columns(origin, unread, chosen)
         others = others.drop(columns=list(found), errors="ignore").join(found)
     return others
 
@@ -245,6 +251,35 @@ def telling_columns(columns: pd.DataFrame, chosen: Selection) -> dict[str, str]:
     return found
 
 
+def code_warning(name: object, codes: Sequence[float]) -> str:
+    listed, flags = ([f"{start}{code:.12g}" for code in codes] for start in ("", "--missing="))
+    return (
+        f"In '{name}', {' and '.join(listed)} may stand for a missing value. If so, pass "
+        f"{' '.join(flags)}, and if not, --missing ''."
+    )
+
+
+def code_warnings(frame: pd.DataFrame, hints: Hints) -> list[str]:
+    said, found = missing_words(hints.missing), []
+    for name in _singles(frame) if "" not in said else ():
+        if frame[name].dtype.kind in "iuf":
+            counts = frame[name].value_counts()
+            codes = [c for c in likely_codes(frame[name]) if counts.get(c, 0) > 1]
+            if unsaid := [code for code in codes if f"{code:.12g}" not in said]:
+                found.append(code_warning(name, unsaid))
+    return found
+
+
+def named_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """A column with no name is most often a saved index, which new rows would lack."""
+    if nameless := [name for name in frame.columns if NAMELESS.fullmatch(name)]:
+        warnings.warn(
+            f"A column with no name is no input: {', '.join(nameless[:10])}. To use it, name it.",
+            stacklevel=2,
+        )
+    return frame.drop(columns=nameless)
+
+
 def column_warnings(
     chosen: Selection, hints: Hints | None = None, *, inputs: bool = True, task_said: bool = False
 ) -> list[str]:
@@ -273,6 +308,9 @@ def column_warnings(
                 f"--bins '{labels.name}=4'. If they are classes, pass --categorical "
                 f"'{labels.name}'."
             )
+    if chosen.amounts is None and chosen.target is not None and hints.missing is None:
+        found += code_warnings(pd.to_numeric(chosen.target, errors="coerce").to_frame(), hints)
+    found += code_warnings(chosen.rest, hints) if inputs else []
     for name, column in chosen.rest.items() if inputs else ():
         if holds_dates(column) or name in said:
             continue

@@ -1,6 +1,8 @@
 """Turning a table's columns into network inputs. Fitted on training rows; stored as plain data."""
 
-from typing import Literal
+from collections.abc import Sequence
+from itertools import chain, count, product
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -9,8 +11,10 @@ from numpy.typing import NDArray
 from infocensor.support.errors import InputError
 from infocensor.support.settings import MIN_PEOPLE
 from infocensor.support.spec import Spec
-from infocensor.tables.frames import VECTORS, find_column, fold, gather
-from infocensor.tables.labels import label_keys, sort_classes
+from infocensor.tables.embeddings import is_embedding, refuse_packed, vector_runs
+from infocensor.tables.frames import BARE, VECTORS, find_column, fold, gather
+from infocensor.tables.labels import label_keys, missing_words, sort_classes
+from infocensor.tables.magnitudes import Magnitude
 from infocensor.tables.values import (
     MISSING,
     DateOrder,
@@ -19,13 +23,17 @@ from infocensor.tables.values import (
     holds_codes,
     holds_dates,
     is_number,
+    numeric_matrix,
     numeric_values,
+    readings,
+    refuse_encoded_vectors,
 )
 
 MAX_CATEGORIES = 100
 # One wild value must not throw an encoder far outside what it was trained on.
 CLIP = 10.0
-EMBEDDING_WIDTH = 16
+# So many values at each end may be codes, if they lie this many ranges from the others.
+FAR_VALUES, FAR = 3, 3
 
 
 class Hints(Spec):
@@ -34,6 +42,19 @@ class Hints(Spec):
     categorical: tuple[str, ...] = ()
     numeric: tuple[str, ...] = ()
     dates: DateOrder | None = None
+    # The words and numbers that mean "no value", if not only the usual ones.
+    missing: tuple[str | float, ...] | None = None
+
+
+def _numbers(column: pd.Series, source: str, missing: Sequence[str]) -> NDArray[np.float64]:
+    if missing and not pd.api.types.is_numeric_dtype(column):
+        column = column.where(label_keys(column, missing).notna())
+    values = numeric_values(column, source, missing=True)
+    return np.where(np.isin(values, codes_in(missing)), np.nan, values) if missing else values
+
+
+def codes_in(missing: Sequence[str]) -> list[float]:
+    return [next(iter(found.values())) for found in map(readings, missing) if found]
 
 
 class NumericColumn(Spec):
@@ -47,29 +68,24 @@ class NumericColumn(Spec):
     # A date's value is its seconds since 1970. The order is the training file's.
     time: bool | None = None
     order: DateOrder | None = None
+    # The user's words and numbers for a gap.
+    missing: tuple[str, ...] | None = None
 
     def features(self) -> list[str]:
         return [self.name, f"{self.name}=(missing)"] if self.flag_missing else [self.name]
 
     def describe(self) -> str:
         order = f", {self.order.replace('-', ' ')}" if self.order else ""
-        return f"dates{order}" if self.time else "numbers"
+        codes = f", with {' and '.join(self.missing)} as a gap" if self.missing else ""
+        return f"dates{order}" if self.time else f"numbers{codes}"
 
     def values(self, column: pd.Series, source: str) -> NDArray[np.float64]:
         if self.time:
             return date_values(column, self.order, source)
-        return numeric_values(column, source, missing=True)
+        return _numbers(column, source, self.missing or ())
 
     def blanks(self, column: pd.Series, source: str) -> int:
         return int(np.isnan(self.values(column, source)).sum())
-
-    def apply(self, column: pd.Series, source: str) -> NDArray[np.float32]:
-        values = self.values(column, source)
-        gaps = np.isnan(values)
-        scaled = np.clip(
-            (np.where(gaps, self.fill, values) - self.offset) / self.scale, -CLIP, CLIP
-        )
-        return np.stack([scaled, gaps] if self.flag_missing else [scaled], 1).astype(np.float32)
 
 
 class CategoricalColumn(Spec):
@@ -92,22 +108,35 @@ class CategoricalColumn(Spec):
     def blanks(self, column: pd.Series, source: str) -> int:
         return int((~label_keys(column).isin(self.categories)).sum())
 
-    def apply(self, column: pd.Series, source: str) -> NDArray[np.float32]:
+    def indicators(self, column: pd.Series) -> NDArray[np.float32]:
         codes = pd.Index(self.categories, dtype=object).get_indexer(
             pd.Index(label_keys(column), dtype=object)
         )
         return np.asarray(codes[:, None] == np.arange(len(self.categories)), dtype=np.float32)
 
 
-def _holds_numbers(column: pd.Series) -> bool:
+def _holds_numbers(column: pd.Series, missing: Sequence[str]) -> bool:
     """A column of numbers with a few typing errors is numeric, so that they get reported."""
     if pd.api.types.is_numeric_dtype(column) or column.dtype.kind == "m":
         return True
     if isinstance(column.dtype, pd.CategoricalDtype) or holds_codes(column):
         return False
+    column = column[label_keys(column, missing).notna()] if missing else column
     distinct = [str(cell) for cell in column.dropna().unique()[:1000]]
     numbers = sum(is_number(cell) or cell.strip() in MISSING for cell in distinct)
     return numbers >= 0.95 * len(distinct)
+
+
+def _near(values: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Without gaps, and without the far values that would flatten all others."""
+    distinct = np.unique(values[~np.isnan(values)])
+    for low, high in sorted(product(range(FAR_VALUES + 1), repeat=2), key=sum, reverse=True):
+        core = distinct[low : len(distinct) - high]
+        if len(core) > FAR_VALUES:
+            ends = [*distinct[:low], *distinct[len(distinct) - high :]]
+            if (np.abs(ends - np.clip(ends, core[0], core[-1])) > FAR * np.ptp(core)).all():
+                return np.asarray((core[0] <= values) & (values <= core[-1]))
+    return ~np.isnan(values)
 
 
 def _shareable(
@@ -140,62 +169,62 @@ def _fit_column(
     hints: Hints,
     people: NDArray[np.intp],
     least: int,
-) -> NumericColumn | CategoricalColumn:
-    name = str(column.name)
+) -> tuple[NumericColumn | CategoricalColumn, Magnitude | None]:
+    name, missing = str(column.name), tuple(filter(None, missing_words(hints.missing)))
     categorical, numeric = (
         fold(name) in map(fold, listed) for listed in (hints.categorical, hints.numeric)
     )
     time = not (categorical or numeric) and holds_dates(column)
-    if categorical or not (numeric or time or _holds_numbers(column)):
-        holders = pd.Series(people, column.index).groupby(label_keys(column).to_numpy()).nunique()
+    if categorical or not (numeric or time or _holds_numbers(column, missing)):
+        keys = label_keys(column, (*missing, *MISSING)).to_numpy()
+        holders = pd.Series(people, column.index).groupby(keys).nunique()
         shared = holders[holders >= least].sort_values(kind="stable")
-        return CategoricalColumn(name=name, categories=sort_classes(shared.index[-MAX_CATEGORIES:]))
+        if not categorical:
+            # A hash of 64 characters is an id, of which there is a warning.
+            refuse_encoded_vectors(column, source, 64 if shared.empty else 512)
+        categories = sort_classes(shared.index[-MAX_CATEGORIES:])
+        return CategoricalColumn(name=name, categories=categories), None
     order = date_order(column, hints.dates, source) if time else None
-    values = (
-        date_values(column, order, source) if time else numeric_values(column, source, missing=True)
-    )
-    gaps = np.isnan(values)
-    known, fill = _shareable(values[~gaps], people[~gaps], least)
+    values = date_values(column, order, source) if time else _numbers(column, source, missing)
+    # The paper's recipes, which have no least number of people, scale by every value.
+    near = _near(values) if least > 1 else ~np.isnan(values)
+    known, fill = _shareable(values[near], people[near], least)
     # Indicators keep their range: standardising a rare one would blow it up.
     if unit_range or len(np.unique(known)) <= 2:
         offset, scale = known.min(), np.ptp(known)
     else:
         offset, scale = known.mean(), known.std()
-    return NumericColumn(
+    fitted = NumericColumn(
         name=name,
         offset=float(offset),
         scale=float(scale) or 1.0,
         fill=fill,
-        flag_missing=bool(gaps.any()),
+        flag_missing=bool(np.isnan(values).any()),
         time=time or None,
         order=order,
+        missing=None if time else missing or None,
     )
+    return fitted, None if time else Magnitude.of(name, values[:, None], people)
 
 
-def is_embedding(frame: pd.DataFrame) -> bool:
-    """A list column, or many columns of fractions. Others are measures, each in its own unit."""
-    if [name for name, _ in gather(list(frame.columns))] in (
-        [n] for n in frame.attrs.get(VECTORS, ())
-    ):
-        return True
-    return frame.shape[1] >= EMBEDDING_WIDTH and all(kind.kind == "f" for kind in frame.dtypes)
-
-
-def embedding_among(frame: pd.DataFrame) -> list[str] | None:
-    """The columns of the one embedding that the table holds beside others, if it does."""
-    runs = [
-        run
-        for name, run in gather(list(frame.columns))
-        if len(run) > 1 and (len(run) >= EMBEDDING_WIDTH or name in frame.attrs.get(VECTORS, ()))
+def _with_angles(frame: pd.DataFrame, source: str, centred: bool) -> list[NumericColumn]:
+    matrix = numeric_matrix(frame, source, missing=False)
+    # One wild row must not flatten the others.
+    lengths = np.linalg.norm(matrix, axis=1)
+    matrix = matrix[lengths <= 100 * np.median(lengths)].T.copy()
+    centres = matrix.mean(1) if centred else np.zeros(len(matrix))
+    scale = float(np.abs(matrix - centres[:, None]).max()) or 1.0
+    return [
+        NumericColumn(name=name, offset=centre, scale=scale, fill=centre, flag_missing=False)
+        for name, centre in zip(frame.columns, centres.tolist(), strict=True)
     ]
-    runs = runs or [[str(name) for name, column in frame.items() if column.dtype.kind == "f"]]
-    return runs[0] if len(runs) == 1 and is_embedding(frame[runs[0]]) else None
 
 
 class TableTransform(Spec):
     columns: tuple[NumericColumn | CategoricalColumn, ...]
     # The list columns x that were spread into x_0, x_1, …. None if that was not recorded.
     vectors: tuple[str, ...] | None = None
+    magnitudes: tuple[Magnitude, ...] | None = None
 
     @classmethod
     def fit(
@@ -216,22 +245,29 @@ class TableTransform(Spec):
         Unless it is `centred`, the columns are an embedding, and even its cosines stay.
         `people` numbers each row's person; by default each row is one.
         """
-        people = np.arange(len(frame)) if people is None else people
-        columns: tuple[NumericColumn | CategoricalColumn, ...]
-        if not centred or (keep_angles and is_embedding(frame)):
-            matrix = np.stack([numeric_values(c, source, missing=False) for _, c in frame.items()])
-            centres = matrix.mean(1) if centred else np.zeros(len(matrix))
-            scale = float(np.abs(matrix - centres[:, None]).max()) or 1.0
-            columns = tuple(
-                NumericColumn(
-                    name=name, offset=centre, scale=scale, fill=centre, flag_missing=False
-                )
-                for name, centre in zip(frame.columns, centres.tolist(), strict=True)
-            )
-        else:
-            options = source, unit_range, hints or Hints(), people, min_people
-            columns = tuple(_fit_column(column, *options) for _, column in frame.items())
-        fitted = cls(columns=columns, vectors=frame.attrs.get(VECTORS, ()))
+        people, hints = np.arange(len(frame)) if people is None else people, hints or Hints()
+        as_one = not centred or (keep_angles and is_embedding(frame))
+        runs = [list(frame.columns)] if as_one else vector_runs(frame)
+        magnitudes: list[Magnitude | None] = []
+        for run in runs:
+            matrix, name = numeric_matrix(frame[run], source, missing=True), gather(run)[0][0]
+            if name in frame.attrs.get(VECTORS, ()):
+                refuse_packed(frame[run], name, source)
+            magnitudes.append(Magnitude.of(name, matrix, people, run, directions=not centred))
+        columns: list[NumericColumn | CategoricalColumn] = []
+        if as_one:
+            columns += _with_angles(frame, source, centred)
+        entries, no_codes = set(chain(*runs)), hints.model_copy(update={"missing": None})
+        for _, column in () if as_one else frame.items():
+            said = no_codes if column.name in entries else hints
+            found, magnitude = _fit_column(column, source, unit_range, said, people, min_people)
+            columns.append(found)
+            magnitudes.append(None if column.name in entries else magnitude)
+        fitted = cls(
+            columns=tuple(columns),
+            vectors=frame.attrs.get(VECTORS, ()),
+            magnitudes=tuple(filter(None, magnitudes)),
+        )
         if not fitted.features():
             raise InputError(
                 f"{source} has no usable feature columns beside its labels. A category is used "
@@ -248,6 +284,49 @@ class TableTransform(Spec):
     def text_columns(self) -> list[str]:
         return [column.name for column in self.columns if column.kind == "categorical"]
 
+    def named(self, frame: pd.DataFrame, source: str) -> pd.DataFrame:
+        """The columns in use, under the model's names. A bare matrix is the model's one vector."""
+        names = [column.name for column in self.columns if column.features()]
+        runs, given = gather(names), dict(gather(list(frame.columns)))
+        if frame.attrs.get(BARE) and len(runs) == 1 and "z" in given:
+            stem, entries = runs[0][0], given["z"]
+            frame = frame[entries].set_axis([f"{stem}_{at}" for at in range(len(entries))], axis=1)
+            given = {stem: entries}
+        for stem, run in runs:
+            if stem in (self.vectors or ()) and len(given.get(stem, run)) != len(run):
+                raise InputError(
+                    f"{source}: '{stem}' has {len(given[stem]):,} entries, and had {len(run):,} in "
+                    "training. Embed the rows as they were then."
+                )
+        return frame[[find_column(frame, name, source) for name in names]].set_axis(names, axis=1)
+
+    def numbers(self, frame: pd.DataFrame, source: str) -> pd.DataFrame:
+        """The numeric columns' values as they came, with NaN for a gap."""
+        frame, numeric = self.named(frame, source), [c for c in self.columns if c.kind == "numeric"]
+        if any(column.time or column.missing for column in numeric):
+            return pd.DataFrame({c.name: c.values(frame[c.name], source) for c in numeric})
+        names = [column.name for column in numeric]
+        return pd.DataFrame(numeric_matrix(frame[names], source, missing=True), columns=names)
+
     def apply(self, frame: pd.DataFrame, source: str) -> NDArray[np.float32]:
-        used = [column for column in self.columns if column.features()]
-        return np.hstack([c.apply(frame[find_column(frame, c.name, source)], source) for c in used])
+        numbers = self.numbers(frame, source)
+        values, numeric = (
+            numbers.to_numpy(copy=True),
+            [c for c in self.columns if c.kind == "numeric"],
+        )
+        for vector in (magnitude for magnitude in self.magnitudes or () if magnitude.length):
+            entries = numbers.columns.get_indexer(pd.Index(vector.columns))
+            values[:, entries] = vector.rescaled(values[:, entries])
+        fill, offset, scale = np.reshape([(c.fill, c.offset, c.scale) for c in numeric], (-1, 3)).T
+        gaps = np.isnan(values)
+        scaled = np.clip((np.where(gaps, fill, values) - offset) / scale, -CLIP, CLIP)
+        if not any(c.kind == "categorical" or c.flag_missing for c in self.columns):
+            return np.ascontiguousarray(scaled, np.float32)
+        frame, at, parts = self.named(frame, source), count(), list[Any]()
+        for column in self.columns:
+            if column.kind == "numeric":
+                place = next(at)
+                parts += [scaled[:, place], *[gaps[:, place]] * column.flag_missing]
+            elif column.categories:
+                parts += list(column.indicators(frame[column.name]).T)
+        return np.stack(parts, 1, dtype=np.float32)

@@ -36,7 +36,11 @@ _DATE = re.compile(
 
 def readings(cell: object) -> dict[DecimalMark, float]:
     """The cell's value under each decimal mark that it can have."""
-    text = re.sub(r"[\s'’$€£¥]", "", unicodedata.normalize("NFKC", str(cell))).casefold()
+    text = unicodedata.normalize("NFKC", str(cell))
+    # Other spaces between digits part the entries of a vector, and so many digits pack one.
+    if re.search(r"\d\s+(?!\d{3}(?!\d))\d|(?<![\d.,])\d{21}", text):
+        return {}
+    text = re.sub(r"[\s'’$€£¥]", "", text).casefold()
     text = re.sub(r"^\((.*)\)$", r"-\1", {"true": "1", "false": "0"}.get(text, text)).replace(
         "−", "-"
     )
@@ -66,7 +70,7 @@ def to_numbers(
     `mark` settles cells such as 1,234 when the column's other cells do not. Without one, 1.234 is
     taken at face value, unless `doubt_points`.
     """
-    if mark == ".":
+    if mark == "." and all(is_number(c) or c in MISSING for c in column.dropna().iloc[:20]):
         with suppress(ValueError, TypeError):
             return pd.to_numeric(column.mask(column.isin(MISSING))).astype("float64")
     cells = [cell for cell in column.dropna().unique() if str(cell).strip() not in MISSING]
@@ -86,11 +90,11 @@ def to_numbers(
 
 
 def may_be_codes(cells: Sequence[str]) -> bool:
-    """Whether a sample has a leading zero, or only digits of one width, where one may yet come."""
+    """Whether a sample has a leading zero, or digits of one width, where one may yet come."""
     digits = [cell for cell in cells if cell.isdecimal()]
     widths = set(map(len, digits))
     return any(len(cell) > 1 and cell[0] == "0" for cell in digits) or (
-        len(widths) == 1 and min(widths) > 2
+        bool(widths) and (max(widths) > 20 or (len(widths) == 1 and min(widths) > 2))
     )
 
 
@@ -168,6 +172,19 @@ def date_values(column: pd.Series, order: DateOrder | None, source: str) -> NDAr
     return column.astype(object).map(seconds).to_numpy(np.float64)
 
 
+def refuse_encoded_vectors(column: pd.Series, source: str, longer_than: int) -> None:
+    """Bytes, hex and base64 do not say whether they hold bits, bytes or floats."""
+    cell = next(iter(column.dropna()), "")
+    text = cell.hex() if isinstance(cell, bytes) else str(cell).strip()
+    forms = r"[\w+/=\\-]+|[-+\d\s.,:;|e{}/]+|b['\"].*|\{.*(indices|binary|int8).*"
+    if len(text) > longer_than and re.fullmatch(forms, text, re.ASCII | re.DOTALL):
+        raise InputError(
+            f"{source}: '{column.name}' seems to hold encoded vectors, such as '{text[:24]}…'. "
+            "Save each as a whole list of numbers: np.frombuffer reads bytes, and np.unpackbits "
+            "their bits. If it is no vector, leave it out with --drop."
+        )
+
+
 def numeric_values(column: pd.Series, source: str, *, missing: bool) -> NDArray[np.float64]:
     """The column as floats, or an error that names its first bad cell."""
     if column.dtype.kind == "m":
@@ -178,6 +195,7 @@ def numeric_values(column: pd.Series, source: str, *, missing: bool) -> NDArray[
         fine = to_numbers(column.iloc[:20], ".", source) is not None
         numbers = to_numbers(column, ".", source) if fine else None
     if numbers is None:
+        refuse_encoded_vectors(column, source, 32)
         cells = ((row, str(cell)) for row, cell in column.dropna().items())
         row, cell = next((r, c) for r, c in cells if not (is_number(c) or c.strip() in MISSING))
         raise InputError(
@@ -193,3 +211,12 @@ def numeric_values(column: pd.Series, source: str, *, missing: bool) -> NDArray[
             f"({wrong.sum():,} such rows). Remove those rows, or the column with --drop."
         )
     return values
+
+
+def numeric_matrix(frame: pd.DataFrame, source: str, *, missing: bool) -> NDArray[np.float64]:
+    """`numeric_values` of every column."""
+    if all(kind.kind in "biuf" for kind in set(frame.dtypes)):
+        matrix = frame.to_numpy(np.float64, na_value=np.nan, copy=True)
+        if not (np.isinf(matrix) if missing else ~np.isfinite(matrix)).any():
+            return matrix
+    return np.stack([numeric_values(c, source, missing=missing) for _, c in frame.items()], 1)

@@ -17,6 +17,7 @@ import { bytesToHex, concatBytes, randomBytes } from "@noble/hashes/utils.js";
 import * as ort from "onnxruntime-web";
 
 const BATCH = 32;
+const BICUBIC = 3;
 const MIN_KEY_LENGTH = 16;
 const PERSON_KEY = /^person-([0-9a-f]{8})-([0-9a-f]{8})-[0-9a-f]{64}$/;
 // Python's white space, which is not quite that of `trim`.
@@ -116,6 +117,54 @@ function rotation(key, dim) {
   };
 }
 
+// The weights of each new pixel, in the fixed point of Pillow's resizing, which this matches bit for bit.
+function taps(from, to, resample) {
+  const cubic = (x) => (x < 1 ? (1.5 * x - 2.5) * x * x + 1 : (((x - 5) * x + 8) * x - 4) * -0.5);
+  const [reach, curve] = resample === BICUBIC ? [2, cubic] : [1, (x) => 1 - x];
+  const scale = Math.max(1, from / to);
+  return Array.from({ length: to }, (_, at) => {
+    const centre = (at + 0.5) * (from / to);
+    const first = Math.max(0, Math.trunc(centre - reach * scale + 0.5));
+    const length = Math.min(from, Math.trunc(centre + reach * scale + 0.5)) - first;
+    const offsets = Array.from({ length }, (_, n) => Math.abs((n + first - centre + 0.5) * (1 / scale)));
+    const weights = offsets.map((x) => (x < reach ? curve(x) : 0));
+    const sum = weights.reduce((total, weight) => total + weight);
+    const fixed = (weight) => Math.trunc((weight / sum) * 2 ** 22 + (weight < 0 ? -0.5 : 0.5));
+    return { first, weights: weights.map(fixed) };
+  });
+}
+
+// From RGBA bytes to the RGB square that the model gets.
+function framed({ data, width, height }, { side, edge, keep_aspect, resample }) {
+  if (data?.length !== 4 * width * height) {
+    throw new Error("An image is a Blob, or {data, width, height} with four bytes for each pixel.");
+  }
+  let pixels = Uint8ClampedArray.from({ length: 3 * width * height }, (_, at) => {
+    const start = 4 * Math.floor(at / 3);
+    return 255 - ((255 - data[start + (at % 3)]) * data[start + 3]) / 255;
+  });
+  // Each pass resizes and crops the rows, and turns them into columns.
+  for (const [from, rows] of [[width, height], [height, side]]) {
+    const to = keep_aspect ? Math.trunc((edge * from) / Math.min(width, height)) : edge;
+    const [kept, before] = [taps(from, to, resample).slice((to - side) >> 1), pixels];
+    pixels = Uint8ClampedArray.from({ length: 3 * side * rows }, (_, at) => {
+      const { first, weights } = kept[Math.floor(at / 3 / rows)];
+      const start = 3 * ((Math.floor(at / 3) % rows) * from + first) + (at % 3);
+      return weights.reduce((sum, weight, n) => sum + weight * before[start + 3 * n], 2 ** 21) >> 22;
+    });
+  }
+  return bytesOf(pixels);
+}
+
+// Only a browser can decode a file.
+async function decoded(image) {
+  if (!(image instanceof Blob)) return image;
+  const bitmap = await createImageBitmap(image, { colorSpaceConversion: "none" });
+  const page = new OffscreenCanvas(bitmap.width, bitmap.height).getContext("2d");
+  page.drawImage(bitmap, 0, 0);
+  return page.getImageData(0, 0, bitmap.width, bitmap.height);
+}
+
 async function beside(name) {
   const url = new URL(name, import.meta.url);
   if (url.protocol === "file:") return (await import("node:fs/promises")).readFile(url);
@@ -181,11 +230,13 @@ export async function open(read = beside) {
       text
         .replaceAll("Σ", /"lowercase":true|"Lowercase"/.test(rules) ? "σ" : "Σ")
         .replace(RARE_CHINESE, rules.includes('"handle_chinese_chars":true') ? " $& " : "$&");
-    tokenise = (texts) => {
-      const rows = texts.map((text) =>
-        cut(tokenizer.encode(spelt(inputs.prompt + strip(text))).ids),
-      );
+    tokenise = (texts, prompt, warn = console.warn) => {
+      const rows = texts.map((text) => cut(tokenizer.encode(spelt(prompt + strip(text))).ids));
       const length = Math.max(...rows.map((ids) => ids.length));
+      if (length === longest && inputs.backbone.long_texts === "parts") {
+        throw new Error("This model embeds a long text in parts. Use `infocensor encode`.");
+      }
+      if (length === longest) warn(`A text is cut after ${longest} tokens.`);
       return rows.map((ids) => [...ids, ...Array(length - ids.length).fill(-1)]);
     };
   }
@@ -200,8 +251,8 @@ export async function open(read = beside) {
     return inputs.backbone ? bytes.map((row) => sha256(row)) : bytes;
   }
 
-  // `batch` gives some rows' feeds, and what works out their contents.
-  async function encodeRows(count, batch, { key, group, ids, ...unknown } = {}) {
+  // `batch` gives some rows' feeds, and what works out their contents. `mark` precedes an id.
+  async function encodeRows(count, batch, { key, group, ids, ...unknown } = {}, mark = "") {
     for (const name in unknown) throw new Error(`'${name}' is no option. Give key, group or ids.`);
     const each = (given, name) => {
       if (!Array.isArray(given) || given.length !== count) {
@@ -230,7 +281,7 @@ export async function open(read = beside) {
       // Never seed, reuse, log or send these bytes.
       const bytes = keyed
         ? (await contents()).map((c, at) =>
-            noiseBytes(keys[start + at], inputs.model, c, names[start + at], width),
+            noiseBytes(keys[start + at], inputs.model, c, mark + names[start + at], width),
           )
         : Array.from({ length: end - start }, () => randomBytes(width));
       const noise = new ort.Tensor("uint8", concatBytes(...bytes), [end - start, width]);
@@ -256,22 +307,30 @@ export async function open(read = beside) {
       return encodeRows(columns[ports[0].name].length, batch, options);
     },
 
-    /** The same for a model with a text backbone. */
-    async encodeTexts(texts, options) {
+    /** The same for images. Each is upright {data, width, height} in RGBA, or in a browser a Blob. */
+    async encodeImages(images, options) {
+      const pixels = [];
+      for (const image of images) pixels.push(framed(await decoded(image), inputs.framing));
+      return client.encode({ pixels }, options);
+    },
+
+    /** The same for texts. With `query: true` they get any prompt that the backbone has for those. */
+    async encodeTexts(texts, { query, warn, ...options } = {}) {
       if (!Array.isArray(texts)) throw new TypeError("Give an array of texts, even for one.");
+      const prompt = query ? inputs.query_prompt : inputs.prompt;
       const batch = (start, end) => {
         const some = texts.slice(start, end);
         return [
-          feedsOf({ tokens: tokenise(some) }),
+          feedsOf({ tokens: tokenise(some, prompt, warn) }),
           () => some.map((text) => sha256(utf8(strip(text)))),
         ];
       };
-      return encodeRows(texts.length, batch, options);
+      return encodeRows(texts.length, batch, options, prompt === inputs.prompt ? "" : "query\0");
     },
 
     /** Throws unless this client gives the releases of port_check.json. */
     async check() {
-      const { inputs: columns, z, texts, keyed, tolerance } = await json("port_check.json");
+      const { inputs: columns, z, texts, picture, keyed, tolerance } = await json("port_check.json");
       const agree = (what, found, wanted, within = tolerance) => {
         const [left, right] = [flat(found), flat(wanted)];
         const near = (value, at) =>
@@ -284,10 +343,15 @@ export async function open(read = beside) {
         await release({ ...feedsOf(columns), random: tensor(random, columns.random) }),
         z,
       );
-      if (texts) agree("tokens", tokenise(texts), columns.tokens, 0);
-      const options = { key: keyed.key, group: keyed.group, ids: keyed.ids };
+      const [options, warn] = [{ key: keyed.key, group: keyed.group, ids: keyed.ids }, () => {}];
+      if (texts) {
+        agree("tokens", tokenise(texts, inputs.prompt, warn), columns.tokens, 0);
+        const [asked] = await client.encodeTexts(texts, { ...options, query: true, warn });
+        agree("queries", asked, keyed.query);
+      }
+      if (picture) agree("pixels", bytesToHex(sha256(framed(picture, inputs.framing))), picture.sha256);
       const released = await (texts
-        ? client.encodeTexts(texts, options)
+        ? client.encodeTexts(texts, { ...options, warn })
         : client.encode(columns, options));
       agree("keyed releases", released, keyed.z);
       agree("person's keys", client.personKey(keyed.key, keyed.group[0]), keyed.person_key);

@@ -10,6 +10,7 @@ Each `encode` takes the same three options, and sends what `infocensor encode` w
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -21,6 +22,7 @@ import onnxruntime
 from infocensor.support.keys import (
     KEY_VARIABLE,
     MAKE_A_KEY,
+    QUERY,
     id_text,
     key_bytes,
     key_for,
@@ -28,6 +30,7 @@ from infocensor.support.keys import (
     row_keys,
     turned,
 )
+from infocensor.support.pictures import framed, on_white
 
 HERE = Path(__file__).parent
 SESSION = onnxruntime.InferenceSession(HERE / "client.onnx")
@@ -79,13 +82,15 @@ def _each(given: Any, rows: int, name: str) -> list[str | None] | None:
 def _encode(
     rows: int,
     batch: Callable[[slice], tuple[Feeds, Callable[[], Any]]],
+    mark: str = "",
     *,
     key: str | bytes | None = None,
     group: Any = None,
     ids: Any = None,
 ) -> Any:
-    """`batch` gives some rows' feeds, and what works out their contents."""
+    """`batch` gives some rows' feeds, and what works out their contents. `mark` precedes an id."""
     names, (width,), secrets = _each(ids, rows, "ids"), RANDOM["shape"], []
+    names = names and [name and mark + name for name in names]
     if INPUTS["personal"] or (width and names is not None):
         if (key := os.environ.get(KEY_VARIABLE) if key is None else key) is None:
             raise ValueError(f"This needs a key. {MAKE_A_KEY}")
@@ -131,34 +136,41 @@ def _tokenizer() -> Any:
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
-def tokenise(texts: Sequence[str]) -> Any:
-    found = _tokenizer().encode_batch([INPUTS["prompt"] + text.strip() for text in texts])
+def tokenise(texts: Sequence[str], prompt: str) -> Any:
+    found = _tokenizer().encode_batch([prompt + text.strip() for text in texts])
+    # A text that just fits counts too.
+    if any(sum(encoding.attention_mask) == INPUTS["max_length"] for encoding in found):
+        if INPUTS["backbone"]["long_texts"] == "parts":
+            raise ValueError("This model embeds a long text in parts. Use `infocensor encode`.")
+        warnings.warn(f"A text is cut after {INPUTS['max_length']} tokens.", stacklevel=5)
     return np.where(
         [encoding.attention_mask for encoding in found], [encoding.ids for encoding in found], -1
     )
 
 
-def encode_texts(texts: Sequence[str], **options: Any) -> Any:
-    """For a model with a text backbone."""
+def encode_texts(texts: Sequence[str], *, query: bool = False, **options: Any) -> Any:
+    """For a model with a text backbone, which may have another prompt for a `query`."""
     if isinstance(texts, str):
         raise TypeError("Give a list of texts, even for one.")
-    stripped = [text.strip() for text in texts]
+    stripped, prompt = (
+        [text.strip() for text in texts],
+        INPUTS["query_prompt" if query else "prompt"],
+    )
 
     def batch(some: slice) -> tuple[Feeds, Callable[[], Any]]:
         spelt = [text.encode(errors="replace") for text in stripped[some]]
-        return _feeds({"tokens": tokenise(stripped[some])}), lambda: _hashes(spelt)
+        return _feeds({"tokens": tokenise(stripped[some], prompt)}), lambda: _hashes(spelt)
 
-    return _encode(len(stripped), batch, **options)
+    return _encode(len(stripped), batch, QUERY * (prompt != INPUTS["prompt"]), **options)
 
 
 def encode_images(paths: Sequence[Any], **options: Any) -> Any:
     """For a model that takes `pixels`."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     def pixels(path: Any) -> Any:
         with Image.open(path) as image:
-            upright = ImageOps.exif_transpose(image).convert("RGB")
-        return np.asarray(upright.resize(COLUMNS[0]["shape"][:2], Image.Resampling.BILINEAR))
+            return framed(on_white(image), **INPUTS["framing"])
 
     def batch(some: slice) -> tuple[Feeds, Callable[[], Any]]:
         feeds = _feeds({"pixels": map(pixels, list(paths)[some])})
@@ -175,8 +187,14 @@ def check() -> str:
     np.testing.assert_allclose(SESSION.run(None, feeds)[0], expected["z"], *within)
     options = {name: keyed[name] for name in ("key", "group", "ids")}
     if "texts" in expected:
-        np.testing.assert_array_equal(tokenise(expected["texts"]), columns["tokens"])
-        released = encode_texts(expected["texts"], **options)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tokens = tokenise(expected["texts"], INPUTS["prompt"])
+            released = encode_texts(expected["texts"], **options)
+        np.testing.assert_array_equal(tokens, columns["tokens"])
+        first = options | {name: keyed[name][:1] for name in ("group", "ids")}
+        asked = encode_texts(expected["texts"][:1], query=True, **first)
+        np.testing.assert_allclose(asked, keyed["query"], *within)
     else:
         released = encode(columns, **options)
     np.testing.assert_allclose(released, keyed["z"], *within)

@@ -135,5 +135,6 @@ class TextDataset(DatasetSpec):
             vocabulary=vocabulary,
             max_tokens=self.max_tokens,
             column=self.text_column(),
+            cut=round(float((raw["tokens"].map(len) > self.max_tokens).mean()), 3),
         )
         return inputs, {"tokens": pa.array(ids, pa.list_(pa.int32()))}

@@ -1,5 +1,6 @@
 """Users' own datasets, declared in params.yaml: a table, a text table, or labelled images."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -9,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from pydantic import Field, StringConstraints, model_validator
 
-from infocensor.data.backbone import Backbone
+from infocensor.data.backbone import Backbone, TextOptions
 from infocensor.data.dataset import InputKind, Keeps
 from infocensor.data.datasets.base import (
     DatasetSpec,
@@ -18,17 +19,25 @@ from infocensor.data.datasets.base import (
     Records,
     TextDataset,
 )
-from infocensor.data.images import IMAGE_SUFFIXES, decode_images
+from infocensor.data.images import IMAGE_SUFFIXES, decode_images, squashed
 from infocensor.data.pretrained import keeping_embeddings, library_versions, revision_of
-from infocensor.data.raw import texts
+from infocensor.data.raw import cut_share, texts
 from infocensor.data.schema import CONTENT, InputFormat, input_columns
 from infocensor.data.sources import read_source_table, source_files
 from infocensor.data.storage import stack_images
 from infocensor.data.tokens import tokenize_tweet
 from infocensor.support.text import say
+from infocensor.tables.embeddings import failed_inputs
 from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection, select_columns
-from infocensor.tables.suspects import geometry_columns, person_column, telling_columns
+from infocensor.tables.suspects import (
+    code_warning,
+    code_warnings,
+    geometry_columns,
+    named_columns,
+    person_column,
+    telling_columns,
+)
 from infocensor.tables.transform import Hints
 
 # Safe in a stage's name, a path and a shell command.
@@ -44,8 +53,8 @@ class Declared(DatasetSpec):
     group: str | None = None
     # With no group: vouches that each row is another person's, however alike they are.
     equal_rows: Literal["people"] | None = None
-    # The words that mean "no label", if not the usual ones.
-    missing: tuple[str, ...] | None = None
+    # The words and numbers that mean "no value", if not only the usual ones.
+    missing: tuple[str | float, ...] | None = None
 
     @property
     def keeps(self) -> Keeps:
@@ -112,8 +121,12 @@ class DeclaredTable(Declared, Hints):
         chosen = self._select(source, self.categorical, self.drop)
         for name in (*self.categorical, *self.numeric):
             find_column(chosen.whole, name, chosen.source)
-        raw = chosen.rest if self.target else geometry_columns(chosen.rest, chosen.source)
-        return self._records(source, chosen, raw, "unusable_row")
+        raw = named_columns(chosen.rest)
+        raw = raw if self.target else geometry_columns(raw, chosen.source)
+        codes = [code_warning(name, found) for name, found in chosen.likely_codes.items() if found]
+        for note in (*codes, *code_warnings(raw, self)):
+            warnings.warn(f"{note} In params.yaml, that is `missing`.", stacklevel=2)
+        return self._records(source, chosen, raw.drop(failed_inputs(raw)), "failed_embedding")
 
     def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
         return self.table_features(raw, training, source, hints=self, keep_angles=not self.target)
@@ -134,7 +147,8 @@ class Embeddable(Declared):
         return "vector" if self.backbone else self.input_kind
 
     def _backbone(self, kind: Literal["text", "image"], side: int | None = None) -> Backbone:
-        return Backbone.named(kind, str(self.backbone), side, self.revision)
+        reading = self if isinstance(self, TextOptions) else None
+        return Backbone.named(kind, str(self.backbone), side, self.revision, reading)
 
     def fingerprint(self) -> object:
         return self.backbone and [revision_of(self.backbone, self.revision), library_versions()]
@@ -148,7 +162,7 @@ def _embedded(backbone: Backbone, column: str, records: Iterable[Any], count: in
     return inputs, dict(zip(input_columns(inputs), values.numpy().T, strict=True)) | contents
 
 
-class DeclaredText(Embeddable, TextDataset):
+class DeclaredText(Embeddable, TextDataset, TextOptions):
     kind: Literal["text"] = "text"
     text: str = "text"
 
@@ -165,7 +179,9 @@ class DeclaredText(Embeddable, TextDataset):
     def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
         if self.backbone is None:
             return super().featurise(raw, training, source)
-        return _embedded(self._backbone("text"), self.text, raw["tokens"], len(raw))
+        backbone = self._backbone("text")
+        inputs, columns = _embedded(backbone, self.text, raw["tokens"], len(raw))
+        return inputs.model_copy(update={"cut": cut_share(raw["tokens"], backbone)}), columns
 
 
 class DeclaredImages(Embeddable, ImageDataset):
@@ -174,24 +190,24 @@ class DeclaredImages(Embeddable, ImageDataset):
     kind: Literal["images"] = "images"
     file: str = "file"
 
-    def _side(self) -> int:
-        """A backbone has its own, unless one is given."""
-        from_backbone = self.backbone and "side" not in self.model_fields_set
-        return self._backbone("image").shape[0] if from_backbone else self.side
+    def _sized(self) -> Backbone:
+        """It has its own side, unless one is given."""
+        return self._backbone("image", self.side if "side" in self.model_fields_set else None)
 
     def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
         if self.backbone is None:
             return super().featurise(raw, training, source)
-        side = self._side()
-        images = (stack_images([pixels], side)[0] for pixels in raw["pixels"])
-        return _embedded(self._backbone("image", side), self.file, images, len(raw))
+        backbone = self._sized()
+        images = (stack_images([pixels], backbone.shape[0])[0] for pixels in raw["pixels"])
+        return _embedded(backbone, self.file, images, len(raw))
 
     def read(self, source: Path) -> Records:
         chosen = self._select(source, (self.file,))
         files = (f for f in source_files(source) if f.has_suffix(*IMAGE_SUFFIXES))
         # An image answers to every tail of its path that no other image shares.
         found: dict[tuple[str, ...], bytes | None] = {}
-        for image in decode_images(((str(f.path), f.read()) for f in files), self._side()):
+        frame = self._sized().framer() if self.backbone else squashed(self.side)
+        for image in decode_images(((str(f.path), f.read()) for f in files), frame):
             parts = PurePosixPath(image.name).parts
             for start in range(len(parts)):
                 found[parts[start:]] = None if parts[start:] in found else image.pixels

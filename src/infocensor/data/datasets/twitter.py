@@ -16,7 +16,6 @@ from infocensor.support.errors import InputError
 from infocensor.tables.delimited import detect_encoding
 from infocensor.tables.frames import find_column
 from infocensor.tables.labels import clean_labels, label_keys
-from infocensor.tables.reader import is_parquet
 
 # Every download differs, so a source counts as PAN's if it is of about the paper's size.
 PUBLISHED_AUTHORS, PUBLISHED_TWEETS = range(15, 45), 10_000
@@ -49,7 +48,7 @@ class Twitter(TextDataset):
 
     def read(self, source: Path) -> Records:
         dropped = Counter[str]()
-        is_table = source.is_file() and is_parquet(source)
+        is_table = source.suffix.lower() in (".parquet", ".pq", ".xlsx")
         tweets = None if is_table else self._read_pan(source, dropped)
         if tweets is None:
             tweets = self._read_table(source, dropped)

@@ -9,7 +9,7 @@ from typing import Literal
 import pandas as pd
 
 from infocensor.data.datasets.base import ImageDataset, Records
-from infocensor.data.images import IMAGE_SUFFIXES, decode_images
+from infocensor.data.images import IMAGE_SUFFIXES, decode_images, squashed
 from infocensor.data.sources import source_files
 
 PUBLISHED_IMAGES = 22_013
@@ -53,7 +53,7 @@ class UtkFace(ImageDataset):
                     else:
                         yield name, file.read()
 
-        decoded = sorted(decode_images(labelled_files(), self.side))
+        decoded = sorted(decode_images(labelled_files(), squashed(self.side)))
         images = [image for image in decoded if image.pixels is not None]
         unusable["unreadable_image"] = len(decoded) - len(images)
         self.check_unusable(source, unusable, len(names), "images")

@@ -1,0 +1,239 @@
+"""Each kind of file, as its size and its rows. The size is known before any row is parsed.
+
+A frame's index is the row's number in the file, counted from 1 under the header, for messages.
+A column that `use` turns down costs no memory: it comes as False throughout.
+"""
+
+import csv
+import io
+import json
+import math
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import IO, Any, NamedTuple
+
+import fsspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from infocensor.support.errors import InputError
+from infocensor.tables import delimited
+from infocensor.tables.delimited import DELIMITERS, Use, text_chunks
+from infocensor.tables.frames import (
+    CLASS_NAMES,
+    MAX_CELLS,
+    MAX_COLUMNS,
+    check_size,
+    fold,
+    from_arrays,
+    from_matrix,
+    refuse_repeated_names,
+    tidy_frame,
+)
+from infocensor.tables.shards import Shard
+from infocensor.tables.values import DecimalMark
+
+_PACKINGS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
+# A workbook is read whole, and slowly.
+MAX_WORKBOOK_BYTES = 512 << 20
+
+
+class Wanted(NamedTuple):
+    # The columns that stay as they were typed.
+    text: Sequence[str]
+    decimal: DecimalMark | None
+    use: Use
+    # In unpacked bytes.
+    limit: float
+
+
+class Contents(NamedTuple):
+    # At least so many, of the columns in use where the format tells.
+    values: int
+    unpacked: int
+    chunks: Iterator[pd.DataFrame]
+
+
+def _parquet(file: IO[bytes], source: str, wanted: Wanted) -> Contents:
+    meta = pq.read_metadata(file)
+    check_size(source, meta.num_columns, MAX_COLUMNS, "columns")
+    schema = meta.schema.to_arrow_schema()
+    refuse_repeated_names(schema.names, source)
+    unused = {name for name in schema.names if not wanted.use(name)}
+    groups = map(meta.row_group, range(meta.num_row_groups))
+    parts = [group.column(at) for group in groups for at in range(meta.num_columns)]
+    parts = [p for p in parts if p.path_in_schema.partition(".list.")[0] not in unused]
+    cells, size = sum(p.num_values for p in parts), sum(p.total_uncompressed_size for p in parts)
+    check_size(source, cells // (meta.num_rows or 1), MAX_COLUMNS, "columns, its lists' included")
+    noted = schema.metadata or {}
+    features = json.loads(noted.get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    classes = {n: f["names"] for n, f in features.items() if isinstance(f, dict) and "names" in f}
+    # As one text, since pandas copies a frame's `attrs` at every step.
+    attrs = json.loads(noted.get(b"PANDAS_ATTRS", "{}")) | {CLASS_NAMES: json.dumps(classes)}
+    # Pandas stores consecutive ids as a range, which a part of the file would lose.
+    indexes = (schema.pandas_metadata or {}).get("index_columns", ())
+    ranges = {
+        i["name"]: range(i["start"], i["stop"], i["step"]) for i in indexes if isinstance(i, dict)
+    }
+    ranges = {n: r for n, r in ranges.items() if n and len(r) == meta.num_rows}
+
+    def chunks() -> Iterator[pd.DataFrame]:
+        # A text that repeats is stored once, and must not be unpacked once for each row.
+        texts = [f.name for f in schema if f.type in (pa.string(), pa.large_string())]
+        # Buffered, since one row group can be larger than memory.
+        options = {"read_dictionary": texts, "pre_buffer": False, "buffer_size": 1 << 16}
+        count = max(cells / delimited.CHUNK_CELLS, size / delimited.CHUNK_BYTES, 1)
+        start, used = 0, [name for name in schema.names if name not in unused]
+        table = pq.ParquetFile(file, metadata=meta, **options)
+        for batch in table.iter_batches(int(meta.num_rows / count) or 1, columns=used):
+            frame = batch.to_pandas(integer_object_nulls=True, ignore_metadata=True)
+            frame = frame.astype({name: object for name in texts if name in frame})
+            ids = {n: r[start : start + len(frame)] for n, r in ranges.items() if n not in frame}
+            others = pd.DataFrame(dict.fromkeys(unused, False) | ids, frame.index)
+            frame = pd.concat([frame, others], axis=1)
+            frame.attrs = attrs
+            yield tidy_frame(frame, source, start + 1, wanted.text)
+            start += len(batch)
+
+    return Contents(cells, size, chunks())
+
+
+def _array_header(file: IO[bytes], source: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    npy = np.lib.format
+    read = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
+    shape, by_column, kind = read(file)
+    if kind.hasobject:
+        raise InputError(
+            f"{source} holds Python objects, which are never unpickled. Save text labels as "
+            "labels.astype(str), and vectors as np.stack(vectors)."
+        )
+    check_size(source, math.prod(shape[1:]), MAX_COLUMNS, "columns")
+    return shape, by_column, kind
+
+
+def _npy(file: IO[bytes], source: str) -> Contents:
+    shape, by_column, kind = _array_header(file, source)
+
+    def chunks() -> Iterator[pd.DataFrame]:
+        rows, width = shape[0], math.prod(shape[1:])
+        step = rows if by_column else delimited.CHUNK_CELLS // width
+        for start in range(0, rows, step):
+            count = min(step, rows - start)
+            if len(content := file.read(size := count * width * kind.itemsize)) < size:
+                raise EOFError("it ends early")
+            part = np.ndarray((count, *shape[1:]), kind, content, order="F" if by_column else "C")
+            yield tidy_frame(from_matrix(part.astype(kind.newbyteorder("="))), source, start + 1)
+
+    return Contents(values := math.prod(shape), 0, chunks() if shape and values else iter(()))
+
+
+def _npz(archive: zipfile.ZipFile, source: str) -> Contents:
+    shapes = {name: _array_header(archive.open(name), source)[0] for name in archive.namelist()}
+    check_size(source, values := sum(map(math.prod, shapes.values())), MAX_CELLS, "values")
+
+    def chunks() -> Iterator[pd.DataFrame]:
+        names = (name for name, shape in shapes.items() if shape)
+        yield from_arrays(
+            {n[:-4]: np.lib.format.read_array(archive.open(n)) for n in names}, source
+        )
+
+    return Contents(values, sum(member.file_size for member in archive.infolist()), chunks())
+
+
+def _workbook(file: IO[bytes], source: str, wanted: Wanted) -> Iterator[pd.DataFrame]:
+    """Its sheet as a delimited file, since people lay the two out alike."""
+    import openpyxl  # Slow to import.
+
+    sheets, asked = dict[str, Any](), set(map(fold, wanted.text))
+    for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+        # The size that a sheet states also counts cells that were only formatted.
+        sheet.reset_dimensions()
+        rows: Iterator[Any] = (row for row in sheet.values if row.count(None) < len(row))
+        if sheet.sheet_state == "visible" and (top := list(islice(rows, 50))):
+            named = sum(fold(cell) in asked or bool(wanted.use(str(cell))) for cell in top[0])
+            found = not asked.isdisjoint(map(fold, chain(*top))) if asked else named > 0
+            sheets[sheet.title] = found, top, chain(top, rows)
+    fitting = [name for name, (found, *_) in sheets.items() if found] or list(sheets)
+    if len(fitting) > 1:
+        raise InputError(
+            f"{source}: the table may be on any of the sheets {', '.join(fitting)}. Hide the "
+            "others, or save each as a file of one folder."
+        )
+    lines = io.TextIOWrapper(io.BytesIO(), "utf-8", newline="")
+    for _, top, rows in map(sheets.__getitem__, fitting):
+        writer, width = csv.writer(lines, delimiter="\t"), max(map(len, top))
+        for row in rows:
+            writer.writerow(
+                [*row[: None if any(row[width:]) else width], *[""] * (width - len(row))]
+            )
+            check_size(source, lines.buffer.tell(), MAX_WORKBOOK_BYTES, "bytes or more")
+    lines.seek(0)
+    yield from text_chunks(lines.detach(), source, wanted.text, wanted.decimal, wanted.use)
+
+
+def _json_lines(file: IO[bytes], source: str, wanted: Wanted) -> Iterator[pd.DataFrame]:
+    start = 1
+    # Parsed, a number takes several times its text.
+    while lines := file.readlines(delimited.CHUNK_BYTES // 4):
+        check_size(source, file.tell(), wanted.limit, "bytes or more")
+        try:
+            # Not through pandas, which makes floats of whole numbers beside a gap.
+            records = [{**json.loads(line)} for line in lines if line.strip()]
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"{source} needs one JSON object on each line, in UTF-8 ({error})."
+            ) from None
+        frame = pd.DataFrame(records, dtype=object)
+        frame = frame.assign(**{name: False for name in frame.columns if not wanted.use(name)})
+        yield tidy_frame(frame, source, start, wanted.text)
+        start += len(frame)
+
+
+def _text(file: IO[bytes], size: int, name: str, source: str, wanted: Wanted) -> Contents:
+    start = file.read(1 << 20)
+    file.seek(0)
+    marks = max(map(start.count, map(str.encode, DELIMITERS))) + start.count(b"\n")
+    # Told from its first rows, and so with a margin.
+    values = int(0.8 * marks * size / (len(start) or 1))
+    if re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", name, re.I):
+        return Contents(values, size, _json_lines(file, source, wanted))
+    return Contents(values, size, text_chunks(file, source, *wanted))
+
+
+def _zipped(file: IO[bytes], source: str, wanted: Wanted) -> Contents:
+    archive = zipfile.ZipFile(file)
+    names, size = archive.namelist(), sum(member.file_size for member in archive.infolist())
+    if "xl/workbook.xml" in names:
+        check_size(source, size, MAX_WORKBOOK_BYTES, "unpacked bytes")
+        return Contents(0, size, _workbook(file, source, wanted))
+    if all(name.endswith(".npy") for name in names):
+        return _npz(archive, source)
+    tables = [n for n in names if re.search(r"(^|/)[^./][^/]*\.([ct]sv|jsonl|ndjson)$", n, re.I)]
+    if len(tables) != 1:
+        raise InputError(
+            f"{source} is an archive without exactly one table. Unpack it, or save the table as "
+            "CSV, .xlsx or Parquet."
+        )
+    member = archive.getinfo(tables[0])
+    return _text(archive.open(member), member.file_size, tables[0], source, wanted)
+
+
+def contents_of(shard: Shard, file: IO[bytes], wanted: Wanted) -> Contents:
+    start, size, source = file.read(8), shard.size, shard.name
+    packing = next((name for magic, name in _PACKINGS.items() if start.startswith(magic)), None)
+    if packing == "gzip":
+        # Its last bytes give the unpacked size, modulo 4 GiB. A file cut short has others there.
+        file.seek(max(0, size - 4))
+        size = stated if (stated := int.from_bytes(file.read(4), "little")) < 1100 * size else size
+    file.seek(0)
+    if start.startswith(b"PAR1") or source.lower().endswith((".parquet", ".pq")):
+        return _parquet(file, source, wanted)
+    if start.startswith(b"\x93NUMPY"):
+        return _npy(file, source)
+    if start.startswith(b"PK\x03\x04") or source.lower().endswith(".npz"):
+        return _zipped(file, source, wanted)
+    return _text(fsspec.compression.compr[packing](file, mode="rb"), size, source, source, wanted)

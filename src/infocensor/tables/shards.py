@@ -1,0 +1,123 @@
+"""The files that a source names: one file, a folder, a glob or an fsspec URL."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+from urllib.parse import unquote
+
+import fsspec
+from fsspec.utils import glob_translate
+
+from infocensor.support.errors import InputError
+from infocensor.support.text import natural_order
+
+Source = str | os.PathLike[str]
+
+_TABLE = re.compile(r"\.(parquet|pq|[ct]sv|jsonl|ndjson|np[yz]|xls[xm])(\.(gz|bz2|xz|zip))?$", re.I)
+# What Spark, Excel and the systems leave beside the data.
+HIDDEN = re.compile(r"(^|/)(\.|~\$|_[^/=]*(/|$)|Thumbs\.db$|desktop\.ini$)", re.I)
+_NO_TABLE = re.compile(r"\.(md|jpe?g|png|bmp|webp)$|(^|/)(readme|licen[sc]e)[^/]*$", re.I)
+_FROM_WILDCARD = re.compile(r"[^/]*[*?\[].*")
+
+
+class Shard(NamedTuple):
+    name: str
+    # Its path under the folder, or from the glob's first wildcard on.
+    relative: str
+    size: int
+    open: Callable[[], IO[bytes]]
+
+    def partition(self) -> dict[str, Any]:
+        """The columns that Hive, Spark and Arrow keep in the names of folders, as in sex=f/."""
+        found = {unquote(n): unquote(v) for n, v in re.findall(r"([^/=]+)=([^/]*)/", self.relative)}
+        gaps = dict.fromkeys(n for n, value in found.items() if "HIVE_DEFAULT_PARTITION" in value)
+        whole = {n: int(v) for n, v in found.items() if re.fullmatch(r"0|-?[1-9]\d{0,17}", v)}
+        return found | whole | gaps
+
+
+def is_source(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def source_name(data: Any) -> str:
+    """For messages and reports, and so without a URL's password or signature."""
+    if isinstance(data, Shard):
+        return data.name
+    name = os.fspath(data) if is_source(data) else "the data"
+    return re.sub(r"(?<=://)[^/@]*@|\?[^/]*=.*", "", name) if "://" in name else name
+
+
+def locate(source: Source) -> tuple[Any, str]:
+    """Its file system, and its path there."""
+    if "://" not in os.fspath(source):
+        return fsspec.filesystem("file"), Path(source).absolute().as_posix()
+    try:
+        system, path = fsspec.url_to_fs(os.fspath(source))
+    except (ImportError, ValueError) as error:
+        raise InputError(f"{source_name(source)} cannot be opened: {error}.") from None
+    return system, path
+
+
+def folder_of(source: Source) -> tuple[Any, str]:
+    """Where the paths inside a table start from."""
+    system, path = locate(source)
+    if system.isfile(path):
+        return system, path.rpartition("/")[0]
+    return system, (path if system.isdir(path) else _FROM_WILDCARD.sub("", path)).rstrip("/")
+
+
+def holds(source: Source, path: Path) -> bool:
+    """Whether that file is the source, or would be read as a part of it."""
+    if "://" in (given := os.fspath(source).removeprefix("file://")):
+        return False
+    if Path(given).exists():
+        same = path.exists() and path.samefile(given)
+        return same or path.resolve().is_relative_to(Path(given).resolve())
+    return bool(
+        re.fullmatch(glob_translate(Path(given).resolve().as_posix()), path.resolve().as_posix())
+    )
+
+
+def tables_among(files: Sequence[Shard], source: str) -> list[Shard]:
+    """Those of a folder's files that are its table, in order."""
+    if any("_delta_log/" in file.relative for file in files):
+        raise InputError(f"{source} is a Delta table, which keeps deleted rows too. Export it.")
+    shown = [f for f in files if not (HIDDEN.search(f.relative) or _NO_TABLE.search(f.relative))]
+    kinds = {found[1].lower(): f for f in shown if (found := _TABLE.search(f.relative))}
+    if len(kinds) > 1:
+        names = " and ".join(file.relative for file in kinds.values())
+        raise InputError(f"{source} mixes formats, as in {names}. Name the files with a glob.")
+    tables = [file for file in shown if not kinds or _TABLE.search(file.relative)]
+    if others := [file.relative for file in shown if kinds and not _TABLE.search(file.relative)]:
+        warnings.warn(f"{source}: not read as a table: {', '.join(others[:5])}.", stacklevel=2)
+    if not tables:
+        raise InputError(
+            f"{source} is not a file, and holds or matches no table. Give Parquet, CSV, TSV, JSON "
+            "lines, .npy, .npz or .xlsx."
+        )
+    return sorted(tables, key=lambda file: natural_order(file.relative))
+
+
+def shards_of(source: Source | Shard) -> list[Shard]:
+    if isinstance(source, Shard):
+        return [source]
+    (system, path), name = locate(source), source_name(source)
+    try:
+        if system.isfile(path):
+            size = system.size(path) or 0
+            return [Shard(name, name.rpartition("/")[2], size, partial(system.open, path))]
+        folder, whole = folder_of(source)[1], system.isdir(path)
+        found = (system.find if whole else system.glob)(path, detail=True)
+    except Exception as error:  # Each store's library has errors of its own.
+        raise InputError(f"{name} cannot be listed: {error}") from None
+    shown = name.rstrip("/") + "/" if whole else _FROM_WILDCARD.sub("", name)
+    files = [
+        Shard(shown + (tail := at[len(folder) + 1 :]), tail, it["size"], partial(system.open, at))
+        for at, it in found.items()
+        if it["type"] != "directory"
+    ]
+    return tables_among(files, name)
