@@ -1,20 +1,26 @@
 # docker build -t infocensor .                              CPU
 # docker build -t infocensor --build-arg FLAVOUR=cu130 .    CUDA; torch's wheel brings the runtime
-FROM python:3.11.13-slim-bookworm AS build
+# FLAVOUR=index takes torch from the usual index too, as behind a mirror.
+# BASE is any Debian image with Python 3.11.
+ARG BASE=python:3.11.13-slim-bookworm
+
+FROM ${BASE} AS build
 ARG FLAVOUR=cpu
 WORKDIR /source
 COPY constraints.txt .
+RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir --constraint constraints.txt uv
+ENV PATH=/opt/uv/bin:$PATH
 # uv knows where each build of torch is published. It would look for torchtext there too, so
 # torch comes alone, and the rest from the usual index.
-RUN pip install --no-cache-dir --constraint constraints.txt uv \
-    && python -m venv /opt/infocensor \
+RUN python3 -m venv /opt/infocensor \
+    && if [ "${FLAVOUR}" != index ]; then export UV_TORCH_BACKEND="${FLAVOUR}"; fi \
     && uv pip install --no-cache --compile-bytecode --python /opt/infocensor \
-        --torch-backend "${FLAVOUR}" --constraint constraints.txt torch
+        --constraint constraints.txt torch
 COPY . .
 RUN uv pip install --no-cache --compile-bytecode --python /opt/infocensor \
     --constraint constraints.txt ".[backbones,cluster,export]"
 
-FROM python:3.11.13-slim-bookworm
+FROM ${BASE}
 # Debian drops old versions from its mirrors, so a pin would soon break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
@@ -27,7 +33,8 @@ ENV PATH=/opt/infocensor/bin:$PATH \
     MLFLOW_DISABLE_TELEMETRY=true \
     MLFLOW_MODEL_CATALOG_URI="" \
     PREFECT_SERVER_ANALYTICS_ENABLED=false \
-    PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY=false
+    PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY=false \
+    TORCH_DISABLE_NATIVE_JIT=1
 USER 1000
 WORKDIR /home/infocensor
 ENTRYPOINT ["tini", "--"]

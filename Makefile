@@ -5,7 +5,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: defaults setup repro studies test test-all test-cluster test-browser test-gpu drill lint bench results
+.PHONY: defaults setup repro studies test test-all test-cluster test-browser test-gpu test-image drill lint bench results
 
 setup: $(VENV)/installed
 
@@ -50,10 +50,10 @@ studies: setup
 PYTEST := $(VENV)/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test: setup
-	$(PYTEST) -m "not (slow or browser or drill or gpu)"
+	$(PYTEST) -m "not (slow or browser or drill or gpu or image)"
 
 test-all: setup
-	$(PYTEST) -m "not (browser or drill or gpu)"
+	$(PYTEST) -m "not (browser or drill or gpu or image)"
 
 test-cluster: setup
 	$(VENV)/bin/pytest -m cluster
@@ -64,6 +64,10 @@ test-browser: setup
 
 test-gpu: setup
 	$(VENV)/bin/pytest -m gpu --capture no
+
+# BUILD holds further options for the engine, such as --build-arg BASE=mine.
+test-image: setup
+	IMAGE_BUILD="$(BUILD)" $(VENV)/bin/pytest -m image --capture no
 
 drill: setup
 	$(VENV)/bin/pytest -m drill --capture no

@@ -46,6 +46,7 @@ services:
       - -ip=127.0.0.1
       - -volume.max=0
       - -master.volumeSizeLimitMB=1024
+      - -master.telemetry=false
       - -s3
       - -s3.port=8334
       - -s3.port.iceberg=0

@@ -2,6 +2,9 @@
 
 JOB_FLOW = "infocensor-job"
 SWEEP_FLOW = "infocensor-sweep"
+FAN_OUT_FLOW = "infocensor-jobs"
+# The shortest interval that Prefect allows.
+HEARTBEAT_SECONDS = 30
 DEFAULT_POOL = "infocensor"
 
 

@@ -14,15 +14,12 @@ from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
 import infocensor
-from infocensor.pipelines import driver_pool, entrypoints
-from infocensor.pipelines.remote import watch_for_dead_workers
+from infocensor.pipelines import HEARTBEAT_SECONDS, driver_pool, entrypoints
 from infocensor.pipelines.server import check_server
 from infocensor.pipelines.sweep import read_spec
+from infocensor.pipelines.watchdog import watch_for_dead_drivers, watch_for_dead_workers
 from infocensor.quiet import QUIET
 from infocensor.support.errors import InputError
-
-# The shortest interval that Prefect allows.
-HEARTBEAT_SECONDS = 30
 
 
 class Sweep(NamedTuple):
@@ -109,6 +106,7 @@ def deploy(
         }
         for created, kind in kinds.items():
             watch_for_dead_workers(client, created, kind, dead_after)
+        watch_for_dead_drivers(client, dead_after)
         _deploy(client, entrypoints.job_flow, pool, pool)
         lines = [f"pool        {created} ({kind})" for created, kind in kinds.items()]
         lines.append(f"automation  crashes runs that are silent for {dead_after} s")

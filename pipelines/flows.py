@@ -12,6 +12,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from infocensor.jobs.base import Job
 from infocensor.jobs.ledger import Arrived
 from infocensor.jobs.store import Result
+from infocensor.pipelines import FAN_OUT_FLOW
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
 from infocensor.support.processes import FOR_EVER
 from infocensor.support.text import progress_bar, say
@@ -51,7 +52,7 @@ def fan_out(
         bar.update()
         arrived({key: result})
 
-    @flow(name="infocensor-jobs", task_runner=ThreadPoolTaskRunner(max_workers=width))
+    @flow(name=FAN_OUT_FLOW, task_runner=ThreadPoolTaskRunner(max_workers=width))
     def jobs_flow() -> None:
         futures: dict[str, PrefectFuture[None]] = {}
         try:

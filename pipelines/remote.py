@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, TypeVar
 from uuid import UUID, uuid4
@@ -12,23 +12,18 @@ from uuid import UUID, uuid4
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
-from prefect.client.schemas.objects import FlowRun, State, StateType, WorkerStatus
-from prefect.events.actions import ChangeFlowRunState
-from prefect.events.filters import EventFilter, EventResourceFilter
-from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
-from prefect.events.schemas.events import ResourceSpecification
+from prefect.client.schemas.objects import FlowRun, State, WorkerStatus
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelled, Cancelling, Crashed
+from prefect.states import Cancelled, Cancelling, Scheduled
 
 import infocensor
 from infocensor.jobs.base import Job, cached_results
 from infocensor.jobs.store import Result, Store
 from infocensor.pipelines import JOB_FLOW
 from infocensor.pipelines.server import check_server, no_long_waits
+from infocensor.pipelines.watchdog import Watchdog
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
 from infocensor.support.text import say
-
-_NAME, _MESSAGE = "{}: crash runs whose worker died", "its worker stopped sending heartbeats"
 
 POLL_SECONDS, ROLL_CALL_SECONDS = 2, 20
 # A server that restarts, or a proxy that cannot reach it, is waited for, this many polls in a row.
@@ -37,63 +32,6 @@ PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 RUNS_PER_REQUEST = 128
 
 T = TypeVar("T")
-
-
-def watch_for_dead_workers(client: SyncPrefectClient, pool: str, kind: str, seconds: int) -> None:
-    # A pod may rightly wait a long time for a GPU; a process that has not started is lost.
-    signs = ["heartbeat", "Running", *(["Pending", "Submitting"] if kind == "process" else [])]
-    related: Any = {"prefect.resource.role": "work-pool", "prefect.resource.name": pool}
-    automation = AutomationCore(
-        name=_NAME.format(pool),
-        trigger=EventTrigger(
-            match=ResourceSpecification({"prefect.resource.id": "prefect.flow-run.*"}),
-            match_related=related,
-            after={f"prefect.flow-run.{sign}" for sign in signs},
-            expect={"prefect.flow-run.*"},
-            for_each={"prefect.resource.id"},
-            posture=Posture.Proactive,
-            threshold=1,
-            within=timedelta(seconds=seconds),
-        ),
-        actions=[
-            ChangeFlowRunState(
-                name=None,
-                force=False,
-                state=StateType.CRASHED,
-                message=_MESSAGE,
-            )
-        ],
-    )
-    if existing := client.read_automations_by_name(automation.name):
-        client.update_automation(existing[0].id, automation)
-    else:
-        client.create_automation(automation)
-
-
-class Watchdog:
-    """The driver applies the automation's rule too: a busy or restarted server misses runs."""
-
-    def __init__(self, client: SyncPrefectClient, pool: str) -> None:
-        found = client.read_automations_by_name(_NAME.format(pool))
-        trigger = next((automation.trigger for automation in found if automation.enabled), None)
-        self._rule = trigger if isinstance(trigger, EventTrigger) else None
-        self._last_signs: dict[UUID, tuple[UUID, UUID]] = {}
-        self._next_round = 0.0
-
-    def look(self, client: SyncPrefectClient, states: dict[UUID, State | None]) -> None:
-        if self._rule is None or time.monotonic() < self._next_round:
-            return
-        signs = {}
-        for run, state in states.items():
-            if state is None or f"prefect.flow-run.{state.name}" not in self._rule.after:
-                continue
-            about = EventFilter(resource=EventResourceFilter(id=[f"prefect.flow-run.{run}"]))
-            for latest in client.read_events(about, limit=1).events:
-                signs[run] = state.id, latest.id
-                if signs[run] == self._last_signs.get(run):
-                    client.set_flow_run_state(run, Crashed(message=_MESSAGE))
-        self._last_signs = signs
-        self._next_round = time.monotonic() + self._rule.within.total_seconds()
 
 
 def _deployment(client: SyncPrefectClient, pool: str) -> UUID:
@@ -141,6 +79,7 @@ class Pool:
         # The runs that are waited for, as the last poll found them.
         self._states: dict[UUID, State | None] = {}
         self._ahead: dict[str, UUID] = {}
+        self._tried: set[str] = set()
         with get_client(sync_client=True) as client:
             self._deployment = self._patiently(lambda: _deployment(client, name))
             self._watchdog = self._patiently(lambda: Watchdog(client, name))
@@ -232,6 +171,10 @@ class Pool:
             "name": job.label(),
             "idempotency_key": uuid4().hex,
         }
+        if job.key in self._tried:
+            # It has had its turn, and others may wait for it. Workers take the earliest first.
+            options["state"] = Scheduled(scheduled_time=datetime.now(UTC) - timedelta(days=1))
+        self._tried.add(job.key)
         with get_client(sync_client=True) as client:
             create = client.create_flow_run_from_deployment
             return self._patiently(lambda: create(self._deployment, **options)).id
@@ -242,6 +185,7 @@ class Pool:
         earlier = self._under_way.pop(job.key, None)
         if earlier and job.key not in self._ahead:
             # Whatever ended another driver's run, we have a try of our own.
+            self._tried.add(job.key)
             self._wait(earlier)
             if result := cached_results([job], self._store).get(job.key):
                 return result

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from infocensor.pipelines import HEARTBEAT_SECONDS
 from infocensor.support.errors import InputError
 from infocensor.support.text import say
 
@@ -77,6 +78,7 @@ def prefect_server(*, required: bool) -> Iterator[None]:
     from prefect.settings import (
         PREFECT_API_URL,
         PREFECT_CLIENT_MAX_RETRIES,
+        PREFECT_FLOWS_HEARTBEAT_FREQUENCY,
         get_current_settings,
         temporary_settings,
     )
@@ -84,7 +86,8 @@ def prefect_server(*, required: bool) -> Iterator[None]:
     settings = get_current_settings()
     if required or settings.api.url:
         retries = max(settings.client.max_retries, _RETRIES)
-        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries}):
+        beating = {PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS}
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries} | beating):
             check_server(patient=True)
             yield
         return

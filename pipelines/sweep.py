@@ -122,7 +122,8 @@ def sweep_plan(project: Project, spec: SweepSpec) -> tuple[Plan, list[Source]]:
             wanted, location = params.preprocess[name], params.run.datasets[name]
             if (identity := f"{name} {location} {wanted!r}") not in known:
                 source = locate_source(name, wanted, location, project.root, project.state)
-                known[identity] = Source.open(name, prepared_file(wanted, source, project.state))
+                path = prepared_file(wanted, source, project.state, params.compute.device)
+                known[identity] = Source.open(name, path)
             sources[name] = known[identity]
         for entry, jobs in plan_models(params, sources):
             dataset = params.known_tasks()[entry.task][0]

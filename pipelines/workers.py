@@ -23,7 +23,8 @@ from prefect.states import Cancelled
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
 
 from infocensor.pipelines import JOB_FLOW, warm_process
-from infocensor.pipelines.server import check_server
+from infocensor.pipelines.server import check_server, no_long_waits
+from infocensor.pipelines.watchdog import DRIVERS, Watchdog, running_drivers
 from infocensor.support.errors import InputError
 from infocensor.support.text import say
 
@@ -62,7 +63,16 @@ def run_workers(pool: str, gpus: list[str]) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopped.set())
     workers = [start(index) for index in range(len(gpus))]
+    watchdog = None
     while not stopped.wait(RESTART_SECONDS):
+        # Only a worker is sure to outlive a driver. After an outage, it counts a silence anew.
+        try:
+            if watchdog is None or watchdog.is_due():
+                with no_long_waits(), get_client(sync_client=True) as client:
+                    watchdog = watchdog or Watchdog(client, DRIVERS)
+                    watchdog.look(client, running_drivers(client))
+        except (httpx.HTTPError, ObjectNotFound):
+            watchdog = None
         # Prefect's workers give up on a server that is away for a few minutes.
         workers = [
             worker if worker.poll() is None else start(index)

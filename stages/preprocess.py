@@ -14,7 +14,9 @@ def run(project: Project, dataset: str) -> str:
             f"'{dataset}' is not switched on. Run `infocensor data add {dataset} PATH`."
         )
     source = project.root / params.run.datasets[dataset]
-    prepared = prepared_file(params.preprocess[dataset], source, project.state)
+    prepared = prepared_file(
+        params.preprocess[dataset], source, project.state, params.compute.device
+    )
     for suffix in (".json", ".parquet"):
         content = prepared.with_suffix(suffix).read_bytes()
         write_bytes(project.processed(dataset).with_suffix(suffix), content)

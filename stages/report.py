@@ -28,4 +28,5 @@ def run(project: Project) -> Path:
     write_files(project.reports, page)
     everything = {n: c for part in (main, *studies.values()) for n, c in part.files.items()}
     project.mirror.try_update(ledger, everything | page, last=False)
+    write_files(project.reports, project.mirror.signposts())
     return project.reports / "index.html"

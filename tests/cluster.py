@@ -10,12 +10,14 @@ from harness import background, free_port, kill_tree, run, wait_for, wait_for_se
 
 
 class Cluster(ExitStack):
+    address = "127.0.0.1"
+
     def __init__(self, folder):
         super().__init__()
         self.folder, self.workers = folder, []
         self.prefect_port, self.mlflow_port = free_port(), free_port()
-        self.api = f"http://127.0.0.1:{self.prefect_port}/api"
-        self.mlflow_uri = f"http://127.0.0.1:{self.mlflow_port}"
+        self.api = f"http://{self.address}:{self.prefect_port}/api"
+        self.mlflow_uri, self.login = f"http://{self.address}:{self.mlflow_port}", None
         self.mlflow_database, self.settings = "sqlite:///mlflow.db", {}
 
     def environment(self, name):
@@ -31,30 +33,17 @@ class Cluster(ExitStack):
         )
 
     def start_prefect(self, *more, wait=True):
-        options = ["--host", "127.0.0.1", "--port", self.prefect_port, "--no-ui", *more]
+        options = ["--host", self.address, "--port", self.prefect_port, "--no-ui", *more]
         eager = {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5"}
         self.prefect = self.start("prefect", "prefect", "server", "start", *options, env=eager)
         if wait:
             wait_for_server(f"{self.api}/health", self.prefect)
 
-    def start_mlflow(self):
-        options = [
-            "--host",
-            "127.0.0.1",
-            "--port",
-            self.mlflow_port,
-            "--workers",
-            1,
-            "--backend-store-uri",
-            self.mlflow_database,
-        ]
-        self.mlflow = self.start(
-            "mlflow",
-            "mlflow",
-            "server",
-            *options,
-            env={"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-        )
+    def start_mlflow(self, *more):
+        options = ["--host", self.address, "--port", self.mlflow_port, "--workers", 1, *more]
+        options += ["--backend-store-uri", self.mlflow_database]
+        idle = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        self.mlflow = self.start("mlflow", "mlflow", "server", *options, env=idle)
         wait_for_server(f"{self.mlflow_uri}/health", self.mlflow)
 
     def start_worker(self):
@@ -67,7 +56,8 @@ class Cluster(ExitStack):
 
     def post(self, path, **body):
         def answered():
-            answer = httpx.post(f"{self.api}/{path}", json=body, trust_env=False, timeout=60)
+            asked = {"json": body, "auth": self.login, "trust_env": False, "timeout": 60}
+            answer = httpx.post(f"{self.api}/{path}", **asked)
             # The server says 503 while its SQLite is locked.
             return answer.status_code != 503 and answer
 

@@ -5,6 +5,7 @@ import sys
 
 import torch
 from safetensors.torch import save_file
+from simulated_gpu import simulated_gpu
 from torch import nn
 
 from infocensor import Censor, InfoCensorLoss, split_learning
@@ -27,12 +28,16 @@ def batches(client, epoch):
         yield torch.randn(16, 6), torch.randint(3, (16,)), torch.randint(7, 9, (16,))
 
 
+@simulated_gpu()
 def main(rank, port, out, dying_rank):
+    """The last client stays on the CPU, so that a hand-over crosses devices."""
+    device = "cpu" if rank == CLIENTS else "cuda"
     split_learning.REHEARSAL_STEPS = 1
     # So that one process can repeat the run.
     Gaussian.release = Gaussian.sample
     session = split_learning.Session(CLIENTS, EPOCHS, port, timeout=120)
     censor, head, encoder_optimiser, head_optimiser = networks()
+    censor.to(device), head.to(device)
     received, receive = [], torch.distributed.recv
 
     def record(tensor, source):
@@ -52,7 +57,7 @@ def main(rank, port, out, dying_rank):
             head,
             encoder_optimiser,
             penalty=PENALTY,
-            batches=lambda epoch: batches(rank, epoch),
+            batches=lambda epoch: ([t.to(device) for t in batch] for batch in batches(rank, epoch)),
         )
     save_file((censor if rank else head).state_dict(), f"{out}/{rank}.safetensors")
     save_file({f"{i:03}": tensor for i, tensor in enumerate(received)}, f"{out}/{rank}.received")

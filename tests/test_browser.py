@@ -1,6 +1,7 @@
 """The links that `infocensor ui` prints, in Chromium. Run by `make test-browser`, outside CI."""
 
 import re
+import shutil
 
 import pytest
 from harness import HOST, ROOT, background, free_port, run, small_project, wait_for_server
@@ -50,3 +51,28 @@ def test_the_links_lead_to_the_saved_view_and_to_table_1(host, links, page):
     page.get_by_text("table1.md", exact=True).click()
     page.get_by_text("De-censoring").first.wait_for()
     assert re.search(r"infocensor\D+\d\d\.\d", page.locator("body").inner_text())
+
+
+def test_a_colleague_follows_the_reports_links_with_mlflow_on_another_port(tmp_path, page):
+    one = {"run.methods": ["infocensor"], "run.baselines": [], "attack.classical": []}
+    one |= {"studies.figures": {"figure4": {}}}
+    run("dvc", "repro", cwd=(ours := small_project(tmp_path / "ours", one)))
+    run("dvc", "remote", "add", "--default", "shared", tmp_path / "remote", cwd=ours)
+    run("dvc", "push", cwd=ours)
+    mine = "reports", "artifacts", "data", ".infocensor", "mlflow.db", "mlartifacts", "cache", "tmp"
+    theirs = shutil.copytree(ours, tmp_path / "theirs", ignore=shutil.ignore_patterns(*mine))
+    run("dvc", "pull", cwd=theirs)
+    for root in (ours, theirs):
+        port = free_port()
+        with background("infocensor", "ui", "--port", port, cwd=root, log=tmp_path / "log") as ui:
+            wait_for_server(f"http://127.0.0.1:{port}/health", ui)
+            for name, file in (
+                ("“health_gender", "table1.md"),
+                ("“figure4: health", "figure4.csv"),
+            ):
+                page.goto((root / "reports/index.html").as_uri())
+                page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+                page.get_by_role("link", name=f"Open the run {name}").first.click()
+                page.get_by_text(file, exact=True).wait_for()
+                assert page.url.startswith(f"http://127.0.0.1:{port}/")
+                assert name[1:] in page.locator("body").inner_text()

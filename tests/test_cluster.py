@@ -19,8 +19,8 @@ from infocensor.jobs.ledger import read_ledger
 from infocensor.jobs.store import Store
 from infocensor.pipelines import remote
 from infocensor.pipelines.plan import project_plan
-from infocensor.pipelines.remote import watch_for_dead_workers
 from infocensor.pipelines.server import check_server, prefect_server
+from infocensor.pipelines.watchdog import watch_for_dead_workers
 from infocensor.project.folder import Project
 from infocensor.stages import preprocess
 from infocensor.support.errors import CrashError, InputError, JobsFailedError

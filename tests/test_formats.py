@@ -93,6 +93,39 @@ def test_shards_that_are_not_one_table_are_refused_by_name(tmp_path, name, write
         read_table(tmp_path)
 
 
+def test_shards_may_be_linked_empty_or_lack_every_vector(tmp_path):
+    table, folder = embeddings(60)[["e", "s"]], tmp_path / "t [1]"
+    for made in (folder, tmp_path / "real"):
+        made.mkdir()
+    table[:20].assign(e=None).to_parquet(folder / "a.parquet")
+    table[20:][::-1].iloc[[0, *range(2, 40), 1]].to_parquet(tmp_path / "real/b.parquet")
+    (folder / "more").symlink_to(tmp_path / "real")
+    (folder / "z.parquet").touch()
+    with pytest.warns(UserWarning, match="z.parquet"):
+        found = read_table(folder / "**/*.parquet")
+    assert found.filter(like="e_").count().tolist()[:24] == [40] * 24
+    assert "e" not in found
+    table_model(table[["e"]], "mean").save(tmp_path / "model")
+    assert (
+        "Wrote 60 rows"
+        in cli("encode", tmp_path / "model", folder, "--out", tmp_path / "z.csv").stderr
+    )
+
+
+def test_no_record_is_taken_for_a_blank_line_a_header_or_a_total(tmp_path):
+    notes = ["---", "a trip", "", "note", "total eclipse"]
+    pd.DataFrame({"note": notes}).to_csv(path := tmp_path / "t.csv", index=False)
+    assert read_table(path, text=["note"])["note"].fillna("").tolist() == notes
+    TABLE.assign(zip=[*TABLE["zip"][1:], "Total Wine"])[["zip", "x"]].to_csv(path, index=False)
+    assert len(read_table(path, text=["zip"])) == 24
+
+
+@pytest.mark.parametrize("mark", ",\t")
+def test_a_header_may_name_only_the_label(tmp_path, mark):
+    TABLE[["x", "x", "s"]].to_csv(tmp_path / "t.csv", sep=mark, index=False, header=["", "", "s"])
+    assert read_table(tmp_path / "t.csv", text=["s"]).shape == (24, 3)
+
+
 def test_a_workbook_as_people_lay_it_out(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Ask me about this file"])

@@ -49,7 +49,7 @@ def test_packed_bits_are_told_from_scalar_quantisation():
 
 
 def test_packed_bits_are_attacked_as_bits_and_not_fitted_as_numbers():
-    found = infocensor.audit(PACKED, SECRET, budget=10)
+    found = infocensor.audit({"e": PACKED, "noise": VECTORS[:, 1:]}, SECRET, budget=10)
     assert found.exit_code == 1
     assert found.attributes["sensitive"].best_attack.accuracy > 0.9
     with pytest.raises(InputError, match="unpackbits"):
@@ -90,6 +90,19 @@ def test_a_column_with_no_name_is_audited_or_named(tmp_path):
 def test_a_failed_embedding_is_known_in_any_form(lost):
     table = as_table(pd.DataFrame({"e": [*[lost] * 100, *VECTORS]}))
     assert list(failed_inputs(table)) == list(range(1, 101))
+
+
+def test_several_placeholders_are_known_whatever_their_last_bits():
+    placeholders = np.repeat([np.zeros(16), VECTORS[0] + 1, VECTORS[1] + 1], 200, 0)
+    jitter = 1 + 1e-6 * RNG.normal(size=(600, 16))
+    table = as_table({"e": np.vstack([placeholders * jitter, VECTORS]), "age": np.arange(1100)})
+    assert list(failed_inputs(table)) == list(range(1, 601))
+
+
+def test_rows_that_failed_in_the_reference_are_set_aside():
+    raw = np.where(np.arange(500)[:, None] < 300, 0, VECTORS)
+    found = infocensor.audit(raw + 0.3 * RNG.normal(size=raw.shape), SECRET, reference=raw)
+    assert (found.rows, found.failed_rows) == (200, 300)
 
 
 def test_a_common_class_or_an_empty_record_is_no_failure():
@@ -179,7 +192,12 @@ def test_an_audit_refuses_it_too_and_drift_and_single_rows_pass():
         for end in ("idxmin", "idxmax")
     ]
     with warnings.catch_warnings(action="error"):
-        for given in (later, later.nsmallest(50, "cm"), *(MEASURES.loc[[at]] for at in extremes)):
+        for given in (
+            later,
+            MEASURES[:1].assign(income=9),
+            later.nsmallest(50, "cm"),
+            *(MEASURES.loc[[at]] for at in extremes),
+        ):
             assert len(model.encode(given)) == len(given)
 
 

@@ -149,6 +149,8 @@ def test_the_page_stands_alone_and_traces_each_part_to_its_run(project):
     assert read_ledger(project.ledger_file).entries[0].data_sha256 in page
     assert "not from the paper's datasets" in page
     runs = {run.info.run_id: run for run in mlflow_runs(local_uri(project.root))}
+    posts = (project.reports / name for name in re.findall(r'href="(mlflow/\w+.html)', page))
+    page = "".join(post.read_text().partition("<a")[0] for post in posts)
     linked = [runs[run].data.tags.get("study") for run in re.findall(r"/runs/(\w+)", page)]
     assert linked == ["frontier", None, "table2", "table3", *FIGURES[:-1]]
     verdicts = data(project, "claims").groupby("source")["verdict"].agg(set)

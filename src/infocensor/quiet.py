@@ -1,4 +1,4 @@
-"""Switches off the telemetry of our dependencies. It must run before they are imported."""
+"""Switches off our dependencies' telemetry and compilers. It must run before they are imported."""
 
 import os
 
@@ -10,8 +10,10 @@ QUIET = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
 }
+# On a GPU, torch would send an outer product to Triton, which needs a C compiler.
+NO_COMPILER = {"TORCH_DISABLE_NATIVE_JIT": "1"}
 
 
 def switch_off_telemetry() -> None:
-    for name, value in QUIET.items():
+    for name, value in (QUIET | NO_COMPILER).items():
         os.environ.setdefault(name, value)

@@ -46,7 +46,7 @@ from infocensor.serving.inspection import Inspection
 from infocensor.serving.model import Model, load, wrap
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
-from infocensor.support.runtime import flushed_denormals
+from infocensor.support.runtime import DeviceChoice, flushed_denormals, placed
 from infocensor.support.text import names_in
 from infocensor.tables.embeddings import embedding_among, failed_rows
 from infocensor.tables.frames import BARE, fold, spread
@@ -85,7 +85,7 @@ def read_reference(reference: Any, chosen: Selection, decimal: DecimalMark | Non
     features = features[embedding_among(features) or features.columns]
     if not 0 < features.shape[1] <= MAX_FEATURES:
         raise InputError(f"{source} must have 1 to {MAX_FEATURES:,} feature columns.")
-    return pd.DataFrame(vectors(features, source).numpy(), frame.index)
+    return features
 
 
 def _spare(chosen: Selection, data: Any, options: Options) -> pd.DataFrame | None:
@@ -127,8 +127,8 @@ def _audit_embeddings(
         indexes = [str(name) for name, cells in chosen.rest.items() if is_saved_index(cells)]
         notes += [f"'{name}' is taken for a saved index. To audit it, name it." for name in indexes]
         chosen = chosen.reading(list(chosen.rest.columns.drop(indexes)))
-        features = chosen.rest[embedding_among(chosen.rest) or chosen.rest.columns]
-        chosen = replace(chosen, failed=failed_rows(features))
+        before = [] if reference is None else failed_rows(reference)
+        chosen = replace(chosen, failed=failed_rows(chosen.rest).union(before))
     spare, as_numbers = (
         _spare(chosen, data, options),
         backbone and _embedding(chosen, data, backbone),
@@ -140,7 +140,9 @@ def _audit_embeddings(
             subject = subject._replace(chosen=as_copies(rows, subject.inputs))
         if reference is None:
             return subject
-        return subject._replace(raw=torch.tensor(reference.loc[rows.rest.index].to_numpy()))
+        return subject._replace(
+            raw=vectors(reference, "the reference")[reference.index.get_indexer(rows.rest.index)]
+        )
 
     notes += [
         f"'{name}' looks like an id, but is audited as a feature. Leave it out with --drop."
@@ -248,6 +250,7 @@ def _opened(model: Any, data: Any) -> Model | None:
     )
 
 
+@placed
 def audit(
     data: Any,
     sensitive: Any,
@@ -283,6 +286,8 @@ def audit(
     decimal: DecimalMark | None = None,
     confidence: float = 0.95,
     seed: int = 0,
+    device: DeviceChoice | None = None,
+    jobs: int | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Audit:
     """Measures how well `sensitive` can be inferred from a representation.
@@ -320,6 +325,8 @@ def audit(
         attackers: Your own classes, each as `path/to/file.py:Class`.
         confidence: Of the intervals and the certificate.
         seed: The same table and seed give the same figures.
+        device: "cpu" or "cuda". By default a GPU, if there is one.
+        jobs: How many cores to use, as processes or threads. By default torch's number of threads.
         progress: Is called with a line for each step.
 
     Example:

@@ -24,7 +24,7 @@ from infocensor.serving.record import ModelRecord
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
 from infocensor.support.randomness import seeded
-from infocensor.tables.embeddings import embedding_among, packed_bits
+from infocensor.tables.embeddings import embedding_among, packed_bits, vector_runs
 from infocensor.tables.selection import Selection
 from infocensor.tables.values import numeric_matrix, numeric_values
 
@@ -189,9 +189,10 @@ class Subject(NamedTuple):
 
 def _lost_as_zeros(frame: pd.DataFrame) -> pd.DataFrame:
     """A lost vector tells as much as one of zeros."""
-    entries = frame.columns.isin(embedding_among(frame) or frame.columns)
-    lost = frame.loc[:, entries].isna().all(axis=1).to_numpy() & (entries.sum() > 1)
-    return frame.mask(np.outer(lost, entries), 0) if lost.any() else frame
+    for run in vector_runs(frame) or [embedding_among(frame) or list(frame.columns)]:
+        if len(run) > 1 and (lost := frame[run].isna().all(axis=1)).any():
+            frame = frame.mask(np.outer(lost, frame.columns.isin(run)), 0)
+    return frame
 
 
 def embeddings(chosen: Selection) -> Subject:
@@ -205,7 +206,7 @@ def embeddings(chosen: Selection) -> Subject:
     if (bits := packed_bits(table := _lost_as_zeros(chosen.rest))) is not None:
         # The numbers stay beside them, but must not outweigh them in a cosine.
         numbers = numeric_matrix(table, chosen.source, missing=False)
-        table = pd.DataFrame(np.hstack([numbers / np.abs(numbers).max(), bits]))
+        table = pd.DataFrame(np.hstack([numbers / np.abs(numbers).max(0).clip(1), bits]))
     matrix, original = np.empty((2, rows, table.shape[1]), np.float32)
     for position, (_, column) in enumerate(table.items()):
         values = numeric_values(column, chosen.source, missing=False)

@@ -45,6 +45,39 @@ def _build(project: Project | None) -> str:
     return f"{build}; driver {driver}"
 
 
+def _steps(project: Project | None) -> str:
+    """A device can be listed and still lack a kernel, a compiler or memory."""
+    import numpy as np
+    import torch
+
+    from infocensor.attacks.attacker import AttackSchedule, Case, Grid
+    from infocensor.attacks.grid import Mlps
+    from infocensor.data.dataset import AttackRows, Dataset, Labels
+    from infocensor.models.methods import METHODS
+    from infocensor.models.networks import Mlp
+    from infocensor.models.release import encode_all
+    from infocensor.support.runtime import computing, default_device, tune_process
+    from infocensor.training.trainer import Schedule, diverged, train
+
+    rows, kind = torch.arange(96), METHODS["infocensor"]
+    labels, roles = Labels(rows % 2, ("a", "b")), np.full(len(rows), "train")
+    data = Dataset("vector", torch.randn(96, 8), 8, labels, {"s": labels}, roles, {"split": roles})
+    tune_process()
+    with computing(project.params.compute.device if project else None):
+        try:
+            method, history = train(kind, kind.Config(), Mlp(), Schedule(epochs=1), data, 0)
+            case = encode_all(method.censor, data.inputs), labels, AttackRows(*rows.split(32))
+            found = Mlps().attack(Case(*case, 0, Grid().settings(), AttackSchedule(epochs=1)))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise InputError(
+                f"A step failed ({cause}). Mend that, or use the device cpu."
+            ) from None
+        if diverged(history) or not all(guesses.score.isfinite().all() for guesses in found):
+            raise InputError("A step gave values that are not finite. Use the device cpu.")
+        return f"one of training and one of the attack grid ran on {default_device().type}"
+
+
 def _store(project: Project) -> str:
     # A run waits for a store that restarts, but this asks how it is now.
     os.environ["AWS_MAX_ATTEMPTS"] = "1"
@@ -81,6 +114,7 @@ def doctor() -> None:
     checks: dict[str, Callable[[], str]] = {
         "device": lambda: _device(project),
         "torch": lambda: _build(project),
+        "steps": lambda: _steps(project),
     }
     if project is not None:
         _ = project.params  # A fault in params.yaml is the only one worth reading.

@@ -69,6 +69,12 @@ def columns_option(name: str, meaning: str, **options: Any) -> Callable[[Command
 
 
 _unusual_option = columns_option("--unusual", "Vouch that this input's unit and scale are meant.")
+_device_option = click.option(
+    "--device", type=click.Choice(["auto", "cpu", "cuda"]), help="[default: a GPU if there is one]"
+)
+_jobs_option = click.option(
+    "--jobs", type=click.IntRange(min=1), help="The cores to use.  [default: torch's threads]"
+)
 _TABLE_OPTIONS = (
     columns_option("--sensitive", "An attribute to hide. Only `fit --personal` can do without."),
     columns_option("--drop", "A column to leave out."),
@@ -123,6 +129,8 @@ _TABLE_OPTIONS = (
     ),
     click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True),
     decimal_option,
+    _device_option,
+    _jobs_option,
     click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the summary."),
 )
 
@@ -298,6 +306,8 @@ def fit(
 @click.option("--query", is_flag=True, help="The texts are queries, and get that prompt.")
 @_long_option
 @decimal_option
+@_device_option
+@_jobs_option
 @_trust_option
 @_leak_option
 @_replace_option

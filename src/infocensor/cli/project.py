@@ -12,6 +12,7 @@ from infocensor.project.folder import Project
 from infocensor.project.profiles import PROFILES, apply_profile, switch_on_studies
 from infocensor.project.scaffold import create_project, upgrade_project
 from infocensor.support.errors import InputError
+from infocensor.support.files import write_text
 
 
 @click.command()
@@ -87,9 +88,10 @@ def ui(port: int) -> None:
     """Serve the project's MLflow UI on loopback."""
     from infocensor.project.sync import sync_project
     from infocensor.tracking.connection import open_client, server_command, view_links
+    from infocensor.tracking.mirror import UI_ADDRESS
 
     project, address = Project.find(Path.cwd()), f"http://127.0.0.1:{port}"
-    home = project.home
+    write_text((home := project.home) / UI_ADDRESS, address)
     # Results that `dvc pull` brought are not in MLflow yet.
     try:
         if project.ledgers() and project.mirror.uri is None:

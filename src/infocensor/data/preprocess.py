@@ -16,6 +16,7 @@ from infocensor.data.storage import DatasetRecord, stored_inputs, write_dataset
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, sha256, write_json
 from infocensor.support.fingerprints import code_hash, content_hash
+from infocensor.support.runtime import DeviceChoice, computing
 from infocensor.tables.labels import check_classes, sort_classes
 
 DOWNLOADS = PurePosixPath("data/downloads")
@@ -116,7 +117,7 @@ def locate_source(name: str, recipe: DatasetSpec, source: str, root: Path, state
     return path
 
 
-def prepared_file(recipe: DatasetSpec, source: Path, state: Path) -> Path:
+def prepared_file(recipe: DatasetSpec, source: Path, state: Path, device: DeviceChoice) -> Path:
     """The processed Parquet file, from the cache under `state` if it was made before."""
     files = sorted(p for p in source.rglob("*") if p.is_file()) if source.is_dir() else [source]
     contents = [(file.relative_to(source).as_posix(), sha256(file)) for file in files]
@@ -124,6 +125,6 @@ def prepared_file(recipe: DatasetSpec, source: Path, state: Path) -> Path:
     key = content_hash([recipe.model_dump(mode="json"), recipe.fingerprint(), contents, code])
     path = state / "processed" / key[:32] / "dataset.parquet"
     if not path.is_file():
-        with atomic(path.parent, folder=True) as scratch:
+        with atomic(path.parent, folder=True) as scratch, computing(device):
             preprocess(recipe, source, scratch / path.name)
     return path

@@ -25,6 +25,7 @@ from torch.nn.functional import normalize
 from infocensor.support.errors import InputError
 from infocensor.support.files import sha256
 from infocensor.support.fingerprints import content_hash, library_version
+from infocensor.support.runtime import default_device
 from infocensor.support.settings import means_off
 
 # Stands for no token, in the rows of a batch that are shorter than the longest.
@@ -83,7 +84,9 @@ class TextNetwork(nn.Module):
         with _opening(name):
             from sentence_transformers import SentenceTransformer
 
-            self.model: Any = SentenceTransformer(name, **_pinned(name, revision)).float()
+            self.model: Any = SentenceTransformer(
+                name, device="cpu", **_pinned(name, revision)
+            ).float()
 
     def prompts(self, document: str | None, query: str | None) -> tuple[str, str]:
         """Each is given by its name in the model, as its text, or not at all."""
@@ -129,6 +132,7 @@ class TextNetwork(nn.Module):
 
     def embed(self, texts: Sequence[str], prompt: str | None, task: str | None) -> Tensor:
         options = {"prompt": prompt, "task": task} if task else {}
+        options["device"] = str(default_device())
         return torch.from_numpy(self.model.encode(list(texts), show_progress_bar=False, **options))
 
     def embed_in_parts(self, texts: Sequence[str], prompt: str | None, task: str | None) -> Tensor:

@@ -22,7 +22,7 @@ from infocensor.data.tokens import token_ids
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.lazy import torch
 from infocensor.support.spec import explain
-from infocensor.tables.embeddings import failed_inputs
+from infocensor.tables.embeddings import failed_inputs, is_embedding
 from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection
 from infocensor.tables.shards import folder_of, is_source
@@ -78,7 +78,7 @@ def with_failures(chosen: Selection, backbone: Backbone | None) -> Selection:
     """Marks the rows of a model's inputs whose text is blank, or whose embedding failed."""
     rest = chosen.rest
     if backbone is None:
-        return replace(chosen, failed=failed_inputs(rest))
+        return replace(chosen, failed=failed_inputs(rest), partly_failed=not is_embedding(rest))
     blank = backbone.kind == "text" and rest.shape[1] == 1
     return replace(chosen, failed=rest.index[texts(rest.iloc[:, 0]) == ""]) if blank else chosen
 

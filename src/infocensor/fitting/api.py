@@ -31,7 +31,7 @@ from infocensor.models.task import TASKS, Task
 from infocensor.serving.model import Model
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
-from infocensor.support.runtime import flushed_denormals
+from infocensor.support.runtime import DeviceChoice, flushed_denormals, placed
 from infocensor.support.spec import explain, suggest
 from infocensor.support.text import names_in, say
 from infocensor.tables.frames import fold
@@ -133,6 +133,7 @@ def _reported(
     return replace(model, record=record, report_files=report.files())
 
 
+@placed
 @flushed_denormals()
 @keeping_embeddings(say)
 def fit(
@@ -177,6 +178,8 @@ def fit(
     dim: int | None = None,
     decimal: DecimalMark | None = None,
     seed: int = 0,
+    device: DeviceChoice | None = None,
+    jobs: int | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Model:
     """Trains an encoder that hides `sensitive`, and audits it.
@@ -217,6 +220,7 @@ def fit(
         dates: "day-first" or "month-first", for a date such as 01/02/2024.
         epochs, dim: The length of training and the release's width, in place of the usual ones.
         seed: The same table and seed give the same model.
+        device, jobs: As for `audit`.
         progress: Is called with a line for each step.
 
     Example:

@@ -80,7 +80,8 @@ def add_dataset(
     with tempfile.TemporaryDirectory(dir=raw) as scratch:
         copy = _stage_copy(name, sources, Path(scratch))
         try:
-            record = read_record(prepared_file(params.preprocess[name], copy, project.state))
+            recipe, device = params.preprocess[name], params.compute.device
+            record = read_record(prepared_file(recipe, copy, project.state, device))
         except InputError as error:
             raise InputError(
                 str(error).replace(str(copy), ", ".join(map(source_name, sources)))

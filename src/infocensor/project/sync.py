@@ -5,6 +5,7 @@ from infocensor.project.folder import Project
 from infocensor.report.outputs import report_files, study_files
 from infocensor.report.page import PAGE_FILES
 from infocensor.support.errors import InputError
+from infocensor.support.files import write_files
 
 
 def sync_project(project: Project) -> int:
@@ -27,6 +28,7 @@ def sync_project(project: Project) -> int:
     if on_page <= set(ledgers) and all(path.is_file() for path in page):
         everything |= {path.name: path.read_bytes() for path in page}
         project.mirror.update(ledgers[project.ledger_file], everything)
+    write_files(project.reports, project.mirror.signposts())
     return len(
         {
             (e.task, e.model)

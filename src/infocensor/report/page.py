@@ -30,11 +30,11 @@ PAGE_FILES = ("index.html", "claims.csv")
 
 
 class Part(NamedTuple):
-    """The main run or one study: what it measured, its files, and its MLflow run if it has one."""
+    """The main run or one study: what it measured, its files, and its run's name and link."""
 
     ledger: Ledger
     files: dict[str, bytes]
-    link: str | None
+    link: tuple[str, str]
 
 
 def _trace(part: Part) -> dict[str, Any]:

@@ -33,6 +33,7 @@ from infocensor.serving.inspection import Inspection
 from infocensor.serving.noise import Ids, NoiseSource, Secrets
 from infocensor.support.errors import InputError
 from infocensor.support.keys import QUERY, key_for, turned
+from infocensor.support.runtime import DeviceChoice, placed
 from infocensor.tables.frames import find_column, fold
 from infocensor.tables.labels import id_texts
 from infocensor.tables.reader import aligned, as_table
@@ -62,6 +63,7 @@ class Client(ABC):
         """The rows' inputs and contents, as in `Inputs`."""
         return read_inputs(frame, layout, origin, source_name(origin))
 
+    @placed
     def encode(
         self,
         data: Any,
@@ -75,6 +77,8 @@ class Client(ABC):
         constant: str | Sequence[str] = (),
         unusual: str | Sequence[str] = (),
         accept_leak: bool = False,
+        device: DeviceChoice | None = None,
+        jobs: int | None = None,
     ) -> Floats:
         """One release of each row.
 
@@ -92,6 +96,7 @@ class Client(ABC):
             constant: Inputs that are meant to be blank or unknown throughout.
             unusual: Inputs whose values are meant, though they look like another unit or scale.
             accept_leak: Use a model that did not pass its budget, or ids that tell an attribute.
+            device, jobs: As for `audit`. Only a backbone runs on a GPU.
 
         Example:
             z = model.encode(new_rows, ids="customer")

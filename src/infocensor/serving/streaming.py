@@ -15,6 +15,7 @@ from infocensor.data.storage import is_processed
 from infocensor.serving.client import Client, Encoding, dense_client
 from infocensor.serving.folder import ENCODER, folder_reader, model_folder
 from infocensor.support.errors import InputError
+from infocensor.support.runtime import DeviceChoice, placed
 from infocensor.tables.delimited import UNTYPED, Use
 from infocensor.tables.frames import ENCODER_HASH, find_column, fold, spread
 from infocensor.tables.reader import read_chunks
@@ -105,6 +106,7 @@ def open_client(folder: Path, source: Source, *, trust_code: bool = False) -> Cl
     return load(folder, trust_code=trust_code)
 
 
+@placed
 def encode_file(
     client: Client,
     source: Source,
@@ -114,6 +116,8 @@ def encode_file(
     group: str | None,
     decimal: DecimalMark | None,
     force: bool,
+    device: DeviceChoice | None,
+    jobs: int | None,
     **options: Any,
 ) -> int:
     """Writes the releases and nothing else but the ids. The options are those of `Encoding`."""

@@ -22,6 +22,7 @@ from threadpoolctl import threadpool_limits
 
 from infocensor.support.errors import CrashError
 from infocensor.support.lazy import torch
+from infocensor.support.runtime import default_device
 
 T = TypeVar("T")
 
@@ -102,7 +103,8 @@ def preloading() -> Iterator[None]:
 
 def usable_cores() -> int:
     """As many as torch may use, where forking is safe, and as far as memory would go round."""
-    if sys.platform != "linux" or multiprocessing.parent_process() or torch.cuda.device_count():
+    on_gpu = default_device().type == "cuda" or torch.cuda.is_initialized()
+    if sys.platform != "linux" or multiprocessing.parent_process() or on_gpu:
         return 1
     copies = psutil.virtual_memory().available // (2 * psutil.Process().memory_info().rss)
     return max(1, min(torch.get_num_threads(), int(copies)))

@@ -1,18 +1,22 @@
 """Choosing devices and arithmetic, and setting a process up for numerical work."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Literal
+from functools import wraps
+from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
-import torch
 from pydantic import PositiveInt
+from threadpoolctl import threadpool_limits
 
 from infocensor.support.errors import InputError
+from infocensor.support.lazy import torch
 from infocensor.support.settings import means_off
 from infocensor.support.spec import Spec
 from infocensor.support.text import say
@@ -26,7 +30,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 FLOAT32_VARIABLE = "INFOCENSOR_FLOAT32"
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
+_chosen: ContextVar[DeviceChoice] = ContextVar("device", default="auto")
 _of_the_job: ContextVar[bool | None] = ContextVar("float32", default=None)
 
 
@@ -78,10 +85,44 @@ def worker_devices(choice: DeviceChoice, workers: int | None, threads: int) -> l
 
 
 def default_device() -> torch.device:
-    if not torch.cuda.is_available() or gpu_fault():
+    """The one place that says where a network runs. A worker sees only the GPU that is its own."""
+    if _chosen.get() == "cpu" or not torch.cuda.is_available() or gpu_fault():
         return torch.device("cpu")
+    # For a torch that was imported before us, and so before TORCH_DISABLE_NATIVE_JIT was set.
+    if native := getattr(torch.backends, "python_native", None):
+        native.triton.enabled = False
     torch.cuda.init()
     return torch.device("cuda")
+
+
+@contextmanager
+def computing(device: DeviceChoice | None = None, jobs: int | None = None) -> Iterator[None]:
+    """Where the work inside runs, and on how many cores. With neither, torch is not imported."""
+    if device not in (None, *get_args(DeviceChoice)):
+        raise InputError(f"The device is 'auto', 'cpu' or 'cuda', not {device!r}.")
+    if jobs is not None and not (isinstance(jobs, int) and jobs >= 1):
+        raise InputError(f"jobs must be a whole number, 1 or more, not {jobs!r}.")
+    if device == "cuda":
+        visible_gpus(device)
+    with ExitStack() as undo:
+        undo.callback(_chosen.reset, _chosen.set(device or _chosen.get()))
+        if jobs:
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            undo.enter_context(threadpool_limits(jobs))
+            torch.set_num_threads(jobs)
+        yield
+
+
+def placed(function: Callable[P, T]) -> Callable[P, T]:
+    """Runs it where its own keywords `device` and `jobs` say."""
+
+    @wraps(function)
+    def run(*arguments: P.args, **options: P.kwargs) -> T:
+        asked: Any = options.get("device"), options.get("jobs")
+        with computing(*asked):
+            return function(*arguments, **options)
+
+    return run
 
 
 @contextmanager
@@ -112,8 +153,6 @@ def tune_process() -> None:
 
 def become_worker(threads: int) -> None:
     """A fixed thread count fixes the order of sums, so results do not depend on the host's size."""
-    from threadpoolctl import threadpool_limits
-
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ[name] = str(threads)
     threadpool_limits(threads)

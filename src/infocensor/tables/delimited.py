@@ -119,7 +119,7 @@ def detect_layout(text: IO[str], source: str, wanted: Sequence[str], use: Use) -
     asked = set(map(fold, wanted))
     delimiter = (
         ONE_COLUMN
-        if len(asked) == 1 and fold(written[0].strip('"\n')) in asked
+        if len(asked) == 1 and fold(written[0].strip('"\n')) in asked and "\t" not in written[0]
         else _delimiter(written, asked, use)
     )
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
@@ -131,7 +131,9 @@ def detect_layout(text: IO[str], source: str, wanted: Sequence[str], use: Use) -
     fullest = max(count for count, row in zip(filled, rows, strict=True) if len(row) <= width) or 1
 
     def rank(at: int) -> tuple[bool, bool]:
-        named = filled[at] >= min(fullest, 2) and not asked.isdisjoint(map(fold, rows[at]))
+        named = (filled[at] >= min(fullest, 2) or len(rows[at]) == width) and not asked.isdisjoint(
+            map(fold, rows[at])
+        )
         # One name short, right above numbers, is a saved row index; otherwise it is a title.
         indexed = filled[at] == fullest - 1 > 0 and any(
             map(is_number, chain(*rows[at + 1 : at + 2]))
@@ -191,7 +193,9 @@ def _is_total(chunk: pd.DataFrame) -> bool:
     if _TOTAL.fullmatch(str(last.iloc[0]).strip()):
         blank = len(last) < above.notna().sum(axis=1).min()
         alone = not above[last.index[0]].isin([last.iloc[0]]).any()
-        if alone and (blank or "total" in str(last.iloc[0]).casefold()):
+        if alone and (
+            blank or re.fullmatch(r"(?i)(grand |sub)?totals?:?", str(last.iloc[0]).strip())
+        ):
             return True
     values = pd.to_numeric(last.iloc[:50], errors="coerce").dropna().astype(float)
     parts = above[values.index].apply(pd.to_numeric, errors="coerce").astype(float)
@@ -211,6 +215,9 @@ def records_only(
     chunk: pd.DataFrame, layout: Layout, text: _Text, *, first: bool, last: bool
 ) -> pd.DataFrame:
     """The chunk's columns are numbered. Each row that is left out gets a warning."""
+    if layout.delimiter == ONE_COLUMN:
+        # Any text can be a record, and so can none. Only the file's end may be padding.
+        return chunk.loc[: chunk.last_valid_index()] if last else chunk
     # Files joined end to end repeat their header.
     named = [at for at, name in enumerate(layout.names) if name][:3]
     chunk = chunk[~(chunk[named] == [layout.names[at] for at in named]).all(axis=1)]
@@ -255,7 +262,8 @@ def _rows(lines: _Text, layout: Layout, **options: Any) -> Iterator[pd.DataFrame
                 if (chunk := next(chunks, None)) is None:
                     return
             named = [at for at, name in enumerate(layout.names) if not NAMELESS.fullmatch(name)]
-            yield chunk.set_axis(chunk.index + 1).dropna(how="all", subset=named)
+            chunk, cells = chunk.set_axis(chunk.index + 1), named if len(named) > 1 else None
+            yield chunk if layout.delimiter == ONE_COLUMN else chunk.dropna(how="all", subset=cells)
     except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
         detail = re.sub(
             r"(?<=line )\d+", lambda n: str(int(n[0]) + layout.header_lines), str(error)

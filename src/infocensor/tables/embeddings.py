@@ -1,5 +1,7 @@
 """Embeddings in a table: which columns are one, which rows failed, and whether bits are packed."""
 
+from itertools import chain
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -10,8 +12,10 @@ from infocensor.tables.frames import VECTORS, gather
 EMBEDDING_WIDTH = 16
 # Among fewer different rows than this, a common one is a category like the others.
 LEAST_DISTINCT = 32
-# A placeholder is at least this share of the rows, and this many times as common as any other.
+# A placeholder is at least this share of the rows, and this many times as common as the others.
 PLACEHOLDER_SHARE, PLACEHOLDER_LEAD = 0.02, 10
+# Rows this near, in typical deviations, are one. So many rows are searched for such.
+NEAR, SAMPLE = 0.01, 2000
 MAX_PACKED_BITS = 4096
 
 
@@ -42,40 +46,57 @@ def embedding_among(frame: pd.DataFrame) -> list[str] | None:
     return runs[0] if len(runs) == 1 and is_embedding(frame[runs[0]]) else None
 
 
+def _placeholders(values: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """The rows at the few points that many share. Their last bits vary with an embedder's batch."""
+    sample = values[np.random.default_rng(0).permutation(len(values))[:SAMPLE]]
+    scale = np.where((spread := sample.std(0)) > 0, spread, 1) * NEAR * values.shape[1] ** 0.5
+    points = (sample - sample.mean(0)) / scale
+    squares = np.square(points).sum(1)
+    near = squares + squares[:, None] - 2 * points @ points.T < 1
+    counts, found = near.sum(1), np.zeros(len(values), bool)
+    common = counts >= max(PLACEHOLDER_SHARE * len(sample), PLACEHOLDER_LEAD)
+    if (1 / counts[~common]).sum() >= LEAST_DISTINCT:
+        common &= counts >= PLACEHOLDER_LEAD * np.median(counts[~common])
+        for at in np.unique(near[common].argmax(1)):
+            found |= np.square((values - sample[at]) / scale).sum(1) < 1
+    return found
+
+
+def _failed(vectors: pd.DataFrame) -> NDArray[np.bool_]:
+    values = vectors.to_numpy(np.float64, na_value=np.nan)
+    lost = np.asarray(np.isnan(values).all(1))
+    if (whole := np.isfinite(values).all(1)).any():
+        zero = ~values.any(1) & (values.shape[1] >= EMBEDDING_WIDTH / 2)
+        if (rest := whole & ~zero).any():
+            lost[rest] = _placeholders(values[rest])
+        lost |= zero & (len(np.unique(values[rest][:SAMPLE], axis=0)) >= LEAST_DISTINCT)
+    return lost
+
+
 def failed_rows(features: pd.DataFrame) -> pd.Index:
-    """Those that an embedder left as zeros, as gaps, or as one placeholder."""
-    if features.shape[1] < 2:
-        return features.index[:0]
-    lost, hashes = features.isna().all(axis=1), pd.util.hash_pandas_object(features, index=False)
-    counts = hashes[~lost].value_counts()
-    if len(counts) >= LEAST_DISTINCT:
-        if counts.iloc[0] >= max(PLACEHOLDER_SHARE * len(lost), PLACEHOLDER_LEAD * counts.iloc[1]):
-            lost |= hashes == counts.index[0]
-        if features.shape[1] >= EMBEDDING_WIDTH / 2:
-            lost |= features.eq(0).all(axis=1)
-    return features.index[lost]
+    """Those for which an embedder left zeros, gaps or a placeholder, in any of the vectors."""
+    numbers = features.select_dtypes(["number", "bool"])
+    runs = vector_runs(numbers) or [embedding_among(numbers) or list(numbers.columns)]
+    lost = [_failed(numbers[run]) for run in runs if len(run) > 1]
+    return features.index[np.any([np.zeros(len(features), bool), *lost], 0)]
 
 
 def failed_inputs(inputs: pd.DataFrame) -> pd.Index:
     """Of a model's inputs. Among measures or counts, a row of zeros is a person like any other."""
-    if not is_embedding(inputs):
-        return inputs.index[:0]
-    failed = failed_rows(inputs)
-    sparse = (
-        inputs.drop(failed).iloc[:1000].eq(0).to_numpy().mean() > 0.1
-        if len(failed) < len(inputs)
-        else False
-    )
+    runs = vector_runs(inputs) or [embedding_among(inputs) or []]
+    vectors = inputs[list(chain(*runs))]
+    working = vectors.drop(failed := failed_rows(vectors)).iloc[:SAMPLE]
+    sparse = working.eq(0).to_numpy().sum() > 0.1 * working.size
     return failed[:0] if sparse and not inputs.attrs.get(VECTORS) else failed
 
 
-def packed_bits(features: pd.DataFrame) -> NDArray[np.uint8] | None:
-    """The bits of the columns that may be packed ones: whole numbers that fill their type.
+def _packed(group: pd.DataFrame, crowded: float) -> NDArray[np.uint8]:
+    """The bytes of those columns whose whole numbers fill their type.
 
-    Scalar quantisation fills a byte too, but its values crowd in the middle.
+    Scalar quantisation fills a byte too, but its values crowd in the middle half.
     """
-    words, middle = [], []
-    for _, column in features.items():
+    words, middle, none = [], [], np.zeros((len(group), 0), np.uint8)
+    for _, column in group.items():
         values = column.to_numpy()
         if values.dtype.kind not in "iuf" or (values % 1 != 0).any() or len(values) < 2:
             continue
@@ -86,14 +107,21 @@ def packed_bits(features: pd.DataFrame) -> NDArray[np.uint8] | None:
                 kind = f"<{'i' if low < 0 else 'u'}{bits // 8}"
                 words.append(np.ascontiguousarray(values, kind)[:, None].view(np.uint8))
                 middle.append(np.mean(np.abs((values - float(start)) / 2**bits - 0.5) < 0.25))
-    if 2 * len(words) <= features.shape[1] or np.mean(middle) > 0.75:
-        return None
-    packed = np.hstack(words)
-    return np.unpackbits(packed, 1) if 8 * packed.shape[1] <= MAX_PACKED_BITS else None
+    if len(words) <= min(3, group.shape[1] / 2) or np.mean(middle) > crowded:
+        return none
+    return packed if 8 * (packed := np.hstack(words)).shape[1] <= MAX_PACKED_BITS else none
+
+
+def packed_bits(features: pd.DataFrame) -> NDArray[np.uint8] | None:
+    """The bits of each vector that may be packed. To attack too many costs only time."""
+    runs = vector_runs(features)
+    groups = [*(features[run] for run in runs), features.drop(columns=list(chain(*runs)))]
+    packed = np.hstack([_packed(group, 0.8) for group in groups])
+    return np.unpackbits(packed, 1) if packed.size else None
 
 
 def refuse_packed(vectors: pd.DataFrame, name: str, source: str) -> None:
-    if packed_bits(vectors) is not None:
+    if _packed(vectors, 0.6).size:
         raise InputError(
             f"{source}: '{name}' may hold packed bits, and as numbers those are no vector. Unpack "
             "them with np.unpackbits(x.astype('uint8'), axis=1). If they are amounts, save them "

@@ -18,8 +18,9 @@ Floats = NDArray[np.float64]
 SAME_LENGTH = 0.01
 # Most of a batch must lie beyond the training range by the first factor, or all by the second.
 DRIFT, GROSS = 1.25, 20
-# In a wider range than this, or one that reaches zero, a single row proves nothing.
-NARROW = 100
+# A single row proves nothing above a range that is wider than the first ratio, nor below one that
+# is wider than the second.
+NARROW, TIGHT = 100, 2.5
 
 
 def _sizes(rows: Floats) -> Floats:
@@ -87,7 +88,9 @@ class Magnitude(Spec):
         """The rows that have a size, and of those the retyped, the unusual and the gross."""
         sizes = _sizes(rows)
         beyond = np.fmax(sizes / self.high, self.low / sizes) * (self.length is None)
-        gross = (beyond > GROSS) & (self.high < NARROW * self.low)
+        gross = (beyond > GROSS) & (
+            self.high < np.where(sizes > self.high, NARROW, TIGHT) * self.low
+        )
         retyped = (sizes > 0) & (self.whole is not None) & (_whole(rows) != self.whole)
         return np.array([rows.sum() for rows in (sizes > 0, retyped, beyond > DRIFT, gross)])
 

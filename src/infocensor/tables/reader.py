@@ -2,6 +2,7 @@
 
 import lzma
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,8 @@ from infocensor.tables.frames import (
     CLASS_NAMES,
     ENCODER_HASH,
     MAX_CELLS,
+    NAMELESS,
+    VECTORS,
     as_array,
     check_size,
     from_arrays,
@@ -68,16 +71,22 @@ def _opened(shard: Shard, wanted: Wanted) -> Iterator[Contents]:
         yield contents_of(shard, file, wanted)
 
 
-def _refuse_unlike(first: pd.DataFrame, later: pd.DataFrame, names: str) -> None:
-    if odd := list(first.columns.symmetric_difference(later.columns)):
-        what = f"{', '.join(odd[:5])}{', …' * (len(odd) > 5)} is in only one of them"
+def _refuse_unlike(first: pd.DataFrame, later: pd.DataFrame, names: str, use: Use) -> None:
+    odd = set(first.columns.symmetric_difference(later.columns))
+    # A vector that is missing throughout has no entries.
+    stems = {name for name in odd if f"{name}_0" in odd}
+    odd = {
+        n for n in odd - stems if n.rpartition("_")[0] not in stems and not NAMELESS.fullmatch(n)
+    }
+    if listed := sorted(name for name in odd if use(name) and use(re.sub(r"_\d+$", "", name))):
+        what = f"{', '.join(listed[:5])}{', …' * (len(listed) > 5)} is in only one of them"
     elif first.attrs.get(ENCODER_HASH) != later.attrs.get(ENCODER_HASH):
         what = "different models encoded them"
     elif first.attrs.get(CLASS_NAMES) != later.attrs.get(CLASS_NAMES):
         what = "they name their classes differently"
     else:
         return
-    raise InputError(f"{names} are not shards of one table: {what}. Name the files with a glob.")
+    raise InputError(f"{names} are not shards of one table: {what}. Mend one, or move it.")
 
 
 def _chunks(shards: Sequence[Shard], wanted: Wanted) -> Iterator[pd.DataFrame]:
@@ -93,7 +102,7 @@ def _chunks(shards: Sequence[Shard], wanted: Wanted) -> Iterator[pd.DataFrame]:
                     chunk.attrs = attrs
                 first = first or (shard.name, chunk.iloc[:0].copy())
                 if not number:
-                    _refuse_unlike(first[1], chunk, f"{first[0]} and {shard.name}")
+                    _refuse_unlike(first[1], chunk, f"{first[0]} and {shard.name}", wanted.use)
                 yield chunk.set_axis(chunk.index + before)
                 last = before + chunk.index[-1]
 
@@ -133,7 +142,11 @@ def read_shards(
     mixed = {n: object for n, of in kinds.items() if n in text and len(set(of)) > 1}
     kept = [chunk.astype({n: object for n in mixed if n in chunk}) for chunk in kept]
     with _explained(source):
-        return without_row_counters(pd.concat(kept))
+        table = pd.concat(kept)
+    vectors = tuple({name: 0 for chunk in kept for name in chunk.attrs.get(VECTORS, ())})
+    table.attrs = kept[0].attrs | {VECTORS: vectors}
+    lost = [name for name in vectors if name in table and table[name].isna().all()]
+    return without_row_counters(table.drop(columns=lost))
 
 
 def read_table(source: Source, **options: Any) -> pd.DataFrame:

@@ -71,6 +71,8 @@ class Selection:
     filled: dict[str, int] = field(default_factory=dict)
     # The rows whose text is blank or whose embedding failed. They are set aside.
     failed: pd.Index = field(default_factory=lambda: pd.Index([]))
+    # Whether they still have other inputs, and so take part in training.
+    partly_failed: bool = False
     # By attribute, the classes that may be codes for a gap, unless the user has said.
     likely_codes: dict[str, list[float]] = field(default_factory=dict)
 
@@ -91,7 +93,8 @@ class Selection:
     def complete(self) -> "Selection":
         """The rows that have their inputs, every label, and their group."""
         columns = [c for c in (self.target, self.groups, *self.sensitive.values()) if c is not None]
-        return self.take(pd.concat(columns, axis=1).notna().all(axis=1) & self.working())
+        usable = self.working() | self.partly_failed
+        return self.take(pd.concat(columns, axis=1).notna().all(axis=1) & usable)
 
     def working(self) -> pd.Series:
         return pd.Series(~self.rest.index.isin(self.failed), self.rest.index)

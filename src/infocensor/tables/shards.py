@@ -21,7 +21,6 @@ _TABLE = re.compile(r"\.(parquet|pq|[ct]sv|jsonl|ndjson|np[yz]|xls[xm])(\.(gz|bz
 # What Spark, Excel and the systems leave beside the data.
 HIDDEN = re.compile(r"(^|/)(\.|~\$|_[^/=]*(/|$)|Thumbs\.db$|desktop\.ini$)", re.I)
 _NO_TABLE = re.compile(r"\.(md|jpe?g|png|bmp|webp)$|(^|/)(readme|licen[sc]e)[^/]*$", re.I)
-_FROM_WILDCARD = re.compile(r"[^/]*[*?\[].*")
 
 
 class Shard(NamedTuple):
@@ -65,9 +64,10 @@ def locate(source: Source) -> tuple[Any, str]:
 def folder_of(source: Source) -> tuple[Any, str]:
     """Where the paths inside a table start from."""
     system, path = locate(source)
-    if system.isfile(path):
-        return system, path.rpartition("/")[0]
-    return system, (path if system.isdir(path) else _FROM_WILDCARD.sub("", path)).rstrip("/")
+    # A folder's own name may hold a bracket.
+    while "/" in path and (re.search("[*?]", path) or not system.isdir(path)):
+        path = path.rpartition("/")[0]
+    return system, path.rstrip("/")
 
 
 def holds(source: Source, path: Path) -> bool:
@@ -91,15 +91,28 @@ def tables_among(files: Sequence[Shard], source: str) -> list[Shard]:
     if len(kinds) > 1:
         names = " and ".join(file.relative for file in kinds.values())
         raise InputError(f"{source} mixes formats, as in {names}. Name the files with a glob.")
-    tables = [file for file in shown if not kinds or _TABLE.search(file.relative)]
-    if others := [file.relative for file in shown if kinds and not _TABLE.search(file.relative)]:
-        warnings.warn(f"{source}: not read as a table: {', '.join(others[:5])}.", stacklevel=2)
+    tables = [file for file in shown if file.size and (not kinds or _TABLE.search(file.relative))]
+    if others := sorted({file.relative for file in shown} - {file.relative for file in tables}):
+        warnings.warn(f"{source}: empty, or no table: {', '.join(others[:5])}.", stacklevel=2)
     if not tables:
         raise InputError(
             f"{source} is not a file, and holds or matches no table. Give Parquet, CSV, TSV, JSON "
             "lines, .npy, .npz or .xlsx."
         )
     return sorted(tables, key=lambda file: natural_order(file.relative))
+
+
+def _below(system: Any, folder: str, depth: int | None) -> dict[str, int]:
+    """The files' sizes, also through links to folders."""
+    found = {}
+    for at, entry in system.find(folder, depth, withdirs=True, detail=True).items():
+        if entry.get("islink") and system.isdir(at):
+            # One that leads back up would never end.
+            if at != folder and not Path(at).parent.resolve().is_relative_to(Path(at).resolve()):
+                found |= _below(system, at, depth)
+        elif entry["type"] != "directory":
+            found[at] = entry["size"]
+    return found
 
 
 def shards_of(source: Source | Shard) -> list[Shard]:
@@ -110,14 +123,19 @@ def shards_of(source: Source | Shard) -> list[Shard]:
         if system.isfile(path):
             size = system.size(path) or 0
             return [Shard(name, name.rpartition("/")[2], size, partial(system.open, path))]
-        folder, whole = folder_of(source)[1], system.isdir(path)
-        found = (system.find if whole else system.glob)(path, detail=True)
+        folder = folder_of(source)[1]
+        pattern = path[len(folder) + 1 :].strip("/")
+        depth = pattern.count("/") + 1 if pattern and "**" not in pattern else None
+        found = _below(system, folder, depth) if re.search(r"^$|[*?\[]", pattern) else {}
     except Exception as error:  # Each store's library has errors of its own.
         raise InputError(f"{name} cannot be listed: {error}") from None
-    shown = name.rstrip("/") + "/" if whole else _FROM_WILDCARD.sub("", name)
+    shown, wanted = (
+        name.rstrip("/").removesuffix(pattern).rstrip("/") or ".",
+        glob_translate(pattern or "**"),
+    )
     files = [
-        Shard(shown + (tail := at[len(folder) + 1 :]), tail, it["size"], partial(system.open, at))
-        for at, it in found.items()
-        if it["type"] != "directory"
+        Shard(f"{shown}/{tail}", tail, size, partial(system.open, at))
+        for at, size in found.items()
+        if re.fullmatch(wanted, tail := at[len(folder) + 1 :])
     ]
     return tables_among(files, name)

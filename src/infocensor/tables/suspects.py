@@ -58,7 +58,10 @@ def looks_like_id(column: pd.Series) -> bool:
 def is_saved_index(column: pd.Series) -> bool:
     """As pandas writes one for rows that were filtered or shuffled."""
     nameless = NAMELESS.fullmatch(str(column.name))
-    return bool(nameless) and column.dtype.kind in "iu" and column.is_unique
+    if not nameless or column.dtype.kind not in "iuf" or (column.dropna() % 1).any():
+        return False
+    # Each shard may count for itself.
+    return column.name == "__index_level_0__" or column.is_unique
 
 
 def copies(column: pd.Series, labels: pd.Series) -> bool:

@@ -251,7 +251,7 @@ class TableTransform(Spec):
         magnitudes: list[Magnitude | None] = []
         for run in runs:
             matrix, name = numeric_matrix(frame[run], source, missing=True), gather(run)[0][0]
-            if name in frame.attrs.get(VECTORS, ()):
+            if as_one or name in frame.attrs.get(VECTORS, ()):
                 refuse_packed(frame[run], name, source)
             magnitudes.append(Magnitude.of(name, matrix, people, run, directions=not centred))
         columns: list[NumericColumn | CategoricalColumn] = []
@@ -293,6 +293,8 @@ class TableTransform(Spec):
             frame = frame[entries].set_axis([f"{stem}_{at}" for at in range(len(entries))], axis=1)
             given = {stem: entries}
         for stem, run in runs:
+            if stem in frame and stem != run[0] and frame[stem].isna().all():
+                frame, given[stem] = frame.reindex(columns=[*frame.columns, *run]), run
             if stem in (self.vectors or ()) and len(given.get(stem, run)) != len(run):
                 raise InputError(
                     f"{source}: '{stem}' has {len(given[stem]):,} entries, and had {len(run):,} in "

@@ -195,7 +195,7 @@ def numeric_values(column: pd.Series, source: str, *, missing: bool) -> NDArray[
         fine = to_numbers(column.iloc[:20], ".", source) is not None
         numbers = to_numbers(column, ".", source) if fine else None
     if numbers is None:
-        refuse_encoded_vectors(column, source, 32)
+        refuse_encoded_vectors(column, source, 15)
         cells = ((row, str(cell)) for row, cell in column.dropna().items())
         row, cell = next((r, c) for r, c in cells if not (is_number(c) or c.strip() in MISSING))
         raise InputError(

@@ -25,6 +25,8 @@ _FORMULA = r"^(?=\s*[=+\-@]|[\t\r])(?![+-]?\d+(\.\d+)?$)"
 
 def inert_text(text: pd.Series) -> pd.Series:
     """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    if isinstance(next(iter(text.dropna()), None), bytes):
+        text = text.map(bytes.hex, na_action="ignore")
     return text.astype("str").astype(object).str.replace(_FORMULA, "'", regex=True)
 
 

@@ -1,5 +1,6 @@
 """Copying a ledger into MLflow, any number of times, without duplicates."""
 
+import html
 import re
 import tempfile
 import threading
@@ -38,6 +39,15 @@ from infocensor.tracking.runs import (
 
 IDENTITY_TAG = "infocensor.id"
 RETRY_SECONDS = 30
+# Where `infocensor ui` last listened.
+UI_ADDRESS = ".infocensor/ui.txt"
+_SIGNPOST = (
+    '<!doctype html><meta http-equiv="refresh" content="0; url={0}"><a href="{0}">MLflow</a>'
+)
+
+
+def _signpost(identity: str) -> str:
+    return f"mlflow/{identity[:16]}.html"
 
 
 def without_credentials(text: str) -> str:
@@ -112,20 +122,44 @@ class Mirror:
             if report is not None:
                 self._mirror_report(ledger, report)
 
+    @property
+    def is_served(self) -> bool:
+        """Whether everybody reaches it at one address."""
+        return str(self.uri).startswith("http")
+
+    def _address(self) -> str:
+        noted = self.home / UI_ADDRESS
+        local = noted.read_text() if noted.is_file() else "http://127.0.0.1:5000"
+        return without_credentials(str(self.uri).rstrip("/") if self.is_served else local)
+
     def link(self, ledger: Ledger, entry: Entry) -> str | None:
         """The address of the model's run, if it is mirrored. A local one needs `infocensor ui`."""
-        return self._link(experiment_name(entry), model_run(ledger, entry).identity)
+        experiment, runs = self._experiments.get(experiment_name(entry), ("", {}))
+        run = runs.get(model_run(ledger, entry).identity)
+        return run and run_link(self._address(), experiment, run.info.run_id)
 
-    def report_link(self, ledger: Ledger, report: dict[str, bytes]) -> str | None:
-        return self._link(REPORTS, report_run(ledger, report).identity)
+    def report_link(self, ledger: Ledger, report: dict[str, bytes]) -> tuple[str, str]:
+        """The run's name and address. In a project's own MLflow, that is one of `signposts`."""
+        content, (experiment, runs) = (
+            report_run(ledger, report),
+            self._experiments.get(REPORTS, ("", {})),
+        )
+        if self.is_served and (run := runs.get(content.identity)):
+            return content.name, run_link(
+                self._address(), experiment, run.info.run_id, artifacts=True
+            )
+        return content.name, _signpost(content.identity)
 
-    def _link(self, name: str, identity: str) -> str | None:
-        experiment, runs = self._experiments.get(name, ("", {}))
-        if (run := runs.get(identity)) is None:
-            return None
-        base = self.uri if self.uri and self.uri.startswith("http") else "http://127.0.0.1:5000"
-        page = run_link(base.rstrip("/"), experiment, run.info.run_id, artifacts=name == REPORTS)
-        return without_credentials(page)
+    def signposts(self) -> dict[str, bytes]:
+        """A page for each report's run that leads on to it. A run's id and the port are this
+        machine's own, and so cannot stand in a report that others pull."""
+        experiment, runs = self._experiments.get(REPORTS, ("", {}))
+        return {
+            _signpost(identity): _SIGNPOST.format(
+                html.escape(run_link(self._address(), experiment, run.info.run_id, artifacts=True))
+            ).encode()
+            for identity, run in runs.items()
+        }
 
     def _mirror_entry(self, ledger: Ledger, entry: Entry) -> None:
         # A study's weights stay in the job cache: there are many, and `dvc pull` lacks them.

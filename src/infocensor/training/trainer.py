@@ -108,9 +108,10 @@ def build_method(
         method = (METHODS[name] if isinstance(name, str) else name)(config, problem)
         if base is not None:
             method.start_from(*base)
-        elif not task.predicts:
+        method.to(data.inputs.device)
+        if base is None and not task.predicts:
             method.problem.network.start(method.censor, data)
-        method.to(data.inputs.device).prepare(data, seed)
+        method.prepare(data, seed)
     method.attach_optimisers(
         lambda parameters: Adam(
             parameters, lr=schedule.lr, betas=method.betas(), weight_decay=schedule.weight_decay

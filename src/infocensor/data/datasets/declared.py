@@ -27,7 +27,7 @@ from infocensor.data.sources import read_source_table, source_files
 from infocensor.data.storage import stack_images
 from infocensor.data.tokens import tokenize_tweet
 from infocensor.support.text import say
-from infocensor.tables.embeddings import failed_inputs
+from infocensor.tables.embeddings import failed_inputs, is_embedding
 from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection, select_columns
 from infocensor.tables.suspects import (
@@ -126,7 +126,8 @@ class DeclaredTable(Declared, Hints):
         codes = [code_warning(name, found) for name, found in chosen.likely_codes.items() if found]
         for note in (*codes, *code_warnings(raw, self)):
             warnings.warn(f"{note} In params.yaml, that is `missing`.", stacklevel=2)
-        return self._records(source, chosen, raw.drop(failed_inputs(raw)), "failed_embedding")
+        raw = raw.drop(failed_inputs(raw)) if is_embedding(raw) else raw
+        return self._records(source, chosen, raw, "failed_embedding")
 
     def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
         return self.table_features(raw, training, source, hints=self, keep_angles=not self.target)
