@@ -31,6 +31,7 @@ stages:
       outs:
         - data/processed/${key}.parquet
         - data/processed/${key}.json
+        - data/processed/${key}.folds
 
   train:
     matrix:
@@ -69,6 +70,11 @@ stages:
       - reports/table4.csv
       - reports/table4.md
       - reports/table4.tex
+      - reports/comparison.csv
+      - reports/comparison.md
+      - reports/comparison.tex
+      - reports/protocol.txt
+      - reports/tradeoff.pdf
     metrics: [reports/metrics]
     plots: [reports/tradeoff.png]
 
@@ -93,6 +99,7 @@ stages:
       outs:
         - artifacts/studies/${key}.json
         - reports/${key}.csv
+        - reports/${key}.pdf
       plots:
         - reports/${key}.png
 

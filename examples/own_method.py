@@ -16,6 +16,8 @@ class OwnConfig(Spec):
 
 class OwnMethod(Method[OwnConfig]):
     Config = OwnConfig
+    # Where a sweep's `search` looks.
+    ranges = {"lambda": (0.1, 30.0)}
 
     def step(self, batch: Batch) -> Losses:
         released = self.censor(batch.inputs)

@@ -7,9 +7,9 @@ from functools import cache
 
 from infocensor.jobs.attacks import AttackJob
 from infocensor.jobs.base import Job, cached_results, with_needs
-from infocensor.jobs.encoders import TrainJob
 from infocensor.jobs.ledger import Arrived, Execute, Plan
 from infocensor.jobs.store import Result, Store
+from infocensor.jobs.training import TrainJob
 from infocensor.pipelines.server import prefect_server, use_local_settings
 from infocensor.pipelines.slots import Slots
 from infocensor.project.folder import Project

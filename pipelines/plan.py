@@ -10,10 +10,11 @@ from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.storage import DatasetRecord, read_record
 from infocensor.jobs.attacks import AuxiliaryJob, ClassicalJob, GridJob
 from infocensor.jobs.base import DataRef, Job, with_needs
-from infocensor.jobs.encoders import EncodeJob, TrainJob
+from infocensor.jobs.encoding import EncodeJob
 from infocensor.jobs.ledger import Entry, Plan, SplitKeys
 from infocensor.jobs.measures import CertifyJob, LimitJob
 from infocensor.jobs.store import Store
+from infocensor.jobs.training import TrainJob
 from infocensor.models.methods import method_class
 from infocensor.project.folder import Project
 from infocensor.project.params import Params
@@ -26,6 +27,10 @@ class Source(NamedTuple):
     path: Path
     data: DataRef
     record: DatasetRecord
+
+    @property
+    def fold(self) -> int | None:
+        return self.record.fold
 
     @classmethod
     def open(cls, name: str, path: Path) -> "Source":
@@ -110,6 +115,27 @@ def _attack_jobs(
     return auxiliary, jobs
 
 
+def entry_of(params: Params, source: Source, task: str, method: str, encoding: EncodeJob) -> Entry:
+    """Of a model that nothing attacks yet."""
+    return Entry(
+        task=task,
+        method=method,
+        seed=encoding.model.seed,
+        attribute=params.known_tasks()[task][1],
+        data_sha256=source.data.sha256,
+        data_rows=source.record.rows,
+        published_data=source.record.published,
+        model=encoding.model.key,
+        encoding=encoding.key,
+        certificate=None,
+        splits={},
+        undeclared=source.record.undeclared,
+        grouped=source.record.group is not None,
+        protocol=source.record.protocol,
+        fold=source.fold,
+    )
+
+
 def plan_model(
     params: Params,
     source: Source,
@@ -142,32 +168,17 @@ def plan_model(
     limit = None
     if committee := next((j for j in (model, model.base) if j and j.method == "prediction"), None):
         jobs.append(limit := LimitJob(encoding=EncodeJob(model=committee), attribute=attribute))
-    entry = Entry(
-        task=task,
-        method=method,
-        seed=model.seed,
-        attribute=attribute,
-        data_sha256=source.data.sha256,
-        data_rows=source.record.rows,
-        published_data=source.record.published,
-        model=model.key,
-        encoding=encoding.key,
-        certificate=certificate.key if certificate else None,
-        splits=splits,
-        measure=limit.key if limit else None,
-        undeclared=source.record.undeclared,
-    )
-    return Planned(entry, jobs)
+    keys = {"certificate": certificate and certificate.key, "measure": limit and limit.key}
+    entry = entry_of(params, source, task, method, encoding)
+    return Planned(entry.model_copy(update=keys | {"splits": splits}), jobs)
 
 
-def plan_models(params: Params, sources: Mapping[str, Source]) -> Iterator[Planned]:
+def plan_models(params: Params, folds: Mapping[str, Sequence[Source]]) -> Iterator[Planned]:
     run = params.run
     for task, method, seed in product(run.tasks, run.methods + run.baselines, run.seeds):
-        if not params.applies(method, task):
-            continue
-        source = sources[params.known_tasks()[task][0]]
-        model = model_job(params, source.data, task, method, seed)
-        yield plan_model(params, source, task, method, model)
+        for source in folds[params.known_tasks()[task][0]] if params.applies(method, task) else ():
+            model = model_job(params, source.data, task, method, seed)
+            yield plan_model(params, source, task, method, model)
 
 
 def assemble(profile: str, models: Iterable[Planned]) -> Plan:
@@ -176,12 +187,15 @@ def assemble(profile: str, models: Iterable[Planned]) -> Plan:
     return Plan(profile, tuple(model.entry for model in planned), {job.key: job for job in jobs})
 
 
-def project_sources(project: Project) -> dict[str, Source]:
-    """The processed datasets. They are put in the store, where the jobs look for them."""
-    names = project.params.run.datasets
-    sources = {name: Source.open(name, project.processed(name)) for name in names}
-    for source in sources.values():
-        source.upload(project.store)
+def project_sources(project: Project) -> dict[str, list[Source]]:
+    """Each processed dataset's folds. They are put in the store, where the jobs look for them."""
+    sources: dict[str, list[Source]] = {}
+    for name in project.params.run.datasets:
+        first, count = project.processed(name), project.params.preprocess[name].split.folds or 1
+        later = (first.with_suffix(".folds") / f"{fold}.parquet" for fold in range(1, count))
+        sources[name] = [Source.open(name, path) for path in (first, *later)]
+        for source in sources[name]:
+            source.upload(project.store)
     return sources
 
 

@@ -87,7 +87,7 @@ def prefect_server(*, required: bool) -> Iterator[None]:
     if required or settings.api.url:
         retries = max(settings.client.max_retries, _RETRIES)
         beating = {PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS}
-        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries} | beating):
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries, **beating}):
             check_server(patient=True)
             yield
         return

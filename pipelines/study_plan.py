@@ -1,6 +1,6 @@
 """From a study's settings to its jobs. Models that studies share have one key, so train once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from statistics import mean
@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from infocensor.jobs.encoders import EncodeJob
+from infocensor.jobs.encoding import EncodeJob
 from infocensor.jobs.ledger import Plan
 from infocensor.jobs.measures import (
     DisparityJob,
@@ -142,17 +142,20 @@ def _plan_arm(params: Params, source: Source, task: str, seed: int, arm: Arm, na
     return Planned(entry.model_copy(update=overrides), jobs)
 
 
-def study_plan(params: Params, sources: Mapping[str, Source], name: str) -> Plan:
+def study_plan(params: Params, sources: Mapping[str, Sequence[Source]], name: str) -> Plan:
     if (study := params.studies.listed().get(name)) is None:
         raise InputError(f"{name} is not listed under `studies`. Run `infocensor studies`.")
     if not (scoped := _scope(params, study)).run.tasks:
         raise InputError(f"{name} needs a task with a target. Remove it from `studies`.")
+    # As with seeds, a figure takes the first.
+    folds = 1 if isinstance(study, studies.FigureStudy) else None
     try:
         planned = [
-            _plan_arm(scoped, sources[params.known_tasks()[task][0]], task, seed, arm, name)
+            _plan_arm(scoped, source, task, seed, arm, name)
             for task in scoped.run.tasks
             for arm in _arms(scoped, task, name, study)
             for seed in scoped.run.seeds
+            for source in sources[params.known_tasks()[task][0]][:folds]
         ]
     except ValidationError as error:
         raise explain(error, f"params.yaml: a model of the study {name}") from None

@@ -5,18 +5,19 @@ import math
 import re
 from collections.abc import Collection, Iterator
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
-from infocensor.data.preprocess import locate_source, prepared_file
+from infocensor.data.preprocess import locate_source, prepared_files
 from infocensor.jobs.base import with_needs
-from infocensor.jobs.encoders import TrainJob
 from infocensor.jobs.ledger import Ledger, Plan
+from infocensor.jobs.training import TrainJob
 from infocensor.pipelines.execute import execute, orchestration, reusable_results
 from infocensor.pipelines.plan import Planned, Source, assemble, plan_models
+from infocensor.pipelines.tuning import Search, Tuning
 from infocensor.project.folder import Project
 from infocensor.project.params import BASELINES, Params, parse_params
 from infocensor.report.outputs import headline_table, write_report
@@ -45,6 +46,7 @@ class SweepSpec(Spec):
     # Dotted keys of params.yaml: one value for the whole sweep, or a list to sweep over.
     set: dict[str, Any] = {}
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    search: Search | None = None
 
 
 def read_spec(path: Path) -> SweepSpec:
@@ -61,6 +63,8 @@ def read_spec(path: Path) -> SweepSpec:
     for key in (*spec.set, *spec.grid):
         if key.split(".")[0] == "compute":
             raise InputError(f"{path}: {key} is not for a sweep to change. Set it in params.yaml.")
+    if spec.search and spec.grid:
+        raise InputError(f"{path} has a grid and a search. Give the keys as search.ranges.")
     return spec
 
 
@@ -111,21 +115,35 @@ def _affects(key: str, methods: Collection[str], task: str, dataset: str) -> boo
     return section not in ("train", "preprocess") or block in ("", dataset)
 
 
+def _folds(
+    project: Project, params: Params, known: dict[str, list[Source]]
+) -> dict[str, list[Source]]:
+    """The datasets, which are processed here if they never were. They are added to `known`."""
+    folds = {}
+    for name in {params.known_tasks()[task][0] for task in params.run.tasks}:
+        wanted, location = params.preprocess[name], params.run.datasets[name]
+        if (identity := f"{name} {location} {wanted!r}") not in known:
+            source = locate_source(name, wanted, location, project.root, project.state)
+            paths = prepared_files(wanted, source, project.state, params.compute.device)
+            known[identity] = [Source.open(name, path) for path in paths]
+        folds[name] = known[identity]
+    return folds
+
+
+def _tuning(project: Project, spec: SweepSpec, known: dict[str, list[Source]]) -> Tuning:
+    ((_, params),) = _variants(project, spec)
+    return Tuning(spec.search or Search(), params, _folds(project, params, known))
+
+
 def sweep_plan(project: Project, spec: SweepSpec) -> tuple[Plan, list[Source]]:
-    """The plan and its datasets, which are processed here if they never were."""
-    profile, variants = project.params.profile, list(_variants(project, spec))
-    known: dict[str, Source] = {}
+    """The plan and its datasets. Of a search, only the first round can be planned."""
+    profile, known = project.params.profile, dict[str, list[Source]]()
     models: dict[str, Planned] = {}
-    for variant, params in variants:
-        sources = {}
-        for name in {params.known_tasks()[task][0] for task in params.run.tasks}:
-            wanted, location = params.preprocess[name], params.run.datasets[name]
-            if (identity := f"{name} {location} {wanted!r}") not in known:
-                source = locate_source(name, wanted, location, project.root, project.state)
-                path = prepared_file(wanted, source, project.state, params.compute.device)
-                known[identity] = Source.open(name, path)
-            sources[name] = known[identity]
-        for entry, jobs in plan_models(params, sources):
+    if spec.search:
+        first = next(_tuning(project, spec, known).rounds())
+        return assemble(profile, first), list(chain(*known.values()))
+    for variant, params in _variants(project, spec):
+        for entry, jobs in plan_models(params, _folds(project, params, known)):
             dataset = params.known_tasks()[entry.task][0]
             methods = {job.method for job in with_needs(jobs) if isinstance(job, TrainJob)}
             relevant = {
@@ -133,11 +151,11 @@ def sweep_plan(project: Project, spec: SweepSpec) -> tuple[Plan, list[Source]]:
             }
             labelled = entry.model_copy(update={"variant": relevant})
             models.setdefault(labelled.name, Planned(labelled, jobs))
-    return assemble(profile, models.values()), list(known.values())
+    return assemble(profile, models.values()), list(chain(*known.values()))
 
 
 def list_jobs(project: Project, spec_file: Path) -> str:
-    plan, _ = sweep_plan(project, read_spec(spec_file))
+    plan, _ = sweep_plan(project, spec := read_spec(spec_file))
     project.adopt_results()
     cached = reusable_results(plan.jobs.values(), project.store)
     lines = [
@@ -145,6 +163,7 @@ def list_jobs(project: Project, spec_file: Path) -> str:
         for key, job in plan.jobs.items()
     ]
     counts = f"{len(cached)} cached, {len(plan.jobs) - len(cached)} to run"
+    counts += ", in the search's first round" * bool(spec.search)
     return "\n".join([*lines, f"{len(plan.entries)} models, {len(plan.jobs)} jobs: {counts}"])
 
 
@@ -174,13 +193,23 @@ def compute_sweep(project: Project, spec_file: Path, pool: str | None) -> str:
 
     spec = read_spec(spec_file)
     name, (plan, sources) = spec.name, sweep_plan(project, spec)
-    claim = plan.claim(project.store)
+    claims = {plan.claim(project.store)}
     project.adopt_results()
     for source in sources:
         source.upload(project.store)
-    ledger = measure(project, plan, partial(execute, project, pool))
+
+    def measured(wanted: Plan) -> Ledger:
+        claims.add(wanted.claim(project.store))
+        return measure(project, wanted, partial(execute, project, pool))
+
+    if spec.search:
+        planned = partial(assemble, plan.profile)
+        models = _tuning(project, spec, {}).run(lambda trials: measured(planned(trials)))
+        plan = planned(models)
+    ledger = measured(plan).model_copy(update={"search": spec.search and spec.search.describe()})
     write_bytes(project.sweep_ledgers / f"{name}.json", ledger.dump())
-    project.store.remove(claim)
+    for claim in claims:
+        project.store.remove(claim)
     folder = project.reports / "sweeps" / name
     files = write_report(ledger, folder)
     project.mirror.try_update(ledger, files)

@@ -24,7 +24,7 @@ def run(project: Project, plan: Plan, execute: Execute) -> None:
     claim = plan.claim(project.store)
     trained = [entry for entry in plan.entries if entry.method in project.params.run.methods]
     for entry in trained:
-        folder = project.model_folder(entry.task, entry.method) / f"seed-{entry.seed}"
+        folder = project.model_folder(entry.task, entry.method) / entry.folder
         # DVC sees no change in a library, and the figures must be of the models that it holds.
         if project.store.adopt(folder).key != entry.model:
             raise InputError(
@@ -39,7 +39,7 @@ def run(project: Project, plan: Plan, execute: Execute) -> None:
     with atomic(project.root / "artifacts" / "baselines", folder=True) as folder:
         for entry in plan.entries:
             if entry not in trained:
-                name = f"{entry.task}-{entry.method}/seed-{entry.seed}"
+                name = f"{entry.task}-{entry.method}/{entry.folder}"
                 project.store.export(ledger.results[entry.model], folder / name)
     write_bytes(project.ledger_file, ledger.dump())
     project.store.remove(claim)

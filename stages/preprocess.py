@@ -1,10 +1,10 @@
 """Turns one dataset's source into Parquet, with a record of what was kept and dropped."""
 
-from infocensor.data.preprocess import describe, prepared_file
+from infocensor.data.preprocess import describe, prepared_files
 from infocensor.data.storage import read_record
 from infocensor.project.folder import Project
 from infocensor.support.errors import InputError
-from infocensor.support.files import write_bytes
+from infocensor.support.files import write_bytes, write_folder
 
 
 def run(project: Project, dataset: str) -> str:
@@ -14,10 +14,12 @@ def run(project: Project, dataset: str) -> str:
             f"'{dataset}' is not switched on. Run `infocensor data add {dataset} PATH`."
         )
     source = project.root / params.run.datasets[dataset]
-    prepared = prepared_file(
-        params.preprocess[dataset], source, project.state, params.compute.device
-    )
+    recipe, target = params.preprocess[dataset], project.processed(dataset)
+    prepared, *others = prepared_files(recipe, source, project.state, params.compute.device)
     for suffix in (".json", ".parquet"):
-        content = prepared.with_suffix(suffix).read_bytes()
-        write_bytes(project.processed(dataset).with_suffix(suffix), content)
+        write_bytes(target.with_suffix(suffix), prepared.with_suffix(suffix).read_bytes())
+    # DVC needs the folder, and something in it, with or without folds.
+    files = {"README.txt": b"With split.folds, the dataset as each later fold has it.\n"}
+    files |= {f"{fold}.parquet": path.read_bytes() for fold, path in enumerate(others, 1)}
+    write_folder(target.with_suffix(".folds"), files)
     return describe(dataset, read_record(prepared))

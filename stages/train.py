@@ -34,12 +34,13 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
     with atomic(project.model_folder(task, method), folder=True) as folder:
         for entry in entries:
             result = results[entry.model]
-            project.store.export(result, folder / f"seed-{entry.seed}")
+            project.store.export(result, folder / entry.folder)
             # A method with no epochs of its own shows those of the model that it starts from.
             first = results[with_needs([plan.jobs[entry.model]])[0].key]
             history = result.summary["history"] or first.summary["history"]
             for epoch, metrics in enumerate(history, 1):
-                curves.append({"seed": entry.seed, "epoch": epoch, "task_loss": None, **metrics})
+                run = {"seed": entry.seed} | ({} if entry.fold is None else {"fold": entry.fold})
+                curves.append({**run, "epoch": epoch, "task_loss": None, **metrics})
             if result.summary["diverged"]:
                 say(
                     f"Warning: {entry.name} diverged: its loss is not finite. "

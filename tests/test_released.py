@@ -58,7 +58,7 @@ def test_its_ledger_gives_the_same_summary_and_a_page():
         "lambda=1 kappa=0.5 estimator=released compression=0 dim=8",
         "scale=2 dim=8",
     ]
-    assert b"not mirrored" in page_files(Part(ledger, files, None), {}, "")["index.html"]
+    assert b"not mirrored" in page_files(Part(ledger, files, ("run", "link")), {}, "")["index.html"]
 
 
 @pytest.mark.parametrize("name", OUTPUTS)

@@ -23,7 +23,7 @@ from infocensor import InputError
 from infocensor.data import pretrained
 from infocensor.data.backbone import Backbone
 from infocensor.data.datasets import DeclaredTable, DeclaredText, Twitter
-from infocensor.data.preprocess import prepared_file, preprocess
+from infocensor.data.preprocess import prepared_files, preprocess
 from infocensor.jobs.base import run_job
 from infocensor.models.methods import METHODS
 from infocensor.pipelines.plan import project_plan
@@ -475,7 +475,7 @@ def test_cached_embeddings_follow_the_libraries_and_the_backbone(texts, tmp_path
     recipe = DeclaredText(sensitive={"sex": "sex"}, backbone="backbone")
 
     def embedded():
-        prepared_file(recipe, tmp_path / "notes.csv", tmp_path / "state")
+        prepared_files(recipe, tmp_path / "notes.csv", tmp_path / "state", "cpu")
         return len(texts)
 
     assert embedded() == embedded() == 300

@@ -62,6 +62,8 @@ class Method(nn.Module, Generic[ConfigT]):
     # The key of `Config` that trades accuracy for privacy, and where `fit` starts its search.
     strength_key: ClassVar[str] = "lambda"
     usual_strength: ClassVar[float] = 0.5
+    # Where a sweep's search looks for its keys. By default, tenfold around `usual_strength`.
+    ranges: ClassVar[Mapping[str, tuple[float, float]]] = {}
     # Whether it has epochs of its own after `start_from`, or goes straight to `finish`.
     trains_further: ClassVar[bool] = True
     # Keys that `adjust` can change in a trained model.
@@ -92,6 +94,14 @@ class Method(nn.Module, Generic[ConfigT]):
     @classmethod
     def has_steps(cls, task: Task | type[Task]) -> bool:
         return True
+
+    @classmethod
+    def searched(cls, task: type[Task]) -> dict[str, tuple[float, float]]:
+        """Its `ranges`, and the learning rate if it trains."""
+        around = {cls.strength_key: (cls.usual_strength / 10, cls.usual_strength * 10)}
+        spans = dict(cls.ranges) or (around if cls.has_strength() else {})
+        rate = {"schedule.lr": (5e-4, 1e-2)} if cls.trains_further and cls.has_steps(task) else {}
+        return rate | spans
 
     @classmethod
     def usual_keys(cls, rows: int, metrics: Sequence[Metric]) -> dict[str, Any]:

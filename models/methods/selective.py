@@ -31,6 +31,7 @@ class SelectiveConfig(CentroidConfig):
 
 class Selective(WithCentroids[SelectiveConfig]):
     Config = SelectiveConfig
+    ranges = {"share": (0.05, 0.9)}
     release = "measured"
     strength_key = "share"
     usual_strength = 0.3

@@ -42,6 +42,10 @@ class Architecture(Spec):
         """The part of TIPRDC's critic that reads the raw input, and its output width."""
         raise InputError(f"`tiprdc` needs {type(self).__name__} to define `critic_view`.")
 
+    def suited(self, data: Dataset) -> "Architecture":
+        """With whatever keys it takes from the data."""
+        return self
+
     def single(self) -> "Architecture":
         """The one plain network that this is, or is made of."""
         return self

@@ -16,6 +16,7 @@ from infocensor.models.networks.base import Architecture
 from infocensor.models.networks.cnn import Cnn
 from infocensor.models.networks.mlp import Mlp
 from infocensor.models.networks.plugin import PluginNetwork
+from infocensor.models.networks.series import Conv1d
 from infocensor.models.networks.text import Bag, Lstm
 from infocensor.support.randomness import derive_seed
 
@@ -101,7 +102,7 @@ class Committee(Architecture):
     """A classifier for each fold of the training rows, which learns from the other folds."""
 
     kind: Literal["committee"] = "committee"
-    member: Annotated[Mlp | Cnn | Lstm | Bag | PluginNetwork, Field(discriminator="kind")]
+    member: Annotated[Mlp | Conv1d | Cnn | Lstm | Bag | PluginNetwork, Field(discriminator="kind")]
     # The number of classes of the target, and then of each attribute.
     outputs: tuple[PositiveInt, ...]
     folds: int = Field(ge=2)

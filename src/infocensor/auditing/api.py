@@ -127,7 +127,7 @@ def _audit_embeddings(
         indexes = [str(name) for name, cells in chosen.rest.items() if is_saved_index(cells)]
         notes += [f"'{name}' is taken for a saved index. To audit it, name it." for name in indexes]
         chosen = chosen.reading(list(chosen.rest.columns.drop(indexes)))
-        before = [] if reference is None else failed_rows(reference)
+        before = chosen.rest.index[:0] if reference is None else failed_rows(reference)
         chosen = replace(chosen, failed=failed_rows(chosen.rest).union(before))
     spare, as_numbers = (
         _spare(chosen, data, options),

@@ -136,7 +136,7 @@ def prune(dry_run: bool, keep_days: float) -> None:
     # Read only once pruning has begun: a run drops its claim after it writes its ledger.
     def named() -> set[str]:
         keys = {key for path in project.ledgers() for key in read_ledger(path).results}
-        return keys | set(map(sha256, project.processed("*").parent.glob("*.parquet")))
+        return keys | set(map(sha256, project.processed("*").parent.rglob("*.parquet")))
 
     done = prune_store(project.store, named, keep_days=keep_days, dry_run=dry_run)
     click.echo(

@@ -60,6 +60,8 @@ class Dataset:
     contents: torch.Tensor | None = None
     # A hash of each row's person's id, if the user gave ids.
     id_hashes: torch.Tensor | None = None
+    # Of one row before it was flattened, if that was an array of several axes.
+    shape: tuple[int, ...] | None = None
 
     @cached_property
     def _memory(self) -> dict[object, Any]:

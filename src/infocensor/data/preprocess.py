@@ -6,12 +6,13 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from infocensor.data.dataset import GROUP, GROUP_HASH, INDEPENDENT
 from infocensor.data.datasets.base import DatasetSpec, Features, Records
 from infocensor.data.likeness import alike_sets, has_many_repeats
 from infocensor.data.membership import id_hashes
-from infocensor.data.splits import ROLE_COLUMNS, draw_splits, mark_one_per_group
+from infocensor.data.splits import ROLE_COLUMNS, draw_splits, mark_one_per_group, own_parts
 from infocensor.data.storage import DatasetRecord, stored_inputs, write_dataset
 from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, sha256, write_json
@@ -37,9 +38,29 @@ def _undeclared(records: Records, attributes: pd.DataFrame, features: Features) 
     return None
 
 
-def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetRecord:
+def _given_parts(recipe: DatasetSpec, records: Records, source: Path) -> NDArray[np.str_] | None:
+    if (column := recipe.split.column) is None:
+        return None
+    if records.parts is None:
+        raise InputError("split.column is for a dataset of your own. This one has no such column.")
+    if records.person_column:
+        # Undeclared people must not pass for a clean split either.
+        raise InputError(
+            f"{source}: '{records.person_column}' looks like a person's id, and '{column}' may "
+            "part a person's rows. Declare it as the `group`, or declare `equal_rows: people`."
+        )
+    return own_parts(records.parts, records.groups, str(source))
+
+
+def preprocess(
+    recipe: DatasetSpec,
+    source: Path,
+    destination: Path,
+    records: Records | None = None,
+    fold: int = 0,
+) -> DatasetRecord:
     """Writes `destination`, and beside it a JSON record of what was kept and dropped."""
-    records = recipe.read(source)
+    records = records or recipe.read(source)
     rows = np.arange(len(records.raw))
     dropped = Counter(records.dropped)
     if recipe.sample is not None and recipe.sample < len(rows):
@@ -49,7 +70,8 @@ def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetR
     for _, column in labels.items():
         check_classes(column, str(source))
     groups = rows if records.groups is None else pd.factorize(records.groups.iloc[rows])[0]
-    roles = draw_splits(groups, recipe.split, labels[list(recipe.attributes())])
+    given = None if (parts := _given_parts(recipe, records, source)) is None else parts[rows]
+    roles = draw_splits(groups, recipe.split, labels[list(recipe.attributes())], given, fold)
     if records.groups is not None:
         roles[INDEPENDENT] = mark_one_per_group(groups, recipe.split.seed)
     training = pd.Series(groups)[roles["split"] == "train"]
@@ -85,6 +107,12 @@ def preprocess(recipe: DatasetSpec, source: Path, destination: Path) -> DatasetR
         telling_columns=records.telling_columns,
         text_target=records.text_target,
         min_people=recipe.min_people,
+        fold=fold if recipe.split.folds else None,
+        protocol=recipe.split.describe(
+            len(raw),
+            None if records.groups is None else len(np.unique(groups)),
+            own_validation=given is not None and "validation" in given,
+        ),
     )
     write_dataset(destination, columns, record)
     write_json(destination.with_suffix(".json"), record.model_dump(mode="json", exclude={"inputs"}))
@@ -117,14 +145,22 @@ def locate_source(name: str, recipe: DatasetSpec, source: str, root: Path, state
     return path
 
 
-def prepared_file(recipe: DatasetSpec, source: Path, state: Path, device: DeviceChoice) -> Path:
-    """The processed Parquet file, from the cache under `state` if it was made before."""
+def prepared_files(
+    recipe: DatasetSpec, source: Path, state: Path, device: DeviceChoice
+) -> list[Path]:
+    """The processed Parquet file of each fold, from the cache under `state` if it was made before.
+
+    Each fold has its own, since its scaling and vocabulary are those of its training rows.
+    """
     files = sorted(p for p in source.rglob("*") if p.is_file()) if source.is_dir() else [source]
     contents = [(file.relative_to(source).as_posix(), sha256(file)) for file in files]
     code = code_hash((preprocess.__module__, type(recipe).__module__))
     key = content_hash([recipe.model_dump(mode="json"), recipe.fingerprint(), contents, code])
-    path = state / "processed" / key[:32] / "dataset.parquet"
-    if not path.is_file():
-        with atomic(path.parent, folder=True) as scratch, computing(device):
-            preprocess(recipe, source, scratch / path.name)
-    return path
+    folder = state / "processed" / key[:32]
+    paths = [folder / f"{fold}.parquet" for fold in range(recipe.split.folds or 1)]
+    if not all(path.is_file() for path in paths):
+        with atomic(folder, folder=True) as scratch, computing(device):
+            records = recipe.read(source)
+            for fold, path in enumerate(paths):
+                preprocess(recipe, source, scratch / path.name, records, fold)
+    return paths

@@ -122,7 +122,7 @@ def embedded(column: pd.Series, backbone: Backbone, origin: Any, source: str) ->
 def read_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: str) -> Inputs:
     """`origin` is where the frame came from. If that is a file, images lie relative to it."""
     if (record := source_record(origin)) is not None:
-        unused: Any = {"table": {"vectors", "magnitudes"}, "cut": True}
+        unused: Any = {"table": {"vectors", "magnitudes", "shape"}, "cut": True}
         if record.inputs.model_dump(exclude=unused) != inputs.model_dump(exclude=unused):
             raise InputError(f"{source} was processed differently from this model's training data.")
         values = stored_inputs(frame, inputs)

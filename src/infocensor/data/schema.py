@@ -36,6 +36,10 @@ class InputFormat(Spec):
     # The share of the training texts that were cut.
     cut: float | None = None
 
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return self.table.shape if self.table else None
+
     def reading(self, *, query: bool = False, long_texts: LongTexts | None = None) -> InputFormat:
         """For texts that are queries, or whose long ones are to be read otherwise."""
         is_text = self.backbone is not None and self.backbone.kind == "text"

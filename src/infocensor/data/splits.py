@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from infocensor.data.dataset import INDEPENDENT, AttackRows, Labels
 from infocensor.support.errors import InputError
 from infocensor.support.lazy import torch
 from infocensor.support.spec import Spec
+from infocensor.tables.labels import label_keys
 
 ROLE_COLUMNS = ("split", "aux_whole", "aux_train", INDEPENDENT)
 MIN_GROUPS = 20
@@ -21,6 +23,9 @@ MIN_UNSEEN = 50
 SCORE_SHARE, STOP_SHARE = 0.3, 0.2
 # Where people have several rows, attackers have plenty to learn from, and people to score are few.
 PEOPLE_SCORED = 0.4
+
+_PART_NAMES = dict.fromkeys(["val", "valid", "validation", "dev"], "validation")
+_PART_NAMES |= {"train": "train", "training": "train", "test": "test", "testing": "test"}
 
 Units = NDArray[np.intp]
 
@@ -34,6 +39,48 @@ class SplitConfig(Spec):
     auxiliary: float = Field(default=0.5, gt=0, lt=1)
     # A share of the attacker's rows, kept for early stopping and for choosing a setting.
     stop: float = Field(default=0.1, ge=0, lt=1)
+    # In place of `test`: a column that holds each row's part, or so many folds of people.
+    column: str | None = None
+    folds: int | None = Field(default=None, ge=2, le=100)
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.column and self.folds:
+            raise ValueError("give `column` or `folds`, not both.")
+        return self
+
+    def describe(self, rows: int, people: int | None, *, own_validation: bool) -> str:
+        units = "people" if people else "rows"
+        tested = f"A random {self.test:.0%} of the {units} were held out for testing"
+        if self.folds:
+            tested = f"We cross-validated over {self.folds} folds of {units}"
+        elif self.column:
+            tested = f"The test rows are those of its column '{self.column}'"
+        validation = "its own" if own_validation else f"{self.validation:.0%} of the other {units}"
+        return (
+            f"The dataset has {rows:,} records{f' of {people:,} people' if people else ''}. "
+            f"{tested}, with {validation} for validation (split seed {self.seed}). The attackers' "
+            f"share was {self.auxiliary:.0%}, of which they held out {self.stop:.0%}."
+        )
+
+
+def own_parts(cells: pd.Series, groups: pd.Series | None, source: str) -> NDArray[np.str_]:
+    """Each row's part, from the user's column."""
+    parts = label_keys(cells, "").map(_PART_NAMES)
+    if parts.isna().any():
+        odd = cells[parts.isna()]
+        raise InputError(
+            f"{source}, row {odd.index[0]}: '{cells.name}' is '{odd.iloc[0]}', "
+            "and must be train, validation or test."
+        )
+    if not {"train", "test"} <= set(parts):
+        raise InputError(f"{source}: '{cells.name}' needs both train and test rows.")
+    if groups is not None and (spread := parts.groupby(groups).nunique() > 1).any():
+        raise InputError(
+            f"{source}: {spread.sum():,} people, such as '{spread.idxmax()}', have rows in more "
+            f"than one part of '{cells.name}', so an attacker would know them. Split by person."
+        )
+    return parts.to_numpy(str)
 
 
 def _shuffled(units: Units, rng: np.random.Generator, strata: Units | None = None) -> Units:
@@ -105,17 +152,25 @@ def _with_each_class(part: Units, rest: Units, classes: Units) -> tuple[Units, U
 
 
 def draw_splits(
-    groups: Units, config: SplitConfig, attributes: pd.DataFrame | None = None
+    groups: Units,
+    config: SplitConfig,
+    attributes: pd.DataFrame | None = None,
+    given: NDArray[np.str_] | None = None,
+    fold: int = 0,
 ) -> dict[str, NDArray[np.str_]]:
     """A role for each row under each split. Rows that share a group number stay together.
 
     People can be few, so if they have several rows, each part gets the mix of the `attributes`.
+    `given` holds the user's own parts.
     """
     _, first, unit_of_row = np.unique(groups, return_index=True, return_inverse=True)
     units, rng = len(first), np.random.default_rng(config.seed)
     classes, strata = np.zeros((units, 0), np.intp), None
     if attributes is not None and units < len(groups):
-        classes = np.stack([pd.factorize(c)[0][first] for _, c in attributes.items()], 1)
+        # Sorted, or the given test rows' labels would have a say in who validates.
+        classes = np.stack(
+            [pd.factorize(c, given is not None)[0][first] for _, c in attributes.items()], 1
+        )
         strata = np.unique(classes, axis=0, return_inverse=True)[1]
 
     def shuffled(pool: Units) -> Units:
@@ -126,8 +181,22 @@ def draw_splits(
         stop, fit = _with_each_class(*_take(known, config.stop), classes)
         return {"fit": fit, "stop": stop, "score": rest}
 
-    test, training = _take(shuffled(np.arange(units)), config.test)
-    validation, train = _with_each_class(*_take(training, config.validation), classes)
+    if given is not None:
+        test = np.flatnonzero(given[first] == "test")
+        training = shuffled(np.flatnonzero(given[first] != "test"))
+    elif config.folds:
+        if units < config.folds:
+            raise InputError(f"{units} people are too few for {config.folds} folds.")
+        # Begun after the test people, so that each fold is validated on others.
+        stretches = np.array_split(shuffled(np.arange(units)), config.folds)
+        test, *others = stretches[fold:] + stretches[:fold]
+        training = np.concatenate(others)
+    else:
+        test, training = _take(shuffled(np.arange(units)), config.test)
+    if given is not None and (theirs := given[first][training] == "validation").any():
+        validation, train = training[theirs], training[~theirs]
+    else:
+        validation, train = _with_each_class(*_take(training, config.validation), classes)
     parts = {
         "split": {"train": train, "validation": validation, "test": test},
         "aux_whole": attacker(np.arange(units)),

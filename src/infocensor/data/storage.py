@@ -38,6 +38,9 @@ class DatasetRecord(Schema):
     published: bool
     # Why its rows may not be one to a person, though it has no group. It then gets no certificate.
     undeclared: str | None = None
+    # Which of `split.folds` this file is, and how it was split, in words.
+    fold: int | None = None
+    protocol: str = ""
 
 
 def write_dataset(path: Path, columns: dict[str, Any], record: DatasetRecord) -> None:
@@ -104,6 +107,7 @@ def _dataset(record: DatasetRecord, frame: pd.DataFrame) -> Dataset:
         roles={column: frame[column].to_numpy(str) for column in ROLE_COLUMNS if column in frame},
         groups=frame[GROUP].to_numpy() if record.group else None,
         keeps=record.keeps,
+        shape=record.inputs.shape,
         contents=stack_hashes(frame[CONTENT]) if record.inputs.backbone else None,
         id_hashes=torch.tensor(frame[GROUP_HASH].to_numpy())
         if record.group and GROUP_HASH in frame

@@ -22,6 +22,7 @@ from infocensor.leakage.certificate import Metric
 from infocensor.leakage.neighbours import found_again
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
+from infocensor.models.networks import Conv1d
 from infocensor.models.networks.base import Architecture
 from infocensor.models.release import Release, encode_all
 from infocensor.models.search import Goal, Search, Trial, knee
@@ -66,7 +67,15 @@ class Bench:
             Schedule.model_validate(keys | given)
             for keys in task.schedules(len(data.rows("train")))
         )
-        benches = [cls(data, task, task.network(dim), schedule, options) for schedule in schedules]
+        network = task.network(dim)
+        if (
+            task.predicts
+            and data.shape
+            and len(data.shape) == 2
+            and 2 * data.shape[0] <= data.shape[1]
+        ):
+            network = Conv1d(dim=network.dim)
+        benches = [cls(data, task, network, schedule, options) for schedule in schedules]
         if len(benches) == 1:
             return benches[0]
         options.progress("choosing a schedule on undefended models")

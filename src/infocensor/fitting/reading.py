@@ -175,6 +175,7 @@ def table_dataset(
         groups,
         kept_by(chosen, personal),
         inputs.contents if backbone else None,
+        shape=layout.shape,
     )
     return data, Schema(
         inputs=layout,

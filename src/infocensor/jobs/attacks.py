@@ -14,15 +14,16 @@ from infocensor.attacks.classical import Classical, label_only, run_attackers
 from infocensor.attacks.grid import Mlps, accuracy
 from infocensor.attacks.lineup import train_auxiliary
 from infocensor.attacks.linking import Linking
-from infocensor.attacks.scoring import Judge
+from infocensor.attacks.scoring import Judge, ranked
 from infocensor.data.dataset import AttackRows, AuxiliarySplit, Dataset
 from infocensor.data.membership import row_hashes
 from infocensor.data.splits import missing_class, stopping_on_new
 from infocensor.jobs.base import Context, DataRef, Job, Output
-from infocensor.jobs.encoders import EncodeJob
+from infocensor.jobs.encoding import EncodeJob
 from infocensor.models.networks import Network
 from infocensor.models.release import Release
 from infocensor.models.task import TASKS, majority_rate
+from infocensor.support.estimates import Tally, tally
 from infocensor.support.plugins import Plugin
 from infocensor.support.randomness import seeded
 from infocensor.support.runtime import Arithmetic
@@ -37,6 +38,11 @@ def linking_server(data: Dataset, attribute: str, rows: AttackRows, seed: int) -
     judge = Judge(data.sensitive[attribute], rows, data.people(), 0.95)
     hashes = None if data.groups is None else row_hashes(data.row_contents())
     return Linking.of_all(judge, seed, rows.score, hashes)
+
+
+def _tally(guesses: Guesses, data: Dataset, attribute: str, rows: AttackRows) -> Tally:
+    hits = guesses.score.argmax(1) == data.sensitive[attribute].codes[rows.score]
+    return tally(hits.numpy(), data.people()[rows.score.numpy()])
 
 
 class AuxiliaryJob(Job):
@@ -75,6 +81,7 @@ class AuxiliaryJob(Job):
             "majority": majority_rate(scored),
             "label_only": accuracy(label_only(data.target, labels, rows).score, scored),
             "raw_input": accuracy(guesses.score, scored),
+            "raw_tally": _tally(guesses, data, self.attribute, rows),
             "too_few_people": missing_class(labels, rows, data.people()),
         }
         if (server := linking_server(data, self.attribute, rows, self.seed)).pools:
@@ -114,12 +121,15 @@ class AttackJob(Job):
         tried = self.attempts(
             Case(releases, data.sensitive[self.attribute], rows, seed, raw=raw), context
         )
-        cells = [
+        cells: list[dict[str, Any]] = [
             server.plain.cell(name, guesses)
             | {"epochs": guesses.epochs, "curve": list(filter(math.isfinite, guesses.curve))}
             | setting
             for name, guesses, setting in tried
         ]
+        # Whichever attack is the headline, it leads its job's.
+        for cell in ranked(cells)[:1] or sorted(cells, key=lambda c: -c["accuracy"])[:1]:
+            cell["tally"] = _tally(tried[cells.index(cell)][1], data, self.attribute, rows)
         named = {f"{name} {Setting(**keys)}" if keys else name: g for name, g, keys in tried}
         pooled = server.pooled(named) | self.summaries(server, releases)
         summary: dict[str, Any] = {"attack": self.attack, "cells": cells}

@@ -43,6 +43,15 @@ class Entry(Spec):
     measure: str | None = None
     # As in its dataset's record.
     undeclared: str | None = None
+    grouped: bool = False
+    protocol: str = ""
+    fold: int | None = None
+    # The keys that a search chose.
+    tuned: dict[str, Any] = {}
+
+    @property
+    def folder(self) -> str:
+        return f"seed-{self.seed}" + ("" if self.fold is None else f"-fold-{self.fold}")
 
     @property
     def variant_label(self) -> str:
@@ -53,7 +62,7 @@ class Entry(Spec):
 
     @property
     def name(self) -> str:
-        parts = [f"{self.task}-{self.method}", self.variant_label, f"seed {self.seed}"]
+        parts = [f"{self.task}-{self.method}", self.variant_label, self.folder.replace("-", " ")]
         return " ".join(filter(None, parts))
 
     def job_keys(self) -> list[str]:
@@ -68,6 +77,8 @@ class Ledger(Spec):
     profile: str
     entries: tuple[Entry, ...]
     results: dict[str, Result]
+    # How the models were tuned, in words. An entry with no splits is one of those trials.
+    search: str | None = None
 
     def is_complete(self, entry: Entry) -> bool:
         return all(key in self.results for key in entry.job_keys())

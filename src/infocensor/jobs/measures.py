@@ -10,7 +10,7 @@ import torch
 from infocensor.data.dataset import Dataset
 from infocensor.jobs.attacks import linking_server
 from infocensor.jobs.base import Context, Job, Output
-from infocensor.jobs.encoders import EncodeJob
+from infocensor.jobs.encoding import EncodeJob
 from infocensor.leakage.certificate import Metric
 from infocensor.leakage.information import largest_disparity, monte_carlo_information
 from infocensor.models.release import GaussianRelease, Release
@@ -149,7 +149,7 @@ class LimitJob(MeasureJob):
             accuracy = hit_rate(sent.mean[test].argmax(1), data.target.codes[test])
             point = {"lambda": lambda_, "accuracy": accuracy}
             points.append(point | {"attack": bound.estimate, "certified": bound.upper_bound})
-        return {"limit": points}
+        return {"limit": points, "people": len(data.independent(test))}
 
 
 class CertifyJob(MeasureJob):

@@ -7,7 +7,7 @@ from pydantic import Field, TypeAdapter
 
 from infocensor.jobs.attacks import AuxiliaryJob, ClassicalJob, GridJob
 from infocensor.jobs.base import Job
-from infocensor.jobs.encoders import EncodeJob, TrainJob
+from infocensor.jobs.encoding import EncodeJob
 from infocensor.jobs.measures import (
     CertifyJob,
     DisparityJob,
@@ -16,6 +16,7 @@ from infocensor.jobs.measures import (
     LimitJob,
     ProjectionJob,
 )
+from infocensor.jobs.training import TrainJob
 
 _AnyJob = (
     (TrainJob | EncodeJob)

@@ -90,7 +90,9 @@ def average_spd(predictions: Tensor, sensitive: Tensor, classes: int) -> float:
 def fairness_figures(
     predictions: Tensor, sensitive: Labels, rows: Tensor, classes: int
 ) -> dict[str, float]:
-    codes = sensitive.codes[rows]
+    """None where the rows hold one class only, for which every gap would be zero."""
+    if len((codes := sensitive.codes[rows]).unique()) < 2:
+        return {}
     return {
         "mi_prediction": prediction_information(predictions, codes),
         "avg_spd": average_spd(predictions, codes, classes),

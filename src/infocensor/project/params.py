@@ -37,7 +37,7 @@ from infocensor.training.trainer import Schedule
 
 FORMAT_VERSION = 1
 _NETWORKS_FOR = {
-    "vector": ["mlp"],
+    "vector": ["mlp", "conv1d"],
     "image": ["cnn"],
     "tokens": ["lstm", "bag"],
     "geometry": ["residual"],
@@ -164,7 +164,11 @@ class Params(Spec):
         # 0.2.0 allowed a baseline to repeat its name as its `kind`.
         keys = {k: v for k, v in self.blocks[method].items() if (k, v) != ("kind", method)}
         per_task, dataset = keys.pop("per_task", {}), self.known_tasks().get(task, ("",))[0]
-        keys |= per_task.get(dataset, {}) | per_task.get(task, {}) | dict(changes)
+        keys |= per_task.get(dataset, {}) | per_task.get(task, {})
+        # A search changes one key of a schedule, and the others stay.
+        for name, value in changes.items():
+            inner = isinstance(value, dict) and "kind" not in value
+            keys[name] = keys.get(name, {}) | value if inner else value
         if method not in self.methods and "dim" not in keys:
             keys["dim"] = self._keys("standard", task, {})[1].dim if method != "standard" else None
         keys.pop("class", None)

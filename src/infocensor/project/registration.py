@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
-from infocensor.data.preprocess import prepared_file
+from infocensor.data.preprocess import prepared_files
 from infocensor.data.sources import SourceFile, source_files
 from infocensor.data.storage import DatasetRecord, read_record
 from infocensor.models.methods import methods_only_for
@@ -81,7 +81,7 @@ def add_dataset(
         copy = _stage_copy(name, sources, Path(scratch))
         try:
             recipe, device = params.preprocess[name], params.compute.device
-            record = read_record(prepared_file(recipe, copy, project.state, device))
+            record = read_record(prepared_files(recipe, copy, project.state, device)[0])
         except InputError as error:
             raise InputError(
                 str(error).replace(str(copy), ", ".join(map(source_name, sources)))

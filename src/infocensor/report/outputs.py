@@ -5,18 +5,20 @@ from pathlib import Path
 import pandas as pd
 
 from infocensor.jobs.ledger import Ledger
+from infocensor.report.comparison import comparison_files, trial_rows
 from infocensor.report.figures import DRAWINGS
-from infocensor.report.figures.frontier import tradeoff_figure
+from infocensor.report.figures.frontier import draw_tradeoff
 from infocensor.report.paper_tables import (
     TABLE_OF_SPLIT,
     absent_table_files,
     csv_bytes,
+    paper_tasks,
     table_files,
     table_frame,
 )
 from infocensor.report.summary import attacks_frame, limit_frame, summary_frame
 from infocensor.support.files import json_bytes, write_files
-from infocensor.support.plots import render
+from infocensor.support.plots import figure_files
 
 _METRICS = [
     "accuracy",
@@ -27,6 +29,8 @@ _METRICS = [
     "certified",
     "majority",
     "pooled",
+    "chosen_low",
+    "chosen_high",
 ]
 
 TABLE_NUMBERS = {"table2": 2, "table3": 3}
@@ -38,8 +42,11 @@ def report_files(ledger: Ledger) -> dict[str, bytes]:
         "summary.csv": csv_bytes(summary),
         "attacks.parquet": attacks_frame(ledger).to_parquet(index=False),
         "limit.csv": csv_bytes(limits),
-        "tradeoff.png": tradeoff_figure(summary, limits),
+        **figure_files("tradeoff", draw_tradeoff(summary, limits)),
+        **comparison_files(ledger, summary),
     }
+    if ledger.search:
+        files["trials.csv"] = csv_bytes(trial_rows(ledger))
     for split, number in TABLE_OF_SPLIT.items():
         runs = summary[summary["split"] == split]
         if runs.empty:
@@ -63,7 +70,9 @@ def write_report(ledger: Ledger, folder: Path) -> dict[str, bytes]:
 
 
 def headline_table(ledger: Ledger, files: dict[str, bytes]) -> str:
-    """Table 1, or Table 4 if only its split was run."""
+    """Table 1, or Table 4 if only its split was run. Other datasets get the comparison."""
+    if not any(entry.task in paper_tasks() for entry in ledger.entries):
+        return files["comparison.md"].decode()
     number = min(TABLE_OF_SPLIT[split] for entry in ledger.entries for split in entry.splits)
     return files[f"table{number}.md"].decode()
 
@@ -78,4 +87,4 @@ def study_files(name: str, ledger: Ledger) -> dict[str, bytes]:
     data = study_data(name, ledger)
     if name in TABLE_NUMBERS:
         return table_files(data, TABLE_NUMBERS[name])
-    return {f"{name}.csv": csv_bytes(data), f"{name}.png": render(DRAWINGS[name].draw(data))}
+    return {f"{name}.csv": csv_bytes(data)} | figure_files(name, DRAWINGS[name].draw(data))

@@ -9,6 +9,7 @@ import pandas as pd
 from infocensor.attacks.attacker import Setting
 from infocensor.jobs.ledger import Ledger
 from infocensor.report.claims import TABLE_CLAIMS, Verdict, judge
+from infocensor.report.comparison import KEY, compared
 from infocensor.report.figure_claims import FIGURE_CLAIMS
 from infocensor.report.figures import DRAWINGS
 from infocensor.report.figures.frontier import at_equal_accuracy
@@ -17,6 +18,7 @@ from infocensor.report.paper_tables import (
     TABLE_OF_SPLIT,
     TITLES,
     csv_bytes,
+    paper_tasks,
     preamble,
     sections,
     table_frame,
@@ -74,7 +76,7 @@ def verdict_rows(verdicts: list[Verdict]) -> pd.DataFrame:
         | {"rule": v.claim.rule}
         for v in verdicts
         for task, found in v.findings.items() or [("", None)]
-    )
+    ).reindex(columns=["source", "claim", "verdict", "task", "holds", "evidence", "rule"])
 
 
 def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str, bytes]:
@@ -82,7 +84,9 @@ def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str
     summary = summary_frame(main.ledger)
     data = {name: study_data(name, part.ledger) for name, part in studies.items()}
     data |= main_tables(summary)
-    verdicts = judged_claims(data)
+    # The paper claims nothing of other datasets.
+    theirs = {name: rows[rows["task"].isin(paper_tasks())] for name, rows in data.items()}
+    verdicts = judged_claims(theirs) if summary["task"].isin(paper_tasks()).any() else []
     parts = {"table1": main, "table4": main, **studies}
     frontier = studies.get("frontier")
     page = render_page(
@@ -94,6 +98,8 @@ def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str
             "trace": _trace,
             "key": table_key,
         },
+        comparisons=compared(main.ledger, summary)[0],
+        comparison_key=KEY,
         profile=main.ledger.profile,
         summary=summary,
         opening=frontier.files["frontier.png"] if frontier else main.files["tradeoff.png"],

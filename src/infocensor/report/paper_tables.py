@@ -1,15 +1,17 @@
 """The paper's tables beside ours, as CSV, Markdown and LaTeX, and what their names mean."""
 
 import math
+from collections.abc import Collection, Sequence
+from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 import pandas as pd
-from tabulate import tabulate
+from tabulate import LATEX_ESCAPE_RULES
 
 from infocensor.leakage.certificate import VACUOUS
 from infocensor.models.task import TASKS
-from infocensor.report.summary import FIGURES, POOLED, average_seeds
+from infocensor.report.summary import FIGURES, POOLED, TALLIES, average_seeds
 from infocensor.support.text import markdown_cell, percent, text_table
 from infocensor.tables.writer import inert_text
 
@@ -70,8 +72,9 @@ _NO_TARGET = (
 )
 
 FORMAT_VERSION = 1
-# tabulate escapes the rest.
-_LATEX = str.maketrans({"|": "$|$", "±": r"$\pm$", "–": "--", "ŷ": r"$\hat{y}$"})
+_LATEX = str.maketrans(
+    LATEX_ESCAPE_RULES | {"|": "$|$", "±": r"$\pm$", "–": "--", "ŷ": r"$\hat{y}$", "[": "{[}"}
+)
 
 
 def table_key(table: pd.DataFrame) -> str:
@@ -94,6 +97,11 @@ def paper_results() -> pd.DataFrame:
         return pd.read_csv(file)
 
 
+@cache
+def paper_tasks() -> frozenset[str]:
+    return frozenset(paper_results()["task"])
+
+
 def table_frame(summary: pd.DataFrame, number: int) -> pd.DataFrame:
     """Means over seeds. The paper's figures stand only beside those from its own datasets."""
     paper = paper_results()
@@ -111,12 +119,37 @@ def _number(column: str, value: float) -> str:
     return "vacuous" if column.startswith("certified") and value >= VACUOUS else percent(value)
 
 
+def is_unclear(row: dict[Any, Any], column: str) -> bool:
+    """Whether an attack's interval reaches from a blind guess to the attack on the raw input."""
+    if column not in ("basic", "decensor", "attack", "pooled"):
+        return False
+    blind = row["pooled_majority" if column == "pooled" else "majority"]
+    return bool(
+        row[f"{column}_low"] <= blind and row[f"{column}_high"] >= max(blind, row["raw_input"])
+    )
+
+
+def no_leak_notice(rows: pd.DataFrame) -> str:
+    """For the rows of one task."""
+    if not rows["raw_input_low"].mean() <= rows["majority"].mean():
+        return ""
+    raw = figure_cell(rows.iloc[0].to_dict(), "raw_input")
+    return (
+        f"Even the raw input shows no clear leak ({raw} "
+        f"against a blind guess of {percent(rows['majority'].mean())}), so no method can be judged "
+        "here. Give more people, or a stronger attacker."
+    )
+
+
 def figure_cell(row: dict[Any, Any], column: str) -> str:
     if column.startswith("certified") and not math.isnan(row["refuted_certificate"]):
         return "REFUTED"
     text, half = _number(column, row[column]), row[f"{column}_high"] - row[column]
-    if row["seeds"] > 1 and text != "vacuous" and not math.isnan(half):
-        text += f" ± {_number(column, half)}"
+    if is_unclear(row, column):
+        ends = (min(max(row[f"{column}_{end}"], 0), 1) for end in ("low", "high"))
+        text = "–".join(percent(end, 0) for end in ends) + "?"
+    elif text != "vacuous" and not math.isnan(half):
+        text += f" ± {_number(column, max(half, row[column] - row[f'{column}_low']))}"
     theirs = row.get(f"paper_{column}", math.nan)
     return text if math.isnan(theirs) else f"{text} ({_number(column, theirs)})"
 
@@ -129,7 +162,8 @@ def _row(row: dict[Any, Any], columns: tuple[str, ...]) -> list[str]:
     name = row_name(row)
     if row["status"] == "ok":
         return [name, *(figure_cell(row, column) for column in columns)]
-    seeds = f" in {row['failed_seeds']} of {row['seeds']} seeds" if row["seeds"] > 1 else ""
+    runs, unit = row["seeds"] * max(1, row["folds"]), "runs" if row["folds"] else "seeds"
+    seeds = f" in {row['failed_seeds']} of {runs} {unit}" if runs > 1 else ""
     blanks = ["–"] * (len(columns) - 2)
     return [name, percent(row["accuracy"]), f"{row['status'].upper()}{seeds}", *blanks]
 
@@ -156,7 +190,7 @@ def _section(task: object, rows: pd.DataFrame, columns: tuple[str, ...]) -> Sect
     mean = rows[["majority", "label_only", "raw_input", "task_majority"]].mean()
     records = rows.to_dict("records")
     sizes = " or ".join(f"{size:,}" for size in rows["data_rows"].unique())
-    borrowed_name = task in set(paper_results()["task"]) and not rows["published_data"].all()
+    borrowed_name = task in paper_tasks() and not rows["published_data"].all()
     errors = [
         f" ERROR: an attack on new records beat the certificate of {method}, which is withdrawn. "
         "Check that the test rows are independent, and took no part in training."
@@ -185,11 +219,15 @@ def sections(table: pd.DataFrame) -> list[Section]:
 
 
 def preamble(table: pd.DataFrame) -> str:
-    seeds = table["seeds"].max()
-    repeats = "one seed" if seeds == 1 else f"mean of {seeds} seeds ± its 95% interval"
-    return (
-        f"Profile {table['profile'].iloc[0]}, {repeats}. "
-        "Accuracies are in percent, and the paper's figures in brackets.\n"
+    seeds, folds = table["seeds"].max(), table["folds"].max()
+    repeats = "one seed" if seeds == 1 else f"mean of {seeds} seeds"
+    repeats += f" over {folds} folds" * int(folds > 1)
+    theirs = ", and the paper's figures in brackets" * int(table["paper_accuracy"].notna().any())
+    notices = ((task, no_leak_notice(rows)) for task, rows in table.groupby("task", sort=False))
+    return "".join(f"{task}: {notice}\n" for task, notice in notices if notice) + (
+        f"Profile {table['profile'].iloc[0]}, {repeats} ± its 95% interval. "
+        f"Accuracies are in percent{theirs}.\n"
+        "A range with a ? may be a blind guess, and may as well be the attack on the raw input.\n"
         "Basic and De-censoring are the paper's: the best of its settings on the scored rows.\n"
         "Best attack is chosen among all attackers on validation rows, if any, and scored once.\n"
         "The certificate covers new records only, not the training rows. Where it is empty, no "
@@ -199,7 +237,9 @@ def preamble(table: pd.DataFrame) -> str:
 
 def csv_bytes(frame: pd.DataFrame) -> bytes:
     """Class names come from users' data, so no text is left for a spreadsheet to run."""
-    safe = frame.assign(format_version=FORMAT_VERSION)
+    safe = frame.drop(columns=list(TALLIES.values()), errors="ignore").assign(
+        format_version=FORMAT_VERSION
+    )
     for column in safe.select_dtypes(exclude=["number", "bool"]).columns:
         safe[column] = inert_text(safe[column].dropna())
     return safe.to_csv(index=False, float_format="%.6g", lineterminator="\n").encode()
@@ -212,17 +252,31 @@ def _markdown(table: pd.DataFrame, number: int) -> str:
     return "\n\n".join(filter(None, [*parts, table_key(table)])) + "\n"
 
 
+def latex_table(
+    headings: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    labels: int,
+    bold: Collection[tuple[int, int]] = (),
+    rule_before: int | None = None,
+) -> str:
+    """A bare booktabs tabular, to `\\input` in a table. Its first `labels` columns are text."""
+
+    def line(at: int, cells: Sequence[str]) -> str:
+        texts = [cell.translate(_LATEX) for cell in cells]
+        marked = (f"\\textbf{{{t}}}" if (at, c) in bold else t for c, t in enumerate(texts))
+        return "\\midrule\n" * (at in (0, rule_before)) + " & ".join(marked) + " \\\\"
+
+    start = f"\\begin{{tabular}}{{{'l' * labels}{'r' * (len(headings) - labels)}}}"
+    lines = [line(at, cells) for at, cells in enumerate([headings, *rows], -1)]
+    return "\n".join([start, "\\toprule", *lines, "\\bottomrule", "\\end{tabular}", ""])
+
+
 def _latex(table: pd.DataFrame, number: int) -> str:
-    """A bare tabular, to `\\input` in a table environment. It needs no package."""
     comments = [f"Table {number}: {TITLES[number]}.", *preamble(table).splitlines()]
-    lines = [f"% {comment.replace('±', '+-')}" for comment in comments]
     parts = sections(table)
     rows = [["" if at else p.title, *row] for p in parts for at, row in enumerate(p.rows)]
-    sides = ["left", "left", *["right"] * (len(parts[0].headings) - 1)]
-    body = tabulate(
-        rows, ["Task", *parts[0].headings], "latex", disable_numparse=True, colalign=sides
-    )
-    return "\n".join([*lines, body.translate(_LATEX), ""])
+    lines = [f"% {comment.replace('±', '+-')}" for comment in comments]
+    return "\n".join([*lines, latex_table(["Task", *parts[0].headings], rows, 2)])
 
 
 def table_files(table: pd.DataFrame, number: int) -> dict[str, bytes]:

@@ -14,8 +14,10 @@ from infocensor.attacks.scoring import (
     ranked,
     unless_beaten,
 )
+from infocensor.data.splits import MIN_UNSEEN
 from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.support.errors import InputError
+from infocensor.support.estimates import Runs, estimate
 from infocensor.support.statistics import mean_interval, wilson_interval
 
 # Keys that size a method's helpers or steady its arithmetic, and say little about the recipe.
@@ -64,7 +66,11 @@ _FIGURES = [
     "certified_pooled",
     "too_few_people",
     "undeclared",
+    "validation_accuracy",
+    "validation_attack",
 ]
+# A run's hits by person, from which its errors are worked out. They stay out of summary.csv.
+TALLIES = {"accuracy": "tally", "attack": "attack_tally", "raw_input": "raw_tally"}
 
 IDENTITY = ["task", "method", "variant"]
 FIGURES = ("accuracy", "basic", "decensor", "attack", "certified", "mi_prediction", "avg_spd")
@@ -72,13 +78,14 @@ FIGURES = ("accuracy", "basic", "decensor", "attack", "certified", "mi_predictio
 POOLED = ("pooled", "certified_pooled")
 # The number of independent rows behind each accuracy.
 _ROWS = {"accuracy": "test_groups"} | dict.fromkeys(
-    (*FIGURES[1:4], "strongest", "pooled"), "scored_groups"
+    (*FIGURES[1:4], "strongest", "pooled", "raw_input"), "scored_groups"
 )
 _REFERENCES = (
     "majority",
     "label_only",
-    "raw_input",
     "task_majority",
+    "validation_accuracy",
+    "validation_attack",
     "refuted_certificate",
     "pooled_majority",
     "pooled_records",
@@ -203,6 +210,7 @@ def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
     cells = attack_cells(ledger, entry, split)
     model = dict(ledger.results[entry.encoding].summary)
     model.setdefault("keeps", "classes")
+    model["validation_attack"] = model.get("validation_attacks", {}).get(entry.attribute)
     fairness = model.pop("fairness", {}).get(entry.attribute, {})
     row = model | fairness | ledger.results[entry.splits[split].auxiliary].summary
     if entry.certificate:
@@ -225,12 +233,14 @@ def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
         if chosen := _chosen(cells, rows):
             row |= {"chosen": chosen["accuracy"], "chosen_attack": chosen["attack"]}
             row |= {"chosen_low": chosen["low"], "chosen_high": chosen["high"]}
+        row["attack_tally"] = (chosen or strongest).get("tally") if cells else None
         # Without validation rows, as in the paper, only the scored rows can choose.
         row |= {"attack": row.get("chosen", row.get("strongest"))} | _of_people(
             ledger, entry, split
         )
     row["undeclared"] = entry.undeclared
-    return {name: math.nan if row.get(name) is None else row[name] for name in _FIGURES}
+    names = [*_FIGURES, *TALLIES.values()]
+    return {name: math.nan if row.get(name) is None else row[name] for name in names}
 
 
 def summary_frame(ledger: Ledger) -> pd.DataFrame:
@@ -241,7 +251,8 @@ def summary_frame(ledger: Ledger) -> pd.DataFrame:
         | {"published_data": entry.published_data, "data_sha256": entry.data_sha256}
         | {"variant": entry.variant_label, "format_version": FORMAT_VERSION}
         | {"recipe": recipe_name(ledger, entry), "schedule": schedule_name(ledger, entry)}
-        | {"model_job": entry.model}
+        | {"model_job": entry.model, "fold": entry.fold, "grouped": entry.grouped}
+        | {"tuned": _pairs(entry.tuned)}
         | _variant(entry)
         for entry in ledger.entries
         for split in entry.splits
@@ -252,21 +263,41 @@ def attacks_frame(ledger: Ledger) -> pd.DataFrame:
     rows = [
         _identity(entry, split)
         | {name: cell.get(name) for name in _CELL_COLUMNS}
-        | {"variant": entry.variant_label}
+        | {"variant": entry.variant_label, "fold": entry.fold}
         for entry in ledger.entries
         for split in entry.splits
         for cell in attack_cells(ledger, entry, split)
     ]
     frame = pd.DataFrame(
-        rows, columns=["task", "method", "seed", "split", *_CELL_COLUMNS, "variant"]
+        rows, columns=["task", "method", "seed", "split", *_CELL_COLUMNS, "variant", "fold"]
     )
     frame.attrs["format_version"] = FORMAT_VERSION
     return frame
 
 
+def _by_run(runs: pd.DataFrame) -> Any:
+    """Folds are the runs if there are several, each the mean of its seeds. Otherwise seeds are."""
+    return runs.groupby("fold" if runs["fold"].nunique() > 1 else "seed")
+
+
+def runs_of(runs: pd.DataFrame, column: str) -> Runs:
+    """The tallies behind a figure. There are none for one that was not measured so."""
+    name = TALLIES.get(column, "")
+    if name not in runs or runs[name].isna().any():
+        return []
+    return [part[name].tolist() for _, part in _by_run(runs)]
+
+
 def _interval(runs: pd.DataFrame, column: str) -> tuple[float, float]:
+    folds = runs["fold"].nunique()
+    if (runs["grouped"].any() or folds > 1) and (tallies := runs_of(runs, column)):
+        low, high = estimate(tallies).interval()
+        return max(low, 0.0), min(high, 1.0)
     if len(runs) > 1 or column not in _ROWS:
-        return mean_interval(runs[column].tolist())
+        means = _by_run(runs)[column].mean(skipna=False)
+        # Nadeau and Bengio's allowance for the rows that folds' models share.
+        wider = math.sqrt(1 + folds / (folds - 1)) if folds > 1 else 1
+        return mean_interval((means.mean() + wider * (means - means.mean())).tolist())
     rate, rows = runs[column].iloc[0], runs[_ROWS[column]].iloc[0]
     return (math.nan, math.nan) if math.isnan(rate + rows) else wilson_interval(rate, rows)
 
@@ -274,28 +305,36 @@ def _interval(runs: pd.DataFrame, column: str) -> tuple[float, float]:
 def _average(runs: pd.DataFrame, also: Sequence[str]) -> dict[str, Any]:
     failed = runs.loc[runs["status"] != "ok", "status"]
     row: dict[str, Any] = dict(runs[IDENTITY].iloc[0]) | {
-        "seeds": len(runs),
+        "seeds": runs["seed"].nunique(),
+        "folds": runs["fold"].nunique(),
         "status": failed.iloc[0] if len(failed) else "ok",
         "failed_seeds": len(failed),
     }
-    for column in (*FIGURES, "strongest", *POOLED):
+    for column in (*FIGURES, "strongest", *POOLED, "raw_input"):
         # A broken model leaks little, and must not be read as a good defence.
-        shown = column == "accuracy" or failed.empty
+        shown = column in ("accuracy", "raw_input") or failed.empty
         row[column] = runs[column].mean(skipna=False) if shown else math.nan
         low, high = _interval(runs, column) if shown else (math.nan, math.nan)
         row |= {f"{column}_low": low, f"{column}_high": high}
     row |= {name: runs[name].mean() for name in (*_REFERENCES, *also)}
-    return row | dict(runs[list(_ORIGIN)].iloc[0]) | {"model_jobs": " ".join(runs["model_job"])}
+    # Any one fold may lack a class.
+    return (
+        row
+        | dict(runs[list(_ORIGIN)].bfill().iloc[0])
+        | {"model_jobs": " ".join(runs["model_job"])}
+    )
 
 
 def average_seeds(summary: pd.DataFrame, also: Sequence[str] = ()) -> pd.DataFrame:
     """A row per model of one split. `also` names more columns to average.
 
     With several seeds the interval is Student's, over the seeds. With one it is Wilson's, over
-    the scored rows, which leaves out the variation of training.
+    the scored rows, which leaves out the variation of training. Where people have several rows, or
+    there are folds, it is that of `estimate`.
     """
     # A stored summary may be from before some columns.
     lacking = dict.fromkeys((name for name in _FIGURES if name not in summary), math.nan)
+    lacking |= {} if "fold" in summary else {"fold": math.nan, "grouped": False}
     groups = summary.assign(**lacking).groupby(IDENTITY, sort=False)
     return pd.DataFrame(_average(runs, also) for _, runs in groups)
 
@@ -304,13 +343,19 @@ def limit_frame(ledger: Ledger) -> pd.DataFrame:
     """The mean over seeds. It is empty if the run has neither `prediction` nor `tilted`."""
     # Several models share one classifier, and any of them holds it.
     holders = {entry.measure: entry for entry in ledger.entries if entry.measure}
-    points = [
-        {"task": entry.task, "model_jobs": entry.model}
-        | point
-        | ({"certified": math.nan} if entry.undeclared else {})
-        for key, entry in holders.items()
-        for point in ledger.results[key].summary.get("limit", ())
-    ]
-    frame = pd.DataFrame(points, columns=[*_POINT, *_LIMITS, "model_jobs"])
-    merged = dict.fromkeys(_LIMITS, "mean") | {"model_jobs": " ".join}
+    points = []
+    for key, entry in holders.items():
+        summary = ledger.results[key].summary
+        unsaid = {"certified": math.nan} if entry.undeclared else {}
+        if (people := summary.get("people", MIN_UNSEEN)) < MIN_UNSEEN and entry.grouped:
+            unsaid = {"attack": math.nan, "certified": math.nan}
+        origin = {"task": entry.task, "model_jobs": entry.model, "people": summary.get("people")}
+        origin["note"] = f"{people} people are too few for a limit" if "attack" in unsaid else ""
+        points += [origin | point | unsaid for point in summary.get("limit", ())]
+    frame = pd.DataFrame(points, columns=[*_POINT, *_LIMITS, "model_jobs", "people", "note"])
+    merged: Any = dict.fromkeys(_LIMITS, "mean") | {
+        "model_jobs": " ".join,
+        "people": "min",
+        "note": "max",
+    }
     return frame.groupby(_POINT, sort=False, as_index=False).agg(merged)

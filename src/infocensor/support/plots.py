@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 from jinja2 import Environment, StrictUndefined
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
@@ -30,14 +31,20 @@ def finish_axes(axes: Axes, x_label: str, y_label: str) -> None:
     axes.set_axisbelow(True)
 
 
-def render(figure: Figure, kind: Literal["png", "svg"] = "png") -> bytes:
+def render(figure: Figure, kind: Literal["png", "pdf"] = "png") -> bytes:
     image = io.BytesIO()
-    with warnings.catch_warnings():
+    # Publishers refuse the drawn glyphs that a PDF would otherwise get.
+    with warnings.catch_warnings(), rc_context({"pdf.fonttype": 42}):
         # A user's name for a column may be in a script that the font lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        metadata = {"Software": None} if kind == "png" else None
-        figure.savefig(image, format=kind, dpi=130, metadata=metadata)
+        metadata = {"Software" if kind == "png" else "CreationDate": None}
+        dots = max(130, round(650 / figure.get_figwidth()))
+        figure.savefig(image, format=kind, dpi=dots, metadata=metadata)
     return image.getvalue()
+
+
+def figure_files(name: str, figure: Figure) -> dict[str, bytes]:
+    return {f"{name}.png": render(figure), f"{name}.pdf": render(figure, "pdf")}
 
 
 def task_panels(

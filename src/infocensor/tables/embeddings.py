@@ -78,7 +78,7 @@ def failed_rows(features: pd.DataFrame) -> pd.Index:
     numbers = features.select_dtypes(["number", "bool"])
     runs = vector_runs(numbers) or [embedding_among(numbers) or list(numbers.columns)]
     lost = [_failed(numbers[run]) for run in runs if len(run) > 1]
-    return features.index[np.any([np.zeros(len(features), bool), *lost], 0)]
+    return features.index[np.flatnonzero(np.any([np.zeros(len(features), bool), *lost], 0))]
 
 
 def failed_inputs(inputs: pd.DataFrame) -> pd.Index:

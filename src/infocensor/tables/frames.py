@@ -22,6 +22,8 @@ MAX_CELLS, MAX_COLUMNS = 200_000_000, 20_000
 VECTORS, ENCODER_HASH = "infocensor.vectors", "infocensor.encoder"
 # Whether it was a bare matrix, and as JSON the names that its file gives to a column's classes.
 BARE, CLASS_NAMES = "infocensor.bare", "infocensor.classes"
+# By vector, the shape of one row, if that has several axes.
+SHAPES = "infocensor.shapes"
 
 NAMELESS = re.compile(r"(Unnamed: \d+(\.\d+)?|__index_level_\d+__)?")
 # A list as Python, NumPy, torch or PostgreSQL print one.
@@ -77,6 +79,8 @@ def spread(name: str, matrix: np.ndarray) -> pd.DataFrame:
     check_size(f"'{name}'", flat.shape[1], MAX_COLUMNS, "columns")
     frame = pd.DataFrame(flat, columns=[f"{name}_{i}" for i in range(flat.shape[1])])
     frame.attrs[VECTORS] = (name,)
+    if np.sum(np.array(matrix.shape[1:]) > 1) > 1:
+        frame.attrs[SHAPES] = {name: matrix.shape[1:]}
     return frame
 
 
@@ -90,6 +94,8 @@ def join_columns(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
     frame = pd.concat(parts, axis=1)
     frame.attrs = dict(parts[0].attrs)
     frame.attrs[VECTORS] = tuple({name: 0 for p in parts for name in p.attrs.get(VECTORS, ())})
+    if shapes := {name: shape for p in parts for name, shape in p.attrs.get(SHAPES, {}).items()}:
+        frame.attrs[SHAPES] = shapes
     return frame
 
 
@@ -119,7 +125,13 @@ def as_array(values: Any) -> np.ndarray:
     elif isinstance(values, list | tuple) and any(map(is_tensor, values[:1])):
         values = list(map(as_array, values))
     try:
-        return np.asarray(values)
+        # Arrow gives a list of lists as an array of arrays.
+        nested = isinstance(values, np.ndarray) and values.dtype == object and values.size
+        return (
+            np.stack(list(values))
+            if nested and isinstance(values.flat[0], np.ndarray)
+            else np.asarray(values)
+        )
     except ValueError:
         raise InputError("The rows of the data differ in length.") from None
 

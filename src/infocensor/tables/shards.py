@@ -104,7 +104,7 @@ def tables_among(files: Sequence[Shard], source: str) -> list[Shard]:
 
 def _below(system: Any, folder: str, depth: int | None) -> dict[str, int]:
     """The files' sizes, also through links to folders."""
-    found = {}
+    found: dict[str, int] = {}
     for at, entry in system.find(folder, depth, withdirs=True, detail=True).items():
         if entry.get("islink") and system.isdir(at):
             # One that leads back up would never end.

@@ -1,5 +1,6 @@
 """Turning a table's columns into network inputs. Fitted on training rows; stored as plain data."""
 
+import math
 from collections.abc import Sequence
 from itertools import chain, count, product
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from infocensor.support.errors import InputError
 from infocensor.support.settings import MIN_PEOPLE
 from infocensor.support.spec import Spec
 from infocensor.tables.embeddings import is_embedding, refuse_packed, vector_runs
-from infocensor.tables.frames import BARE, VECTORS, find_column, fold, gather
+from infocensor.tables.frames import BARE, SHAPES, VECTORS, find_column, fold, gather
 from infocensor.tables.labels import label_keys, missing_words, sort_classes
 from infocensor.tables.magnitudes import Magnitude
 from infocensor.tables.values import (
@@ -220,11 +221,26 @@ def _with_angles(frame: pd.DataFrame, source: str, centred: bool) -> list[Numeri
     ]
 
 
+def _by_channel(frame: pd.DataFrame, source: str, channels: int) -> list[NumericColumn]:
+    """A channel's steps share one scale, so that its form stays. A gap gets the channel's mean."""
+    values = numeric_matrix(frame, source, missing=True).reshape(len(frame), channels, -1)
+    scales = []
+    for channel in values.transpose(1, 0, 2):
+        known = channel[_near(channel)] if np.isfinite(channel).any() else np.zeros(1)
+        scales += [(float(known.mean()), float(known.std()) or 1.0)] * values.shape[2]
+    return [
+        NumericColumn(name=name, offset=mean, scale=spread, fill=mean, flag_missing=False)
+        for name, (mean, spread) in zip(frame.columns, scales, strict=True)
+    ]
+
+
 class TableTransform(Spec):
     columns: tuple[NumericColumn | CategoricalColumn, ...]
     # The list columns x that were spread into x_0, x_1, …. None if that was not recorded.
     vectors: tuple[str, ...] | None = None
     magnitudes: tuple[Magnitude, ...] | None = None
+    # Of a row, if the only input is an array of several axes, such as channels × steps.
+    shape: tuple[int, ...] | None = None
 
     @classmethod
     def fit(
@@ -255,10 +271,17 @@ class TableTransform(Spec):
                 refuse_packed(frame[run], name, source)
             magnitudes.append(Magnitude.of(name, matrix, people, run, directions=not centred))
         columns: list[NumericColumn | CategoricalColumn] = []
+        shape = (
+            frame.attrs.get(SHAPES, {}).get(gather(runs[0])[0][0])
+            if runs == [list(frame)]
+            else None
+        )
         if as_one:
             columns += _with_angles(frame, source, centred)
+        elif shape:
+            columns += _by_channel(frame, source, shape[0])
         entries, no_codes = set(chain(*runs)), hints.model_copy(update={"missing": None})
-        for _, column in () if as_one else frame.items():
+        for _, column in () if columns else frame.items():
             said = no_codes if column.name in entries else hints
             found, magnitude = _fit_column(column, source, unit_range, said, people, min_people)
             columns.append(found)
@@ -267,6 +290,7 @@ class TableTransform(Spec):
             columns=tuple(columns),
             vectors=frame.attrs.get(VECTORS, ()),
             magnitudes=tuple(filter(None, magnitudes)),
+            shape=shape,
         )
         if not fitted.features():
             raise InputError(
@@ -287,6 +311,11 @@ class TableTransform(Spec):
     def named(self, frame: pd.DataFrame, source: str) -> pd.DataFrame:
         """The columns in use, under the model's names. A bare matrix is the model's one vector."""
         names = [column.name for column in self.columns if column.features()]
+        for shape in frame.attrs.get(SHAPES, {}).values() if self.shape else ():
+            if tuple(shape) != self.shape and math.prod(shape) == len(names):
+                raise InputError(
+                    f"{source}: a row's shape is {shape}, and was {self.shape} in training."
+                )
         runs, given = gather(names), dict(gather(list(frame.columns)))
         if frame.attrs.get(BARE) and len(runs) == 1 and "z" in given:
             stem, entries = runs[0][0], given["z"]

@@ -49,6 +49,8 @@ def _feeds(columns: Mapping[str, Any]) -> Feeds:
             feeds[port["name"]] = np.array(["" if v is None else str(v) for v in values], object)
         else:
             feeds[port["name"]] = np.array(values, port["type"])
+            if "table" in INPUTS:
+                feeds[port["name"]] = feeds[port["name"]].reshape(len(values), *port["shape"])
     return feeds
 
 

@@ -136,7 +136,7 @@ class Mirror:
         """The address of the model's run, if it is mirrored. A local one needs `infocensor ui`."""
         experiment, runs = self._experiments.get(experiment_name(entry), ("", {}))
         run = runs.get(model_run(ledger, entry).identity)
-        return run and run_link(self._address(), experiment, run.info.run_id)
+        return run_link(self._address(), experiment, run.info.run_id) if run else None
 
     def report_link(self, ledger: Ledger, report: dict[str, bytes]) -> tuple[str, str]:
         """The run's name and address. In a project's own MLflow, that is one of `signposts`."""

@@ -14,12 +14,21 @@ from infocensor.models.task import TASKS
 from infocensor.report.summary import PAPER_ATTACKS, summary_row
 from infocensor.support.fingerprints import content_hash
 
-_MODEL_METRICS = ("accuracy", "mi_prediction", "avg_spd", "certified", "certified_pooled")
+_MODEL_METRICS: tuple[str, ...] = (
+    "accuracy",
+    "mi_prediction",
+    "avg_spd",
+    "certified",
+    "certified_pooled",
+)
+_MODEL_METRICS += ("validation_accuracy", "validation_attack")
 _SPLIT_METRICS = (
     "attack",
     *PAPER_ATTACKS,
     "strongest",
     "chosen",
+    "chosen_low",
+    "chosen_high",
     "majority",
     "label_only",
     "raw_input",
@@ -57,12 +66,14 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
 def _tags(entry: Entry, result: Result, kind: str) -> dict[str, str]:
     tags = {"kind": kind, "task": entry.task, "method": entry.method, "seed": str(entry.seed)}
     tags |= {"study": entry.study} if entry.study else {}
+    tags |= {} if entry.fold is None else {"fold": str(entry.fold)}
     return tags | {"job": result.key, "device": result.device}
 
 
 def _model_name(entry: Entry) -> str:
     seed = f"seed {entry.seed}" if entry.seed else ""
-    return " ".join(filter(None, [entry.method, entry.variant_label, seed]))
+    fold = "" if entry.fold is None else f"fold {entry.fold}"
+    return " ".join(filter(None, [entry.method, entry.variant_label, seed, fold]))
 
 
 def experiment_name(entry: Entry) -> str:
@@ -141,6 +152,11 @@ def report_run(ledger: Ledger, report: dict[str, bytes]) -> RunContent:
 
 def headline(ledger: Ledger, entry: Entry) -> tuple[str, dict[str, float]]:
     """The model's status, and the figures that are compared across methods."""
+    if not entry.splits:
+        found = ledger.results[entry.encoding].summary
+        tried = {"validation_accuracy": found.get("validation_accuracy")}
+        tried["validation_attack"] = found.get("validation_attacks", {}).get(entry.attribute)
+        return found["status"], {name: value for name, value in tried.items() if value is not None}
     rows = {split: summary_row(ledger, entry, split) for split in entry.splits}
     first = next(iter(rows.values()))
     figures = {"accuracy": first["accuracy"]}

@@ -103,7 +103,9 @@ def build_method(
     """
     task = TASKS[data.keeps].of(data)
     classes = tuple(len(labels.classes) for labels in data.sensitive.values())
-    problem = Problem(network, data.input_size, len(data.target.classes), classes, task)
+    problem = Problem(
+        network.suited(data), data.input_size, len(data.target.classes), classes, task
+    )
     with seeded("initialise", seed):
         method = (METHODS[name] if isinstance(name, str) else name)(config, problem)
         if base is not None:

@@ -42,6 +42,8 @@ class Records:
     # Whether the user has left open if a person has several rows, and a column that suggests so.
     may_repeat: bool = False
     person_column: str | None = None
+    # The cells of `split.column`.
+    parts: pd.Series | None = None
 
 
 class DatasetSpec(Spec):

@@ -28,7 +28,7 @@ from infocensor.data.storage import stack_images
 from infocensor.data.tokens import tokenize_tweet
 from infocensor.support.text import say
 from infocensor.tables.embeddings import failed_inputs, is_embedding
-from infocensor.tables.frames import find_column
+from infocensor.tables.frames import find_column, fold
 from infocensor.tables.selection import Selection, select_columns
 from infocensor.tables.suspects import (
     code_warning,
@@ -63,18 +63,24 @@ class Declared(DatasetSpec):
     def attributes(self) -> tuple[str, ...]:
         return tuple(self.sensitive)
 
+    def _hides_identity(self) -> bool:
+        """An attacker must then know the people whom it is scored on, so they are no groups."""
+        return self.group is not None and fold(self.group) in map(fold, self.sensitive.values())
+
     def _select(
         self, source: Path, text: tuple[str, ...] = (), drop: tuple[str, ...] = ()
     ) -> Selection:
-        columns = filter(None, [self.target, *self.sensitive.values(), self.group])
+        columns = filter(
+            None, [self.target, *self.sensitive.values(), self.group, self.split.column]
+        )
         table = read_source_table(source, [*text, *columns])
         return select_columns(
             table,
             str(source),
             sensitive=list(self.sensitive.values()),
             target=self.target,
-            group=self.group,
-            drop=drop,
+            group=None if self._hides_identity() else self.group,
+            drop=(*drop, *filter(None, [self.split.column])),
             bins=self.bins,
             missing=self.missing,
         )
@@ -93,7 +99,10 @@ class Declared(DatasetSpec):
         # The processed file numbers its rows, which tells as much as the source's order does.
         others = chosen.other_columns().assign(row_id=chosen.rest.index)
         unused = chosen.rest.drop(columns=list(raw), errors="ignore")
-        others = others.join(unused.rename(columns={"row_id": "row_id "}))
+        parts = self.split.column and find_column(chosen.whole, self.split.column, chosen.source)
+        others = others.drop(columns=[parts] if parts else []).join(
+            unused.rename(columns={"row_id": "row_id "})
+        )
         telling = telling_columns(others, chosen)
         may_repeat = self.group is None and self.equal_rows is None
         ids = (person_column(others, chosen, name) for name in chosen.sensitive if may_repeat)
@@ -108,6 +117,7 @@ class Declared(DatasetSpec):
             text_target=chosen.has_text_target(),
             may_repeat=may_repeat,
             person_column=next(filter(None, ids), None),
+            parts=chosen.whole.loc[raw.index, parts] if parts else None,
         )
 
 

@@ -7,25 +7,25 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from infocensor.jobs.ledger import Ledger
 from infocensor.models.task import TASKS
 from infocensor.report.figures.sweeps import sweep_data
-from infocensor.report.summary import limit_frame
+from infocensor.report.summary import average_seeds, limit_frame
 from infocensor.support.plots import (
     COLOURS,
     MARKERS,
     draw_limit,
     draw_references,
     finish_axes,
-    render,
     task_panels,
 )
 from infocensor.support.statistics import least_leak
 
 # Models that lose more than this share of what `standard` gains over a guess are not drawn.
 LARGEST_LOSS = 0.35
+# The width of a paper's column in inches, and the size of its figures' text in points.
+COLUMN, TEXT = 3.3, 8
 _SINGLE: dict[str, dict[str, Any]] = {
     "standard": {"marker": "o", "label": "standard"},
     "prediction": {"marker": "<", "ms": 9, "label": "prediction only"},
@@ -103,29 +103,46 @@ def draw_frontier(data: pd.DataFrame) -> Figure:
     return figure
 
 
-def tradeoff_figure(summary: pd.DataFrame, limits: pd.DataFrame | None = None) -> bytes:
-    runs = summary[summary["split"] == summary["split"].iloc[0]]
-    tasks, methods = runs["task"].unique(), list(runs["method"].unique())
-    columns = min(2, len(tasks))
-    rows = math.ceil(len(tasks) / columns)
-    figure = Figure(figsize=(4.6 * columns + 2.2, 3.7 * rows), layout="constrained")
-    legend: dict[str, Line2D] = {}
-    for position, (task, group) in enumerate(runs.groupby("task", sort=False), 1):
-        axes = figure.add_subplot(rows, columns, position, title=str(task))
-        draw_references(axes, group)
+def draw_tradeoff(summary: pd.DataFrame, limits: pd.DataFrame | None = None) -> Figure:
+    """A column wide, with a panel for each task. Markers tell the methods apart in grey."""
+    table = average_seeds(summary[summary["split"] == summary["split"].iloc[0]])
+    tasks, methods = table["task"].unique(), list(table["method"].unique())
+    height = 2.3 * len(tasks) + 0.17 * math.ceil(len(methods) / 3 + 1.4)
+    figure, legend = Figure(figsize=(COLUMN, height), layout="constrained"), dict[str, Any]()
+    for position, (task, group) in enumerate(table.groupby("task", sort=False), 1):
+        axes = figure.add_subplot(len(tasks), 1, position)
+        axes.set_title(str(task), size=TEXT)
         for method, points in group[group["status"] == "ok"].groupby("method", sort=False):
-            x, y = 100 * points["accuracy"], 100 * points["attack"]
+            across, up = (
+                (100 * points[[f"{c}_low", f"{c}_high"]].sub(points[c], axis=0).abs().T).fillna(0)
+                for c in ("accuracy", "attack")
+            )
             turn, style = divmod(methods.index(method), len(COLOURS))
+            x, y, colour = 100 * points["accuracy"], 100 * points["attack"], COLOURS[style]
+            axes.errorbar(x, y, up, across, "none", ecolor=colour, elinewidth=0.6, alpha=0.7)
             marker = MARKERS[(style + 3 * turn) % len(MARKERS)]
-            axes.plot(x, y, marker, color=COLOURS[style], ms=8, label=method)
+            axes.plot(
+                x, y, marker, color=colour, mec="black", mew=0.5, ms=6, label=method, zorder=3
+            )
+        draw_references(axes, group)
         if limits is not None:
-            limit = limits[limits["task"] == task]
+            limit = limits[limits["task"] == task].dropna(subset="attack")
             draw_limit(axes, limit["accuracy"], limit["attack"])
         legend |= {str(line.get_label()): line for line in axes.lines}
         use = TASKS[group["keeps"].iloc[0]].score_name.capitalize()
-        finish_axes(axes, f"{use} (%), higher is better", "Best attack (%), lower is better")
-    figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
-    return render(figure)
+        finish_axes(axes, f"{use} (%), higher is better", "Attack (%), lower is better")
+    options: dict[str, Any] = {
+        "ncols": 3,
+        "frameon": False,
+        "columnspacing": 1,
+        "fontsize": TEXT - 1,
+    }
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", **options)
+    for axes in figure.axes:
+        axes.tick_params(labelsize=TEXT - 1)
+        axes.xaxis.label.set_fontsize(TEXT)
+        axes.yaxis.label.set_fontsize(TEXT)
+    return figure
 
 
 def leak_at(curve: pd.DataFrame, accuracy: float, column: str = "strongest") -> float:

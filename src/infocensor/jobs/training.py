@@ -1,4 +1,4 @@
-"""The job that makes an encoder, and the one that runs it over its dataset."""
+"""The job that makes an encoder."""
 
 import math
 from contextlib import ExitStack
@@ -11,7 +11,6 @@ from infocensor.models.methods.base import Method
 from infocensor.models.networks import Network
 from infocensor.models.release import RELEASES, Release
 from infocensor.serving.model import Model
-from infocensor.serving.noise import trial_noise
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import Arithmetic
 from infocensor.support.text import progress_bar
@@ -20,11 +19,8 @@ from infocensor.training.trainer import (
     Schedule,
     diverged,
     dump_state,
-    dump_tensors,
     train,
 )
-
-RELEASES_FILE = "releases.safetensors"
 
 
 class TrainJob(Job):
@@ -92,47 +88,3 @@ class TrainJob(Job):
         model = Model.of(self.method, method, data, schema)
         finite = [{k: v for k, v in metrics.items() if math.isfinite(v)} for metrics in history]
         return Output({"history": finite, "diverged": broken}, model.files())
-
-
-class EncodeJob(Job):
-    """Encodes every row once, for all attacks, and scores the model on the test rows."""
-
-    scratch = True
-    kind: Literal["encode"] = "encode"
-    model: TrainJob
-
-    def label(self) -> str:
-        return f"{self.model.label()} encode"
-
-    def run(self, context: Context) -> Output:
-        data, dataset = context.dataset(self.model.data)
-        if context.summary(self.model)["diverged"]:
-            return Output({"status": "diverged", "keeps": data.keeps})
-        model = self.model.model(context)
-        model.censor.to(context.device)
-        releases = model.sent(data.inputs, trial_noise(self.model.seed), contents=data.contents)
-        test, task = data.rows("test"), model.task
-        predictions = task.predict(model.head, releases, test, self.model.seed)
-        target = task.truth(data.inputs[test], data.target.codes[test])
-        status = task.status(releases, predictions, target)
-        if status == "diverged":
-            return Output({"status": status, "keeps": data.keeps})
-        summary = {
-            "status": status,
-            "accuracy": task.score(predictions, target),
-            "task_majority": task.blind_score(target),
-            "keeps": task.keeps,
-            "test_groups": len(data.independent(test)),
-            "fairness": {
-                name: task.fairness(predictions, labels, test)
-                for name, labels in data.sensitive.items()
-                if name not in dataset.identifying
-            },
-        }
-        return Output(summary, {RELEASES_FILE: dump_tensors(releases.tensors())})
-
-    def releases(self, context: Context) -> Release | None:
-        """For the jobs that need this one. A model that diverged has none."""
-        if context.summary(self)["status"] == "diverged":
-            return None
-        return self.model.release(**context.tensors(self, RELEASES_FILE))

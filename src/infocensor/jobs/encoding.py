@@ -1,0 +1,104 @@
+"""The job that runs a trained encoder over its dataset, and scores it."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from infocensor.attacks.attacker import AttackSchedule, Case
+from infocensor.attacks.classical import run_attackers
+from infocensor.attacks.grid import Mlps
+from infocensor.attacks.lineup import ONE_SETTING
+from infocensor.data.dataset import AttackRows, Dataset
+from infocensor.data.splits import STOP_SHARE, stratified_parts
+from infocensor.jobs.base import Context, Job, Output
+from infocensor.jobs.training import TrainJob
+from infocensor.models.release import Release
+from infocensor.models.task import hit_rate, majority_rate
+from infocensor.serving.model import Model
+from infocensor.serving.noise import trial_noise
+from infocensor.support.estimates import tally
+from infocensor.support.randomness import seeded
+from infocensor.training.trainer import dump_tensors
+
+RELEASES_FILE = "releases.safetensors"
+# Every model of a search is attacked, so that attack is a light one.
+KNOWN_ROWS, ATTACKERS = 6000, ("logistic", "quadratic", "lookup")
+SCHEDULE = AttackSchedule(hidden=(64, 64), epochs=10, patience=1, patience_steps=50)
+
+
+def _validation_attack(releases: Release, data: Dataset, attribute: str, seed: int) -> float:
+    """The best of a few attackers that know training rows. None does worse than a blind guess."""
+    labels, train, rng = data.sensitive[attribute], data.rows("train"), np.random.default_rng(seed)
+    known = rng.permutation(train.numpy())[:KNOWN_ROWS]
+    stop, fit = stratified_parts(known, labels.codes.numpy(), data.people(), [STOP_SHARE], rng)
+    rows = AttackRows(fit, stop, data.rows("validation"))
+    case = Case(releases, labels, rows, seed, ONE_SETTING, SCHEDULE)
+    tried = [*Mlps().attack(case), *run_attackers(replace(case, settings=()), ATTACKERS).values()]
+    truth = labels.codes[rows.score]
+    return max(majority_rate(truth), *(hit_rate(found.score.argmax(1), truth) for found in tried))
+
+
+class EncodeJob(Job):
+    """Encodes every row once, for all attacks."""
+
+    scratch = True
+    kind: Literal["encode"] = "encode"
+    model: TrainJob
+    # A search's trial is scored on the validation rows alone, and keeps no releases.
+    trial: bool = False
+
+    def label(self) -> str:
+        return f"{self.model.label()} {'validate' if self.trial else 'encode'}"
+
+    def _scored(
+        self, model: Model, releases: Release, data: Dataset, role: str
+    ) -> tuple[dict[str, Any], torch.Tensor]:
+        rows, task = data.rows(role), model.task
+        predictions = task.predict(model.head, releases, rows, self.model.seed)
+        truth = task.truth(data.inputs[rows], data.target.codes[rows])
+        found: dict[str, Any] = {"status": task.status(releases, predictions, truth)}
+        if found["status"] != "diverged":
+            found["accuracy"] = task.score(predictions, truth)
+            found["task_majority"] = task.blind_score(truth)
+        if found["status"] != "diverged" and data.keeps == "classes":
+            found["tally"] = tally((predictions == truth).numpy(), data.people()[rows.numpy()])
+        return found, predictions
+
+    def _validation(self, model: Model, releases: Release, data: Dataset) -> dict[str, Any]:
+        found, _ = self._scored(model, releases, data, "validation")
+        names = () if found["status"] == "diverged" else self.model.sensitive or data.sensitive
+        with seeded("validation", seed := self.model.seed):
+            attacks = {name: _validation_attack(releases, data, name, seed) for name in names}
+        figures = {"validation_accuracy": found.get("accuracy"), "validation_attacks": attacks}
+        return figures | {"status": found["status"]}
+
+    def run(self, context: Context) -> Output:
+        data, dataset = context.dataset(self.model.data)
+        summary: dict[str, Any] = {"status": "diverged", "keeps": data.keeps}
+        if context.summary(self.model)["diverged"]:
+            return Output(summary)
+        model = self.model.model(context)
+        model.censor.to(context.device)
+        releases = model.sent(data.inputs, trial_noise(self.model.seed), contents=data.contents)
+        if len(data.rows("validation")):
+            summary |= self._validation(model, releases, data)
+        if self.trial:
+            return Output(summary)
+        found, predictions = self._scored(model, releases, data, "test")
+        if (summary := summary | found)["status"] == "diverged":
+            return Output(summary)
+        summary["test_groups"] = len(data.independent(test := data.rows("test")))
+        summary["fairness"] = {
+            name: model.task.fairness(predictions, labels, test)
+            for name, labels in data.sensitive.items()
+            if name not in dataset.identifying
+        }
+        return Output(summary, {RELEASES_FILE: dump_tensors(releases.tensors())})
+
+    def releases(self, context: Context) -> Release | None:
+        """For the jobs that need this one. A model that diverged has none."""
+        if context.summary(self)["status"] == "diverged":
+            return None
+        return self.model.release(**context.tensors(self, RELEASES_FILE))
