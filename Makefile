@@ -65,9 +65,9 @@ test-browser: setup
 test-gpu: setup
 	$(VENV)/bin/pytest -m gpu --capture no
 
-# BUILD holds further options for the engine, such as --build-arg BASE=mine.
+# ENGINE names the engine, and BUILD holds further options for it, such as --build-arg BASE=mine.
 test-image: setup
-	IMAGE_BUILD="$(BUILD)" $(VENV)/bin/pytest -m image --capture no
+	IMAGE_ENGINE="$(ENGINE)" IMAGE_BUILD="$(BUILD)" $(VENV)/bin/pytest -m image --capture no
 
 drill: setup
 	$(VENV)/bin/pytest -m drill --capture no

@@ -86,8 +86,12 @@ def prefect_server(*, required: bool) -> Iterator[None]:
     settings = get_current_settings()
     if required or settings.api.url:
         retries = max(settings.client.max_retries, _RETRIES)
-        beating = {PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS}
-        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries, **beating}):
+        with temporary_settings(
+            {
+                PREFECT_CLIENT_MAX_RETRIES: retries,
+                PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS,
+            }
+        ):
             check_server(patient=True)
             yield
         return

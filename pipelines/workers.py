@@ -45,7 +45,7 @@ def worker_environment(gpu: str) -> dict[str, str]:
 
 def run_workers(pool: str, gpus: list[str]) -> int:
     """Runs a worker for each entry of `gpus` ("" is the CPU) until a signal stops them."""
-    check_server()
+    check_server(patient=True)
     try:
         with get_client(sync_client=True) as client:
             client.read_work_pool(pool)

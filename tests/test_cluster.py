@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,9 +12,10 @@ import pandas as pd
 import psutil
 import pytest
 from cluster import Cluster
-from harness import edit_params, mlflow_runs, run, shared_settings, small_project, wait_for
+from harness import BIN, edit_params, mlflow_runs, run, shared_settings, small_project, wait_for
 from prefect.client.orchestration import get_client
 from prefect.settings import PREFECT_API_URL, temporary_settings
+from test_batch import KEY, OTHER, outputs, sharded
 
 from infocensor.jobs.ledger import read_ledger
 from infocensor.jobs.store import Store
@@ -21,6 +23,7 @@ from infocensor.pipelines import remote
 from infocensor.pipelines.plan import project_plan
 from infocensor.pipelines.server import check_server, prefect_server
 from infocensor.pipelines.watchdog import watch_for_dead_workers
+from infocensor.pipelines.workers import run_workers
 from infocensor.project.folder import Project
 from infocensor.stages import preprocess
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
@@ -63,6 +66,7 @@ def skip_to_the_attacks(local, cluster, seeds):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, local):
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.settings["INFOCENSOR_NOISE_KEY"] = KEY
         cluster.start_prefect()
         cluster.start_mlflow()
         shared = {
@@ -260,8 +264,8 @@ def test_a_pool_rides_out_a_proxy_says_it_has_no_worker_and_gives_a_stuck_job_up
     assert left["state_type"].startswith("CANCEL")
 
 
-def test_a_sweep_waits_for_a_server_that_is_away_at_its_start(cluster, capsys):
-    refusals = iter([503] * 4)
+def test_a_sweep_and_a_worker_wait_for_a_server_that_is_away_at_their_start(cluster, capsys):
+    refusals = iter([503] * 4 + [None] + [503] * 2)
     with (
         cluster.proxy(
             lambda path, _: next(refusals, None) if "work_pools" in path else None
@@ -272,6 +276,8 @@ def test_a_sweep_waits_for_a_server_that_is_away_at_its_start(cluster, capsys):
             check_server()
         with prefect_server(required=True):
             assert "Waiting" in capsys.readouterr().err
+        with pytest.raises(InputError, match="no pool 'absent'"):
+            run_workers("absent", [""])
 
 
 @pytest.mark.slow
@@ -294,6 +300,25 @@ def test_the_driver_crashes_a_silent_run_that_the_automation_missed(cluster, loc
                 waiting.result(timeout=300)
         finally:
             pool.close()
+
+
+def test_workers_encode_shards_with_their_own_key_and_refuse_another(cluster):
+    sharded(folder := cluster.folder / "encoding")
+    command = ["infocensor", "encode", folder / "model", folder / "in", "--id", "id", "--out"]
+    cluster.run(*command, folder / "here", cwd=cluster.root)
+    told = cluster.run(*command, folder / "there", "--pool", "infocensor", cwd=cluster.root)
+    assert "Wrote 120 rows" in told
+    assert outputs(folder / "there") == outputs(folder / "here")
+    command += [folder / "other", "--pool", "infocensor", "--noise-key", OTHER]
+    command[3] = folder / "in/a.parquet"
+    asked = {"cwd": cluster.root, "env": cluster.environment("driver"), "capture_output": True}
+    refused = subprocess.run(
+        [BIN / command[0], *command[1:]], **asked | {"env": os.environ | asked["env"]}
+    )
+    assert (refused.returncode, outputs(folder / "other")) == (1, {})
+    assert b"is not the key of this run" in refused.stderr
+    kept = [p for p in cluster.folder.rglob("*") if p.is_file()]
+    assert not any(key.encode() in path.read_bytes() for path in kept for key in (KEY, OTHER))
 
 
 def test_a_worker_of_another_version_refuses_the_job(cluster):

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from functools import cache
 
 import pytest
 from generated import moments
@@ -17,10 +18,23 @@ pytestmark = pytest.mark.image
 TAG = "infocensor:test"
 
 
+@cache
+def program():
+    """Docker's command may be there with no daemon behind it."""
+    named = os.environ.get("IMAGE_ENGINE")
+    for name in [named] if named else ["docker", "podman", "buildah"]:
+        if (
+            shutil.which(name)
+            and not subprocess.run([name, "info"], capture_output=True).returncode
+        ):
+            return name
+    pytest.fail("Install Docker, Podman or buildah, or start its daemon.")
+
+
 def engine(*arguments, **options):
-    program = next(filter(None, map(shutil.which, ["docker", "podman", "buildah"])), None)
-    assert program, "Install Docker, Podman or buildah."
-    return subprocess.run([program, *map(str, arguments)], check=True, text=True, **options).stdout
+    return subprocess.run(
+        [program(), *map(str, arguments)], check=True, text=True, **options
+    ).stdout
 
 
 @pytest.fixture(scope="module")
@@ -28,18 +42,18 @@ def inside(tmp_path_factory):
     """Runs a shell script in the image, as its own user, with the folder `inside.given` to read."""
     engine("build", "--tag", TAG, *shlex.split(os.environ.get("IMAGE_BUILD", "")), ROOT)
     given = tmp_path_factory.mktemp("given")
-    has_daemon = shutil.which("docker") or shutil.which("podman")
-    container = TAG if has_daemon else engine("from", TAG, stdout=subprocess.PIPE).strip()
+    runs_images = program() != "buildah"
+    container = TAG if runs_images else engine("from", TAG, stdout=subprocess.PIPE).strip()
 
     def run(script):
         subprocess.run(["chmod", "-R", "a+rX", given], check=True)
-        options = ["--rm"] * bool(has_daemon) + ["--volume", f"{given}:/given:ro"]
+        options = ["--rm"] * runs_images + ["--volume", f"{given}:/given:ro"]
         command = ["tini", "-s", "-g", "--", "bash", "-euc", script]
         return engine("run", *options, container, *command, stdout=subprocess.PIPE, timeout=1500)
 
     run.given = given
     yield run
-    if not has_daemon:
+    if not runs_images:
         engine("rm", container)
 
 

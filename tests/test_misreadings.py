@@ -145,6 +145,8 @@ def test_vectors_of_one_length_are_brought_to_it_here_and_in_an_export(tmp_path)
     for encode in (model.encode, runpy.run_path(str(tmp_path / "out/client.py"))["encode"]):
         for given in (units, VECTORS):
             np.testing.assert_allclose(encode({"e": given, "wage": wages}), wanted, atol=1e-5)
+    with pytest.warns(UserWarning, match="500 vectors of 'e' were brought to the length"):
+        model.encode({"e": units, "wage": wages})
     for quantised in ((127 * units).round(), units > 0):
         with pytest.raises(InputError, match="'e' holds whole numbers"):
             model.encode({"e": quantised[:1], "wage": wages[:1]})

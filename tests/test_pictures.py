@@ -29,6 +29,8 @@ def saved(mode, kind, turned=False, **options):
     if turned:
         image, options["exif"] = image.rotate(90), Image.Exif()
         options["exif"][0x0112] = 6
+    if mode == "I;16":
+        image = Image.fromarray(np.asarray(image, np.uint16) * 257)
     image.convert(mode).save(content := io.BytesIO(), kind, **options)
     return content.getvalue()
 
@@ -55,8 +57,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_mode_is_read_as_it_looks_on_a_white_page(form):
     (image,) = decode_images([(form, FORMS[form])], squashed(4))
-    # Converting to 16 bits leaves the numbers as they are, which is nearly black.
-    wanted = [0, 0, 1, 1] if form == "sideways, 16-bit" else [GREY, GREY, WHITE, WHITE]
+    wanted = [GREY, GREY, WHITE, WHITE]
     found = np.frombuffer(image.pixels, np.uint8).reshape(4, 4, 3)
     np.testing.assert_allclose(
         found,

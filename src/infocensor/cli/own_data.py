@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import click
 
-from infocensor.support.errors import InputError
+from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.files import check_replaceable, json_bytes, write_text
 
 CommandT = TypeVar("CommandT", bound=Callable[..., Any])
@@ -284,10 +284,53 @@ def fit(
     sys.exit(0 if report.goal_met else 1)
 
 
+def _encode_shards(
+    client: Any,
+    model: tuple[Path, bool],
+    source: str,
+    out: str,
+    force: bool,
+    options: dict[str, Any],
+    *,
+    pool: str | None,
+    store: str | None,
+    **here: Any,
+) -> int:
+    from infocensor.serving import batch
+
+    key = batch.key_in_use(client, source, options)
+    tasks = batch.plan_shards(client, source, out, options, key, force)
+    done = [task.rows_done() for task in tasks]
+    missing = [task for task, rows in zip(tasks, done, strict=True) if rows is None]
+    if len(missing) < len(tasks):
+        _tell(f"{len(tasks) - len(missing):,} of {len(tasks):,} shards were done already.")
+    found: Iterable[tuple[int, list[str]]] = ()
+    if missing and pool:
+        from infocensor.jobs.store import Store
+        from infocensor.pipelines.encoding import run_on_pool
+        from infocensor.project.folder import Project
+
+        shared = Store(store) if store else Project.find(Path.cwd()).store
+        found = run_on_pool(missing, *model, pool, shared)
+    elif missing:
+        found = batch.run_here(missing, client, (*model, key), **here)
+    for rows, told in found:
+        done.append(rows)
+        for warning in told:
+            warnings.warn(warning, stacklevel=1)
+    return sum(filter(None, done))
+
+
 @click.command()
 @click.argument("model", metavar="DIR", type=_FOLDER)
 @click.argument("file")
-@click.option("--out", type=_FILE, required=True, help="A .parquet, .csv or .tsv file.")
+@click.option(
+    "--out",
+    required=True,
+    help="A .parquet, .csv or .tsv file, or a folder or URL for a file a shard.",
+)
+@click.option("--pool", help="Send the shards to this work pool.")
+@click.option("--store", metavar="URL", help="For --pool.  [default: the project's compute.store]")
 @_id_option
 @click.option(
     "--group", metavar="COL", help="Whose each row is, which gives its key. It is copied too."
@@ -312,17 +355,33 @@ def fit(
 @_leak_option
 @_replace_option
 @plain_warnings()
-def encode(model: Path, file: str, out: Path, trust_code: bool, **options: Any) -> None:
+def encode(model: Path, file: str, out: str, trust_code: bool, force: bool, **options: Any) -> None:
     """The client's half: write the released representation of each row of FILE."""
     from infocensor.serving.noise import local_key_file
     from infocensor.serving.streaming import encode_file, open_client
     from infocensor.support.keys import KEY_VARIABLE
+    from infocensor.support.runtime import computing
 
     # Not through click, which takes an empty variable for none.
     if options["noise_key"] is None:
         options["noise_key"] = os.environ.get(KEY_VARIABLE)
     client = open_client(model, file, trust_code=trust_code)
-    rows = encode_file(client, file, out, **options)
+    where = {name: options.pop(name) for name in ("pool", "store", "device", "jobs")}
+    by_shard = out.endswith("/") or Path(out).is_dir() or not Path(out).suffix
+    refuse_idle(
+        ("--pool", where["pool"] and not by_shard, "a folder as --out"),
+        ("--store", where["store"] and not where["pool"], "--pool"),
+        ("A URL as --out", "://" in out and not by_shard, "a folder's name, which ends in /"),
+        *(
+            (f"--{n}", where[n] and where["pool"], "this machine, not --pool")
+            for n in ("device", "jobs")
+        ),
+    )
+    if by_shard:
+        rows = _encode_shards(client, (model, trust_code), file, out, force, options, **where)
+    else:
+        with computing(where["device"], where["jobs"]):
+            rows = encode_file(client, file, Path(out), force=force, **options)
     if client.stochastic and options["seed"] is not None:
         _tell("Warning: whoever guesses the seed can subtract the noise. No certificate holds.")
     elif client.stochastic and options["id_column"] and options["noise_key"] is None:

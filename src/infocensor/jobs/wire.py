@@ -16,10 +16,11 @@ from infocensor.jobs.measures import (
     LimitJob,
     ProjectionJob,
 )
+from infocensor.jobs.shards import ShardJob
 from infocensor.jobs.training import TrainJob
 
 _AnyJob = (
-    (TrainJob | EncodeJob)
+    (TrainJob | EncodeJob | ShardJob)
     | (AuxiliaryJob | GridJob | ClassicalJob | CertifyJob)
     | (InformationJob | DisparityJob | ProjectionJob | HistogramJob | LimitJob)
 )

@@ -358,4 +358,4 @@ def limit_frame(ledger: Ledger) -> pd.DataFrame:
         "people": "min",
         "note": "max",
     }
-    return frame.groupby(_POINT, sort=False, as_index=False).agg(merged)
+    return pd.DataFrame(frame.groupby(_POINT, sort=False, as_index=False).agg(merged))

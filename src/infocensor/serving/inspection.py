@@ -80,6 +80,12 @@ class Inspection:
                     f"{self.source}: {fault} Give it as in training, or if these values are meant, "
                     f"pass --unusual '{name}'."
                 )
+            if magnitude.length and counts[2]:
+                warnings.warn(
+                    f"{counts[2]:,} vectors of '{magnitude.name}' were brought to the length that "
+                    f"they had in training, {magnitude.length:g}.",
+                    stacklevel=4,
+                )
         if not self.cut or self.vouched & {self.layout.column}:
             return
         usual, backbone = self.layout.cut, self.layout.backbone

@@ -57,7 +57,7 @@ def local_key_file() -> Path:
     return user_data_path("infocensor") / "noise.key"
 
 
-def _local_key() -> bytes:
+def local_key() -> bytes:
     """Made once. Another key would make every record that is sent again a second release."""
     path = local_key_file()
     try:
@@ -119,7 +119,7 @@ class Secrets:
 
     def keys(self, people: Ids | None, rows: int) -> list[bytes]:
         # On first use, so that a model with no noise makes no key.
-        return row_keys(self.key or _local_key(), self.model, people, rows, personal=self.personal)
+        return row_keys(self.key or local_key(), self.model, people, rows, personal=self.personal)
 
     def noise(self, people: Ids | None) -> NoiseSource:
         def keyed(contents: Any, dim: int, ids: Ids | None) -> NDArray[np.float64]:

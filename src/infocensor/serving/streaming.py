@@ -15,7 +15,6 @@ from infocensor.data.storage import is_processed
 from infocensor.serving.client import Client, Encoding, dense_client
 from infocensor.serving.folder import ENCODER, folder_reader, model_folder
 from infocensor.support.errors import InputError
-from infocensor.support.runtime import DeviceChoice, placed
 from infocensor.tables.delimited import UNTYPED, Use
 from infocensor.tables.frames import ENCODER_HASH, find_column, fold, spread
 from infocensor.tables.reader import read_chunks
@@ -97,7 +96,7 @@ def _write(
             as_text.append(error.args[0])
 
 
-def open_client(folder: Path, source: Source, *, trust_code: bool = False) -> Client:
+def open_client(folder: Path, source: Source | None = None, *, trust_code: bool = False) -> Client:
     """What `encode_file` needs for this source, without torch if that will do."""
     if not is_processed(source) and (client := dense_client(folder)):
         return client
@@ -106,7 +105,6 @@ def open_client(folder: Path, source: Source, *, trust_code: bool = False) -> Cl
     return load(folder, trust_code=trust_code)
 
 
-@placed
 def encode_file(
     client: Client,
     source: Source,
@@ -116,8 +114,6 @@ def encode_file(
     group: str | None,
     decimal: DecimalMark | None,
     force: bool,
-    device: DeviceChoice | None,
-    jobs: int | None,
     **options: Any,
 ) -> int:
     """Writes the releases and nothing else but the ids. The options are those of `Encoding`."""

@@ -265,6 +265,8 @@ def _rows(lines: _Text, layout: Layout, **options: Any) -> Iterator[pd.DataFrame
             chunk, cells = chunk.set_axis(chunk.index + 1), named if len(named) > 1 else None
             yield chunk if layout.delimiter == ONE_COLUMN else chunk.dropna(how="all", subset=cells)
     except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
+        if "out of memory" in str(error):
+            raise MemoryError from None
         detail = re.sub(
             r"(?<=line )\d+", lambda n: str(int(n[0]) + layout.header_lines), str(error)
         )

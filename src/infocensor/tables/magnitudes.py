@@ -87,7 +87,7 @@ class Magnitude(Spec):
     def counts(self, rows: Floats) -> NDArray[np.int64]:
         """The rows that have a size, and of those the retyped, the unusual and the gross."""
         sizes = _sizes(rows)
-        beyond = np.fmax(sizes / self.high, self.low / sizes) * (self.length is None)
+        beyond = np.fmax(sizes / self.high, self.low / sizes)
         gross = (beyond > GROSS) & (
             self.high < np.where(sizes > self.high, NARROW, TIGHT) * self.low
         )
@@ -99,7 +99,8 @@ class Magnitude(Spec):
         if retyped > rows / 2:
             now, then = ("fractions", "whole numbers")[:: 1 if self.whole else -1]
             return f"'{self.name}' holds {now}, and held {then} in training: one is quantised."
-        if rows and (gross == rows or wilson_interval(unusual / rows, rows, 0.999)[0] > 0.5):
+        unlike = rows and (gross == rows or wilson_interval(unusual / rows, rows, 0.999)[0] > 0.5)
+        if unlike and self.length is None:
             what = "values" if len(self.columns) == 1 else "lengths"
             return (
                 f"'{self.name}' seems to be in another unit or scale: in training its {what} lay "

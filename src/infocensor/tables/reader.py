@@ -108,7 +108,7 @@ def _chunks(shards: Sequence[Shard], wanted: Wanted) -> Iterator[pd.DataFrame]:
 
 
 def read_chunks(
-    source: Source | Shard,
+    source: Source,
     *,
     text: Sequence[str] = (),
     decimal: DecimalMark | None = None,

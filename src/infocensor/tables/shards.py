@@ -15,8 +15,6 @@ from fsspec.utils import glob_translate
 from infocensor.support.errors import InputError
 from infocensor.support.text import natural_order
 
-Source = str | os.PathLike[str]
-
 _TABLE = re.compile(r"\.(parquet|pq|[ct]sv|jsonl|ndjson|np[yz]|xls[xm])(\.(gz|bz2|xz|zip))?$", re.I)
 # What Spark, Excel and the systems leave beside the data.
 HIDDEN = re.compile(r"(^|/)(\.|~\$|_[^/=]*(/|$)|Thumbs\.db$|desktop\.ini$)", re.I)
@@ -29,6 +27,8 @@ class Shard(NamedTuple):
     relative: str
     size: int
     open: Callable[[], IO[bytes]]
+    # For another process to open it by. One inside an archive has none.
+    url: str = ""
 
     def partition(self) -> dict[str, Any]:
         """The columns that Hive, Spark and Arrow keep in the names of folders, as in sex=f/."""
@@ -38,8 +38,11 @@ class Shard(NamedTuple):
         return found | whole | gaps
 
 
+Source = str | os.PathLike[str] | Shard
+
+
 def is_source(data: Any) -> bool:
-    return isinstance(data, str | os.PathLike)
+    return isinstance(data, str | os.PathLike | Shard)
 
 
 def source_name(data: Any) -> str:
@@ -52,6 +55,7 @@ def source_name(data: Any) -> str:
 
 def locate(source: Source) -> tuple[Any, str]:
     """Its file system, and its path there."""
+    source = source.url if isinstance(source, Shard) else source
     if "://" not in os.fspath(source):
         return fsspec.filesystem("file"), Path(source).absolute().as_posix()
     try:
@@ -70,15 +74,17 @@ def folder_of(source: Source) -> tuple[Any, str]:
     return system, path.rstrip("/")
 
 
-def holds(source: Source, path: Path) -> bool:
+def holds(source: Source, file: Source) -> bool:
     """Whether that file is the source, or would be read as a part of it."""
-    if "://" in (given := os.fspath(source).removeprefix("file://")):
+    (system, given), (other, path) = locate(source), locate(file)
+    if system.protocol != other.protocol:
         return False
-    if Path(given).exists():
-        same = path.exists() and path.samefile(given)
-        return same or path.resolve().is_relative_to(Path(given).resolve())
-    return bool(
-        re.fullmatch(glob_translate(Path(given).resolve().as_posix()), path.resolve().as_posix())
+    if "file" in system.protocol:
+        if Path(given).exists() and Path(path).exists() and Path(path).samefile(given):
+            return True
+        given, path = (Path(name).resolve().as_posix() for name in (given, path))
+    return f"{path}/".startswith(f"{given.rstrip('/')}/") or bool(
+        re.fullmatch(glob_translate(given), path)
     )
 
 
@@ -115,14 +121,22 @@ def _below(system: Any, folder: str, depth: int | None) -> dict[str, int]:
     return found
 
 
-def shards_of(source: Source | Shard) -> list[Shard]:
+def shards_of(source: Source) -> list[Shard]:
     if isinstance(source, Shard):
         return [source]
     (system, path), name = locate(source), source_name(source)
     try:
         if system.isfile(path):
             size = system.size(path) or 0
-            return [Shard(name, name.rpartition("/")[2], size, partial(system.open, path))]
+            return [
+                Shard(
+                    name,
+                    name.rpartition("/")[2],
+                    size,
+                    partial(system.open, path),
+                    os.fspath(source) if "://" in name else path,
+                )
+            ]
         folder = folder_of(source)[1]
         pattern = path[len(folder) + 1 :].strip("/")
         depth = pattern.count("/") + 1 if pattern and "**" not in pattern else None
@@ -134,7 +148,7 @@ def shards_of(source: Source | Shard) -> list[Shard]:
         glob_translate(pattern or "**"),
     )
     files = [
-        Shard(f"{shown}/{tail}", tail, size, partial(system.open, at))
+        Shard(f"{shown}/{tail}", tail, size, partial(system.open, at), system.unstrip_protocol(at))
         for at, size in found.items()
         if re.fullmatch(wanted, tail := at[len(folder) + 1 :])
     ]

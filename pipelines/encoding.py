@@ -1,0 +1,41 @@
+"""Sending shards to a work pool, whose workers read and write them by themselves."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from infocensor.jobs.shards import ShardJob
+from infocensor.jobs.store import Result, Store
+from infocensor.pipelines.execute import POOL_WIDTH
+from infocensor.pipelines.flows import fan_out
+from infocensor.pipelines.remote import Pool
+from infocensor.pipelines.server import prefect_server
+from infocensor.project.params import Compute
+from infocensor.serving.batch import ShardTask
+from infocensor.serving.folder import ENCODER, HEAD, RECORD, model_folder
+from infocensor.support.errors import InputError
+from infocensor.tables.shards import source_name
+
+
+def run_on_pool(
+    tasks: Sequence[ShardTask], model: Path, trust_code: bool, pool: str, store: Store
+) -> Iterable[tuple[int, list[str]]]:
+    """Each shard's number of rows and warnings."""
+    for address in (tasks[0].source, tasks[0].out):
+        if address != source_name(address):
+            raise InputError(
+                f"{source_name(address)} holds credentials. Give those in the environment."
+            )
+    folder, usual, results = model_folder(model), Compute(), dict[str, Result]()
+    files = tuple((n, store.put_blob((folder / n).read_bytes())) for n in (RECORD, ENCODER, HEAD))
+    jobs = [ShardJob(task=task, files=files, trust_code=trust_code) for task in tasks]
+    # Only its output says that a shard is done, and these have none.
+    for job in jobs:
+        store.remove(f"results/{job.key}.json")
+    with prefect_server(required=True):
+        runner = Pool(pool, store, threads=1)
+        options = {"width": POOL_WIDTH, "resubmissions": usual.resubmissions}
+        fan_out(list(jobs), runner.run, results.update, stop=runner.close, **options)
+    for task in tasks:
+        if task.rows_done() is None:
+            raise InputError(f"{task.name} is not in {task.out}. Do all machines share that place?")
+    return [(found.summary["rows"], found.summary["warnings"]) for found in results.values()]

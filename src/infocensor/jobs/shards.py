@@ -1,0 +1,38 @@
+"""The job that encodes one shard on a worker, with that worker's own key."""
+
+import os
+import tempfile
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+from infocensor.jobs.base import Context, Job, Output
+from infocensor.jobs.store import Store
+from infocensor.serving.batch import ShardTask, run_shard
+from infocensor.support.files import write_files
+from infocensor.support.keys import KEY_VARIABLE
+from infocensor.support.runtime import Arithmetic
+
+
+@lru_cache(maxsize=1)
+def _fetched(store: str, files: tuple[tuple[str, str], ...]) -> "tempfile.TemporaryDirectory[str]":
+    folder = tempfile.TemporaryDirectory()
+    write_files(Path(folder.name), {name: Store(store).blob(digest) for name, digest in files})
+    return folder
+
+
+class ShardJob(Job):
+    kind: Literal["shard"] = "shard"
+    task: ShardTask
+    # The model's, with their hashes in the store.
+    files: tuple[tuple[str, str], ...]
+    trust_code: bool
+    arithmetic: Arithmetic = Arithmetic()
+
+    def label(self) -> str:
+        return f"encode {self.task.name}"
+
+    def run(self, context: Context) -> Output:
+        folder = Path(_fetched(context.store.url, self.files).name)
+        rows, told = run_shard(self.task, folder, self.trust_code, os.environ.get(KEY_VARIABLE))
+        return Output({"rows": rows, "warnings": told})

@@ -1,0 +1,238 @@
+"""Encoding many shards, each into a file of its own, so that a run can be divided and resumed.
+
+Beside each output, `_shards/` holds a note of what made it. Readers pass that folder over.
+"""
+
+import hashlib
+import json
+import multiprocessing
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, Self
+
+from threadpoolctl import threadpool_limits
+
+from infocensor.serving.client import Client, DenseClient, Encoding
+from infocensor.serving.noise import local_key
+from infocensor.serving.streaming import encode_file, open_client
+from infocensor.support.errors import CrashError, InputError, JobsFailedError
+from infocensor.support.files import json_bytes, write_bytes
+from infocensor.support.keys import KEY_VARIABLE
+from infocensor.support.processes import Processes
+from infocensor.support.runtime import DeviceChoice, cpu_cores, worker_devices
+from infocensor.support.spec import Spec
+from infocensor.support.text import progress_bar
+from infocensor.tables.shards import (
+    HIDDEN,
+    Shard,
+    Source,
+    holds,
+    locate,
+    shards_of,
+    source_name,
+)
+
+FORMAT_VERSION = 1
+NOTES = "_shards"
+
+
+class Terms(Spec):
+    """All that decides an output, beside its input."""
+
+    model: str
+    # A slow hash of the key, from which it cannot be told. None if no key is used.
+    key_check: str | None
+    # Those of `encode_file`.
+    options: dict[str, Any]
+
+
+@lru_cache(maxsize=1)
+def key_check(key: str | None, model: str) -> str | None:
+    return (
+        hashlib.scrypt(os.fsencode(key), salt=model.encode(), n=1 << 14, r=8, p=1, dklen=16).hex()
+        if key
+        else None
+    )
+
+
+class ShardTask(Spec):
+    """One shard's way from its file to its output. It holds no secret."""
+
+    terms: Terms
+    source: str
+    relative: str
+    # Changes whenever the input does.
+    version: str
+    out: str
+    name: str
+
+    @classmethod
+    def of(cls, terms: Terms, shard: Shard, out: str) -> Self:
+        # A partition's value is a column, and only the ids may leave.
+        plain = re.sub(r"(\.\w+)?\.(gz|bz2|xz|zip)$|\.\w+$", "", shard.relative)
+        stem = (
+            hashlib.sha256(shard.relative.encode()).hexdigest()[:16] if shard.partition() else plain
+        )
+        system, path = locate(shard.url)
+        found = {"source": shard.url, "relative": shard.relative, "version": _version(system, path)}
+        return cls(terms=terms, out=out, name=f"{stem}.parquet", **found)
+
+    def _note(self, written: str | None, rows: int = 0) -> dict[str, Any]:
+        made = {"terms": self.terms.model_dump(mode="json"), "input": self.version}
+        return {"format_version": FORMAT_VERSION, **made, "output": written, "rows": rows}
+
+    def rows_done(self) -> int | None:
+        """None unless the output is there, and of this input, model, key and options."""
+        system, folder = locate(self.out)
+        with suppress(FileNotFoundError):
+            note, written = (
+                _read_note(self.out, self.name),
+                _version(system, f"{folder}/{self.name}"),
+            )
+            return int(note["rows"]) if note == self._note(written, note.get("rows", 0)) else None
+        return None
+
+    def run(self, client: Client, key: str | None) -> int:
+        """Returns the number of rows."""
+        options = dict(self.terms.options, noise_key=key if self.terms.key_check else None)
+        if self.terms.key_check and key_check(key, self.terms.model) != self.terms.key_check:
+            raise InputError(
+                f"This machine's {KEY_VARIABLE} is not the key of this run, so {self.name} is not "
+                "encoded here. Give every worker the same."
+            )
+        if client.encoder_hash != self.terms.model:
+            raise InputError("The model was replaced during the run. Run again.")
+        (system, folder), (store, path) = locate(self.out), locate(self.source)
+        shard = Shard(
+            source_name(self.source),
+            self.relative,
+            store.size(path),
+            partial(store.open, path),
+            self.source,
+        )
+        note, target = f"{folder}/{NOTES}/{self.name}.json", f"{folder}/{self.name}"
+        local = "file" in system.protocol
+        put: Callable[..., None] = (
+            (lambda at, c: write_bytes(Path(at), c)) if local else system.pipe_file
+        )
+        # First, so that an earlier output does not pass for this one, nor this for a stranger's.
+        put(note, json_bytes(self._note(None)))
+        with tempfile.TemporaryDirectory() as scratch:
+            file = Path(target if local else f"{scratch}/shard.parquet")
+            rows = encode_file(client, shard, file, force=True, **options)
+            if not local:
+                system.put_file(str(file), target)
+        put(note, json_bytes(self._note(_version(system, target), rows)))
+        return rows
+
+
+def _version(system: Any, path: str) -> str:
+    system.invalidate_cache(path)
+    found = system.info(path)
+    stamp = next((found[key] for key in ("ETag", "etag", "mtime", "created") if key in found), "")
+    return f"{found['size']} {stamp}"
+
+
+def _read_note(out: str, name: str) -> dict[str, Any]:
+    system, folder = locate(out)
+    with suppress(FileNotFoundError, ValueError):
+        return dict(json.loads(system.cat_file(f"{folder}/{NOTES}/{name}.json")))
+    return {}
+
+
+def key_in_use(client: Client, source: Source, options: dict[str, Any]) -> str | None:
+    """It first refuses whatever `encode` would, before any work is handed out."""
+    asked = {n: value for n, value in options.items() if n not in ("id_column", "group", "decimal")}
+    names = {"id_name": options["id_column"], "group_name": options["group"]}
+    secrets = Encoding(client, source, **names, **asked).secrets
+    keyed = client.record.personal or (client.stochastic and not secrets.unkeyed)
+    return os.fsdecode(secrets.key or local_key()) if keyed else None
+
+
+def plan_shards(
+    client: Client, source: str, out: str, options: dict[str, Any], key: str | None, force: bool
+) -> list[ShardTask]:
+    if options["seed"] is not None:
+        raise InputError("With --seed, every shard would get the same noise. Use a key.")
+    (system, folder), shards = locate(out), shards_of(source)
+    address, public = system.unstrip_protocol(folder), options | {"noise_key": None}
+    terms = Terms(
+        model=client.encoder_hash, key_check=key_check(key, client.encoder_hash), options=public
+    )
+    for name in {name for shard in shards for name in shard.partition()}:
+        if client.record.is_private(name) and not options["accept_leak"]:
+            raise InputError(
+                f"{source_name(source)} is parted by '{name}', which a file for each shard would "
+                "give away. Write one file, or pass --accept-leak."
+            )
+    tasks = [ShardTask.of(terms, shard, address) for shard in shards]
+    names = {task.name for task in tasks}
+    if len(names) < len(tasks) or any(holds(source, f"{out}/{name}") for name in names):
+        raise InputError(f"In {out}, the outputs would replace each other or be read as input.")
+    for name in (path[len(folder) + 1 :] for path in system.find(folder)):
+        if HIDDEN.search(name) or (name in names and force):
+            continue
+        theirs = _read_note(address, name).get("terms", {})
+        if name in names and not theirs:
+            raise InputError(f"{out}/{name} is not ours. Choose another folder, or pass --force.")
+        # They would be searched together with these, and cannot be.
+        if name not in names and theirs not in ({}, terms.model_dump(mode="json")):
+            raise InputError(f"{out}/{name} is of another model, key or options. Move it away.")
+    return tasks
+
+
+def _start(places: Any) -> None:
+    # One thread, so that no sum depends on how the work was divided.
+    os.environ |= {"CUDA_VISIBLE_DEVICES": places.get(), "OMP_NUM_THREADS": "1"}
+    threadpool_limits(1)
+
+
+@lru_cache(maxsize=1)
+def _client(folder: Path, trust_code: bool) -> Client:
+    return open_client(folder, trust_code=trust_code)
+
+
+def run_shard(
+    task: ShardTask, folder: Path, trust_code: bool, key: str | None
+) -> tuple[int, list[str]]:
+    """Its number of rows, and its warnings."""
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as told:
+        rows = task.run(_client(folder, trust_code), key)
+    return rows, [f"{task.relative}: {warning.message}" for warning in told]
+
+
+def run_here(
+    tasks: Sequence[ShardTask],
+    client: Client,
+    arguments: tuple[Path, bool, str | None],
+    device: DeviceChoice | None,
+    jobs: int | None,
+) -> Iterable[tuple[int, list[str]]]:
+    """In a process for each GPU or core. `arguments` are the last of `run_shard`."""
+    cores = int(os.environ.get("OMP_NUM_THREADS") or cpu_cores())
+    gpus = (
+        []
+        if isinstance(client, DenseClient)
+        else list(filter(None, worker_devices(device or "auto", None, 1)))
+    )
+    count = min(jobs or len(gpus) or cores, len(tasks))
+    context = multiprocessing.get_context("spawn")
+    places = context.SimpleQueue()
+    for index in range(count):
+        places.put(gpus[index % len(gpus)] if gpus else "")
+    with (
+        closing(Processes(count, context, _start, places)) as processes,
+        progress_bar("encoding", len(tasks), "shard") as bar,
+    ):
+        for answer in [processes.begin(run_shard, task, *arguments) for task in tasks]:
+            try:
+                yield answer()
+            except CrashError as error:
+                raise JobsFailedError(f"A shard failed: {error}. Run again to go on.") from None
+            bar.update()
