@@ -1,17 +1,26 @@
-"""A trained `mlp` encoder in NumPy. All its releases come from here, so a client needs no torch."""
+"""The trained encoders of tables and embeddings, in NumPy.
 
-from collections.abc import Mapping
+All their releases come from here, so a client needs no torch. Each form is known by its weights.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from itertools import count, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+Values = NDArray[np.float64]
 
 # Keeps 1 / variance and its products inside float32.
 LOG_VARIANCE_LIMIT = 20.0
 # Whole batches only: rounding depends on a batch's size, and must not betray a resend.
 BATCH_ROWS = 256
+# A map's linear part learns at this share of the rate.
+GENTLE = 0.3
+# A veiled row's cosine with its centroid. The rest is noise, or such rows would be near to all.
+LIKENESS = 0.55
 # Batch norm's, as torch sets it.
 _EPSILON = 1e-5
 # The modules of one of `dense_blocks`.
@@ -19,32 +28,93 @@ _BLOCK = 4
 
 
 def is_dense(network: object, release: object) -> bool:
-    return network == "mlp" and release in ("mean", "sample")
+    return network in ("mlp", "residual", "bare", "centroids", "veiled") and release != "label"
 
 
-def dense_distribution(state: Mapping[str, Floats], inputs: Floats) -> tuple[Floats, Floats]:
-    """Each row's mean and scale, from the encoder's `state_dict`."""
-    weights = {name: values.astype(np.float64) for name, values in state.items()}
-    blocks = list(takewhile(lambda at: f"backbone.{at}.weight" in weights, count(0, _BLOCK)))
+def _unit(rows: Values) -> Values:
+    return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12))
 
-    def linear(name: str, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        return values @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
 
-    def batch(rows: Floats) -> Floats:
-        hidden = np.pad(rows.astype(np.float64), ((0, BATCH_ROWS - len(rows)), (0, 0)))
-        for at in blocks:
+def _on_sphere(rows: Values) -> Values:
+    return _unit(rows) * math.sqrt(rows.shape[1])
+
+
+class DenseEncoder:
+    """From a `Censor`'s `state_dict`. `classes` are the `outputs` of a network that has those."""
+
+    def __init__(self, state: Mapping[str, Floats], classes: Sequence[int] = ()) -> None:
+        self.weights = {name: values.astype(np.float64) for name, values in state.items()}
+        self.classes = classes
+
+    def _linear(self, name: str, rows: Values) -> Values:
+        return rows @ self.weights[f"{name}.weight"].T + self.weights.get(f"{name}.bias", 0)
+
+    def _scaled(self, name: str, rows: Values) -> Values:
+        return (rows - self.weights[f"{name}.centre"]) / self.weights[f"{name}.spread"]
+
+    def _blocks(self, hidden: Values) -> Values:
+        for at in takewhile(lambda at: f"backbone.{at}.weight" in self.weights, count(0, _BLOCK)):
             centre, variance, gain, shift = (
-                weights[f"backbone.{at + 1}.{name}"]
+                self.weights[f"backbone.{at + 1}.{name}"]
                 for name in ("running_mean", "running_var", "weight", "bias")
             )
-            centred = linear(f"backbone.{at}", hidden) - centre
+            centred = self._linear(f"backbone.{at}", hidden) - centre
             hidden = np.maximum(centred * (gain / np.sqrt(variance + _EPSILON)) + shift, 0)
-        log_variance = linear("log_variance", hidden).clip(-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT)
-        both = np.stack([linear("mean", hidden), np.exp(log_variance / 2)])
-        return both[:, : len(rows)].astype(np.float32)
+        return hidden
 
-    # Callers check that a release is finite, and say more than NumPy's warning would.
-    with np.errstate(all="ignore"):
-        parts = np.split(inputs, range(BATCH_ROWS, len(inputs), BATCH_ROWS))
-        mean, scale = np.concatenate([batch(rows) for rows in parts], 1)
-    return mean, scale
+    def _bend(self, rows: Values) -> Values:
+        directions = _on_sphere(self._scaled("backbone.scaled", rows))
+        hidden = self._linear("backbone.hidden", directions)
+        # SciPy's would take longer to import than a small table takes to encode.
+        erf = np.fromiter(map(math.erf, (hidden / math.sqrt(2)).ravel().tolist()), float)
+        change = self._linear("backbone.change", hidden * (1 + erf.reshape(hidden.shape)) / 2)
+        return _on_sphere(GENTLE * self._linear("backbone.linear", directions) + change)
+
+    def _centroids(self, at: str, rows: Values) -> tuple[Values, Values, Values]:
+        """Each row's centroid, direction and posteriors, from the `CentroidCensor` there."""
+        readers, weights = f"{at}backbone.readers", self.weights
+        scaled, second = (
+            self._scaled(f"{readers}.scaled", rows),
+            weights[f"{readers}.second.weight"],
+        )
+        second = second.reshape(-1, sum(self.classes), second.shape[1])
+        hidden = (
+            self._linear(f"{readers}.first", scaled).clip(0).reshape(len(rows), len(second), -1)
+        )
+        scores = hidden.swapaxes(0, 1) @ second.mT
+        scores += weights[f"{readers}.second.bias"].reshape(len(second), 1, -1)
+        parts = np.split(scores, np.cumsum(self.classes)[:-1], 2)
+        odds = (np.exp(part - part.max(2, keepdims=True)) for part in parts)
+        posteriors = np.hstack([(part / part.sum(2, keepdims=True)).mean(0) for part in odds])
+        direction = _unit(scaled @ weights[f"{at}backbone.axes"].T)
+        chosen = self._linear(f"{at}mean", np.hstack([direction, posteriors])).argmax(1)
+        return weights[f"{at}centroids"][chosen], direction, posteriors
+
+    def _veil(self, rows: Values) -> Values:
+        centroid, direction, posteriors = self._centroids("backbone.coarse.", rows)
+        neutral, weights, threshold = (
+            self.weights[f"backbone.{name}"] for name in ("neutral", "weights", "threshold")
+        )
+        veiled = (np.abs(posteriors - neutral) @ weights > threshold)[:, None]
+        vector = np.where(veiled, LIKENESS * _on_sphere(centroid), _on_sphere(direction))
+        return np.hstack([vector, veiled])
+
+    def _batch(self, rows: Values) -> tuple[Values, Values]:
+        if "centroids" in self.weights:
+            return (centroid := self._centroids("", rows)[0]), np.zeros_like(centroid)
+        forms = {"backbone.change.weight": self._bend, "backbone.threshold": self._veil}
+        backbone = next((forms[name] for name in forms if name in self.weights), self._blocks)
+        hidden, limits = backbone(rows), (-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT)
+        log_variance = self._linear("log_variance", hidden).clip(*limits)
+        return self._linear("mean", hidden), np.exp(log_variance / 2)
+
+    def distribution(self, inputs: Floats) -> tuple[Floats, Floats]:
+        """Each row's mean and scale."""
+        found = []
+        # Callers check that a release is finite, and say more than NumPy's warning would.
+        with np.errstate(all="ignore"):
+            for rows in np.split(inputs, range(BATCH_ROWS, len(inputs), BATCH_ROWS)):
+                whole = np.pad(rows.astype(np.float64), ((0, BATCH_ROWS - len(rows)), (0, 0)))
+                found.append(np.array(self._batch(whole), np.float32)[:, : len(rows)])
+        mean, scale = np.concatenate(found, 1)
+        return mean, scale

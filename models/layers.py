@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from inspect import unwrap
 from itertools import pairwise
 from typing import Any
 
@@ -63,9 +64,21 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int, dropout: float = 0.0) 
     return nn.Sequential(dense_blocks(widths, dropout), nn.Linear(widths[-1], outputs))
 
 
+class _Uncompiled(torch.optim.Optimizer):
+    """Torch wraps these for its compiler, whose import takes as long as a tenth of an audit."""
+
+    add_param_group = unwrap(torch.optim.Optimizer.add_param_group)
+    state_dict = unwrap(torch.optim.Optimizer.state_dict)
+    zero_grad = unwrap(torch.optim.Optimizer.zero_grad)
+
+
+class _Lbfgs(torch.optim.LBFGS, _Uncompiled):
+    pass
+
+
 def minimise(loss: Callable[[], Tensor], parameters: Iterable[Tensor]) -> None:
     """For a convex loss over all rows at once."""
-    optimiser = torch.optim.LBFGS(parameters, max_iter=100, line_search_fn="strong_wolfe")
+    optimiser = _Lbfgs(parameters, max_iter=100, line_search_fn="strong_wolfe")
 
     def evaluate() -> Tensor:
         optimiser.zero_grad()
@@ -123,6 +136,7 @@ def adam_update(
     lr: float,
     weight_decay: float,
     betas: tuple[float, float] = (0.9, 0.999),
+    decoupled: bool = False,
 ) -> None:
     """`tensors` are the weights, their gradients, the two moments and the counts of steps."""
     weights, gradients, first, second, counts = map(list, tensors)
@@ -130,10 +144,11 @@ def adam_update(
     rates |= {"weight_decay": weight_decay, "amsgrad": False, "maximize": False}
     with torch.no_grad():
         torch._foreach_add_(counts, [torch.ones_like(counts[0])] * len(counts))
-        torch._fused_adam_(weights, gradients, first, second, [], counts, **rates)
+        update = torch._fused_adamw_ if decoupled else torch._fused_adam_
+        update(weights, gradients, first, second, [], counts, **rates)
 
 
-class Adam(torch.optim.Adam):
+class Adam(torch.optim.Adam, _Uncompiled):
     """Torch's, with the same state, and a quick way to take a whole step."""
 
     def __init__(self, parameters: Iterable[Tensor], **options: Any) -> None:
@@ -153,5 +168,5 @@ class Adam(torch.optim.Adam):
                 gradient = torch.empty_like(weight).copy_(gradient)
             rows.append((weight, gradient, *(state[name] for name in _STATE)))
         if rows:
-            columns = list(zip(*rows, strict=True))
-            adam_update(columns, group["lr"], group["weight_decay"], group["betas"])
+            settings = map(group.get, ("lr", "weight_decay", "betas", "decoupled_weight_decay"))
+            adam_update(list(zip(*rows, strict=True)), *settings)

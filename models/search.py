@@ -153,6 +153,10 @@ class Search(ABC):
         """Through the method's own `attempt`."""
 
     @abstractmethod
+    def anticipate(self, *strengths: float) -> None:
+        """Attempts the first, and on idle cores the next. Each is a trial only once asked for."""
+
+    @abstractmethod
     def measure(self, strength: float, **keys: Any) -> Trial:
         """Trains and attacks that candidate, once."""
 
@@ -164,11 +168,16 @@ class Search(ABC):
     def findable(self, strength: float, **keys: Any) -> bool:
         """Whether it finds as many records as the goal asks, which is as quick."""
 
+    def first_steps(self, usual: float) -> list[float]:
+        """Where `strengths` goes first, the likeliest in front."""
+        factors = (1, 1 / FACTOR, FACTOR) if self.goal.is_knee else (1, FACTOR, 1 / FACTOR)
+        return [_rounded(usual * factor) for factor in factors]
+
     def strengths(self, usual: float, count: int | None = None) -> Trial | None:
         """The usual way through a method's strengths. Returns the best."""
         if not self.goal.is_knee:
             return self.goal.choose(self.goal.seek(self.attempt, usual, count or self.most_trials))
-        tried = [self.attempt(_rounded(usual * factor)) for factor in (1, 1 / FACTOR)]
+        tried = list(map(self.attempt, self.first_steps(usual)[:2]))
         weaker = knee(tried, self.undefended()) is tried[-1]
         tried.append(self.attempt(_rounded(usual * (FACTOR**-2 if weaker else FACTOR))))
         return knee(tried, self.undefended())

@@ -16,8 +16,11 @@ from generated import loans
 from harness import background, cli, free_port, run, wait_for_server
 
 import infocensor
-from infocensor.models.dense import dense_distribution
-from infocensor.models.networks import Mlp
+from infocensor.models.dense import DenseEncoder
+from infocensor.models.networks import Mlp, Residual
+from infocensor.models.networks.centroids import Centroids, Veiled
+from infocensor.models.networks.mlp import Bare
+from infocensor.models.release import encode_all
 from infocensor.serving import streaming
 from infocensor.support.files import sha256
 
@@ -50,17 +53,30 @@ def test_a_table_is_encoded_without_torch_to_the_bytes_that_python_gives(fitted,
     assert np.array_equal(pd.read_parquet(out)[Z], model.encode(table, noise_key=KEY, ids="id"))
 
 
-@pytest.mark.parametrize("hidden", [(5,), (7, 6, 5)])
-def test_the_numpy_encoder_is_the_torch_one(hidden):
-    censor, inputs = Mlp(dim=3, hidden=hidden).censor(4, "sample"), 3 * torch.randn(300, 4)
+@pytest.mark.parametrize(
+    ("network", "release"),
+    [
+        (Mlp(dim=3, hidden=(5,)), "sample"),
+        (Mlp(dim=3, hidden=(7, 6, 5)), "sample"),
+        (Residual(dim=3, hidden=(6,)), "measured"),
+        (Bare(dim=4, hidden=(4,)), "turned"),
+        (Centroids(dim=3, count=5, outputs=(2, 3)), "centroid"),
+        (Veiled(dim=3, count=5, outputs=(2, 3)), "measured"),
+    ],
+)
+def test_the_numpy_encoder_is_the_torch_one(network, release):
+    censor, inputs = network.censor(4, release).eval(), 3 * torch.randn(300, 4)
     for values in censor.state_dict().values():
-        values.copy_(torch.rand(values.shape) - 0.4 * (values.ndim == 2))
+        values.copy_(torch.rand(values.shape) - 0.5 * (values.ndim == 2))
     censor.log_variance.bias.data[0] = 50
+    if isinstance(network, Veiled):
+        posteriors = (veil := censor.backbone).coarse.backbone(inputs)[:, 3:]
+        veil.threshold.fill_(veil.telling(posteriors).quantile(0.5).item())
     state = {name: values.numpy() for name, values in censor.state_dict().items()}
-    with torch.no_grad():
-        gaussian = censor.eval().distribution(inputs)
-    found = dense_distribution(state, inputs.numpy())
-    np.testing.assert_allclose(found, (gaussian.mean, gaussian.scale), rtol=1e-4, atol=1e-5)
+    wanted = list(encode_all(censor, inputs).tensors().values())
+    found = DenseEncoder(state, getattr(network, "outputs", ())).distribution(inputs.numpy())
+    assert len(wanted[0].unique(dim=0)) > 1
+    np.testing.assert_allclose(found[: len(wanted)], wanted, rtol=1e-4, atol=1e-5)
 
 
 def test_seeding_torch_or_numpy_does_not_fix_the_noise(model):

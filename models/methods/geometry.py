@@ -57,6 +57,7 @@ class Geometry(NoTarget[GeometryConfig]):
 
     @classmethod
     def propose(cls, search: Search) -> None:
+        search.anticipate(*search.first_steps(cls.usual_strength))
         goal, best = search.goal, search.strengths(cls.usual_strength, MAPS)
         if best is None or goal.budget is None or goal.min_score is not None:
             return

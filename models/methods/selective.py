@@ -9,9 +9,10 @@ import math
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from infocensor.models.dense import LIKENESS
 from infocensor.models.methods.base import Batch, Problem
 from infocensor.models.methods.no_target import FEWEST_CENTROIDS, CentroidConfig, WithCentroids
-from infocensor.models.networks.centroids import LIKENESS, Veil, Veiled
+from infocensor.models.networks.centroids import Veil, Veiled
 from infocensor.models.search import Search, bisect
 
 BALANCING_STEPS = 40

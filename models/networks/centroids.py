@@ -9,12 +9,10 @@ from torch.nn.functional import normalize
 
 from infocensor.data.dataset import Dataset
 from infocensor.models.censor import Censor, CentroidCensor, ReleaseKind
+from infocensor.models.dense import LIKENESS
 from infocensor.models.networks.base import Architecture
 from infocensor.models.networks.embeddings import Readers, on_sphere
 from infocensor.models.networks.mlp import Mlp
-
-# A veiled row's cosine with its centroid. The rest is noise, or such rows would be near to all.
-LIKENESS = 0.55
 
 
 class Place(nn.Module):

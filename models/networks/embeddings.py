@@ -12,16 +12,14 @@ from torch.nn.functional import cross_entropy, gelu, normalize
 
 from infocensor.data.dataset import Dataset, Labels
 from infocensor.models.censor import Censor, ReleaseKind
-from infocensor.models.layers import Dropout, follow
+from infocensor.models.dense import GENTLE
+from infocensor.models.layers import Adam, Dropout, follow
 from infocensor.models.networks.base import Architecture
 from infocensor.models.networks.mlp import Mlp
 
 MEMBERS, WIDTH, BATCH = 4, 192, 256
 # Training stops after a few rounds that do not lower the loss on each member's own fold.
 ROUND_STEPS, MAX_ROUNDS, PATIENCE, MIN_GAIN = 60, 25, 2, 1e-3
-
-# The linear part learns at this share of the rate.
-GENTLE = 0.3
 
 
 class Scaled(nn.Module):
@@ -94,17 +92,13 @@ def train_readers(
         return torch.stack(each).sum(0)
 
     learner, lowest, waited = copy.deepcopy(readers).train(), math.inf, 0
-    optimiser = torch.optim.AdamW(learner.parameters(), 2e-3, weight_decay=0.05, fused=True)
+    optimiser = Adam(learner.parameters(), lr=2e-3, weight_decay=0.05, decoupled_weight_decay=True)
     best, unseen = copy.deepcopy(readers.eval()), torch.zeros(len(inputs), sum(readers.classes))
     for _ in range(MAX_ROUNDS):
         for rows in torch.randint(
             len(inputs), (ROUND_STEPS, min(BATCH, len(inputs))), device=device
         ):
-            optimiser.zero_grad()
-            torch.autograd.backward(
-                (losses(learner.scores(scaled[rows]), rows) * learns[rows]).mean()
-            )
-            optimiser.step()
+            optimiser.descend((losses(learner.scores(scaled[rows]), rows) * learns[rows]).mean())
             follow(readers, learner, 0.04)
         with torch.no_grad():
             scores = torch.cat([readers.scores(part) for part in scaled.split(4096)])[every, folds]

@@ -29,7 +29,7 @@ from infocensor.models.search import Goal, Search, Trial, knee
 from infocensor.models.task import TASKS, Task
 from infocensor.models.tilt import LIMIT_STRENGTHS
 from infocensor.support.errors import InputError
-from infocensor.support.processes import side_by_side
+from infocensor.support.processes import side_by_side, usable_cores
 from infocensor.support.randomness import seeded
 from infocensor.support.spec import Spec, explain
 from infocensor.training.trainer import History, Schedule, diverged, train
@@ -248,6 +248,7 @@ class Candidates(Search):
         self.aim = (goal.min_score or 0) + ROOM / math.sqrt(rows or 1)
         self.aimed_at = bench.accuracies(bench.metrics)
         self._tried: dict[str, tuple[Spec, Trial]] = {}
+        self._ready: dict[str, tuple[Spec, Trial]] = {}
 
     @property
     def trials(self) -> list[Trial]:
@@ -286,9 +287,22 @@ class Candidates(Search):
     def attempt(self, strength: float) -> Trial:
         return self.kind.attempt(self, strength)
 
+    def anticipate(self, *strengths: float) -> None:
+        def ahead(strength: float) -> tuple[Any, Any]:
+            apart = Candidates(self.bench, self.name, self.kind, self.goal, self.fixed)
+            apart.attempt(strength)
+            return apart._tried, self.bench._trained
+
+        if (cores := usable_cores()) > 1:
+            for tried, trained in side_by_side([partial(ahead, s) for s in strengths[:cores]]):
+                self._ready |= tried
+                self.bench._trained.update(trained | self.bench._trained)
+
     def measure(self, strength: float, **keys: Any) -> Trial:
         config = self.config(strength, **keys)
-        if (key := config.model_dump_json()) not in self._tried:
+        if (key := config.model_dump_json()) in self._ready:
+            self._tried.setdefault(key, self._ready[key])
+        if key not in self._tried:
             if found := self.shortcut(config):
                 method, releases = found[0], found[1](strength)
             else:

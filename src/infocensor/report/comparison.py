@@ -158,8 +158,8 @@ def compared(ledger: Ledger, summary: pd.DataFrame) -> tuple[list[Comparison], p
 
 
 KEY = (
-    "In percent. A range with a question mark is an attack that may be a blind guess, and may as "
-    "well be that on the raw input."
+    "Figures are in percent. A range with a question mark is an attack that may be a blind guess, "
+    "and may as well be that on the raw input."
 )
 
 
@@ -175,7 +175,10 @@ def comparison_files(ledger: Ledger, summary: pd.DataFrame) -> dict[str, bytes]:
         markdown += [text_table(task.headings, cells), *map(markdown_cell, task[-2:])]
         latex += [f"% {line}" for line in (task.task, task.notice, KEY) if line]
         latex.append(latex_table(task.headings, task.rows, 1, task.best, len(task.rows) - 2))
-    protocols = (f"{task.task.replace('_', ', ')}: {task.protocol}\n" for task in tasks)
+    # A paper shows no comment of its LaTeX, so what qualifies the table stands here too.
+    protocols = (
+        f"{t.task.replace('_', ', ')}: {t.protocol} {KEY} {t.notice}".strip() + "\n" for t in tasks
+    )
     return {
         "comparison.md": "\n\n".join(filter(None, markdown)).encode() + b"\n",
         "comparison.tex": "\n".join(latex).encode(),

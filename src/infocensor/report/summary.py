@@ -121,7 +121,9 @@ def _training(ledger: Ledger, entry: Entry) -> dict[str, Any]:
 def recipe_name(ledger: Ledger, entry: Entry) -> str:
     job = ledger.results[entry.model].job
     keys = job.get("config") or job.get("baseline", {})
-    named = {key: value for key, value in keys.items() if key not in _MINOR and value is not False}
+    # A pool's PostgreSQL gives a job's keys back in an order of its own.
+    order = sorted(keys.keys() - _MINOR, key=lambda key: (key != "lambda", key))
+    named = {key: keys[key] for key in order if keys[key] is not False}
     return _pairs(named | {"dim": _training(ledger, entry)["network"]["dim"]})
 
 

@@ -1,8 +1,8 @@
-"""The client's half: from a table's rows to what is sent. A table's model needs no torch."""
+"""The client's half: from a table's rows to what is sent. Tables and embeddings need no torch."""
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ import safetensors.numpy
 from infocensor.data.backbone import LongTexts
 from infocensor.data.raw import read_inputs, tabled
 from infocensor.data.schema import InputFormat, text_columns
-from infocensor.models.dense import Floats, dense_distribution, is_dense
+from infocensor.models.dense import DenseEncoder, Floats, is_dense
 from infocensor.serving.folder import (
     ENCODER,
     FORMAT_VERSION,
@@ -242,7 +242,7 @@ class DenseClient(Client):
     """It sends the very bytes that the `Model` of the same folder would, with NumPy alone."""
 
     record: ClientRecord
-    weights: Mapping[str, Floats]
+    encoder: DenseEncoder
     samples: bool
 
     @property
@@ -260,7 +260,7 @@ class DenseClient(Client):
     def release(
         self, inputs: Floats, noise: NoiseSource, ids: Ids | None, contents: Floats
     ) -> Floats:
-        mean, scale = dense_distribution(self.weights, inputs)
+        mean, scale = self.encoder.distribution(inputs)
         if not self.samples:
             return mean
         # As `add_noise` has it: the float64 noise makes this a float64 sum.
@@ -276,12 +276,9 @@ def dense_client(path: Path) -> DenseClient | None:
         document["known_leak"] = document.get("known_leak") or leak_beside(folder, version)
         record = ClientRecord(**{name: document[name] for name in known if name in document})
         encoder, _ = (checked(read, name, record, path) for name in (ENCODER, HEAD))
-        if (
-            version <= FORMAT_VERSION
-            and seal_holds(read)
-            and is_dense(document["network"]["kind"], document["release"])
-            and record.inputs.table
-        ):
-            weights = safetensors.numpy.load(encoder)
-            return DenseClient(record, weights, document["release"] == "sample")
+        network, release = document["network"], document["release"]
+        sound = version <= FORMAT_VERSION and seal_holds(read)
+        if sound and is_dense(network["kind"], release) and record.inputs.table:
+            dense = DenseEncoder(safetensors.numpy.load(encoder), network.get("outputs", ()))
+            return DenseClient(record, dense, release in ("sample", "measured"))
     return None

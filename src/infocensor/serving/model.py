@@ -21,11 +21,13 @@ from infocensor.data.membership import row_hashes
 from infocensor.data.raw import TENSOR_ROW, read_inputs, tabled
 from infocensor.data.schema import InputFormat, Schema, text_columns
 from infocensor.models.censor import Censor
-from infocensor.models.dense import BATCH_ROWS, Floats, dense_distribution, is_dense
+from infocensor.models.dense import BATCH_ROWS, DenseEncoder, Floats, is_dense
 from infocensor.models.layers import Head, NoHead, are_dense_blocks
 from infocensor.models.methods.base import Method
+from infocensor.models.networks.centroids import Place, Veil
+from infocensor.models.networks.embeddings import Bend
 from infocensor.models.networks.mlp import Bare
-from infocensor.models.release import GaussianRelease, Release, encode_all
+from infocensor.models.release import RELEASES, Release, encode_all
 from infocensor.models.task import Task
 from infocensor.serving.client import Client
 from infocensor.serving.folder import (
@@ -179,13 +181,15 @@ class Model(Client):
 
     def distribution(self, inputs: Tensor) -> Release:
         # A caller may have put an encoder of their own in this model.
-        blocks = are_dense_blocks(self.censor.backbone)
-        if not (blocks and is_dense(self.record.network.kind, self.censor.release)):
+        network, backbone = self.record.network, self.censor.backbone
+        ours = are_dense_blocks(backbone) or type(backbone) in (Bend, Place, Veil, nn.Identity)
+        if not (ours and is_dense(network.kind, self.censor.release)):
             padding = inputs[:1].expand(-len(inputs) % BATCH_ROWS, *inputs.shape[1:])
             return encode_all(self.censor, torch.cat([inputs, padding])).take(slice(len(inputs)))
         state = {name: values.cpu().numpy() for name, values in self.censor.state_dict().items()}
-        mean, scale = map(torch.from_numpy, dense_distribution(state, inputs.numpy(force=True)))
-        return GaussianRelease(mean, scale) if self.stochastic else Release(mean)
+        encoder = DenseEncoder(state, getattr(network, "outputs", ()))
+        parts = encoder.distribution(inputs.numpy(force=True))[: 1 + self.stochastic]
+        return RELEASES[self.censor.release](*map(torch.from_numpy, parts))
 
     def _answers(self, released: Any) -> pd.DataFrame:
         frame, source = as_table(released), source_name(released)

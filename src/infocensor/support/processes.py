@@ -28,8 +28,6 @@ T = TypeVar("T")
 
 # Once MLflow has imported polars, Ctrl-C cannot break a wait that has no timeout.
 FOR_EVER = threading.TIMEOUT_MAX
-# Torch imports the second of these when the first optimiser is made.
-_PRELOAD = ["infocensor.jobs.wire", "torch._dynamo"]
 
 
 def _begin(setup: Callable[..., None], *arguments: Any) -> None:
@@ -82,7 +80,7 @@ def job_context(*, gpu: bool) -> BaseContext:
     os.environ.setdefault("LOKY_MAX_MEMORY_LEAK_SIZE", "4e9")
     if gpu or sys.platform != "linux":
         return multiprocessing.get_context("spawn")
-    multiprocessing.set_forkserver_preload(_PRELOAD)
+    multiprocessing.set_forkserver_preload(["infocensor.jobs.wire"])
     return multiprocessing.get_context("forkserver")
 
 
