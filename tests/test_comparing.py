@@ -196,6 +196,7 @@ def test_folds_give_a_report_about_the_users_dataset_that_says_what_few_people_c
     folder = folded.reports / "sweeps/example"
     assert re.search(r"standard & [^&]*\$\\pm\$", (folder / "comparison.tex").read_text())
     assert "24 people. We cross-validated over 3 folds" in (folder / "protocol.txt").read_text()
+    assert "question mark" in (folder / "protocol.txt").read_text()
     assert b"/Type3" not in (folder / "tradeoff.pdf").read_bytes()
     files = {path.name: path.read_bytes() for path in folder.glob("*.*")}
     part = Part(read_ledger(folded.sweep_ledgers / "example.json"), files, ("run", "link"))

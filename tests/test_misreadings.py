@@ -111,6 +111,14 @@ def test_a_common_class_or_an_empty_record_is_no_failure():
     assert failed_inputs(counts).empty
 
 
+def test_a_faint_signal_or_a_sensor_at_rest_is_no_failure():
+    faint = np.vstack([VECTORS, 1e-3 * RNG.normal(size=(100, 16))])
+    assert failed_rows(as_table(faint)).empty
+    resting = np.vstack([VECTORS, 9.8 + 1e-4 * RNG.normal(size=(100, 16))])
+    assert len(failed_inputs(as_table(resting))) == 100
+    assert failed_inputs(as_table(resting.reshape(-1, 2, 8))).empty
+
+
 def test_failed_rows_do_not_dilute_a_leak_and_their_failing_is_attacked():
     diluted = np.vstack([VECTORS, np.zeros((1000, 16))])
     found = infocensor.audit(diluted, np.tile(SECRET, 3), budget=15, metric="accuracy")

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from infocensor.support.errors import InputError
-from infocensor.tables.frames import VECTORS, gather
+from infocensor.tables.frames import SHAPES, VECTORS, gather
 
 EMBEDDING_WIDTH = 16
 # Among fewer different rows than this, a common one is a category like the others.
@@ -58,7 +58,11 @@ def _placeholders(values: NDArray[np.float64]) -> NDArray[np.bool_]:
     if (1 / counts[~common]).sum() >= LEAST_DISTINCT:
         common &= counts >= PLACEHOLDER_LEAD * np.median(counts[~common])
         for at in np.unique(near[common].argmax(1)):
-            found |= np.square((values - sample[at]) / scale).sum(1) < 1
+            # Faint signals lie near each other too, but differ by as much as their own size.
+            gaps = values - sample[at]
+            same = np.linalg.norm(gaps, axis=1) <= NEAR * np.linalg.norm(sample[at])
+            same &= np.square(gaps / scale).sum(1) < 1
+            found |= same & (same.mean() >= PLACEHOLDER_SHARE / 2)
     return found
 
 
@@ -83,8 +87,12 @@ def failed_rows(features: pd.DataFrame) -> pd.Index:
 
 def failed_inputs(inputs: pd.DataFrame) -> pd.Index:
     """Of a model's inputs. Among measures or counts, a row of zeros is a person like any other."""
-    runs = vector_runs(inputs) or [embedding_among(inputs) or []]
-    vectors = inputs[list(chain(*runs))]
+    runs, series = (
+        vector_runs(inputs) or [embedding_among(inputs) or []],
+        inputs.attrs.get(SHAPES, {}),
+    )
+    # A sensor at rest gives one value throughout.
+    vectors = inputs[[name for name in chain(*runs) if name.rpartition("_")[0] not in series]]
     working = vectors.drop(failed := failed_rows(vectors)).iloc[:SAMPLE]
     sparse = working.eq(0).to_numpy().sum() > 0.1 * working.size
     return failed[:0] if sparse and not inputs.attrs.get(VECTORS) else failed
