@@ -48,40 +48,38 @@ def _name(row: dict[Any, Any]) -> str:
     return row_name(row) + ("" if row["status"] == "ok" else f", {row['status']}")
 
 
-def _headline(data: Data) -> str:
-    def pair(row: dict[Any, Any]) -> str:
-        bound = "" if math.isnan(row["certified"]) else f" ({percent(row['certified'])})"
-        return f"{percent(row['accuracy'])} / {percent(row['attack'])}{bound}"
+def _figures(row: dict[Any, Any], prefix: str = "") -> str:
+    if row["status"] != "ok":
+        return str(row["status"])
+    pair = f"{percent(row[f'{prefix}accuracy'])} / {percent(row[f'{prefix}attack'])}"
+    return pair + (
+        "" if prefix or math.isnan(row["certified"]) else f" ({percent(row['certified'])})"
+    )
 
+
+def _headline(data: Data) -> str:
     rows = []
     for task in data["table1"]["task"].unique():
         by_method = _by_method(data["table1"], task)
-        pairs = [pair(by_method[method]) for method in ("standard", "infocensor", "tilted")]
+        pairs = [_figures(by_method[method]) for method in ("standard", "infocensor", "tilted")]
         rows.append([task, *pairs, percent(by_method["standard"]["majority"])])
     header = ["Task", "Undefended", "InfoCensor's vector", "The tilted class", "Blind guess"]
     return text_table(header, rows)
 
 
 def _methods(data: Data) -> str:
-    parts = []
-    for task, table in data["table1"].groupby("task", sort=False):
-        unseen = _by_method(data["table4"], task)
-        rows = [
-            [
-                _name(row),
-                *(_cell(row, column) for column in ("accuracy", "attack")),
-                _cell(unseen[method], "attack"),
-                _cell(row, "certified"),
-            ]
-            for method, row in _by_method(table, task).items()
-        ]
-        baselines = map(percent, table[["majority", "label_only", "raw_input"]].mean())
-        parts += [
-            f"### {task}",
-            "Majority class {}; task label alone {}; raw input {}.".format(*baselines),
-            text_table(["Method", "Accuracy", "Attack, whole", "Attack, train", "Certified"], rows),
-        ]
-    return "\n\n".join(parts)
+    tasks = {task: _by_method(data["table1"], task) for task in data["table1"]["task"].unique()}
+    rows = []
+    for method, first in next(iter(tasks.values())).items():
+        rows.append([method, *(_figures(found[method]) for found in tasks.values())])
+        if not math.isnan(first["paper_attack"]):
+            rows.append(
+                ["… in the paper", *(_figures(t[method], "paper_") for t in tasks.values())]
+            )
+    guesses = {"blind guess": "majority", "task label": "label_only", "raw input": "raw_input"}
+    for label, column in guesses.items():
+        rows.append([label, *(percent(found["standard"][column]) for found in tasks.values())])
+    return text_table(["Method", *tasks], rows)
 
 
 def _terms(data: Data) -> str:
@@ -126,7 +124,7 @@ _TABLES: dict[str, Callable[[Data], str]] = {
 
 
 def texts(root: Path) -> dict[str, bytes]:
-    """Each page and the claims, by their paths, as they should be."""
+    """Each page, and the files that follow from the others, by their paths, as they should be."""
     data = read_results(root)
     data |= main_tables(data["summary"])
 
@@ -134,7 +132,9 @@ def texts(root: Path) -> dict[str, bytes]:
         return f"{block[1]}\n{_TABLES[block[2]](data)}\n\n{block[3]}"
 
     pages = {page: _BLOCK.sub(filled, (root / page).read_text("utf-8")).encode() for page in PAGES}
-    return pages | {f"{FOLDER}/claims.csv": csv_bytes(verdict_rows(judged_claims(data)))}
+    derived = {name: data[name] for name in ("table1", "table4")}
+    derived["claims"] = verdict_rows(judged_claims(data))
+    return pages | {f"{FOLDER}/{name}.csv": csv_bytes(rows) for name, rows in derived.items()}
 
 
 def pictures(root: Path) -> dict[str, bytes]:
