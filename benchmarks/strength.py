@@ -20,7 +20,11 @@ def attacks_on_the_same_models(project: Path) -> dict[str, Any]:
     """The paper's two, each as its best setting, on `health_age` under the `whole` split."""
     data = read_dataset(project / "data/processed/health.parquet")
     labels, rows = data.sensitive["age"], data.attack_rows("whole")
-    theirs = pd.read_csv(project / "reports/summary.csv").query("split == 'whole'")
+    theirs = pd.read_csv(project / "reports/summary.csv")
+    trained = [path.name.partition("-")[2] for path in (project / "artifacts/models").iterdir()]
+    theirs = theirs[theirs["method"].isin(trained)].query(
+        "split == 'whole' and task == 'health_age'"
+    )
 
     def attacked(row: dict[Any, Any]) -> dict[str, Any]:
         model = load(project / f"artifacts/models/health_age-{row['method']}")

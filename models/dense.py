@@ -63,11 +63,11 @@ class DenseEncoder:
         return hidden
 
     def _bend(self, rows: Values) -> Values:
+        from scipy.special import ndtr  # Slow to import.
+
         directions = _on_sphere(self._scaled("backbone.scaled", rows))
         hidden = self._linear("backbone.hidden", directions)
-        # SciPy's would take longer to import than a small table takes to encode.
-        erf = np.fromiter(map(math.erf, (hidden / math.sqrt(2)).ravel().tolist()), float)
-        change = self._linear("backbone.change", hidden * (1 + erf.reshape(hidden.shape)) / 2)
+        change = self._linear("backbone.change", hidden * ndtr(hidden))
         return _on_sphere(GENTLE * self._linear("backbone.linear", directions) + change)
 
     def _centroids(self, at: str, rows: Values) -> tuple[Values, Values, Values]:

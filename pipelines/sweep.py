@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
-from infocensor.data.preprocess import locate_source, prepared_files
+from infocensor.data.preprocess import describe, locate_source, prepared_files
 from infocensor.jobs.base import with_needs
 from infocensor.jobs.ledger import Ledger, Plan
 from infocensor.jobs.training import TrainJob
@@ -197,6 +197,8 @@ def compute_sweep(project: Project, spec_file: Path, pool: str | None) -> str:
     project.adopt_results()
     for source in sources:
         source.upload(project.store)
+        if not source.fold:
+            say(describe(source.data.name, source.record))
 
     def measured(wanted: Plan) -> Ledger:
         claims.add(wanted.claim(project.store))

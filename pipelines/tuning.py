@@ -78,6 +78,7 @@ class _Arm:
     source: Source
     # By key, as Optuna has them.
     ranges: Mapping[str, Any]
+    configured: Mapping[str, Any]
     study: Any
     # Each trial's changed keys, its jobs, and its handle in the study.
     tried: list[tuple[dict[str, Any], Planned, Any]] = field(default_factory=list)
@@ -134,7 +135,8 @@ class Tuning:
                 )
             kind = IntDistribution if numbers[key] is int else FloatDistribution
             ranges[key] = kind(numbers[key](low), numbers[key](high), log=low > 0)
-        return _Arm(task, method, source, ranges, optuna.create_study(sampler=sampler))
+        configured = {key: usual[key] for key in ranges}
+        return _Arm(task, method, source, ranges, configured, optuna.create_study(sampler=sampler))
 
     @property
     def _at_random(self) -> int:
@@ -150,7 +152,7 @@ class Tuning:
             raise explain(error, f"The search's ranges for {arm.method}") from None
         job = EncodeJob(model=model, trial=True)
         entry = entry_of(self.params, arm.source, arm.task, arm.method, job)
-        variant = {"trial": len(arm.tried) + 1, **values}
+        variant = {"trial": len(arm.tried) + 1, **arm.configured, **values}
         planned = Planned(entry.model_copy(update={"study": "search", "variant": variant}), [job])
         arm.tried.append((values, planned, asked))
         return planned

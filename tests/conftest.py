@@ -34,7 +34,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH")
 
 
 LONGEST = (
-    "cluster pipeline plugins backbones fit no_target pipeline_datasets tilted jobs verdicts "
+    "cluster pipeline plugins backbones simulated_gpu fit comparing no_target pipeline_datasets "
+    "tilted jobs verdicts "
     "safe_defaults certificate client_graph studies inputs training serving split_learning "
     "transformer"
 )

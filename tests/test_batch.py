@@ -1,10 +1,15 @@
 """A file for each shard, on this machine. The pool's test is among the cluster's."""
 
+import os
+import shutil
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 from generated import embeddings, table_model
 from harness import cli
 
+import infocensor
 from infocensor.serving import batch
 
 KEY, OTHER = "a key that is long enough", "another key, long enough"
@@ -74,6 +79,35 @@ def test_only_a_shard_of_this_input_model_and_key_is_taken_for_done(encode, tmp_
     table_model(embeddings(120)[["e"]]).save("model", force=True)
     batch._client.cache_clear()
     assert "were done" not in encode(key=OTHER).stderr
+
+
+def test_an_output_of_no_shard_is_named_or_refused_and_never_replaced(encode, tmp_path):
+    encode()
+    shutil.copytree("in", "next_day")
+    assert "of another input" in encode(source="next_day").stderr
+    (tmp_path / "in/a.parquet").unlink()
+    assert "no shard of this input, which stay: a.parquet" in encode().stderr
+    (tmp_path / "out/a.parquet").unlink()
+    (tmp_path / "in/b.parquet").write_text("damaged")
+    assert encode(key=OTHER).exit_code == 2
+    (tmp_path / "in/b.parquet").unlink()
+    assert "out/b.parquet is of another model, key" in encode(key=OTHER).stderr
+
+
+def test_equal_weights_or_an_equal_time_do_not_make_a_shard_done(encode, tmp_path):
+    encode()
+    before, path = (tmp_path / "in/a.parquet").stat(), tmp_path / "in/a.parquet"
+    path.write_bytes(path.read_bytes())
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "3 of 4 shards were done" in encode().stderr
+    model = infocensor.load("model")
+    layout = table_model(embeddings(120, seed=1)[["e"]]).record.inputs
+    replace(model, record=model.record.model_copy(update={"inputs": layout})).save(
+        "model", force=True
+    )
+    batch._client.cache_clear()
+    assert "Wrote 120 rows" in (told := encode().stderr)
+    assert "were done" not in told
 
 
 def test_nothing_is_lost_or_given_away(encode, tmp_path):

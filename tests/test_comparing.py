@@ -197,6 +197,8 @@ def test_folds_give_a_report_about_the_users_dataset_that_says_what_few_people_c
     assert re.search(r"standard & [^&]*\$\\pm\$", (folder / "comparison.tex").read_text())
     assert "24 people. We cross-validated over 3 folds" in (folder / "protocol.txt").read_text()
     assert "question mark" in (folder / "protocol.txt").read_text()
+    assert "On a person" in (markdown := (folder / "comparison.md").read_text())
+    assert "From 3 runs the intervals are wide" in markdown
     assert b"/Type3" not in (folder / "tradeoff.pdf").read_bytes()
     files = {path.name: path.read_bytes() for path in folder.glob("*.*")}
     part = Part(read_ledger(folded.sweep_ledgers / "example.json"), files, ("run", "link"))
@@ -246,6 +248,12 @@ def test_two_equal_methods_differ_no_more_often_than_the_level(people, folds, se
     rng, equal = np.random.default_rng(0), dict.fromkeys("ab", (0.8, 0.6))
     found = [_pairs(simulated(rng, people, folds, seeds, equal))["finding"][0] for _ in range(200)]
     assert 1 - found.count(UNSHOWN) / len(found) <= 0.05
+
+
+def test_undeclared_people_get_no_comparison():
+    runs = simulated(np.random.default_rng(0), 60, 6, 1, {"a": (0.8, 0.8), "b": (0.8, 0.5)})
+    assert list(_pairs(runs)["finding"]) == [LESS]
+    assert _pairs(runs.assign(undeclared="'person' looks like an id.")).empty
 
 
 def test_a_real_difference_is_found_and_only_a_clear_best_is_marked():

@@ -55,10 +55,10 @@ def test_its_ledger_gives_the_same_summary_and_a_page():
     now = pd.read_csv(io.BytesIO(files["summary.csv"]))
     pd.testing.assert_frame_equal(now[before.columns], before)
     assert now["recipe"].tolist() == [
-        "lambda=1 compression=0 estimator=released kappa=0.5 dim=8",
+        "lambda=1 kappa=0.5 estimator=released compression=0 dim=8",
         "scale=2 dim=8",
     ]
-    assert b"not mirrored" in page_files(Part(ledger, files, ("run", "link")), {}, "")["index.html"]
+    assert b"in MLflow" in page_files(Part(ledger, files, ("run", "link")), {}, "")["index.html"]
 
 
 def test_the_summary_does_not_depend_on_the_order_of_a_jobs_keys():

@@ -88,6 +88,7 @@ def preprocess(
                 "Rename that column or attribute, or list the column under `drop`."
             )
         columns |= added
+    left_out = ", ".join(f"{n:,} ({why.replace('_', ' ')})" for why, n in (+dropped).items())
     record = DatasetRecord(
         rows=len(raw),
         features=inputs.size if inputs.kind == "vector" else None,
@@ -112,7 +113,8 @@ def preprocess(
             len(raw),
             None if records.groups is None else len(np.unique(groups)),
             own_validation=given is not None and "validation" in given,
-        ),
+        )
+        + f" Left out before that: {left_out}." * bool(left_out),
     )
     write_dataset(destination, columns, record)
     write_json(destination.with_suffix(".json"), record.model_dump(mode="json", exclude={"inputs"}))

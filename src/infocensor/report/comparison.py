@@ -24,7 +24,14 @@ LEVEL = 0.05
 # Two methods are equally accurate within so much.
 EQUAL_ACCURACY = 0.02
 MAX_COMPARED = 40
-_COLUMNS = {"accuracy": "Accuracy", "attack": "Attack", "certified": "Certified"}
+# With fewer runs than this, Student's factor alone widens an interval by half.
+ENOUGH_RUNS = 5
+_COLUMNS = {
+    "accuracy": "Accuracy",
+    "attack": "Attack",
+    "pooled": "On a person",
+    "certified": "Certified",
+}
 _PAIR_COLUMNS = ["task", "first", "second", "finding"]
 _PAIR_COLUMNS += [f"{c}_{n}" for c in ("accuracy", "attack") for n in ("gap", "low", "high", "p")]
 LESS, TRADE, UNSHOWN = "leaks less", "leaks less, at lower accuracy", "no difference shown"
@@ -52,6 +59,8 @@ def _pairs(runs: pd.DataFrame) -> pd.DataFrame:
         name: rows
         for name, rows in models.items()
         if (rows["status"] == "ok").all() and len(runs_of(rows, "attack")) > 1
+        # The test would take one person's rows for many people.
+        if "undeclared" not in rows or rows["undeclared"].isna().all()
     }
     pairs = []
     for names in combinations(sorted(usable, key=lambda n: usable[n]["attack"].mean()), 2):
@@ -91,7 +100,7 @@ def _findings(pairs: pd.DataFrame) -> str:
     if pairs.empty:
         return (
             f"No methods were compared. That takes 2 to {MAX_COMPARED} working ones with an "
-            "attack, on the same two or more seeds or folds."
+            "attack, on the same two or more seeds or folds, and no undeclared people."
         )
     shown = [
         f"{pair['first']} leaks less than {pair['second']}"
@@ -119,7 +128,8 @@ def _protocol(ledger: Ledger, runs: pd.DataFrame) -> str:
         entry.protocol,
         ledger.search or "The methods ran with their configured settings.",
         f"Seeds: {seeds}. The attackers ({attackers}) knew the attribute for a share of {known}.",
-        "We report the one that did best on rows that it held out, from a single record.",
+        "We report the one that did best on rows that it held out, from a single record, and for a",
+        "person from all of theirs.",
         "A ± is half of a 95% interval. Two methods are compared by a paired t-test on the same",
         "rows, folds and seeds, with the variance between people, or rows, added to that between",
         f"runs, and Holm's correction at {LEVEL:.0%}. Accuracies within {100 * EQUAL_ACCURACY:g}",
@@ -129,23 +139,38 @@ def _protocol(ledger: Ledger, runs: pd.DataFrame) -> str:
     return " ".join(filter(None, sentences))
 
 
+def _cautions(table: pd.DataFrame, runs: pd.DataFrame) -> Iterator[str]:
+    first, count = runs.iloc[0], table["folds"].max() or table["seeds"].max()
+    yield no_leak_notice(table)
+    if pd.notna(first["undeclared"]):
+        yield f"A person may stand on both sides of the split. {first['undeclared']}"
+    if first["split"] == "whole":
+        yield "These attacks are also scored on training rows. For new ones, list `train` first."
+    if 1 < count < ENOUGH_RUNS:
+        yield f"From {count} runs the intervals are wide. More seeds or folds narrow them."
+
+
 def _comparison(ledger: Ledger, runs: pd.DataFrame, pairs: pd.DataFrame) -> Comparison:
     table = average_seeds(runs)
     models, names = table.to_dict("records"), [row_name(row) for row in table.to_dict("records")]
     informative = ((table["certified"] < 0.99) | table["refuted_certificate"].notna()).any()
-    columns = list(_COLUMNS)[: 2 + bool(informative)]
+    # One column of a paper has room for three figures, and a person matters more than a bound.
+    third = ["pooled"] if table["pooled"].notna().any() else ["certified"] * bool(informative)
+    columns = ["accuracy", "attack", *third]
     rows = [
         [name, figure_cell(row, "accuracy")]
         + [figure_cell(row, c) if row["status"] == "ok" else row["status"] for c in columns[1:]]
         for name, row in zip(names, models, strict=True)
     ]
     blank, first = ["–"] * (len(columns) - 2), models[0]
+    guesses = ["task_majority", "majority", *["pooled_majority"] * ("pooled" in columns)]
     rows.append(["raw input", "–", figure_cell(first, "raw_input"), *blank])
-    rows.append(["blind guess", *map(percent, table[["task_majority", "majority"]].mean()), *blank])
+    rows.append(["blind guess", *map(percent, table[guesses].mean()), *blank[len(guesses) - 2 :]])
     headings = ["Method", *map(_COLUMNS.__getitem__, columns)]
     best = set(_best(names, pairs))
     texts = _findings(pairs), _protocol(ledger, runs)
-    return Comparison(first["task"], no_leak_notice(table), headings, rows, best, *texts)
+    notice = " ".join(filter(None, _cautions(table, runs)))
+    return Comparison(first["task"], notice, headings, rows, best, *texts)
 
 
 def compared(ledger: Ledger, summary: pd.DataFrame) -> tuple[list[Comparison], pd.DataFrame]:

@@ -266,7 +266,7 @@ def latex_table(
         marked = (f"\\textbf{{{t}}}" if (at, c) in bold else t for c, t in enumerate(texts))
         return "\\midrule\n" * (at in (0, rule_before)) + " & ".join(marked) + " \\\\"
 
-    start = f"\\begin{{tabular}}{{{'l' * labels}{'r' * (len(headings) - labels)}}}"
+    start = f"\\begin{{tabular}}{{@{{}}{'l' * labels}{'r' * (len(headings) - labels)}@{{}}}}"
     lines = [line(at, cells) for at, cells in enumerate([headings, *rows], -1)]
     return "\n".join([start, "\\toprule", *lines, "\\bottomrule", "\\end{tabular}", ""])
 

@@ -16,6 +16,7 @@ from infocensor.attacks.scoring import (
 )
 from infocensor.data.splits import MIN_UNSEEN
 from infocensor.jobs.ledger import Entry, Ledger
+from infocensor.models.methods import METHODS
 from infocensor.support.errors import InputError
 from infocensor.support.estimates import Runs, estimate
 from infocensor.support.statistics import mean_interval, wilson_interval
@@ -122,8 +123,9 @@ def recipe_name(ledger: Ledger, entry: Entry) -> str:
     job = ledger.results[entry.model].job
     keys = job.get("config") or job.get("baseline", {})
     # A pool's PostgreSQL gives a job's keys back in an order of its own.
-    order = sorted(keys.keys() - _MINOR, key=lambda key: (key != "lambda", key))
-    named = {key: keys[key] for key in order if keys[key] is not False}
+    fields = METHODS[job["method"]].Config.model_fields if job.get("method") in METHODS else {}
+    order = [*(field.alias or name for name, field in fields.items()), *sorted(keys)]
+    named = {k: keys[k] for k in order if k not in _MINOR and keys.get(k, False) is not False}
     return _pairs(named | {"dim": _training(ledger, entry)["network"]["dim"]})
 
 

@@ -23,6 +23,7 @@ from infocensor.serving.noise import local_key
 from infocensor.serving.streaming import encode_file, open_client
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
 from infocensor.support.files import json_bytes, write_bytes
+from infocensor.support.fingerprints import content_hash
 from infocensor.support.keys import KEY_VARIABLE
 from infocensor.support.processes import Processes
 from infocensor.support.runtime import DeviceChoice, cpu_cores, worker_devices
@@ -61,6 +62,11 @@ def key_check(key: str | None, model: str) -> str | None:
     )
 
 
+def _model_hash(client: Client) -> str:
+    """Equal weights may read their inputs in different ways."""
+    return content_hash([client.encoder_hash, client.record.inputs.model_dump(mode="json")])
+
+
 class ShardTask(Spec):
     """One shard's way from its file to its output. It holds no secret."""
 
@@ -83,8 +89,10 @@ class ShardTask(Spec):
         found = {"source": shard.url, "relative": shard.relative, "version": _version(system, path)}
         return cls(terms=terms, out=out, name=f"{stem}.parquet", **found)
 
-    def _note(self, written: str | None, rows: int = 0) -> dict[str, Any]:
-        made = {"terms": self.terms.model_dump(mode="json"), "input": self.version}
+    def note(self, written: str | None, rows: int = 0) -> dict[str, Any]:
+        made: dict[str, Any] = {"terms": self.terms.model_dump(mode="json"), "input": self.version}
+        # As a hash, since a folder's name may be a column's value.
+        made["source"] = content_hash(source_name(self.source))
         return {"format_version": FORMAT_VERSION, **made, "output": written, "rows": rows}
 
     def rows_done(self) -> int | None:
@@ -95,7 +103,7 @@ class ShardTask(Spec):
                 _read_note(self.out, self.name),
                 _version(system, f"{folder}/{self.name}"),
             )
-            return int(note["rows"]) if note == self._note(written, note.get("rows", 0)) else None
+            return int(note["rows"]) if note == self.note(written, note.get("rows", 0)) else None
         return None
 
     def run(self, client: Client, key: str | None) -> int:
@@ -106,7 +114,7 @@ class ShardTask(Spec):
                 f"This machine's {KEY_VARIABLE} is not the key of this run, so {self.name} is not "
                 "encoded here. Give every worker the same."
             )
-        if client.encoder_hash != self.terms.model:
+        if _model_hash(client) != self.terms.model:
             raise InputError("The model was replaced during the run. Run again.")
         (system, folder), (store, path) = locate(self.out), locate(self.source)
         shard = Shard(
@@ -122,21 +130,23 @@ class ShardTask(Spec):
             (lambda at, c: write_bytes(Path(at), c)) if local else system.pipe_file
         )
         # First, so that an earlier output does not pass for this one, nor this for a stranger's.
-        put(note, json_bytes(self._note(None)))
+        put(note, json_bytes(self.note(None)))
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(target if local else f"{scratch}/shard.parquet")
             rows = encode_file(client, shard, file, force=True, **options)
             if not local:
                 system.put_file(str(file), target)
-        put(note, json_bytes(self._note(_version(system, target), rows)))
+        put(note, json_bytes(self.note(_version(system, target), rows)))
         return rows
 
 
 def _version(system: Any, path: str) -> str:
     system.invalidate_cache(path)
     found = system.info(path)
-    stamp = next((found[key] for key in ("ETag", "etag", "mtime", "created") if key in found), "")
-    return f"{found['size']} {stamp}"
+    # An archive may give every file one `mtime`. `created` is when it was unpacked.
+    return " ".join(
+        str(found[k]) for k in ("size", "ETag", "etag", "mtime", "created") if k in found
+    )
 
 
 def _read_note(out: str, name: str) -> dict[str, Any]:
@@ -162,9 +172,8 @@ def plan_shards(
         raise InputError("With --seed, every shard would get the same noise. Use a key.")
     (system, folder), shards = locate(out), shards_of(source)
     address, public = system.unstrip_protocol(folder), options | {"noise_key": None}
-    terms = Terms(
-        model=client.encoder_hash, key_check=key_check(key, client.encoder_hash), options=public
-    )
+    model = _model_hash(client)
+    terms = Terms(model=model, key_check=key_check(key, model), options=public)
     for name in {name for shard in shards for name in shard.partition()}:
         if client.record.is_private(name) and not options["accept_leak"]:
             raise InputError(
@@ -172,18 +181,30 @@ def plan_shards(
                 "give away. Write one file, or pass --accept-leak."
             )
     tasks = [ShardTask.of(terms, shard, address) for shard in shards]
-    names = {task.name for task in tasks}
+    names = {task.name: task for task in tasks}
     if len(names) < len(tasks) or any(holds(source, f"{out}/{name}") for name in names):
         raise InputError(f"In {out}, the outputs would replace each other or be read as input.")
+    others = []
     for name in (path[len(folder) + 1 :] for path in system.find(folder)):
         if HIDDEN.search(name) or (name in names and force):
             continue
-        theirs = _read_note(address, name).get("terms", {})
-        if name in names and not theirs:
-            raise InputError(f"{out}/{name} is not ours. Choose another folder, or pass --force.")
+        note = _read_note(address, name)
+        if name in names and note.get("source") != names[name].note(None)["source"]:
+            raise InputError(
+                f"{out}/{name} is not ours, or is of another input. Choose another folder, or pass "
+                "--force."
+            )
         # They would be searched together with these, and cannot be.
-        if name not in names and theirs not in ({}, terms.model_dump(mode="json")):
+        alike = note.get("output") and note.get("terms") == terms.model_dump(mode="json")
+        if name not in names and note and not alike:
             raise InputError(f"{out}/{name} is of another model, key or options. Move it away.")
+        others += [name] * (name not in names)
+    if others:
+        warnings.warn(
+            f"{out} also holds {len(others):,} files of no shard of this input, which stay: "
+            f"{', '.join(others[:5])}.",
+            stacklevel=2,
+        )
     return tasks
 
 
