@@ -85,7 +85,7 @@ def minimise(loss: Callable[[], Tensor], parameters: Iterable[Tensor]) -> None:
         torch.autograd.backward(value := loss())
         return value
 
-    optimiser.step(evaluate)
+    optimiser.step(evaluate)  # type: ignore[no-untyped-call]
 
 
 @torch.no_grad()
@@ -168,5 +168,7 @@ class Adam(torch.optim.Adam, _Uncompiled):
                 gradient = torch.empty_like(weight).copy_(gradient)
             rows.append((weight, gradient, *(state[name] for name in _STATE)))
         if rows:
-            settings = map(group.get, ("lr", "weight_decay", "betas", "decoupled_weight_decay"))
+            settings = map(
+                group.__getitem__, ("lr", "weight_decay", "betas", "decoupled_weight_decay")
+            )
             adam_update(list(zip(*rows, strict=True)), *settings)

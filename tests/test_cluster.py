@@ -327,7 +327,8 @@ def test_a_worker_of_another_version_refuses_the_job(cluster):
     )
     parameters = {"job": {}, "key": "", "store": "", "version": "0.0.0"}
     cluster.post(f"deployments/{deployment['id']}/create_flow_run", parameters=parameters)
-    (refused,) = wait_for(lambda: cluster.flow_runs(state="FAILED"), "the refusal", pause=1)
+    wait_for(lambda: cluster.runs_of("")[0]["state_type"] == "FAILED", "the refusal", pause=1)
+    (refused,) = cluster.runs_of("")
     assert "Refused: the worker has infocensor" in refused["state"]["message"]
 
 

@@ -7,17 +7,23 @@ import warnings
 
 import pytest
 import torch
-from generated import loans
+from generated import embeddings, loans
 
 import infocensor
 from infocensor.attacks import lineup
+from infocensor.auditing.subject import Options
+from infocensor.fitting import bench
+from infocensor.fitting.reading import table_dataset
+from infocensor.models.methods import METHODS
+from infocensor.models.search import Goal
 from infocensor.support import processes
 from infocensor.support.processes import side_by_side
+from infocensor.tables.selection import load_selection
 
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    for module in (processes, lineup):
+    for module in (processes, lineup, bench):
         monkeypatch.setattr(module, "usable_cores", lambda: 2)
 
 
@@ -61,3 +67,20 @@ def test_a_fit_and_its_audit_are_the_same_on_two_cores(request):
     alone = report()
     request.getfixturevalue("two_cores")
     assert report() == alone
+
+
+@pytest.mark.usefixtures("narrow_attackers")
+def test_maps_that_are_trained_ahead_change_no_search(request):
+    def searched():
+        data, _ = table_dataset(load_selection(table, "s", **unset), 0)
+        tuned = bench.Bench.tuned(data, Options(), None, 2)
+        search = bench.Candidates(tuned, "geometry", METHODS["geometry"], Goal(0.999, None))
+        choice = bench.choose(search, None)
+        return choice.trials, choice.method.censor.mean.bias.tolist(), len(tuned._trained)
+
+    table = embeddings(300)[["s", "e"]]
+    unset = dict.fromkeys(["target", "group", "bins", "decimal"]) | {"drop": ()}
+    *alone, models = searched()
+    request.getfixturevalue("two_cores")
+    # No map keeps so many neighbours, so the stronger one that a fork trains is never asked for.
+    assert searched() == (*alone, models + 1)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from generated import loans
+from generated import embeddings, loans, table_model, untrained
 from harness import background, cli, free_port, run, wait_for_server
 
 import infocensor
@@ -22,6 +22,7 @@ from infocensor.models.networks.centroids import Centroids, Veiled
 from infocensor.models.networks.mlp import Bare
 from infocensor.models.release import encode_all
 from infocensor.serving import streaming
+from infocensor.serving.client import DenseClient
 from infocensor.support.files import sha256
 
 Z = [f"z_{index}" for index in range(8)]
@@ -51,6 +52,15 @@ def test_a_table_is_encoded_without_torch_to_the_bytes_that_python_gives(fitted,
     keyed = ["--noise-key", KEY, "--id", "id", "--out", out]
     run("python", "-c", blocker + script, "encode", folder, table, *keyed)
     assert np.array_equal(pd.read_parquet(out)[Z], model.encode(table, noise_key=KEY, ids="id"))
+
+
+def test_embeddings_need_no_torch_either(tmp_path):
+    layout = table_model(embeddings(50)[["e"]]).record.inputs
+    (model := untrained(layout, Residual(dim=8), "measured")).save(tmp_path)
+    client = streaming.open_client(tmp_path)
+    assert isinstance(client, DenseClient)
+    sent = (c.encode(embeddings(300), noise_key=KEY, ids="id") for c in (client, model))
+    assert np.array_equal(*sent)
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,8 @@ class ShardTask(Spec):
 
     def run(self, client: Client, key: str | None) -> int:
         """Returns the number of rows."""
-        options = dict(self.terms.options, noise_key=key if self.terms.key_check else None)
+        options = dict(self.terms.options)
+        options["noise_key"] = key if self.terms.key_check else None
         if self.terms.key_check and key_check(key, self.terms.model) != self.terms.key_check:
             raise InputError(
                 f"This machine's {KEY_VARIABLE} is not the key of this run, so {self.name} is not "
