@@ -71,7 +71,7 @@ def test_the_stack_trains_like_separate_torch_models(monkeypatch):
     for step in range(20):
         if step == 10:
             stack.keep([1, 2, 7])
-        stack.step(inputs[None], lambda outputs: objective.total(outputs, torch.arange(32)))
+        stack.step(inputs[None], lambda outputs: objective.slopes(outputs, torch.arange(32)))
         for position, member in enumerate(stack.members):
             hidden = inputs
             for block, mask in zip(twins[member][:-1], masks[-2:], strict=True):
@@ -87,6 +87,15 @@ def test_the_stack_trains_like_separate_torch_models(monkeypatch):
         torch.testing.assert_close(
             outputs[position].T, nn.Sequential(*twins[member])(inputs), atol=2e-4, rtol=1e-3
         )
+
+
+@pytest.mark.parametrize("targets", [torch.arange(40) % 3, torch.linspace(-2, 2, 120).view(40, 3)])
+def test_the_written_out_slopes_are_the_gradient_of_the_losses(targets):
+    objective, rows = Objective(targets, 3), torch.arange(5, 37)
+    outputs = torch.randn(2, 3, len(rows), requires_grad=True)
+    objective.losses(outputs, rows).sum().backward()
+
+    torch.testing.assert_close(objective.slopes(outputs.detach().clone(), rows), outputs.grad)
 
 
 def run_grid(attack, data, secret, settings, scale=0.5):

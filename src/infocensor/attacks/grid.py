@@ -45,8 +45,13 @@ class Objective(NamedTuple):
             return (outputs - wanted.T).square().mean((1, 2))
         return -outputs.log_softmax(1).gather(1, wanted.expand(len(outputs), 1, -1)).mean((1, 2))
 
-    def total(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        return self.losses(outputs, rows).sum()
+    def slopes(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        """The gradient of those losses. It may overwrite the outputs."""
+        wanted = self.targets[rows]
+        if wanted.is_floating_point():
+            return outputs.sub_(wanted.T).mul_(2 / wanted.numel())
+        truth = torch.arange(self.outputs, device=wanted.device)[:, None] == wanted
+        return outputs.softmax(1).sub_(truth.float()).div_(len(wanted))
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ def stack_epoch(stack: Stack, feed: Feed, objective: Objective, batches: Tensor)
         for inputs, rows in zip(
             feed(chunk.flatten(), stack.members).split(size, 1), chunk, strict=True
         ):
-            stack.step(inputs, partial(objective.total, rows=rows))
+            stack.step(inputs, partial(objective.slopes, rows=rows))
 
 
 def fit_stack(

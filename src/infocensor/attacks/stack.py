@@ -128,20 +128,19 @@ class Stack:
     def scale_rates(self, factor: float) -> None:
         self._factor = factor
 
-    def step(self, inputs: Tensor, loss: Callable[[Tensor], Tensor]) -> None:
-        """One update of every member. `loss` sums the members' losses from their outputs."""
+    def step(self, inputs: Tensor, slopes: Callable[[Tensor], Tensor]) -> None:
+        """One update of every member. `slopes` gives the losses' gradient at their outputs."""
         if self._type != inputs.dtype:
             # Batch norm cancels a shift. Without it, a small leak on a large mean is rounded off.
             inputs = (inputs - inputs.mean(1, keepdim=True)).to(self._type)
-        hidden, passed = inputs.mT.expand(len(self.members), -1, -1), []
+        hidden, passed = inputs.mT.contiguous().expand(len(self.members), -1, -1), []
         for weight, gain, shift in _hidden_layers(self.parameters):
             weight = weight.to(self._type)
             active, norm = _normalised(torch.bmm(weight, hidden), gain, shift)
             passed.append((hidden, weight, masks := self._masks(active), norm))
             hidden = _drop(active, masks)
         weight, bias = self.parameters[-2].to(self._type), self.parameters[-1]
-        outputs = (torch.bmm(weight, hidden) + bias).requires_grad_()
-        (slope,) = torch.autograd.grad(loss(outputs), outputs)
+        slope = slopes(torch.bmm(weight, hidden) + bias)
         torch.sum(slope, 2, keepdim=True, out=self._gradients[-1])
         _product_into(self._gradients[-2], slope := slope.to(self._type), hidden.mT)
         for at in reversed(range(0, len(self.parameters) - 2, 3)):
