@@ -73,10 +73,8 @@ class DenseEncoder:
     def _centroids(self, at: str, rows: Values) -> tuple[Values, Values, Values]:
         """Each row's centroid, direction and posteriors, from the `CentroidCensor` there."""
         readers, weights = f"{at}backbone.readers", self.weights
-        scaled, second = (
-            self._scaled(f"{readers}.scaled", rows),
-            weights[f"{readers}.second.weight"],
-        )
+        scaled = self._scaled(f"{readers}.scaled", rows)
+        second = weights[f"{readers}.second.weight"]
         second = second.reshape(-1, sum(self.classes), second.shape[1])
         hidden = (
             self._linear(f"{readers}.first", scaled).clip(0).reshape(len(rows), len(second), -1)

@@ -112,10 +112,8 @@ def prediction_information(predictions: Tensor, sensitive: Tensor) -> Tensor:
 
 def input_information(gaussian: Gaussian) -> Tensor:
     """The bound on I(x;z) of Moyer et al.: the mean pairwise KL, which needs no pairs."""
-    variance, squares = (
-        gaussian.log_variance.exp(),
-        (gaussian.mean - gaussian.mean.mean(0)).square(),
-    )
+    variance = gaussian.log_variance.exp()
+    squares = (gaussian.mean - gaussian.mean.mean(0)).square()
     ratios = ((variance + squares).mean(0) + squares) / variance
     return (ratios.mean(0) - 1).sum() / 2
 

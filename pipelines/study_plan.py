@@ -6,8 +6,6 @@ from itertools import product
 from statistics import mean
 from typing import Any
 
-from pydantic import ValidationError
-
 from infocensor.jobs.encoding import EncodeJob
 from infocensor.jobs.ledger import Plan
 from infocensor.jobs.measures import (
@@ -22,7 +20,7 @@ from infocensor.pipelines.plan import Planned, Source, assemble, model_job, plan
 from infocensor.project import studies
 from infocensor.project.params import Params
 from infocensor.support.errors import InputError
-from infocensor.support.spec import explain
+from infocensor.support.spec import explained
 
 
 @dataclass(frozen=True)
@@ -149,7 +147,7 @@ def study_plan(params: Params, sources: Mapping[str, Sequence[Source]], name: st
         raise InputError(f"{name} needs a task with a target. Remove it from `studies`.")
     # As with seeds, a figure takes the first.
     folds = 1 if isinstance(study, studies.FigureStudy) else None
-    try:
+    with explained(f"params.yaml: a model of the study {name}"):
         planned = [
             _plan_arm(scoped, source, task, seed, arm, name)
             for task in scoped.run.tasks
@@ -157,6 +155,4 @@ def study_plan(params: Params, sources: Mapping[str, Sequence[Source]], name: st
             for seed in scoped.run.seeds
             for source in sources[params.known_tasks()[task][0]][:folds]
         ]
-    except ValidationError as error:
-        raise explain(error, f"params.yaml: a model of the study {name}") from None
     return assemble(params.profile, planned)

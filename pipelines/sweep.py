@@ -9,7 +9,7 @@ from itertools import chain, product
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from infocensor.data.preprocess import describe, locate_source, prepared_files
 from infocensor.jobs.base import with_needs
@@ -26,7 +26,7 @@ from infocensor.stages.attack import measure
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_format, write_bytes
 from infocensor.support.settings import read_yaml, set_key
-from infocensor.support.spec import Spec, explain
+from infocensor.support.spec import Spec, explained
 from infocensor.support.text import percent, say
 
 FORMAT_VERSION = 1
@@ -56,10 +56,8 @@ def read_spec(path: Path) -> SweepSpec:
     name = re.sub(r"[^A-Za-z0-9_-]+", "_", path.stem).lstrip("-") or "sweep"
     document = {"format_version": FORMAT_VERSION, "name": name} | document
     check_format(document, FORMAT_VERSION, path)
-    try:
+    with explained(path):
         spec = SweepSpec.model_validate(document)
-    except ValidationError as error:
-        raise explain(error, str(path)) from None
     for key in (*spec.set, *spec.grid):
         if key.split(".")[0] == "compute":
             raise InputError(f"{path}: {key} is not for a sweep to change. Set it in params.yaml.")

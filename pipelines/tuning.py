@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, ValidationError
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from infocensor.jobs.encoding import EncodeJob
 from infocensor.jobs.ledger import Ledger
@@ -20,7 +20,7 @@ from infocensor.pipelines.plan import Planned, Source, entry_of, model_job, plan
 from infocensor.project.params import Params
 from infocensor.support.errors import InputError
 from infocensor.support.randomness import derive_seed
-from infocensor.support.spec import Spec, explain, suggest
+from infocensor.support.spec import Spec, explained, suggest
 
 UNDEFENDED = "standard"
 # To the sampler, a point of accuracy that is lacking is as bad as so many points of leak.
@@ -146,10 +146,8 @@ class Tuning:
         asked = arm.study.ask(arm.ranges) if arm.tried else None
         drawn = asked.params.items() if asked else ()
         values = {key: v if isinstance(v, int) else float(f"{v:.3g}") for key, v in drawn}
-        try:
+        with explained(f"The search's ranges for {arm.method}"):
             model = self._model(arm, self.params.run.seeds[0], values)
-        except ValidationError as error:
-            raise explain(error, f"The search's ranges for {arm.method}") from None
         job = EncodeJob(model=model, trial=True)
         entry = entry_of(self.params, arm.source, arm.task, arm.method, job)
         variant = {"trial": len(arm.tried) + 1, **arm.configured, **values}

@@ -136,11 +136,9 @@ def test_precision_holds_when_sigma_is_tiny_beside_the_means():
 
 
 def test_posteriors_match_the_product_of_each_releases_density():
-    mean, scale, codes = (
-        torch.randn(6, 3).double(),
-        torch.rand(6, 3).double() + 0.5,
-        torch.arange(6) % 3,
-    )
+    mean = torch.randn(6, 3).double()
+    scale = torch.rand(6, 3).double() + 0.5
+    codes = torch.arange(6) % 3
     releases = torch.randn(5, 3).double()
     weights = (
         torch.distributions.Normal(mean, scale).log_prob(releases[:, None]).sum((0, 2)).softmax(0)

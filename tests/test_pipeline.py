@@ -163,10 +163,8 @@ def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
     for attack in attacks:
         figures = attack.data.metrics
         assert figures[f"attack_accuracy/{attack.data.tags['best']}"] == figures["attack_accuracy"]
-    client, (report,) = (
-        MlflowClient(local_uri(root)),
-        [r for r in runs if r.data.tags["kind"] == "report"],
-    )
+    client = MlflowClient(local_uri(root))
+    (report,) = [r for r in runs if r.data.tags["kind"] == "report"]
     files = {file.path for file in client.list_artifacts(report.info.run_id)}
     assert {"table1.md", "index.html"} <= files
 

@@ -113,10 +113,8 @@ def test_its_pipeline_model_is_audited_and_warns_of_what_it_cannot_know(tmp_path
 
 
 def test_its_other_documents_open_whole(tmp_path):
-    stored, audit = (
-        json.loads((SECOND / "audit.json").read_text()),
-        read_audit(SECOND / "audit.json"),
-    )
+    stored = json.loads((SECOND / "audit.json").read_text())
+    audit = read_audit(SECOND / "audit.json")
     assert audit.model_dump(mode="json", exclude_unset=True) == stored
     assert "0.2.0 or earlier" in audit_html(audit)
     assert len(read_dataset(SECOND / "dataset.parquet")) == 400

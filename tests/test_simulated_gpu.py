@@ -143,10 +143,8 @@ def test_the_cpu_binds_a_whole_fit_and_doctor_steps_on_the_device(gpu, tmp_path,
 
 
 def test_a_censor_and_rows_that_are_on_the_device_already(gpu):
-    rows, censor = (
-        tensor_of(embeddings(260)).cuda(),
-        infocensor.Censor(own_module(), 20, dim=2).cuda(),
-    )
+    rows = tensor_of(embeddings(260)).cuda()
+    censor = infocensor.Censor(own_module(), 20, dim=2).cuda()
     secret = torch.tensor(TABLE["s"]).cuda()
     found = infocensor.audit(rows, secret, model=infocensor.wrap(censor, rows[:100]))
     assert found.attributes["sensitive"].certified_rows == 160

@@ -64,11 +64,9 @@ def trained(name, data, **config):
 
 
 def accuracy_and_leak(censor, head, data):
-    releases, rows, secret = (
-        encode_all(censor, data.inputs),
-        data.attack_rows("train"),
-        data.sensitive["s"],
-    )
+    releases = encode_all(censor, data.inputs)
+    rows = data.attack_rows("train")
+    secret = data.sensitive["s"]
     (guesses,) = attack_grid(
         releases, secret, rows, [Setting()], AttackSchedule(hidden=(64, 64)), seed=0
     )
@@ -262,10 +260,8 @@ def test_our_adam_takes_the_steps_of_torchs():
     ours = Cnn(channels=(4,)).censor(8, "mean").eval()
     theirs, images = copy.deepcopy(ours), torch.randint(255, (6, 8, 8, 3), dtype=torch.uint8)
     options = {"lr": 0.01, "betas": (0.5, 0.9), "weight_decay": 0.1}
-    quick, plain = (
-        Adam(ours.parameters(), **options),
-        torch.optim.Adam(theirs.parameters(), **options),
-    )
+    quick = Adam(ours.parameters(), **options)
+    plain = torch.optim.Adam(theirs.parameters(), **options)
     for _ in range(3):
         quick.descend(ours(images).square().mean())
         plain.zero_grad()

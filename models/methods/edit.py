@@ -56,10 +56,8 @@ class Edit(Method[ConfigT]):
 
     def refit_head(self, training: Batch) -> None:
         """Logistic regression, so that an edited encoder is judged with a head that suits it."""
-        weights, self.head = (
-            self.head.state_dict(),
-            Head(self.censor.dim, self.head.linear.out_features),
-        )
+        weights = self.head.state_dict()
+        self.head = Head(self.censor.dim, self.head.linear.out_features)
         self.head.eval().load_state_dict(weights)
         released = encode_all(self.censor, training.inputs).once()
         weight = self.head.linear.weight

@@ -13,33 +13,11 @@ from infocensor.models.networks.plugin import PluginNetwork
 from infocensor.models.networks.series import Conv1d
 from infocensor.models.networks.text import Bag, Lstm
 
-Network = Annotated[
-    Mlp | Conv1d | Cnn | Lstm | Bag | Residual | PluginNetwork, Field(discriminator="kind")
-]
-# What a stored model may hold. Methods make a committee; params.yaml names none.
-StoredNetwork = Annotated[
-    Mlp
-    | Conv1d
-    | Cnn
-    | Lstm
-    | Bag
-    | Residual
-    | PluginNetwork
-    | Committee
-    | Centroids
-    | Veiled
-    | Bare,
-    Field(discriminator="kind"),
-]
+__all__ = ["Bag", "Cnn", "Conv1d", "Lstm", "Mlp", "Network", "Residual", "StoredNetwork"]
 
-__all__ = [
-    "Bag",
-    "Cnn",
-    "Conv1d",
-    "Lstm",
-    "Mlp",
-    "Network",
-    "PluginNetwork",
-    "Residual",
-    "StoredNetwork",
+_Named = Mlp | Conv1d | Cnn | Lstm | Bag | Residual | PluginNetwork
+Network = Annotated[_Named, Field(discriminator="kind")]
+# A stored model may also hold those that only methods make.
+StoredNetwork = Annotated[
+    _Named | Committee | Centroids | Veiled | Bare, Field(discriminator="kind")
 ]

@@ -133,11 +133,9 @@ class Committee(Architecture):
 class Member(nn.Module):
     def __init__(self, committee: Committee, size: int) -> None:
         super().__init__()
-        self.outputs, self.mirror, architecture = (
-            list(committee.outputs),
-            committee.mirror,
-            committee.member,
-        )
+        self.outputs = list(committee.outputs)
+        self.mirror = committee.mirror
+        architecture = committee.member
         self.network = nn.Sequential(
             architecture.backbone(size), nn.Linear(architecture.hidden[-1], sum(self.outputs))
         )

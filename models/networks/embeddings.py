@@ -45,10 +45,8 @@ class Readers(nn.Module):
         self.classes, self.scaled = list(classes), Scaled(size)
         # A narrow input has no entries to spare.
         self.thin, self.dropout = Dropout(0.2 * (size >= 64)), Dropout(0.3)
-        self.first, self.second = (
-            nn.Linear(size, MEMBERS * WIDTH),
-            nn.Linear(WIDTH, MEMBERS * sum(classes)),
-        )
+        self.first = nn.Linear(size, MEMBERS * WIDTH)
+        self.second = nn.Linear(WIDTH, MEMBERS * sum(classes))
 
     def scores(self, scaled: Tensor) -> Tensor:
         """(rows, members, classes of all attributes)."""

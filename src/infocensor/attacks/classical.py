@@ -214,10 +214,8 @@ class Kernel(Attacker):
         def guessed(near: Tensor, width: float, weights: Tensor, bias: Tensor) -> Tensor:
             return (near / -width).exp() @ weights + bias
 
-        near, truth = (
-            distances(case.rows.stop),
-            torch.eye(len(prior))[case.labels.codes[case.rows.stop]],
-        )
+        near = distances(case.rows.stop)
+        truth = torch.eye(len(prior))[case.labels.codes[case.rows.stop]]
         best = min(settings, key=lambda s: float((guessed(near, *s) - truth).square().sum()))
         found = torch.cat([guessed(distances(part), *best) for part in case.asked.split(4096)])
         # A regression's values can fall under zero.

@@ -120,10 +120,8 @@ class Reading(Attacker):
             return []
         raw = case.raw.to(default_device())
         read = torch.cat([_reader(case, raw)(part) for part in raw.split(CHUNK_ROWS)])
-        prior, spread = (
-            read[case.rows.fit].mean(0),
-            read[case.rows.fit].std(0).mean().clamp_min(1e-6),
-        )
+        prior = read[case.rows.fit].mean(0)
+        spread = read[case.rows.fit].std(0).mean().clamp_min(1e-6)
         patience = READING_PATIENCE * case.schedule.patience_steps
         stopping = {"min_gain": READING_MIN_GAIN, "patience_steps": patience}
         recovered = _learnt(_view(case), (read - prior) / spread, case, **stopping) * spread + prior

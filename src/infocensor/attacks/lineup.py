@@ -208,10 +208,8 @@ class Attackers:
 
     def repeated(self, mean: Tensor, scale: Tensor, count: int) -> Attempts:
         """From `count` releases of each record: their likelihood, average, and spread."""
-        rng, pieces = (
-            np.random.default_rng(self.seed),
-            zip(mean.split(8192), scale.split(8192), strict=True),
-        )
+        rng = np.random.default_rng(self.seed)
+        pieces = zip(mean.split(8192), scale.split(8192), strict=True)
         parts = (observe(*piece, count, rng) for piece in pieces)
         both = [
             torch.cat([p.origin + p.offset, p.spread.clamp_min(1e-60).log()], 1).float()

@@ -181,10 +181,8 @@ class Judge:
         known, weights = self.labels.codes[self.rows.stop], self.row_weights[self.rows.stop]
         scores = guesses.stop
         if metric == "balanced":
-            scores, weights = (
-                self._evened(scores),
-                weights / self.shares(self.rows.stop)[known].clamp_min(1e-12),
-            )
+            scores = self._evened(scores)
+            weights = weights / self.shares(self.rows.stop)[known].clamp_min(1e-12)
         losses = cross_entropy(scores, known, reduction="none")
         loss = float((losses.double() @ weights / weights.sum()).nan_to_num(1e30, 1e30))
         accuracy = float(weights[scores.argmax(1) == known].sum() / weights.sum())
@@ -204,11 +202,8 @@ class Judge:
 
     def _shares_in(self, metric: Metric) -> Tensor | None:
         classes = len(self.labels.classes)
-        return (
-            self.mix
-            if metric == "accuracy"
-            else torch.full((classes,), 1 / classes, dtype=torch.float64)
-        )
+        even = torch.full((classes,), 1 / classes, dtype=torch.float64)
+        return self.mix if metric == "accuracy" else even
 
     def cell(self, name: str, guesses: Guesses, metric: Metric = "accuracy") -> Cell:
         predictions, rows = self._predictions(guesses, metric), self.rows.score
@@ -305,10 +300,8 @@ class Judge:
 
         def sides(rows: Tensor) -> tuple[Tensor, Tensor]:
             """By class, the weights of its rows and of the others."""
-            members, weights = (
-                self.labels.codes[rows, None] == classes,
-                self.row_weights[rows, None],
-            )
+            members = self.labels.codes[rows, None] == classes
+            weights = self.row_weights[rows, None]
             return weights * members, weights * ~members
 
         sought, others = sides(stop)

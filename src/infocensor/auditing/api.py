@@ -129,10 +129,8 @@ def _audit_embeddings(
         chosen = chosen.reading(list(chosen.rest.columns.drop(indexes)))
         before = chosen.rest.index[:0] if reference is None else failed_rows(reference)
         chosen = replace(chosen, failed=failed_rows(chosen.rest).union(before))
-    spare, as_numbers = (
-        _spare(chosen, data, options),
-        backbone and _embedding(chosen, data, backbone),
-    )
+    spare = _spare(chosen, data, options)
+    as_numbers = backbone and _embedding(chosen, data, backbone)
 
     def view(rows: Selection) -> Subject:
         subject = embeddings(rows := as_numbers(rows) if as_numbers else rows)
@@ -203,11 +201,8 @@ def _audit_model(
     if options.keyed and chosen.groups is not None:
         doubts += filter(None, [model.record.telling_id(str(chosen.groups.name))])
     known = model.training_rows
-    if (
-        all_new
-        and known is not None
-        and (share := surely_seen(encoder.contents, known)) > SURELY_SEEN
-    ):
+    share = surely_seen(encoder.contents, known) if all_new and known is not None else 0
+    if share > SURELY_SEEN:
         doubts.append(f"At least {share:.0%} of the rows are training rows. Leave out --all-new.")
     if doubts:
         encoder = replace(encoder, void="these rows are not like new records; see the warnings")

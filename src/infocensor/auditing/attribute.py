@@ -109,10 +109,8 @@ class AttributeAuditor:
         server, asked = self.server, self.asked
         self.options.progress(f"{name}: attacking")
         counts = sorted({asked.releases, *((1, *REPEATS) if self.options.repeated else ())})
-        resent, linked = (
-            [Held(1, k) for k in counts],
-            [Held(k, asked.releases) for k in self.servers],
-        )
+        resent = [Held(1, k) for k in counts]
+        linked = [Held(k, asked.releases) for k in self.servers]
         work = self._attacks(counts)
         wanted: list[tuple[Held, Metric]] = [(held, "accuracy") for held in {*resent, *linked}]
         wanted.append((asked, "balanced"))
@@ -133,10 +131,8 @@ class AttributeAuditor:
         refuted = self._refutation(name, attempts, bounds)
         note = self._no_certificate(server) or refuted
         upper = {key: found.upper_bound for key, found in bounds.items() if found and not refuted}
-        proven, balanced = (
-            None if note else bounds[asked, "accuracy"],
-            upper.get((asked, "balanced")),
-        )
+        proven = None if note else bounds[asked, "accuracy"]
+        balanced = upper.get((asked, "balanced"))
 
         def best(held: Held, metric: Metric = "accuracy") -> Attack:
             return self.servers[held.records].judge.best(attempts[held], metric)

@@ -116,9 +116,8 @@ def run_audit(
 ) -> Audit:
     """`view` gives the releases of other rows of the table. `doubts` hold for every attribute."""
     every, warnings = subject, list(warnings)
-    if len(every.chosen.rest) - (
-        failed := int((~every.chosen.working()).sum())
-    ) < MIN_GROUPS * bool(failed):
+    failed = int((~every.chosen.working()).sum())
+    if failed and len(every.chosen.rest) - failed < MIN_GROUPS:
         raise InputError(f"{every.chosen.source}: {FAILED.format(failed)} Too few others are left.")
     chosen, releases, encoder, _ = subject = every.working()
     warnings += [f"{FAILED.format(failed)} They are set aside."] * bool(failed)

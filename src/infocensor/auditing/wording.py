@@ -189,12 +189,8 @@ def provenance(audit: Audit) -> list[tuple[str, str]]:
     unknown = "not recorded"
     lines = [("Table", audit.source), ("Input columns", column_list(audit.columns) or unknown)]
     if audit.seen_rows is None:
-        attacked = (
-            f"the table was {audit.backbone}"
-            if audit.backbone
-            else "the table's own numbers were attacked"
-        )
-        lines.append(("Model", f"none given: {attacked}"))
+        attacked = f" was {audit.backbone}" if audit.backbone else "'s own numbers were attacked"
+        lines.append(("Model", f"none given: the table{attacked}"))
     else:
         lines.append(("Model's hash (SHA-256)", audit.model_sha256 or unknown))
     if any(found.repeated for _, found in audit.sections()):
@@ -205,11 +201,8 @@ def provenance(audit: Audit) -> list[tuple[str, str]]:
 
 
 def overview(audit: Audit) -> str:
-    dropped = (
-        f" ({audit.dropped_rows:,} more lacked a label and were dropped)"
-        if audit.dropped_rows
-        else ""
-    )
+    count = audit.dropped_rows
+    dropped = f" ({count:,} more lacked a label and were dropped)" if count else ""
     certified = any(found.certified is not None for _, found in audit.sections())
     aside = ", which the certificate leaves out" if certified else ""
     seen = f" The model has seen {audit.seen_rows:,}{aside}." if audit.seen_rows else ""

@@ -139,14 +139,10 @@ def prune(dry_run: bool, keep_days: float) -> None:
         return keys | set(map(sha256, project.processed("*").parent.rglob("*.parquet")))
 
     done = prune_store(project.store, named, keep_days=keep_days, dry_run=dry_run)
+    claimed = f", in part for {done.unfinished_runs} unfinished runs" * bool(done.unfinished_runs)
     click.echo(
         f"{'Would free' if dry_run else 'Freed'} {done.freed_bytes / 1e6:,.1f} MB, with "
-        f"{done.results:,} results. {done.kept_bytes / 1e6:,.1f} MB stay"
-        + (
-            f", in part for {done.unfinished_runs} unfinished runs."
-            if done.unfinished_runs
-            else "."
-        )
+        f"{done.results:,} results. {done.kept_bytes / 1e6:,.1f} MB stay{claimed}."
     )
 
 

@@ -115,10 +115,8 @@ class Backbone(Spec):
     ) -> Self:
         from infocensor.data.pretrained import revision_of
 
-        name, texts = (
-            str(Path(name).resolve()) if Path(name).is_dir() else name,
-            texts or TextOptions(),
-        )
+        name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        texts = texts or TextOptions()
         found = cls(
             kind=kind, name=name, revision=revision_of(name, revision), processor=kind == "image"
         )

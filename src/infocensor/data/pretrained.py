@@ -105,11 +105,8 @@ class TextNetwork(nn.Module):
         return text(document, own or usual), text(query, known.get("query", usual))
 
     def prompt_text(self, prompt: str | None) -> str:
-        return (
-            (self.model.prompts.get(self.model.default_prompt_name) or "")
-            if prompt is None
-            else prompt
-        )
+        usual = self.model.prompts.get(self.model.default_prompt_name) or ""
+        return usual if prompt is None else prompt
 
     def parts(self, text: str, prompt: str | None) -> list[str]:
         """The text, in as few equal parts as the model reads to their ends."""
@@ -139,14 +136,8 @@ class TextNetwork(nn.Module):
         """The mean of each text's parts, as long as they are."""
         parts = [self.parts(text, prompt) for text in texts]
         each = self.embed(list(chain(*parts)), prompt, task).split(list(map(len, parts)))
-        return torch.stack(
-            [
-                rows[0]
-                if len(rows) == 1
-                else normalize(rows.mean(0), dim=0) * rows.norm(dim=1).mean()
-                for rows in each
-            ]
-        )
+        means = (normalize(rows.mean(0), dim=0) * rows.norm(dim=1).mean() for rows in each)
+        return torch.stack([r[0] if len(r) == 1 else m for r, m in zip(each, means, strict=True)])
 
     def forward(self, tokens: Tensor) -> Tensor:
         batch = {

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pydantic import ValidationError
 
 from infocensor.data.backbone import Backbone, Inputs, TextOptions
 from infocensor.data.dataset import UNKNOWN
@@ -21,7 +20,7 @@ from infocensor.data.storage import pad_tokens, source_record, stack_images, sto
 from infocensor.data.tokens import token_ids
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.lazy import torch
-from infocensor.support.spec import explain
+from infocensor.support.spec import explained
 from infocensor.tables.embeddings import failed_inputs, is_embedding
 from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection
@@ -42,10 +41,8 @@ def open_backbone(
     """The options are those of `TextOptions`."""
     for name, given in text_options.items():
         refuse_idle((f"--{name.replace('_', '-')}", given is not None and not text, "--text"))
-    try:
+    with explained("The backbone"):
         reading = TextOptions(**text_options)
-    except ValidationError as error:
-        raise explain(error, "The backbone") from None
     if side is not None and (image is None or not 8 <= side <= 1024):
         raise InputError("--image-size goes with --image, and is from 8 to 1,024 pixels.")
     columns = (text is not None) + (image is not None)
@@ -56,11 +53,9 @@ def open_backbone(
             "Give one of --text COL and --image COL, with --backbone NAME: for instance "
             "sentence-transformers/all-MiniLM-L6-v2 for texts, or facebook/dinov2-small for images."
         )
-    return (
-        Backbone.named("image" if image else "text", backbone, side, texts=reading)
-        if backbone
-        else None
-    )
+    if not backbone:
+        return None
+    return Backbone.named("image" if image else "text", backbone, side, texts=reading)
 
 
 def tabled(data: Any, backbone: Backbone | None) -> Any:

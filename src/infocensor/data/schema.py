@@ -132,13 +132,8 @@ class Schema(Spec):
 
     def is_private(self, column: str) -> bool:
         """Whether a column of this name must stay on the client."""
-        names = [
-            *self.sensitive,
-            *filter(None, [self.target]),
-            CONTENT,
-            *(self.private_columns or ()),
-        ]
-        names += [*raw_columns(self.inputs), *input_columns(self.inputs)]
+        names = [*self.sensitive, *filter(None, [self.target]), *(self.private_columns or ())]
+        names += [CONTENT, *raw_columns(self.inputs), *input_columns(self.inputs)]
         return fold(column) in map(fold, names)
 
 
@@ -151,11 +146,8 @@ def column_variety(layout: InputFormat, inputs: torch.Tensor) -> dict[str, float
         return {str(layout.column): 1 - _commonest(pd.Series(row_hashes(inputs).numpy()))}
     used = [column for column in layout.table.columns if column.features()]
     parts = inputs.cpu().split([len(column.features()) for column in used], 1)
-    return {
-        column.name: 1
-        - _commonest(pd.util.hash_pandas_object(pd.DataFrame(part.numpy()), index=False))
-        for column, part in zip(used, parts, strict=True)
-    }
+    hashes = (pd.util.hash_pandas_object(pd.DataFrame(part.numpy()), index=False) for part in parts)
+    return {column.name: 1 - _commonest(seen) for column, seen in zip(used, hashes, strict=True)}
 
 
 def _commonest(values: pd.Series) -> float:

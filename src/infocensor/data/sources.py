@@ -116,8 +116,7 @@ def source_files(source: Path) -> Iterator[SourceFile]:
         if file.size > MAX_FILE_BYTES or total > MAX_TOTAL_BYTES:
             raise InputError(
                 f"{source} is too large at '{file.path}': the limits are {MAX_FILE_BYTES >> 20} "
-                "MiB "
-                f"a file and {MAX_TOTAL_BYTES >> 30} GiB in all."
+                f"MiB a file and {MAX_TOTAL_BYTES >> 30} GiB in all."
             )
         yield file
 

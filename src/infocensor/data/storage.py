@@ -97,6 +97,7 @@ def parse_dataset(content: bytes) -> tuple[Dataset, DatasetRecord]:
 
 def _dataset(record: DatasetRecord, frame: pd.DataFrame) -> Dataset:
     labels = {name: encode_labels(frame[name], names) for name, names in record.class_names.items()}
+    hashes = frame.get(GROUP_HASH) if record.group else None
     return Dataset(
         kind=record.inputs.kind,
         inputs=stored_inputs(frame, record.inputs),
@@ -109,9 +110,7 @@ def _dataset(record: DatasetRecord, frame: pd.DataFrame) -> Dataset:
         keeps=record.keeps,
         shape=record.inputs.shape,
         contents=stack_hashes(frame[CONTENT]) if record.inputs.backbone else None,
-        id_hashes=torch.tensor(frame[GROUP_HASH].to_numpy())
-        if record.group and GROUP_HASH in frame
-        else None,
+        id_hashes=None if hashes is None else torch.tensor(hashes.to_numpy()),
     )
 
 

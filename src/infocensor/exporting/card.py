@@ -187,20 +187,14 @@ def model_card(
         ("Date", datetime.now(UTC).date().isoformat()),
     ]
     # The attacks in `fit`'s report would be other figures for the same things.
-    fitted = (
-        [*report.held_out_lines(attacks=not audit), *[report.conclusion] * (not audit)]
-        if report
-        else []
-    )
+    fitted = list(report.held_out_lines(attacks=not audit)) if report else []
+    fitted += [report.conclusion] if report and not audit else []
+    failed = f"**It DID NOT PASS its audit, and was exported all the same.** {markdown_cell(leak)}"
     audit = audit or (report.audit if report else None)
     parts = [
         "# Model card",
         *([markdown_cell(wording.opening(audit))] if audit else []),
-        *(
-            [f"**It DID NOT PASS its audit, and was exported all the same.** {markdown_cell(leak)}"]
-            if leak
-            else []
-        ),
+        *([failed] if leak else []),
         *([f"**{mode}**"] if (mode := wording.mode_of(record)) else []),
         _listed(facts),
         *map(markdown_cell, fitted),

@@ -183,10 +183,8 @@ class _Preprocessing:
     def table(self, inputs: InputFormat, given: Sequence[Port]) -> str:
         assert inputs.table is not None
         columns: dict[str, Any] = {column.name: column for column in inputs.table.columns}
-        parts, raw = (
-            [],
-            {p: p.name if p.shape else self.op("Unsqueeze", p.name, [1]) for p in given},
-        )
+        parts = []
+        raw = {p: p.name if p.shape else self.op("Unsqueeze", p.name, [1]) for p in given}
         for vector in (found for found in inputs.table.magnitudes or () if found.length):
             entries = [port for port in given if port.columns[0] in vector.columns]
             whole = self.op("Concat", *map(raw.__getitem__, entries), axis=1)

@@ -18,25 +18,10 @@ CARD, HEAD, INPUTS = "MODEL_CARD.md", "head", "inputs.json"
 CLIENT, CONTENT = "client.onnx", "content.onnx"
 PORT_CHECK, TOKENIZER = "port_check.json", "tokenizer.json"
 # What an export of any version may hold. Its clients leave the last three when they are used.
-_FILES = (
-    CARD,
-    HEAD,
-    INPUTS,
-    CLIENT,
-    CONTENT,
-    PORT_CHECK,
-    TOKENIZER,
-    PYTHON,
-    REQUIREMENTS,
-    *JAVASCRIPT,
-)
 _REPLACEABLE = (
-    *_FILES,
-    "encoder.onnx",
-    "typed_head",
-    "__pycache__",
-    "node_modules",
-    "package-lock.json",
+    *(CARD, HEAD, INPUTS, CLIENT, CONTENT, PORT_CHECK, TOKENIZER, PYTHON, REQUIREMENTS),
+    *(*JAVASCRIPT, "encoder.onnx", "typed_head"),
+    *("__pycache__", "node_modules", "package-lock.json"),
 )
 
 

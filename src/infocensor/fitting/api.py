@@ -9,7 +9,6 @@ from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
-from pydantic import ValidationError
 from torch import nn
 
 from infocensor.attacks.scoring import BudgetMetric
@@ -32,7 +31,7 @@ from infocensor.serving.model import Model
 from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import DeviceChoice, flushed_denormals, placed
-from infocensor.support.spec import explain, suggest
+from infocensor.support.spec import explained, suggest
 from infocensor.support.text import names_in, say
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import Bins, Missing, missing_words
@@ -261,13 +260,11 @@ def fit(
         personal=personal,
         known=known,
     )
-    try:
+    with explained("fit"):
         words = None if missing is None else missing_words(missing)
         hints = Hints(
             dates=dates, missing=words, categorical=names_in(categorical), numeric=names_in(numeric)
         )
-    except ValidationError as error:
-        raise explain(error, "fit") from None
     if features and backbone is not None:
         raise InputError(
             "Give --features or a backbone, not both: its embedding is the only input."

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import ValidationError
 from torch import Tensor
 
 from infocensor.attacks.lineup import Attackers, Attempts
@@ -31,7 +30,7 @@ from infocensor.models.tilt import LIMIT_STRENGTHS
 from infocensor.support.errors import InputError
 from infocensor.support.processes import side_by_side, usable_cores
 from infocensor.support.randomness import seeded
-from infocensor.support.spec import Spec, explain
+from infocensor.support.spec import Spec, explained
 from infocensor.training.trainer import History, Schedule, diverged, train
 
 CONFIDENCE, LOSS_TIE = 0.95, 0.01
@@ -68,12 +67,7 @@ class Bench:
             for keys in task.schedules(len(data.rows("train")))
         )
         network = task.network(dim)
-        if (
-            task.predicts
-            and data.shape
-            and len(data.shape) == 2
-            and 2 * data.shape[0] <= data.shape[1]
-        ):
+        if task.predicts and len(shape := data.shape or ()) == 2 and 2 * shape[0] <= shape[1]:
             network = Conv1d(dim=network.dim)
         benches = [cls(data, task, network, schedule, options) for schedule in schedules]
         if len(benches) == 1:
@@ -258,10 +252,8 @@ class Candidates(Search):
         return self.bench.undefended
 
     def config(self, strength: float, **keys: Any) -> Spec:
-        try:
+        with explained(f"{self.name} at strength {strength:g}"):
             config = self.kind.at_strength(strength)
-        except ValidationError as error:
-            raise explain(error, f"{self.name} at strength {strength:g}") from None
         usual = self.kind.usual_keys(len(self.bench.data.rows("train")), self.aimed_at)
         return config.model_copy(update={**usual, **self.fixed, **keys})
 

@@ -43,9 +43,8 @@ def budget_remark(goal: Goal, chosen: Trial, audit: Audit, *, promised: bool) ->
         )
     if doubts := [doubt for found in sections for doubt in found.doubts]:
         return False, f"NOT CERTIFIED at {strength}. {doubts[0]}"
-    if any(
-        all(g.verdict is None for g in f.gates if g.metric != "exposure") for f in sections
-    ) and audit.metrics != ("exposure",):
+    idle = (all(g.verdict is None for g in f.gates if g.metric != "exposure") for f in sections)
+    if any(idle) and audit.metrics != ("exposure",):
         return False, f"NOT CERTIFIED: {budget} would allow any leak. Lower it."
     return False, (
         f"NOT CERTIFIED: {strength} met {budget} on the validation rows, but failed on the "

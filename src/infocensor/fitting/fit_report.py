@@ -232,10 +232,8 @@ class FitReport(Spec):
             point = 100 * (trial.score or 0), 100 * (trial.leak or 0)
             axes.annotate(label, point, (6, 6), textcoords="offset points", size=8)
         for place, (label, found) in enumerate(list(self.compared.items())[1:]):
-            leak, marker = (
-                100 * sum(found.attacks.values()) / len(found.attacks),
-                MARKERS[-1 - place],
-            )
+            leak = 100 * sum(found.attacks.values()) / len(found.attacks)
+            marker = MARKERS[-1 - place]
             axes.plot(
                 100 * found.score,
                 leak,

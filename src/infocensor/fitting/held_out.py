@@ -55,9 +55,9 @@ def _audit(model: Model, table: Table, bench: Bench) -> tuple[Audit, Subject]:
 
     subject = view(chosen)
     neighbours = retrieval(subject, model.distribution, table.queries)
-    return run_audit(
-        subject, options, list(table.notes), view=view, spare=table.spare, neighbours=neighbours
-    ), subject.working()
+    notes, spare = list(table.notes), table.spare
+    audit = run_audit(subject, options, notes, view=view, spare=spare, neighbours=neighbours)
+    return audit, subject.working()
 
 
 def _labelled(data: Dataset, labels: Labels, role: str) -> Tensor:
@@ -129,10 +129,8 @@ def held_out_figures(model: Model, choice: Choice, table: Table, bench: Bench) -
     # With no target the undefended release is the raw input, which the audit has attacked.
     raw = {} if task.predicts else {task.undefended_name: Compared.attacks_in(audit, raw=True)}
     attacks = raw | _attacks({n: s for n, s in senders.items() if n not in raw}, subject, bench)
-    senders[name], attacks[name] = (
-        (model.head, partial(_sent, choice.method, seed)),
-        Compared.attacks_in(audit),
-    )
+    senders[name] = (model.head, partial(_sent, choice.method, seed))
+    attacks[name] = Compared.attacks_in(audit)
     sent = {label: send(data.inputs) for label, (_, send) in senders.items()}
     predictions = task.predict(model.head, sent[name], test, seed)
     fairness = {n: task.fairness(predictions, labels, test) for n, labels in data.sensitive.items()}

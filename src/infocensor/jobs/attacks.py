@@ -114,10 +114,8 @@ class AttackJob(Job):
             return Output({"attack": self.attack, "cells": []})
         data, _ = context.dataset(self.encoding.model.data)
         rows, seed = self.rows(data), self.encoding.model.seed
-        server, raw = (
-            linking_server(data, self.attribute, rows, seed),
-            data.inputs if data.kind == "vector" else None,
-        )
+        server = linking_server(data, self.attribute, rows, seed)
+        raw = data.inputs if data.kind == "vector" else None
         tried = self.attempts(
             Case(releases, data.sensitive[self.attribute], rows, seed, raw=raw), context
         )

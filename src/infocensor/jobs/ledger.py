@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from infocensor.jobs.base import Job
 from infocensor.jobs.pruning import claim
 from infocensor.jobs.store import Result, Store
 from infocensor.support.errors import InputError
 from infocensor.support.files import json_bytes, parse_versioned
-from infocensor.support.spec import Spec, explain
+from infocensor.support.spec import Spec, explained
 
 FORMAT_VERSION = 1
 
@@ -88,10 +86,8 @@ class Ledger(Spec):
 
 
 def parse_ledger(content: bytes, source: object) -> Ledger:
-    try:
+    with explained(f"{source} is damaged"):
         return Ledger.model_validate(parse_versioned(content, FORMAT_VERSION, source))
-    except ValidationError as error:
-        raise explain(error, f"{source} is damaged") from None
 
 
 def read_ledger(path: Path) -> Ledger:

@@ -70,12 +70,9 @@ class DisparityJob(MeasureJob):
 
     def measure(self, releases: Release, data: Dataset, context: Context) -> dict[str, Any]:
         model, test = self.encoding.model, data.rows("test")
-        largest, bound = largest_disparity(
-            (trained := model.model(context)).task.predict(
-                trained.head, releases, test, model.seed
-            ),
-            data.sensitive[self.attribute].codes[test],
-        )
+        trained = model.model(context)
+        predictions = trained.task.predict(trained.head, releases, test, model.seed)
+        largest, bound = largest_disparity(predictions, data.sensitive[self.attribute].codes[test])
         return {"largest_disparity": largest, "disparity_bound": bound}
 
 

@@ -3,7 +3,7 @@
 blobs/<sha256>       file contents, checked against their name on every read
 results/<key>.json   written last; one that `dvc pull` brought may lack its files
 checkpoints/<key>    unfinished training
-claims/, pruning/    see claims.py
+claims/, pruning/    see pruning.py
 """
 
 import hashlib
@@ -23,7 +23,7 @@ from infocensor.serving.folder import TRAINING_ROWS
 from infocensor.support.errors import InputError
 from infocensor.support.files import json_bytes, parse_versioned, write_bytes, write_folder
 from infocensor.support.fingerprints import content_hash
-from infocensor.support.spec import Spec, explain
+from infocensor.support.spec import Spec, explained
 
 FORMAT_VERSION = 1
 
@@ -167,10 +167,8 @@ class Store:
         path = folder / RESULT_FILE
         if not path.is_file():
             raise InputError(f"{path} is missing. Run `dvc repro` to train that model.")
-        try:
+        with explained(f"{path} is damaged"):
             result = Result.model_validate(parse_versioned(path.read_bytes(), FORMAT_VERSION, path))
-        except ValidationError as error:
-            raise explain(error, f"{path} is damaged") from None
         if self.result(result.key) == result:
             return result
         for name, digest in result.files.items():

@@ -98,12 +98,7 @@ def certify(
     """
     if metric not in get_args(Metric):
         raise InputError(f"metric must be 'accuracy' or 'balanced', not {metric!r}.")
-    if (
-        not 0 < confidence < 1
-        or releases < 1
-        or releases != int(releases)
-        or min(draws, max_rows) < 2
-    ):
+    if not (0 < confidence < 1 and 1 <= releases == int(releases) and min(draws, max_rows) >= 2):
         raise InputError(
             "confidence must lie between 0 and 1, releases be a whole number from 1, "
             "and draws and max_rows be at least 2."

@@ -74,10 +74,8 @@ def neighbours_kept(
     pool = _shuffled_pool(len(raw))
 
     def places(codes: Tensor | None, count: int) -> Tensor:
-        before, after = (
-            nearest_rows(raw[pool], NEAREST, codes),
-            nearest_rows(released[pool], count, codes),
-        )
+        before = nearest_rows(raw[pool], NEAREST, codes)
+        after = nearest_rows(released[pool], count, codes)
         return (before[:, :, None] == after[:, None]).any(1).double() / before.shape[1]
 
     found = places(None, WIDER)

@@ -12,7 +12,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     field_validator,
     model_validator,
 )
@@ -32,7 +31,7 @@ from infocensor.support.files import check_format
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import Arithmetic, DeviceChoice, wants_float32
 from infocensor.support.settings import shipped
-from infocensor.support.spec import Spec, explain, suggest
+from infocensor.support.spec import Spec, explained, suggest
 from infocensor.training.trainer import Schedule
 
 FORMAT_VERSION = 1
@@ -230,10 +229,8 @@ class Params(Spec):
             for label, curve in study.curves.items() if isinstance(study, Frontier) else ():
                 where = f"studies: {name}.curves.{label}"
                 _check_names(where, [curve.method], self.blocks)
-                try:
+                with explained(f"{where}.set"):
                     keys = self.recipe(curve.method, "", curve.set).config.model_dump()
-                except ValidationError as error:
-                    raise ValueError(str(explain(error, f"{where}.set"))) from None
                 weights = [key for key, value in keys.items() if isinstance(value, float)]
                 _check_names(f"{where}.vary", [curve.vary], weights)
 
@@ -242,12 +239,9 @@ class Params(Spec):
         wanted = _NETWORKS_FOR[spec.network_input() if TASKS[spec.keeps].predicts else spec.keeps]
         if network is None or network.kind not in (*wanted, "own"):
             raise ValueError(f"{where}: this dataset needs `network: {{kind: {wanted[0]}}}`.")
-        if (
-            isinstance(spec, ImageDataset)
-            and isinstance(network, Cnn)
-            and network.output_side(spec.side) < 1
-        ):
-            raise ValueError(f"preprocess.{dataset}.side: {spec.side} is too small for this CNN.")
+        side = spec.side if isinstance(spec, ImageDataset) else None
+        if side and isinstance(network, Cnn) and network.output_side(side) < 1:
+            raise ValueError(f"preprocess.{dataset}.side: {side} is too small for this CNN.")
 
     def _check_method(self, method: str) -> None:
         section = "methods" if method in self.methods else "baselines"
@@ -262,13 +256,11 @@ class Params(Spec):
         _check_names(f"{section}.{method}.per_task", per_task.keys() - usual.keys(), sorted(known))
         for task in ("", *per_task, *self.run.tasks):
             where = f"{section}.{method}" + (f".per_task.{task}" if task in per_task else "")
-            try:
+            with explained(where):
                 self.recipe(method, task)
                 if task in self.run.tasks and self.applies(method, task):
                     network, _ = self.training(method, task)
                     self._check_network(self.known_tasks()[task][0], network, f"{where}, {task}")
-            except ValidationError as error:
-                raise ValueError(str(explain(error, where))) from None
 
 
 def _check_names(key: str, names: Any, known: Any) -> None:
@@ -293,7 +285,5 @@ def _with_plugins(value: Any, root: Path, key: str = "") -> Any:
 
 def parse_params(document: Any, source: object, root: Path = Path()) -> Params:
     check_format(document, FORMAT_VERSION, source)
-    try:
+    with explained(source):
         return Params.model_validate(_with_plugins(document, root))
-    except ValidationError as error:
-        raise explain(error, str(source)) from None

@@ -29,11 +29,5 @@ def sync_project(project: Project) -> int:
         everything |= {path.name: path.read_bytes() for path in page}
         project.mirror.update(ledgers[project.ledger_file], everything)
     write_files(project.reports, project.mirror.signposts())
-    return len(
-        {
-            (e.task, e.model)
-            for ledger in ledgers.values()
-            for e in ledger.entries
-            if e.model in ledger.results
-        }
-    )
+    done = (e for ledger in ledgers.values() for e in ledger.entries if e.model in ledger.results)
+    return len({(entry.task, entry.model) for entry in done})

@@ -207,8 +207,7 @@ TABLE_CLAIMS = (
         "table3",
         "One model can hide two attributes",
         "The attack is within 2 points of that on a model for the one attribute, and 2 or more "
-        "under "
-        "that on standard training. The accuracy is within 2.5 of standard training's.",
+        "under that on standard training. The accuracy is within 2.5 of standard training's.",
         _hides_all_at_once,
     ),
     Claim("table4", "InfoCensor also leaks least on unseen rows", _LEAST, _leaks_least),

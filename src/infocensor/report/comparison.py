@@ -66,9 +66,8 @@ def _pairs(runs: pd.DataFrame) -> pd.DataFrame:
     for names in combinations(sorted(usable, key=lambda n: usable[n]["attack"].mean()), 2):
         first, second = (usable[name] for name in names)
         same = ["fold", "seed", "data_sha256"]
-        if len(usable) > MAX_COMPARED or first[same].to_csv(index=False) != second[same].to_csv(
-            index=False
-        ):
+        paired = first[same].to_csv(index=False) == second[same].to_csv(index=False)
+        if len(usable) > MAX_COMPARED or not paired:
             continue
         row: dict[str, Any] = {"task": runs["task"].iloc[0], "first": names[0], "second": names[1]}
         for column in ("accuracy", "attack"):
@@ -177,9 +176,8 @@ def compared(ledger: Ledger, summary: pd.DataFrame) -> tuple[list[Comparison], p
     """Under the run's first split."""
     tasks = summary[summary["split"] == summary["split"].iloc[0]].groupby("task", sort=False)
     pairs = {task: _pairs(runs) for task, runs in tasks}
-    return [_comparison(ledger, runs, pairs[task]) for task, runs in tasks], pd.concat(
-        pairs.values()
-    )
+    comparisons = [_comparison(ledger, runs, pairs[task]) for task, runs in tasks]
+    return comparisons, pd.concat(pairs.values())
 
 
 KEY = (

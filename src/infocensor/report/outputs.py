@@ -21,18 +21,9 @@ from infocensor.support.files import json_bytes, write_files
 from infocensor.support.plots import figure_files
 
 _METRICS = [
-    "accuracy",
-    "attack",
-    "basic",
-    "decensor",
-    "strongest",
-    "certified",
-    "majority",
-    "pooled",
-    "chosen_low",
-    "chosen_high",
+    *("accuracy", "attack", "basic", "decensor", "strongest", "certified", "majority", "pooled"),
+    *("chosen_low", "chosen_high"),
 ]
-
 TABLE_NUMBERS = {"table2": 2, "table3": 3}
 
 

@@ -27,48 +27,16 @@ _MINOR = ("kind", "hidden", "critic_hidden", "alternations", "temperature")
 FORMAT_VERSION = 1
 PAPER_ATTACKS = ("basic", "decensor")
 _CELL_COLUMNS = ["attack", "lr", "dropout", "weight_decay", "accuracy", "stop_accuracy", "epochs"]
+# In the order of summary.csv's columns.
 _FIGURES = [
-    "accuracy",
-    "basic",
-    "decensor",
-    "majority",
-    "mi_prediction",
-    "avg_spd",
-    "certified",
-    "status",
-    "task_majority",
-    "label_only",
-    "raw_input",
-    "basic_chosen",
-    "decensor_chosen",
-    "strongest",
-    "strongest_attack",
-    "chosen",
-    "chosen_attack",
-    "chosen_low",
-    "chosen_high",
-    "scored_rows",
-    "scored_groups",
-    "test_groups",
-    "attack",
-    "certified_balanced",
-    "refuted_certificate",
-    "keeps",
-    "exposure",
-    "exposure_low",
-    "exposure_high",
-    "exposure_class",
-    "pooled",
-    "pooled_low",
-    "pooled_high",
-    "pooled_attack",
-    "pooled_majority",
-    "pooled_records",
-    "certified_pooled",
-    "too_few_people",
-    "undeclared",
-    "validation_accuracy",
-    "validation_attack",
+    *("accuracy", "basic", "decensor", "majority", "mi_prediction", "avg_spd", "certified"),
+    *("status", "task_majority", "label_only", "raw_input", "basic_chosen", "decensor_chosen"),
+    *("strongest", "strongest_attack", "chosen", "chosen_attack", "chosen_low", "chosen_high"),
+    *("scored_rows", "scored_groups", "test_groups", "attack", "certified_balanced"),
+    *("refuted_certificate", "keeps", "exposure", "exposure_low", "exposure_high"),
+    *("exposure_class", "pooled", "pooled_low", "pooled_high", "pooled_attack", "pooled_majority"),
+    *("pooled_records", "certified_pooled", "too_few_people", "undeclared"),
+    *("validation_accuracy", "validation_attack"),
 ]
 # A run's hits by person, from which its errors are worked out. They stay out of summary.csv.
 TALLIES = {"accuracy": "tally", "attack": "attack_tally", "raw_input": "raw_tally"}
@@ -82,27 +50,13 @@ _ROWS = {"accuracy": "test_groups"} | dict.fromkeys(
     (*FIGURES[1:4], "strongest", "pooled", "raw_input"), "scored_groups"
 )
 _REFERENCES = (
-    "majority",
-    "label_only",
-    "task_majority",
-    "validation_accuracy",
-    "validation_attack",
-    "refuted_certificate",
-    "pooled_majority",
-    "pooled_records",
+    *("majority", "label_only", "task_majority", "validation_accuracy", "validation_attack"),
+    *("refuted_certificate", "pooled_majority", "pooled_records"),
 )
 _ORIGIN = (
-    "recipe",
-    "schedule",
-    "profile",
-    "data_rows",
-    "published_data",
-    "data_sha256",
-    "keeps",
-    "too_few_people",
-    "undeclared",
+    *("recipe", "schedule", "profile", "data_rows", "published_data", "data_sha256", "keeps"),
+    *("too_few_people", "undeclared"),
 )
-
 _POINT, _LIMITS = ["task", "lambda"], ["accuracy", "attack", "certified"]
 
 

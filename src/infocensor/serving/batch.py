@@ -26,7 +26,7 @@ from infocensor.support.files import json_bytes, write_bytes
 from infocensor.support.fingerprints import content_hash
 from infocensor.support.keys import KEY_VARIABLE
 from infocensor.support.processes import Processes
-from infocensor.support.runtime import DeviceChoice, cpu_cores, worker_devices
+from infocensor.support.runtime import DeviceChoice, cpu_cores, visible_gpus
 from infocensor.support.spec import Spec
 from infocensor.support.text import progress_bar
 from infocensor.tables.shards import (
@@ -55,11 +55,9 @@ class Terms(Spec):
 
 @lru_cache(maxsize=1)
 def key_check(key: str | None, model: str) -> str | None:
-    return (
-        hashlib.scrypt(os.fsencode(key), salt=model.encode(), n=1 << 14, r=8, p=1, dklen=16).hex()
-        if key
-        else None
-    )
+    if not key:
+        return None
+    return hashlib.scrypt(os.fsencode(key), salt=model.encode(), n=2**14, r=8, p=1, dklen=16).hex()
 
 
 def _model_hash(client: Client) -> str:
@@ -99,10 +97,8 @@ class ShardTask(Spec):
         """None unless the output is there, and of this input, model, key and options."""
         system, folder = locate(self.out)
         with suppress(FileNotFoundError):
-            note, written = (
-                _read_note(self.out, self.name),
-                _version(system, f"{folder}/{self.name}"),
-            )
+            note = _read_note(self.out, self.name)
+            written = _version(system, f"{folder}/{self.name}")
             return int(note["rows"]) if note == self.note(written, note.get("rows", 0)) else None
         return None
 
@@ -118,13 +114,8 @@ class ShardTask(Spec):
         if _model_hash(client) != self.terms.model:
             raise InputError("The model was replaced during the run. Run again.")
         (system, folder), (store, path) = locate(self.out), locate(self.source)
-        shard = Shard(
-            source_name(self.source),
-            self.relative,
-            store.size(path),
-            partial(store.open, path),
-            self.source,
-        )
+        name, opened = source_name(self.source), partial(store.open, path)
+        shard = Shard(name, self.relative, store.size(path), opened, self.source)
         note, target = f"{folder}/{NOTES}/{self.name}.json", f"{folder}/{self.name}"
         local = "file" in system.protocol
         put: Callable[..., None] = (
@@ -238,11 +229,7 @@ def run_here(
 ) -> Iterable[tuple[int, list[str]]]:
     """In a process for each GPU or core. `arguments` are the last of `run_shard`."""
     cores = int(os.environ.get("OMP_NUM_THREADS") or cpu_cores())
-    gpus = (
-        []
-        if isinstance(client, DenseClient)
-        else list(filter(None, worker_devices(device or "auto", None, 1)))
-    )
+    gpus = [] if isinstance(client, DenseClient) else visible_gpus(device or "auto")
     count = min(jobs or len(gpus) or cores, len(tasks))
     context = multiprocessing.get_context("spawn")
     places = context.SimpleQueue()

@@ -103,11 +103,8 @@ class Client(ABC):
         """
 
         def name_of(given: Any) -> str | None:
-            return (
-                given
-                if given is None or isinstance(given, str)
-                else str(getattr(given, "name", None) or "")
-            )
+            named = given is None or isinstance(given, str)
+            return given if named else str(getattr(given, "name", None) or "")
 
         encoding = Encoding(
             self,

@@ -10,7 +10,6 @@ from typing import Any, Self
 import pandas as pd
 import safetensors.torch
 import torch
-from pydantic import ValidationError
 from torch import Tensor, nn
 
 from infocensor.data.dataset import Dataset
@@ -36,7 +35,7 @@ from infocensor.serving.folder import (
 )
 from infocensor.support.errors import InputError
 from infocensor.support.files import json_bytes, parse_versioned
-from infocensor.support.spec import explain
+from infocensor.support.spec import explained
 from infocensor.tables.labels import sort_classes
 from infocensor.training.trainer import dump_tensors
 
@@ -84,13 +83,9 @@ class ModelRecord(ClientRecord):
     def task(self) -> Task:
         if self.target_units is not None:
             return Regression(*self.target_units)
-        return (
-            Classification(self.classes)
-            if self.classes
-            else OwnRetrieval()
-            if self.personal
-            else Retrieval()
-        )
+        if self.classes:
+            return Classification(self.classes)
+        return OwnRetrieval() if self.personal else Retrieval()
 
 
 def dump_model(
@@ -111,10 +106,8 @@ def dump_model(
 
 def load_record(read: ReadFile, source: object) -> ModelRecord:
     name = f"{source}/{RECORD}"
-    try:
+    with explained(f"{name} is damaged"):
         return ModelRecord.model_validate(parse_versioned(read(RECORD), FORMAT_VERSION, name))
-    except ValidationError as error:
-        raise explain(error, f"{name} is damaged") from None
 
 
 def _load_tensors(

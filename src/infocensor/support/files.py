@@ -79,10 +79,8 @@ def _named(path: Path, scratch: Path) -> Iterator[None]:
         if at.is_relative_to(scratch) or path.is_relative_to(at):
             blocked = isinstance(error, FileExistsError) and at != scratch
             code = errno.ENOTDIR if blocked else error.errno
-            error.filename, error.strerror = (
-                str(path),
-                os.strerror(code) if code else error.strerror,
-            )
+            error.filename = str(path)
+            error.strerror = os.strerror(code) if code else error.strerror
         raise
 
 

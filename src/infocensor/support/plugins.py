@@ -10,11 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeVar, cast
 
-from pydantic import SerializationInfo, ValidationError, field_serializer
+from pydantic import SerializationInfo, field_serializer
 
 from infocensor.support.errors import InputError
 from infocensor.support.fingerprints import content_hash
-from infocensor.support.spec import Spec, explain
+from infocensor.support.spec import Spec, explained
 
 T = TypeVar("T")
 # A file travels inside each job that uses it, and Prefect limits a job's size.
@@ -79,7 +79,5 @@ class Plugin(Spec):
         return found
 
     def build(self, base: Callable[..., T]) -> T:
-        try:
+        with explained(self.reference):
             return cast(T, self.load(base)(**self.keys))
-        except ValidationError as error:
-            raise explain(error, self.reference) from None

@@ -1,6 +1,7 @@
 """The base of every configuration object: frozen, hashable and strict about its keys."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Annotated, Any
 
@@ -52,11 +53,15 @@ class Spec(BaseModel):
         return values
 
 
-def explain(error: ValidationError, source: str) -> InputError:
-    """One line per wrong key, with its dotted path."""
-    lines = []
-    for problem in error.errors():
-        key = ".".join(str(part) for part in problem["loc"])
-        message = problem["msg"].removeprefix("Value error, ")
-        lines.append(f"{source}: {key}: {message}" if key else f"{source}: {message}")
-    return InputError("\n".join(lines))
+@contextmanager
+def explained(source: object) -> Iterator[None]:
+    """Makes wrong keys an InputError, with a line for each and its dotted path."""
+    try:
+        yield
+    except ValidationError as error:
+        lines = []
+        for problem in error.errors():
+            key = ".".join(map(str, problem["loc"]))
+            message = problem["msg"].removeprefix("Value error, ")
+            lines.append(": ".join(filter(None, [str(source), key, message])))
+        raise InputError("\n".join(lines)) from None

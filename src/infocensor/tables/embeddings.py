@@ -87,10 +87,8 @@ def failed_rows(features: pd.DataFrame) -> pd.Index:
 
 def failed_inputs(inputs: pd.DataFrame) -> pd.Index:
     """Of a model's inputs. Among measures or counts, a row of zeros is a person like any other."""
-    runs, series = (
-        vector_runs(inputs) or [embedding_among(inputs) or []],
-        inputs.attrs.get(SHAPES, {}),
-    )
+    runs = vector_runs(inputs) or [embedding_among(inputs) or []]
+    series = inputs.attrs.get(SHAPES, {})
     # A sensor at rest gives one value throughout.
     vectors = inputs[[name for name in chain(*runs) if name.rpartition("_")[0] not in series]]
     working = vectors.drop(failed := failed_rows(vectors)).iloc[:SAMPLE]

@@ -58,11 +58,7 @@ def find_column(frame: pd.DataFrame, name: str, source: str) -> str:
 def find_columns(frame: pd.DataFrame, name: str, source: str) -> list[str]:
     """That column, or name_0, name_1 and so on if it was a list column."""
     if name not in frame and f"{name}_0" in frame:
-        return [
-            c
-            for c in frame.columns
-            if c.removeprefix(f"{name}_").isdecimal() and c.startswith(f"{name}_")
-        ]
+        return [c for c in frame.columns if re.fullmatch(rf"{re.escape(name)}_\d+", c)]
     return [find_column(frame, name, source)]
 
 
@@ -127,11 +123,9 @@ def as_array(values: Any) -> np.ndarray:
     try:
         # Arrow gives a list of lists as an array of arrays.
         nested = isinstance(values, np.ndarray) and values.dtype == object and values.size
-        return (
-            np.stack(list(values))
-            if nested and isinstance(values.flat[0], np.ndarray)
-            else np.asarray(values)
-        )
+        if nested and isinstance(values.flat[0], np.ndarray):
+            return np.stack(list(values))
+        return np.asarray(values)
     except ValueError:
         raise InputError("The rows of the data differ in length.") from None
 
@@ -139,9 +133,7 @@ def as_array(values: Any) -> np.ndarray:
 def from_arrays(arrays: Mapping[str, Any], source: str) -> pd.DataFrame:
     """A column for each array, or several for a matrix."""
     found = {str(name): as_array(values) for name, values in arrays.items()}
-    if len({array.shape[:1] for array in found.values()} - {()}) != 1 or any(
-        not a.ndim for a in found.values()
-    ):
+    if len(lengths := {array.shape[:1] for array in found.values()}) != 1 or () in lengths:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in found.items())
         raise InputError(f"{source}: every array needs one entry per row, but it holds {shapes}.")
     parts = [spread(n, a[:, 0] if a.shape[1:] == (1,) else a) for n, a in found.items()]

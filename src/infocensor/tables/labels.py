@@ -176,8 +176,7 @@ def read_amounts(column: pd.Series, source: str, decimal: DecimalMark | None = N
         listed = ", ".join(f"{value:g}" for value in sorted(set(wild), key=abs)[-10:])
         warnings.warn(
             f"{len(wild):,} values of '{column.name}' lie far from the rest, and are kept: "
-            f"{listed}. "
-            "If they are slips, name each with --missing.",
+            f"{listed}. If they are slips, name each with --missing.",
             stacklevel=2,
         )
     return values.to_numpy()

@@ -155,15 +155,12 @@ def read_table(source: Source, **options: Any) -> pd.DataFrame:
 
 def as_pandas(data: Any) -> Any:
     """Anyone's data frame as pandas' own. Other things pass through."""
-    wrapped = (
-        data if isinstance(data, pd.DataFrame) else narwhals.from_native(data, pass_through=True)
-    )
+    if isinstance(data, pd.DataFrame):
+        return data
+    wrapped = narwhals.from_native(data, pass_through=True)
     wrapped = wrapped.collect() if isinstance(wrapped, narwhals.LazyFrame) else wrapped
-    return (
-        wrapped.to_arrow().to_pandas(integer_object_nulls=True)
-        if isinstance(wrapped, narwhals.DataFrame)
-        else data
-    )
+    is_frame = isinstance(wrapped, narwhals.DataFrame)
+    return wrapped.to_arrow().to_pandas(integer_object_nulls=True) if is_frame else data
 
 
 def as_table(

@@ -185,11 +185,8 @@ def select_columns(
                 f"--bins makes classes of '{name}', so it cannot be a regression's target."
             )
         columns[binned], edges[binned] = bin_amounts(frame[binned], numbers(binned), wanted, source)
-    if (
-        target
-        and target not in edges
-        and (task == "regression" or (task is None and is_amount(frame[target])))
-    ):
+    may_regress = task != "classification" and target not in edges
+    if target and may_regress and (task or is_amount(frame[target])):
         amounts = pd.Series(numbers(target), frame.index, name=target)
         columns[target], _ = bin_amounts(amounts, amounts.to_numpy(), AMOUNT_BINS, source)
     labels = pd.DataFrame(
@@ -245,11 +242,8 @@ def _named(sensitive: Any) -> dict[str, Any]:
     # Repeats tell a list of labels from a list of column names.
     if isinstance(sensitive, list | tuple) and all(isinstance(name, str) for name in sensitive):
         names = dict.fromkeys(sensitive)
-        return (
-            names
-            if len(names) > len(sensitive) / 2 or len(sensitive) < 10
-            else {"sensitive": sensitive}
-        )
+        if len(names) > len(sensitive) / 2 or len(sensitive) < 10:
+            return names
     return {str(getattr(sensitive, "name", None) or "sensitive"): sensitive}
 
 

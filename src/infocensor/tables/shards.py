@@ -127,26 +127,16 @@ def shards_of(source: Source) -> list[Shard]:
     (system, path), name = locate(source), source_name(source)
     try:
         if system.isfile(path):
-            size = system.size(path) or 0
-            return [
-                Shard(
-                    name,
-                    name.rpartition("/")[2],
-                    size,
-                    partial(system.open, path),
-                    os.fspath(source) if "://" in name else path,
-                )
-            ]
+            size, url = system.size(path) or 0, os.fspath(source) if "://" in name else path
+            return [Shard(name, name.rpartition("/")[2], size, partial(system.open, path), url)]
         folder = folder_of(source)[1]
         pattern = path[len(folder) + 1 :].strip("/")
         depth = pattern.count("/") + 1 if pattern and "**" not in pattern else None
         found = _below(system, folder, depth) if re.search(r"^$|[*?\[]", pattern) else {}
     except Exception as error:  # Each store's library has errors of its own.
         raise InputError(f"{name} cannot be listed: {error}") from None
-    shown, wanted = (
-        name.rstrip("/").removesuffix(pattern).rstrip("/") or ".",
-        glob_translate(pattern or "**"),
-    )
+    shown = name.rstrip("/").removesuffix(pattern).rstrip("/") or "."
+    wanted = glob_translate(pattern or "**")
     files = [
         Shard(f"{shown}/{tail}", tail, size, partial(system.open, at), system.unstrip_protocol(at))
         for at, size in found.items()

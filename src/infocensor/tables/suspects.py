@@ -293,17 +293,10 @@ def column_warnings(
     }
     for both in set(map(fold, hints.categorical)) & set(map(fold, hints.numeric)):
         raise InputError(f"'{both}' cannot be both --categorical and --numeric.")
-    for labels in (
-        c
-        for c in (None if task_said else chosen.target, *chosen.sensitive.values())
-        if c is not None
-    ):
-        classes = labels.unique()
-        if (
-            labels.name not in said
-            and len(classes) > MANY_CLASSES
-            and np.mean(list(map(is_number, classes))) > 0.8
-        ):
+    target = [] if task_said or chosen.target is None else [chosen.target]
+    for labels in (*target, *chosen.sensitive.values()):
+        many = len(classes := labels.unique()) > MANY_CLASSES
+        if many and labels.name not in said and np.mean(list(map(is_number, classes))) > 0.8:
             found.append(
                 f"'{labels.name}' has {len(classes)} different numbers, and each becomes a class "
                 "of its own. For an amount, pass "

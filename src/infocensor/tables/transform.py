@@ -100,11 +100,8 @@ class CategoricalColumn(Spec):
         return [f"{self.name}={category}" for category in self.categories]
 
     def describe(self) -> str:
-        return (
-            "categories"
-            if self.categories
-            else f"unused, since no value is shared by {MIN_PEOPLE} people"
-        )
+        unused = f"unused, since no value is shared by {MIN_PEOPLE} people"
+        return "categories" if self.categories else unused
 
     def blanks(self, column: pd.Series, source: str) -> int:
         return int((~label_keys(column).isin(self.categories)).sum())
@@ -271,11 +268,8 @@ class TableTransform(Spec):
                 refuse_packed(frame[run], name, source)
             magnitudes.append(Magnitude.of(name, matrix, people, run, directions=not centred))
         columns: list[NumericColumn | CategoricalColumn] = []
-        shape = (
-            frame.attrs.get(SHAPES, {}).get(gather(runs[0])[0][0])
-            if runs == [list(frame)]
-            else None
-        )
+        only_input = gather(runs[0])[0][0] if runs == [list(frame)] else None
+        shape = frame.attrs.get(SHAPES, {}).get(only_input)
         if as_one:
             columns += _with_angles(frame, source, centred)
         elif shape:
@@ -341,10 +335,8 @@ class TableTransform(Spec):
 
     def apply(self, frame: pd.DataFrame, source: str) -> NDArray[np.float32]:
         numbers = self.numbers(frame, source)
-        values, numeric = (
-            numbers.to_numpy(copy=True),
-            [c for c in self.columns if c.kind == "numeric"],
-        )
+        values = numbers.to_numpy(copy=True)
+        numeric = [c for c in self.columns if c.kind == "numeric"]
         for vector in (magnitude for magnitude in self.magnitudes or () if magnitude.length):
             entries = numbers.columns.get_indexer(pd.Index(vector.columns))
             values[:, entries] = vector.rescaled(values[:, entries])

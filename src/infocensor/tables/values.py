@@ -151,8 +151,7 @@ def date_order(column: pd.Series, given: DateOrder | None, source: str) -> DateO
     if given is None and (unclear := pairs.index[pairs[0] != pairs[1]]).size:
         raise InputError(
             f"{source}, column '{column.name}': '{unclear[0]}' has two readings. Fit with --dates "
-            "day-first or "
-            "--dates month-first, or write dates as 2024-01-31."
+            "day-first or --dates month-first, or write dates as 2024-01-31."
         )
     return given
 

@@ -154,10 +154,8 @@ def encode_texts(texts: Sequence[str], *, query: bool = False, **options: Any) -
     """For a model with a text backbone, which may have another prompt for a `query`."""
     if isinstance(texts, str):
         raise TypeError("Give a list of texts, even for one.")
-    stripped, prompt = (
-        [text.strip() for text in texts],
-        INPUTS["query_prompt" if query else "prompt"],
-    )
+    stripped = [text.strip() for text in texts]
+    prompt = INPUTS["query_prompt" if query else "prompt"]
 
     def batch(some: slice) -> tuple[Feeds, Callable[[], Any]]:
         spelt = [text.encode(errors="replace") for text in stripped[some]]

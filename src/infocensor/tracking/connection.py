@@ -30,14 +30,8 @@ VIEW, REPORTS = "methods", "reports"
 # Without this, a link opens on MLflow's pages for language models.
 WORKFLOW = "workflowType=machine_learning"
 _VIEW_TAG = f"mlflow.sharedViewState.{VIEW}"
-_METRICS = (
-    "accuracy",
-    "attack_whole",
-    "basic_whole",
-    "decensor_whole",
-    "certified",
-    "majority_whole",
-)
+_METRICS = ["accuracy", "attack_whole", "basic_whole", "decensor_whole"]
+_METRICS += ["certified", "majority_whole"]
 # The view is the same in every database, and so is the day that it claims, in milliseconds.
 _VIEW_DATE = 1_798_329_600_000
 

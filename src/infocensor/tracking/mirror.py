@@ -140,10 +140,8 @@ class Mirror:
 
     def report_link(self, ledger: Ledger, report: dict[str, bytes]) -> tuple[str, str]:
         """The run's name and address. In a project's own MLflow, that is one of `signposts`."""
-        content, (experiment, runs) = (
-            report_run(ledger, report),
-            self._experiments.get(REPORTS, ("", {})),
-        )
+        content = report_run(ledger, report)
+        experiment, runs = self._experiments.get(REPORTS, ("", {}))
         if self.is_served and (run := runs.get(content.identity)):
             return content.name, run_link(
                 self._address(), experiment, run.info.run_id, artifacts=True

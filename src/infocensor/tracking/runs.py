@@ -14,26 +14,13 @@ from infocensor.models.task import TASKS
 from infocensor.report.summary import PAPER_ATTACKS, summary_row
 from infocensor.support.fingerprints import content_hash
 
-_MODEL_METRICS: tuple[str, ...] = (
-    "accuracy",
-    "mi_prediction",
-    "avg_spd",
-    "certified",
-    "certified_pooled",
+_MODEL_METRICS = (
+    *("accuracy", "mi_prediction", "avg_spd", "certified", "certified_pooled"),
+    *("validation_accuracy", "validation_attack"),
 )
-_MODEL_METRICS += ("validation_accuracy", "validation_attack")
 _SPLIT_METRICS = (
-    "attack",
-    *PAPER_ATTACKS,
-    "strongest",
-    "chosen",
-    "chosen_low",
-    "chosen_high",
-    "majority",
-    "label_only",
-    "raw_input",
-    "exposure",
-    "pooled",
+    *("attack", *PAPER_ATTACKS, "strongest", "chosen", "chosen_low", "chosen_high"),
+    *("majority", "label_only", "raw_input", "exposure", "pooled"),
 )
 
 

@@ -99,9 +99,8 @@ class DatasetSpec(Spec):
             reasons = ", ".join(f"{reason}: {count:,}" for reason, count in (+unusable).items())
             raise InputError(
                 f"{source}: {unusable.total():,} of {total:,} {unit} are unusable ({reasons}), "
-                "over "
-                f"the limit of {self.max_unusable:.0%}. Mend or fetch the source again, or raise "
-                "this dataset's max_unusable under `preprocess` in params.yaml."
+                f"over the limit of {self.max_unusable:.0%}. Mend or fetch the source again, or "
+                "raise this dataset's max_unusable under `preprocess` in params.yaml."
             )
 
 

@@ -23,10 +23,10 @@ DRAWINGS = {
     "frontier": Drawing(
         "Accuracy against leak, each method swept over its own strength",
         "Lower and further right is better. The right panel enlarges the corner where the noisy "
-        "encoders lie, and adds their certificates as hollow marks and one model's 95% "
-        "intervals. Models that collapsed or lost "
-        "much accuracy are in the data file only. The grey band is the estimated limit: the curve "
-        "of `tilted` on the test rows, which no encoder could pass if its posteriors were true.",
+        "encoders lie, and adds their certificates as hollow marks and one model's 95% intervals. "
+        "Models that collapsed or lost much accuracy are in the data file only. The grey band is "
+        "the estimated limit: the curve of `tilted` on the test rows, which no encoder could pass "
+        "if its posteriors were true.",
         frontier.frontier_data,
         frontier.draw_frontier,
     ),
@@ -45,19 +45,16 @@ DRAWINGS = {
     ),
     "figure5": Drawing(
         "Figure 5: I(z;s) against the attack",
-        "A point per working InfoCensor model, with 95% intervals. "
-        "I(z;s) is a Monte Carlo estimate on the attack's "
-        "scored "
-        "rows, so the curves are not certificates. The uniform curve holds only if the classes are "
-        "equally common.",
+        "A point per working InfoCensor model, with 95% intervals. I(z;s) is a Monte Carlo "
+        "estimate on the attack's scored rows, so the curves are not certificates. The uniform "
+        "curve holds only if the classes are equally common.",
         information.information_data,
         information.draw_information,
     ),
     "figure6": Drawing(
         "Figure 6: I(ŷ;s) against demographic disparity",
-        "A point per working InfoCensor model, on the test rows. "
-        "On the right, Theorem 4.4 requires each "
-        "point to lie under its bound.",
+        "A point per working InfoCensor model, on the test rows. On the right, Theorem 4.4 "
+        "requires each point to lie under its bound.",
         information.measured_models,
         information.draw_disparity,
     ),
