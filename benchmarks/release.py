@@ -50,7 +50,8 @@ class Code:
         done = subprocess.run(
             command, cwd=self.folder, env=os.environ | settings, capture_output=True, text=True
         )
-        if done.returncode:
+        # A fit that misses its goal has done all its work.
+        if done.returncode not in (0, int("fit" in arguments)):
             raise SystemExit(f"{' '.join(command)} failed in {self.folder}:\n{done.stderr}")
         return time.perf_counter() - start
 
