@@ -117,6 +117,8 @@ def main() -> None:
     }
     ours.pool.shutdown()
     plain.pool.shutdown()
+    # The rest takes long, and a fault there must not lose these figures.
+    write_json(Path("reports/bench.json"), report)
     with TemporaryDirectory() as scratch:
         report |= against_the_release(Path(scratch))
     write_json(Path("reports/bench.json"), report)

@@ -124,6 +124,7 @@ def against_the_release(scratch: Path, only: Collection[str] = ()) -> dict[str, 
         seconds = dict(zip(("ours", "release"), zip(*turns, strict=True), strict=True))
         report[f"{name}_speedup"] = median(seconds["release"]) / median(seconds["ours"])
         report["release"][f"{name}_seconds"] = seconds
+        say(f"{report[f'{name}_speedup']:.2f} times as fast: {seconds}")
     if "repro_speedup" in report:
         report["release"]["attacks"] = attacks_on_the_same_models(release.folder)
     return report
