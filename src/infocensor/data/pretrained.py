@@ -136,8 +136,11 @@ class TextNetwork(nn.Module):
         """The mean of each text's parts, as long as they are."""
         parts = [self.parts(text, prompt) for text in texts]
         each = self.embed(list(chain(*parts)), prompt, task).split(list(map(len, parts)))
-        means = (normalize(rows.mean(0), dim=0) * rows.norm(dim=1).mean() for rows in each)
-        return torch.stack([r[0] if len(r) == 1 else m for r, m in zip(each, means, strict=True)])
+
+        def mean(rows: Tensor) -> Tensor:
+            return normalize(rows.mean(0), dim=0).mul(rows.norm(dim=1).mean())
+
+        return torch.stack([rows[0] if len(rows) == 1 else mean(rows) for rows in each])
 
     def forward(self, tokens: Tensor) -> Tensor:
         batch = {

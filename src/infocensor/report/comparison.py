@@ -63,11 +63,11 @@ def _pairs(runs: pd.DataFrame) -> pd.DataFrame:
         if "undeclared" not in rows or rows["undeclared"].isna().all()
     }
     pairs = []
-    for names in combinations(sorted(usable, key=lambda n: usable[n]["attack"].mean()), 2):
+    by_leak = sorted(usable, key=lambda n: usable[n]["attack"].mean())
+    for names in combinations(by_leak, 2) if len(usable) <= MAX_COMPARED else ():
         first, second = (usable[name] for name in names)
         same = ["fold", "seed", "data_sha256"]
-        paired = first[same].to_csv(index=False) == second[same].to_csv(index=False)
-        if len(usable) > MAX_COMPARED or not paired:
+        if first[same].to_csv(index=False) != second[same].to_csv(index=False):
             continue
         row: dict[str, Any] = {"task": runs["task"].iloc[0], "first": names[0], "second": names[1]}
         for column in ("accuracy", "attack"):
