@@ -9,6 +9,7 @@ from infocensor.pipelines.execute import POOL_WIDTH
 from infocensor.pipelines.flows import fan_out
 from infocensor.pipelines.remote import Pool
 from infocensor.pipelines.server import prefect_server
+from infocensor.project.folder import Project
 from infocensor.project.params import Compute
 from infocensor.serving.batch import ShardTask
 from infocensor.serving.folder import ENCODER, HEAD, RECORD, model_folder
@@ -17,7 +18,7 @@ from infocensor.tables.shards import source_name
 
 
 def run_on_pool(
-    tasks: Sequence[ShardTask], model: Path, trust_code: bool, pool: str, store: Store
+    tasks: Sequence[ShardTask], model: Path, trust_code: bool, pool: str, store_url: str | None
 ) -> Iterable[tuple[int, list[str]]]:
     """Each shard's number of rows and warnings."""
     for address in (tasks[0].source, tasks[0].out):
@@ -25,6 +26,7 @@ def run_on_pool(
             raise InputError(
                 f"{source_name(address)} holds credentials. Give those in the environment."
             )
+    store = Store(store_url) if store_url else Project.find(Path.cwd()).store
     folder, usual, results = model_folder(model), Compute(), dict[str, Result]()
     files = tuple((n, store.put_blob((folder / n).read_bytes())) for n in (RECORD, ENCODER, HEAD))
     jobs = [ShardJob(task=task, files=files, trust_code=trust_code) for task in tasks]

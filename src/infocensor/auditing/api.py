@@ -16,16 +16,14 @@ from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.lost_columns import lost_columns
 from infocensor.auditing.readings import as_copies
+from infocensor.auditing.reference import neighbours_among, read_reference, vectors
 from infocensor.auditing.retrieval import read_queries, retrieval
 from infocensor.auditing.subject import (
-    MAX_FEATURES,
     EqualRows,
     Options,
     Subject,
     embeddings,
     encoded,
-    neighbours_among,
-    vectors,
 )
 from infocensor.data.backbone import Backbone, LongTexts
 from infocensor.data.membership import RARE, id_hashes, recognise, surely_seen
@@ -48,44 +46,15 @@ from infocensor.support.errors import InputError, refuse_idle
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import DeviceChoice, flushed_denormals, placed
 from infocensor.support.text import names_in
-from infocensor.tables.embeddings import embedding_among, failed_rows
-from infocensor.tables.frames import BARE, fold, spread
-from infocensor.tables.labels import Bins, Missing, label_keys
-from infocensor.tables.reader import as_table
+from infocensor.tables.embeddings import failed_rows
+from infocensor.tables.frames import BARE, spread
+from infocensor.tables.labels import Bins, Missing
 from infocensor.tables.selection import Selection, load_selection
-from infocensor.tables.shards import source_name
 from infocensor.tables.suspects import PERSON_NAME, is_saved_index, looks_like_id, spare_columns
 from infocensor.tables.values import DecimalMark
 
 # With --all-new, more training rows than this share cannot be chance.
 SURELY_SEEN = 0.1
-
-
-def read_reference(reference: Any, chosen: Selection, decimal: DecimalMark | None) -> pd.DataFrame:
-    """Its feature columns. Rows are paired by position, which any id or label must bear out."""
-    source = source_name(reference).replace("the data", "the reference")
-    others = [name for name in chosen.whole.columns if name not in chosen.rest]
-    frame, rows = as_table(reference, others, decimal), len(chosen.all_rows)
-    if len(frame) != rows:
-        raise InputError(
-            f"{source} has {len(frame):,} rows and {chosen.source} {rows:,}. A reference holds "
-            "the same rows in the same order."
-        )
-    frame = frame.set_axis(chosen.all_rows)
-    columns = {fold(name): name for name in frame.columns}
-    for name in (name for name in others if fold(name) in columns):
-        theirs = label_keys(frame.loc[chosen.whole.index, columns[fold(name)]])
-        ours = label_keys(chosen.whole[name])
-        if (differ := theirs.fillna("") != ours.fillna("")).any():
-            raise InputError(
-                f"{source} and {chosen.source} differ in '{name}' at row {differ.idxmax()}. A "
-                "reference holds the same rows in the same order."
-            )
-    features = frame[[name for name in frame.columns if fold(name) not in map(fold, others)]]
-    features = features[embedding_among(features) or features.columns]
-    if not 0 < features.shape[1] <= MAX_FEATURES:
-        raise InputError(f"{source} must have 1 to {MAX_FEATURES:,} feature columns.")
-    return features
 
 
 def _spare(chosen: Selection, data: Any, options: Options) -> pd.DataFrame | None:

@@ -7,7 +7,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from infocensor.auditing.subject import Subject, neighbours_among
+from infocensor.auditing.reference import neighbours_among
+from infocensor.auditing.subject import Subject
 from infocensor.data.raw import read_inputs, tabled
 from infocensor.data.schema import InputFormat, raw_columns, text_columns
 from infocensor.data.splits import MIN_UNSEEN

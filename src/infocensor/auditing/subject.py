@@ -15,7 +15,6 @@ from infocensor.attacks.linking import Linking
 from infocensor.attacks.scoring import BudgetMetric, Judge
 from infocensor.data.dataset import AttackRows
 from infocensor.data.membership import row_hashes, shared_inputs
-from infocensor.leakage.neighbours import Neighbours, neighbours_kept
 from infocensor.models.layers import Head
 from infocensor.models.release import Release, RescaledRelease
 from infocensor.serving.model import Model
@@ -187,7 +186,7 @@ class Subject(NamedTuple):
         return self.encoder.inputs if self.encoder else self.releases.mean
 
 
-def _lost_as_zeros(frame: pd.DataFrame) -> pd.DataFrame:
+def lost_as_zeros(frame: pd.DataFrame) -> pd.DataFrame:
     """A lost vector tells as much as one of zeros."""
     for run in vector_runs(frame) or [embedding_among(frame) or list(frame.columns)]:
         if len(run) > 1 and (lost := frame[run].isna().all(axis=1)).any():
@@ -203,7 +202,7 @@ def embeddings(chosen: Selection) -> Subject:
             f"{chosen.source} has {features:,} feature columns; an audit takes 1 to "
             f"{MAX_FEATURES:,}."
         )
-    if (bits := packed_bits(table := _lost_as_zeros(chosen.rest))) is not None:
+    if (bits := packed_bits(table := lost_as_zeros(chosen.rest))) is not None:
         # The numbers stay beside them, but must not outweigh them in a cosine.
         numbers = numeric_matrix(table, chosen.source, missing=False)
         table = pd.DataFrame(np.hstack([numbers / np.abs(numbers).max(0).clip(1), bits]))
@@ -254,16 +253,3 @@ def encoded(
         raise InputError(f"The model's releases of {chosen.source} are not finite. Train it again.")
     vectors = model.record.inputs.kind == "vector"
     return Subject(chosen, releases, encoder, inputs if vectors else None)
-
-
-def vectors(frame: pd.DataFrame, source: str) -> Tensor:
-    """Centred in float64, and with one scale for all columns."""
-    bits = packed_bits(frame := _lost_as_zeros(frame))
-    matrix = numeric_matrix(frame, source, missing=False) if bits is None else bits.astype(float)
-    matrix -= matrix.mean(0)
-    return torch.from_numpy(matrix / (np.abs(matrix).max() or 1)).float()
-
-
-def neighbours_among(raw: Tensor, released: Tensor, chosen: Selection) -> Neighbours:
-    classes = {n: torch.tensor(pd.factorize(column)[0]) for n, column in chosen.sensitive.items()}
-    return neighbours_kept(raw, released, classes)

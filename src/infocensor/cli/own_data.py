@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -284,43 +284,6 @@ def fit(
     sys.exit(0 if report.goal_met else 1)
 
 
-def _encode_shards(
-    client: Any,
-    model: tuple[Path, bool],
-    source: str,
-    out: str,
-    force: bool,
-    options: dict[str, Any],
-    *,
-    pool: str | None,
-    store: str | None,
-    **here: Any,
-) -> int:
-    from infocensor.serving import batch
-
-    key = batch.key_in_use(client, source, options)
-    tasks = batch.plan_shards(client, source, out, options, key, force)
-    done = [task.rows_done() for task in tasks]
-    missing = [task for task, rows in zip(tasks, done, strict=True) if rows is None]
-    if len(missing) < len(tasks):
-        _tell(f"{len(tasks) - len(missing):,} of {len(tasks):,} shards were done already.")
-    found: Iterable[tuple[int, list[str]]] = ()
-    if missing and pool:
-        from infocensor.jobs.store import Store
-        from infocensor.pipelines.encoding import run_on_pool
-        from infocensor.project.folder import Project
-
-        shared = Store(store) if store else Project.find(Path.cwd()).store
-        found = run_on_pool(missing, *model, pool, shared)
-    elif missing:
-        found = batch.run_here(missing, client, (*model, key), **here)
-    for rows, told in found:
-        done.append(rows)
-        for warning in told:
-            warnings.warn(warning, stacklevel=1)
-    return sum(filter(None, done))
-
-
 @click.command()
 @click.argument("model", metavar="DIR", type=_FOLDER)
 @click.argument("file")
@@ -366,21 +329,29 @@ def encode(model: Path, file: str, out: str, trust_code: bool, force: bool, **op
     if options["noise_key"] is None:
         options["noise_key"] = os.environ.get(KEY_VARIABLE)
     client = open_client(model, file, trust_code=trust_code)
-    where = {name: options.pop(name) for name in ("pool", "store", "device", "jobs")}
+    pool, store, device, jobs = map(options.pop, ("pool", "store", "device", "jobs"))
     by_shard = out.endswith("/") or Path(out).is_dir() or not Path(out).suffix
     refuse_idle(
-        ("--pool", where["pool"] and not by_shard, "a folder as --out"),
-        ("--store", where["store"] and not where["pool"], "--pool"),
+        ("--pool", pool and not by_shard, "a folder as --out"),
+        ("--store", store and not pool, "--pool"),
         ("A URL as --out", "://" in out and not by_shard, "a folder's name, which ends in /"),
-        *(
-            (f"--{n}", where[n] and where["pool"], "this machine, not --pool")
-            for n in ("device", "jobs")
-        ),
+        ("--device", device and pool, "this machine, not --pool"),
+        ("--jobs", jobs and pool, "this machine, not --pool"),
     )
+
+    def run(tasks: Any, key: str | None) -> Any:
+        if not pool:
+            return batch.run_here(tasks, client, (model, trust_code, key), device, jobs)
+        from infocensor.pipelines.encoding import run_on_pool
+
+        return run_on_pool(tasks, model, trust_code, pool, store)
+
     if by_shard:
-        rows = _encode_shards(client, (model, trust_code), file, out, force, options, **where)
+        from infocensor.serving import batch
+
+        rows = batch.encode_shards(client, file, out, options, force, run, _tell)
     else:
-        with computing(where["device"], where["jobs"]):
+        with computing(device, jobs):
             rows = encode_file(client, file, Path(out), force=force, **options)
     if client.stochastic and options["seed"] is not None:
         _tell("Warning: whoever guesses the seed can subtract the noise. No certificate holds.")

@@ -148,7 +148,7 @@ def _read_note(out: str, name: str) -> dict[str, Any]:
     return {}
 
 
-def key_in_use(client: Client, source: Source, options: dict[str, Any]) -> str | None:
+def _key_in_use(client: Client, source: Source, options: dict[str, Any]) -> str | None:
     """It first refuses whatever `encode` would, before any work is handed out."""
     asked = {n: value for n, value in options.items() if n not in ("id_column", "group", "decimal")}
     names = {"id_name": options["id_column"], "group_name": options["group"]}
@@ -157,7 +157,7 @@ def key_in_use(client: Client, source: Source, options: dict[str, Any]) -> str |
     return os.fsdecode(secrets.key or local_key()) if keyed else None
 
 
-def plan_shards(
+def _plan_shards(
     client: Client, source: str, out: str, options: dict[str, Any], key: str | None, force: bool
 ) -> list[ShardTask]:
     if options["seed"] is not None:
@@ -198,6 +198,29 @@ def plan_shards(
             stacklevel=2,
         )
     return tasks
+
+
+def encode_shards(
+    client: Client,
+    source: str,
+    out: str,
+    options: dict[str, Any],
+    force: bool,
+    run: Callable[[list[ShardTask], str | None], Iterable[tuple[int, list[str]]]],
+    tell: Callable[[str], None],
+) -> int:
+    """Returns the number of rows. `run` is given the shards that are missing, and the key."""
+    key = _key_in_use(client, source, options)
+    tasks = _plan_shards(client, source, out, options, key, force)
+    done = [task.rows_done() for task in tasks]
+    missing = [task for task, rows in zip(tasks, done, strict=True) if rows is None]
+    if len(missing) < len(tasks):
+        tell(f"{len(tasks) - len(missing):,} of {len(tasks):,} shards were done already.")
+    for rows, told in run(missing, key) if missing else ():
+        done.append(rows)
+        for warning in told:
+            warnings.warn(warning, stacklevel=1)
+    return sum(filter(None, done))
 
 
 def _start(places: Any) -> None:

@@ -1,0 +1,59 @@
+"""The same rows before censoring, and the neighbours among them that a release keeps."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from infocensor.auditing.subject import MAX_FEATURES, lost_as_zeros
+from infocensor.leakage.neighbours import Neighbours, neighbours_kept
+from infocensor.support.errors import InputError
+from infocensor.tables.embeddings import embedding_among, packed_bits
+from infocensor.tables.frames import fold
+from infocensor.tables.labels import label_keys
+from infocensor.tables.reader import as_table
+from infocensor.tables.selection import Selection
+from infocensor.tables.shards import source_name
+from infocensor.tables.values import DecimalMark, numeric_matrix
+
+
+def read_reference(reference: Any, chosen: Selection, decimal: DecimalMark | None) -> pd.DataFrame:
+    """Its feature columns. Rows are paired by position, which any id or label must bear out."""
+    source = source_name(reference).replace("the data", "the reference")
+    others = [name for name in chosen.whole.columns if name not in chosen.rest]
+    frame, rows = as_table(reference, others, decimal), len(chosen.all_rows)
+    if len(frame) != rows:
+        raise InputError(
+            f"{source} has {len(frame):,} rows and {chosen.source} {rows:,}. A reference holds "
+            "the same rows in the same order."
+        )
+    frame = frame.set_axis(chosen.all_rows)
+    columns = {fold(name): name for name in frame.columns}
+    for name in (name for name in others if fold(name) in columns):
+        theirs = label_keys(frame.loc[chosen.whole.index, columns[fold(name)]])
+        ours = label_keys(chosen.whole[name])
+        if (differ := theirs.fillna("") != ours.fillna("")).any():
+            raise InputError(
+                f"{source} and {chosen.source} differ in '{name}' at row {differ.idxmax()}. A "
+                "reference holds the same rows in the same order."
+            )
+    features = frame[[name for name in frame.columns if fold(name) not in map(fold, others)]]
+    features = features[embedding_among(features) or features.columns]
+    if not 0 < features.shape[1] <= MAX_FEATURES:
+        raise InputError(f"{source} must have 1 to {MAX_FEATURES:,} feature columns.")
+    return features
+
+
+def vectors(frame: pd.DataFrame, source: str) -> Tensor:
+    """Centred in float64, and with one scale for all columns."""
+    bits = packed_bits(frame := lost_as_zeros(frame))
+    matrix = numeric_matrix(frame, source, missing=False) if bits is None else bits.astype(float)
+    matrix -= matrix.mean(0)
+    return torch.from_numpy(matrix / (np.abs(matrix).max() or 1)).float()
+
+
+def neighbours_among(raw: Tensor, released: Tensor, chosen: Selection) -> Neighbours:
+    classes = {n: torch.tensor(pd.factorize(column)[0]) for n, column in chosen.sensitive.items()}
+    return neighbours_kept(raw, released, classes)
