@@ -1,10 +1,13 @@
-"""The quick profile on a GPU and on the CPU, with generated data."""
+"""A real GPU against the CPU, on generated data."""
 
+import numpy as np
 import pandas as pd
 import pytest
-from generated import health_table
+from generated import embeddings, health_table, jpeg, loans
 from harness import edit_params, run
+from test_backbones import KEY, tiny_bert, tiny_vit
 
+import infocensor
 from infocensor.jobs.ledger import read_ledger
 from infocensor.project.folder import Project
 from infocensor.project.scaffold import create_project
@@ -41,3 +44,48 @@ def test_a_gpu_gives_the_figures_of_the_cpu(on_gpu, tmp_path):
 
 def test_a_gpu_repeats_itself(on_gpu, tmp_path):
     pd.testing.assert_frame_equal(quick_run(tmp_path, "cuda"), on_gpu, check_exact=True)
+
+
+def rows_and_options(kind, folder):
+    if kind == "table":
+        return loans(900).rename(columns={"sex": "s"}), {"target": "repaid", "drop": "id"}
+    table = embeddings(900)
+    if kind == "embeddings":
+        return table.drop(columns="topic"), {"drop": "id", "method": "geometry"}
+    table = table.drop(columns="e")
+    if kind == "text":
+        tiny_bert(folder)
+        table["raw"] = [" ".join(("good", "bad")[int(b)] for b in f"{n:b}") for n in table["id"]]
+    else:
+        tiny_vit(folder)
+        table["raw"] = [str(folder.parent / f"{row}.jpg") for row in table["id"]]
+        for row in table["id"]:
+            (folder.parent / f"{row}.jpg").write_bytes(jpeg((row % 200, 9, 9), row, side=16))
+    return table, {kind: "raw", "backbone": str(folder), "target": "topic"}
+
+
+@pytest.mark.usefixtures("narrow_attackers")
+@pytest.mark.parametrize("kind", ["table", "embeddings", "text", "image"])
+def test_a_record_is_the_same_record_on_either_device(kind, tmp_path):
+    table, options = rows_and_options(kind, tmp_path / "backbone")
+    model = infocensor.fit(table, sensitive="s", strength=1, epochs=2, device="cuda", **options)
+    model.save(tmp_path / "model")
+    sent = [model.encode(table, ids="id", noise_key=KEY, device=name) for name in ("cuda", "cpu")]
+    # Other noise would let a server average the two.
+    np.testing.assert_allclose(*sent, atol=1e-3)
+    seen = [infocensor.audit(table, "s", model=model, device=name) for name in ("cuda", "cpu")]
+    assert seen[0].seen_rows == seen[1].seen_rows > 0
+
+
+def test_shards_are_the_same_however_a_gpu_is_shared(narrow_attackers, tmp_path):
+    table, options = rows_and_options("text", tmp_path / "backbone")
+    infocensor.fit(table, sensitive="s", strength=1, epochs=2, **options).save(tmp_path / "model")
+    (tmp_path / "notes").mkdir()
+    for part, rows in table.groupby(table.index // 300):
+        rows.to_parquet(tmp_path / f"notes/{part}.parquet")
+    for jobs in (1, 3):
+        words = f"encode model notes --id id --device cuda --jobs {jobs} --out by{jobs}".split()
+        run("infocensor", *words, cwd=tmp_path, env={"INFOCENSOR_NOISE_KEY": KEY})
+    one, three = ([f.read_bytes() for f in sorted(tmp_path.glob(f"by{n}/*.parquet"))] for n in "13")
+    assert len(one) == 3
+    assert one == three

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -338,16 +338,15 @@ def encode(model: Path, file: str, out: str, trust_code: bool, force: bool, **op
         ("--device", device and pool, "this machine, not --pool"),
         ("--jobs", jobs and pool, "this machine, not --pool"),
     )
-
-    def run(tasks: Any, key: str | None) -> Any:
-        if not pool:
-            return batch.run_here(tasks, client, (model, trust_code, key), device, jobs)
-        from infocensor.pipelines.encoding import run_on_pool
-
-        return run_on_pool(tasks, model, trust_code, pool, store)
-
     if by_shard:
         from infocensor.serving import batch
+
+        def run(tasks: list[batch.ShardTask], key: str | None) -> Iterable[tuple[int, list[str]]]:
+            if not pool:
+                return batch.run_here(tasks, client, (model, trust_code, key), device, jobs)
+            from infocensor.pipelines.encoding import run_on_pool
+
+            return run_on_pool(tasks, model, trust_code, pool, store)
 
         rows = batch.encode_shards(client, file, out, options, force, run, _tell)
     else:
