@@ -1,13 +1,12 @@
 """Sending shards to a work pool, whose workers read and write them by themselves."""
 
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from infocensor.jobs.shards import ShardJob
 from infocensor.jobs.store import Result, Store
 from infocensor.pipelines.execute import POOL_WIDTH
-from infocensor.pipelines.flows import fan_out
-from infocensor.pipelines.remote import Pool
 from infocensor.pipelines.server import prefect_server
 from infocensor.project.folder import Project
 from infocensor.project.params import Compute
@@ -21,12 +20,20 @@ def run_on_pool(
     tasks: Sequence[ShardTask], model: Path, trust_code: bool, pool: str, store_url: str | None
 ) -> Iterable[tuple[int, list[str]]]:
     """Each shard's number of rows and warnings."""
+    # Before Prefect is imported, or it would show a traceback for each shard that is refused.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    from infocensor.pipelines.flows import fan_out
+    from infocensor.pipelines.remote import Pool
+
     for address in (tasks[0].source, tasks[0].out):
         if address != source_name(address):
             raise InputError(
                 f"{source_name(address)} holds credentials. Give those in the environment."
             )
-    store = Store(store_url) if store_url else Project.find(Path.cwd()).store
+    try:
+        store = Store(store_url) if store_url else Project.find(Path.cwd()).store
+    except InputError as error:
+        raise InputError(f"{error} Or name a store that the workers share, with --store.") from None
     folder, usual, results = model_folder(model), Compute(), dict[str, Result]()
     files = tuple((n, store.put_blob((folder / n).read_bytes())) for n in (RECORD, ENCODER, HEAD))
     jobs = [ShardJob(task=task, files=files, trust_code=trust_code) for task in tasks]
@@ -38,6 +45,6 @@ def run_on_pool(
         options = {"width": POOL_WIDTH, "resubmissions": usual.resubmissions}
         fan_out(list(jobs), runner.run, results.update, stop=runner.close, **options)
     for task in tasks:
-        if task.rows_done() is None:
+        if not task.is_done():
             raise InputError(f"{task.name} is not in {task.out}. Do all machines share that place?")
     return [(found.summary["rows"], found.summary["warnings"]) for found in results.values()]

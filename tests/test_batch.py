@@ -3,13 +3,17 @@
 import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
-from generated import embeddings, table_model
+from generated import embeddings, jpeg, table_model, untrained
 from harness import cli
 
 import infocensor
+from infocensor.data.schema import InputFormat
+from infocensor.models.networks import Cnn
 from infocensor.serving import batch
 
 KEY, OTHER = "a key that is long enough", "another key, long enough"
@@ -73,12 +77,19 @@ def test_only_a_shard_of_this_input_model_and_key_is_taken_for_done(encode, tmp_
     assert outputs(tmp_path / "out") == whole
     embeddings(30, seed=1).to_parquet("in/c.parquet")
     assert "3 of 4 shards were done" in encode().stderr
-    assert "another model, key or options" in encode(source="in/*.parquet", key=OTHER).stderr
-    assert "were done" not in encode(key=OTHER).stderr
+    before = outputs(tmp_path / "out")
+    assert "more/a.parquet was made with another key" in (
+        encode("--force", source="in/*.parquet", key=OTHER).stderr
+    )
+    assert "another key. Choose another folder, or pass --force" in encode(key=OTHER).stderr
+    assert "4 of 4 shards were done" in encode("--accept-leak").stderr
+    assert outputs(tmp_path / "out") == before
+    assert "Wrote 120 rows" in encode("--force", key=OTHER).stderr
     assert outputs(tmp_path / "out")["a.parquet"] != whole["a.parquet"]
     table_model(embeddings(120)[["e"]]).save("model", force=True)
     batch._client.cache_clear()
-    assert "were done" not in encode(key=OTHER).stderr
+    assert "made with another model" in encode(key=OTHER).stderr
+    assert "Wrote 120 rows" in encode("--force", key=OTHER).stderr
 
 
 def test_an_output_of_no_shard_is_named_or_refused_and_never_replaced(encode, tmp_path):
@@ -89,9 +100,9 @@ def test_an_output_of_no_shard_is_named_or_refused_and_never_replaced(encode, tm
     assert "no shard of this input, which stay: a.parquet" in encode().stderr
     (tmp_path / "out/a.parquet").unlink()
     (tmp_path / "in/b.parquet").write_text("damaged")
-    assert encode(key=OTHER).exit_code == 2
+    assert encode("--force", key=OTHER).exit_code == 2
     (tmp_path / "in/b.parquet").unlink()
-    assert "out/b.parquet is of another model, key" in encode(key=OTHER).stderr
+    assert "out/b.parquet was made with another key" in encode("--force", key=OTHER).stderr
 
 
 def test_equal_weights_or_an_equal_time_do_not_make_a_shard_done(encode, tmp_path):
@@ -106,7 +117,7 @@ def test_equal_weights_or_an_equal_time_do_not_make_a_shard_done(encode, tmp_pat
         "model", force=True
     )
     batch._client.cache_clear()
-    assert "Wrote 120 rows" in (told := encode().stderr)
+    assert "Wrote 120 rows" in (told := encode("--force").stderr)
     assert "were done" not in told
 
 
@@ -120,6 +131,98 @@ def test_nothing_is_lost_or_given_away(encode, tmp_path):
     embeddings(120).to_parquet("by_topic", partition_cols=["topic"])
     assert encode(source="by_topic").exit_code == 0
     assert not any("topic" in name for name in outputs(tmp_path / "out"))
+
+
+def write_shards(folder, table, count, suffix="csv"):
+    Path(folder).mkdir()
+    for number, rows in enumerate(np.array_split(range(len(table)), count)):
+        part, path = table.iloc[rows], f"{folder}/{number}.{suffix}"
+        if suffix == "csv":
+            part.assign(e=part["e"].map(np.ndarray.tolist)).to_csv(path, index=False)
+        else:
+            part.to_parquet(path)
+
+
+@pytest.mark.parametrize(("count", "suffix"), [(2, "csv"), (20, "parquet")])
+@pytest.mark.parametrize("attribute", ["classes", "numbers"])
+def test_shards_that_are_sorted_by_an_attribute_are_refused(encode, count, suffix, attribute):
+    table = embeddings(200)
+    table["s"] += (attribute == "numbers") * np.random.default_rng(0).random(200)
+    write_shards("sorted", table.sort_values("s"), count, suffix)
+    write_shards("mixed", table, count, suffix)
+    assert "is parted by 's'" in encode(source="sorted").stderr
+    assert not Path("out").exists()
+    assert encode(source="mixed").exit_code == 0
+    assert encode("--accept-leak", source="sorted", out="accepted").exit_code == 0
+
+
+def test_a_file_for_each_person_is_refused_unless_the_group_is_sent_anyway(encode):
+    table = embeddings(400).assign(user=np.arange(400) // 20, s=np.arange(400) // 20 % 2)
+    write_shards("people", table, 20, "parquet")
+    assert "is parted by 's'" in encode(source="people").stderr
+    assert encode("--group", "user", source="people").exit_code == 0
+
+
+@pytest.mark.parametrize(("path", "source"), [("n/s=1.parquet", "n"), ("s=1/a.parquet", "s=1")])
+def test_a_name_that_tells_an_attribute_is_refused(encode, path, source):
+    Path(source).mkdir()
+    embeddings(30).drop(columns="s").to_parquet(path)
+    assert "is parted by 's'" in encode(source=source).stderr
+
+
+def test_ids_have_one_type_in_all_shards_and_empty_shards_give_no_file(encode, tmp_path):
+    table = embeddings(60).astype({"id": str})
+    table.loc[59, "id"] = "007"
+    write_shards("ids", table, 3)
+    table[:0].to_csv("ids/3.csv", index=False)
+    encode(source="ids"), encode(source="ids", out="all.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet("out"), pd.read_parquet("all.parquet"))
+    assert list(pd.read_parquet("out")["id"]) == list(table["id"])
+    table[:0].to_csv("ids/0.csv", index=False)
+    assert encode(source="ids").exit_code == 0
+    assert sorted(outputs(tmp_path / "out")) == ["1.parquet", "2.parquet"]
+    table[:0].to_csv("ids/2.csv", index=False)
+    assert "ids of another type" in encode(source="ids").stderr
+
+
+def test_a_column_that_is_lost_in_many_small_shards_is_refused(encode):
+    table = embeddings(150)
+    table_model(table[["e", "topic"]]).save("model", force=True)
+    write_shards("small", table.assign(topic=np.nan), 10)
+    assert "'topic' is blank or unknown to the model in all 150" in encode(source="small").stderr
+    assert encode("--constant", "topic", source="small").exit_code == 0
+
+
+def test_a_run_that_stops_leaves_no_mixture_and_cannot_be_read(encode, tmp_path, monkeypatch):
+    encode()
+    run_shard = batch.run_shard
+
+    def stopping(task, *arguments):
+        if task.name == "c.parquet":
+            raise KeyboardInterrupt
+        return run_shard(task, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(batch, "run_shard", stopping)
+        encode("--force", key=OTHER)
+    assert sorted(outputs(tmp_path / "out")) == ["a.parquet", "b.parquet"]
+    assert "`encode` did not finish" in cli("predict", "model", "out").stderr
+    assert "2 of 4 shards were done" in encode(key=OTHER).stderr
+    assert cli("predict", "model", "out").exit_code == 0
+
+
+def test_a_shard_is_not_done_once_one_of_its_images_changes(encode, tmp_path):
+    layout = InputFormat(kind="image", size=24, column="file")
+    untrained(layout, Cnn(dim=8)).save("model", force=True)
+    Path("faces").mkdir()
+    for name in "ab":
+        (tmp_path / f"faces/{name}.jpg").write_bytes(jpeg(0, 0))
+        (tmp_path / f"faces/{name}.csv").write_text(f"id,file\n{name},{name}.jpg\n")
+    encode(source="faces")
+    before = outputs(tmp_path / "out")
+    (tmp_path / "faces/a.jpg").write_bytes(jpeg(200, 0))
+    assert "1 of 2 shards were done" in encode(source="faces").stderr
+    assert outputs(tmp_path / "out")["a.parquet"] != before["a.parquet"]
 
 
 def test_a_store_is_read_and_written(encode, tmp_path):

@@ -317,6 +317,7 @@ def test_workers_encode_shards_with_their_own_key_and_refuse_another(cluster):
     )
     assert (refused.returncode, outputs(folder / "other")) == (1, {})
     assert b"is not the key of this run" in refused.stderr
+    assert b"Traceback" not in refused.stderr
     kept = [p for p in cluster.folder.rglob("*") if p.is_file()]
     assert not any(key.encode() in path.read_bytes() for path in kept for key in (KEY, OTHER))
 

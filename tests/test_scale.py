@@ -79,7 +79,7 @@ def test_shards_get_the_same_bytes_here_and_on_a_pool_whatever_is_killed(cluster
     cluster.start_worker()
     reach("there", 50)
     cluster.kill(driver)
-    assert "Wrote 5,000,000 rows" in cluster.run(*on_pool, cwd=cluster.folder)
+    assert "of 100 shards were done" in cluster.run(*on_pool, cwd=cluster.folder)
 
     undisturbed, here, there = (list(map(sha256, written(out))) for out in ("few", "here", "there"))
     assert len(set(here)) == SHARDS

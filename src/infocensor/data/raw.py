@@ -91,11 +91,16 @@ def cut_share(column: pd.Series, backbone: Backbone) -> float | None:
     return round(float(long.mean()), 3)
 
 
+def image_paths(names: pd.Series, origin: Any) -> tuple[Any, list[str]]:
+    """Their file system, and their paths there."""
+    system, folder = folder_of(origin if is_source(origin) else ".")
+    return system, [posixpath.join(folder, Path(name).as_posix()) for name in texts(names)]
+
+
 def _images(names: pd.Series, origin: Any, layout: Backbone | int, source: str) -> Iterator[bytes]:
     from infocensor.data.images import decode_images, squashed  # A table needs no Pillow.
 
-    system, folder = folder_of(origin if is_source(origin) else ".")
-    paths = (posixpath.join(folder, Path(name).as_posix()) for name in texts(names))
+    system, paths = image_paths(names, origin)
     files = ((path, system.cat_file(path) if system.isfile(path) else b"") for path in paths)
     frame = layout.framer() if isinstance(layout, Backbone) else squashed(layout)
     for row, image in zip(names.index, decode_images(files, frame), strict=True):

@@ -13,14 +13,19 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache, partial
+from itertools import compress
+from operator import not_
 from pathlib import Path
 from typing import Any, Self
 
 from threadpoolctl import threadpool_limits
 
+from infocensor.data.raw import image_paths
+from infocensor.data.storage import is_processed
 from infocensor.serving.client import Client, DenseClient, Encoding
 from infocensor.serving.noise import local_key
 from infocensor.serving.streaming import encode_file, open_client
+from infocensor.serving.survey import survey
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
 from infocensor.support.files import json_bytes, write_bytes
 from infocensor.support.fingerprints import content_hash
@@ -29,8 +34,12 @@ from infocensor.support.processes import Processes
 from infocensor.support.runtime import DeviceChoice, cpu_cores, visible_gpus
 from infocensor.support.spec import Spec
 from infocensor.support.text import progress_bar
+from infocensor.tables.frames import find_column
+from infocensor.tables.reader import read_chunks
 from infocensor.tables.shards import (
     HIDDEN,
+    NOTES,
+    UNFINISHED,
     Shard,
     Source,
     holds,
@@ -40,17 +49,25 @@ from infocensor.tables.shards import (
 )
 
 FORMAT_VERSION = 1
-NOTES = "_shards"
+# These only vouch for the rows, and change no output.
+_VOUCHERS = ("constant", "unusual", "accept_leak")
+_OTHER = {"model": "another model", "key_check": "another key", "text_ids": "ids of another type"}
 
 
 class Terms(Spec):
-    """All that decides an output, beside its input."""
+    """What all shards of a run share."""
 
     model: str
     # A slow hash of the key, from which it cannot be told. None if no key is used.
     key_check: str | None
     # Those of `encode_file`.
     options: dict[str, Any]
+
+    def decisive(self) -> dict[str, Any]:
+        """All that decides an output, beside its input."""
+        found = self.model_dump(mode="json")
+        options = {n: value for n, value in found.pop("options").items() if n not in _VOUCHERS}
+        return found | options
 
 
 @lru_cache(maxsize=1)
@@ -77,30 +94,27 @@ class ShardTask(Spec):
     name: str
 
     @classmethod
-    def of(cls, terms: Terms, shard: Shard, out: str) -> Self:
+    def of(cls, terms: Terms, shard: Shard, out: str, client: Client) -> Self:
         # A partition's value is a column, and only the ids may leave.
         plain = re.sub(r"(\.\w+)?\.(gz|bz2|xz|zip)$|\.\w+$", "", shard.relative)
         stem = (
             hashlib.sha256(shard.relative.encode()).hexdigest()[:16] if shard.partition() else plain
         )
-        system, path = locate(shard.url)
-        found = {"source": shard.url, "relative": shard.relative, "version": _version(system, path)}
+        version = _version(*locate(shard.url)) + _images_version(client, shard)
+        found = {"source": shard.url, "relative": shard.relative, "version": version}
         return cls(terms=terms, out=out, name=f"{stem}.parquet", **found)
 
-    def note(self, written: str | None, rows: int = 0) -> dict[str, Any]:
-        made: dict[str, Any] = {"terms": self.terms.model_dump(mode="json"), "input": self.version}
+    def note(self, written: str | None) -> dict[str, Any]:
+        made = {"terms": self.terms.decisive(), "input": self.version, "output": written}
         # As a hash, since a folder's name may be a column's value.
-        made["source"] = content_hash(source_name(self.source))
-        return {"format_version": FORMAT_VERSION, **made, "output": written, "rows": rows}
+        source = content_hash(source_name(self.source))
+        return {"format_version": FORMAT_VERSION, "source": source, **made}
 
-    def rows_done(self) -> int | None:
-        """None unless the output is there, and of this input, model, key and options."""
+    def is_done(self) -> bool:
+        """Whether the output is there, and of this input, model, key and options."""
         system, folder = locate(self.out)
-        with suppress(FileNotFoundError):
-            note = _read_note(self.out, self.name)
-            written = _version(system, f"{folder}/{self.name}")
-            return int(note["rows"]) if note == self.note(written, note.get("rows", 0)) else None
-        return None
+        written = _version(system, f"{folder}/{self.name}")
+        return bool(written) and _read_note(self.out, self.name) == self.note(written)
 
     def run(self, client: Client, key: str | None) -> int:
         """Returns the number of rows."""
@@ -109,7 +123,7 @@ class ShardTask(Spec):
         if self.terms.key_check and key_check(key, self.terms.model) != self.terms.key_check:
             raise InputError(
                 f"This machine's {KEY_VARIABLE} is not the key of this run, so {self.name} is not "
-                "encoded here. Give every worker the same."
+                "encoded here. Give the same to `encode` and to every worker."
             )
         if _model_hash(client) != self.terms.model:
             raise InputError("The model was replaced during the run. Run again.")
@@ -118,27 +132,47 @@ class ShardTask(Spec):
         shard = Shard(name, self.relative, store.size(path), opened, self.source)
         note, target = f"{folder}/{NOTES}/{self.name}.json", f"{folder}/{self.name}"
         local = "file" in system.protocol
-        put: Callable[..., None] = (
-            (lambda at, c: write_bytes(Path(at), c)) if local else system.pipe_file
-        )
         # First, so that an earlier output does not pass for this one, nor this for a stranger's.
-        put(note, json_bytes(self.note(None)))
+        _put(system, note, json_bytes(self.note(None)))
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(target if local else f"{scratch}/shard.parquet")
             rows = encode_file(client, shard, file, force=True, **options)
             if not local:
                 system.put_file(str(file), target)
-        put(note, json_bytes(self.note(_version(system, target), rows)))
+        _put(system, note, json_bytes(self.note(_version(system, target))))
         return rows
 
 
+def _put(system: Any, path: str, content: bytes) -> None:
+    if "file" in system.protocol:
+        write_bytes(Path(path), content)
+    else:
+        system.pipe_file(path, content)
+
+
 def _version(system: Any, path: str) -> str:
+    """Empty for a file that is missing."""
     system.invalidate_cache(path)
-    found = system.info(path)
+    try:
+        found = system.info(path)
+    except FileNotFoundError:
+        return ""
     # An archive may give every file one `mtime`. `created` is when it was unpacked.
     return " ".join(
         str(found[k]) for k in ("size", "ETag", "etag", "mtime", "created") if k in found
     )
+
+
+def _images_version(client: Client, shard: Shard) -> str:
+    """A table holds only the names of its images."""
+    layout, digest = client.record.inputs, hashlib.sha256()
+    if (layout.backbone or layout).kind != "image" or is_processed(shard):
+        return ""
+    name = str(layout.column)
+    for chunk in read_chunks(shard, text=[name], use=client.record.reads()):
+        system, paths = image_paths(chunk[find_column(chunk, name, shard.name)], shard)
+        digest.update(json_bytes([_version(system, path) for path in paths]))
+    return f" {digest.hexdigest()}"
 
 
 def _read_note(out: str, name: str) -> dict[str, Any]:
@@ -158,46 +192,50 @@ def _key_in_use(client: Client, source: Source, options: dict[str, Any]) -> str 
 
 
 def _plan_shards(
-    client: Client, source: str, out: str, options: dict[str, Any], key: str | None, force: bool
-) -> list[ShardTask]:
+    client: Client, source: str, out: str, options: dict[str, Any], key: str | None
+) -> tuple[list[ShardTask], list[ShardTask]]:
+    """The shards that have rows, and those that have none."""
     if options["seed"] is not None:
         raise InputError("With --seed, every shard would get the same noise. Use a key.")
-    (system, folder), shards = locate(out), shards_of(source)
-    address, public = system.unstrip_protocol(folder), options | {"noise_key": None}
-    model = _model_hash(client)
-    terms = Terms(model=model, key_check=key_check(key, model), options=public)
-    for name in {name for shard in shards for name in shard.partition()}:
-        if client.record.is_private(name) and not options["accept_leak"]:
-            raise InputError(
-                f"{source_name(source)} is parted by '{name}', which a file for each shard would "
-                "give away. Write one file, or pass --accept-leak."
-            )
-    tasks = [ShardTask.of(terms, shard, address) for shard in shards]
-    names = {task.name: task for task in tasks}
+    (system, folder), shards, model = locate(out), shards_of(source), _model_hash(client)
+    # Each shard gives its own warnings when it is encoded.
+    with warnings.catch_warnings(action="ignore"):
+        rows, text_ids = survey(client, source, shards, options)
+        public = options | {"noise_key": None, "text_ids": text_ids}
+        terms = Terms(model=model, key_check=key_check(key, model), options=public)
+        tasks = [ShardTask.of(terms, s, system.unstrip_protocol(folder), client) for s in shards]
+    names = {task.name for task in tasks}
     if len(names) < len(tasks) or any(holds(source, f"{out}/{name}") for name in names):
         raise InputError(f"In {out}, the outputs would replace each other or be read as input.")
-    others = []
+    return list(compress(tasks, rows)), list(compress(tasks, map(not_, rows)))
+
+
+def _outdated(tasks: Sequence[ShardTask], out: str, force: bool) -> list[str]:
+    """The outputs that cannot stand beside those of this run. Only `force` gives them up."""
+    (system, folder), names = locate(out), {task.name: task for task in tasks}
+    ours, outdated, others = tasks[0].terms.decisive(), [], []
     for name in (path[len(folder) + 1 :] for path in system.find(folder)):
-        if HIDDEN.search(name) or (name in names and force):
+        if HIDDEN.search(name):
             continue
-        note = _read_note(address, name)
+        note = _read_note(out, name)
         if name in names and note.get("source") != names[name].note(None)["source"]:
-            raise InputError(
-                f"{out}/{name} is not ours, or is of another input. Choose another folder, or pass "
-                "--force."
-            )
-        # They would be searched together with these, and cannot be.
-        alike = note.get("output") and note.get("terms") == terms.model_dump(mode="json")
-        if name not in names and note and not alike:
-            raise InputError(f"{out}/{name} is of another model, key or options. Move it away.")
-        others += [name] * (name not in names)
+            fault = "is not ours, or is of another input"
+        elif note and (unlike := [n for n in ours if note["terms"].get(n) != ours[n]]):
+            fault = f"was made with {_OTHER.get(unlike[0], 'other options')}"
+        else:
+            others += [name] * (name not in names)
+            continue
+        if not (force and name in names):
+            cure = "pass --force" if name in names else "move it away"
+            raise InputError(f"{out}/{name} {fault}. Choose another folder, or {cure}.")
+        outdated.append(name)
     if others:
         warnings.warn(
             f"{out} also holds {len(others):,} files of no shard of this input, which stay: "
             f"{', '.join(others[:5])}.",
             stacklevel=2,
         )
-    return tasks
+    return outdated
 
 
 def encode_shards(
@@ -209,18 +247,25 @@ def encode_shards(
     run: Callable[[list[ShardTask], str | None], Iterable[tuple[int, list[str]]]],
     tell: Callable[[str], None],
 ) -> int:
-    """Returns the number of rows. `run` is given the shards that are missing, and the key."""
-    key = _key_in_use(client, source, options)
-    tasks = _plan_shards(client, source, out, options, key, force)
-    done = [task.rows_done() for task in tasks]
-    missing = [task for task, rows in zip(tasks, done, strict=True) if rows is None]
+    """Returns the number of rows written. `run` gets the shards that are missing, and the key."""
+    (system, folder), key = locate(out), _key_in_use(client, source, options)
+    tasks, empty = _plan_shards(client, source, out, options, key)
+    outdated = _outdated([*tasks, *empty], out, force)
+    missing, written = [task for task in tasks if not task.is_done()], 0
     if len(missing) < len(tasks):
         tell(f"{len(tasks) - len(missing):,} of {len(tasks):,} shards were done already.")
+    _put(system, f"{folder}/{UNFINISHED}", b"")
+    # First, so that a run that stops leaves no mixture.
+    for name in (*outdated, *(task.name for task in empty)):
+        with suppress(FileNotFoundError):
+            system.rm_file(f"{folder}/{name}")
     for rows, told in run(missing, key) if missing else ():
-        done.append(rows)
+        written += rows
         for warning in told:
             warnings.warn(warning, stacklevel=1)
-    return sum(filter(None, done))
+    with suppress(FileNotFoundError):
+        system.rm_file(f"{folder}/{UNFINISHED}")
+    return written
 
 
 def _start(places: Any) -> None:

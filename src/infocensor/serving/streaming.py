@@ -32,7 +32,7 @@ class _TextIdsError(Exception):
     """An id that would not survive in its column's type. It is raised with that column."""
 
 
-def _typed_ids(column: pd.Series, untyped: bool) -> "pd.Series[Any] | None":
+def typed_ids(column: pd.Series, untyped: bool) -> "pd.Series[Any] | None":
     """From a text file, they are numbers only if every one of them is."""
     with suppress(OverflowError, ValueError, TypeError):
         if not untyped:
@@ -46,7 +46,7 @@ def _typed_ids(column: pd.Series, untyped: bool) -> "pd.Series[Any] | None":
 def _converted(
     source: Source,
     convert: Callable[[pd.DataFrame], pd.DataFrame],
-    id_columns: Sequence[str],
+    named: Sequence[str],
     text_ids: Sequence[str],
     text: Sequence[str] = (),
     decimal: DecimalMark | None = None,
@@ -55,18 +55,18 @@ def _converted(
     """`convert` applied to each piece of the table, with the ids in front."""
 
     def use(name: str) -> bool:
-        return reads(name) or fold(name) in map(fold, id_columns)
+        return reads(name) or fold(name) in map(fold, named)
 
     types: dict[str, Any] = {}
-    for chunk in read_chunks(source, text=[*text, *id_columns], decimal=decimal, use=use):
+    for chunk in read_chunks(source, text=[*text, *named], decimal=decimal, use=use):
         ids, untyped = chunk[[]], UNTYPED in chunk.attrs
-        for name in id_columns:
+        for name in named:
             column = chunk[found := find_column(chunk, name, source_name(source))]
             if untyped:
                 found, column = live_text(pd.Series([found])).iloc[0], live_text(column)
             if name in text_ids:
                 typed: Any = column.astype(object).map(str, na_action="ignore").astype("str")
-            elif (typed := _typed_ids(column, untyped)) is None or types.setdefault(
+            elif (typed := typed_ids(column, untyped)) is None or types.setdefault(
                 name, kind := pa.array(typed).type
             ) != kind:
                 raise _TextIdsError(name)
@@ -81,7 +81,7 @@ def _converted(
 
 
 def _write(
-    pieces: Pieces, source: Source, out: Path, id_columns: Sequence[str], force: bool, **attrs: Any
+    pieces: Pieces, source: Source, out: Path, named: Sequence[str], force: bool, **attrs: Any
 ) -> int:
     """Ids keep their type if they have one throughout, and are else text."""
     if holds(source, out):
@@ -91,7 +91,7 @@ def _write(
     as_text: list[str] = []
     while True:
         try:
-            return write_chunks(pieces(as_text), out, attrs, ids=len(id_columns), force=force)
+            return write_chunks(pieces(as_text), out, attrs, ids=len(named), force=force)
         except _TextIdsError as error:
             as_text.append(error.args[0])
 
@@ -105,6 +105,10 @@ def open_client(folder: Path, source: Source | None = None, *, trust_code: bool 
     return load(folder, trust_code=trust_code)
 
 
+def id_columns(id_column: str | None, group: str | None) -> list[str]:
+    return list({fold(name): name for name in (id_column, group) if name}.values())
+
+
 def encode_file(
     client: Client,
     source: Source,
@@ -114,6 +118,7 @@ def encode_file(
     group: str | None,
     decimal: DecimalMark | None,
     force: bool,
+    text_ids: Sequence[str] = (),
     **options: Any,
 ) -> int:
     """Writes the releases and nothing else but the ids. The options are those of `Encoding`."""
@@ -125,9 +130,9 @@ def encode_file(
             stacklevel=2,
         )
 
-    named = list({fold(name): name for name in (id_column, group) if name}.values())
+    named = id_columns(id_column, group)
 
-    def pieces(text_ids: Sequence[str]) -> Iterator[pd.DataFrame]:
+    def pieces(as_text: Sequence[str]) -> Iterator[pd.DataFrame]:
         names: dict[str, Any] = {"id_name": id_column or None, "group_name": group or None}
         encoding = Encoding(client, source, **names, **options)
 
@@ -140,8 +145,8 @@ def encode_file(
                 people = live_text(people)
             return spread("z", encoding.release(piece, ids, people))
 
-        text = text_columns(record.inputs)
-        yield from _converted(source, released, named, text_ids, text, decimal, record.reads())
+        text, as_text = text_columns(record.inputs), [*text_ids, *as_text]
+        yield from _converted(source, released, named, as_text, text, decimal, record.reads())
         encoding.finish()
 
     return _write(pieces, source, out, named, force, **{ENCODER_HASH: client.encoder_hash})

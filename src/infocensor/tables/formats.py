@@ -86,7 +86,8 @@ def _parquet(file: IO[bytes], source: str, wanted: Wanted) -> Contents:
         texts = [f.name for f in schema if f.type in (pa.string(), pa.large_string())]
         # Buffered, since one row group can be larger than memory.
         options = {"read_dictionary": texts, "pre_buffer": False, "buffer_size": 1 << 16}
-        count = max(cells / delimited.CHUNK_CELLS, size / delimited.CHUNK_BYTES, 1)
+        held = cells + meta.num_rows * len(unused) / 8
+        count = max(held / delimited.CHUNK_CELLS, size / delimited.CHUNK_BYTES, 1)
         start, used = 0, [name for name in schema.names if name not in unused]
         table = pq.ParquetFile(file, metadata=meta, **options)
         for batch in table.iter_batches(int(meta.num_rows / count) or 1, columns=used):

@@ -19,6 +19,9 @@ _TABLE = re.compile(r"\.(parquet|pq|[ct]sv|jsonl|ndjson|np[yz]|xls[xm])(\.(gz|bz
 # What Spark, Excel and the systems leave beside the data.
 HIDDEN = re.compile(r"(^|/)(\.|~\$|_[^/=]*(/|$)|Thumbs\.db$|desktop\.ini$)", re.I)
 _NO_TABLE = re.compile(r"\.(md|jpe?g|png|bmp|webp)$|(^|/)(readme|licen[sc]e)[^/]*$", re.I)
+# Where `encode` keeps its notes in a folder of outputs, and the mark of a run that has not ended.
+NOTES = "_shards"
+UNFINISHED = f"{NOTES}/unfinished"
 
 
 class Shard(NamedTuple):
@@ -92,6 +95,8 @@ def tables_among(files: Sequence[Shard], source: str) -> list[Shard]:
     """Those of a folder's files that are its table, in order."""
     if any("_delta_log/" in file.relative for file in files):
         raise InputError(f"{source} is a Delta table, which keeps deleted rows too. Export it.")
+    if any(file.relative.endswith(UNFINISHED) for file in files):
+        raise InputError(f"{source} lacks shards, since `encode` did not finish. Run that again.")
     shown = [f for f in files if not (HIDDEN.search(f.relative) or _NO_TABLE.search(f.relative))]
     kinds = {found[1].lower(): f for f in shown if (found := _TABLE.search(f.relative))}
     if len(kinds) > 1:
