@@ -156,6 +156,34 @@ def test_shards_that_are_sorted_by_an_attribute_are_refused(encode, count, suffi
     assert encode("--accept-leak", source="sorted", out="accepted").exit_code == 0
 
 
+def test_one_shard_of_one_class_is_refused_among_many_or_alone(encode):
+    table = embeddings(2000)
+    table.loc[:39, "s"] = 1
+    write_shards("many", table, 50, "parquet")
+    assert "is parted by 's'" in encode(source="many").stderr
+    assert "is parted by 's'" in encode(source="many/0.parquet").stderr
+    assert encode(source="many/1.parquet").exit_code == 0
+
+
+def test_files_that_come_one_at_a_time_join_only_their_like(encode):
+    encode(source="in/a.parquet")
+    assert "1 of 4 shards were done" in encode(source="in/more/..").stderr
+    embeddings(30).astype({"id": float}).to_parquet("floats.parquet")
+    assert "ids of another type" in encode(source="floats.parquet").stderr
+
+
+def test_force_gives_nothing_up_for_a_model_that_cannot_read_the_input(encode, tmp_path):
+    write_shards("large", embeddings(2000), 2, "parquet")
+    encode(source="large")
+    before = outputs(tmp_path / "out")
+    table_model(embeddings(120)[["e"]].add_prefix("other_")).save("model", force=True)
+    batch._client.cache_clear()
+    assert "has no column" in encode("--force", source="large").stderr
+    assert outputs(tmp_path / "out") == before
+    Path("large/0.parquet").unlink()
+    assert "0.parquet was about to be replaced" in encode("--force", source="large").stderr
+
+
 def test_a_file_for_each_person_is_refused_unless_the_group_is_sent_anyway(encode):
     table = embeddings(400).assign(user=np.arange(400) // 20, s=np.arange(400) // 20 % 2)
     write_shards("people", table, 20, "parquet")
@@ -207,6 +235,9 @@ def test_a_run_that_stops_leaves_no_mixture_and_cannot_be_read(encode, tmp_path,
         encode("--force", key=OTHER)
     assert sorted(outputs(tmp_path / "out")) == ["a.parquet", "b.parquet"]
     assert "`encode` did not finish" in cli("predict", "model", "out").stderr
+    embeddings(30, seed=1).to_parquet("later.parquet")
+    assert encode(source="later.parquet", key=OTHER).exit_code == 0
+    assert "`encode` did not finish" in cli("predict", "model", "out/*.parquet").stderr
     assert "2 of 4 shards were done" in encode(key=OTHER).stderr
     assert cli("predict", "model", "out").exit_code == 0
 

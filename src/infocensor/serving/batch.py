@@ -7,13 +7,14 @@ import hashlib
 import json
 import multiprocessing
 import os
+import posixpath
 import re
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache, partial
-from itertools import compress
+from itertools import chain, compress
 from operator import not_
 from pathlib import Path
 from typing import Any, Self
@@ -25,7 +26,7 @@ from infocensor.data.storage import is_processed
 from infocensor.serving.client import Client, DenseClient, Encoding
 from infocensor.serving.noise import local_key
 from infocensor.serving.streaming import encode_file, open_client
-from infocensor.serving.survey import survey
+from infocensor.serving.survey import TEXT, survey
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
 from infocensor.support.files import json_bytes, write_bytes
 from infocensor.support.fingerprints import content_hash
@@ -51,7 +52,7 @@ from infocensor.tables.shards import (
 FORMAT_VERSION = 1
 # These only vouch for the rows, and change no output.
 _VOUCHERS = ("constant", "unusual", "accept_leak")
-_OTHER = {"model": "another model", "key_check": "another key", "text_ids": "ids of another type"}
+_OTHER = {"model": "another model", "key_check": "another key", "id_types": "ids of another type"}
 
 
 class Terms(Spec):
@@ -60,6 +61,7 @@ class Terms(Spec):
     model: str
     # A slow hash of the key, from which it cannot be told. None if no key is used.
     key_check: str | None
+    id_types: dict[str, str]
     # Those of `encode_file`.
     options: dict[str, Any]
 
@@ -107,7 +109,7 @@ class ShardTask(Spec):
     def note(self, written: str | None) -> dict[str, Any]:
         made = {"terms": self.terms.decisive(), "input": self.version, "output": written}
         # As a hash, since a folder's name may be a column's value.
-        source = content_hash(source_name(self.source))
+        source = content_hash(posixpath.normpath(source_name(locate(self.source)[1])))
         return {"format_version": FORMAT_VERSION, "source": source, **made}
 
     def is_done(self) -> bool:
@@ -119,6 +121,7 @@ class ShardTask(Spec):
     def run(self, client: Client, key: str | None) -> int:
         """Returns the number of rows."""
         options = dict(self.terms.options)
+        options["text_ids"] = [name for name, kind in self.terms.id_types.items() if kind == TEXT]
         options["noise_key"] = key if self.terms.key_check else None
         if self.terms.key_check and key_check(key, self.terms.model) != self.terms.key_check:
             raise InputError(
@@ -200,9 +203,9 @@ def _plan_shards(
     (system, folder), shards, model = locate(out), shards_of(source), _model_hash(client)
     # Each shard gives its own warnings when it is encoded.
     with warnings.catch_warnings(action="ignore"):
-        rows, text_ids = survey(client, source, shards, options)
-        public = options | {"noise_key": None, "text_ids": text_ids}
-        terms = Terms(model=model, key_check=key_check(key, model), options=public)
+        rows, types = survey(client, source, shards, options)
+        public = options | {"noise_key": None}
+        terms = Terms(model=model, key_check=key_check(key, model), id_types=types, options=public)
         tasks = [ShardTask.of(terms, s, system.unstrip_protocol(folder), client) for s in shards]
     names = {task.name for task in tasks}
     if len(names) < len(tasks) or any(holds(source, f"{out}/{name}") for name in names):
@@ -222,12 +225,16 @@ def _outdated(tasks: Sequence[ShardTask], out: str, force: bool) -> list[str]:
             fault = "is not ours, or is of another input"
         elif note and (unlike := [n for n in ours if note["terms"].get(n) != ours[n]]):
             fault = f"was made with {_OTHER.get(unlike[0], 'other options')}"
+        elif note and name not in names and not note["output"]:
+            fault = "was about to be replaced"
         else:
             others += [name] * (name not in names)
             continue
         if not (force and name in names):
             cure = "pass --force" if name in names else "move it away"
-            raise InputError(f"{out}/{name} {fault}. Choose another folder, or {cure}.")
+            raise InputError(
+                f"{posixpath.join(out, name)} {fault}. Choose another folder, or {cure}."
+            )
         outdated.append(name)
     if others:
         warnings.warn(
@@ -254,18 +261,33 @@ def encode_shards(
     missing, written = [task for task in tasks if not task.is_done()], 0
     if len(missing) < len(tasks):
         tell(f"{len(tasks) - len(missing):,} of {len(tasks):,} shards were done already.")
-    _put(system, f"{folder}/{UNFINISHED}", b"")
-    # First, so that a run that stops leaves no mixture.
-    for name in (*outdated, *(task.name for task in empty)):
+    _list_unfinished(out, more=missing)
+    # Old outputs go only once a new one has been made, and before the rest, so none are mixed.
+    first = missing[: bool(outdated)]
+    results = list(run(first, key)) if first else []
+    for name in {*outdated, *(task.name for task in empty)} - {task.name for task in first}:
         with suppress(FileNotFoundError):
             system.rm_file(f"{folder}/{name}")
-    for rows, told in run(missing, key) if missing else ():
+    rest = missing[len(first) :]
+    for rows, told in chain(results, run(rest, key) if rest else ()):
         written += rows
         for warning in told:
             warnings.warn(warning, stacklevel=1)
-    with suppress(FileNotFoundError):
-        system.rm_file(f"{folder}/{UNFINISHED}")
+    _list_unfinished(out, fewer=[*tasks, *empty])
     return written
+
+
+def _list_unfinished(
+    out: str, more: Sequence[ShardTask] = (), fewer: Sequence[ShardTask] = ()
+) -> None:
+    """Runs of several inputs may share a folder, and so its list."""
+    system, path = locate(posixpath.join(out, UNFINISHED))
+    listed = system.cat_file(path).decode().splitlines() if system.exists(path) else []
+    names = {*listed, *(task.name for task in more)} - {task.name for task in fewer}
+    if names:
+        _put(system, path, "\n".join(sorted(names)).encode())
+    elif listed:
+        system.rm_file(path)
 
 
 def _start(places: Any) -> None:

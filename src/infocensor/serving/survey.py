@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -26,17 +27,18 @@ SAMPLE_ROWS, LEAST_SAMPLE = 100_000, 30
 UNLIKE, FALSE_ALARM = 0.25, 1e-6
 # Smaller shards may pass the checks of their inputs for want of rows.
 SMALL_ROWS, INSPECTED_ROWS = 1000, 20_000
+TEXT = "string"
 
 
 class Survey(NamedTuple):
     rows: list[int]
-    # The id columns that have no one type throughout.
-    text_ids: list[str]
+    # By id column, its type in all shards, or else TEXT.
+    id_types: dict[str, str]
 
 
 def _tells(values: pd.Series) -> bool:
     """The first level of the index is the shard."""
-    from scipy.stats import chi2_contingency  # Slow to import.
+    from scipy.stats import chi2, chi2_contingency  # Slow to import.
 
     labels = label_keys(values)
     numbers = pd.to_numeric(labels, errors="coerce")
@@ -46,10 +48,14 @@ def _tells(values: pd.Series) -> bool:
     # Many classes share columns, so that the table stays small.
     counts = pd.crosstab(labels.index.get_level_values(0), pd.factorize(labels)[0] % MANY_CLASSES)
     if min(counts.shape) < 2:
-        return False
+        # With no other shard to compare it with, one class alone is the sign.
+        return counts.size == 1 and len(labels) >= LEAST_SAMPLE
     own, rest = (c.div(c.sum(axis=1), axis=0) for c in (counts, counts.sum() - counts))
     unlike = (own - rest).abs().sum(axis=1) / 2 > UNLIKE
-    return bool(unlike.any() and chi2_contingency(counts).pvalue < FALSE_ALARM)
+    # One shard may stand out, by a G-test, or many small ones together.
+    ratios = (own / (counts.sum() / len(labels))).where(counts > 0, 1)
+    alone = chi2.sf(2 * (counts * np.log(ratios)).sum(axis=1), counts.shape[1] - 1) * len(counts)
+    return bool((unlike & (np.minimum(alone, chi2_contingency(counts).pvalue) < FALSE_ALARM)).any())
 
 
 def _refuse_parted(client: Client, source: str, shards: Sequence[Shard], sample: Any) -> None:
@@ -60,7 +66,8 @@ def _refuse_parted(client: Client, source: str, shards: Sequence[Shard], sample:
     if parted:
         raise InputError(
             f"{source_name(source)} is parted by '{parted[0]}', which a file for each shard would "
-            "give away. Write all to one file, shuffle the rows, or pass --accept-leak."
+            "give away. Write all to one file, shuffle the rows, or pass --accept-leak. If the "
+            "shards are by person, and the server knows whose each row is, pass --group."
         )
 
 
@@ -84,7 +91,7 @@ def survey(client: Client, source: str, shards: Sequence[Shard], options: dict[s
     attributes = {fold(name): name for name in client.record.sensitive}
     wanted, each = {*attributes, *map(fold, ids)}, max(SAMPLE_ROWS // len(shards), LEAST_SAMPLE)
     reading: Any = {"text": ids, "decimal": options["decimal"], "use": lambda n: fold(n) in wanted}
-    rows, types, samples = [0] * len(shards), defaultdict[str, set[Any]](set), {}
+    rows, types, samples = [0] * len(shards), defaultdict[str, set[str]](set), {}
     for at, shard in enumerate(shards):
         parts = []
         for chunk in read_chunks(shard, **reading):
@@ -93,7 +100,8 @@ def survey(client: Client, source: str, shards: Sequence[Shard], options: dict[s
                 typed = typed_ids(
                     chunk[find_column(chunk, name, shard.name)], UNTYPED in chunk.attrs
                 )
-                types[name].add(None if typed is None else pa.array(typed).type)
+                kind = TEXT if typed is None else str(pa.array(typed).type)
+                types[name].add(kind.removeprefix("large_"))
             held = {name: attributes[fold(name)] for name in chunk if fold(name) in attributes}
             labels = chunk[list(held)].rename(columns=held)
             # One person's rows are one piece of evidence.
@@ -110,4 +118,4 @@ def survey(client: Client, source: str, shards: Sequence[Shard], options: dict[s
     small = [shard for shard, count in zip(shards, rows, strict=True) if count < SMALL_ROWS]
     if len(small) > 1:
         _inspect(client, source, small, options)
-    return Survey(rows, [name for name in ids if None in types[name] or len(types[name]) > 1])
+    return Survey(rows, {n: found.pop() if len(found) == 1 else TEXT for n, found in types.items()})

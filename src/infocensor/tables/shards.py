@@ -19,7 +19,7 @@ _TABLE = re.compile(r"\.(parquet|pq|[ct]sv|jsonl|ndjson|np[yz]|xls[xm])(\.(gz|bz
 # What Spark, Excel and the systems leave beside the data.
 HIDDEN = re.compile(r"(^|/)(\.|~\$|_[^/=]*(/|$)|Thumbs\.db$|desktop\.ini$)", re.I)
 _NO_TABLE = re.compile(r"\.(md|jpe?g|png|bmp|webp)$|(^|/)(readme|licen[sc]e)[^/]*$", re.I)
-# Where `encode` keeps its notes in a folder of outputs, and the mark of a run that has not ended.
+# Where `encode` keeps its notes in a folder of outputs, and the list of those still to come.
 NOTES = "_shards"
 UNFINISHED = f"{NOTES}/unfinished"
 
@@ -95,8 +95,6 @@ def tables_among(files: Sequence[Shard], source: str) -> list[Shard]:
     """Those of a folder's files that are its table, in order."""
     if any("_delta_log/" in file.relative for file in files):
         raise InputError(f"{source} is a Delta table, which keeps deleted rows too. Export it.")
-    if any(file.relative.endswith(UNFINISHED) for file in files):
-        raise InputError(f"{source} lacks shards, since `encode` did not finish. Run that again.")
     shown = [f for f in files if not (HIDDEN.search(f.relative) or _NO_TABLE.search(f.relative))]
     kinds = {found[1].lower(): f for f in shown if (found := _TABLE.search(f.relative))}
     if len(kinds) > 1:
@@ -141,6 +139,11 @@ def shards_of(source: Source) -> list[Shard]:
     except Exception as error:  # Each store's library has errors of its own.
         raise InputError(f"{name} cannot be listed: {error}") from None
     shown = name.rstrip("/").removesuffix(pattern).rstrip("/") or "."
+    if system.exists(f"{folder}/{UNFINISHED}"):
+        raise InputError(
+            f"{shown} lacks the shards that {UNFINISHED} lists, since `encode` did not finish. Run "
+            "it again, or if they are not wanted, delete that list."
+        )
     wanted = glob_translate(pattern or "**")
     files = [
         Shard(f"{shown}/{tail}", tail, size, partial(system.open, at), system.unstrip_protocol(at))
