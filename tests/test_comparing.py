@@ -87,6 +87,7 @@ def test_a_users_own_split_is_kept_and_must_keep_people_apart(tmp_path):
 
 @pytest.mark.usefixtures("narrow_attackers")
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_fit_keeps_a_series_shape_as_far_as_the_export(tmp_path):
     arrays = walks(300, 1)
     rows, labels = {"x": arrays["x"]}, {"target": arrays["activity"], "sensitive": arrays["gender"]}

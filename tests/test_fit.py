@@ -99,6 +99,7 @@ def test_a_budget_is_certified_or_plainly_missed(tmp_path, budget, status, phras
 
 
 @pytest.mark.parametrize("method", ["standard", "adversarial", "tiprdc", "vae", "infocensor"])
+@pytest.mark.slow
 def test_every_method_hides_two_attributes_one_of_them_binned(method):
     options = QUICK | {"epochs": 12, "bins": {"height": 3}}
     options |= {} if method == "standard" else {"strength": 0.01}
@@ -189,6 +190,7 @@ def test_a_list_column_is_remembered_as_one(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("method", ["noise", "leace", "prediction"])
+@pytest.mark.slow
 def test_the_edits_of_a_standard_model_are_methods_too(method):
     options = QUICK | ({"dim": None} if method == "prediction" else {})
     model = infocensor.fit(loans(600), sensitive="sex", method=method, **options)

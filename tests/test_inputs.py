@@ -129,6 +129,7 @@ def test_a_huge_sparse_matrix_is_refused_unexpanded_and_labels_may_be_polars():
 
 
 @pytest.mark.parametrize("kind", [int, bool, "text"])
+@pytest.mark.slow
 def test_predictions_have_the_targets_own_type(kind, tmp_path):
     table = loans(600)
     truth = table["repaid"] == "yes"
@@ -153,6 +154,7 @@ def fit_file(folder, table, *options):
     return result, json.loads(saved_report.read_text()) if saved_report.exists() else None
 
 
+@pytest.mark.slow
 def test_zip_codes_are_categories_and_fit_says_so(tmp_path):
     rng = np.random.default_rng(0)
     codes, which = rng.integers(1000, 99999, 40), rng.integers(40, size=1500)
@@ -203,6 +205,7 @@ def test_a_date_with_two_readings_or_none_is_named_and_look_alikes_are_no_dates(
     }
 
 
+@pytest.mark.slow
 def test_a_date_that_decides_the_target_is_learnt_and_exported(tmp_path):
     days = np.random.default_rng(0).integers(2000, size=1500)
     table = loans(1500)[["sex"]].assign(day=pd.to_datetime(days + 18000, unit="D"), y=days > 1000)
@@ -218,6 +221,7 @@ def test_labels_that_differ_by_a_full_stop_are_one_class():
 
 
 @pytest.mark.parametrize(("options", "warned"), [((), True), (("--categorical", "y"), False)])
+@pytest.mark.slow
 def test_a_numeric_target_of_many_values_says_what_to_do(tmp_path, options, warned):
     table = loans(400)[["sex", "income"]].assign(y=np.arange(400) % 47, x=np.arange(400) % 47)
     assert ("--bins 'y=4'" in fit_file(tmp_path, table, *options)[0].stderr) == warned

@@ -191,6 +191,7 @@ def test_working_ahead_passes_over_a_job_that_is_under_way(tmp_path, monkeypatch
 
 
 @pytest.mark.usefixtures("shared_prefect")
+@pytest.mark.slow
 def test_a_job_that_keeps_failing_is_named_and_stops_no_other(tmp_path, monkeypatch):
     root = small_project(tmp_path, ONE_MODEL)
     # No machine can allocate a layer this wide.

@@ -36,6 +36,7 @@ def fitted(tmp_path, *options, status=0, rows=3000):
     return infocensor.load(tmp_path / "model"), result
 
 
+@pytest.mark.slow
 def test_a_measured_release_hides_what_leace_leaves_and_goes_into_a_cosine_index(tmp_path):
     model, result = fitted(tmp_path, "--min-neighbours", 45)
     assert "Only the embedding is an input, and not id." in result.stderr
@@ -99,6 +100,7 @@ def few_tell(rows, seed=0):
     return table.assign(e=list(vectors)), telling
 
 
+@pytest.mark.slow
 def test_selective_veils_the_rows_that_tell_and_sends_the_others_as_they_are(tmp_path):
     options = {"sensitive": "s", "features": "e", "method": "selective", "min_neighbours": 55}
     model = infocensor.fit(few_tell(2000)[0], **options)
@@ -172,6 +174,7 @@ def test_a_certified_release_is_one_of_a_few_centroids_under_an_exact_bound(tmp_
     assert (exported == released).all(1).mean() > 0.999
 
 
+@pytest.mark.slow
 def test_a_certificate_that_misses_its_budget_tries_fewer_centroids_not_more_tilt():
     options = {"sensitive": "s", "features": "e", "certified": True, "budget": 0.1}
     with pytest.warns(UserWarning, match="NO MODEL met"):

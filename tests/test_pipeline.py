@@ -224,6 +224,7 @@ def test_a_pipeline_model_encodes_raw_and_processed_rows_alike(root):
 
 
 @pytest.mark.usefixtures("shared_prefect")
+@pytest.mark.slow
 def test_studies_are_stages_that_reuse_the_runs_models(root, tmp_path):
     copy = shutil.copytree(root, tmp_path / "copy")
     assert "Not run" in (copy / "reports/index.html").read_text()

@@ -81,6 +81,7 @@ def fitted(gpu, data, **options):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.slow
 def test_every_method_is_fitted(gpu, name):
     kind, table = METHODS[name], TABLE
     options = {"strength": kind.usual_strength} if kind.has_strength() else {}
@@ -99,6 +100,7 @@ def test_every_method_is_fitted(gpu, name):
     assert not any(weights.is_cuda for weights in model.censor.parameters())
 
 
+@pytest.mark.slow
 def test_a_search_and_a_regression_are_fitted_and_audited(gpu):
     table = TABLE.assign(topic=np.stack(TABLE["e"])[:, 2:].sum(1))
     assert "r2" in fitted(gpu, table, target="topic", epochs=20, method="standard").report
@@ -109,6 +111,7 @@ def test_a_search_and_a_regression_are_fitted_and_audited(gpu):
 
 
 @pytest.mark.parametrize("kind", ["text", "image", "module"])
+@pytest.mark.slow
 def test_a_backbone_is_fitted_and_exported_and_keeps_to_the_chosen_device(gpu, tmp_path, kind):
     labels = {"target": TABLE["topic"], "sensitive": TABLE["s"], "strength": 1, "epochs": 1}
     if kind == "text":

@@ -113,6 +113,7 @@ def committee(data, network, epochs=12, **config):
         ("tokens", Bag(hidden=(8,))),
     ],
 )
+@pytest.mark.slow
 def test_with_any_network_the_tilt_trades_accuracy_for_leak(kind, network):
     data = planted(1500, kind)
     # The attribute now follows the target in a third of the rows.
@@ -211,6 +212,7 @@ def test_it_meets_a_budget_then_encodes_predicts_and_exports(tmp_path):
     assert (ported == sent).all()
 
 
+@pytest.mark.slow
 def test_it_hides_two_attributes_at_once():
     options = {"target": "repaid", "drop": "id", "epochs": 8, "bins": {"savings": 2}}
     table = unfair_loans(1500).assign(savings=lambda rows: rows["income"].rank())

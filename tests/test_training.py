@@ -96,6 +96,7 @@ def leaky():
         ("infocensor", {"estimator": "sampled", "lambda": 1.0}),
     ],
 )
+@pytest.mark.slow
 def test_each_defence_lowers_a_planted_leak(leaky, name, config):
     data, _, (undefended_accuracy, undefended_leak) = leaky
     method = trained(name, data, **config)
