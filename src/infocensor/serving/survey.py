@@ -20,11 +20,12 @@ from infocensor.tables.frames import find_column, fold
 from infocensor.tables.labels import MANY_CLASSES, label_keys
 from infocensor.tables.reader import read_chunks
 from infocensor.tables.shards import Shard, source_name
+from infocensor.tables.suspects import FALSE_ALARM
 
 # Of all shards together, and of each at least.
 SAMPLE_ROWS, LEAST_SAMPLE = 100_000, 30
 # A shard tells an attribute if this share of it would have to change class to be like the rest.
-UNLIKE, FALSE_ALARM = 0.25, 1e-6
+UNLIKE = 0.25
 # Smaller shards may pass the checks of their inputs for want of rows.
 SMALL_ROWS, INSPECTED_ROWS = 1000, 20_000
 TEXT = "string"
