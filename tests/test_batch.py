@@ -14,7 +14,7 @@ from harness import cli
 import infocensor
 from infocensor.data.schema import InputFormat
 from infocensor.models.networks import Cnn
-from infocensor.serving import batch
+from infocensor.serving import shard_processes, shard_task
 
 KEY, OTHER = "a key that is long enough", "another key, long enough"
 
@@ -40,14 +40,14 @@ def encode(tmp_path, monkeypatch):
     """In this process, unless `jobs` are given."""
     monkeypatch.chdir(tmp_path)
     sharded(tmp_path)
-    run_here = batch.run_here
+    run_here = shard_processes.run_here
 
     def quick(tasks, client, arguments, device, jobs):
-        here = (batch.run_shard(task, *arguments) for task in tasks)
+        here = (shard_task.run_shard(task, *arguments) for task in tasks)
         return run_here(tasks, client, arguments, device, jobs) if jobs else here
 
-    monkeypatch.setattr(batch, "run_here", quick)
-    batch._client.cache_clear()
+    monkeypatch.setattr(shard_processes, "run_here", quick)
+    shard_task._client.cache_clear()
     return lambda *more, source="in", out="out", key=KEY: cli(
         "encode", "model", source, "--id", "id", "--noise-key", key, "--out", out, *more
     )
@@ -87,7 +87,7 @@ def test_only_a_shard_of_this_input_model_and_key_is_taken_for_done(encode, tmp_
     assert "Wrote 120 rows" in encode("--force", key=OTHER).stderr
     assert outputs(tmp_path / "out")["a.parquet"] != whole["a.parquet"]
     table_model(embeddings(120)[["e"]]).save("model", force=True)
-    batch._client.cache_clear()
+    shard_task._client.cache_clear()
     assert "made with another model" in encode(key=OTHER).stderr
     assert "Wrote 120 rows" in encode("--force", key=OTHER).stderr
 
@@ -116,7 +116,7 @@ def test_equal_weights_or_an_equal_time_do_not_make_a_shard_done(encode, tmp_pat
     replace(model, record=model.record.model_copy(update={"inputs": layout})).save(
         "model", force=True
     )
-    batch._client.cache_clear()
+    shard_task._client.cache_clear()
     assert "Wrote 120 rows" in (told := encode("--force").stderr)
     assert "were done" not in told
 
@@ -177,7 +177,7 @@ def test_force_gives_nothing_up_for_a_model_that_cannot_read_the_input(encode, t
     encode(source="large")
     before = outputs(tmp_path / "out")
     table_model(embeddings(120)[["e"]].add_prefix("other_")).save("model", force=True)
-    batch._client.cache_clear()
+    shard_task._client.cache_clear()
     assert "has no column" in encode("--force", source="large").stderr
     assert outputs(tmp_path / "out") == before
     Path("large/0.parquet").unlink()
@@ -223,7 +223,7 @@ def test_a_column_that_is_lost_in_many_small_shards_is_refused(encode):
 
 def test_a_run_that_stops_leaves_no_mixture_and_cannot_be_read(encode, tmp_path, monkeypatch):
     encode()
-    run_shard = batch.run_shard
+    run_shard = shard_task.run_shard
 
     def stopping(task, *arguments):
         if task.name == "c.parquet":
@@ -231,7 +231,7 @@ def test_a_run_that_stops_leaves_no_mixture_and_cannot_be_read(encode, tmp_path,
         return run_shard(task, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(batch, "run_shard", stopping)
+        patch.setattr(shard_task, "run_shard", stopping)
         encode("--force", key=OTHER)
     assert sorted(outputs(tmp_path / "out")) == ["a.parquet", "b.parquet"]
     assert "`encode` did not finish" in cli("predict", "model", "out").stderr

@@ -339,16 +339,18 @@ def encode(model: Path, file: str, out: str, trust_code: bool, force: bool, **op
         ("--jobs", jobs and pool, "this machine, not --pool"),
     )
     if by_shard:
-        from infocensor.serving import batch
+        from infocensor.serving.batch import encode_shards
+        from infocensor.serving.shard_processes import run_here
+        from infocensor.serving.shard_task import ShardTask
 
-        def run(tasks: list[batch.ShardTask], key: str | None) -> Iterable[tuple[int, list[str]]]:
+        def run(tasks: list[ShardTask], key: str | None) -> Iterable[tuple[int, list[str]]]:
             if not pool:
-                return batch.run_here(tasks, client, (model, trust_code, key), device, jobs)
+                return run_here(tasks, client, (model, trust_code, key), device, jobs)
             from infocensor.pipelines.encoding import run_on_pool
 
             return run_on_pool(tasks, model, trust_code, pool, store)
 
-        rows = batch.encode_shards(client, file, out, options, force, run, _tell)
+        rows = encode_shards(client, file, out, options, force, run, _tell)
     else:
         with computing(device, jobs):
             rows = encode_file(client, file, Path(out), force=force, **options)

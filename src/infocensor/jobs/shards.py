@@ -8,7 +8,7 @@ from typing import Literal
 
 from infocensor.jobs.base import Context, Job, Output
 from infocensor.jobs.store import Store
-from infocensor.serving.batch import ShardTask, run_shard
+from infocensor.serving.shard_task import ShardTask, run_shard
 from infocensor.support.files import write_files
 from infocensor.support.keys import KEY_VARIABLE
 from infocensor.support.runtime import Arithmetic

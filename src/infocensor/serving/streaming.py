@@ -2,18 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow as pa
 
 from infocensor.data.schema import text_columns
 from infocensor.data.storage import is_processed
 from infocensor.serving.client import Client, Encoding, dense_client
 from infocensor.serving.folder import ENCODER, folder_reader, model_folder
+from infocensor.serving.ids import TEXT, id_columns, typed_ids
 from infocensor.support.errors import InputError
 from infocensor.tables.delimited import UNTYPED, Use
 from infocensor.tables.frames import ENCODER_HASH, find_column, fold, spread
@@ -32,17 +31,6 @@ class _TextIdsError(Exception):
     """An id that would not survive in its column's type. It is raised with that column."""
 
 
-def typed_ids(column: pd.Series, untyped: bool) -> "pd.Series[Any] | None":
-    """From a text file, they are numbers only if every one of them is."""
-    with suppress(OverflowError, ValueError, TypeError):
-        if not untyped:
-            is_mixed = pd.api.types.infer_dtype(column).startswith("mixed")
-            return None if is_mixed or pa.array(column).type == pa.null() else column
-        if column.astype("str").str.fullmatch(r"0|-?[1-9][0-9]{0,18}").all():
-            return column.astype("int64")
-    return None
-
-
 def _converted(
     source: Source,
     convert: Callable[[pd.DataFrame], pd.DataFrame],
@@ -57,20 +45,12 @@ def _converted(
     def use(name: str) -> bool:
         return reads(name) or fold(name) in map(fold, named)
 
-    types: dict[str, Any] = {}
+    types = dict.fromkeys(text_ids, TEXT)
     for chunk in read_chunks(source, text=[*text, *named], decimal=decimal, use=use):
-        ids, untyped = chunk[[]], UNTYPED in chunk.attrs
-        for name in named:
-            column = chunk[found := find_column(chunk, name, source_name(source))]
-            if untyped:
-                found, column = live_text(pd.Series([found])).iloc[0], live_text(column)
-            if name in text_ids:
-                typed: Any = column.astype(object).map(str, na_action="ignore").astype("str")
-            elif (typed := typed_ids(column, untyped)) is None or types.setdefault(
-                name, kind := pa.array(typed).type
-            ) != kind:
+        before, ids = dict(types), typed_ids(chunk, named, types, source_name(source))
+        for name in before:
+            if types[name] != before[name]:
                 raise _TextIdsError(name)
-            ids = pd.concat([ids, typed.rename(found)], axis=1)
         for start in range(0, len(chunk), PIECE_ROWS):
             rows = slice(start, start + PIECE_ROWS)
             converted = convert(chunk.iloc[rows])
@@ -83,7 +63,7 @@ def _converted(
 def _write(
     pieces: Pieces, source: Source, out: Path, named: Sequence[str], force: bool, **attrs: Any
 ) -> int:
-    """Ids keep their type if they have one throughout, and are else text."""
+    """It starts again if an id turns out to be text, which spares most tables a second pass."""
     if holds(source, out):
         raise InputError(
             f"{out} is the input itself, or would be part of it. Choose another --out."
@@ -103,10 +83,6 @@ def open_client(folder: Path, source: Source | None = None, *, trust_code: bool 
     from infocensor.serving.model import load
 
     return load(folder, trust_code=trust_code)
-
-
-def id_columns(id_column: str | None, group: str | None) -> list[str]:
-    return list({fold(name): name for name in (id_column, group) if name}.values())
 
 
 def encode_file(

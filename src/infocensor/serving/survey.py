@@ -1,21 +1,18 @@
 """What no single shard can tell of itself, from one pass over the ids and attributes of all."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from infocensor.data.schema import text_columns
 from infocensor.serving.client import Client
+from infocensor.serving.ids import id_columns, typed_ids
 from infocensor.serving.inspection import Inspection
-from infocensor.serving.streaming import id_columns, typed_ids
 from infocensor.support.errors import InputError
-from infocensor.tables.delimited import UNTYPED
 from infocensor.tables.frames import find_column, fold
 from infocensor.tables.labels import MANY_CLASSES, label_keys
 from infocensor.tables.reader import read_chunks
@@ -28,12 +25,11 @@ SAMPLE_ROWS, LEAST_SAMPLE = 100_000, 30
 UNLIKE = 0.25
 # Smaller shards may pass the checks of their inputs for want of rows.
 SMALL_ROWS, INSPECTED_ROWS = 1000, 20_000
-TEXT = "string"
 
 
 class Survey(NamedTuple):
     rows: list[int]
-    # By id column, its type in all shards, or else TEXT.
+    # By id column, its type in all shards, or else text.
     id_types: dict[str, str]
 
 
@@ -92,17 +88,12 @@ def survey(client: Client, source: str, shards: Sequence[Shard], options: dict[s
     attributes = {fold(name): name for name in client.record.sensitive}
     wanted, each = {*attributes, *map(fold, ids)}, max(SAMPLE_ROWS // len(shards), LEAST_SAMPLE)
     reading: Any = {"text": ids, "decimal": options["decimal"], "use": lambda n: fold(n) in wanted}
-    rows, types, samples = [0] * len(shards), defaultdict[str, set[str]](set), {}
+    rows, types, samples = [0] * len(shards), dict[str, str](), {}
     for at, shard in enumerate(shards):
         parts = []
         for chunk in read_chunks(shard, **reading):
             rows[at] += len(chunk)
-            for name in ids:
-                typed = typed_ids(
-                    chunk[find_column(chunk, name, shard.name)], UNTYPED in chunk.attrs
-                )
-                kind = TEXT if typed is None else str(pa.array(typed).type)
-                types[name].add(kind.removeprefix("large_"))
+            typed_ids(chunk, ids, types, shard.name)
             held = {name: attributes[fold(name)] for name in chunk if fold(name) in attributes}
             labels = chunk[list(held)].rename(columns=held)
             # One person's rows are one piece of evidence.
@@ -119,4 +110,4 @@ def survey(client: Client, source: str, shards: Sequence[Shard], options: dict[s
     small = [shard for shard, count in zip(shards, rows, strict=True) if count < SMALL_ROWS]
     if len(small) > 1:
         _inspect(client, source, small, options)
-    return Survey(rows, {n: found.pop() if len(found) == 1 else TEXT for n, found in types.items()})
+    return Survey(rows, types)
