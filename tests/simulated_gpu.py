@@ -136,4 +136,6 @@ def simulated_gpu():
     with ExitStack() as stack:
         for name, value in DRIVER.items():
             stack.enter_context(mock.patch.object(torch.cuda, name, lambda *_, v=value, **__: v))
+        # A build with cuDNN would hand it an LSTM's weights.
+        stack.enter_context(mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda _: 0))
         yield stack.enter_context(SimulatedGpu())

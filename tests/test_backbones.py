@@ -328,7 +328,7 @@ def test_images_go_through_the_backbones_own_processor(tmp_path, settings):
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 5, 3), dtype="u1"))
     (picture := picture.resize((131, 77))).save(path := tmp_path / "p.png")
-    given = AutoImageProcessor.from_pretrained(folder)(picture, return_tensors="pt")
+    given = AutoImageProcessor.from_pretrained(folder, backend="pil")(picture, return_tensors="pt")
     wanted = AutoModel.from_pretrained(folder)(**given).last_hidden_state[:, 0].detach()
     model = model_after(backbone := Backbone.named("image", str(folder)), 16)
     torch.testing.assert_close(model.prepare({"raw": [path]}), wanted, atol=1e-4, rtol=0)

@@ -3,20 +3,26 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from generated import embeddings, health_table, jpeg, loans
 from harness import edit_params, run
 from test_backbones import KEY, tiny_bert, tiny_vit
+from torch import nn
 
 import infocensor
+from infocensor.data.backbone import Backbone
 from infocensor.jobs.ledger import read_ledger
 from infocensor.project.folder import Project
 from infocensor.project.scaffold import create_project
+from infocensor.support.runtime import computing
 
 pytestmark = pytest.mark.gpu
 
 FIGURES = ["accuracy", "attack", "certified"]
 # A GPU draws other random numbers, so its figures differ as other seeds' do: by up to 0.013.
 TOLERANCE = 0.03
+# The attack on `noise` has a deviation of 0.03 between seeds, on either device.
+NOISY_TOLERANCE = 0.08
 
 
 def quick_run(root, device):
@@ -39,7 +45,9 @@ def on_gpu(tmp_path_factory):
 def test_a_gpu_gives_the_figures_of_the_cpu(on_gpu, tmp_path):
     on_cpu = quick_run(tmp_path, "cpu")
     print("\n", pd.concat({"GPU": on_gpu, "CPU": on_cpu}, axis=1).round(3).to_string())
-    pd.testing.assert_frame_equal(on_gpu, on_cpu, rtol=0, atol=TOLERANCE)
+    steady = [figures.drop("noise") for figures in (on_gpu, on_cpu)]
+    pd.testing.assert_frame_equal(*steady, rtol=0, atol=TOLERANCE)
+    pd.testing.assert_frame_equal(on_gpu, on_cpu, rtol=0, atol=NOISY_TOLERANCE)
 
 
 def test_a_gpu_repeats_itself(on_gpu, tmp_path):
@@ -75,6 +83,26 @@ def test_a_record_is_the_same_record_on_either_device(kind, tmp_path):
     np.testing.assert_allclose(*sent, atol=1e-3)
     seen = [infocensor.audit(table, "s", model=model, device=name) for name in ("cuda", "cpu")]
     assert seen[0].seen_rows == seen[1].seen_rows > 0
+
+
+def test_the_cores_can_be_chosen_beside_a_gpu(tmp_path):
+    loans(900).to_csv(tmp_path / "loans.csv", index=False)
+    words = "fit loans.csv --target repaid --sensitive sex --drop id --strength 1 --epochs 2"
+    placed = ["--device", "cpu", "--jobs", 2]
+    # Two epochs make a model of no use, which is saved all the same.
+    run("infocensor", *words.split(), *placed, "--out", "m", cwd=tmp_path, status=1)
+    assert infocensor.load(tmp_path / "m").report["audit"]
+
+
+def test_a_backbones_convolutions_keep_their_digits():
+    layers = nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 8, 14), nn.Flatten()
+    rows = torch.randn(256, 64, 16, 16)
+    backbone = Backbone.of(nn.Sequential(*layers), rows)
+    found = []
+    for device in ("cuda", "cpu"):
+        with computing(device):
+            found.append(backbone.embed(rows, len(rows)).values)
+    torch.testing.assert_close(*found, atol=1e-5, rtol=0)
 
 
 def test_shards_are_the_same_however_a_gpu_is_shared(narrow_attackers, tmp_path):

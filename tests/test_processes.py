@@ -23,6 +23,8 @@ from infocensor.tables.selection import load_selection
 
 @pytest.fixture
 def two_cores(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("Nothing is forked beside a GPU.")
     for module in (processes, lineup, bench):
         monkeypatch.setattr(module, "usable_cores", lambda: 2)
 

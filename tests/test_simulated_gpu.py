@@ -21,6 +21,8 @@ from infocensor.pipelines.plan import project_plan, project_sources
 from infocensor.pipelines.study_plan import study_plan
 from infocensor.project.folder import Project
 from infocensor.stages import preprocess
+from infocensor.support.processes import usable_cores
+from infocensor.support.runtime import computing
 
 pytestmark = [
     pytest.mark.usefixtures("narrow_attackers", "quick_readers_everywhere"),
@@ -155,7 +157,13 @@ def test_a_censor_and_rows_that_are_on_the_device_already(gpu):
     assert infocensor.certify(gaussian.mean, gaussian.scale, secret).upper_bound > 0.5
 
 
+def test_nothing_is_forked_beside_a_gpu_even_if_it_is_unused(gpu):
+    with computing("cpu", jobs=2):
+        assert usable_cores() == 1
+
+
 def test_torch_needs_no_compiler(monkeypatch):
+    pytest.importorskip("torch._native", reason="This torch compiles nothing by itself.")
     monkeypatch.delenv("TORCH_DISABLE_NATIVE_JIT")
     check = (
         "import infocensor, torch._native.common_utils as u; print(u.check_native_jit_disabled())"

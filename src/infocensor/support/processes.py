@@ -22,7 +22,6 @@ from threadpoolctl import threadpool_limits
 
 from infocensor.support.errors import CrashError
 from infocensor.support.lazy import torch
-from infocensor.support.runtime import default_device
 
 T = TypeVar("T")
 
@@ -101,8 +100,8 @@ def preloading() -> Iterator[None]:
 
 def usable_cores() -> int:
     """As many as torch may use, where forking is safe, and as far as memory would go round."""
-    on_gpu = default_device().type == "cuda" or torch.cuda.is_initialized()
-    if sys.platform != "linux" or multiprocessing.parent_process() or on_gpu:
+    # Autograd starts a thread for each GPU, also an unused one, and then refuses to run in a fork.
+    if sys.platform != "linux" or multiprocessing.parent_process() or torch.cuda.is_available():
         return 1
     copies = psutil.virtual_memory().available // (2 * psutil.Process().memory_info().rss)
     return max(1, min(torch.get_num_threads(), int(copies)))

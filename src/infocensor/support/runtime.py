@@ -136,6 +136,17 @@ def flushed_denormals() -> Iterator[None]:
         torch.set_flush_denormal(flushing_already)
 
 
+@contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """With TF32, an image's embedding would depend on the device from its fourth digit on."""
+    convolutions: Any = torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
+
+
 def tune_process() -> None:
     """For processes that are ours alone: these settings outlive the call."""
     torch.set_flush_denormal(True)
