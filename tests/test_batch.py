@@ -237,8 +237,23 @@ def test_a_run_that_stops_leaves_no_mixture_and_cannot_be_read(encode, tmp_path,
     assert "`encode` did not finish" in cli("predict", "model", "out").stderr
     embeddings(30, seed=1).to_parquet("later.parquet")
     assert encode(source="later.parquet", key=OTHER).exit_code == 0
-    assert "`encode` did not finish" in cli("predict", "model", "out/*.parquet").stderr
+    for source in ("out/*.parquet", "ou*/*.parquet", "out/more", "out/more/*.parquet"):
+        assert "`encode` did not finish" in cli("predict", "model", source).stderr
+    shutil.copytree("out", "days/first")
+    assert "`encode` did not finish" in cli("predict", "model", "days").stderr
+    assert cli("predict", "model", "out/late*.parquet").exit_code == 0
     assert "2 of 4 shards were done" in encode(key=OTHER).stderr
+    assert cli("predict", "model", "out").exit_code == 0
+
+
+def test_a_run_goes_on_from_notes_that_a_kill_left_empty(encode, tmp_path):
+    encode()
+    whole = outputs(tmp_path / "out")
+    for name in ("b.parquet", "_shards/b.parquet.json", "_shards/unfinished"):
+        (tmp_path / "out" / name).write_bytes(b"")
+    assert "`encode` did not finish" in cli("predict", "model", "out").stderr
+    assert "3 of 4 shards were done" in encode().stderr
+    assert outputs(tmp_path / "out") == whole
     assert cli("predict", "model", "out").exit_code == 0
 
 

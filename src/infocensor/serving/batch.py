@@ -62,11 +62,14 @@ def _outdated(tasks: Sequence[ShardTask], out: str, force: bool) -> list[str]:
         if HIDDEN.search(name):
             continue
         note = read_note(out, name)
-        if name in names and note.get("source") != names[name].note(None)["source"]:
+        if note == {} and name in names:
+            outdated.append(name)
+            continue
+        if name in names and (note or {}).get("source") != names[name].note(None)["source"]:
             fault = "is not ours, or is of another input"
         elif note and (unlike := [n for n in ours if note["terms"].get(n) != ours[n]]):
             fault = f"was made with {_OTHER.get(unlike[0], 'other options')}"
-        elif note and name not in names and not note["output"]:
+        elif note is not None and name not in names and not note.get("output"):
             fault = "was about to be replaced"
         else:
             others += [name] * (name not in names)
@@ -127,5 +130,5 @@ def _list_unfinished(
     names = {*listed, *(task.name for task in more)} - {task.name for task in fewer}
     if names:
         put(system, path, "\n".join(sorted(names)).encode())
-    elif listed:
+    elif system.exists(path):
         system.rm_file(path)

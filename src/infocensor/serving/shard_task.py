@@ -8,7 +8,6 @@ import re
 import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
@@ -163,11 +162,15 @@ def _images_version(client: Client, shard: Shard) -> str:
     return f" {digest.hexdigest()}"
 
 
-def read_note(out: str, name: str) -> dict[str, Any]:
+def read_note(out: str, name: str) -> dict[str, Any] | None:
+    """None if there is none. It is empty if a kill cut it short, as some stores allow."""
     system, folder = locate(out)
-    with suppress(FileNotFoundError, ValueError):
+    try:
         return dict(json.loads(system.cat_file(f"{folder}/{NOTES}/{name}.json")))
-    return {}
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        return {}
 
 
 @lru_cache(maxsize=1)

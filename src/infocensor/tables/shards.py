@@ -3,7 +3,8 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -99,7 +100,7 @@ def tables_among(files: Sequence[Shard], source: str) -> list[Shard]:
     kinds = {found[1].lower(): f for f in shown if (found := _TABLE.search(f.relative))}
     if len(kinds) > 1:
         names = " and ".join(file.relative for file in kinds.values())
-        raise InputError(f"{source} mixes formats, as in {names}. Name the files with a glob.")
+        raise InputError(f"{source} mixes formats, as in {names}. Give a glob of one of them.")
     tables = [file for file in shown if file.size and (not kinds or _TABLE.search(file.relative))]
     if others := sorted({file.relative for file in shown} - {file.relative for file in tables}):
         warnings.warn(f"{source}: empty, or no table: {', '.join(others[:5])}.", stacklevel=2)
@@ -124,6 +125,20 @@ def _below(system: Any, folder: str, depth: int | None) -> dict[str, int]:
     return found
 
 
+def _refuse_unfinished(system: Any, folder: str, below: Iterable[str], wanted: str) -> None:
+    """`encode` may still owe some of the `wanted` paths, by a list above the folder or below it."""
+    above = [f"{folder[: s.start()]}/{UNFINISHED}" for s in re.finditer("(?<![:/])/|$", folder)]
+    for path in sorted({*above, *(path for path in below if path.endswith(f"/{UNFINISHED}"))}):
+        # Most are not there, and a store may keep us out of the folders above.
+        with suppress(OSError):
+            owed, out = system.cat_file(path).decode().splitlines(), path.removesuffix(UNFINISHED)
+            if not owed or any(re.fullmatch(wanted, out + name) for name in owed):
+                raise InputError(
+                    f"{out} lacks the shards that {UNFINISHED} lists, since `encode` did not "
+                    "finish. Run it again, or if they are not wanted, delete that list."
+                )
+
+
 def shards_of(source: Source) -> list[Shard]:
     if isinstance(source, Shard):
         return [source]
@@ -134,17 +149,14 @@ def shards_of(source: Source) -> list[Shard]:
             return [Shard(name, name.rpartition("/")[2], size, partial(system.open, path), url)]
         folder = folder_of(source)[1]
         pattern = path[len(folder) + 1 :].strip("/")
-        depth = pattern.count("/") + 1 if pattern and "**" not in pattern else None
+        # One more than the pattern's, for the lists of unfinished shards.
+        depth = pattern.count("/") + 2 if pattern and "**" not in pattern else None
         found = _below(system, folder, depth) if re.search(r"^$|[*?\[]", pattern) else {}
     except Exception as error:  # Each store's library has errors of its own.
         raise InputError(f"{name} cannot be listed: {error}") from None
     shown = name.rstrip("/").removesuffix(pattern).rstrip("/") or "."
-    if system.exists(f"{folder}/{UNFINISHED}"):
-        raise InputError(
-            f"{shown} lacks the shards that {UNFINISHED} lists, since `encode` did not finish. Run "
-            "it again, or if they are not wanted, delete that list."
-        )
     wanted = glob_translate(pattern or "**")
+    _refuse_unfinished(system, folder, found, re.escape(f"{folder}/") + wanted)
     files = [
         Shard(f"{shown}/{tail}", tail, size, partial(system.open, at), system.unstrip_protocol(at))
         for at, size in found.items()
