@@ -10,8 +10,8 @@ from infocensor.pipelines.execute import POOL_WIDTH
 from infocensor.pipelines.server import prefect_server
 from infocensor.project.folder import Project
 from infocensor.project.params import Compute
-from infocensor.serving.shard_task import ShardTask
 from infocensor.serving.folder import ENCODER, HEAD, RECORD, model_folder
+from infocensor.serving.shard_task import ShardTask
 from infocensor.support.errors import InputError
 from infocensor.tables.shards import source_name
 
