@@ -139,7 +139,7 @@ def flushed_denormals() -> Iterator[None]:
 @contextmanager
 def exact_convolutions() -> Iterator[None]:
     """With TF32, an image's embedding would depend on the device from its fourth digit on."""
-    convolutions: Any = torch.backends.cudnn.conv
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
         yield
