@@ -128,15 +128,19 @@ def _below(system: Any, folder: str, depth: int | None) -> dict[str, int]:
 def _refuse_unfinished(system: Any, folder: str, below: Iterable[str], wanted: str) -> None:
     """`encode` may still owe some of the `wanted` paths, by a list above the folder or below it."""
     above = [f"{folder[: s.start()]}/{UNFINISHED}" for s in re.finditer("(?<![:/])/|$", folder)]
-    for path in sorted({*above, *(path for path in below if path.endswith(f"/{UNFINISHED}"))}):
-        # Most are not there, and a store may keep us out of the folders above.
-        with suppress(OSError):
-            owed, out = system.cat_file(path).decode().splitlines(), path.removesuffix(UNFINISHED)
-            if not owed or any(re.fullmatch(wanted, out + name) for name in owed):
-                raise InputError(
-                    f"{out} lacks the shards that {UNFINISHED} lists, since `encode` did not "
-                    "finish. Run it again, or if they are not wanted, delete that list."
-                )
+    lists = {path for path in below if path.endswith(f"/{UNFINISHED}")}
+    for path in above:
+        # A store may keep us out of the folders above.
+        with suppress(PermissionError):
+            lists |= {path} if system.exists(path) else set()
+    for path in sorted(lists):
+        owed, out = system.cat_file(path).decode().splitlines(), path.removesuffix(UNFINISHED)
+        # A kill may have left the list empty.
+        if not owed or any(re.fullmatch(wanted, out + name) for name in owed):
+            raise InputError(
+                f"{source_name(out)} lacks the shards that {UNFINISHED} lists, since `encode` did "
+                "not finish. Run it again, or if they are not wanted, delete that list."
+            )
 
 
 def shards_of(source: Source) -> list[Shard]:
@@ -149,8 +153,9 @@ def shards_of(source: Source) -> list[Shard]:
             return [Shard(name, name.rpartition("/")[2], size, partial(system.open, path), url)]
         folder = folder_of(source)[1]
         pattern = path[len(folder) + 1 :].strip("/")
-        # One more than the pattern's, for the lists of unfinished shards.
-        depth = pattern.count("/") + 2 if pattern and "**" not in pattern else None
+        # The folders that it matches keep their lists of unfinished shards one level further down.
+        levels = pattern.count("/") + 1 + ("/" in pattern)
+        depth = levels if pattern and "**" not in pattern else None
         found = _below(system, folder, depth) if re.search(r"^$|[*?\[]", pattern) else {}
     except Exception as error:  # Each store's library has errors of its own.
         raise InputError(f"{name} cannot be listed: {error}") from None
