@@ -27,7 +27,7 @@ def cluster(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setenv("INFOCENSOR_NOISE_KEY", KEY)
     table, rng = generated(ROWS, "secret"), np.random.default_rng(0)
-    table[:2000].to_parquet("table.parquet")
+    table[:6000].to_parquet("table.parquet")
     run("infocensor", "fit", "table.parquet", "--sensitive=secret", "--strength=1", "--out=model")
     vectors = np.stack(table["embedding"])
     (tmp_path / "in").mkdir()
