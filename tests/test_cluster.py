@@ -340,8 +340,10 @@ def test_deploy_can_be_repeated_and_its_schedule_fires_by_itself(cluster, local_
         cluster.run(*DEPLOY, "nightly.yaml", "--cron", "* * * * *", cwd=cluster.root)
     deployments = cluster.post("deployments/filter")
     assert sorted(len(d["schedules"]) for d in deployments if d["name"] != "empty") == [0, 1]
-    for kind in ("automations", "work_pools"):
-        assert sum("infocensor" in found["name"] for found in cluster.post(f"{kind}/filter")) == 2
+    # An automation watches each pool, and one more the drivers that were started by hand.
+    for kind, count in (("automations", 3), ("work_pools", 2)):
+        names = [found["name"] for found in cluster.post(f"{kind}/filter")]
+        assert sum("infocensor" in name for name in names) == count
     cluster.start("scheduled", "infocensor", "worker", "--driver")
     wait_for(
         lambda: any(

@@ -160,7 +160,7 @@ def s3_environment(port):
 @pytest.mark.slow
 def test_doctor_names_each_fault_with_its_cure(tmp_path):
     root = small_project(tmp_path / "project")
-    assert run("infocensor", "doctor", cwd=root).count("ok     ") == 5
+    assert run("infocensor", "doctor", cwd=root).count("ok     ") == 6
     dead = {"store": "s3://bucket/cache", "pool": "gpus"}
     edit_params(root, {"compute": dead | {"tracking_uri": f"http://127.0.0.1:{free_port()}"}})
     said = run("infocensor", "doctor", cwd=root, env=s3_environment(free_port()), status=1)
