@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import infocensor
-from infocensor.cli import doctor, own_data, pipeline, project
+from infocensor.cli import doctor, own_data, pipeline, project, serving
 
 # click and Python would end all of these with 1, which a gate's caller reads as a verdict.
 BAD_INPUT, CRASH, INTERRUPTED, CLOSED_PIPE = 2, 70, 130, 141
@@ -80,6 +80,6 @@ def main() -> None:
     atexit.register(gc.freeze)
 
 
-for _module in (project, pipeline, own_data, doctor):
+for _module in (project, pipeline, own_data, serving, doctor):
     for _command in _module.COMMANDS:
         main.add_command(_command)

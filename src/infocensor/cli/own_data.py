@@ -1,45 +1,28 @@
-"""Commands for people's own data."""
+"""Commands that audit people's own data, and fit a model on it."""
 
-import os
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import click
 
-from infocensor.support.errors import InputError, refuse_idle
+from infocensor.cli.shared import (
+    FILE,
+    FOLDER,
+    CommandT,
+    columns_option,
+    decimal_option,
+    device_option,
+    force_option,
+    jobs_option,
+    long_option,
+    plain_warnings,
+    tell,
+    trust_option,
+    unusual_option,
+)
+from infocensor.support.errors import InputError
 from infocensor.support.files import check_replaceable, json_bytes, write_text
-
-CommandT = TypeVar("CommandT", bound=Callable[..., Any])
-
-_FILE = click.Path(dir_okay=False, path_type=Path)
-_FOLDER = click.Path(file_okay=False, path_type=Path)
-_force_option = click.option(
-    "--force", is_flag=True, help="Replace what an earlier run wrote to --out."
-)
-_replace_option = click.option(
-    "--force", is_flag=True, help="Replace --out even if it is no earlier output of this kind."
-)
-_leak_option = click.option(
-    "--accept-leak",
-    is_flag=True,
-    help="Use a model that did not pass its budget, or an id that tells the attribute.",
-)
-_trust_option = click.option(
-    "--trust-code", is_flag=True, help="Run the code of a model whose network is a user's own."
-)
-_long_option = click.option(
-    "--long-texts",
-    type=click.Choice(["cut", "parts"]),
-    help="For a text past the backbone's length: cut it, or embed it in parts and take their mean.",
-)
-_id_option = click.option(
-    "--id", "id_column", metavar="COL", help="Copy this column to the output."
-)
 
 
 def _parse_bins(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
@@ -56,25 +39,6 @@ def _parse_bins(_: click.Context, __: click.Parameter, values: tuple[str, ...]) 
     return bins
 
 
-decimal_option = click.option(
-    "--decimal",
-    type=click.Choice([".", ","]),
-    help="The decimal mark, for a file that has two readings.",
-)
-
-
-def columns_option(name: str, meaning: str, **options: Any) -> Callable[[CommandT], CommandT]:
-    text = f"{meaning} Repeat it for several."
-    return click.option(name, metavar="COL", multiple=True, help=text, **options)
-
-
-_unusual_option = columns_option("--unusual", "Vouch that this input's unit and scale are meant.")
-_device_option = click.option(
-    "--device", type=click.Choice(["auto", "cpu", "cuda"]), help="[default: a GPU if there is one]"
-)
-_jobs_option = click.option(
-    "--jobs", type=click.IntRange(min=1), help="The cores to use.  [default: torch's threads]"
-)
 _TABLE_OPTIONS = (
     columns_option("--sensitive", "An attribute to hide. Only `fit --personal` can do without."),
     columns_option("--drop", "A column to leave out."),
@@ -116,7 +80,7 @@ _TABLE_OPTIONS = (
     click.option(
         "--prompt", help="Before each text: its name, or itself.  [default: a document's]"
     ),
-    _long_option,
+    long_option,
     click.option("--image-size", metavar="PIXELS", type=int, help="[default: the backbone's own]"),
     click.option(
         "--known",
@@ -129,8 +93,8 @@ _TABLE_OPTIONS = (
     ),
     click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True),
     decimal_option,
-    _device_option,
-    _jobs_option,
+    device_option,
+    jobs_option,
     click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the summary."),
 )
 
@@ -141,38 +105,22 @@ def table_options(command: CommandT) -> CommandT:
     return command
 
 
-def _tell(message: object, *_: object) -> None:
-    from infocensor.support.text import printable
-
-    click.echo(printable(message), err=True)
-
-
-@contextmanager
-def plain_warnings() -> Iterator[None]:
-    """Shows each of the library's warnings once, as a line, whatever Python's filters say."""
-    tell_once = cache(_tell)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("always", category=UserWarning)
-        warnings.showwarning = lambda message, *_, **__: tell_once(f"Warning: {message}")
-        yield
-
-
 @click.command()
 @click.argument("file")
 @click.option("--target", metavar="COL", help="The task label, to compare with what it gives away.")
 @table_options
-@click.option("--model", metavar="DIR", type=_FOLDER, help="FILE holds this model's raw inputs.")
+@click.option("--model", metavar="DIR", type=FOLDER, help="FILE holds this model's raw inputs.")
 @click.option("--reference", metavar="FILE", help="The same rows before censoring, with no model.")
 @click.option("--certified", is_flag=True, help="Pass the budget only with a certificate.")
 @click.option("--all-new", is_flag=True, help="Vouch that the model has seen none of these rows.")
 @columns_option("--constant", "Vouch that deployed rows lack this input too.")
-@_unusual_option
+@unusual_option
 @click.option("--keyed", is_flag=True, help="Attack keyed noise, with --group as the person's id.")
 @click.option("--min-accuracy", metavar="PERCENT", type=float, help="The task must reach this too.")
-@_trust_option
+@trust_option
 @click.option("--attacker", "attackers", metavar="CLASS", multiple=True, help="Add FILE.py:Class.")
 @click.option("--confidence", type=float, default=0.95, show_default=True)
-@click.option("--html", type=_FILE, help="Also write a self-contained page with plots.")
+@click.option("--html", type=FILE, help="Also write a self-contained page with plots.")
 def audit(
     file: str, as_json: bool, html: Path | None, sensitive: tuple[str, ...], **options: Any
 ) -> None:
@@ -196,7 +144,7 @@ def audit(
     trust_code = options.pop("trust_code")
     options["model"] = options["model"] and load(options["model"], trust_code=trust_code)
     with plain_warnings():
-        found = run(file, list(dict.fromkeys(sensitive)), progress=_tell, **options)
+        found = run(file, list(dict.fromkeys(sensitive)), progress=tell, **options)
     click.echo(json_bytes(found.to_dict()).rstrip() if as_json else audit_text(found))
     if html:
         write_text(html, audit_html(found))
@@ -213,7 +161,7 @@ def audit(
 )
 @columns_option("--features", "An input.  [default: an embedding if there is one, or else all]")
 @table_options
-@click.option("--out", metavar="DIR", type=_FOLDER, required=True, help="Where the model goes.")
+@click.option("--out", metavar="DIR", type=FOLDER, required=True, help="Where the model goes.")
 @click.option(
     "--method",
     help="`tilted` sends only a class, and leaks least. Or prediction, standard, adversarial, "
@@ -256,7 +204,7 @@ def audit(
     type=click.IntRange(1, 4096),
     help="The representation's width.  [default: 16 or more; with no target, searched for]",
 )
-@_force_option
+@force_option
 def fit(
     file: str, out: Path, force: bool, as_json: bool, sensitive: tuple[str, ...], **options: Any
 ) -> None:
@@ -274,136 +222,14 @@ def fit(
         raise InputError(f"{file} lies inside {out}, which would be replaced. Move it out first.")
     tune_process()
     with plain_warnings():
-        model = run(file, sensitive=list(dict.fromkeys(sensitive)), progress=_tell, **options)
+        model = run(file, sensitive=list(dict.fromkeys(sensitive)), progress=tell, **options)
     model.save(out, force=force)
     if model.report is None:
-        return _tell(f"Saved the model in {out}.")
+        return tell(f"Saved the model in {out}.")
     report = FitReport.read(model.report)
     click.echo(model.report_files[REPORT].rstrip() if as_json else report.text())
-    _tell(f"Saved the model in {out}, with audit.html and tradeoff.png.")
+    tell(f"Saved the model in {out}, with audit.html and tradeoff.png.")
     sys.exit(0 if report.goal_met else 1)
 
 
-@click.command()
-@click.argument("model", metavar="DIR", type=_FOLDER)
-@click.argument("file")
-@click.option(
-    "--out",
-    required=True,
-    help="A .parquet, .csv or .tsv file, or a folder or URL for a file a shard.",
-)
-@click.option("--pool", help="Send the shards to this work pool.")
-@click.option("--store", metavar="URL", help="For --pool.  [default: the project's compute.store]")
-@_id_option
-@click.option(
-    "--group", metavar="COL", help="Whose each row is, which gives its key. It is copied too."
-)
-@click.option(
-    "--seed", type=click.IntRange(min=0), help="For tests only: it lets others remove the noise."
-)
-@click.option(
-    "--noise-key",
-    metavar="KEY",
-    help="The secret behind a personal model's rotations, or with --id behind the noise.  "
-    "[default: INFOCENSOR_NOISE_KEY; for noise, else one that is made for this machine]",
-)
-@columns_option("--constant", "Vouch that this input is meant to be blank.")
-@_unusual_option
-@click.option("--query", is_flag=True, help="The texts are queries, and get that prompt.")
-@_long_option
-@decimal_option
-@_device_option
-@_jobs_option
-@_trust_option
-@_leak_option
-@_replace_option
-@plain_warnings()
-def encode(model: Path, file: str, out: str, trust_code: bool, force: bool, **options: Any) -> None:
-    """The client's half: write the released representation of each row of FILE."""
-    from infocensor.serving.noise import local_key_file
-    from infocensor.serving.streaming import encode_file, open_client
-    from infocensor.support.keys import KEY_VARIABLE
-    from infocensor.support.runtime import computing
-
-    # Not through click, which takes an empty variable for none.
-    if options["noise_key"] is None:
-        options["noise_key"] = os.environ.get(KEY_VARIABLE)
-    client = open_client(model, file, trust_code=trust_code)
-    pool, store, device, jobs = map(options.pop, ("pool", "store", "device", "jobs"))
-    by_shard = out.endswith("/") or Path(out).is_dir() or not Path(out).suffix
-    refuse_idle(
-        ("--pool", pool and not by_shard, "a folder as --out"),
-        ("--store", store and not pool, "--pool"),
-        ("A URL as --out", "://" in out and not by_shard, "a folder's name, which ends in /"),
-        ("--device", device and pool, "this machine, not --pool"),
-        ("--jobs", jobs and pool, "this machine, not --pool"),
-    )
-    if by_shard:
-        from infocensor.serving.batch import encode_shards
-        from infocensor.serving.shard_processes import run_here
-        from infocensor.serving.shard_task import ShardTask
-
-        def run(tasks: list[ShardTask], key: str | None) -> Iterable[tuple[int, list[str]]]:
-            if not pool:
-                return run_here(tasks, client, (model, trust_code, key), device, jobs)
-            from infocensor.pipelines.encoding import run_on_pool
-
-            return run_on_pool(tasks, model, trust_code, pool, store)
-
-        rows = encode_shards(client, file, out, options, force, run, _tell)
-    else:
-        with computing(device, jobs):
-            rows = encode_file(client, file, Path(out), force=force, **options)
-    if client.stochastic and options["seed"] is not None:
-        _tell("Warning: whoever guesses the seed can subtract the noise. No certificate holds.")
-    elif client.stochastic and options["id_column"] and options["noise_key"] is None:
-        _tell(f"The noise is keyed by {local_key_file()}. Other machines need {KEY_VARIABLE}.")
-    _tell(f"Wrote {rows:,} rows to {out}.")
-
-
-@click.command()
-@click.argument("model", metavar="DIR", type=_FOLDER)
-@click.argument("file")
-@click.option(
-    "--out", type=_FILE, help="A .parquet, .csv or .tsv file.  [default: CSV on standard output]"
-)
-@_id_option
-@click.option("--typed", is_flag=True, expose_value=False, help="In the target's type, as always.")
-@_replace_option
-@plain_warnings()
-def predict(model: Path, file: str, out: Path | None, id_column: str | None, force: bool) -> None:
-    """The server's half: predict from the representations in FILE, with the head alone."""
-    from infocensor.serving.streaming import predict_chunks, predict_file
-    from infocensor.tables.writer import write_delimited
-
-    if out is None:
-        # Whatever the console's encoding, or an id would not leave as it came.
-        cast(Any, sys.stdout).reconfigure(encoding="utf-8")
-        ids = [id_column] if id_column else []
-        write_delimited(predict_chunks(model, file, id_column, ids), sys.stdout, ",")
-    else:
-        _tell(f"Wrote {predict_file(model, file, out, id_column, force):,} rows to {out}.")
-
-
-@click.command()
-@click.argument("model", metavar="DIR", type=_FOLDER)
-@click.option("--out", metavar="DIR", type=_FOLDER, required=True)
-@click.option(
-    "--audit", type=_FILE, help="JSON from `audit --model --json`, for the card.  [default: fit's]"
-)
-@_trust_option
-@_leak_option
-@_force_option
-def export(model: Path, out: Path, audit: Path | None, trust_code: bool, **options: bool) -> None:
-    """Package both halves: an ONNX client, an MLflow model of the head, and a model card."""
-    from infocensor.auditing.findings import read_audit
-    from infocensor.exporting.package import export_model
-    from infocensor.serving.model import load
-
-    opened = load(model, trust_code=trust_code)
-    with plain_warnings():
-        export_model(opened, out, audit=read_audit(audit) if audit else None, **options)
-    _tell(f"Wrote {out}. Its MODEL_CARD.md says how to run each half.")
-
-
-COMMANDS = (audit, fit, encode, predict, export)
+COMMANDS = (audit, fit)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from infocensor.cli.own_data import plain_warnings
+from infocensor.cli.shared import plain_warnings
 from infocensor.project.folder import Project
 from infocensor.project.profiles import PROFILES, apply_profile, switch_on_studies
 from infocensor.project.scaffold import create_project, upgrade_project

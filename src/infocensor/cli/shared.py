@@ -1,0 +1,62 @@
+"""The options that several commands take, and how they speak to the user."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+CommandT = TypeVar("CommandT", bound=Callable[..., Any])
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+force_option = click.option(
+    "--force", is_flag=True, help="Replace what an earlier run wrote to --out."
+)
+trust_option = click.option(
+    "--trust-code", is_flag=True, help="Run the code of a model whose network is a user's own."
+)
+long_option = click.option(
+    "--long-texts",
+    type=click.Choice(["cut", "parts"]),
+    help="For a text past the backbone's length: cut it, or embed it in parts and take their mean.",
+)
+
+decimal_option = click.option(
+    "--decimal",
+    type=click.Choice([".", ","]),
+    help="The decimal mark, for a file that has two readings.",
+)
+
+
+def columns_option(name: str, meaning: str, **options: Any) -> Callable[[CommandT], CommandT]:
+    text = f"{meaning} Repeat it for several."
+    return click.option(name, metavar="COL", multiple=True, help=text, **options)
+
+
+unusual_option = columns_option("--unusual", "Vouch that this input's unit and scale are meant.")
+device_option = click.option(
+    "--device", type=click.Choice(["auto", "cpu", "cuda"]), help="[default: a GPU if there is one]"
+)
+jobs_option = click.option(
+    "--jobs", type=click.IntRange(min=1), help="The cores to use.  [default: torch's threads]"
+)
+
+
+def tell(message: object, *_: object) -> None:
+    from infocensor.support.text import printable
+
+    click.echo(printable(message), err=True)
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Shows each of the library's warnings once, as a line, whatever Python's filters say."""
+    tell_once = cache(tell)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", category=UserWarning)
+        warnings.showwarning = lambda message, *_, **__: tell_once(f"Warning: {message}")
+        yield
