@@ -132,7 +132,8 @@ def _refuse_unfinished(system: Any, folder: str, below: Iterable[str], wanted: s
     for path in above:
         # A store may keep us out of the folders above.
         with suppress(PermissionError):
-            lists |= {path} if system.exists(path) else set()
+            if system.exists(path):
+                lists.add(path)
     for path in sorted(lists):
         owed, out = system.cat_file(path).decode().splitlines(), path.removesuffix(UNFINISHED)
         # A kill may have left the list empty.
