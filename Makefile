@@ -5,7 +5,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: defaults setup repro studies test test-all test-cluster test-browser test-gpu test-image drill lint bench results
+.PHONY: defaults setup repro studies test test-all test-cluster test-browser test-gpu test-image drill lint bench bench-gpu results
 
 setup: $(VENV)/installed
 
@@ -84,6 +84,9 @@ bench: setup
 	$(VENV)/bin/dvc repro preprocess@health
 	$(VENV)/bin/python -m benchmarks.bench
 	$(VENV)/bin/python -m benchmarks.embeddings
+
+bench-gpu: setup
+	$(VENV)/bin/python -m benchmarks.gpu
 
 # RUN is the project that holds the finished run.
 results: setup

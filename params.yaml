@@ -176,7 +176,7 @@ studies:
 # Where the work runs. Only `threads` changes the figures, by their rounding, and recomputes them.
 compute:
   device: auto  # Or `cpu` or `cuda`.
-  workers: null  # By default one per GPU, or else one per core.
+  workers: null  # By default one per core. Up to four of them share each GPU.
   threads: 1  # Per worker.
   resubmissions: 2  # Of a job whose process died.
   start_minutes: 60  # How long a job that a worker has taken may wait to start, as a pod for a GPU.

@@ -3,12 +3,9 @@
 `python -m benchmarks.release fit audit` times only those.
 """
 
-import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -17,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from benchmarks.commands import Code
 from benchmarks.embeddings import generated
 from benchmarks.strength import attacks_on_the_same_models
 from infocensor.data.datasets.health import Health
@@ -31,29 +29,6 @@ import sys, numpy, pandas, sentence_transformers
 texts = pandas.read_parquet(sys.argv[1])["text"].tolist()
 numpy.save("z.npy", sentence_transformers.SentenceTransformer("{BACKBONE}").encode(texts))
 """
-
-
-@dataclass(frozen=True)
-class Code:
-    """One version of the package, with today's libraries, and a folder to work in."""
-
-    source: Path
-    folder: Path
-
-    def run(self, *arguments: object) -> float:
-        self.folder.mkdir(exist_ok=True)
-        command = [sys.executable, "-P", *map(str, arguments)]
-        settings = {"PYTHONPATH": str(self.source), "INFOCENSOR_PYTHON": sys.executable}
-        # As an installed package has its bytecode.
-        settings |= {"PYTHONDONTWRITEBYTECODE": "", "INFOCENSOR_CACHE": "off"}
-        start = time.perf_counter()
-        done = subprocess.run(
-            command, cwd=self.folder, env=os.environ | settings, capture_output=True, text=True
-        )
-        # A fit that misses its goal has done all its work.
-        if done.returncode not in (0, int("fit" in arguments)):
-            raise SystemExit(f"{' '.join(command)} failed in {self.folder}:\n{done.stderr}")
-        return time.perf_counter() - start
 
 
 def _released(folder: Path) -> Path:

@@ -6,6 +6,8 @@ FAN_OUT_FLOW = "infocensor-jobs"
 # The shortest interval that Prefect allows.
 HEARTBEAT_SECONDS = 30
 DEFAULT_POOL = "infocensor"
+# A pool has a work queue for each resource that a job may need. Prefect makes the first itself.
+WORK_QUEUES = {"gpu": "default", "small-gpu": "small-gpu", "cpu": "cpu"}
 
 
 def driver_pool(pool: str) -> str:

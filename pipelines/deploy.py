@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 import infocensor
 from infocensor.pipelines import HEARTBEAT_SECONDS, driver_pool, entrypoints
-from infocensor.pipelines.server import check_server
+from infocensor.pipelines.server import check_server, ensure_queues
 from infocensor.pipelines.sweep import read_spec
 from infocensor.pipelines.watchdog import watch_for_dead_drivers, watch_for_dead_workers
 from infocensor.quiet import QUIET
@@ -104,6 +104,7 @@ def deploy(
         kinds = {
             p: _ensure_pool(client, p, t) for p, t in ((pool, template), (driver_pool(pool), None))
         }
+        ensure_queues(pool)
         for created, kind in kinds.items():
             watch_for_dead_workers(client, created, kind, dead_after)
         watch_for_dead_drivers(client, dead_after)

@@ -10,6 +10,7 @@ from infocensor.pipelines.execute import POOL_WIDTH
 from infocensor.pipelines.server import prefect_server
 from infocensor.project.folder import Project
 from infocensor.project.params import Compute
+from infocensor.serving.client import Client, DenseClient
 from infocensor.serving.folder import ENCODER, HEAD, RECORD, model_folder
 from infocensor.serving.shard_task import ShardTask
 from infocensor.support.errors import InputError
@@ -17,7 +18,12 @@ from infocensor.tables.shards import source_name
 
 
 def run_on_pool(
-    tasks: Sequence[ShardTask], model: Path, trust_code: bool, pool: str, store_url: str | None
+    tasks: Sequence[ShardTask],
+    client: Client,
+    model: Path,
+    trust_code: bool,
+    pool: str,
+    store_url: str | None,
 ) -> Iterable[tuple[int, list[str]]]:
     """Each shard's number of rows and warnings."""
     # Before Prefect is imported, or it would show a traceback for each shard that is refused.
@@ -36,7 +42,11 @@ def run_on_pool(
         raise InputError(f"{error} Or name a store that the workers share, with --store.") from None
     folder, usual, results = model_folder(model), Compute(), dict[str, Result]()
     files = tuple((n, store.put_blob((folder / n).read_bytes())) for n in (RECORD, ENCODER, HEAD))
-    jobs = [ShardJob(task=task, files=files, trust_code=trust_code) for task in tasks]
+    backbone = not isinstance(client, DenseClient)
+    jobs = [
+        ShardJob(task=task, files=files, trust_code=trust_code, has_backbone=backbone)
+        for task in tasks
+    ]
     # Only its output says that a shard is done, and these have none.
     for job in jobs:
         store.remove(f"results/{job.key}.json")

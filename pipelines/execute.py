@@ -1,11 +1,10 @@
 """Computing a list of jobs: on this machine's devices, or on a Prefect work pool."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache
 
-from infocensor.jobs.attacks import AttackJob
 from infocensor.jobs.base import Job, cached_results, with_needs
 from infocensor.jobs.ledger import Arrived, Execute, Plan
 from infocensor.jobs.store import Result, Store
@@ -14,11 +13,12 @@ from infocensor.pipelines.server import prefect_server, use_local_settings
 from infocensor.pipelines.slots import Slots
 from infocensor.project.folder import Project
 from infocensor.support.errors import CrashError, JobsFailedError
-from infocensor.support.processes import FOR_EVER
 from infocensor.support.text import say
 
 # Jobs that may wait on a pool at once. Each costs the driver a thread.
 POOL_WIDTH = 256
+
+_open_slots: ContextVar[Slots | None] = ContextVar("slots", default=None)
 
 
 def reusable_results(jobs: Iterable[Job], store: Store) -> dict[str, Result]:
@@ -48,6 +48,20 @@ def orchestration(project: Project, pool: str | None) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def local_workers(project: Project) -> Iterator[Slots]:
+    """Yields this machine's workers. Inside the block, `execute` uses the same ones."""
+    if slots := _open_slots.get():
+        yield slots
+        return
+    with Slots(project.params.compute, project.store) as slots:
+        token = _open_slots.set(slots)
+        try:
+            yield slots
+        finally:
+            _open_slots.reset(token)
+
+
 def execute(
     project: Project, pool: str | None, jobs: list[Job], arrived: Arrived, later: Sequence[Job] = ()
 ) -> None:
@@ -56,25 +70,26 @@ def execute(
     A pool is also handed the jobs for `later`, which nobody waits for yet.
     """
     cached = reusable_results(jobs, project.store)
+    if slots := _open_slots.get():
+        cached = {key: result for key, result in cached.items() if not slots.began_ahead(key)}
     pending = [job for job in jobs if job.key not in cached]
     say(f"{len(jobs)} jobs: {len(cached)} cached, {len(pending)} to compute")
-    arrived(cached)
     if not pending:
-        return
+        return arrived(cached)
     compute = project.params.compute
     with ExitStack() as stack:
-        slots = None if pool else stack.enter_context(Slots(compute, project.store))
+        slots = None if pool else stack.enter_context(local_workers(project))
         if slots:
-            # Prefect takes a while to start, and no attack can begin before these are done.
-            slots.work_ahead(job for job in pending if not isinstance(job, AttackJob))
+            # Prefect and MLflow take a while to start, and the workers need not wait for them.
+            slots.work_ahead(pending)
+        arrived(cached)
         stack.enter_context(orchestration(project, pool))
         from infocensor.pipelines.flows import fan_out
         from infocensor.pipelines.remote import Pool
 
         runner: Slots | Pool
         if slots:
-            slots.work_ahead(())
-            # Spare threads keep the slots busy while a finished job's thread writes to MLflow.
+            # Spare threads wait for the next jobs while a finished job's thread writes to MLflow.
             runner, width = slots, 2 * len(slots) + 2
         else:
             runner = Pool(str(pool), project.store, compute.threads, compute.start_minutes)
@@ -111,16 +126,14 @@ def training(project: Project, plan: Plan) -> Iterator[Execute]:
             execute(project, compute.pool, wanted, arrived, later=ready)
         elif any(job.key in missing for job in jobs):
             slots = stack.enter_context(Slots(compute, store))
-            # Whoever trains a base goes on to its heir, before any later stage's model.
             later = (job for job in ready if job not in wanted)
-            slots.work_ahead([*jobs, *later], progress=True)
+            slots.work_ahead([*wanted, *later], progress=True)
             for job in wanted:
                 try:
-                    threads.submit(slots.run, job, True).result(FOR_EVER)
+                    slots.run(job, progress=True)
                 except CrashError as error:
                     raise JobsFailedError(f"{job.label()}: {error}. Run again to resume.") from None
         arrived(cached_results(trainings, store))
 
-    # In a thread, since Ctrl-C cannot break the wait for a slot.
-    with ThreadPoolExecutor(1) as threads, ExitStack() as stack:
+    with ExitStack() as stack:
         yield train

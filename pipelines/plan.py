@@ -79,6 +79,7 @@ def model_job(
 
 def _attack_jobs(
     params: Params,
+    source: Source,
     encoding: EncodeJob,
     attribute: str,
     split: AuxiliarySplit,
@@ -97,7 +98,8 @@ def _attack_jobs(
         arithmetic=encoding.model.arithmetic,
     )
     subject: dict[str, Any] = {"encoding": encoding, "attribute": attribute, "split": split}
-    subject["schedule"], teams = attack.schedule, attack.teams()
+    subject["schedule"] = attack.schedule
+    teams = attack.teams(knows_vectors=source.record.inputs.kind == "vector")
     jobs: list[Job] = [
         GridJob(
             **subject,
@@ -151,7 +153,7 @@ def plan_model(
     jobs: list[Job] = []
     splits = {}
     for split in params.run.splits:
-        auxiliary, grids = _attack_jobs(params, encoding, attribute, split, attacks, budget)
+        auxiliary, grids = _attack_jobs(params, source, encoding, attribute, split, attacks, budget)
         splits[str(split)] = SplitKeys(
             auxiliary=auxiliary.key, attacks=tuple(job.key for job in grids)
         )

@@ -19,7 +19,7 @@ from prefect.states import Cancelled, Cancelling, Scheduled
 import infocensor
 from infocensor.jobs.base import Job, cached_results
 from infocensor.jobs.store import Result, Store
-from infocensor.pipelines import JOB_FLOW
+from infocensor.pipelines import JOB_FLOW, WORK_QUEUES
 from infocensor.pipelines.server import check_server, no_long_waits
 from infocensor.pipelines.watchdog import Watchdog
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
@@ -169,6 +169,7 @@ class Pool:
         options: dict[str, Any] = {
             "parameters": parameters,
             "name": job.label(),
+            "work_queue_name": WORK_QUEUES[job.resource()],
             "idempotency_key": uuid4().hex,
         }
         if job.key in self._tried:

@@ -1,15 +1,16 @@
 """The Prefect server that a flow reports to: the user's, or a temporary one of our own."""
 
+import asyncio
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from infocensor.pipelines import HEARTBEAT_SECONDS
+from infocensor.pipelines import HEARTBEAT_SECONDS, WORK_QUEUES
 from infocensor.support.errors import InputError
 from infocensor.support.text import say
 
@@ -71,6 +72,21 @@ def check_server(*, patient: bool = False) -> None:
             f"The Prefect server in PREFECT_API_URL gave {status}. Check that it runs, "
             "and that PREFECT_API_AUTH_STRING is set if it asks for a password."
         ) from None
+
+
+def ensure_queues(pool: str) -> None:
+    """Creates the pool's work queue for each resource, unless it exists."""
+    from prefect.client.orchestration import get_client
+    from prefect.exceptions import ObjectAlreadyExists
+
+    # Only Prefect's asynchronous client can create one.
+    async def create() -> None:
+        async with get_client() as client:
+            for name in WORK_QUEUES.values():
+                with suppress(ObjectAlreadyExists):
+                    await client.create_work_queue(name, work_pool_name=pool)
+
+    asyncio.run(create())
 
 
 @contextmanager

@@ -1,21 +1,20 @@
-"""Worker processes on this machine: one pinned to each GPU, or one for each CPU core."""
+"""Running jobs on this machine, each on a worker process that has the resource that it needs."""
 
 import os
-import queue
 import threading
-from collections import deque
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from infocensor.jobs.base import Job, cached_results, run_job, with_needs
+from infocensor.jobs.base import Job, cached_results, run_job
 from infocensor.jobs.store import Result, Store
 from infocensor.jobs.wire import parse_job
 from infocensor.project.params import Compute
 from infocensor.support.errors import CrashError
-from infocensor.support.processes import Processes, job_context
-from infocensor.support.runtime import become_worker, worker_devices
+from infocensor.support.processes import FOR_EVER, Processes, job_context
+from infocensor.support.resources import Resource, Worker, plan_workers
+from infocensor.support.runtime import become_worker
 
 
 def _start(gpu: str, threads: int) -> None:
@@ -28,17 +27,12 @@ def _run(description: dict[str, Any], store_url: str, progress: bool) -> str:
     return run_job(parse_job(description), Store(store_url), progress=progress).model_dump_json()
 
 
+@dataclass(eq=False)
 class _Slot:
-    """One process by itself, so that a crash takes down no other job."""
+    """One worker. It has a process of its own, so that a crash takes down no other job."""
 
-    def __init__(self, gpu: str, threads: int) -> None:
-        self.gpu, self.threads = gpu, threads
-        self.process: Processes | None = None
-
-    def open(self) -> Processes:
-        context = job_context(gpu=bool(self.gpu))
-        self.process = self.process or Processes(1, context, _start, self.gpu, self.threads)
-        return self.process
+    worker: Worker
+    process: Processes | None = None
 
     def close(self) -> None:
         process, self.process = self.process, None
@@ -46,24 +40,33 @@ class _Slot:
             process.close()
 
 
+@dataclass(eq=False)
+class _Request:
+    """A job that was asked for, and its outcome."""
+
+    job: Job
+    needs: list[str]
+    resource: Resource
+    progress: bool
+    outcome: Future[Result] = field(default_factory=Future)
+
+
 class Slots:
+    """A queue of jobs and the workers that run them. It is safe to use from many threads.
+
+    A job starts when the queued jobs that it needs have ended and a suitable worker is free.
+    """
+
     def __init__(self, compute: Compute, store: Store) -> None:
-        self._store = store
-        self._slots = [
-            _Slot(gpu, compute.threads)
-            for gpu in worker_devices(compute.device, compute.workers, compute.threads)
-        ]
-        # The slot that was used last is warm, so it goes first.
-        self._free: queue.LifoQueue[_Slot] = queue.LifoQueue()
-        for slot in self._slots:
-            self._free.put(slot)
+        self._store, self._threads = store, compute.threads
+        workers = plan_workers(compute.device, compute.workers, compute.threads)
+        self._slots = [_Slot(worker) for worker in workers]
+        # The slot that was used last stands last. Its process is warm, so it is preferred.
+        self._free = self._slots[::-1]
+        # By key, until `run` has returned the outcome.
+        self._requests: dict[str, _Request] = {}
+        self._queue: list[_Request] = []
         self._lock, self._closed = threading.Lock(), False
-        # Held by the one who waits for a slot, so that its last user cannot take it straight back.
-        self._queueing = threading.Lock()
-        # By job: held while it runs, so that it never runs twice at once.
-        self._turns: dict[str, threading.Lock] = {}
-        self._later: deque[Job] = deque()
-        self._helpers = ThreadPoolExecutor(len(self._slots))
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -75,56 +78,90 @@ class Slots:
         self.close()
 
     def close(self) -> None:
+        """Ends the running jobs and drops the queued ones."""
         with self._lock:
-            self._closed, self._later = True, deque()
+            self._closed = True
+            while self._queue:
+                self._queue.pop().outcome.set_exception(InterruptedError("the run was stopped"))
             for slot in self._slots:
                 slot.close()
-        self._helpers.shutdown()
 
     def work_ahead(self, jobs: Iterable[Job], progress: bool = False) -> None:
-        """Begins these in order, in place of any that still wait. `run` will find their results.
+        """Queues these jobs, which must come after those that they need. `run` collects them."""
+        with self._lock:
+            for job in jobs:
+                if job.key not in self._requests:
+                    self._enqueue(job, progress)
+            self._start_ready_jobs()
 
-        A failure is left for `run` to meet again, and report.
-        """
-
-        def work() -> None:
-            while True:
-                try:
-                    job = self._later.popleft()
-                except IndexError:
-                    return
-                # Waiting for one that is under way would leave a slot idle.
-                if self._turn(job).locked():
-                    continue
-                with suppress(Exception):
-                    for step in with_needs([job]):
-                        self.run(step, progress)
-
-        self._later = deque(jobs)
-        for _ in self._slots:
-            self._helpers.submit(work)
+    def began_ahead(self, key: str) -> bool:
+        """Returns whether `work_ahead` queued this job, and `run` has not collected it yet."""
+        return key in self._requests
 
     def run(self, job: Job, progress: bool = False) -> Result:
-        """Waits for a free slot and runs the job there. Safe to call from many threads."""
-        with self._turn(job):
-            return cached_results([job], self._store).get(job.key) or self._compute(job, progress)
+        """Returns the job's result, after waiting for it. The jobs that it needs must have run."""
+        key = job.key
+        with self._lock:
+            request = self._requests.get(key)
+            # A job may have failed ahead only because one that it needs had crashed.
+            if request is None or self._failed(request):
+                request = self._enqueue(job, progress)
+                # It has had its turn, or somebody waits for it who did not queue it.
+                self._queue.insert(0, self._queue.pop())
+                self._start_ready_jobs()
+        try:
+            return request.outcome.result(FOR_EVER)
+        finally:
+            with self._lock:
+                if request.outcome.done() and self._requests.get(key) is request:
+                    del self._requests[key]
 
-    def _turn(self, job: Job) -> threading.Lock:
-        return self._turns.setdefault(job.key, threading.Lock())
+    @staticmethod
+    def _failed(request: _Request) -> bool:
+        return request.outcome.done() and request.outcome.exception() is not None
 
-    def _compute(self, job: Job, progress: bool) -> Result:
-        with self._queueing:
-            slot = self._free.get()
+    def _enqueue(self, job: Job, progress: bool) -> _Request:
+        if self._closed:
+            raise InterruptedError("the run was stopped")
+        request = _Request(job, [need.key for need in job.needs()], job.resource(), progress)
+        self._requests[job.key] = request
+        self._queue.append(request)
+        return request
+
+    def _start_ready_jobs(self) -> None:
+        """Gives each free slot the first queued job that it can run now. The lock must be held."""
+        for request in list(self._queue):
+            if not self._free:
+                return
+            needs = (self._requests[key] for key in request.needs if key in self._requests)
+            suitable = [slot for slot in self._free if request.resource in slot.worker.resources]
+            if suitable and all(need.outcome.done() for need in needs):
+                self._queue.remove(request)
+                self._free.remove(suitable[-1])
+                threading.Thread(target=self._serve, args=(suitable[-1], request)).start()
+
+    def _serve(self, slot: _Slot, request: _Request) -> None:
+        try:
+            stored = cached_results([request.job], self._store).get(request.job.key)
+            request.outcome.set_result(stored or self._compute(slot, request))
+        except BaseException as error:
+            request.outcome.set_exception(error)
+        with self._lock:
+            self._free.append(slot)
+            self._start_ready_jobs()
+
+    def _compute(self, slot: _Slot, request: _Request) -> Result:
+        arguments = request.job.model_dump(mode="json"), self._store.url, request.progress
         try:
             with self._lock:
                 if self._closed:
                     raise InterruptedError("the run was stopped")
-                described = job.model_dump(mode="json")
-                answer = slot.open().begin(_run, described, self._store.url, progress)
+                if slot.process is None:
+                    setup = _start, slot.worker.gpu, self._threads
+                    slot.process = Processes(1, job_context(), *setup)
+                answer = slot.process.begin(_run, *arguments)
             return Result.model_validate_json(answer())
         except CrashError:
             with self._lock:
                 slot.close()
             raise
-        finally:
-            self._free.put(slot)

@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Collection, Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain, product
 from pathlib import Path
@@ -15,7 +16,7 @@ from infocensor.data.preprocess import describe, locate_source, prepared_files
 from infocensor.jobs.base import with_needs
 from infocensor.jobs.ledger import Ledger, Plan
 from infocensor.jobs.training import TrainJob
-from infocensor.pipelines.execute import execute, orchestration, reusable_results
+from infocensor.pipelines.execute import execute, local_workers, orchestration, reusable_results
 from infocensor.pipelines.plan import Planned, Source, assemble, plan_models
 from infocensor.pipelines.tuning import Search, Tuning
 from infocensor.project.folder import Project
@@ -185,16 +186,23 @@ def _table_rows(project: Project, ledger: Ledger) -> list[dict[str, Any]]:
     return rows
 
 
+def _prepare_store(project: Project, plan: Plan, sources: list[Source]) -> str:
+    """Puts the plan's data in the store. Returns the claim that keeps it from being pruned."""
+    claim = plan.claim(project.store)
+    project.adopt_results()
+    for source in sources:
+        source.upload(project.store)
+    return claim
+
+
 def compute_sweep(project: Project, spec_file: Path, pool: str | None) -> str:
     """The body of a sweep's flow. Returns its headline table."""
     from prefect.artifacts import create_table_artifact
 
     spec = read_spec(spec_file)
     name, (plan, sources) = spec.name, sweep_plan(project, spec)
-    claims = {plan.claim(project.store)}
-    project.adopt_results()
+    claims = {_prepare_store(project, plan, sources)}
     for source in sources:
-        source.upload(project.store)
         if not source.fold:
             say(describe(source.data.name, source.record))
 
@@ -221,8 +229,16 @@ def compute_sweep(project: Project, spec_file: Path, pool: str | None) -> str:
 
 def run_sweep(project: Project, spec_file: Path, pool: str | None) -> None:
     """The flow that a schedule would run. A wrong file fails before Prefect starts."""
-    sweep_plan(project, spec := read_spec(spec_file))
-    with orchestration(project, pool):
+    spec = read_spec(spec_file)
+    plan, sources = sweep_plan(project, spec)
+    with ExitStack() as stack:
+        if pool is None:
+            # The jobs begin now, since Prefect's server takes longer to start than many of them.
+            _prepare_store(project, plan, sources)
+            cached = reusable_results(plan.jobs.values(), project.store)
+            slots = stack.enter_context(local_workers(project))
+            slots.work_ahead(job for key, job in plan.jobs.items() if key not in cached)
+        stack.enter_context(orchestration(project, pool))
         from infocensor.pipelines.entrypoints import sweep_flow
 
         flow = sweep_flow.with_options(flow_run_name=spec.name, log_prints=False)

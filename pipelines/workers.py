@@ -1,4 +1,4 @@
-"""A machine's Prefect workers, one for each device. Each keeps a process warm for its jobs."""
+"""A machine's Prefect workers, one for each core. Each keeps a process warm for its jobs."""
 
 import asyncio
 import os
@@ -22,10 +22,11 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
 
-from infocensor.pipelines import JOB_FLOW, warm_process
-from infocensor.pipelines.server import check_server, no_long_waits
+from infocensor.pipelines import JOB_FLOW, WORK_QUEUES, warm_process
+from infocensor.pipelines.server import check_server, ensure_queues, no_long_waits
 from infocensor.pipelines.watchdog import DRIVERS, Watchdog, running_drivers
 from infocensor.support.errors import InputError
+from infocensor.support.resources import ALL_RESOURCES, Worker
 from infocensor.support.text import say
 
 RESTART_SECONDS = 5
@@ -43,26 +44,36 @@ def worker_environment(gpu: str) -> dict[str, str]:
     return defaults | dict(os.environ) | {"CUDA_VISIBLE_DEVICES": gpu, "PATH": path}
 
 
-def run_workers(pool: str, gpus: list[str]) -> int:
-    """Runs a worker for each entry of `gpus` ("" is the CPU) until a signal stops them."""
+def work_queues(worker: Worker) -> list[str]:
+    """Returns the queues that this worker polls. An empty list stands for all of the pool's."""
+    if worker.resources == ALL_RESOURCES:
+        return []
+    return [WORK_QUEUES[resource] for resource in worker.resources]
+
+
+def run_workers(pool: str, planned: list[Worker]) -> int:
+    """Runs these workers until a signal stops them, and returns an exit status."""
     check_server(patient=True)
     try:
         with get_client(sync_client=True) as client:
             client.read_work_pool(pool)
     except ObjectNotFound:
         raise InputError(f"There is no pool '{pool}'. Run `infocensor deploy` first.") from None
+    if any(map(work_queues, planned)):
+        # A worker that polls a missing queue gets no job from any, and Prefect does not say so.
+        ensure_queues(pool)
 
     def start(index: int) -> subprocess.Popen[bytes]:
-        gpu = gpus[index]
+        gpu, queues = planned[index].gpu, work_queues(planned[index])
         name = f"{socket.gethostname()}-{os.getpid()}-{index}-{f'gpu{gpu}' if gpu else 'cpu'}"
         say(f"Started the worker {name} on the pool {pool}")
         command = [sys.executable, "-P", "-m", "infocensor.pipelines.workers", pool, name]
-        return subprocess.Popen(command, env=worker_environment(gpu))
+        return subprocess.Popen([*command, *queues], env=worker_environment(gpu))
 
     stopped = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopped.set())
-    workers = [start(index) for index in range(len(gpus))]
+    workers = [start(index) for index in range(len(planned))]
     watchdog = None
     while not stopped.wait(RESTART_SECONDS):
         # Only a worker is sure to outlive a driver. After an outage, it counts a silence anew.
@@ -85,8 +96,8 @@ def run_workers(pool: str, gpus: list[str]) -> int:
 
 # ABC keeps it out of Prefect's registry, where it would displace the process worker.
 class WarmWorker(ProcessWorker, ABC):
-    def __init__(self, pool: str, name: str) -> None:
-        super().__init__(pool, name=name, limit=1, create_pool_if_not_found=False)
+    def __init__(self, pool: str, name: str, *queues: str) -> None:
+        super().__init__(pool, list(queues), name=name, limit=1, create_pool_if_not_found=False)
         self._process: Process | None = None
         self._environment: dict[str, str] = {}
         self._last_job = time.monotonic()

@@ -4,10 +4,13 @@ The values stay on the CPU. A mark on a tensor's storage says that it counts as 
 """
 
 import re
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from simulated_graphs import SimulatedGraph, SimulatedStream, capturing
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -23,10 +26,16 @@ DRIVER = {
     "is_current_stream_capturing": False,
     "get_rng_state": torch.zeros(16, dtype=torch.uint8),
     "set_rng_state": None,
+    "get_device_properties": SimpleNamespace(total_memory=80 * 2**30),
+    "current_stream": SimulatedStream(),
+    "stream": nullcontext(),
 }
 # These take tensors of both devices.
 CROSSING = {"copy_", "expand_as", "view_as", "split", "tensor_split", "__set__"}
 CROSSING |= {"_has_compatible_shallow_copy_type", "grad", "backward", "_pack_padded_sequence"}
+# These wait for values on the device, which a capture does not compute.
+HOST_READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "cpu", "nonzero"}
+HOST_READS |= {"unique", "bincount", "masked_select", "linalg_eigh"}
 
 
 def on_gpu(tensor):
@@ -53,12 +62,14 @@ def mixed(name):
 
 
 class SimulatedGpu(TorchFunctionMode):
-    operations = 0
+    operations, capturing = 0, False
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         options, name = dict(options or {}), function.__name__
         if name == "__get__":
             return self.attribute(function, *arguments)
+        if self.capturing and self.needs_the_host(name, arguments, options):
+            raise RuntimeError(f"{name}: not permitted while capturing a CUDA graph")
         if name in ("to", "cpu", "cuda", "type_as") or options.get("device") is not None:
             return self.moved(function, name, arguments, options)
         given = tensors_in([*arguments, *options.values()], [])
@@ -78,6 +89,21 @@ class SimulatedGpu(TorchFunctionMode):
         elif name not in CROSSING or on_gpu(arguments[0]):
             marked(result)
         return result
+
+    def needs_the_host(self, name, arguments, options):
+        given = tensors_in([*arguments, *options.values()], [])
+        if name in ("__getitem__", "__setitem__") and on_gpu(given[0]):
+            indices = arguments[1] if isinstance(arguments[1], tuple) else [arguments[1]]
+            return any(
+                isinstance(index, list)
+                or (isinstance(index, Tensor) and (index.dtype == torch.bool or not on_gpu(index)))
+                for index in indices
+            )
+        if any(map(on_gpu, given)):
+            return name in HOST_READS or (name == "copy_" and not all(map(on_gpu, given)))
+        if name.startswith("rand") or name in ("uniform_", "normal_", "bernoulli_"):
+            return torch.device(options.get("device") or "cpu").type == "cpu"
+        return name in ("cuda", "to", "tensor", "as_tensor")
 
     def check(self, name, arguments, host):
         if name in ("__getitem__", "__setitem__"):
@@ -138,4 +164,11 @@ def simulated_gpu():
             stack.enter_context(mock.patch.object(torch.cuda, name, lambda *_, v=value, **__: v))
         # A build with cuDNN would hand it an LSTM's weights.
         stack.enter_context(mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda _: 0))
-        yield stack.enter_context(SimulatedGpu())
+        # oneDNN's LSTM hands its backward pass a workspace that a replay cannot copy.
+        stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
+        device = SimulatedGpu()
+        graphs = {"CUDAGraph": SimulatedGraph, "Stream": SimulatedStream}
+        stack.enter_context(
+            mock.patch.multiple(torch.cuda, graph=partial(capturing, device), **graphs)
+        )
+        yield stack.enter_context(device)

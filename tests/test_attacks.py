@@ -58,20 +58,23 @@ def test_the_stack_trains_like_separate_torch_models(monkeypatch):
         torch.optim.Adam(t.parameters(), s.lr, weight_decay=s.weight_decay)
         for t, s in zip(twins, settings, strict=True)
     ]
-    masks, draw_masks = [], stack._masks
+    masks, draw_masks = [], stack._draw_masks
 
-    def noted(hidden):
-        drawn = dict(draw_masks(hidden))
-        masks.append(torch.stack([drawn.get(at, torch.ones(16, 32)) for at in range(len(hidden))]))
-        return list(drawn.items())
+    def noted(rows):
+        drawn = draw_masks(rows)
+        rates = [settings[member].dropout for member in stack.members]
+        masks.extend(
+            torch.stack([mask if rate else torch.ones(16, 32) for rate in rates]) for mask in drawn
+        )
+        return drawn
 
-    monkeypatch.setattr(stack, "_masks", noted)
+    monkeypatch.setattr(stack, "_draw_masks", noted)
     inputs, objective = torch.randn(32, 6), Objective(torch.randint(3, (32,)), 3)
 
     for step in range(20):
         if step == 10:
             stack.keep([1, 2, 7])
-        stack.step(inputs[None], lambda outputs: objective.slopes(outputs, torch.arange(32)))
+        stack.step(inputs[None], objective.targets, objective.gradient)
         for position, member in enumerate(stack.members):
             hidden = inputs
             for block, mask in zip(twins[member][:-1], masks[-2:], strict=True):
@@ -90,12 +93,14 @@ def test_the_stack_trains_like_separate_torch_models(monkeypatch):
 
 
 @pytest.mark.parametrize("targets", [torch.arange(40) % 3, torch.linspace(-2, 2, 120).view(40, 3)])
-def test_the_written_out_slopes_are_the_gradient_of_the_losses(targets):
+def test_the_written_out_gradient_is_that_of_the_losses(targets):
     objective, rows = Objective(targets, 3), torch.arange(5, 37)
     outputs = torch.randn(2, 3, len(rows), requires_grad=True)
     objective.losses(outputs, rows).sum().backward()
 
-    torch.testing.assert_close(objective.slopes(outputs.detach().clone(), rows), outputs.grad)
+    torch.testing.assert_close(
+        objective.gradient(outputs.detach().clone(), targets[rows]), outputs.grad
+    )
 
 
 def run_grid(attack, data, secret, settings, scale=0.5):

@@ -27,6 +27,7 @@ from infocensor.pipelines.workers import run_workers
 from infocensor.project.folder import Project
 from infocensor.stages import preprocess
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
+from infocensor.support.resources import Worker
 
 pytestmark = pytest.mark.cluster
 
@@ -277,7 +278,7 @@ def test_a_sweep_and_a_worker_wait_for_a_server_that_is_away_at_their_start(clus
         with prefect_server(required=True):
             assert "Waiting" in capsys.readouterr().err
         with pytest.raises(InputError, match="no pool 'absent'"):
-            run_workers("absent", [""])
+            run_workers("absent", [Worker()])
 
 
 @pytest.mark.slow

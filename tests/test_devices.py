@@ -4,6 +4,8 @@ Tensors on torch's `meta` device have no values, so reading one back raises. `On
 an operation mixes them with CPU tensors, which includes indexing by row numbers left on the host.
 """
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from generated import planted, planted_for
@@ -19,7 +21,8 @@ from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch, Method
 from infocensor.models.networks import Cnn, Lstm, Mlp, Residual
 from infocensor.models.release import GaussianRelease
-from infocensor.support import runtime
+from infocensor.support import resources, runtime
+from infocensor.support.resources import ALL_RESOURCES, Worker, plan_workers
 from infocensor.training.trainer import Schedule, build_method, train_epoch
 
 META = torch.device("meta")
@@ -115,17 +118,44 @@ def test_an_attack_epoch_crosses_to_the_device_once():
     assert transfers(epoch, 4) == 1
 
 
-def test_workers_are_pinned_to_the_visible_gpus(monkeypatch):
-    monkeypatch.setattr(runtime, "cpu_cores", lambda: 6)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+def machine(monkeypatch, cores, gpus, gibibytes=80):
+    memory = SimpleNamespace(total_memory=gibibytes * 2**30)
+    monkeypatch.setattr(resources, "cpu_cores", lambda: cores)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: memory)
     monkeypatch.setattr(runtime, "gpu_fault", lambda: None)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    assert runtime.worker_devices("auto", None, 1) == ["3", "5"]
-    assert runtime.worker_devices("auto", 3, 1) == ["3", "5", "3"]
-    assert runtime.worker_devices("cpu", None, 2) == ["", "", ""]
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(gpus))
+
+
+def test_workers_share_the_visible_gpus_and_the_rest_use_the_cores(monkeypatch):
+    machine(monkeypatch, 6, ["3", "5"])
+    first = [Worker(gpu, ("small-gpu", "gpu")) for gpu in "35"]
+    assert (
+        plan_workers("auto", None, 1)
+        == [*first, Worker("3", ("small-gpu",))] + [Worker("", ("cpu",))] * 3
+    )
+    assert plan_workers("auto", 2, 1) == [Worker("3"), Worker("5")]
+    assert plan_workers("cpu", None, 2) == [Worker()] * 3
+    machine(monkeypatch, 6, [])
     with pytest.raises(InputError, match="sees no GPU"):
-        runtime.worker_devices("cuda", None, 1)
+        plan_workers("cuda", None, 1)
+
+
+@pytest.mark.parametrize(("gibibytes", "sharing"), [(80, 4), (8, 2), (2, 1)])
+def test_a_small_gpu_gets_fewer_workers(monkeypatch, gibibytes, sharing):
+    machine(monkeypatch, 16, ["0"], gibibytes)
+    assert [worker.gpu for worker in plan_workers("auto", None, 1)].count("0") == sharing
+
+
+@pytest.mark.parametrize("gpus", [0, 1, 2, 8])
+@pytest.mark.parametrize("count", [None, 1, 2, 3, 9, 40])
+def test_every_job_has_a_worker_and_a_gpu_runs_one_large_job_at_a_time(monkeypatch, gpus, count):
+    machine(monkeypatch, 4, list(map(str, range(gpus))))
+    workers = plan_workers("auto", count, 1)
+    assert len(workers) == (count or max(4, gpus))
+    assert {resource for worker in workers for resource in worker.resources} == set(ALL_RESOURCES)
+    large = [worker.gpu for worker in workers if worker.gpu and "gpu" in worker.resources]
+    assert len(large) == len(set(large)) == min(gpus, len(workers))
 
 
 @pytest.mark.parametrize(("starts", "said"), [(False, "driver 580"), (True, "V100 is too old")])
@@ -136,9 +166,9 @@ def test_an_unusable_gpu_is_an_error_or_a_warning_and_every_core(starts, said, m
     ).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(runtime, "cpu_cores", lambda: 3)
+    monkeypatch.setattr(resources, "cpu_cores", lambda: 3)
     with pytest.raises(InputError, match=said):
-        runtime.worker_devices("cuda", None, 1)
-    assert runtime.worker_devices("auto", None, 1) == [""] * 3
+        plan_workers("cuda", None, 1)
+    assert plan_workers("auto", None, 1) == [Worker()] * 3
     assert said in capsys.readouterr().err
     assert runtime.default_device().type == "cpu"

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from generated import embeddings, health_table, jpeg, loans
+from graph_cases import TRAININGS, assert_graphs_change_nothing, attacked, classified, trained
 from harness import edit_params, run
 from test_backbones import KEY, tiny_bert, tiny_vit
 from torch import nn
@@ -33,7 +34,10 @@ def quick_run(root, device):
     (root / "all.yaml").write_text("seeds: [0, 1, 2]\nsplits: [whole]")
     run("infocensor", "sweep", "all.yaml", cwd=root)
     results = read_ledger(Project(root).sweep_ledgers / "all.json").results.values()
-    assert {result.device == "cpu" for result in results} == {device == "cpu"}
+    on_gpu = {result.job["kind"] for result in results if result.device != "cpu"}
+    assert on_gpu == (
+        set() if device == "cpu" else {"train", "auxiliary", "grid", "classical", "encode"}
+    )
     return pd.read_csv(root / "reports/sweeps/all/summary.csv").groupby("method")[FIGURES].mean()
 
 
@@ -52,6 +56,28 @@ def test_a_gpu_gives_the_figures_of_the_cpu(on_gpu, tmp_path):
 
 def test_a_gpu_repeats_itself(on_gpu, tmp_path):
     pd.testing.assert_frame_equal(quick_run(tmp_path, "cuda"), on_gpu, check_exact=True)
+
+
+@pytest.mark.parametrize(("method", "keys", "network"), TRAININGS)
+def test_a_replayed_training_step_equals_the_eager_one(method, keys, network):
+    assert_graphs_change_nothing(lambda: trained(method, keys, network))
+
+
+@pytest.mark.parametrize("attack", [attacked, classified])
+def test_a_replayed_attack_step_equals_the_eager_one(attack):
+    assert_graphs_change_nothing(attack)
+
+
+@pytest.mark.parametrize("network", ["mlp", "cnn", "lstm"])
+def test_a_callers_tf32_changes_no_model_and_is_left_as_it_was(network, monkeypatch):
+    exact = trained("vae", {}, network)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    torch.testing.assert_close(trained("vae", {}, network), exact, rtol=0, atol=0)
+    assert torch.backends.cuda.matmul.allow_tf32
+    assert torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.benchmark
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def rows_and_options(kind, folder):

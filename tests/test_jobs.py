@@ -30,6 +30,7 @@ from infocensor.report.paper_tables import table_files, table_frame
 from infocensor.report.summary import attacks_frame, summary_frame
 from infocensor.stages import attack, preprocess, train
 from infocensor.support.errors import CrashError
+from infocensor.support.resources import Worker
 from infocensor.support.settings import shipped
 from infocensor.tracking.mirror import Mirror
 from infocensor.tracking.runs import headline
@@ -172,24 +173,34 @@ def test_a_slot_survives_the_death_of_its_process(finished):
         assert slots.run(job).key == job.key
 
 
-def test_working_ahead_passes_over_a_job_that_is_under_way(tmp_path, monkeypatch):
+def test_each_job_gets_a_worker_of_its_kind_once_its_needs_have_run(tmp_path, monkeypatch):
     project, plan = planned(tmp_path, {"run.seeds": [0, 1]})
-    slow, later = jobs = [plan.jobs[entry.model] for entry in plan.entries]
-    began, done = {job.key: threading.Event() for job in jobs}, threading.Event()
+    workers = [Worker("0", ("small-gpu", "gpu")), Worker("0", ("small-gpu",)), Worker("", ("cpu",))]
+    monkeypatch.setattr("infocensor.pipelines.slots.plan_workers", lambda *_: workers)
+    trainings = {entry.model for entry in plan.entries}
+    ran, both_training, certified = {}, threading.Barrier(2, timeout=60), threading.Event()
 
-    def compute(job, _progress):
-        began[job.key].set()
-        done.wait()
+    def compute(slot, request):
+        job = request.job
+        assert job.key not in ran
+        assert all(need.key in ran for need in job.needs())
+        if job.key in trainings:
+            both_training.wait()
+        # The GPU's workers stay busy until the cores have come to a later job.
+        if job.kind == "grid":
+            assert certified.wait(60)
+        if job.kind == "certify":
+            certified.set()
+        ran[job.key] = slot.worker
+        return job.key
 
     with Slots(project.params.compute, project.store) as slots:
         monkeypatch.setattr(slots, "_compute", compute)
-        try:
-            slots.work_ahead([slow])
-            assert began[slow.key].wait(60)
-            slots.work_ahead([slow, later])
-            assert began[later.key].wait(60)
-        finally:
-            done.set()
+        for _ in range(2):
+            slots.work_ahead(plan.jobs.values())
+        assert [slots.run(job) for job in plan.jobs.values()] == list(plan.jobs)
+    assert all(job.resource() in ran[key].resources for key, job in plan.jobs.items())
+    assert set(ran.values()) == set(workers)
 
 
 @pytest.mark.usefixtures("shared_prefect")

@@ -141,7 +141,6 @@ def test_the_cpu_binds_a_whole_fit_and_doctor_steps_on_the_device(gpu, tmp_path,
     infocensor.fit(TABLE, target="topic", sensitive="s", method="standard", epochs=1, device="cpu")
     assert gpu.operations == 0
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(torch, "use_deterministic_algorithms", lambda *_, **__: None)
     assert "attack grid ran on cuda" in cli("doctor").stdout
     monkeypatch.setattr(torch, "_fused_adam_", lambda *_, **__: open("/no/compiler"))  # noqa: PTH123, SIM115
     assert "FAULT  steps    A step failed (FileNotFoundError" in cli("doctor").stdout
@@ -183,8 +182,19 @@ def kinds_of(job):
     return {job, *(kind for inner in job.__subclasses__() for kind in kinds_of(inner))}
 
 
+def assert_runs_where_it_says(job, project, gpu):
+    if project.store.result(job.key):
+        return
+    before, device = gpu.operations, run_job(job, project.store).device
+    assert device == ("cpu" if job.resource() == "cpu" else "Simulated")
+    assert (gpu.operations > before) == (device != "cpu"), job.label()
+
+
 def test_every_kind_of_job_runs(gpu, tmp_path):
-    changes = {"run.methods": ["infocensor", "tilted"], "attack.classical": ["likelihood"]}
+    changes = {
+        "run.methods": ["infocensor", "tilted"],
+        "attack.classical": ["likelihood", "reading"],
+    }
     project, ran = studied_project(tmp_path, BRIEF | changes), set()
     plans = [
         study_plan(project.params, project_sources(project), f"figure{n}") for n in (3, 4, 5, 6)
@@ -195,7 +205,7 @@ def test_every_kind_of_job_runs(gpu, tmp_path):
             or type(job) not in ran
             or job in project_plan(project).jobs.values()
         ):
-            assert run_job(job, project.store).device == "Simulated"
+            assert_runs_where_it_says(job, project, gpu)
             ran.add(type(job))
     # A shard's job is `encode`, which has its own test above.
     assert ran | {ShardJob} == {kind for kind in kinds_of(Job) if "kind" in kind.model_fields}
@@ -220,4 +230,4 @@ def test_the_papers_images_and_texts_run(gpu, tmp_path, dataset):
     preprocess.run(project, dataset)
     for job in project_plan(project).jobs.values():
         if job.kind != "grid" or job.encoding.model.method == "infocensor":
-            assert run_job(job, project.store).device == "Simulated"
+            assert_runs_where_it_says(job, project, gpu)

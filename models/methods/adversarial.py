@@ -15,6 +15,7 @@ class AdversarialConfig(Spec):
 
 class Adversarial(Method[AdversarialConfig]):
     Config = AdversarialConfig
+    capturable = True
     ranges = {"lambda": (0.03, 10.0)}
 
     def __init__(self, config: AdversarialConfig, problem: Problem) -> None:

@@ -74,6 +74,9 @@ class Method(nn.Module, Generic[ConfigT]):
     batch_factor: ClassVar[float] = 1
     # Whether it has failed if it gets no certificate.
     promises_certificate: ClassVar[bool] = False
+    # Whether a GPU may replay `step` as a CUDA graph. See `StepGraph` for what the step must then
+    # avoid. A subclass does not inherit this, and says so itself.
+    capturable: ClassVar[bool] = False
     # The numbers of the rows that `step` or `finish` is given, for what `prepare` holds on each.
     rows: Tensor
 

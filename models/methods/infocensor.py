@@ -29,6 +29,7 @@ class InfoCensorConfig(Spec):
 
 class InfoCensor(Method[InfoCensorConfig]):
     Config = InfoCensorConfig
+    capturable = True
     ranges = {"lambda": (0.03, 3.0), "kappa": (0.03, 1.0)}
     release = "sample"
     # As the shipped profile trains it, and as its authors did.

@@ -9,6 +9,7 @@ from infocensor.support.spec import Spec
 
 class Leace(Edit[Spec]):
     uses_sensitive = True
+    capturable = True
 
     def edit(self, released: Tensor, training: Batch) -> None:
         from concept_erasure import LeaceEraser  # Slow to import, and only this needs it.

@@ -18,6 +18,7 @@ class NoiseConfig(Spec):
 
 class Noise(Edit[NoiseConfig]):
     Config = NoiseConfig
+    capturable = True
     release = "sample"
     strength_key, usual_strength = "scale", 1.0
 

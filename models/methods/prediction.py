@@ -100,3 +100,4 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
 
 class Prediction(ClassMethod[PredictionConfig]):
     Config = PredictionConfig
+    capturable = True

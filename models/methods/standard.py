@@ -11,6 +11,7 @@ class StandardConfig(Spec):
 
 class Standard(Method[StandardConfig]):
     Config = StandardConfig
+    capturable = True
     serves = ("classes", "number", "geometry")
     uses_sensitive = False
 

@@ -22,6 +22,7 @@ class TiltedConfig(TiltConfig):
 
 class Tilted(ClassMethod[TiltedConfig]):
     Config = TiltedConfig
+    capturable = True
     usual_strength = 1.0
     trains_further = False
     borrowed = False

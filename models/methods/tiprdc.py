@@ -19,6 +19,7 @@ class TiprdcConfig(Spec):
 
 class Tiprdc(Method[TiprdcConfig]):
     Config = TiprdcConfig
+    capturable = True
     ranges = {"gamma": (0.03, 10.0), "lambda": (0.5, 0.99)}
     strength_key = "gamma"
 

@@ -15,6 +15,7 @@ class VaeConfig(Spec):
 
 class Vae(Method[VaeConfig]):
     Config = VaeConfig
+    capturable = True
     ranges = {"beta": (1e-4, 0.3), "lambda": (1e-6, 1e-2)}
     usual_strength = 0.01
 

@@ -1,6 +1,7 @@
 """What an architecture provides to the training methods."""
 
 from abc import abstractmethod
+from typing import ClassVar
 
 from pydantic import Field, PositiveInt
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from infocensor.data.dataset import Dataset
 from infocensor.models.censor import Censor, ReleaseKind
 from infocensor.models.layers import Head
+from infocensor.support.cuda_graphs import is_capturable
 from infocensor.support.errors import InputError
 from infocensor.support.spec import Spec
 
@@ -29,6 +31,8 @@ class Architecture(Spec):
     dim: PositiveInt = 128
     hidden: tuple[PositiveInt, ...] = Field(default=(256, 128), min_length=1)
     dropout: float = Field(default=0.1, ge=0, lt=1)
+    # As for a `Method`: whether a GPU may replay its forward pass as part of a CUDA graph.
+    capturable: ClassVar[bool] = False
 
     @abstractmethod
     def backbone(self, size: int) -> nn.Module:
@@ -41,6 +45,10 @@ class Architecture(Spec):
     def critic_view(self, size: int) -> tuple[nn.Module, int]:
         """The part of TIPRDC's critic that reads the raw input, and its output width."""
         raise InputError(f"`tiprdc` needs {type(self).__name__} to define `critic_view`.")
+
+    def can_capture(self) -> bool:
+        """Returns whether a training step of this network may run as a CUDA graph."""
+        return is_capturable(self)
 
     def suited(self, data: Dataset) -> "Architecture":
         """With whatever keys it takes from the data."""

@@ -55,6 +55,8 @@ class ImageDecoder(nn.Module):
 
 
 class Cnn(Architecture):
+    capturable = True
+
     kind: Literal["cnn"] = "cnn"
     hidden: tuple[PositiveInt, ...] = Field(default=(128,), min_length=1)
     channels: tuple[PositiveInt, ...] = Field(default=(16, 32, 64), min_length=1)

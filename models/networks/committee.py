@@ -112,6 +112,9 @@ class Committee(Architecture):
     def backbone(self, size: int) -> "Posteriors":
         return Posteriors(self, size)
 
+    def can_capture(self) -> bool:
+        return self.member.can_capture()
+
     def single(self) -> Architecture:
         return self.member
 

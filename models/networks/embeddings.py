@@ -16,6 +16,7 @@ from infocensor.models.dense import GENTLE
 from infocensor.models.layers import Adam, Dropout, follow
 from infocensor.models.networks.base import Architecture
 from infocensor.models.networks.mlp import Mlp
+from infocensor.support.cuda_graphs import StepGraph
 
 MEMBERS, WIDTH, BATCH = 4, 192, 256
 # Training stops after a few rounds that do not lower the loss on each member's own fold.
@@ -92,12 +93,17 @@ def train_readers(
     learner, lowest, waited = copy.deepcopy(readers).train(), math.inf, 0
     optimiser = Adam(learner.parameters(), lr=2e-3, weight_decay=0.05, decoupled_weight_decay=True)
     best, unseen = copy.deepcopy(readers.eval()), torch.zeros(len(inputs), sum(readers.classes))
+
+    def step(rows: Tensor) -> None:
+        optimiser.descend((losses(learner.scores(scaled[rows]), rows) * learns[rows]).mean())
+        follow(readers, learner, 0.04)
+
+    graph = StepGraph[None]()
     for _ in range(MAX_ROUNDS):
         for rows in torch.randint(
             len(inputs), (ROUND_STEPS, min(BATCH, len(inputs))), device=device
         ):
-            optimiser.descend((losses(learner.scores(scaled[rows]), rows) * learns[rows]).mean())
-            follow(readers, learner, 0.04)
+            graph.run(step, rows)
         with torch.no_grad():
             scores = torch.cat([readers.scores(part) for part in scaled.split(4096)])[every, folds]
             loss = float(losses(scores[:, None], every).mean())

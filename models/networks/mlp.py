@@ -20,6 +20,8 @@ class VectorDecoder(nn.Module):
 
 
 class Mlp(Architecture):
+    capturable = True
+
     kind: Literal["mlp"] = "mlp"
 
     def backbone(self, size: int) -> nn.Module:

@@ -20,6 +20,9 @@ class PluginNetwork(Architecture):
     def _built(self) -> Architecture:
         return self.plugin.build(Architecture).model_copy(update={"dim": self.dim})
 
+    def can_capture(self) -> bool:
+        return self._built().can_capture()
+
     def backbone(self, size: int) -> nn.Module:
         return self._built().backbone(size)
 

@@ -34,6 +34,8 @@ class Convolutions(nn.Module):
 
 
 class Conv1d(Architecture):
+    capturable = True
+
     kind: Literal["conv1d"] = "conv1d"
     hidden: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
     channels: tuple[PositiveInt, ...] = Field(default=(32, 32, 64), min_length=1)

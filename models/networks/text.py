@@ -80,6 +80,8 @@ class BagOfWords(nn.Module):
 
 
 class Lstm(Architecture):
+    capturable = True
+
     kind: Literal["lstm"] = "lstm"
     embedding: PositiveInt = 32
     embedding_scale: PositiveFloat = 0.1
@@ -112,6 +114,8 @@ class Words(nn.Module):
 
 class Bag(Architecture):
     """The sum of the words' vectors, of width `hidden`. `dropout` drops whole words."""
+
+    capturable = True
 
     kind: Literal["bag"] = "bag"
     hidden: tuple[PositiveInt, ...] = Field(default=(32,), min_length=1, max_length=1)

@@ -156,6 +156,7 @@ class Attacker(Spec):
 
     Attributes:
         whiten: Whether `fit` gets whitened releases. A subclass's fields are its settings.
+        uses_gpu: Whether the pipeline runs it on a GPU worker, where there is one.
 
     Example:
         class Bayes(infocensor.Attacker):
@@ -164,6 +165,7 @@ class Attacker(Spec):
     """
 
     whiten: ClassVar[bool] = True
+    uses_gpu: ClassVar[bool] = False
 
     def fit(self, released: np.ndarray, codes: np.ndarray, seed: int) -> Any:
         """A fitted classifier, with scikit-learn's `predict_proba` and `classes_`."""

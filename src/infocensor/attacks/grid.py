@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,7 +22,7 @@ from infocensor.attacks.stack import Layers, Stack, run_layers
 from infocensor.data.dataset import AttackRows, Labels
 from infocensor.models.release import Release
 from infocensor.support.randomness import seeded
-from infocensor.support.runtime import default_device
+from infocensor.support.runtime import on_device
 from infocensor.training.trainer import rate_factor, shuffled_batches
 
 # Row numbers and members to those members' inputs: (members or 1, rows, features).
@@ -45,9 +44,8 @@ class Objective(NamedTuple):
             return (outputs - wanted.T).square().mean((1, 2))
         return -outputs.log_softmax(1).gather(1, wanted.expand(len(outputs), 1, -1)).mean((1, 2))
 
-    def slopes(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        """The gradient of those losses. It may overwrite the outputs."""
-        wanted = self.targets[rows]
+    def gradient(self, outputs: Tensor, wanted: Tensor) -> Tensor:
+        """Returns the gradient of those losses, given a batch's targets. May overwrite outputs."""
         if wanted.is_floating_point():
             return outputs.sub_(wanted.T).mul_(2 / wanted.numel())
         truth = torch.arange(self.outputs, device=wanted.device)[:, None] == wanted
@@ -63,9 +61,17 @@ class Fitted:
     curves: list[list[float]]
 
     def __call__(self, inputs: Tensor, members: list[int]) -> Tensor:
-        return run_layers(
-            [(weight[members], bias[members]) for weight, bias in self.layers], inputs
-        )
+        layers = [
+            (_select(weight, members), _select(bias, members)) for weight, bias in self.layers
+        ]
+        return run_layers(layers, inputs)
+
+
+def _select(stacked: Tensor, members: list[int]) -> Tensor:
+    """Returns `stacked[members]`, without the wait for a GPU that indexing by a list causes."""
+    if members == list(range(len(stacked))):
+        return stacked
+    return torch.stack([stacked[member] for member in members])
 
 
 def _outputs(layers: Layers, feed: Feed, rows: Tensor, members: list[int]) -> Tensor:
@@ -76,17 +82,17 @@ def _outputs(layers: Layers, feed: Feed, rows: Tensor, members: list[int]) -> Te
 def predict(fitted: Fitted, feed: Feed, rows: Tensor, seed: int) -> Tensor:
     """(members, outputs, rows) on one release of each row, the same for every attacker."""
     with seeded("release", seed):
-        return _outputs(fitted.layers, feed, rows, list(range(len(fitted.epochs))))
+        members, device = list(range(len(fitted.epochs))), fitted.layers[0][0].device
+        return _outputs(fitted.layers, feed, rows.to(device), members)
 
 
 def stack_epoch(stack: Stack, feed: Feed, objective: Objective, batches: Tensor) -> None:
     batches = batches.to(objective.targets.device)
     size = batches.shape[1]
     for chunk in batches.split(max(1, CHUNK_ROWS // 4 // size)):
-        for inputs, rows in zip(
-            feed(chunk.flatten(), stack.members).split(size, 1), chunk, strict=True
-        ):
-            stack.step(inputs, partial(objective.slopes, rows=rows))
+        inputs = feed(chunk.flatten(), stack.members).split(size, 1)
+        for batch, targets in zip(inputs, objective.targets[chunk], strict=True):
+            stack.step(batch, targets, objective.gradient)
 
 
 def fit_stack(
@@ -97,11 +103,12 @@ def fit_stack(
     schedule: AttackSchedule,
     seed: int,
 ) -> Fitted:
-    count = len(settings)
+    count, device = len(settings), objective.targets.device
+    validation = rows.stop.to(device)
     with seeded("attacker", seed):
-        sample = shuffled_batches(rows.fit, NORMALISATION_ROWS)[0]
+        sample = shuffled_batches(rows.fit, NORMALISATION_ROWS)[0].to(device)
         widths = [feed(sample[:1], [0]).shape[-1], *schedule.hidden, objective.outputs]
-        stack = Stack(widths, settings, objective.targets.device, schedule.average_steps)
+        stack = Stack(widths, settings, device, schedule.average_steps)
         best = stack.freeze(feed(sample, stack.members))
     steps = max(1, len(rows.fit) // schedule.batch_size)
     patience = max(schedule.patience or 0, math.ceil(schedule.patience_steps / steps))
@@ -117,7 +124,7 @@ def fit_stack(
             continue
         with seeded("stop", seed):
             layers = stack.freeze(feed(sample, stack.members))
-            losses = objective.losses(_outputs(layers, feed, rows.stop, stack.members), rows.stop)
+            losses = objective.losses(_outputs(layers, feed, validation, stack.members), validation)
         going = []
         for position, (member, loss) in enumerate(zip(stack.members, losses.tolist(), strict=True)):
             if loss < min(curves[member], default=math.inf):
@@ -165,7 +172,7 @@ def _transformed(
     def feed(chosen: Tensor, members: list[int]) -> Tensor:
         used = sorted({source[member] for member in members})
         mapped = transformers(plain(chosen, used), used)
-        return mapped[[used.index(source[member]) for member in members]].mT
+        return _select(mapped, [used.index(source[member]) for member in members]).mT
 
     return feed
 
@@ -223,13 +230,16 @@ class Mlps(Attacker):
     """The paper's basic attack, or with the case's auxiliary features its de-censoring attack."""
 
     def attack(self, case: Case) -> list[Guesses]:
-        device, helper = default_device(), case.decensoring
-        return attack_grid(
-            case.releases.pin(case.asked).to(device),
-            case.labels.to(device),
-            case.rows,
-            case.settings,
-            case.schedule,
-            seed=case.seed,
-            decensoring=helper and Decensoring(helper.features.to(device), helper.hidden),
-        )
+        with on_device() as device:
+            decensoring = case.decensoring
+            if decensoring is not None:
+                decensoring = decensoring._replace(features=decensoring.features.to(device))
+            return attack_grid(
+                case.releases.pin(case.asked).to(device),
+                case.labels.to(device),
+                case.rows,
+                case.settings,
+                case.schedule,
+                seed=case.seed,
+                decensoring=decensoring,
+            )

@@ -19,7 +19,7 @@ from infocensor.attacks.attacker import (
 from infocensor.attacks.grid import Objective, fit_stack, predict
 from infocensor.models.networks.embeddings import Readers, train_readers
 from infocensor.support.randomness import seeded
-from infocensor.support.runtime import default_device
+from infocensor.support.runtime import default_device, on_device
 
 _SETTING = (Setting(lr=2e-3),)
 # Of the raw vector's own size.
@@ -89,6 +89,9 @@ def _faithful_part(released: Tensor, raw: Tensor, asked: Tensor) -> tuple[Tensor
 class Inversion(Attacker):
     """Learns to undo the release, and reads the attribute from the vector that it recovers."""
 
+    uses_gpu = True
+
+    @on_device()
     def attack(self, case: Case) -> list[Guesses]:
         if case.raw is None:
             return []
@@ -115,6 +118,9 @@ class Inversion(Attacker):
 class Reading(Attacker):
     """Recovers only what a reader makes of the raw vector, a far less noisy lesson than a label."""
 
+    uses_gpu = True
+
+    @on_device()
     def attack(self, case: Case) -> list[Guesses]:
         if case.raw is None:
             return []

@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from infocensor.attacks.attacker import AttackSchedule, Case, Decensoring, Grid, Guesses, Setting
-from infocensor.attacks.classical import Classical, Likelihood, run_attackers
+from infocensor.attacks.classical import ATTACKERS, Classical, Likelihood, run_attackers
 from infocensor.attacks.grid import Mlps, still_improving
 from infocensor.data.dataset import AttackRows, Dataset, Labels
 from infocensor.leakage.certificate import observe
@@ -25,12 +25,13 @@ from infocensor.models.release import GaussianRelease, Release
 from infocensor.models.task import Task
 from infocensor.support.plugins import Plugin
 from infocensor.support.processes import side_by_side, usable_cores
-from infocensor.support.runtime import default_device
+from infocensor.support.runtime import default_device, on_device
 from infocensor.support.settings import shipped
 from infocensor.support.spec import Spec
 from infocensor.training.trainer import Schedule, build_method, train_epochs
 
 
+@on_device()
 def train_auxiliary(
     data: Dataset,
     attribute: str,
@@ -45,6 +46,7 @@ def train_auxiliary(
 
     The features are zero on the scored rows, whose inputs a de-censoring attacker never sees.
     """
+    data = data.to(default_device())
     revealing = replace(data, target=data.sensitive[attribute], sensitive={}, keeps="classes")
     method = build_method("standard", StandardConfig(), network.single(), schedule, revealing, seed)
     best, curve = None, list[float]()
@@ -87,11 +89,19 @@ class Lineup(Spec):
     classical: tuple[Classical, ...] = ()
     extra: tuple[Plugin, ...] = ()
 
-    def teams(self) -> list[Team]:
-        """For the pipeline's jobs and an audit's processes alike."""
+    def teams(self, *, knows_vectors: bool) -> list[Team]:
+        """Divides the attackers into pieces of work, for the pipeline and for audits.
+
+        Our networks other than the grid's apply only if the attacker `knows_vectors`: the
+        uncensored inputs of its own rows.
+        """
         grid, size = self.grid.settings(), self.settings_per_job
         stacks = [Team(settings=grid[at : at + size]) for at in range(0, len(grid), size)]
-        others = [Team(named=self.classical)] if self.classical else []
+        on_gpu = tuple(name for name in self.classical if ATTACKERS[name].uses_gpu)
+        on_cpu = tuple(name for name in self.classical if name not in on_gpu)
+        others = [Team(named=on_cpu)] if self.classical else []
+        if on_gpu and knows_vectors:
+            others.append(Team(named=on_gpu))
         return [*stacks, *others, *(Team(plugin=plugin) for plugin in self.extra)]
 
 
@@ -163,7 +173,7 @@ class Attackers:
             partial(self.mlps, releases, team.settings)
             if team.settings
             else partial(self.classical, releases, *team.named, *filter(None, [team.plugin]))
-            for team in reversed(lineup.teams())
+            for team in reversed(lineup.teams(knows_vectors=self.raw is not None))
         ]
 
     def everything(self, releases: Release) -> Attempts:
@@ -189,7 +199,7 @@ class Attackers:
         kind, size = record.inputs.kind, record.inputs.size
         data = Dataset(kind, inputs, size, self.labels, {"s": self.labels}, np.array([], str), {})
         features, guesses = train_auxiliary(
-            data.to(default_device()),
+            data,
             "s",
             self.rows,
             TEXT_NETWORK if kind == "tokens" else record.network.single(),

@@ -8,6 +8,7 @@ The backward pass is written out, so that it works in place and puts each gradie
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from infocensor.attacks.attacker import Setting
 from infocensor.models.layers import adam_update, mask_offset, mask_pool
+from infocensor.support.cuda_graphs import StepGraph
 from infocensor.support.runtime import product_type
 
 EPSILON = 1e-5
@@ -24,6 +26,8 @@ AVERAGE_EVERY = 4
 ALIGNMENT = 16
 # A weight and a bias per layer, with batch norm folded in.
 Layers = list[tuple[Tensor, Tensor]]
+# From the members' outputs and a batch's targets to the gradient of the loss at those outputs.
+LossGradient = Callable[[Tensor, Tensor], Tensor]
 
 
 def run_layers(layers: Layers, inputs: Tensor) -> Tensor:
@@ -64,12 +68,6 @@ def _normalised(product: Tensor, gain: Tensor, shift: Tensor) -> tuple[Tensor, t
     return outputs.relu_().view_as(product), (units, *statistics, gains, *sizes)
 
 
-def _drop(values: Tensor, masks: list[tuple[int, Tensor]]) -> Tensor:
-    for position, mask in masks:
-        values[position].mul_(mask)
-    return values
-
-
 def _product_into(out: Tensor, left: Tensor, right: Tensor) -> None:
     if out.dtype == left.dtype:
         torch.bmm(left, right, out=out)
@@ -91,7 +89,7 @@ class Stack:
         average_steps: int = 0,
     ) -> None:
         initial = _initial_parameters(widths)
-        self.settings = settings
+        self.settings, self._hidden_widths = settings, widths[1:-1]
         self._type = product_type(device) if len(widths) > 2 else torch.float32
         self._shapes = [parameter.shape for parameter in initial]
         flat = torch.cat([parameter.flatten() for parameter in initial])
@@ -102,6 +100,7 @@ class Stack:
         self._averages = self._weights.clone() if average_steps else self._weights
         self._counts = torch.zeros(len(settings), device=device)
         self._average_steps, self._steps, self._factor = average_steps, 0, 1.0
+        self._mask_pools: dict[tuple[int, float], Tensor] = {}
         self.members = list(range(len(settings)))
         self.keep(self.members)
 
@@ -122,50 +121,62 @@ class Stack:
             ]
             for key in {(s.lr, s.weight_decay) for s in settings}
         }
-        self._dropping = [(at, s.dropout) for at, s in enumerate(settings) if s.dropout]
-        self._mask_pools: dict[tuple[int, float], Tensor] = {}
+        # For each dropout rate, the positions of the members that use it.
+        self._dropout_positions = {
+            rate: [at for at, setting in enumerate(settings) if setting.dropout == rate]
+            for rate in sorted({setting.dropout for setting in settings} - {0})
+        }
+        self._graph = StepGraph[None]()
 
     def scale_rates(self, factor: float) -> None:
-        self._factor = factor
+        """Multiplies every member's own learning rate by `factor` from now on."""
+        if factor != self._factor:
+            self._factor, self._graph = factor, StepGraph()
 
-    def step(self, inputs: Tensor, slopes: Callable[[Tensor], Tensor]) -> None:
-        """One update of every member. `slopes` gives the losses' gradient at their outputs."""
+    def step(self, inputs: Tensor, targets: Tensor, loss_gradient: LossGradient) -> None:
+        """Updates every member on one batch of shape (members or 1, rows, features)."""
         if self._type != inputs.dtype:
             # Batch norm cancels a shift. Without it, a small leak on a large mean is rounded off.
             inputs = (inputs - inputs.mean(1, keepdim=True)).to(self._type)
-        hidden, passed = inputs.mT.contiguous().expand(len(self.members), -1, -1), []
-        for weight, gain, shift in _hidden_layers(self.parameters):
-            weight = weight.to(self._type)
-            active, norm = _normalised(torch.bmm(weight, hidden), gain, shift)
-            passed.append((hidden, weight, masks := self._masks(active), norm))
-            hidden = _drop(active, masks)
-        weight, bias = self.parameters[-2].to(self._type), self.parameters[-1]
-        slope = slopes(torch.bmm(weight, hidden) + bias)
-        torch.sum(slope, 2, keepdim=True, out=self._gradients[-1])
-        _product_into(self._gradients[-2], slope := slope.to(self._type), hidden.mT)
-        for at in reversed(range(0, len(self.parameters) - 2, 3)):
-            slope = torch.bmm(weight.mT, slope)
-            torch.ops.aten.threshold_backward.grad_input(slope, hidden, 0, grad_input=slope)
-            hidden, weight, masks, norm = passed.pop()
-            below, *norm_gradients = torch.ops.aten.native_group_norm_backward(
-                _drop(slope, masks).view(1, -1, slope.shape[2]), *norm, [True] * 3
-            )
-            slope = below.view_as(slope)
-            _product_into(self._gradients[at], slope, hidden.mT)
-            for gradient, found in zip(
-                self._gradients[at + 1 : at + 3], norm_gradients, strict=True
-            ):
-                gradient.copy_(found.view_as(gradient))
-        self._update()
-
-    def _update(self) -> None:
-        for (lr, decay), tensors in self._groups.items():
-            adam_update(tensors, lr * self._factor, decay)
+        # What changes from step to step must be an input, or a CUDA graph would repeat it.
+        masks = self._draw_masks(len(targets))
+        self._graph.run(partial(self._update, loss_gradient), inputs.mT, targets, *masks)
         self._steps += 1
         if self._average_steps and self._steps % AVERAGE_EVERY == 0:
             # Early on the window is short, so that the untrained weights are soon forgotten.
             window = max(AVERAGE_EVERY, min(self._average_steps, self._steps / 4))
             self._averages.lerp_(self._weights, AVERAGE_EVERY / window)
+
+    def _update(
+        self, loss_gradient: LossGradient, inputs: Tensor, targets: Tensor, *masks: Tensor
+    ) -> None:
+        """Runs the forward pass, the backward pass and Adam."""
+        hidden, saved = inputs.contiguous().expand(len(self.members), -1, -1), []
+        rates = len(self._dropout_positions)
+        for layer, (weight, gain, shift) in enumerate(_hidden_layers(self.parameters)):
+            weight, layer_masks = weight.to(self._type), masks[layer * rates : (layer + 1) * rates]
+            active, norm = _normalised(torch.bmm(weight, hidden), gain, shift)
+            saved.append((hidden, weight, layer_masks, norm))
+            hidden = self._apply_dropout(active, layer_masks)
+        weight, bias = self.parameters[-2].to(self._type), self.parameters[-1]
+        gradient = loss_gradient(torch.bmm(weight, hidden) + bias, targets)
+        torch.sum(gradient, 2, keepdim=True, out=self._gradients[-1])
+        gradient = gradient.to(self._type)
+        _product_into(self._gradients[-2], gradient, hidden.mT)
+        for at in reversed(range(0, len(self.parameters) - 2, 3)):
+            gradient = torch.bmm(weight.mT, gradient)
+            torch.ops.aten.threshold_backward.grad_input(gradient, hidden, 0, grad_input=gradient)
+            hidden, weight, layer_masks, norm = saved.pop()
+            self._apply_dropout(gradient, layer_masks)
+            below, of_gain, of_shift = torch.ops.aten.native_group_norm_backward(
+                gradient.view(1, -1, gradient.shape[2]), *norm, [True] * 3
+            )
+            gradient = below.view_as(gradient)
+            _product_into(self._gradients[at], gradient, hidden.mT)
+            self._gradients[at + 1].copy_(of_gain.view(len(self.members), -1))
+            self._gradients[at + 2].copy_(of_shift.view(len(self.members), -1))
+        for (lr, decay), tensors in self._groups.items():
+            adam_update(tensors, lr * self._factor, decay)
 
     @torch.no_grad()
     def freeze(self, sample: Tensor) -> Layers:
@@ -187,12 +198,20 @@ class Stack:
             part.view(len(flat), *shape) for part, shape in zip(parts, self._shapes, strict=True)
         ]
 
-    def _masks(self, hidden: Tensor) -> list[tuple[int, Tensor]]:
-        """For each member that drops out, its position and its mask."""
-        # Drawn even when no member drops out, to keep the random stream the same.
-        shape, offset, masks = hidden.shape[1:], mask_offset(), []
-        for position, rate in self._dropping:
-            if (key := (shape.numel(), rate)) not in self._mask_pools:
-                self._mask_pools[key] = mask_pool(*key, hidden.dtype).to(hidden.device)
-            masks.append((position, self._mask_pools[key].as_strided(shape, (shape[1], 1), offset)))
+    def _draw_masks(self, rows: int) -> list[Tensor]:
+        """Returns a (units, rows) dropout mask for each hidden layer and each rate in use."""
+        masks = []
+        for width in self._hidden_widths:
+            # Drawn even when no member drops out, to keep the random stream the same.
+            offset = mask_offset()
+            for rate in self._dropout_positions:
+                if (key := (width * rows, rate)) not in self._mask_pools:
+                    self._mask_pools[key] = mask_pool(*key, self._type).to(self._weights.device)
+                masks.append(self._mask_pools[key].as_strided((width, rows), (rows, 1), offset))
         return masks
+
+    def _apply_dropout(self, values: Tensor, masks: Sequence[Tensor]) -> Tensor:
+        for positions, mask in zip(self._dropout_positions.values(), masks, strict=True):
+            for position in positions:
+                values[position].mul_(mask)
+        return values

@@ -114,14 +114,16 @@ def report(project: Project) -> None:
 @click.option("--pool", help="Run on this work pool.  [default: compute.pool, or this machine]")
 def sweep(spec: Path, dry_run: bool, pool: str | None) -> None:
     """Run a grid over tasks, methods, seeds and any key of params.yaml."""
-    from infocensor.pipelines.sweep import list_jobs, run_sweep
+    from infocensor.support.processes import preloading
 
-    project = Project.find(Path.cwd())
-    pool = pool or project.params.compute.pool
-    if dry_run:
-        click.echo(list_jobs(project, spec))
-    else:
-        run_sweep(project, spec, pool)
+    with preloading():
+        from infocensor.pipelines.sweep import list_jobs, run_sweep
+
+        project = Project.find(Path.cwd())
+        if dry_run:
+            click.echo(list_jobs(project, spec))
+        else:
+            run_sweep(project, spec, pool or project.params.compute.pool)
 
 
 @click.command()
@@ -171,21 +173,19 @@ def deploy(
 @click.option(
     "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", show_default=True
 )
-@click.option(
-    "--workers", type=click.IntRange(min=1), help="[default: one per GPU, or else one per core]"
-)
+@click.option("--workers", type=click.IntRange(min=1), help="[default: one per core]")
 @click.option(
     "--driver", is_flag=True, help="Run scheduled sweeps, on the machine that has the project."
 )
 def worker(pool: str, device: "DeviceChoice", workers: int | None, driver: bool) -> None:
-    """Start one worker per GPU, pinned to it, or CPU workers where there is none."""
+    """Start this machine's workers. Up to four share each GPU, and the others use the cores."""
     from infocensor.pipelines.workers import run_workers
-    from infocensor.support.runtime import worker_devices
+    from infocensor.support.resources import Worker, plan_workers
 
     refuse_idle(("--device", driver and device != "auto", "a worker for jobs, not --driver"))
     if driver:
-        raise SystemExit(run_workers(driver_pool(pool), [""] * (workers or 1)))
-    raise SystemExit(run_workers(pool, worker_devices(device, workers, threads=1)))
+        raise SystemExit(run_workers(driver_pool(pool), [Worker()] * (workers or 1)))
+    raise SystemExit(run_workers(pool, plan_workers(device, workers, threads=1)))
 
 
 COMMANDS = (stage, sweep, deploy, worker)

@@ -107,7 +107,7 @@ def encode(model: Path, file: str, out: str, trust_code: bool, force: bool, **op
                 return run_here(tasks, client, (model, trust_code, key), device, jobs)
             from infocensor.pipelines.encoding import run_on_pool
 
-            return run_on_pool(tasks, model, trust_code, pool, store)
+            return run_on_pool(tasks, client, model, trust_code, pool, store)
 
         rows = encode_shards(client, file, out, options, force, run, tell)
     else:

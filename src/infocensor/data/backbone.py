@@ -191,14 +191,14 @@ class Backbone(Spec):
 
     def _vectors(self, records: Sequence[Any]) -> torch.Tensor:
         from infocensor.data.pretrained import TextNetwork
-        from infocensor.support.runtime import default_device, exact_convolutions
+        from infocensor.support.runtime import on_device
 
         if isinstance(network := self.network(), TextNetwork):
             embed = network.embed_in_parts if self.long_texts == "parts" else network.embed
             return embed(records, self.prompt, self.task)
-        device, size = default_device(), min(256, 1 + (1 << 20) // math.prod(self.shape))
+        size = min(256, 1 + (1 << 20) // math.prod(self.shape))
         batches = torch.stack(list(records)).split(size)
-        with exact_convolutions():
+        with on_device() as device:
             parts = [network.to(device)(rows.to(device)) for rows in batches]
         if not isinstance(parts[0], torch.Tensor) or parts[0].ndim != 2:
             raise InputError(

@@ -107,11 +107,12 @@ class Dataset:
         )
 
     def batches(
-        self, batches: torch.Tensor | Sequence[torch.Tensor]
+        self, batches: torch.Tensor | Sequence[torch.Tensor], *, same_length: bool = False
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each batch's inputs and row numbers. Tokens lose the padding that no row needs.
+        """Yields each batch's inputs and row numbers.
 
-        Row numbers and lengths cross between host and device once, not once a batch.
+        Tokens lose the padding that no row of the batch needs, or with `same_length` no row of any
+        batch. Row numbers and lengths cross between host and device once, not once a batch.
         """
         sizes = [len(rows) for rows in batches]
         placed = torch.cat(list(batches)).to(self.inputs.device).split(sizes)
@@ -119,6 +120,8 @@ class Dataset:
             return ((self.inputs[rows], rows) for rows in placed)
         lengths = (self.inputs != PADDING).sum(1).clamp_min(1)
         longest = torch.stack([lengths[rows].max() for rows in placed]).tolist()
+        if same_length:
+            longest = [max(longest)] * len(longest)
         return ((self.inputs[rows, :n], rows) for rows, n in zip(placed, longest, strict=True))
 
 

@@ -25,7 +25,7 @@ from torch.nn.functional import normalize
 from infocensor.support.errors import InputError
 from infocensor.support.files import sha256
 from infocensor.support.fingerprints import content_hash, library_version
-from infocensor.support.runtime import default_device
+from infocensor.support.runtime import on_device
 from infocensor.support.settings import means_off
 
 # Stands for no token, in the rows of a batch that are shorter than the longest.
@@ -129,8 +129,10 @@ class TextNetwork(nn.Module):
 
     def embed(self, texts: Sequence[str], prompt: str | None, task: str | None) -> Tensor:
         options = {"prompt": prompt, "task": task} if task else {}
-        options["device"] = str(default_device())
-        return torch.from_numpy(self.model.encode(list(texts), show_progress_bar=False, **options))
+        with on_device() as device:
+            options["device"] = str(device)
+            vectors = self.model.encode(list(texts), show_progress_bar=False, **options)
+        return torch.from_numpy(vectors)
 
     def embed_in_parts(self, texts: Sequence[str], prompt: str | None, task: str | None) -> Tensor:
         """The mean of each text's parts, as long as they are."""

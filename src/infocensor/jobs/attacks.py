@@ -9,8 +9,15 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 
-from infocensor.attacks.attacker import AttackSchedule, Case, Decensoring, Guesses, Setting
-from infocensor.attacks.classical import Classical, label_only, run_attackers
+from infocensor.attacks.attacker import (
+    Attacker,
+    AttackSchedule,
+    Case,
+    Decensoring,
+    Guesses,
+    Setting,
+)
+from infocensor.attacks.classical import ATTACKERS, Classical, label_only, run_attackers
 from infocensor.attacks.grid import Mlps, accuracy
 from infocensor.attacks.lineup import train_auxiliary
 from infocensor.attacks.linking import Linking
@@ -18,7 +25,7 @@ from infocensor.attacks.scoring import Judge, ranked
 from infocensor.data.dataset import AttackRows, AuxiliarySplit, Dataset
 from infocensor.data.membership import row_hashes
 from infocensor.data.splits import missing_class, stopping_on_new
-from infocensor.jobs.base import Context, DataRef, Job, Output
+from infocensor.jobs.base import Context, DataRef, Job, Output, network_resource
 from infocensor.jobs.encoding import EncodeJob
 from infocensor.models.networks import Network
 from infocensor.models.release import Release
@@ -26,6 +33,7 @@ from infocensor.models.task import TASKS, majority_rate
 from infocensor.support.estimates import Tally, tally
 from infocensor.support.plugins import Plugin
 from infocensor.support.randomness import seeded
+from infocensor.support.resources import Resource
 from infocensor.support.runtime import Arithmetic
 from infocensor.support.spec import Share
 from infocensor.training.trainer import Schedule, dump_tensors
@@ -62,11 +70,14 @@ class AuxiliaryJob(Job):
     def label(self) -> str:
         return f"{self.data.name}_{self.attribute} seed {self.seed} auxiliary model ({self.split})"
 
+    def resource(self) -> Resource:
+        return network_resource(self.network)
+
     def run(self, context: Context) -> Output:
         data, _ = context.dataset(self.data)
         rows, labels = data.attack_rows(self.split), data.sensitive[self.attribute]
         features, guesses = train_auxiliary(
-            data.to(context.device),
+            data,
             self.attribute,
             rows,
             self.network,
@@ -160,6 +171,9 @@ class GridJob(AttackJob):
         extent = f"{self.split}, {len(self.settings)} settings from {self.settings[0]}"
         return f"{self.encoding.model.label()} {self.attack} on {self.attribute} ({extent})"
 
+    def resource(self) -> Resource:
+        return "small-gpu"
+
     def rows(self, data: Dataset) -> AttackRows:
         """A smaller budget's rows are among a larger one's. The scored rows stay the same."""
         rows = super().rows(data)
@@ -194,13 +208,20 @@ class ClassicalJob(AttackJob):
 
     @property
     def attack(self) -> str:
-        return self.plugin.name if self.plugin else "classical"
+        if self.plugin:
+            return self.plugin.name
+        return "classical" if self.resource() == "cpu" else "inversion"
+
+    def resource(self) -> Resource:
+        if self.plugin:
+            return "gpu" if self.plugin.load(Attacker).uses_gpu else "cpu"
+        return "small-gpu" if any(ATTACKERS[name].uses_gpu for name in self.attackers) else "cpu"
 
     def label(self) -> str:
         return f"{self.encoding.model.label()} {self.attack} on {self.attribute} ({self.split})"
 
     def summaries(self, server: Linking, releases: Release) -> dict[str, Guesses]:
-        return {} if self.plugin else server.summaries(releases)
+        return server.summaries(releases) if self.attack == "classical" else {}
 
     def attempts(self, case: Case, context: Context) -> list[tuple[str, Guesses, dict[str, Any]]]:
         case = replace(case, schedule=self.schedule)

@@ -15,11 +15,13 @@ from infocensor.data.dataset import Dataset
 from infocensor.data.storage import DatasetRecord, parse_dataset
 from infocensor.jobs.pruning import wait_for_pruning
 from infocensor.jobs.store import Result, Store
+from infocensor.models.networks.base import Architecture
 from infocensor.models.networks.plugin import PluginNetwork
 from infocensor.support.errors import InputError
 from infocensor.support.fingerprints import NOT_IN_JOBS, code_hash, content_hash
 from infocensor.support.plugins import Plugin
-from infocensor.support.runtime import Arithmetic, default_device
+from infocensor.support.resources import Resource
+from infocensor.support.runtime import Arithmetic, computing, on_device
 from infocensor.support.spec import Spec
 
 
@@ -72,6 +74,10 @@ class Job(Spec):
         """The jobs whose results this one reads: those among its fields."""
         return [value for _, value in self if isinstance(value, Job)]
 
+    def resource(self) -> Resource:
+        """Returns what it needs to run. A "cpu" job uses no GPU, even on a worker that has one."""
+        return "cpu"
+
     def rounding(self) -> Arithmetic:
         """A job with no needs has it as a field, and the others' keys follow from theirs."""
         return getattr(self, "arithmetic", None) or self.needs()[0].rounding()
@@ -102,6 +108,11 @@ class Job(Spec):
 
     @abstractmethod
     def run(self, context: Context) -> Output: ...
+
+
+def network_resource(network: Architecture) -> Resource:
+    """Returns what running this network needs. A user's network may be of any size."""
+    return "gpu" if isinstance(network.single(), PluginNetwork) else "small-gpu"
 
 
 def with_needs(jobs: Iterable[Job]) -> list[Job]:
@@ -138,12 +149,13 @@ def run_job(job: Job, store: Store, *, progress: bool = False) -> Result:
         if need.key not in inputs:
             raise InputError(f"The store {store.url} lacks the result of '{need.label()}'.")
     checkpoint, earlier = store.checkpoint(job.key)
-    started, device = time.time() - earlier, default_device()
+    started = time.time() - earlier
 
     def save_checkpoint(content: bytes) -> None:
         store.put_checkpoint(job.key, content, time.time() - started)
 
-    with job.rounding().applied():
+    choice = computing("cpu" if job.resource() == "cpu" else None)
+    with job.rounding().applied(), choice, on_device() as device:
         output = job.run(Context(store, device, inputs, progress, checkpoint, save_checkpoint))
     digests = tuple(inputs[need.key].digest for need in job.needs())
     lost = store.record(job.key) if job.scratch else None

@@ -12,14 +12,16 @@ from infocensor.attacks.grid import Mlps
 from infocensor.attacks.lineup import ONE_SETTING
 from infocensor.data.dataset import AttackRows, Dataset
 from infocensor.data.splits import STOP_SHARE, stratified_parts
-from infocensor.jobs.base import Context, Job, Output
+from infocensor.jobs.base import Context, Job, Output, network_resource
 from infocensor.jobs.training import TrainJob
+from infocensor.models.networks import Mlp
 from infocensor.models.release import Release
 from infocensor.models.task import hit_rate, majority_rate
 from infocensor.serving.model import Model
 from infocensor.serving.noise import trial_noise
 from infocensor.support.estimates import tally
 from infocensor.support.randomness import seeded
+from infocensor.support.resources import Resource
 from infocensor.training.trainer import dump_tensors
 
 RELEASES_FILE = "releases.safetensors"
@@ -51,6 +53,12 @@ class EncodeJob(Job):
 
     def label(self) -> str:
         return f"{self.model.label()} {'validate' if self.trial else 'encode'}"
+
+    def resource(self) -> Resource:
+        # One pass through an MLP takes less time than moving the rows to a GPU.
+        return (
+            "cpu" if isinstance(self.model.network, Mlp) else network_resource(self.model.network)
+        )
 
     def _scored(
         self, model: Model, releases: Release, data: Dataset, role: str

@@ -11,6 +11,7 @@ from infocensor.jobs.store import Store
 from infocensor.serving.shard_task import ShardTask, run_shard
 from infocensor.support.files import write_files
 from infocensor.support.keys import KEY_VARIABLE
+from infocensor.support.resources import Resource
 from infocensor.support.runtime import Arithmetic
 
 
@@ -27,10 +28,14 @@ class ShardJob(Job):
     # The model's, with their hashes in the store.
     files: tuple[tuple[str, str], ...]
     trust_code: bool
+    has_backbone: bool
     arithmetic: Arithmetic = Arithmetic()
 
     def label(self) -> str:
         return f"encode {self.task.name}"
+
+    def resource(self) -> Resource:
+        return "gpu" if self.has_backbone else "cpu"
 
     def run(self, context: Context) -> Output:
         folder = Path(_fetched(context.store.url, self.files).name)

@@ -5,13 +5,14 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
-from infocensor.jobs.base import Context, DataRef, Job, Output
+from infocensor.jobs.base import Context, DataRef, Job, Output, network_resource
 from infocensor.models.methods import METHODS, method_class
 from infocensor.models.methods.base import Method
 from infocensor.models.networks import Network
 from infocensor.models.release import RELEASES, Release
 from infocensor.serving.model import Model
 from infocensor.support.plugins import Plugin
+from infocensor.support.resources import Resource
 from infocensor.support.runtime import Arithmetic
 from infocensor.support.text import progress_bar
 from infocensor.training.trainer import (
@@ -44,6 +45,12 @@ class TrainJob(Job):
     @property
     def stochastic(self) -> bool:
         return self.release.noisy
+
+    def resource(self) -> Resource:
+        if self.base and not method_class(self.method, self.plugin).trains_further:
+            # It only edits a trained model, which `finish` does on the CPU.
+            return "cpu"
+        return "gpu" if self.plugin else network_resource(self.network)
 
     def modules(self) -> list[str]:
         return super().modules() + ([] if self.plugin else [METHODS[self.method].__module__])

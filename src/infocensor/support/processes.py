@@ -73,11 +73,11 @@ def _crashes() -> Iterator[None]:
         raise CrashError("its process died, perhaps for lack of memory") from None
 
 
-def job_context(*, gpu: bool) -> BaseContext:
-    """CPU workers are forked from one process that has done the imports. CUDA does not fork."""
+def job_context() -> BaseContext:
+    """Returns a context that forks workers from a process that has imported, and not used CUDA."""
     # loky would take a loaded dataset for a leak, and restart the worker with a warning.
     os.environ.setdefault("LOKY_MAX_MEMORY_LEAK_SIZE", "4e9")
-    if gpu or sys.platform != "linux":
+    if sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     multiprocessing.set_forkserver_preload(["infocensor.jobs.wire"])
     return multiprocessing.get_context("forkserver")
@@ -86,7 +86,7 @@ def job_context(*, gpu: bool) -> BaseContext:
 @contextmanager
 def preloading() -> Iterator[None]:
     """Begins those imports now, on a core that would sit idle while we do our own."""
-    if job_context(gpu=False).get_start_method() == "forkserver":
+    if job_context().get_start_method() == "forkserver":
         multiprocessing.forkserver.ensure_running()
     try:
         yield

@@ -78,12 +78,6 @@ def visible_gpus(choice: DeviceChoice) -> list[str]:
     return (listed.split(",") if listed else [str(index) for index in range(count)])[:count]
 
 
-def worker_devices(choice: DeviceChoice, workers: int | None, threads: int) -> list[str]:
-    """A GPU for each worker, or "" for one on the CPU. By default the machine is filled once."""
-    devices = visible_gpus(choice) or [""] * max(1, cpu_cores() // threads)
-    return [devices[index % len(devices)] for index in range(workers or len(devices))]
-
-
 def default_device() -> torch.device:
     """The one place that says where a network runs. A worker sees only the GPU that is its own."""
     if _chosen.get() == "cpu" or not torch.cuda.is_available() or gpu_fault():
@@ -93,6 +87,37 @@ def default_device() -> torch.device:
         native.triton.enabled = False
     torch.cuda.init()
     return torch.device("cuda")
+
+
+@contextmanager
+def on_device() -> Iterator[torch.device]:
+    """Yields the device for our networks, and makes a GPU's arithmetic exact and repeatable.
+
+    By default a GPU rounds the inputs of some products to ten bits (TF32), and sums in whatever
+    order its threads arrive. The caller's own settings are restored afterwards.
+    """
+    device = default_device()
+    if device.type != "cuda":
+        yield device
+        return
+    backends: Any = torch.backends
+    settings = [
+        (backends.cuda.matmul, "fp32_precision", "ieee"),
+        (backends.cudnn.conv, "fp32_precision", "ieee"),
+        (backends.cudnn.rnn, "fp32_precision", "ieee"),
+        (backends.cudnn, "benchmark", False),
+        (backends.cudnn, "deterministic", True),
+        # We read no tensor before writing it, and each fill would be one more kernel.
+        (torch.utils.deterministic, "fill_uninitialized_memory", False),
+    ]
+    with ExitStack() as undo:
+        for owner, name, value in settings:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        if not torch.are_deterministic_algorithms_enabled():
+            undo.callback(torch.set_deterministic_debug_mode, "default")
+            torch.set_deterministic_debug_mode("warn")
+        yield device
 
 
 @contextmanager
@@ -136,26 +161,9 @@ def flushed_denormals() -> Iterator[None]:
         torch.set_flush_denormal(flushing_already)
 
 
-@contextmanager
-def exact_convolutions() -> Iterator[None]:
-    """With TF32, an image's embedding would depend on the device from its fourth digit on."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = before
-
-
 def tune_process() -> None:
-    """For processes that are ours alone: these settings outlive the call."""
+    """Speeds up a process that is ours alone. These settings outlive the call."""
     torch.set_flush_denormal(True)
-    torch.backends.cudnn.deterministic = True
-    # By default cuDNN would round its products' inputs to ten bits.
-    torch.backends.cudnn.allow_tf32 = False
-    if os.environ.get("CUDA_VISIBLE_DEVICES") != "" and torch.cuda.device_count():
-        # Or `index_add_` and its like would sum in whatever order the GPU's threads arrive.
-        torch.use_deterministic_algorithms(True, warn_only=True)
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # glibc would hand each large activation back to the kernel, and fault it in again.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)

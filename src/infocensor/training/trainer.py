@@ -19,8 +19,9 @@ from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Batch, Method, Problem
 from infocensor.models.networks.base import Architecture
 from infocensor.models.task import TASKS
+from infocensor.support.cuda_graphs import StepGraph, is_capturable
 from infocensor.support.randomness import seeded
-from infocensor.support.runtime import default_device
+from infocensor.support.runtime import default_device, on_device
 from infocensor.support.spec import Share, Spec
 
 History = list[dict[str, float]]
@@ -125,16 +126,24 @@ def build_method(
 def train_epoch(
     method: Method[Any], data: Dataset, batches: Tensor, schedule: Schedule | None = None
 ) -> dict[str, Tensor]:
-    """The mean of each loss. Nothing is read back from the device."""
+    """Trains on these batches and returns the mean of each loss, which stays on the device."""
     method.train()
-    sums: dict[str, Tensor] = {}
-    for inputs, rows in data.batches(batches):
+
+    def step(inputs: Tensor, rows: Tensor) -> dict[str, Tensor]:
         if data.kind == "image" and schedule and (schedule.shift or schedule.flip):
             inputs = jitter(inputs, schedule.shift, schedule.flip)
         method.rows = rows
         sensitive = tuple(labels.codes[rows] for labels in data.sensitive.values())
-        for name, value in method.step(Batch(inputs, data.target.codes[rows], sensitive)).items():
-            sums[name] = sums.get(name, 0) + value.detach()
+        losses = method.step(Batch(inputs, data.target.codes[rows], sensitive))
+        return {name: value.detach() for name, value in losses.items()}
+
+    # A graph for each epoch, since the learning rate and a method's weights change between them.
+    graphed = data.inputs.is_cuda and is_capturable(method) and method.problem.network.can_capture()
+    graph = StepGraph[dict[str, Tensor]](enabled=graphed)
+    sums: dict[str, Tensor] = {}
+    for inputs, rows in data.batches(batches, same_length=graphed):
+        for name, value in graph.run(step, inputs, rows).items():
+            sums[name] = sums.get(name, 0) + value
     return {name: total / len(batches) for name, total in sums.items()}
 
 
@@ -197,6 +206,7 @@ def finish(method: Method[Any], data: Dataset, seed: int) -> Method[Any]:
     return method.eval()
 
 
+@on_device()
 def train(
     kind: type[Method[Any]],
     config: Spec,
