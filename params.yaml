@@ -160,6 +160,9 @@ attack:
     min_gain: 0.0005
     transformer_min_gain: 0.02
     average_steps: 100  # Judge an attacker by a moving average of its weights; 0 for the last ones.
+    check_steps: [30, 400]  # To measure that loss, shorter epochs are grouped and longer ones divided.
+    race: true  # Also stop a setting that cannot catch up with those of the highest `lr`.
+    count_classes: true  # Attack a released class from its table of counts, with no training.
   auxiliary_patience: 3
   settings_per_job: 8  # From all 8 stacked in one job to 1 each.
   classical: [logistic, linear, trees, neighbours, likelihood, lookup, quadratic, statistics, rounding, kernel, inversion, reading]

@@ -3,9 +3,13 @@
 `python -m benchmarks.release fit audit` times only those.
 """
 
+import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -16,12 +20,12 @@ import pandas as pd
 
 from benchmarks.commands import Code
 from benchmarks.embeddings import generated
-from benchmarks.strength import attacks_on_the_same_models
 from infocensor.data.datasets.health import Health
 from infocensor.support.files import json_bytes
+from infocensor.support.settings import read_yaml, set_key, write_yaml
 from infocensor.support.text import say
 
-COMMIT = "53c2215"
+COMMIT = "ac7ea8d"
 TABLE_ROWS, FIT_ROWS, AUDIT_ROWS, ENCODE_ROWS, TEXTS = 20_000, 6000, 2000, 10, 20_000
 BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 _LIBRARY_ALONE = f"""
@@ -57,6 +61,12 @@ def _write_inputs(folder: Path) -> None:
     texts[:500].assign(secret=rng.integers(2, size=500)).to_parquet(folder / "labelled.parquet")
 
 
+def _edit_params(project: Code, key: str, value: object) -> None:
+    params = read_yaml(project.folder / "params.yaml", editable=True)
+    set_key(params, key, value)
+    write_yaml(project.folder / "params.yaml", params)
+
+
 def against_the_release(scratch: Path, only: Collection[str] = ()) -> dict[str, Any]:
     release = Code(_released(scratch / "source"), scratch / "release")
     ours = Code(Path("src").resolve(), scratch / "ours")
@@ -65,9 +75,24 @@ def against_the_release(scratch: Path, only: Collection[str] = ()) -> dict[str, 
     def command(line: str) -> Callable[[Code], float]:
         return lambda code: code.run("-m", "infocensor", *line.split())
 
-    def repro(code: Code) -> float:
-        command("init .")(code)
-        return code.run("-m", "dvc", "repro")
+    def repro(profile: str, code: Code) -> float:
+        project = Code(code.source, code.folder / profile)
+        code.folder.mkdir(exist_ok=True)
+        shutil.rmtree(project.folder, ignore_errors=True)
+        command(f"init . --profile {profile}")(project)
+        _edit_params(project, "run.datasets.health", str(next(scratch.glob("health*.zip"))))
+        return project.run("-m", "dvc", "repro")
+
+    # Each side gets the same new values.
+    lambdas: dict[Code, Iterator[float]] = defaultdict(lambda: count(0.6, 0.1))
+
+    def changed_lambda(code: Code) -> float:
+        project = Code(code.source, code.folder / "quick")
+        if not project.folder.exists():
+            repro("quick", code)
+        key = "methods.infocensor.per_task.health_gender.lambda"
+        _edit_params(project, key, next(lambdas[code]))
+        return project.run("-m", "dvc", "repro")
 
     def texts(code: Code) -> float:
         if code is release:
@@ -76,12 +101,19 @@ def against_the_release(scratch: Path, only: Collection[str] = ()) -> dict[str, 
 
     labels = "--target charlson --sensitive age --drop gender"
     geometry = "../fit.parquet --sensitive secret --method geometry"
+    audit = "audit ../audit.parquet --sensitive secret"
     # Each with its rounds. Both sides audit and encode with one model, which the release made.
-    work = {
-        "repro": (repro, 1),
-        "fit": (command(f"fit ../health.parquet {labels} --out table --force"), 2),
+    work: dict[str, tuple[Callable[[Code], float], int]] = {
+        "repro": (partial(repro, "cpu"), 1),
+        "quick": (partial(repro, "quick"), 2),
+        "changed_lambda": (changed_lambda, 3),
+        "fit": (
+            command(f"fit ../health.parquet {labels} --method infocensor --out table --force"),
+            2,
+        ),
         "geometry": (command(f"fit {geometry} --min-neighbours 50 --out ../stored --force"), 2),
-        "audit": (command("audit ../audit.parquet --sensitive secret --model ../stored"), 3),
+        "audit": (command(audit), 5),
+        "audit_model": (command(f"{audit} --model ../stored"), 3),
         "encode_start": (command("encode ../stored ../few.parquet --out z.csv"), 7),
         "encode_texts": (texts, 1),
     }
@@ -90,7 +122,7 @@ def against_the_release(scratch: Path, only: Collection[str] = ()) -> dict[str, 
         if only and name not in only:
             continue
         say(f"Timing {name}")
-        if name in ("audit", "encode_start") and not (scratch / "stored").exists():
+        if name in ("audit_model", "encode_start") and not (scratch / "stored").exists():
             work["geometry"][0](release)
         if name == "encode_texts":
             reading = f"--text text --backbone {BACKBONE} --sensitive secret --strength 1"
@@ -100,8 +132,6 @@ def against_the_release(scratch: Path, only: Collection[str] = ()) -> dict[str, 
         report[f"{name}_speedup"] = median(seconds["release"]) / median(seconds["ours"])
         report["release"][f"{name}_seconds"] = seconds
         say(f"{report[f'{name}_speedup']:.2f} times as fast: {seconds}")
-    if "repro_speedup" in report:
-        report["release"]["attacks"] = attacks_on_the_same_models(release.folder)
     return report
 
 

@@ -1,46 +1,112 @@
-"""Today's attacks on the models that an earlier release trained, beside its own attacks on them."""
+"""What the attacks lose by stopping early: the shipped schedule beside the full grid.
 
-from functools import partial
+    python -m benchmarks.strength --project ~/study --table notes.parquet gender
+
+A project's own tasks and methods are attacked under both schedules. A table is audited under both.
+"""
+
+import argparse
+from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import numpy as np
 import pandas as pd
+import torch
 
+from benchmarks.commands import Code
+from infocensor.attacks import lineup
 from infocensor.attacks.grid import accuracy
-from infocensor.attacks.lineup import LINEUP, Attackers
-from infocensor.data.storage import read_dataset
-from infocensor.serving.model import load
-from infocensor.serving.noise import trial_noise
-from infocensor.support.processes import side_by_side
+from infocensor.attacks.scoring import Judge
+from infocensor.data.dataset import encode_labels
+from infocensor.data.splits import audit_rows
+from infocensor.models.release import Release
+from infocensor.support.files import json_bytes, write_json
 from infocensor.support.runtime import flushed_denormals
+from infocensor.support.settings import shipped, write_yaml
+
+SMALL_TABLE_ROWS = 2000
+# In the full grid every setting trains until its own validation loss stops falling.
+FULL_GRID = {"check_steps": None, "race": False, "count_classes": False}
+SCHEDULES = {
+    "shipped": {key: shipped()["attack"]["schedule"][key] for key in FULL_GRID},
+    "full": FULL_GRID,
+}
+
+
+def pipeline_attacks(project: Path, side: str) -> pd.DataFrame:
+    """Returns the headline attack, and the best of eight under each of the paper's two attacks."""
+    spec = project / f"strength-{side}.yaml"
+    write_yaml(spec, {"set": {f"attack.schedule.{k}": v for k, v in SCHEDULES[side].items()}})
+    Code(Path("src").resolve(), project).run("-m", "infocensor", "sweep", spec.name)
+    summary = pd.read_csv(project / "reports/sweeps" / spec.stem / "summary.csv")
+    spec.unlink()
+    summary = summary.set_index(["task", "method", "seed", "split"])
+    return summary[["attack", "basic", "decensor"]].rename(columns={"attack": "headline"})
 
 
 @flushed_denormals()
-def attacks_on_the_same_models(project: Path) -> dict[str, Any]:
-    """The paper's two, each as its best setting, on `health_age` under the `whole` split."""
-    data = read_dataset(project / "data/processed/health.parquet")
-    labels, rows = data.sensitive["age"], data.attack_rows("whole")
-    theirs = pd.read_csv(project / "reports/summary.csv")
-    trained = [path.name.partition("-")[2] for path in (project / "artifacts/models").iterdir()]
-    theirs = theirs[theirs["method"].isin(trained)].query(
-        "split == 'whole' and task == 'health_age'"
+def attacked(embeddings: pd.Series, attribute: pd.Series) -> dict[str, float]:
+    """Returns the headline attack and the best of eight, with an audit's attackers and split."""
+    labels, people = encode_labels(attribute), np.arange(len(attribute))
+    unseen = np.zeros(len(people), bool)
+    rows = audit_rows(labels.codes.numpy(), people, unseen, np.random.default_rng(0))
+    releases = Release(torch.from_numpy(np.stack(embeddings.to_list())))
+    found = lineup.Attackers(labels, rows, seed=0).everything(releases)
+    truth = labels.codes[rows.score]
+    return {
+        "headline": Judge(labels, rows, people, 0.95).best(found).accuracy,
+        "basic": max(accuracy(found[name].score, truth) or 0 for name in found if "mlp" in name),
+    }
+
+
+def audit_attacks(tables: list[list[str]], side: str) -> pd.DataFrame:
+    """Returns the attacks on each attribute of each table, whole and on its first rows."""
+    found = {}
+    with patch.object(lineup, "SCHEDULE", lineup.SCHEDULE.model_copy(update=SCHEDULES[side])):
+        for path, *attributes in tables:
+            table = pd.read_parquet(path)
+            for name, part in product(attributes, (table, table[:SMALL_TABLE_ROWS])):
+                found[Path(path).stem, name, len(part)] = attacked(part["embedding"], part[name])
+    return pd.DataFrame.from_dict(found, orient="index")
+
+
+def compared(ours: pd.DataFrame, full: pd.DataFrame) -> dict[str, Any]:
+    """Returns the differences in points. One below zero means that the shipped attack is weaker."""
+    return {
+        attack: {
+            "cases": int(gap.count()),
+            "mean": gap.mean(),
+            "lowest": gap.min(),
+            "lowest_case": " ".join(map(str, pd.Series(gap.idxmin()))),
+        }
+        for attack, gap in (100 * (ours - full)).items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--project", type=Path, help="a folder that `infocensor init` made")
+    parser.add_argument(
+        "--table",
+        action="append",
+        nargs="+",
+        metavar=("FILE", "ATTRIBUTE"),
+        help="a Parquet file with a column `embedding`, and the attributes to attack",
     )
+    given = parser.parse_args()
+    if not (given.project or given.table):
+        parser.error("give --project, --table or both")
+    report: dict[str, Any] = {"format_version": 1}
+    if given.project:
+        project = given.project.resolve()
+        report["pipeline"] = compared(*(pipeline_attacks(project, side) for side in SCHEDULES))
+    if given.table:
+        report["audit"] = compared(*(audit_attacks(given.table, side) for side in SCHEDULES))
+    write_json(Path("reports/bench_strength.json"), report)
+    print(json_bytes(report).decode())
 
-    def attacked(row: dict[Any, Any]) -> dict[str, Any]:
-        model = load(project / f"artifacts/models/health_age-{row['method']}")
-        attackers, releases = Attackers(labels, rows, 0), model.sent(data.inputs, trial_noise(0))
-        found = {
-            "basic": attackers.mlps(releases, LINEUP.grid.settings()),
-            "decensor": attackers.with_inputs(releases, data.inputs, model.record)[0],
-        }
-        truth = labels.codes[rows.score]
-        return {
-            name: {
-                "release": row[name],
-                "ours": max(accuracy(g.score, truth) or 0 for g in attempts),
-            }
-            for name, attempts in ((name, attempts.values()) for name, attempts in found.items())
-        }
 
-    results = side_by_side([partial(attacked, row) for row in theirs.to_dict("records")])
-    return dict(zip(theirs["method"], results, strict=True))
+if __name__ == "__main__":
+    main()

@@ -17,6 +17,8 @@ from infocensor.support.text import say
 
 # Jobs that may wait on a pool at once. Each costs the driver a thread.
 POOL_WIDTH = 256
+# A stage takes seconds to start its workers and MLflow, so one that has done so goes on this long.
+WORK_AHEAD_SECONDS = 10
 
 _open_slots: ContextVar[Slots | None] = ContextVar("slots", default=None)
 
@@ -118,21 +120,22 @@ def training(project: Project, plan: Plan) -> Iterator[Execute]:
     def train(jobs: list[Job], arrived: Arrived) -> None:
         stored, wanted = cached_results(trainings, store), with_needs(jobs)
         missing = {job.key: job for job in [*wanted, *trainings] if job.key not in stored}
-        # Only those that can begin, so that no device waits for another's model.
-        ready = [job for job in missing.values() if all(n.key in stored for n in job.needs())]
         if compute.pool:
+            # Only those that can begin, so that no device waits for another's model.
+            ready = [job for job in missing.values() if all(n.key in stored for n in job.needs())]
             for key in missing:
                 store.forget_unless_whole(key)
             execute(project, compute.pool, wanted, arrived, later=ready)
         elif any(job.key in missing for job in jobs):
             slots = stack.enter_context(Slots(compute, store))
-            later = (job for job in ready if job not in wanted)
+            later = [job for job in with_needs(missing.values()) if job.key in missing]
             slots.work_ahead([*wanted, *later], progress=True)
             for job in wanted:
                 try:
                     slots.run(job, progress=True)
                 except CrashError as error:
                     raise JobsFailedError(f"{job.label()}: {error}. Run again to resume.") from None
+            slots.wait(WORK_AHEAD_SECONDS)
         arrived(cached_results(trainings, store))
 
     with ExitStack() as stack:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from infocensor.attacks.attacker import PaperAttack
+from infocensor.attacks.counts import counts_suffice
 from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.storage import DatasetRecord, read_record
 from infocensor.jobs.attacks import AuxiliaryJob, ClassicalJob, GridJob
@@ -99,11 +100,13 @@ def _attack_jobs(
     )
     subject: dict[str, Any] = {"encoding": encoding, "attribute": attribute, "split": split}
     subject["schedule"] = attack.schedule
-    teams = attack.teams(knows_vectors=source.record.inputs.kind == "vector")
+    counted = counts_suffice(attack.schedule, encoding.model.release)
+    teams = attack.teams(inverting=source.record.inputs.kind == "vector" and not counted)
     jobs: list[Job] = [
         GridJob(
             **subject,
             settings=team.settings,
+            races=team.races,
             auxiliary=helper,
             transformer=training.transformer if helper else (),
             budget=budget,

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -93,6 +93,12 @@ class Slots:
                 if job.key not in self._requests:
                     self._enqueue(job, progress)
             self._start_ready_jobs()
+
+    def wait(self, seconds: float) -> None:
+        """Returns when all queued jobs have ended, or after this time at the latest."""
+        with self._lock:
+            outcomes = [request.outcome for request in self._requests.values()]
+        wait(outcomes, seconds)
 
     def began_ahead(self, key: str) -> bool:
         """Returns whether `work_ahead` queued this job, and `run` has not collected it yet."""

@@ -15,7 +15,8 @@ from infocensor.attacks.attacker import (
     Setting,
     Whitener,
 )
-from infocensor.attacks.classical import label_only, run_attackers
+from infocensor.attacks.classical import run_attackers
+from infocensor.attacks.counts import label_only
 from infocensor.attacks.grid import Objective, accuracy, attack_grid
 from infocensor.attacks.lineup import train_auxiliary
 from infocensor.attacks.scoring import Judge
@@ -114,7 +115,8 @@ def run_grid(attack, data, secret, settings, scale=0.5):
         assert not features[rows.score].any()
         decensoring = Decensoring(features, (32,))
     releases = GaussianRelease(data.inputs, torch.full_like(data.inputs, scale))
-    return attack_grid(releases, secret, rows, settings, SMALL, seed=0, decensoring=decensoring)
+    grid = attack_grid(releases, secret, rows, settings, SMALL, seed=0, decensoring=decensoring)
+    return grid.attacks
 
 
 @pytest.mark.parametrize("attack", ["basic", "decensor"])
@@ -163,7 +165,7 @@ def test_averaged_weights_make_a_better_attacker_of_the_same_steps():
         schedule = SMALL.model_copy(
             update={"patience": None, "lr_cuts": (), "average_steps": steps}
         )
-        (found,) = attack_grid(releases, secret, rows, [Setting(lr=0.1)], schedule, seed=0)
+        (found,) = attack_grid(releases, secret, rows, [Setting(lr=0.1)], schedule, seed=0).attacks
         losses.append(nn.functional.cross_entropy(found.score, secret.codes[rows.score]))
     assert losses[1] < losses[0]
 
@@ -178,7 +180,7 @@ def test_without_patience_every_epoch_runs():
         SETTINGS,
         schedule,
         seed=0,
-    )
+    ).attacks
     assert [guesses.epochs for guesses in found] == [7] * 8
 
 

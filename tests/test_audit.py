@@ -188,11 +188,21 @@ def test_with_a_model_the_leak_is_bracketed_on_unseen_rows(fitted):
     assert (audit.seen_rows, found.certified_rows, found.verdict) == (1200, 300, "certified")
     assert found.best_attack.accuracy < found.certified < 0.75 < 0.9 < found.raw_input
     assert {"likelihood", "decensor", "trees"} <= {a.name.split()[0] for a in found.attackers}
-    assert [row.releases for row in found.repeated] == [1, 4, 16, 64]
-    assert found.repeated[-1].certified > found.certified
-    assert all(row.attack.low < row.certified for row in found.repeated)
-    assert found.mean_attack.accuracy > found.best_attack.accuracy
     assert "independent draws" in audit_html(audit)
+
+
+def test_resends_are_measured_when_asked_for_and_else_named_as_unmeasured(fitted):
+    once, resent = (
+        infocensor.audit(fitted[0], "sex", model=fitted[1], releases=count) for count in (1, 4)
+    )
+    assert once.attributes["sex"].mean_attack is None
+    assert all("--releases" in text for text in (audit_text(once), audit_html(once)))
+    (single,), found = once.attributes["sex"].repeated, resent.attributes["sex"]
+    assert [row.releases for row in found.repeated] == [1, 4, 16, 64]
+    assert found.repeated[0] == single
+    assert found.repeated[-1].certified > single.certified
+    assert all(row.attack.low < row.certified for row in found.repeated)
+    assert found.mean_attack.accuracy > single.attack.accuracy
 
 
 def test_with_a_group_the_certificate_takes_one_row_of_each_unseen_person(fitted):

@@ -35,9 +35,7 @@ def quick_run(root, device):
     run("infocensor", "sweep", "all.yaml", cwd=root)
     results = read_ledger(Project(root).sweep_ledgers / "all.json").results.values()
     on_gpu = {result.job["kind"] for result in results if result.device != "cpu"}
-    assert on_gpu == (
-        set() if device == "cpu" else {"train", "auxiliary", "grid", "classical", "encode"}
-    )
+    assert on_gpu == (set() if device == "cpu" else {"train", "auxiliary", "grid", "classical"})
     return pd.read_csv(root / "reports/sweeps/all/summary.csv").groupby("method")[FIGURES].mean()
 
 

@@ -257,7 +257,7 @@ def test_a_worker_trains_the_raw_inputs_reader_once_for_each_attribute_and_split
     changes = {"run.tasks": ["health_age", "health_gender"], "run.splits": ["whole", "train"]}
     changes |= {"run.methods": ["standard", "vae"], "attack.classical": ["reading"]}
     project, plan = planned(tmp_path, changes | {"train.health.schedule.epochs": 1})
-    jobs = [job for job in plan.jobs.values() if job.kind == "classical"]
+    jobs = [job for job in plan.jobs.values() if getattr(job, "attack", "") == "inversion"]
     _learnt_from_raw.cache_clear()
     with mock.patch.object(inversion, "train_readers", wraps=inversion.train_readers) as trained:
         *_, warm = (run_job(job, project.store) for job in with_needs(jobs))

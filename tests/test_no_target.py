@@ -133,7 +133,7 @@ def test_a_gate_on_resent_records_sends_every_attacker_against_their_average():
     assert (once.verdict, resent.verdict) == ("no_leak_found", "leaks")
     names = {found.name for found in resent.attackers}
     assert {f"{name} on the average" for name in ("quadratic", "inversion", "reading")} <= names
-    assert once.repeated[-1].attack.accuracy > once.best_attack.accuracy + 0.1
+    assert resent.best_attack.accuracy > once.best_attack.accuracy + 0.1
 
 
 def test_attackers_are_chosen_on_rows_that_the_encoder_did_not_train_on():

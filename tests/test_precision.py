@@ -21,9 +21,9 @@ def test_an_attack_in_bfloat16_finds_a_small_leak_on_a_large_mean(monkeypatch, w
     releases = Release(data.inputs + 4096)
     schedule = AttackSchedule(hidden=(32, 32), epochs=10, whiten=whiten)
     settings = [Setting(lr=1e-2, dropout=0.1, weight_decay=0)]
-    (quick,) = attack_grid(releases, secret, rows, settings, schedule, seed=0)
+    (quick,) = attack_grid(releases, secret, rows, settings, schedule, seed=0).attacks
     monkeypatch.setenv(FLOAT32_VARIABLE, "1")
-    (exact,) = attack_grid(releases, secret, rows, settings, schedule, seed=0)
+    (exact,) = attack_grid(releases, secret, rows, settings, schedule, seed=0).attacks
     assert not torch.equal(quick.score, exact.score)
     found = [accuracy(guesses.score, secret.codes[rows.score]) for guesses in (quick, exact)]
     assert found[0] > max(0.9, found[1] - 0.01)

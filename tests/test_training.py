@@ -69,7 +69,7 @@ def accuracy_and_leak(censor, head, data):
     secret = data.sensitive["s"]
     (guesses,) = attack_grid(
         releases, secret, rows, [Setting()], AttackSchedule(hidden=(64, 64)), seed=0
-    )
+    ).attacks
     predictions = Classification(()).predict(head, releases, rows.score, 0)
     return hit_rate(predictions, data.target.codes[rows.score]), accuracy(
         guesses.score, secret.codes[rows.score]

@@ -284,7 +284,8 @@ def test_the_page_states_its_conditions_and_what_it_is_of(fitted, tmp_path):
             f"infocensor {infocensor.__version__}",
             audit.date,
             "income, height, savings, town",
-            f"{audit.attributes['sex'].repeated[-1].certified:.1%}",
+            f"{audit.attributes['sex'].certified:.1%}",
+            "Resends: not measured",
             "A mathematical ceiling",
         ):
             assert fact in text

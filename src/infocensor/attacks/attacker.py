@@ -65,6 +65,12 @@ class AttackSchedule(Spec):
     # The attacker is judged by a moving average of its weights over this many steps. That removes
     # the noise of the last steps, so it is stronger sooner, and its curve is smooth.
     average_steps: int = Field(default=0, ge=0)
+    # The validation loss is measured once an epoch, unless an epoch's steps lie outside this range.
+    check_steps: tuple[PositiveInt, PositiveInt] | None = None
+    # Whether a setting with a lower learning rate stops once it cannot catch up with the highest.
+    race: bool = False
+    # Whether a released class is attacked from its table of counts, with no training.
+    count_classes: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,7 +117,11 @@ class Guesses(NamedTuple):
     stop: Tensor
     score: Tensor
     epochs: int = 0
+    # Its validation losses, and the steps after which they were measured if not once an epoch.
     curve: Sequence[float] = ()
+    steps: Sequence[int] = ()
+    # Whether it lost the race against a setting with a higher learning rate.
+    eliminated: bool = False
 
 
 class Decensoring(NamedTuple):

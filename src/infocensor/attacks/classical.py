@@ -1,4 +1,4 @@
-"""Attackers of other kinds than the MLP, and what a perfect prediction would give away.
+"""Attackers of other kinds than the MLP.
 
 scikit-learn is imported where it is used: it is slow to load, and most jobs never need it.
 """
@@ -14,10 +14,9 @@ from pydantic import AfterValidator
 from torch import Tensor
 
 from infocensor.attacks.attacker import MAX_FIT_ROWS, Attacker, Case, Guesses, attacker_view
+from infocensor.attacks.counts import Lookup, counts_suffice
 from infocensor.attacks.inversion import Inversion, Reading
 from infocensor.attacks.linear import Linear
-from infocensor.data.dataset import AttackRows, Labels
-from infocensor.data.membership import row_hashes
 from infocensor.leakage.certificate import Mixture, Observations, observe
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.support.plugins import Plugin
@@ -67,27 +66,6 @@ class Quadratic(Attacker):
         stop = case.rows.stop
         hits = (scores[:, : len(stop)].argmax(2) == case.labels.codes[stop]).sum(1)
         return [case.guesses(scores[hits.argmax()].softmax(1))]
-
-
-def label_only(target: Labels, sensitive: Labels, rows: AttackRows) -> Guesses:
-    """Guesses the commonest class among known rows with the same task label."""
-    case = Case(Release(target.codes), sensitive, rows, 0)
-    known, classes = sensitive.codes[rows.fit], len(sensitive.classes)
-    cells = target.codes[rows.fit] * classes + known
-    counts = cells.bincount(minlength=len(target.classes) * classes).view(-1, classes)
-    smoothed = counts + known.bincount(minlength=classes) / len(known)
-    return case.guesses((smoothed / smoothed.sum(1, keepdim=True))[target.codes[case.asked]])
-
-
-class Lookup(Attacker):
-    """Guesses the commonest class among known rows with the very same bytes."""
-
-    def attack(self, case: Case) -> list[Guesses]:
-        hashes = row_hashes(case.releases.once())
-        # Releases that link no known row to an asked one share a cell, to keep the table small.
-        linking = torch.isin(hashes, hashes[case.rows.fit]) & torch.isin(hashes, hashes[case.asked])
-        cells, codes = (hashes * linking).unique(return_inverse=True)
-        return [label_only(Labels(codes, ("",) * len(cells)), case.labels, case.rows)]
 
 
 class Likelihood(Attacker):
@@ -262,6 +240,11 @@ Classical = Annotated[str, AfterValidator(_known)]
 def run_attackers(case: Case, named: Sequence[str | Plugin]) -> dict[str, Guesses]:
     """Each attacker's guesses, under its name. Several settings of one are numbered."""
     found: dict[str, Guesses] = {}
+    if counts_suffice(case.schedule, type(case.releases)):
+        # Our networks give way to the table that our other attackers compute.
+        counted = any(isinstance(name, str) and not ATTACKERS[name].uses_gpu for name in named)
+        plugins = [entry for entry in named if isinstance(entry, Plugin)]
+        named = ["lookup", *plugins] if counted else plugins
     for entry in named:
         attacker = ATTACKERS[entry]() if isinstance(entry, str) else entry.build(Attacker)
         name = entry if isinstance(entry, str) else entry.name

@@ -1,7 +1,8 @@
 """The paper's two attacks: MLPs that train side by side, one for each setting of the grid."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +19,9 @@ from infocensor.attacks.attacker import (
     Setting,
     attacker_view,
 )
+from infocensor.attacks.counts import Lookup, counts_suffice
 from infocensor.attacks.stack import Layers, Stack, run_layers
+from infocensor.attacks.stopping import Curve, Incumbent, patience_in_steps, validation_steps
 from infocensor.data.dataset import AttackRows, Labels
 from infocensor.models.release import Release
 from infocensor.support.randomness import seeded
@@ -29,6 +32,10 @@ from infocensor.training.trainer import rate_factor, shuffled_batches
 Feed = Callable[[Tensor, list[int]], Tensor]
 
 NORMALISATION_ROWS = 1024
+# An attacker has found a leak if its loss is lower than the class shares' own by this share.
+LEAK_GAIN = 0.005
+# With fewer validation rows, a setting that trails in loss may still lead in accuracy.
+MIN_ROWS_TO_RACE = 1000
 
 
 class Objective(NamedTuple):
@@ -54,11 +61,11 @@ class Objective(NamedTuple):
 
 @dataclass(frozen=True)
 class Fitted:
-    """Trained members. `curves` holds each one's loss on the stop rows, by epoch."""
+    """Trained members. Each has the weights that it had at its lowest validation loss."""
 
     layers: Layers
     epochs: list[int]
-    curves: list[list[float]]
+    curves: list[Curve]
 
     def __call__(self, inputs: Tensor, members: list[int]) -> Tensor:
         layers = [
@@ -95,6 +102,29 @@ def stack_epoch(stack: Stack, feed: Feed, objective: Objective, batches: Tensor)
             stack.step(batch, targets, objective.gradient)
 
 
+def _train_until_each(
+    stack: Stack,
+    feed: Feed,
+    objective: Objective,
+    rows: Tensor,
+    schedule: AttackSchedule,
+    seed: int,
+    pauses: Sequence[int],
+) -> Generator[int, None, None]:
+    """Trains for all epochs, and yields after each number of steps in `pauses`."""
+    taken = 0
+    for epoch in range(schedule.epochs):
+        stack.scale_rates(rate_factor(epoch, schedule.epochs, schedule.lr_cuts))
+        with seeded("attack epoch", seed, epoch):
+            batches = shuffled_batches(rows, schedule.batch_size)
+            cuts = [step - taken for step in pauses if 0 < step - taken < len(batches)]
+            for part in batches.tensor_split(cuts):
+                stack_epoch(stack, feed, objective, part)
+                taken += len(part)
+                if taken in pauses:
+                    yield taken
+
+
 def fit_stack(
     feed: Feed,
     objective: Objective,
@@ -102,52 +132,53 @@ def fit_stack(
     settings: Sequence[Setting],
     schedule: AttackSchedule,
     seed: int,
+    loss_to_beat: float = math.inf,
 ) -> Fitted:
-    count, device = len(settings), objective.targets.device
+    """Trains an MLP for each setting, until its validation loss stops falling.
+
+    A setting also stops once it would not reach `loss_to_beat` at its present pace.
+    """
+    device = objective.targets.device
     validation = rows.stop.to(device)
     with seeded("attacker", seed):
         sample = shuffled_batches(rows.fit, NORMALISATION_ROWS)[0].to(device)
         widths = [feed(sample[:1], [0]).shape[-1], *schedule.hidden, objective.outputs]
         stack = Stack(widths, settings, device, schedule.average_steps)
         best = stack.freeze(feed(sample, stack.members))
-    steps = max(1, len(rows.fit) // schedule.batch_size)
-    patience = max(schedule.patience or 0, math.ceil(schedule.patience_steps / steps))
-    stopping = schedule.patience is not None and len(rows.stop) > 0
-    curves: list[list[float]] = [[] for _ in settings]
-    epochs = [schedule.epochs] * count
+    epoch = max(1, len(rows.fit) // schedule.batch_size)
+    patience = patience_in_steps(schedule, epoch)
+    stopping = schedule.patience is not None and len(validation) > 0
+    pauses = validation_steps(schedule, epoch) if stopping else []
+    curves = [Curve() for _ in settings]
 
-    for epoch in range(schedule.epochs):
-        stack.scale_rates(rate_factor(epoch, schedule.epochs, schedule.lr_cuts))
-        with seeded("attack epoch", seed, epoch):
-            stack_epoch(stack, feed, objective, shuffled_batches(rows.fit, schedule.batch_size))
-        if not stopping:
-            continue
-        with seeded("stop", seed):
-            layers = stack.freeze(feed(sample, stack.members))
-            losses = objective.losses(_outputs(layers, feed, validation, stack.members), validation)
-        going = []
-        for position, (member, loss) in enumerate(zip(stack.members, losses.tolist(), strict=True)):
-            if loss < min(curves[member], default=math.inf):
-                for kept, fresh in zip(best, layers, strict=True):
-                    kept[0][member], kept[1][member] = fresh[0][position], fresh[1][position]
-            curves[member].append(loss)
-            epochs[member] = epoch + 1
-            if still_improving(curves[member], patience, schedule.min_gain):
-                going.append(member)
-        if not going:
-            break
-        if going != stack.members:
-            stack.keep(going)
+    with closing(
+        _train_until_each(stack, feed, objective, rows.fit, schedule, seed, pauses)
+    ) as run:
+        for step in run:
+            with seeded("stop", seed):
+                layers = stack.freeze(feed(sample, stack.members))
+                outputs = _outputs(layers, feed, validation, stack.members)
+            going = []
+            for position, loss in enumerate(objective.losses(outputs, validation).tolist()):
+                curve = curves[member := stack.members[position]]
+                if loss < curve.lowest:
+                    for kept, fresh in zip(best, layers, strict=True):
+                        kept[0][member], kept[1][member] = fresh[0][position], fresh[1][position]
+                curve.add(step, loss)
+                if curve.is_improving(patience, schedule.min_gain):
+                    curve.eliminated = not curve.could_reach(loss_to_beat, patience)
+                    if not curve.eliminated:
+                        going.append(member)
+            if not going:
+                break
+            if going != stack.members:
+                stack.keep(going)
 
     if not stopping:
         with seeded("stop", seed):
             best = stack.freeze(feed(sample, stack.members))
-    return Fitted(best, epochs, curves)
-
-
-def still_improving(curve: Sequence[float], patience: int, min_gain: float) -> bool:
-    """Whether the last `patience` losses beat all those before them by the share `min_gain`."""
-    return min(curve[-patience:]) < min(curve[:-patience], default=math.inf) * (1 - min_gain)
+        return Fitted(best, [schedule.epochs] * len(settings), curves)
+    return Fitted(best, [math.ceil(curve.steps[-1] / epoch) for curve in curves], curves)
 
 
 def _transformed(
@@ -157,15 +188,19 @@ def _transformed(
     settings: Sequence[Setting],
     schedule: AttackSchedule,
     seed: int,
-) -> Feed:
-    """Learns to map releases to the auxiliary features, and feeds each attacker its mapping."""
+    loss_to_beat: float,
+) -> tuple[Feed, float]:
+    """Learns to map releases to the auxiliary features (the paper's Algorithm 2).
+
+    Returns what feeds each attacker its own mapping, and the lowest validation loss of those.
+    """
     # The transformer has no dropout, so settings that differ only there share one.
     needed = [setting.model_copy(update={"dropout": 0.0}) for setting in settings]
     distinct = list(dict.fromkeys(needed))
     changes = {"hidden": decensoring.hidden, "min_gain": schedule.transformer_min_gain}
     objective = Objective(decensoring.features, decensoring.features.shape[1])
     transformers = fit_stack(
-        plain, objective, rows, distinct, schedule.model_copy(update=changes), seed
+        plain, objective, rows, distinct, schedule.model_copy(update=changes), seed, loss_to_beat
     )
     source = [distinct.index(setting) for setting in needed]
 
@@ -174,7 +209,19 @@ def _transformed(
         mapped = transformers(plain(chosen, used), used)
         return _select(mapped, [used.index(source[member]) for member in members]).mT
 
-    return feed
+    return feed, min(curve.lowest for curve in transformers.curves)
+
+
+def _loss_of_class_shares(labels: Labels, rows: AttackRows) -> float:
+    """Returns the validation loss of an attacker that ignores the releases."""
+    counts = labels.codes[rows.fit].bincount(minlength=len(labels.classes)) + 1
+    return float(-(counts / counts.sum()).log()[labels.codes[rows.stop]].mean())
+
+
+class GridResult(NamedTuple):
+    # One for each setting.
+    attacks: list[Guesses]
+    incumbent: Incumbent
 
 
 def attack_grid(
@@ -186,39 +233,60 @@ def attack_grid(
     *,
     seed: int,
     decensoring: Decensoring | None = None,
-) -> list[Guesses]:
-    """The basic attack, or with `decensoring` the de-censoring attack, under each setting.
+    incumbent: Incumbent | None = None,
+) -> GridResult:
+    """Runs the basic attack, or with `decensoring` the de-censoring attack, under each setting.
 
-    A stack that does not fit in the device's memory is halved, which changes no result.
+    In a race, the settings with the highest learning rate train first. If they are not among
+    `settings`, pass their result as `incumbent`.
     """
     draw = attacker_view(releases, rows.fit, whiten=schedule.whiten)
+    results: dict[Setting, Guesses] = {}
 
     def plain(chosen: Tensor, members: list[int]) -> Tensor:
         return draw(chosen)[None]
 
-    def attack(stacked: Sequence[Setting]) -> list[Guesses]:
+    def attack(stacked: Sequence[Setting], to_beat: Incumbent) -> Incumbent:
         feed: Feed = plain
+        transformer_loss = math.inf
         if decensoring is not None:
-            feed = _transformed(plain, decensoring, rows, stacked, schedule, seed)
+            feed, transformer_loss = _transformed(
+                plain, decensoring, rows, stacked, schedule, seed, to_beat.transformer_loss
+            )
         objective = Objective(sensitive.codes, len(sensitive.classes))
-        fitted = fit_stack(feed, objective, rows, stacked, schedule, seed)
+        fitted = fit_stack(feed, objective, rows, stacked, schedule, seed, to_beat.attack_loss)
         scores = predict(fitted, feed, torch.cat([rows.stop, rows.score]), seed).mT.cpu()
-        return [
-            Guesses(guessed[: len(rows.stop)], guessed[len(rows.stop) :], epochs, curve)
-            for guessed, epochs, curve in zip(scores, fitted.epochs, fitted.curves, strict=True)
-        ]
+        for setting, logits, epochs, curve in zip(
+            stacked, scores, fitted.epochs, fitted.curves, strict=True
+        ):
+            validation, test = logits.split([len(rows.stop), len(rows.score)])
+            results[setting] = Guesses(
+                validation, test, epochs, curve.losses, curve.steps, curve.eliminated
+            )
+        return Incumbent(min(curve.lowest for curve in fitted.curves), transformer_loss)
 
-    def within_memory(stacked: Sequence[Setting]) -> list[Guesses]:
+    def within_memory(stacked: Sequence[Setting], to_beat: Incumbent) -> Incumbent:
+        """Halves a stack that does not fit in the device's memory, which changes no result."""
         try:
-            return attack(stacked)
+            return attack(stacked, to_beat)
         except torch.OutOfMemoryError:
             if len(stacked) == 1:
                 raise
         # Outside the handler, so that the traceback no longer holds the failed stack.
-        half = len(stacked) // 2
-        return within_memory(stacked[:half]) + within_memory(stacked[half:])
+        halves = stacked[: len(stacked) // 2], stacked[len(stacked) // 2 :]
+        return Incumbent.best_of([within_memory(half, to_beat) for half in halves])
 
-    return within_memory(settings)
+    nothing_to_beat = Incumbent()
+    race = schedule.race and len(rows.stop) >= MIN_ROWS_TO_RACE
+    if incumbent is None:
+        top_rate = max(setting.lr for setting in settings)
+        first = [setting for setting in settings if setting.lr == top_rate or not race]
+        incumbent = within_memory(first, nothing_to_beat)
+    if slower := [setting for setting in settings if setting not in results]:
+        # If the fast settings found nothing, a verdict of "safe" rests on the slow ones.
+        leaks = incumbent.attack_loss < (1 - LEAK_GAIN) * _loss_of_class_shares(sensitive, rows)
+        within_memory(slower, incumbent if race and leaks else nothing_to_beat)
+    return GridResult([results[setting] for setting in settings], incumbent)
 
 
 def accuracy(scores: Tensor, codes: Tensor) -> float | None:
@@ -230,6 +298,12 @@ class Mlps(Attacker):
     """The paper's basic attack, or with the case's auxiliary features its de-censoring attack."""
 
     def attack(self, case: Case) -> list[Guesses]:
+        return self.race(case).attacks
+
+    def race(self, case: Case, incumbent: Incumbent | None = None) -> GridResult:
+        """Runs the attack, and also returns the result that slower settings must beat."""
+        if counts_suffice(case.schedule, type(case.releases)):
+            return GridResult(Lookup().attack(case) * len(case.settings), Incumbent())
         with on_device() as device:
             decensoring = case.decensoring
             if decensoring is not None:
@@ -242,4 +316,5 @@ class Mlps(Attacker):
                 case.schedule,
                 seed=case.seed,
                 decensoring=decensoring,
+                incumbent=incumbent,
             )

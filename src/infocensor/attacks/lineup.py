@@ -1,7 +1,6 @@
 """The one lineup of attackers: `attack` in params.yaml, whose shipped values audits use too."""
 
 import copy
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,7 +14,9 @@ from torch import Tensor
 
 from infocensor.attacks.attacker import AttackSchedule, Case, Decensoring, Grid, Guesses, Setting
 from infocensor.attacks.classical import ATTACKERS, Classical, Likelihood, run_attackers
-from infocensor.attacks.grid import Mlps, still_improving
+from infocensor.attacks.counts import counts_suffice
+from infocensor.attacks.grid import Mlps
+from infocensor.attacks.stopping import Curve
 from infocensor.data.dataset import AttackRows, Dataset, Labels
 from infocensor.leakage.certificate import observe
 from infocensor.models.methods.standard import StandardConfig
@@ -24,7 +25,7 @@ from infocensor.models.networks.base import Architecture
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.models.task import Task
 from infocensor.support.plugins import Plugin
-from infocensor.support.processes import side_by_side, usable_cores
+from infocensor.support.processes import side_by_side
 from infocensor.support.runtime import default_device, on_device
 from infocensor.support.settings import shipped
 from infocensor.support.spec import Spec
@@ -49,16 +50,16 @@ def train_auxiliary(
     data = data.to(default_device())
     revealing = replace(data, target=data.sensitive[attribute], sensitive={}, keeps="classes")
     method = build_method("standard", StandardConfig(), network.single(), schedule, revealing, seed)
-    best, curve = None, list[float]()
+    best, curve = None, Curve()
     for metrics in train_epochs(
         method, revealing, schedule, rows=rows.fit, validation=rows.stop, seed=seed
     ):
         if patience is None or not len(rows.stop):
             continue
-        if metrics["validation_loss"] < min(curve, default=math.inf):
+        if metrics["validation_loss"] < curve.lowest:
             best = copy.deepcopy(method.state_dict())
-        curve.append(metrics["validation_loss"])
-        if not still_improving(curve, patience, 0.0):
+        curve.add(len(curve.steps) + 1, metrics["validation_loss"])
+        if not curve.is_improving(patience, 0.0):
             break
     if best is not None:
         method.load_state_dict(best)
@@ -69,7 +70,7 @@ def train_auxiliary(
         scores = method.head(features).cpu()
     features[rows.score] = 0
     return features, Guesses(
-        scores[rows.stop], scores[rows.score], len(curve) or schedule.epochs, curve
+        scores[rows.stop], scores[rows.score], len(curve.steps) or schedule.epochs, curve.losses
     )
 
 
@@ -79,6 +80,8 @@ class Team(NamedTuple):
     settings: tuple[Setting, ...] = ()
     named: tuple[Classical, ...] = ()
     plugin: Plugin | None = None
+    # In a race: the settings of the earlier pieces, whose best result these must beat.
+    races: tuple[tuple[Setting, ...], ...] = ()
 
 
 class Lineup(Spec):
@@ -89,18 +92,25 @@ class Lineup(Spec):
     classical: tuple[Classical, ...] = ()
     extra: tuple[Plugin, ...] = ()
 
-    def teams(self, *, knows_vectors: bool) -> list[Team]:
+    def teams(self, *, inverting: bool) -> list[Team]:
         """Divides the attackers into pieces of work, for the pipeline and for audits.
 
-        Our networks other than the grid's apply only if the attacker `knows_vectors`: the
-        uncensored inputs of its own rows.
+        `inverting` adds the attackers that learn to recover a row's input vector from its release.
         """
         grid, size = self.grid.settings(), self.settings_per_job
-        stacks = [Team(settings=grid[at : at + size]) for at in range(0, len(grid), size)]
+
+        def divided(settings: tuple[Setting, ...]) -> tuple[tuple[Setting, ...], ...]:
+            return tuple(settings[at : at + size] for at in range(0, len(settings), size))
+
+        stacks = [Team(settings) for settings in divided(grid)]
+        if self.schedule.race and len(stacks) > 1:
+            fast = divided(tuple(s for s in grid if s.lr == max(self.grid.lr)))
+            slow = divided(tuple(s for s in grid if s.lr < max(self.grid.lr)))
+            stacks = [*map(Team, fast), *(Team(settings, races=fast) for settings in slow)]
         on_gpu = tuple(name for name in self.classical if ATTACKERS[name].uses_gpu)
         on_cpu = tuple(name for name in self.classical if name not in on_gpu)
         others = [Team(named=on_cpu)] if self.classical else []
-        if on_gpu and knows_vectors:
+        if on_gpu and inverting:
             others.append(Team(named=on_gpu))
         return [*stacks, *others, *(Team(plugin=plugin) for plugin in self.extra)]
 
@@ -148,6 +158,8 @@ class Attackers:
     ) -> Attempts:
         helper = None if features is None else Decensoring(features, TRANSFORMER)
         case = Case(releases, self.labels, self.rows, self.seed, settings, SCHEDULE, helper)
+        if counts_suffice(case.schedule, type(case.releases)):
+            return run_attackers(case, ["lookup"])
         return {f"{name} {s}": g for s, g in zip(settings, Mlps().attack(case), strict=True)}
 
     def classical(self, releases: Release, *names: str | Plugin) -> Attempts:
@@ -166,14 +178,13 @@ class Attackers:
         """All of them, as work that can run side by side."""
         if _is_blank(releases):
             return [partial(self.classical, releases, "lookup")]
-        size = -(-len(LINEUP.grid.settings()) // min(2, usable_cores()))
-        lineup = LINEUP.model_copy(update={"extra": self.extra, "settings_per_job": size})
-        # The slowest stand last.
+        whole_grid = len(LINEUP.grid.settings())
+        lineup = LINEUP.model_copy(update={"extra": self.extra, "settings_per_job": whole_grid})
         return [
             partial(self.mlps, releases, team.settings)
             if team.settings
             else partial(self.classical, releases, *team.named, *filter(None, [team.plugin]))
-            for team in reversed(lineup.teams(knows_vectors=self.raw is not None))
+            for team in lineup.teams(inverting=self.raw is not None)
         ]
 
     def everything(self, releases: Release) -> Attempts:

@@ -313,7 +313,7 @@ def audit(
         unlinked: Vouch that the server cannot tell which records are one person's.
         drop: Columns that are no features.
         model: A `Model`, its folder or a `Censor`. The bytes that it would send are attacked, and
-            de-censoring, repeated releases and the certificate join in. If an attack beats the
+            de-censoring and the certificate join in. If an attack beats the
             certificate, that is recorded in the folder, and `encode` then refuses the model.
         reference: With no model, the same rows before censoring.
         text, image, image_size, backbone, prompt: With no model, audit the raw embeddings of that

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from infocensor.attacks.classical import label_only
+from infocensor.attacks.counts import label_only
 from infocensor.attacks.cuts import Cut, cuts_of
 from infocensor.attacks.lineup import Attackers, Attempts, joined
 from infocensor.attacks.linking import Linking
@@ -93,7 +93,7 @@ class AttributeAuditor:
         # By the number of records that each holds. The last is the one that the verdict is for.
         usual = float(np.quantile(self.server.sizes, 1 - ENOUGH_HOLDERS))
         fewer = [
-            k for k in RECORDS[: None if options.repeated else 1] if k < min(records, usual + 1)
+            k for k in RECORDS[: None if options.by_records else 1] if k < min(records, usual + 1)
         ]
         self.servers = {k: self.server.holding(k) for k in fewer} | {records: self.server}
 
@@ -112,7 +112,7 @@ class AttributeAuditor:
     def audit(self, name: str) -> AttributeAudit:
         server, asked = self.server, self.asked
         self.options.progress(f"{name}: attacking")
-        counts = sorted({asked.releases, *((1, *REPEATS) if self.options.repeated else ())})
+        counts = sorted({1, *REPEATS, asked.releases}) if asked.releases > 1 else [1]
         resent = [Held(1, k) for k in counts]
         linked = [Held(k, asked.releases) for k in self.servers]
         work = self._attacks(counts)
@@ -166,7 +166,11 @@ class AttributeAuditor:
                 Pooled(records=held.records, balanced=best(held, "balanced"), **step(held))
                 for held in (linked if server.pools else ())
             ),
-            repeated=tuple(Repeated(releases=h.releases, **step(h)) for h in resent if mean),
+            repeated=tuple(
+                Repeated(releases=held.releases, **step(held))
+                for held in resent
+                if self.releases.noisy
+            ),
             mean_attack=single.judge.best(mean) if mean else None,
             limit=None,
             verdict=None,
@@ -256,7 +260,7 @@ class AttributeAuditor:
         work += [(1, piece) for piece in attackers.pieces(releases)]
         if isinstance(releases, GaussianRelease):
             work += [(k, partial(self._repeated, releases, k)) for k in counts if k > 1]
-        if releases.noisy and self.options.repeated:
+        if releases.noisy and self.asked.releases > 1:
             mean = Release(releases.mean)
             work.append(("mean", lambda: attackers.quick(mean) | self._undoing(mean)))
         sent = releases.averaged(self.asked.releases)

@@ -104,6 +104,7 @@ class AttributeAudit(Spec):
     # Why there is no certificate, if there is none.
     certificate_note: str | None
     pooled: tuple[Pooled, ...] = ()
+    # For a noisy release, by how often one record is sent. It is empty for any other.
     repeated: tuple[Repeated, ...]
     mean_attack: Attack | None
     # That of the first gate.
@@ -117,6 +118,11 @@ class AttributeAudit(Spec):
     # Why the attack is no headline figure, if it is none.
     too_few_people: str | None = None
     attackers: tuple[Candidate, ...]
+
+    @property
+    def resends(self) -> tuple[Repeated, ...]:
+        """Returns `repeated`, if more than a single release of a record was measured."""
+        return self.repeated if len(self.repeated) > 1 else ()
 
     def attack(self, metric: BudgetMetric) -> Attack:
         if metric == "accuracy":

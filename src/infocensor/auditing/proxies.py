@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from infocensor.attacks.classical import label_only
+from infocensor.attacks.counts import label_only
 from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.findings import AttributeAudit
 from infocensor.data.dataset import Labels

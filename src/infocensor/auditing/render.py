@@ -136,12 +136,14 @@ def _details(found: AttributeAudit) -> Iterator[tuple[str, str]]:
     for count, attack, balanced, certified in wording.pooled_listing(found).rows:
         bound = f", certified {certified}" * (certified != "–")
         yield f"{count} record{'s' * (count != '1')}", f"{attack}, balanced {balanced}{bound}"
-    for row in found.repeated:
+    for row in found.resends:
         figures = f"{wording.interval(row.attack)}, certified {wording.bound(row.certified)}"
         yield (
             f"{row.releases} release{'s' * (row.releases > 1)}",
             figures + ", of one record" * found.pools,
         )
+    if found.repeated and not found.resends:
+        yield "Resends", wording.RESENDS_NOT_MEASURED
     if found.mean_attack:
         yield "Noiseless mean", wording.interval(found.mean_attack)
 

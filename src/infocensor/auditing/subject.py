@@ -44,7 +44,8 @@ class Options:
     budget: float | None = None
     confidence: float = 0.95
     seed: int = 0
-    repeated: bool = True
+    # Whether to measure fewer records of a person too than the verdict is for.
+    by_records: bool = True
     progress: Callable[[str], None] = lambda _: None
     metric: BudgetMetric | None = None
     releases: int = 1

@@ -310,8 +310,14 @@ def exposure_listing(found: AttributeAudit) -> Listing:
     )
 
 
+RESENDS_NOT_MEASURED = (
+    "not measured. A record that is sent again with fresh noise leaks more, and "
+    "`infocensor audit --releases K` measures K such sends"
+)
+
+
 def repeated_listing(found: AttributeAudit) -> Listing:
-    rows = [(f"{r.releases:,}", interval(r.attack), bound(r.certified)) for r in found.repeated]
+    rows = [(f"{r.releases:,}", interval(r.attack), bound(r.certified)) for r in found.resends]
     noiseless = [("Noiseless mean", interval(found.mean_attack), "–")] if found.mean_attack else []
     return Listing(
         ("Releases of one record", "Best attack", "Certified at most"), [*rows, *noiseless]

@@ -24,7 +24,8 @@ _pool_option = click.option(
 def stage(context: click.Context) -> None:
     """Run one stage of dvc.yaml. Use `dvc repro`, which knows which ones are due."""
     context.obj = Project.find(Path.cwd())
-    if context.invoked_subcommand in ("train", "attack", "study"):
+    # Most `train` stages find their model trained already, and start no worker.
+    if context.invoked_subcommand in ("attack", "study"):
         from infocensor.support.processes import preloading
 
         context.with_resource(preloading())

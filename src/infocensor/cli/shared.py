@@ -1,5 +1,6 @@
 """The options that several commands take, and how they speak to the user."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -58,8 +59,20 @@ def group_option(meaning: str) -> Callable[[CommandT], CommandT]:
 unusual_option = columns_option(
     "--unusual", "Vouch that this input's unit, scale or embedder is meant."
 )
+
+
+def _hide_gpus_for_cpu(_: click.Context, __: click.Parameter, device: str | None) -> Any:
+    """Torch refuses to train in a forked process if it sees a GPU, so cores would sit idle."""
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return device
+
+
 device_option = click.option(
-    "--device", type=click.Choice(["auto", "cpu", "cuda"]), help="[default: a GPU if there is one]"
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"]),
+    callback=_hide_gpus_for_cpu,
+    help="[default: a GPU if there is one]",
 )
 jobs_option = click.option(
     "--jobs", type=click.IntRange(min=1), help="The cores to use.  [default: torch's threads]"

@@ -120,8 +120,9 @@ def _measured(audit: Audit | None) -> Iterator[str]:
         listings = wording.pooled_listing, wording.exposure_listing, wording.repeated_listing
         for header, rows in (listing(found) for listing in listings if wording.has_figure(found)):
             yield from [text_table(header, rows)] if rows else ()
-        if found.certified is not None and audit.version is None and not found.repeated:
-            yield "Repeated releases were not measured. Each leaks more."
+        noisy = found.repeated or (found.certified is not None and audit.version is None)
+        if noisy and not found.resends:
+            yield f"Resends: {wording.RESENDS_NOT_MEASURED}."
     if any(found.certified is not None for _, found in audit.sections()):
         yield "The certificate assumes:"
         yield "\n".join(f"- {assumption}" for assumption in audit.assumptions)

@@ -133,7 +133,7 @@ def _worse_than_no_defence(
     So far the undefended release has faced only a few attackers. Where the model seems worse, it
     now faces all that the model did, and its `attacks` are updated.
     """
-    options = replace(bench.options, budget=None, certified=False, repeated=False, releases=1)
+    options = replace(bench.options, budget=None, certified=False, by_records=False, releases=1)
     metrics, worse = bench.accuracies(bench.options.metrics), set[tuple[str, Metric]]()
     keys: dict[Metric, str] = {"accuracy": "attacks", "balanced": "balanced_attacks"}
     for name, ours in audit.attributes.items():

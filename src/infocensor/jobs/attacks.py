@@ -17,11 +17,13 @@ from infocensor.attacks.attacker import (
     Guesses,
     Setting,
 )
-from infocensor.attacks.classical import ATTACKERS, Classical, label_only, run_attackers
+from infocensor.attacks.classical import ATTACKERS, Classical, run_attackers
+from infocensor.attacks.counts import counts_suffice, label_only
 from infocensor.attacks.grid import Mlps, accuracy
 from infocensor.attacks.lineup import train_auxiliary
 from infocensor.attacks.linking import Linking
 from infocensor.attacks.scoring import Judge, ranked
+from infocensor.attacks.stopping import Incumbent
 from infocensor.data.dataset import AttackRows, AuxiliarySplit, Dataset
 from infocensor.data.membership import row_hashes
 from infocensor.data.splits import missing_class, stopping_on_new
@@ -40,6 +42,9 @@ from infocensor.training.trainer import Schedule, dump_tensors
 
 FEATURES_FILE = "features.safetensors"
 
+# An attacker's name, its predictions and its setting.
+Attempt = tuple[str, Guesses, dict[str, Any]]
+
 
 def linking_server(data: Dataset, attribute: str, rows: AttackRows, seed: int) -> Linking:
     """It holds all of a person's records. With no group, that is one."""
@@ -51,6 +56,14 @@ def linking_server(data: Dataset, attribute: str, rows: AttackRows, seed: int) -
 def _tally(guesses: Guesses, data: Dataset, attribute: str, rows: AttackRows) -> Tally:
     hits = guesses.score.argmax(1) == data.sensitive[attribute].codes[rows.score]
     return tally(hits.numpy(), data.people()[rows.score.numpy()])
+
+
+def _training_record(guesses: Guesses) -> dict[str, Any]:
+    finite = [at for at, loss in enumerate(guesses.curve) if math.isfinite(loss)]
+    record = {"epochs": guesses.epochs, "curve": [guesses.curve[at] for at in finite]}
+    if guesses.steps:
+        record |= {"steps": [guesses.steps[at] for at in finite], "eliminated": guesses.eliminated}
+    return record
 
 
 class AuxiliaryJob(Job):
@@ -110,8 +123,8 @@ class AttackJob(Job):
     def attack(self) -> str: ...
 
     @abstractmethod
-    def attempts(self, case: Case, context: Context) -> list[tuple[str, Guesses, dict[str, Any]]]:
-        """Each attacker's name, guesses and setting."""
+    def attempts(self, case: Case, context: Context) -> tuple[list[Attempt], dict[str, Any]]:
+        """Runs its attackers. Returns them, and any further keys for the job's summary."""
 
     def rows(self, data: Dataset) -> AttackRows:
         rows = data.attack_rows(self.split)
@@ -127,13 +140,11 @@ class AttackJob(Job):
         rows, seed = self.rows(data), self.encoding.model.seed
         server = linking_server(data, self.attribute, rows, seed)
         raw = data.inputs if data.kind == "vector" else None
-        tried = self.attempts(
+        tried, summary = self.attempts(
             Case(releases, data.sensitive[self.attribute], rows, seed, raw=raw), context
         )
         cells: list[dict[str, Any]] = [
-            server.plain.cell(name, guesses)
-            | {"epochs": guesses.epochs, "curve": list(filter(math.isfinite, guesses.curve))}
-            | setting
+            server.plain.cell(name, guesses) | _training_record(guesses) | setting
             for name, guesses, setting in tried
         ]
         # Whichever attack is the headline, it leads its job's.
@@ -141,7 +152,7 @@ class AttackJob(Job):
             cell["tally"] = _tally(tried[cells.index(cell)][1], data, self.attribute, rows)
         named = {f"{name} {Setting(**keys)}" if keys else name: g for name, g, keys in tried}
         pooled = server.pooled(named) | self.summaries(server, releases)
-        summary: dict[str, Any] = {"attack": self.attack, "cells": cells}
+        summary |= {"attack": self.attack, "cells": cells}
         if pooled and server.pools:
             summary["pooled"] = server.judge.contenders(pooled)
         if pooled and len(rows.stop):
@@ -162,6 +173,14 @@ class GridJob(AttackJob):
     transformer: tuple[PositiveInt, ...] = ()
     # The share of its rows that the attacker gets.
     budget: Share = 1.0
+    # The settings of the jobs that have the grid's highest learning rate, if this one races them.
+    races: tuple[tuple[Setting, ...], ...] = ()
+
+    def faster_jobs(self) -> list["GridJob"]:
+        return [self.model_copy(update={"settings": fast, "races": ()}) for fast in self.races]
+
+    def needs(self) -> list[Job]:
+        return [*super().needs(), *self.faster_jobs()]
 
     @property
     def attack(self) -> str:
@@ -172,7 +191,7 @@ class GridJob(AttackJob):
         return f"{self.encoding.model.label()} {self.attack} on {self.attribute} ({extent})"
 
     def resource(self) -> Resource:
-        return "small-gpu"
+        return "cpu" if counts_suffice(self.schedule, self.encoding.model.release) else "small-gpu"
 
     def rows(self, data: Dataset) -> AttackRows:
         """A smaller budget's rows are among a larger one's. The scored rows stay the same."""
@@ -183,13 +202,16 @@ class GridJob(AttackJob):
             ]
         return AttackRows(known[0], known[1], rows.score) if self.budget < 1 else rows
 
-    def attempts(self, case: Case, context: Context) -> list[tuple[str, Guesses, dict[str, Any]]]:
+    def attempts(self, case: Case, context: Context) -> tuple[list[Attempt], dict[str, Any]]:
         case = replace(case, settings=self.settings, schedule=self.schedule)
         if self.auxiliary is not None:
             features = context.tensors(self.auxiliary, FEATURES_FILE)["features"]
             case = replace(case, decensoring=Decensoring(features, self.transformer))
-        pairs = zip(Mlps().attack(case), self.settings, strict=True)
-        return [(self.attack, guesses, setting.model_dump()) for guesses, setting in pairs]
+        faster = [Incumbent(**context.summary(job)["incumbent"]) for job in self.faster_jobs()]
+        attacks, incumbent = Mlps().race(case, Incumbent.best_of(faster) if faster else None)
+        pairs = zip(attacks, self.settings, strict=True)
+        tried = [(self.attack, guesses, setting.model_dump()) for guesses, setting in pairs]
+        return tried, {"incumbent": incumbent.to_json()}
 
 
 @lru_cache(maxsize=32)
@@ -223,10 +245,10 @@ class ClassicalJob(AttackJob):
     def summaries(self, server: Linking, releases: Release) -> dict[str, Guesses]:
         return server.summaries(releases) if self.attack == "classical" else {}
 
-    def attempts(self, case: Case, context: Context) -> list[tuple[str, Guesses, dict[str, Any]]]:
+    def attempts(self, case: Case, context: Context) -> tuple[list[Attempt], dict[str, Any]]:
         case = replace(case, schedule=self.schedule)
         if not self.plugin:
             same = self.encoding.model.data.sha256, self.attribute, self.split, case.seed
             case = replace(case, learnt=_learnt_from_raw(*same))
         found = run_attackers(case, [self.plugin] if self.plugin else self.attackers)
-        return [(name, guesses, {}) for name, guesses in found.items()]
+        return [(name, guesses, {}) for name, guesses in found.items()], {}

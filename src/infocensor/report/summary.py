@@ -27,6 +27,7 @@ _MINOR = ("kind", "hidden", "critic_hidden", "alternations", "temperature")
 FORMAT_VERSION = 1
 PAPER_ATTACKS = ("basic", "decensor")
 _CELL_COLUMNS = ["attack", "lr", "dropout", "weight_decay", "accuracy", "stop_accuracy", "epochs"]
+_CELL_COLUMNS.append("eliminated")
 # In the order of summary.csv's columns.
 _FIGURES = [
     *("accuracy", "basic", "decensor", "majority", "mi_prediction", "avg_spd", "certified"),

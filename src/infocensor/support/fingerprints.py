@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
@@ -32,6 +33,7 @@ def content_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+@cache
 def _find(module: str) -> ModuleSpec | None:
     """Without importing anything."""
     parent = module.rpartition(".")[0]
@@ -41,11 +43,19 @@ def _find(module: str) -> ModuleSpec | None:
     return PathFinder.find_spec(module, list(folders)) if folders else None
 
 
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Yields the statements at any depth. It skips expressions, which are most of a tree."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield child
+            yield from _statements(child)
+
+
 @cache
 def _imports(source: str, package: str | None) -> frozenset[str]:
     """Every module that the source may import, also inside its functions."""
     found = set[str]()
-    for node in ast.walk(ast.parse(source)):
+    for node in _statements(ast.parse(source)):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):

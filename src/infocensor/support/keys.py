@@ -7,6 +7,7 @@ import hashlib
 import hmac
 import json
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,8 +26,9 @@ _PERSON_KEY = re.compile(rb"person-([0-9a-f]{8})-([0-9a-f]{8})-[0-9a-f]{64}")
 _ROUNDED = re.compile(r"\s*-?\d([.,]\d+)?[eE]\+\d\d\s*")
 # As JavaScript's JSON.stringify writes a list.
 _TIGHT = (",", ":")
-# Small pieces stay in the processor's cache.
-_ROWS_AT_ONCE, _MIRROR_VALUES = 128, 1 << 21
+# So many reflections are applied as one matrix product, to at most so many rows.
+_REFLECTIONS_AT_ONCE, _ROWS_AT_ONCE = 32, 256
+_PAIRS_AT_ONCE = 16_384
 
 
 def id_text(value: object) -> str | None:
@@ -149,47 +151,64 @@ def noise_bytes(
     )
 
 
-def _rotation(
-    key: bytes, starts: NDArray[np.intp]
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Mirrors of width dim, dim − 1, …, 2, end to end, and a sign for each axis.
-
-    Each mirror takes its first axis to a uniform direction, but for a sign.
-    """
-    dim, heads = len(starts), starts[:-1]
+def _rotation_draws(key: bytes, dim: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Returns the dim(dim + 1)/2 normal values of a key's rotation, and a sign for each axis."""
     pairs = (dim * (dim + 1) + 3) // 4
     stream = hashlib.shake_128(b"rotation " + key).digest(8 * pairs + dim)
     first, second = np.frombuffer(stream, "<u4", 2 * pairs).reshape(2, pairs)
-    # Box and Muller's. In float32 the sines take a tenth of the time, and are good to 1e-6.
-    radius = np.sqrt(-2 * np.log((first + 0.5) / 2**32))
-    angle = second.astype(np.float32) * np.float32(2 * np.pi / 2**32)
-    mirrors = (radius * np.stack([np.cos(angle), np.sin(angle)])).ravel()[: starts[-1]]
-    lengths = np.sqrt(np.add.reduceat(np.square(mirrors), heads))
-    # The sign is drawn apart, so that no rounding near zero can change a mirror.
-    mirrors[heads] = np.abs(mirrors[heads]) + lengths
-    mirrors *= np.repeat((lengths * mirrors[heads]) ** -0.5, np.diff(starts))
-    return mirrors, 1 - 2.0 * (np.frombuffer(stream, np.uint8, offset=8 * pairs) & 1)
+    normal = np.empty((2, pairs))
+    # Box and Muller's transform, in pieces that stay in the processor's cache.
+    for start in range(0, pairs, _PAIRS_AT_ONCE):
+        piece = slice(start, start + _PAIRS_AT_ONCE)
+        radius = np.sqrt(-2 * np.log((first[piece] + 0.5) / 2**32))
+        # In float32 the sines take a tenth of the time, and are good to 1e-6.
+        angle = second[piece].astype(np.float32) * np.float32(2 * np.pi / 2**32)
+        normal[0, piece], normal[1, piece] = radius * np.cos(angle), radius * np.sin(angle)
+    signs = 1 - 2.0 * (np.frombuffer(stream, np.uint8, offset=8 * pairs) & 1)
+    return normal.ravel(), signs
+
+
+def _reflections(normal: NDArray[np.float64], dim: int, axes: range) -> NDArray[np.float64]:
+    """Returns a row v for each of these axes, such that I − vvᵀ is its Householder reflection.
+
+    The rows begin at the first of the axes. Each takes its own axis to a uniform direction.
+    """
+    vectors = np.zeros((len(axes), dim - axes.start))
+    for row, axis in enumerate(axes):
+        start = axis * dim - axis * (axis - 1) // 2
+        vectors[row, row:] = normal[start : start + dim - axis]
+    lengths = np.sqrt(np.vecdot(vectors, vectors))
+    # The sign is drawn apart, so that no rounding near zero can change a reflection.
+    heads = np.abs(vectors.diagonal()) + lengths
+    np.fill_diagonal(vectors, heads)
+    vectors *= ((lengths * heads) ** -0.5)[:, None]
+    return vectors
+
+
+def _rotate(units: NDArray[np.float64], key: bytes) -> NDArray[np.float64]:
+    dim = units.shape[1]
+    normal, signs = _rotation_draws(key, dim)
+    rotated = units * signs
+    for start in reversed(range(0, dim - 1, _REFLECTIONS_AT_ONCE)):
+        axes = range(start, min(start + _REFLECTIONS_AT_ONCE, dim - 1))
+        vectors = _reflections(normal, dim, axes)
+        # The product of these reflections is I − VᵀT⁻¹V (Joffrain et al., 2006).
+        triangle = np.triu(vectors @ vectors.T, 1) + np.eye(len(axes))
+        for row in range(0, len(rotated), _ROWS_AT_ONCE):
+            part = rotated[row : row + _ROWS_AT_ONCE, start:]
+            part -= np.linalg.solve(triangle, vectors @ part.T).T @ vectors
+    return rotated
 
 
 def turned(vectors: NDArray[Any], keys: Sequence[bytes]) -> NDArray[np.float32]:
-    """Each row's direction, under the rotation of its key, which is uniform (Stewart, 1980)."""
-    units, dim = np.array(vectors, np.float64), vectors.shape[1]
+    """Returns each row's direction under its key's rotation, which is uniform (Stewart, 1980)."""
+    units = np.array(vectors, np.float64)
     # A zero would stand out, so it gets a direction like any other.
     units[~units.any(1), 0] = 1
     units /= np.linalg.norm(units, axis=1, keepdims=True)
-    starts = np.concatenate([[0], np.arange(dim, 1, -1).cumsum()])
-    order, done = sorted(range(len(keys)), key=keys.__getitem__), 0
-    while done < len(order):
-        # Many rows of one person, or else a row for each of a few.
-        rows = order[done : done + _ROWS_AT_ONCE]
-        alike = [row for row in rows if keys[row] == keys[rows[0]]]
-        rows = max(alike, rows[: 1 + _MIRROR_VALUES // starts[-1]], key=len)
-        made = {key: _rotation(key, starts) for key in {keys[row] for row in rows}}
-        theirs = (made[keys[row]] for row in rows[: 1 if len(made) == 1 else None])
-        mirrors, signs = map(np.stack, zip(*theirs, strict=True))
-        turning = units[rows] * signs
-        for axis in reversed(range(dim - 1)):
-            mirror, rest = mirrors[:, starts[axis] : starts[axis + 1]], turning[:, axis:]
-            rest -= np.vecdot(mirror, rest)[:, None] * mirror
-        units[rows], done = turning, done + len(rows)
+    rows_of_key = defaultdict(list)
+    for row, key in enumerate(keys):
+        rows_of_key[key].append(row)
+    for key, rows in rows_of_key.items():
+        units[rows] = _rotate(units[rows], key)
     return units.astype(np.float32)

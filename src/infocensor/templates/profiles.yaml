@@ -1,6 +1,7 @@
 # How each profile differs from params.yaml as shipped, which is `cpu`.
 quick:
-  preprocess.health.sample: 6000
+  run.splits: [whole]
+  preprocess.health.sample: 5000
   preprocess.utkface.sample: 2000
   preprocess.twitter.sample: 3000
   train.health.schedule.epochs: 12
@@ -11,6 +12,7 @@ quick:
   train.twitter.auxiliary.epochs: 6
   methods.infocensor.per_task.utkface.schedule: {epochs: 8, lr: 0.002, shift: 2, flip: true}
   baselines.prediction.per_task.utkface.schedule.epochs: 8
+  baselines.prediction.trees: 30
   attack.schedule.epochs: 6
   attack.schedule.patience_steps: 0
 
@@ -61,4 +63,6 @@ paper:
   attack.schedule.whiten: false
   attack.schedule.patience: null
   attack.schedule.average_steps: 0
+  attack.schedule.race: false
+  attack.schedule.count_classes: false
   attack.auxiliary_patience: null

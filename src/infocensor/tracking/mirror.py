@@ -256,8 +256,8 @@ class Mirror:
         # Fixed timestamps make logging a point again a no-op.
         points = [
             Metric(metric, value, started, step)
-            for metric, values in content.metrics.items()
-            for step, value in enumerate(values, 1 if len(values) > 1 else 0)
+            for metric in content.metrics
+            for step, value in content.points(metric)
         ]
         self.client.log_batch(
             run.info.run_id, points, [Param(*pair) for pair in content.params.items()]

@@ -33,10 +33,19 @@ class RunContent:
     params: dict[str, str] = field(default_factory=dict)
     # A metric's values, by step.
     metrics: dict[str, list[float]] = field(default_factory=dict)
+    # The steps of a metric whose values are not one step apart.
+    steps: dict[str, list[int]] = field(default_factory=dict)
     started: float = 0.0
     seconds: float = 0.0
     # Tags that are set once its files are up, and say which those are.
     uploaded: dict[str, str] = field(default_factory=dict)
+
+    def points(self, metric: str) -> list[tuple[int, float]]:
+        """Returns the metric's steps and values. A curve starts at 1, and a single value at 0."""
+        values = self.metrics[metric]
+        if metric in self.steps:
+            return list(zip(self.steps[metric], values, strict=True))
+        return list(enumerate(values, 1 if len(values) > 1 else 0))
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
@@ -100,22 +109,30 @@ def attack_run(entry: Entry, split: str, result: Result, parent: str) -> RunCont
         else cell["attack"]
         for cell in cells
     ]
+    steps, eliminated = {}, []
     for name, cell in zip(names, cells, strict=True):
         metrics[f"attack_accuracy/{name}"] = [cell["accuracy"]]
         metrics[f"stop_loss/{name}"] = cell["curve"]
+        if "steps" in cell:
+            steps[f"stop_loss/{name}"] = cell["steps"]
+        if cell.get("eliminated"):
+            eliminated.append(name)
     tags = _tags(entry, result, "attack") | {"attack": attack, "split": split}
+    if eliminated:
+        tags["eliminated"] = ", ".join(eliminated)
     picks = {"best": sorted(cells, key=lambda cell: -cell["accuracy"]), "chosen": ranked(cells)}
     tags |= {tag: names[cells.index(order[0])] for tag, order in picks.items() if order}
     job = {
         name: value
         for name, value in result.job.items()
-        if name not in ("kind", "settings", "auxiliary")
+        if name not in ("kind", "settings", "auxiliary", "races")
     }
     return RunContent(
         identity=content_hash([parent, result.digest]),
         name=f"{_model_name(entry)} {attack} {split}",
         tags=tags,
         params=_flatten(job | {"settings": ", ".join(names)}, "attack."),
+        steps=steps,
         metrics=metrics,
         started=result.started,
         seconds=result.seconds,
