@@ -78,9 +78,7 @@ lint: setup
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
 
-# The release that it is held against needs DuckDB.
 bench: setup
-	$(PIP) duckdb==2.0.1
 	$(VENV)/bin/dvc repro preprocess@health
 	$(VENV)/bin/python -m benchmarks.bench
 	$(VENV)/bin/python -m benchmarks.embeddings

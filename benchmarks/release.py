@@ -90,7 +90,7 @@ def against_the_release(scratch: Path, only: Collection[str] = ()) -> dict[str, 
         project = Code(code.source, code.folder / "quick")
         if not project.folder.exists():
             repro("quick", code)
-        key = "methods.infocensor.per_task.health_gender.lambda"
+        key = "methods.infocensor.per_task.health_age.lambda"
         _edit_params(project, key, next(lambdas[code]))
         return project.run("-m", "dvc", "repro")
 

@@ -75,7 +75,7 @@ def audit_attacks(tables: list[list[str]], side: str) -> pd.DataFrame:
 def compared(ours: pd.DataFrame, full: pd.DataFrame) -> dict[str, Any]:
     """Returns the differences in points. One below zero means that the shipped attack is weaker."""
     return {
-        attack: {
+        str(attack): {
             "cases": int(gap.count()),
             "mean": gap.mean(),
             "lowest": gap.min(),

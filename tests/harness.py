@@ -26,7 +26,7 @@ HOST = "team.test"
 SMALL = {
     "run.datasets.health": "health.csv",
     "run.tasks": ["health_gender"],
-    "run.splits": ["whole", "train"],
+    "run.methods": ["standard", "adversarial", "tiprdc", "vae", "infocensor", "tilted"],
     "train.health.network.dim": 8,
     "methods.infocensor.per_task.health_gender.dim": 8,
     "train.health.schedule.epochs": 6,

@@ -6,7 +6,7 @@ import pytest
 import torch
 from generated import embeddings, health_table, jpeg, loans
 from graph_cases import TRAININGS, assert_graphs_change_nothing, attacked, classified, trained
-from harness import edit_params, run
+from harness import SMALL, edit_params, run
 from test_backbones import KEY, tiny_bert, tiny_vit
 from torch import nn
 
@@ -28,6 +28,7 @@ NOISY_TOLERANCE = 0.08
 
 def quick_run(root, device):
     create_project(root, "quick")
+    edit_params(root, {"run.methods": SMALL["run.methods"]})
     health_table(4000).to_csv(root / "health.csv", index=False)
     small = {"run.datasets.health": "health.csv", "run.tasks": ["health_gender"]}
     edit_params(root, small | {"compute.device": device})

@@ -137,6 +137,20 @@ def test_a_profile_respects_deletions_and_names_what_it_replaces(root):
     assert "vae" not in Project(root).params.studies.figures.frontier.curves
 
 
+def test_the_quick_profile_runs_less_but_keeps_what_the_user_chose_to_run(tmp_path, monkeypatch):
+    cli("init", tmp_path, "--profile", "quick")
+    monkeypatch.chdir(tmp_path)
+    assert Project(tmp_path).params.run.tasks == ("health_age",)
+    document = read_yaml(tmp_path / "params.yaml")
+    document["run"]["tasks"] = ["health_gender"]
+    del document["methods"]["vae"]
+    write_yaml(tmp_path / "params.yaml", document)
+    cli("profile", "cpu")
+    listed = Project(tmp_path).params.run
+    assert listed.tasks == ("health_gender",)
+    assert listed.methods == ("standard", "adversarial", "tiprdc", "infocensor", "tilted")
+
+
 def test_init_and_upgrade_lose_nothing(root):
     params = (root / "params.yaml").read_text()
     assert cli("init", root).exit_code == 2

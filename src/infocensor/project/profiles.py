@@ -82,17 +82,24 @@ def apply_profile(params_file: Path, profile: str) -> dict[str, Any]:
     """Sets every key that any profile touches. `cpu` is the template as it stands.
 
     Returns the values that it replaced and that belong to no profile, and so were the user's own.
+    Tasks and methods that the user has chosen are kept.
     """
     changes, template = shipped("profiles"), shipped()
     values = {key: get_key(template, key) for touched in changes.values() for key in touched}
     document = editable_mapping(params_file)
     before, replaced = read_yaml(params_file), dict[str, Any]()
     for key, value in (values | changes.get(profile, {})).items():
-        if not _deleted(document, key):
-            usual = [settings.get(key, values[key]) for settings in (values, *changes.values())]
-            with suppress(KeyError, TypeError):
-                replaced |= {} if get_key(before, key) in usual else {key: get_key(before, key)}
-            set_key(document, key, value)
+        if _deleted(document, key):
+            continue
+        usual = [settings.get(key, values[key]) for settings in (values, *changes.values())]
+        with suppress(KeyError, TypeError):
+            if (own := get_key(before, key)) not in usual:
+                if key.startswith("run."):
+                    continue
+                replaced[key] = own
+        if key == "run.methods":
+            value = [name for name in value if name in document.get("methods", {})]
+        set_key(document, key, value)
     if profile == "paper":
         list_studies(document, ())
     elif document.get("profile") == "paper":

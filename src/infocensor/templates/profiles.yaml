@@ -1,7 +1,8 @@
 # How each profile differs from params.yaml as shipped, which is `cpu`.
 quick:
-  run.splits: [whole]
-  preprocess.health.sample: 5000
+  run.tasks: [health_age]
+  run.methods: [standard, adversarial, infocensor, tilted]
+  preprocess.health.sample: 6000
   preprocess.utkface.sample: 2000
   preprocess.twitter.sample: 3000
   train.health.schedule.epochs: 12
@@ -12,7 +13,6 @@ quick:
   train.twitter.auxiliary.epochs: 6
   methods.infocensor.per_task.utkface.schedule: {epochs: 8, lr: 0.002, shift: 2, flip: true}
   baselines.prediction.per_task.utkface.schedule.epochs: 8
-  baselines.prediction.trees: 30
   attack.schedule.epochs: 6
   attack.schedule.patience_steps: 0
 
