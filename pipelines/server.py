@@ -19,7 +19,8 @@ _LOCAL_SETTINGS = {
     # We use no blocks, and registering their types slows every start.
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     "PREFECT_LOGGING_LEVEL": "CRITICAL",
-    # The temporary server logs a harmless traceback if it is stopped in the middle of a write.
+    # The temporary server and its SQLAlchemy log a harmless traceback if stopped during a write.
+    "PREFECT_LOGGING_ROOT_LEVEL": "CRITICAL",
     "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
 }
 # With these a flow's own requests wait about eight minutes for a server that is away.

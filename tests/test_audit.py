@@ -235,7 +235,7 @@ def audit_gaussians(fitted, mean, secret, seen, doubt=0.0, group=None, budget=8)
     releases = GaussianRelease(inputs[:, :1].clone(), torch.ones(len(mean), 1))
     audit = run_audit(
         Subject(chosen, releases, Encoder(record, inputs, seen, doubt)),
-        Options(budget, repeated=False),
+        Options(budget),
         [],
     )
     return audit.attributes["sensitive"]

@@ -500,7 +500,9 @@ def piped(tmp_path, table, **keys):
     changes = {
         "preprocess.sent": {"kind": "table", "target": "y", "sensitive": {"s": "s"}} | keys,
         "train.sent": {"network": {"kind": "mlp"}, "auxiliary": {"epochs": 1}},
-        "run": {"datasets": {"sent": "../sent.csv"}, "tasks": ["sent_s"], "splits": ["train"]},
+        "run.datasets": {"sent": "../sent.csv"},
+        "run.tasks": ["sent_s"],
+        "run.splits": ["train"],
         "run.methods": [],
         "run.baselines": ["prediction"],
         "baselines.prediction.schedule": {"epochs": 4},

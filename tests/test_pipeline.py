@@ -25,7 +25,9 @@ from infocensor.tracking.connection import local_uri
 
 METHODS = ["standard", "adversarial", "tiprdc", "vae", "infocensor", "tilted"]
 # A run for each model and for each of its six attack jobs, and one for the reports.
-RUNS = 9 * (1 + 6) + 1
+# Under each split a model has four attack jobs. The two that release a class have no inversion.
+ATTACKS = 2 * (7 * 4 + 2 * 3)
+RUNS = 9 + ATTACKS + 1
 
 
 def stored_results(root):
@@ -144,7 +146,7 @@ def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
     runs = mlflow_runs(local_uri(root))
     models = {r.info.run_id: r for r in runs if r.data.tags["kind"] == "model"}
     attacks = [r for r in runs if r.data.tags["kind"] == "attack"]
-    assert (len(models), len(attacks), len(runs)) == (9, 9 * 6, RUNS)
+    assert (len(models), len(attacks), len(runs)) == (9, ATTACKS, RUNS)
     assert all(
         models[r.data.tags["mlflow.parentRunId"]].data.tags["method"] == r.data.tags["method"]
         for r in attacks
@@ -275,12 +277,12 @@ def test_a_colleague_who_pulls_has_the_tables_the_ui_and_a_warm_cache(root, tmp_
     before = stored_results(root)
     made = [result for name, result in stored_results(theirs).items() if result != before.get(name)]
     # The auxiliary models' features are too large to share, and quick to make again.
-    kinds = ["auxiliary"] * 2 + ["classical"] * 2 + ["encode"] + ["grid"] * 4 + ["train"]
+    kinds = ["auxiliary"] * 2 + ["classical"] * 4 + ["encode"] + ["grid"] * 4 + ["train"]
     assert sorted(result["job"]["kind"] for result in made) == kinds
     others = [summary(folder).query("method != 'vae'") for folder in (root, theirs)]
     assert others[0].equals(others[1])
 
-    assert "with 8 results" in run("infocensor", "store", "prune", cwd=theirs)
+    assert "with 10 results" in run("infocensor", "store", "prune", cwd=theirs)
     (theirs / "all.yaml").write_text("")
     assert " 0 to run" in run("infocensor", "sweep", "all.yaml", "--dry-run", cwd=theirs)
 
@@ -296,8 +298,8 @@ def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
     kinds = sorted(
         result["job"]["kind"] for name, result in stored_results(copy).items() if name not in before
     )
-    assert kinds == ["classical"] * 2 + ["encode"] + ["grid"] * 4 + ["train"]
-    assert len(mlflow_runs(local_uri(copy))) == RUNS + 1 + 6 + 1
+    assert kinds == ["classical"] * 4 + ["encode"] + ["grid"] * 4 + ["train"]
+    assert len(mlflow_runs(local_uri(copy))) == RUNS + 1 + 8 + 1
 
 
 def test_only_their_owner_reads_the_training_rows_of_a_pipelines_models(root):

@@ -10,7 +10,6 @@ import torch
 from generated import embeddings, loans
 
 import infocensor
-from infocensor.attacks import lineup
 from infocensor.auditing.subject import Options
 from infocensor.fitting import bench
 from infocensor.fitting.reading import table_dataset
@@ -25,7 +24,7 @@ from infocensor.tables.selection import load_selection
 def two_cores(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("Nothing is forked beside a GPU.")
-    for module in (processes, lineup, bench):
+    for module in (processes, bench):
         monkeypatch.setattr(module, "usable_cores", lambda: 2)
 
 

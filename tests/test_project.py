@@ -227,7 +227,8 @@ def test_a_swept_width_wins_over_a_methods_own_on_that_dataset_alone(root):
 def test_the_papers_health_rows_are_320_cells_however_they_are_packed(root):
     text = "tasks: [health_age, health_gender]\n"
     text += "methods: [standard, adversarial, tiprdc, vae, infocensor]\n"
-    for size, jobs in ((8, 40), (3, 120), (1, 320)):
+    # In a race, a job holds settings of one learning rate only.
+    for size, jobs in ((8, 40), (3, 160), (1, 320)):
         plan = plan_of(root, text + f"set: {{attack.settings_per_job: {size}}}")
         kinds = [job.kind for job in plan.jobs.values()]
         assert (kinds.count("grid"), kinds.count("train"), kinds.count("auxiliary")) == (jobs, 9, 4)
