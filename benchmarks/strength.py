@@ -67,7 +67,8 @@ def audit_attacks(tables: list[list[str]], side: str) -> pd.DataFrame:
     with patch.object(lineup, "SCHEDULE", lineup.SCHEDULE.model_copy(update=SCHEDULES[side])):
         for path, *attributes in tables:
             table = pd.read_parquet(path)
-            for name, part in product(attributes, (table, table[:SMALL_TABLE_ROWS])):
+            for name, size in product(attributes, (len(table), SMALL_TABLE_ROWS)):
+                part = table.dropna(subset=name)[:size]
                 found[Path(path).stem, name, len(part)] = attacked(part["embedding"], part[name])
     return pd.DataFrame.from_dict(found, orient="index")
 

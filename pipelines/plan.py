@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from infocensor.attacks.attacker import PaperAttack
-from infocensor.attacks.counts import counts_suffice
+from infocensor.attacks.counts import may_count
 from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.storage import DatasetRecord, read_record
 from infocensor.jobs.attacks import AuxiliaryJob, ClassicalJob, GridJob
@@ -100,7 +100,7 @@ def _attack_jobs(
     )
     subject: dict[str, Any] = {"encoding": encoding, "attribute": attribute, "split": split}
     subject["schedule"] = attack.schedule
-    counted = counts_suffice(attack.schedule, encoding.model.release)
+    counted = may_count(attack.schedule, encoding.model.release)
     teams = attack.teams(inverting=source.record.inputs.kind == "vector" and not counted)
     jobs: list[Job] = [
         GridJob(

@@ -95,6 +95,13 @@ def test_a_released_class_is_attacked_as_well_by_counting_as_by_training():
     assert min(ours) == max(theirs) > 0.8
 
 
+def test_with_few_validation_rows_a_released_class_still_faces_trained_attackers():
+    releases = ClassRelease(torch.eye(3)[torch.randint(3, (SIZE,))])
+    few = ROWS._replace(stop=ROWS.stop[:999])
+    case = Case(releases, labels(torch.randint(2, (SIZE,))), few, 0, Grid().settings()[:1], RACED)
+    assert Mlps().attack(case)[0].epochs > 0
+
+
 def test_the_paper_profile_stops_no_attacker_early(tmp_path):
     create_project(tmp_path, "paper")
     schedule = Project(tmp_path).params.attack.schedule

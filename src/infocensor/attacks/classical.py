@@ -14,7 +14,7 @@ from pydantic import AfterValidator
 from torch import Tensor
 
 from infocensor.attacks.attacker import MAX_FIT_ROWS, Attacker, Case, Guesses, attacker_view
-from infocensor.attacks.counts import Lookup, counts_suffice
+from infocensor.attacks.counts import Lookup, counts_suffice, may_count
 from infocensor.attacks.inversion import Inversion, Reading
 from infocensor.attacks.linear import Linear
 from infocensor.leakage.certificate import Mixture, Observations, observe
@@ -240,9 +240,11 @@ Classical = Annotated[str, AfterValidator(_known)]
 def run_attackers(case: Case, named: Sequence[str | Plugin]) -> dict[str, Guesses]:
     """Each attacker's guesses, under its name. Several settings of one are numbered."""
     found: dict[str, Guesses] = {}
-    if counts_suffice(case.schedule, type(case.releases)):
-        # Our networks give way to the table that our other attackers compute.
-        counted = any(isinstance(name, str) and not ATTACKERS[name].uses_gpu for name in named)
+    if may_count(case.schedule, type(case.releases)):
+        # No network can recover an input from a class.
+        named = [name for name in named if isinstance(name, Plugin) or not ATTACKERS[name].uses_gpu]
+    if counts_suffice(case):
+        counted = any(isinstance(name, str) for name in named)
         plugins = [entry for entry in named if isinstance(entry, Plugin)]
         named = ["lookup", *plugins] if counted else plugins
     for entry in named:

@@ -3,6 +3,7 @@
 import torch
 
 from infocensor.attacks.attacker import Attacker, AttackSchedule, Case, Guesses
+from infocensor.attacks.stopping import MIN_ROWS_FOR_SHORTCUTS
 from infocensor.data.dataset import AttackRows, Labels
 from infocensor.data.membership import row_hashes
 from infocensor.models.release import ClassRelease, Release
@@ -29,10 +30,19 @@ class Lookup(Attacker):
         return [label_only(Labels(codes, ("",) * len(cells)), case.labels, case.rows)]
 
 
-def counts_suffice(schedule: AttackSchedule, kind: type[Release]) -> bool:
-    """Returns whether `Lookup` stands in for our other attackers.
+def may_count(schedule: AttackSchedule, kind: type[Release]) -> bool:
+    """Returns whether such releases are attacked from their counts, given enough rows.
 
     From a one-hot class, any attacker can learn only how often each attribute goes with it.
     Centroids differ, since near ones are alike.
     """
     return schedule.count_classes and kind is ClassRelease
+
+
+def counts_suffice(case: Case) -> bool:
+    """Returns whether `Lookup` stands in for our other attackers.
+
+    With few rows the counts have near ties, which other attackers may break better.
+    """
+    has_enough_rows = len(case.rows.stop) >= MIN_ROWS_FOR_SHORTCUTS
+    return has_enough_rows and may_count(case.schedule, type(case.releases))

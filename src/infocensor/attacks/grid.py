@@ -21,7 +21,13 @@ from infocensor.attacks.attacker import (
 )
 from infocensor.attacks.counts import Lookup, counts_suffice
 from infocensor.attacks.stack import Layers, Stack, run_layers
-from infocensor.attacks.stopping import Curve, Incumbent, patience_in_steps, validation_steps
+from infocensor.attacks.stopping import (
+    MIN_ROWS_FOR_SHORTCUTS,
+    Curve,
+    Incumbent,
+    patience_in_steps,
+    validation_steps,
+)
 from infocensor.data.dataset import AttackRows, Labels
 from infocensor.models.release import Release
 from infocensor.support.randomness import seeded
@@ -34,8 +40,6 @@ Feed = Callable[[Tensor, list[int]], Tensor]
 NORMALISATION_ROWS = 1024
 # An attacker has found a leak if its loss is lower than the class shares' own by this share.
 LEAK_GAIN = 0.005
-# With fewer validation rows, a setting that trails in loss may still lead in accuracy.
-MIN_ROWS_TO_RACE = 1000
 
 
 class Objective(NamedTuple):
@@ -277,7 +281,8 @@ def attack_grid(
         return Incumbent.best_of([within_memory(half, to_beat) for half in halves])
 
     nothing_to_beat = Incumbent()
-    race = schedule.race and len(rows.stop) >= MIN_ROWS_TO_RACE
+    # With few validation rows, a setting that trails in loss may still lead in accuracy.
+    race = schedule.race and len(rows.stop) >= MIN_ROWS_FOR_SHORTCUTS
     if incumbent is None:
         top_rate = max(setting.lr for setting in settings)
         first = [setting for setting in settings if setting.lr == top_rate or not race]
@@ -302,7 +307,7 @@ class Mlps(Attacker):
 
     def race(self, case: Case, incumbent: Incumbent | None = None) -> GridResult:
         """Runs the attack, and also returns the result that slower settings must beat."""
-        if counts_suffice(case.schedule, type(case.releases)):
+        if counts_suffice(case):
             return GridResult(Lookup().attack(case) * len(case.settings), Incumbent())
         with on_device() as device:
             decensoring = case.decensoring

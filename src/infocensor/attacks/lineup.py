@@ -158,7 +158,7 @@ class Attackers:
     ) -> Attempts:
         helper = None if features is None else Decensoring(features, TRANSFORMER)
         case = Case(releases, self.labels, self.rows, self.seed, settings, SCHEDULE, helper)
-        if counts_suffice(case.schedule, type(case.releases)):
+        if counts_suffice(case):
             return run_attackers(case, ["lookup"])
         return {f"{name} {s}": g for s, g in zip(settings, Mlps().attack(case), strict=True)}
 

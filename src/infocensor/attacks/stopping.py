@@ -9,6 +9,9 @@ from infocensor.attacks.attacker import AttackSchedule
 
 MAX_CHECKS_PER_EPOCH = 3
 
+# With fewer validation rows than this, no setting is raced and no attacker is left out.
+MIN_ROWS_FOR_SHORTCUTS = 1000
+
 
 @dataclass
 class Curve:

@@ -18,7 +18,7 @@ from infocensor.attacks.attacker import (
     Setting,
 )
 from infocensor.attacks.classical import ATTACKERS, Classical, run_attackers
-from infocensor.attacks.counts import counts_suffice, label_only
+from infocensor.attacks.counts import label_only, may_count
 from infocensor.attacks.grid import Mlps, accuracy
 from infocensor.attacks.lineup import train_auxiliary
 from infocensor.attacks.linking import Linking
@@ -191,7 +191,7 @@ class GridJob(AttackJob):
         return f"{self.encoding.model.label()} {self.attack} on {self.attribute} ({extent})"
 
     def resource(self) -> Resource:
-        return "cpu" if counts_suffice(self.schedule, self.encoding.model.release) else "small-gpu"
+        return "cpu" if may_count(self.schedule, self.encoding.model.release) else "small-gpu"
 
     def rows(self, data: Dataset) -> AttackRows:
         """A smaller budget's rows are among a larger one's. The scored rows stay the same."""
