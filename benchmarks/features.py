@@ -22,8 +22,9 @@ import infocensor
 from benchmarks.commands import Code
 from infocensor.support.files import write_json
 
-DIMENSION, RECORDS_PER_PERSON = 256, 10
+DIMENSION, RECORDS_PER_PERSON = 256, 4
 ROWS_TO_LEARN_FROM, ROWS_TO_ENCODE = 1000, 20_000
+KEY = os.urandom(32).hex()
 
 
 def generated_table(rows: int, seed: int) -> pd.DataFrame:
@@ -116,8 +117,8 @@ FEATURES = {
     ),
     "encode_personal": Feature(
         ROWS_TO_ENCODE,
-        "encode personal table.parquet --group person --out z.parquet --force --accept-leak",
-        lambda table: model("personal").encode(table, group="person", accept_leak=True),
+        f"encode personal table.parquet --group person --noise-key {KEY} --out z.parquet --force",
+        lambda table: model("personal").encode(table, group="person", noise_key=KEY),
     ),
     "predict": Feature(
         ROWS_TO_ENCODE,
@@ -149,7 +150,6 @@ def timed(name: str, rows: int, code: Code) -> dict[str, float]:
 
 
 def main() -> None:
-    os.environ["INFOCENSOR_NOISE_KEY"] = os.urandom(32).hex()
     source, results = Path("src").resolve(), {}
     with TemporaryDirectory() as folder, chdir(folder):
         model("classifier")

@@ -66,7 +66,7 @@ def test_no_setting_is_eliminated_on_the_word_of_few_validation_rows():
 
 
 def test_no_result_depends_on_how_the_grid_is_divided_among_jobs(tmp_path, monkeypatch):
-    monkeypatch.setattr("infocensor.attacks.grid.MIN_ROWS_TO_RACE", 1)
+    monkeypatch.setattr("infocensor.attacks.grid.MIN_ROWS_FOR_SHORTCUTS", 1)
     changes = {"run.methods": ["standard"], "run.baselines": [], "run.splits": ["whole"]}
     changes |= {"attack.classical": [], "attack.schedule.epochs": 30}
     found = {}
