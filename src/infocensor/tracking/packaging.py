@@ -36,6 +36,8 @@ def save_head(model: Model, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         # MLflow asks for an example to check the signature by, which a user cannot act on.
         warnings.filterwarnings("ignore", ".*An input example was not provided")
+        # Its hint on missing integers is for inputs, and a prediction is never missing.
+        warnings.filterwarnings("ignore", "Hint: Inferred schema contains integer")
         write_folder(Path(scratch, "head"), contents)
         mlflow.pyfunc.save_model(
             str(folder),
