@@ -79,6 +79,7 @@ def test_no_result_depends_on_how_the_grid_is_divided_among_jobs(tmp_path, monke
         found[size] = cells.set_index(["attack", "lr", "dropout", "weight_decay"]).sort_index()
     assert len(found[8]) == 16
     assert found[8]["eliminated"].any()
+    assert found[8]["eliminated"].dtype == bool
     assert all(cells.equals(found[8]) for cells in found.values())
 
 

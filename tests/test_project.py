@@ -151,6 +151,16 @@ def test_the_quick_profile_runs_less_but_keeps_what_the_user_chose_to_run(tmp_pa
     assert listed.methods == ("standard", "adversarial", "tiprdc", "infocensor", "tilted")
 
 
+def test_a_list_that_the_user_has_filled_up_is_kept_by_the_quick_profile(tmp_path, monkeypatch):
+    cli("init", tmp_path, "--profile", "quick")
+    monkeypatch.chdir(tmp_path)
+    document = read_yaml(tmp_path / "params.yaml")
+    document["run"]["tasks"] = ["health_age", "health_gender"]
+    write_yaml(tmp_path / "params.yaml", document)
+    cli("profile", "quick")
+    assert Project(tmp_path).params.run.tasks == ("health_age", "health_gender")
+
+
 def test_init_and_upgrade_lose_nothing(root):
     params = (root / "params.yaml").read_text()
     assert cli("init", root).exit_code == 2

@@ -88,18 +88,25 @@ def apply_profile(params_file: Path, profile: str) -> dict[str, Any]:
     values = {key: get_key(template, key) for touched in changes.values() for key in touched}
     document = editable_mapping(params_file)
     before, replaced = read_yaml(params_file), dict[str, Any]()
+    current = values | changes.get(str(before.get("profile")), {})
+
+    def still_defined(key: str, value: Any) -> Any:
+        """Leaves out the methods that the user has deleted."""
+        if key == "run.methods":
+            return [name for name in value if name in document.get("methods", {})]
+        return value
+
     for key, value in (values | changes.get(profile, {})).items():
         if _deleted(document, key):
             continue
         usual = [settings.get(key, values[key]) for settings in (values, *changes.values())]
         with suppress(KeyError, TypeError):
-            if (own := get_key(before, key)) not in usual:
-                if key.startswith("run."):
-                    continue
+            own = get_key(before, key)
+            if key.startswith("run.") and own != still_defined(key, current[key]):
+                continue
+            if not key.startswith("run.") and own not in usual:
                 replaced[key] = own
-        if key == "run.methods":
-            value = [name for name in value if name in document.get("methods", {})]
-        set_key(document, key, value)
+        set_key(document, key, still_defined(key, value))
     if profile == "paper":
         list_studies(document, ())
     elif document.get("profile") == "paper":

@@ -27,7 +27,6 @@ _MINOR = ("kind", "hidden", "critic_hidden", "alternations", "temperature")
 FORMAT_VERSION = 1
 PAPER_ATTACKS = ("basic", "decensor")
 _CELL_COLUMNS = ["attack", "lr", "dropout", "weight_decay", "accuracy", "stop_accuracy", "epochs"]
-_CELL_COLUMNS.append("eliminated")
 # In the order of summary.csv's columns.
 _FIGURES = [
     *("accuracy", "basic", "decensor", "majority", "mi_prediction", "avg_spd", "certified"),
@@ -232,14 +231,14 @@ def attacks_frame(ledger: Ledger) -> pd.DataFrame:
     rows = [
         _identity(entry, split)
         | {name: cell.get(name) for name in _CELL_COLUMNS}
+        | {"eliminated": cell.get("eliminated", False)}
         | {"variant": entry.variant_label, "fold": entry.fold}
         for entry in ledger.entries
         for split in entry.splits
         for cell in attack_cells(ledger, entry, split)
     ]
-    frame = pd.DataFrame(
-        rows, columns=["task", "method", "seed", "split", *_CELL_COLUMNS, "variant", "fold"]
-    )
+    columns = ["task", "method", "seed", "split", *_CELL_COLUMNS, "eliminated", "variant", "fold"]
+    frame = pd.DataFrame(rows, columns=columns)
     frame.attrs["format_version"] = FORMAT_VERSION
     return frame
 
