@@ -76,8 +76,8 @@ def _methods(data: Data) -> str:
             rows.append(
                 ["… in the paper", *(_figures(t[method], "paper_") for t in tasks.values())]
             )
-    guesses = {"blind guess": "majority", "task label": "label_only", "raw input": "raw_input"}
-    for label, column in guesses.items():
+    logits = {"blind guess": "majority", "task label": "label_only", "raw input": "raw_input"}
+    for label, column in logits.items():
         rows.append([label, *(percent(found["standard"][column]) for found in tasks.values())])
     return text_table(["Method", *tasks], rows)
 

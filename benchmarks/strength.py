@@ -16,11 +16,11 @@ import pandas as pd
 import torch
 
 from benchmarks.commands import Code
-from infocensor.attacks import lineup
 from infocensor.attacks.grid import accuracy
-from infocensor.attacks.scoring import Judge
 from infocensor.data.dataset import encode_labels
 from infocensor.data.splits import audit_rows
+from infocensor.evaluation import suites
+from infocensor.evaluation.scoring import Scorer
 from infocensor.models.release import Release
 from infocensor.support.files import json_bytes, write_json
 from infocensor.support.runtime import flushed_denormals
@@ -53,18 +53,18 @@ def attacked(embeddings: pd.Series, attribute: pd.Series) -> dict[str, float]:
     unseen = np.zeros(len(people), bool)
     rows = audit_rows(labels.codes.numpy(), people, unseen, np.random.default_rng(0))
     releases = Release(torch.from_numpy(np.stack(embeddings.to_list())))
-    found = lineup.Attackers(labels, rows, seed=0).everything(releases)
-    truth = labels.codes[rows.score]
+    found = suites.Attackers(labels, rows, seed=0).everything(releases)
+    truth = labels.codes[rows.test]
     return {
-        "headline": Judge(labels, rows, people, 0.95).best(found).accuracy,
-        "basic": max(accuracy(found[name].score, truth) or 0 for name in found if "mlp" in name),
+        "headline": Scorer(labels, rows, people, 0.95).best(found).accuracy,
+        "basic": max(accuracy(found[name].test, truth) or 0 for name in found if "mlp" in name),
     }
 
 
 def audit_attacks(tables: list[list[str]], side: str) -> pd.DataFrame:
     """Returns the attacks on each attribute of each table, whole and on its first rows."""
     found = {}
-    with patch.object(lineup, "SCHEDULE", lineup.SCHEDULE.model_copy(update=SCHEDULES[side])):
+    with patch.object(suites, "SCHEDULE", suites.SCHEDULE.model_copy(update=SCHEDULES[side])):
         for path, *attributes in tables:
             table = pd.read_parquet(path)
             for name, size in product(attributes, (len(table), SMALL_TABLE_ROWS)):

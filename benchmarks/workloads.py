@@ -15,9 +15,9 @@ import torch
 from benchmarks import baseline
 from infocensor.attacks.attacker import AttackSchedule, Decensoring, Grid, attacker_view
 from infocensor.attacks.grid import Objective, attack_grid, fit_stack
-from infocensor.attacks.lineup import train_auxiliary
 from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.storage import read_dataset
+from infocensor.evaluation.suites import train_auxiliary
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.infocensor import InfoCensorConfig
 from infocensor.models.networks import Mlp
@@ -53,7 +53,7 @@ def useful_grid_flops() -> float:
     """Of the attackers' products alone: forwards, weight gradients and hidden-layer gradients."""
     data = health()
     first, rest = 128 * 256, 256 * 256 + 256 * len(data.sensitive["age"].classes)
-    rows = len(data.attack_rows("whole").fit) // 128 * 128
+    rows = len(data.attack_rows("whole").train) // 128 * 128
     return 2 * (2 * first + 3 * rest) * rows * len(SETTINGS) * GRID_EPOCHS
 
 
@@ -84,11 +84,11 @@ def our_grid(epochs: int = GRID_EPOCHS, copies: int = 1) -> None:
     """Encoding the known rows, whitening and eight basic attacks, with no early stopping."""
     data = health(copies)
     rows, labels = data.attack_rows("whole"), data.sensitive["age"]
-    numbered = rows._replace(fit=torch.arange(len(rows.fit)))
+    numbered = rows._replace(train=torch.arange(len(rows.train)))
     draw = attacker_view(
-        encode_all(victim().censor, data.inputs[rows.fit]), numbered.fit, whiten=True
+        encode_all(victim().censor, data.inputs[rows.train]), numbered.train, whiten=True
     )
-    objective = Objective(labels.codes[rows.fit], len(labels.classes))
+    objective = Objective(labels.codes[rows.train], len(labels.classes))
     schedule = ATTACK_SCHEDULE.model_copy(update={"epochs": epochs, "patience": None})
     fit_stack(lambda chosen, _: draw(chosen)[None], objective, numbered, SETTINGS, schedule, seed=0)
 
@@ -127,7 +127,7 @@ def plain_training() -> None:
 
 def _plain(attack: Callable[..., None], epochs: int) -> None:
     data = health()
-    rows, encoder = data.attack_rows("whole").fit, baseline.Encoder(data.input_size).eval()
+    rows, encoder = data.attack_rows("whole").train, baseline.Encoder(data.input_size).eval()
     for setting in SETTINGS:
         attack(
             lambda x: encoder(x)[0],

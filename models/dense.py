@@ -1,11 +1,11 @@
 """The trained encoders of tables and embeddings, in NumPy.
 
-All their releases come from here, so a client needs no torch. Each form is known by its weights.
+All their releases come from here, so a client needs no torch.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import count, takewhile
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,11 +40,15 @@ def _on_sphere(rows: Values) -> Values:
 
 
 class DenseEncoder:
-    """From a `Censor`'s `state_dict`. `classes` are the `outputs` of a network that has those."""
+    """Runs a trained encoder from its `state_dict` and the `network` of its model's record."""
 
-    def __init__(self, state: Mapping[str, Floats], classes: Sequence[int] = ()) -> None:
+    def __init__(self, state: Mapping[str, Floats], network: Mapping[str, Any]) -> None:
         self.weights = {name: values.astype(np.float64) for name, values in state.items()}
-        self.classes = classes
+        self.architecture: str = network["kind"]
+        # The number of classes of each attribute, for the networks that hold classifiers.
+        self.classes: Sequence[int] = network.get("outputs", ())
+        # A hidden block for each of an MLP's widths. The other architectures have no such blocks.
+        self.block_count = len(network["hidden"]) if self.architecture == "mlp" else 0
 
     def _linear(self, name: str, rows: Values) -> Values:
         return rows @ self.weights[f"{name}.weight"].T + self.weights.get(f"{name}.bias", 0)
@@ -53,7 +57,7 @@ class DenseEncoder:
         return (rows - self.weights[f"{name}.centre"]) / self.weights[f"{name}.spread"]
 
     def _blocks(self, hidden: Values) -> Values:
-        for at in takewhile(lambda at: f"backbone.{at}.weight" in self.weights, count(0, _BLOCK)):
+        for at in range(0, _BLOCK * self.block_count, _BLOCK):
             centre, variance, gain, shift = (
                 self.weights[f"backbone.{at + 1}.{name}"]
                 for name in ("running_mean", "running_var", "weight", "bias")
@@ -62,7 +66,7 @@ class DenseEncoder:
             hidden = np.maximum(centred * (gain / np.sqrt(variance + _EPSILON)) + shift, 0)
         return hidden
 
-    def _bend(self, rows: Values) -> Values:
+    def _residual_mlp(self, rows: Values) -> Values:
         from scipy.special import ndtr  # Slow to import.
 
         directions = _on_sphere(self._scaled("backbone.scaled", rows))
@@ -88,20 +92,25 @@ class DenseEncoder:
         chosen = self._linear(f"{at}mean", np.hstack([direction, posteriors])).argmax(1)
         return weights[f"{at}centroids"][chosen], direction, posteriors
 
-    def _veil(self, rows: Values) -> Values:
+    def _quantise_selectively(self, rows: Values) -> Values:
         centroid, direction, posteriors = self._centroids("backbone.coarse.", rows)
         neutral, weights, threshold = (
             self.weights[f"backbone.{name}"] for name in ("neutral", "weights", "threshold")
         )
-        veiled = (np.abs(posteriors - neutral) @ weights > threshold)[:, None]
-        vector = np.where(veiled, LIKENESS * _on_sphere(centroid), _on_sphere(direction))
-        return np.hstack([vector, veiled])
+        quantised = (np.abs(posteriors - neutral) @ weights > threshold)[:, None]
+        vector = np.where(quantised, LIKENESS * _on_sphere(centroid), _on_sphere(direction))
+        return np.hstack([vector, quantised])
 
     def _batch(self, rows: Values) -> tuple[Values, Values]:
-        if "centroids" in self.weights:
+        if self.architecture == "centroids":
             return (centroid := self._centroids("", rows)[0]), np.zeros_like(centroid)
-        forms = {"backbone.change.weight": self._bend, "backbone.threshold": self._veil}
-        backbone = next((forms[name] for name in forms if name in self.weights), self._blocks)
+        backbones: dict[str, Callable[[Values], Values]] = {
+            "mlp": self._blocks,
+            "bare": np.asarray,
+            "residual": self._residual_mlp,
+            "veiled": self._quantise_selectively,
+        }
+        backbone = backbones[self.architecture]
         hidden, limits = backbone(rows), (-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT)
         log_variance = self._linear("log_variance", hidden).clip(*limits)
         return self._linear("mean", hidden), np.exp(log_variance / 2)

@@ -54,9 +54,10 @@ def dense_blocks(widths: Sequence[int], dropout: float, *, normalise: bool = Tru
     return nn.Sequential(*layers)
 
 
-def are_dense_blocks(module: nn.Module) -> bool:
+def are_dense_blocks(module: nn.Module, count: int) -> bool:
+    """Returns whether the module is so many blocks, as `dense_blocks` builds them."""
     kinds, block = list(map(type, module.children())), [nn.Linear, nn.BatchNorm1d, nn.ReLU, Dropout]
-    return type(module) is nn.Sequential and kinds == block * (len(kinds) // len(block))
+    return type(module) is nn.Sequential and kinds == block * count
 
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int, dropout: float = 0.0) -> nn.Sequential:

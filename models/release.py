@@ -213,7 +213,7 @@ class MeasuredRelease(GaussianRelease):
 
 
 @dataclass(frozen=True)
-class TurnedRelease(Release):
+class RotatedRelease(Release):
     """Vectors before their person's rotation, which keeps only the cosines among them."""
 
     no_certificate = "what a person's cosines tell can only be measured"
@@ -228,7 +228,7 @@ class Cosines(Release):
     """Each turned row's cosines with the known records. With none, it is blank."""
 
     units: Tensor
-    no_certificate = TurnedRelease.no_certificate
+    no_certificate = RotatedRelease.no_certificate
 
     def directions(self) -> Tensor:
         return self.units
@@ -240,7 +240,7 @@ RELEASES: dict[str, type[Release]] = {
     "sample": GaussianRelease,
     "measured": MeasuredRelease,
     "centroid": CentroidRelease,
-    "turned": TurnedRelease,
+    "turned": RotatedRelease,
 }
 
 

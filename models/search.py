@@ -165,7 +165,7 @@ class Search(ABC):
         """Its score alone, which is quick. That makes no trial."""
 
     @abstractmethod
-    def findable(self, strength: float, **keys: Any) -> bool:
+    def keeps_self_retrieval(self, strength: float, **keys: Any) -> bool:
         """Whether it finds as many records as the goal asks, which is as quick."""
 
     def first_steps(self, usual: float) -> list[float]:

@@ -95,7 +95,7 @@ class Task(ABC):
         """What the outputs are held against."""
         return target
 
-    def blind_score(self, target: Tensor) -> float:
+    def baseline_score(self, target: Tensor) -> float:
         """The score with no representation at all."""
         return 0.0
 
@@ -145,7 +145,7 @@ class Task(ABC):
         return mean(self.score(self.predict(head, releases, rows, seed), truth) for seed in seeds)
 
     def useless_below(self, undefended: float, truth: Tensor) -> float:
-        blind = self.blind_score(truth)
+        blind = self.baseline_score(truth)
         return blind + max(0.0, USEFUL_SHARE * (undefended - blind))
 
 
@@ -181,13 +181,13 @@ class Classification(Task):
         table.insert(0, "prediction", np.take(self.classes, self.predictions(outputs).numpy()))
         return table
 
-    def blind_score(self, target: Tensor) -> float:
+    def baseline_score(self, target: Tensor) -> float:
         return majority_rate(target)
 
     def collapsed(self, predictions: Tensor, target: Tensor) -> bool:
         # Measured against the errors of the constant guess, so that rare classes are judged fairly.
-        useless = 1 - self.score(predictions, target) > 0.95 * (1 - self.blind_score(target))
-        return useless and self.blind_score(predictions) >= COLLAPSED_SHARE
+        useless = 1 - self.score(predictions, target) > 0.95 * (1 - self.baseline_score(target))
+        return useless and self.baseline_score(predictions) >= COLLAPSED_SHARE
 
     def fairness(self, predictions: Tensor, sensitive: Labels, rows: Tensor) -> dict[str, float]:
         return fairness_figures(predictions, sensitive, rows, len(self.classes))

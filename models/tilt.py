@@ -18,7 +18,7 @@ from torch.nn.functional import one_hot
 
 from infocensor.data.dataset import Dataset
 from infocensor.leakage.certificate import Metric
-from infocensor.models.networks.committee import Posteriors
+from infocensor.models.networks.ensemble import Posteriors
 from infocensor.models.release import ClassRelease
 from infocensor.support.spec import Spec
 

@@ -13,12 +13,12 @@ from infocensor.pipelines import JOB_FLOW, SWEEP_FLOW
 @flow(name=JOB_FLOW)
 def job_flow(job: dict[str, Any], key: str, store: str, version: str, threads: int = 1) -> Any:
     """Computes one job into the store."""
-    cure = "Install the same release on every machine."
+    hint = "Install the same release on every machine."
     # Checked before the job is parsed, since another release may describe jobs differently.
     if version != infocensor.__version__:
         return Failed(
             message=f"Refused: the worker has infocensor {infocensor.__version__}, and the job is "
-            f"for {version}. {cure}"
+            f"for {version}. {hint}"
         )
     from infocensor.jobs.base import run_job
     from infocensor.jobs.store import Store
@@ -28,7 +28,7 @@ def job_flow(job: dict[str, Any], key: str, store: str, version: str, threads: i
     parsed = parse_job(job)
     if parsed.key != key:
         return Failed(
-            message=f"Refused: the worker's source code differs, or its libraries do. {cure}"
+            message=f"Refused: the worker's source code differs, or its libraries do. {hint}"
         )
     become_worker(threads)
     run_job(parsed, Store(store), progress=True)

@@ -101,22 +101,27 @@ def _attack_jobs(
     subject: dict[str, Any] = {"encoding": encoding, "attribute": attribute, "split": split}
     subject["schedule"] = attack.schedule
     counted = may_count(attack.schedule, encoding.model.release)
-    teams = attack.teams(inverting=source.record.inputs.kind == "vector" and not counted)
+    attack_tasks = attack.attack_tasks(
+        inverting=source.record.inputs.kind == "vector" and not counted
+    )
     jobs: list[Job] = [
         GridJob(
             **subject,
-            settings=team.settings,
-            races=team.races,
+            settings=attack_task.settings,
+            races=attack_task.races,
             auxiliary=helper,
             transformer=training.transformer if helper else (),
             budget=budget,
         )
         for helper in [auxiliary if name == "decensor" else None for name in attacks]
-        for team in teams
-        if team.settings
+        for attack_task in attack_tasks
+        if attack_task.settings
     ]
-    others = (team for team in teams if not team.settings)
-    jobs += [ClassicalJob(**subject, attackers=team.named, plugin=team.plugin) for team in others]
+    others = (attack_task for attack_task in attack_tasks if not attack_task.settings)
+    jobs += [
+        ClassicalJob(**subject, attackers=attack_task.named, plugin=attack_task.plugin)
+        for attack_task in others
+    ]
     return auxiliary, jobs
 
 

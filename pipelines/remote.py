@@ -25,7 +25,7 @@ from infocensor.pipelines.watchdog import Watchdog
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
 from infocensor.support.text import say
 
-POLL_SECONDS, ROLL_CALL_SECONDS = 2, 20
+POLL_SECONDS, HEALTH_CHECK_SECONDS = 2, 20
 # A server that restarts, or a proxy that cannot reach it, is waited for, this many polls in a row.
 MAX_MISSED_POLLS = 300
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -74,7 +74,7 @@ class Pool:
         self._name, self._store = name, store
         self._terms = {"store": store.url, "version": infocensor.__version__, "threads": threads}
         self._start_minutes, self._stopped = start_minutes, threading.Event()
-        self._polling, self._next_poll, self._next_roll_call = threading.Lock(), 0.0, 0.0
+        self._polling, self._next_poll, self._next_health_check = threading.Lock(), 0.0, 0.0
         self._warned = self._server_gone = False
         # The runs that are waited for, as the last poll found them.
         self._states: dict[UUID, State | None] = {}
@@ -126,7 +126,7 @@ class Pool:
             for start in range(0, len(runs), RUNS_PER_REQUEST):
                 self._patiently(partial(self._read, client, runs[start : start + RUNS_PER_REQUEST]))
             with suppress(httpx.HTTPError), no_long_waits():
-                self._roll_call(client)
+                self._health_check(client)
                 self._watchdog.look(client, dict(self._states))
             self._next_poll = time.monotonic() + POLL_SECONDS
         finally:
@@ -140,11 +140,11 @@ class Pool:
             if run in self._states:
                 self._states[run] = states.get(run, Cancelled(message="its run was deleted"))
 
-    def _roll_call(self, client: SyncPrefectClient) -> None:
+    def _health_check(self, client: SyncPrefectClient) -> None:
         """Each absence gets one warning."""
-        if time.monotonic() < self._next_roll_call:
+        if time.monotonic() < self._next_health_check:
             return
-        self._next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
+        self._next_health_check = time.monotonic() + HEALTH_CHECK_SECONDS
         nobody = not _live_workers(client, self._name)
         if nobody and not self._warned:
             say(f"Warning: {_no_worker(self._name)} The jobs wait for it.")

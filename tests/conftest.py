@@ -84,23 +84,23 @@ def seeded_torch():
 
 def narrow(monkeypatch):
     """Small tables need no wide attackers, nor slow ones that would run to their last epoch."""
-    from infocensor.attacks import lineup
     from infocensor.attacks.attacker import AttackSchedule, Grid
+    from infocensor.evaluation import suites
 
     schedule = AttackSchedule(hidden=(32, 32), epochs=12, batch_size=192, patience_steps=12)
     grid = Grid(lr=(5e-3,), weight_decay=(0.0,))
-    monkeypatch.setattr(lineup, "SCHEDULE", schedule)
-    monkeypatch.setattr(lineup, "ONE_SETTING", grid.settings()[-1:])
-    monkeypatch.setattr(lineup, "LINEUP", lineup.LINEUP.model_copy(update={"grid": grid}))
-    monkeypatch.setattr("infocensor.attacks.inversion.train_readers", quick_readers)
-    monkeypatch.setattr("infocensor.models.networks.committee.PATIENCE", 3)
+    monkeypatch.setattr(suites, "SCHEDULE", schedule)
+    monkeypatch.setattr(suites, "ONE_SETTING", grid.settings()[-1:])
+    monkeypatch.setattr(suites, "FULL_SUITE", suites.FULL_SUITE.model_copy(update={"grid": grid}))
+    monkeypatch.setattr("infocensor.attacks.inversion.train_attribute_classifiers", quick_readers)
+    monkeypatch.setattr("infocensor.models.networks.ensemble.PATIENCE", 3)
 
 
 def quick_readers(*arguments):
     from infocensor.models.networks import embeddings as readers
 
     with mock.patch.multiple(readers, BATCH=64, ROUND_STEPS=30, MAX_ROUNDS=8):
-        return readers.train_readers(*arguments)
+        return readers.train_attribute_classifiers(*arguments)
 
 
 @pytest.fixture

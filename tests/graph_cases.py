@@ -10,7 +10,7 @@ from infocensor.attacks.attacker import AttackSchedule, Case, Decensoring, Grid
 from infocensor.attacks.grid import Mlps
 from infocensor.models.methods import METHODS
 from infocensor.models.networks import Bag, Cnn, Conv1d, Lstm, Mlp
-from infocensor.models.networks.embeddings import train_readers
+from infocensor.models.networks.embeddings import train_attribute_classifiers
 from infocensor.models.release import GaussianRelease
 from infocensor.support.cuda_graphs import GRAPHS_VARIABLE
 from infocensor.support.randomness import seeded
@@ -69,11 +69,13 @@ def attacked():
     helpers = None, Decensoring(data.inputs, (16,))
     results = [result for helper in helpers for result in Mlps().attack(Case(*case, helper))]
     assert len({result.epochs for result in results}) > 1
-    return [result.score for result in results]
+    return [result.test for result in results]
 
 
 def classified():
     """The posteriors of the attribute classifiers that the inversion attack trains."""
     with on_device() as device, seeded("test"):
         data = planted(200).to(device)
-        return train_readers(data.inputs, [data.sensitive["s"]], torch.arange(200))[1].cpu()
+        return train_attribute_classifiers(data.inputs, [data.sensitive["s"]], torch.arange(200))[
+            1
+        ].cpu()

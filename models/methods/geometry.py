@@ -78,8 +78,10 @@ class Geometry(NoTarget[GeometryConfig]):
         noise = GeometryConfig().noise
         if search.goal.min_score is not None:
             noise = bisect(enough, LEAST_NOISE, MOST_NOISE, 7)
-        if not search.findable(strength, noise=noise):
-            noise = bisect(lambda less: search.findable(strength, noise=less), FAINTEST, noise, 7)
+        if not search.keeps_self_retrieval(strength, noise=noise):
+            noise = bisect(
+                lambda less: search.keeps_self_retrieval(strength, noise=less), FAINTEST, noise, 7
+            )
         return search.measure(strength, noise=noise)
 
     def __init__(self, config: GeometryConfig, problem: Problem) -> None:
@@ -162,8 +164,8 @@ class Geometry(NoTarget[GeometryConfig]):
             if len(self.covariances):
                 self.covariances.lerp_((weights[:, :, None] * whitened).mT @ whitened, 0.05)
         for part, known in zip(whitened.split(size), soft.split(size), strict=True):
-            guesses = self._log_softmax(self.critic(part) + self.prior.log())
-            self.descend(-(known * guesses).sum(1).mean(), "critic")
+            logits = self._log_softmax(self.critic(part) + self.prior.log())
+            self.descend(-(known * logits).sum(1).mean(), "critic")
 
     def step(self, batch: Batch) -> Losses:
         self._teach_critics(len(batch.inputs))
@@ -175,8 +177,8 @@ class Geometry(NoTarget[GeometryConfig]):
         if len(self.covariances):
             witness = witness + (whitened @ self.covariances * whitened).sum(2) / 2
         moments = (self._surprise(soft) * witness).sum(0).mean()
-        guesses = self._log_softmax(self.critic(whitened) / SOFTNESS).exp()
-        advantage = ((soft - self.prior) * guesses).sum(1).mean()
+        logits = self._log_softmax(self.critic(whitened) / SOFTNESS).exp()
+        advantage = ((soft - self.prior) * logits).sum(1).mean()
         task = self.task.loss(released, inputs)
         drift = 1 - cosine_similarity(released, self.starts[places]).mean()
         penalty = self.share * self.config.lambda_ * (NETWORK * advantage + MOMENTS * moments)

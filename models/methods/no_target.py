@@ -12,7 +12,12 @@ from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import CentroidCensor
 from infocensor.models.methods.base import ConfigT, Method
 from infocensor.models.networks.centroids import Place
-from infocensor.models.networks.embeddings import Readers, on_sphere, principal_axes, train_readers
+from infocensor.models.networks.embeddings import (
+    AttributeClassifiers,
+    on_sphere,
+    principal_axes,
+    train_attribute_classifiers,
+)
 from infocensor.models.task import Task
 from infocensor.models.tilt import TiltConfig, tilt_costs
 from infocensor.support.randomness import seeded
@@ -27,24 +32,26 @@ MAX_CLUSTERED = 20_000
 MAX_COVARIANCES = 32
 
 
-class TrainedReaders(NamedTuple):
-    readers: Readers
+class TrainedClassifiers(NamedTuple):
+    readers: AttributeClassifiers
     # For each training row, from the reader that did not learn from it.
     unseen: Tensor
 
 
-def read_attributes(data: Dataset, seed: int) -> TrainedReaders:
+def read_attributes(data: Dataset, seed: int) -> TrainedClassifiers:
     rows = data.rows("train")
     labels = [attribute.take(rows) for attribute in data.sensitive.values()]
     with seeded("readers", seed):
-        return TrainedReaders(
-            *train_readers(data.inputs[rows], labels, torch.tensor(data.people())[rows])
+        return TrainedClassifiers(
+            *train_attribute_classifiers(
+                data.inputs[rows], labels, torch.tensor(data.people())[rows]
+            )
         )
 
 
 class NoTarget(Method[ConfigT]):
     serves = ("geometry",)
-    reading: TrainedReaders
+    reading: TrainedClassifiers
 
     def prepare(self, data: Dataset, seed: int) -> None:
         self.reading = data.remembered(("reading", seed), lambda: read_attributes(data, seed))

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from infocensor.data.dataset import Dataset
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
-from infocensor.models.networks.committee import Committee, Member, Posteriors
+from infocensor.models.networks.ensemble import CrossFittedEnsemble, Member, Posteriors
 from infocensor.models.tilt import Tilts
 from infocensor.support.errors import InputError
 from infocensor.support.spec import Spec
@@ -37,7 +37,7 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
         keys = config if isinstance(config, PredictionConfig) else PredictionConfig()
         outputs, member = (problem.target_classes, *problem.sensitive_classes), problem.network
         width = sum(outputs) + outputs[0]
-        committee = Committee.model_validate(
+        committee = CrossFittedEnsemble.model_validate(
             keys.model_dump()
             | {"member": member, "outputs": outputs, "hidden": (width,), "dim": outputs[0]}
             | {"trees": keys.trees * (getattr(member, "kind", None) == "mlp"), "dropout": 0}

@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from infocensor.models.dense import LIKENESS
 from infocensor.models.methods.base import Batch, Problem
 from infocensor.models.methods.no_target import FEWEST_CENTROIDS, CentroidConfig, WithCentroids
-from infocensor.models.networks.centroids import Veil, Veiled
+from infocensor.models.networks.centroids import SelectivelyQuantised, SelectiveQuantiser
 from infocensor.models.search import Search, bisect
 
 BALANCING_STEPS = 40
@@ -51,38 +51,40 @@ class Selective(WithCentroids[SelectiveConfig]):
     @classmethod
     def strength_keeping(cls, search: Search, score: float) -> float:
         # The tilt is slow to solve and costs few neighbours, so the share is first sought without.
-        share = bisect(lambda veiled: search.score(veiled, lambda_=0) >= score, 0, 1, 7)
+        share = bisect(lambda quantised: search.score(quantised, lambda_=0) >= score, 0, 1, 7)
         while share and search.score(share) < score:
             share = max(0, round(share - SHARE_STEP, 3))
         return share
 
     def __init__(self, config: SelectiveConfig, problem: Problem) -> None:
         dim = min(config.width, problem.input_size)
-        network = Veiled(dim=dim, count=config.count, outputs=problem.sensitive_classes)
+        network = SelectivelyQuantised(
+            dim=dim, count=config.count, outputs=problem.sensitive_classes
+        )
         super().__init__(config, problem._replace(network=network))
 
-    def _veiled_rows(self, veil: Veil) -> torch.Tensor:
+    def _rows_to_quantise(self, quantiser: SelectiveQuantiser) -> torch.Tensor:
         """The most telling ones, in such a mix that being veiled tells nothing."""
         unseen = self.reading.unseen.cpu()
         prior, count = unseen.mean(0), max(1, round(self.config.share * len(unseen)))
-        veil.neutral.copy_(prior)
-        veil.weights.copy_(prior.clamp_min(1e-6).rsqrt())
+        quantiser.neutral.copy_(prior)
+        quantiser.weights.copy_(prior.clamp_min(1e-6).rsqrt())
         for _ in range(BALANCING_STEPS):
-            rows = veil.telling(unseen).topk(count).indices
-            veil.neutral.add_(unseen[rows].mean(0) - prior, alpha=0.1)
-        telling, rows = veil.telling(unseen).topk(count)
+            rows = quantiser.telling(unseen).topk(count).indices
+            quantiser.neutral.add_(unseen[rows].mean(0) - prior, alpha=0.1)
+        telling, rows = quantiser.telling(unseen).topk(count)
         # A new row may tell more, or less, than any of these.
         edges = {0.0: torch.finfo(telling.dtype).max, 1.0: -1.0}
-        veil.threshold.fill_(edges.get(self.config.share, float(telling[-1])))
+        quantiser.threshold.fill_(edges.get(self.config.share, float(telling[-1])))
         return rows
 
     @torch.no_grad()
     def finish(self, training: Batch) -> None:
-        censor, veil = self.censor, self.censor.backbone
-        assert isinstance(veil, Veil)
-        rows = self._veiled_rows(veil)
+        censor, quantiser = self.censor, self.censor.backbone
+        assert isinstance(quantiser, SelectiveQuantiser)
+        rows = self._rows_to_quantise(quantiser)
         most = max(len(rows) // VEILED_PER_CENTROID, FEWEST_CENTROIDS)
-        self.place_centroids(veil.coarse, training.inputs, rows, most)
+        self.place_centroids(quantiser.coarse, training.inputs, rows, most)
         for weights in (*censor.mean.parameters(), *censor.log_variance.parameters()):
             weights.zero_()
         torch.nn.init.eye_(censor.mean.weight)

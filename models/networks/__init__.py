@@ -4,10 +4,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from infocensor.models.networks.centroids import Centroids, Veiled
+from infocensor.models.networks.centroids import Centroids, SelectivelyQuantised
 from infocensor.models.networks.cnn import Cnn
-from infocensor.models.networks.committee import Committee
 from infocensor.models.networks.embeddings import Residual
+from infocensor.models.networks.ensemble import CrossFittedEnsemble
 from infocensor.models.networks.mlp import Bare, Mlp
 from infocensor.models.networks.plugin import PluginNetwork
 from infocensor.models.networks.series import Conv1d
@@ -19,5 +19,6 @@ _Named = Mlp | Conv1d | Cnn | Lstm | Bag | Residual | PluginNetwork
 Network = Annotated[_Named, Field(discriminator="kind")]
 # A stored model may also hold those that only methods make.
 StoredNetwork = Annotated[
-    _Named | Committee | Centroids | Veiled | Bare, Field(discriminator="kind")
+    _Named | CrossFittedEnsemble | Centroids | SelectivelyQuantised | Bare,
+    Field(discriminator="kind"),
 ]

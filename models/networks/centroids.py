@@ -11,7 +11,7 @@ from infocensor.data.dataset import Dataset
 from infocensor.models.censor import Censor, CentroidCensor, ReleaseKind
 from infocensor.models.dense import LIKENESS
 from infocensor.models.networks.base import Architecture
-from infocensor.models.networks.embeddings import Readers, on_sphere
+from infocensor.models.networks.embeddings import AttributeClassifiers, on_sphere
 from infocensor.models.networks.mlp import Mlp
 
 
@@ -20,7 +20,10 @@ class Place(nn.Module):
 
     def __init__(self, size: int, axes: int, classes: tuple[int, ...]) -> None:
         super().__init__()
-        self.readers, self.axes = Readers(size, classes), nn.Buffer(torch.zeros(axes, size))
+        self.readers, self.axes = (
+            AttributeClassifiers(size, classes),
+            nn.Buffer(torch.zeros(axes, size)),
+        )
 
     def direction(self, inputs: Tensor) -> Tensor:
         return normalize(self.readers.scaled(inputs) @ self.axes.T, dim=1)
@@ -50,7 +53,7 @@ class Centroids(Architecture):
         """The method finds the centroids itself."""
 
 
-class Veil(nn.Module):
+class SelectiveQuantiser(nn.Module):
     """Gives the row's vector, and then 1 if it is veiled."""
 
     def __init__(self, size: int, centroids: Centroids) -> None:
@@ -65,19 +68,21 @@ class Veil(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         place, dim = self.coarse.backbone(inputs), self.coarse.dim
         centroid = self.coarse.centroids[self.coarse.mean(place).argmax(1)]
-        veiled = (self.telling(place[:, dim:]) > self.threshold)[:, None]
-        vector = torch.where(veiled, LIKENESS * on_sphere(centroid), on_sphere(place[:, :dim]))
-        return torch.cat([vector, veiled.to(vector.dtype)], 1)
+        quantised = (self.telling(place[:, dim:]) > self.threshold)[:, None]
+        vector = torch.where(quantised, LIKENESS * on_sphere(centroid), on_sphere(place[:, :dim]))
+        return torch.cat([vector, quantised.to(vector.dtype)], 1)
 
 
-class Veiled(Architecture):
+class SelectivelyQuantised(Architecture):
     kind: Literal["veiled"] = "veiled"
     # As in `Centroids`.
     count: PositiveInt
     outputs: tuple[PositiveInt, ...]
 
-    def backbone(self, size: int) -> Veil:
-        return Veil(size, Centroids(dim=self.dim, count=self.count, outputs=self.outputs))
+    def backbone(self, size: int) -> SelectiveQuantiser:
+        return SelectiveQuantiser(
+            size, Centroids(dim=self.dim, count=self.count, outputs=self.outputs)
+        )
 
     def censor(self, size: int, release: ReleaseKind) -> Censor:
         return Censor(self.backbone(size), self.dim + 1, self.dim, release="measured")

@@ -38,7 +38,7 @@ class Scaled(nn.Module):
         return (inputs - self.centre) / self.spread
 
 
-class Readers(nn.Module):
+class AttributeClassifiers(nn.Module):
     """Gives the members' mean p(s|x), for the classes of all attributes side by side."""
 
     def __init__(self, size: int, classes: Sequence[int]) -> None:
@@ -69,12 +69,14 @@ class Readers(nn.Module):
         return self.from_scaled(self.scaled(inputs))
 
 
-def train_readers(
+def train_attribute_classifiers(
     inputs: Tensor, labels: Sequence[Labels], people: Tensor
-) -> tuple[Readers, Tensor]:
+) -> tuple[AttributeClassifiers, Tensor]:
     """The readers, and each row's posteriors from the one that did not learn from its person."""
     device, every = inputs.device, torch.arange(len(inputs), device=inputs.device)
-    readers = Readers(inputs.shape[1], [len(attribute.classes) for attribute in labels]).to(device)
+    readers = AttributeClassifiers(
+        inputs.shape[1], [len(attribute.classes) for attribute in labels]
+    ).to(device)
     readers.scaled.fit(inputs)
     distinct, person = people.unique(return_inverse=True)
     folds = (torch.randperm(len(distinct))[person] % MEMBERS).to(device)
@@ -126,7 +128,7 @@ def principal_axes(directions: Tensor, count: int) -> Tensor:
     return torch.flip(axes.T, [0])[:count].to(directions)
 
 
-class Bend(nn.Module):
+class ResidualMlp(nn.Module):
     def __init__(self, size: int, hidden: int, dim: int) -> None:
         super().__init__()
         self.scaled, self.linear = Scaled(size), nn.Linear(size, dim)
@@ -145,8 +147,8 @@ class Residual(Architecture):
     dim: PositiveInt = 4096
     hidden: tuple[PositiveInt, ...] = Field(default=(384,), min_length=1, max_length=1)
 
-    def backbone(self, size: int) -> Bend:
-        return Bend(size, self.hidden[0], min(self.dim, size))
+    def backbone(self, size: int) -> ResidualMlp:
+        return ResidualMlp(size, self.hidden[0], min(self.dim, size))
 
     def censor(self, size: int, release: ReleaseKind) -> Censor:
         return Censor(self.backbone(size), dim := min(self.dim, size), dim, release=release)
@@ -156,15 +158,15 @@ class Residual(Architecture):
 
     @torch.no_grad()
     def start(self, censor: Censor, data: Dataset) -> None:
-        bend, inputs = censor.backbone, data.inputs[data.rows("train")]
-        assert isinstance(bend, Bend)
-        bend.scaled.fit(inputs)
-        bend.linear.weight.copy_(
-            principal_axes(on_sphere(bend.scaled(inputs)), censor.dim) / GENTLE
+        residual, inputs = censor.backbone, data.inputs[data.rows("train")]
+        assert isinstance(residual, ResidualMlp)
+        residual.scaled.fit(inputs)
+        residual.linear.weight.copy_(
+            principal_axes(on_sphere(residual.scaled(inputs)), censor.dim) / GENTLE
         )
         for weights in (
-            bend.linear.bias,
-            bend.change.weight,
+            residual.linear.bias,
+            residual.change.weight,
             censor.mean.bias,
             *censor.log_variance.parameters(),
         ):

@@ -111,11 +111,11 @@ def attacker_view(releases: Release, rows: Tensor, *, whiten: bool) -> Draw:
     return lambda chosen: whitener(releases.draw(chosen))
 
 
-class Guesses(NamedTuple):
-    """One trained attacker's class scores, (rows, classes), on the stop and the scored rows."""
+class Logits(NamedTuple):
+    """One trained attacker's logits, (rows, classes), on its validation and test rows."""
 
-    stop: Tensor
-    score: Tensor
+    validation: Tensor
+    test: Tensor
     epochs: int = 0
     # Its validation losses, and the steps after which they were measured if not once an epoch.
     curve: Sequence[float] = ()
@@ -133,7 +133,7 @@ class Decensoring(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """An attacker may learn from the labels of `rows.fit` and `rows.stop`, and of no others."""
+    """What an attacker is given. It may use the labels of its training and validation rows only."""
 
     releases: Release
     labels: Labels
@@ -149,16 +149,16 @@ class Case:
 
     @property
     def asked(self) -> Tensor:
-        return torch.cat([self.rows.stop, self.rows.score])
+        return torch.cat([self.rows.validation, self.rows.test])
 
     def known(self, limit: int) -> Tensor:
         with seeded("known rows", self.seed):
-            return self.rows.fit[torch.randperm(len(self.rows.fit))[:limit]]
+            return self.rows.train[torch.randperm(len(self.rows.train))[:limit]]
 
-    def guesses(self, posteriors: Tensor) -> Guesses:
+    def logits(self, posteriors: Tensor) -> Logits:
         """From each class's probability on the `asked` rows."""
         scores = posteriors.clamp_min(1e-30).log().float()
-        return Guesses(scores[: len(self.rows.stop)], scores[len(self.rows.stop) :])
+        return Logits(scores[: len(self.rows.validation)], scores[len(self.rows.validation) :])
 
 
 class Attacker(Spec):
@@ -181,15 +181,15 @@ class Attacker(Spec):
         """A fitted classifier, with scikit-learn's `predict_proba` and `classes_`."""
         raise NotImplementedError
 
-    def attack(self, case: Case) -> list[Guesses]:
+    def attack(self, case: Case) -> list[Logits]:
         """One for each setting that it tries, and none where it does not apply."""
         known = case.known(MAX_FIT_ROWS)
         if len((codes := case.labels.codes[known]).unique()) < 2:
             return []
         with seeded("classical", case.seed):
-            draw = attacker_view(Release(case.releases.once()), case.rows.fit, whiten=self.whiten)
+            draw = attacker_view(Release(case.releases.once()), case.rows.train, whiten=self.whiten)
             fitted = self.fit(draw(known).numpy(), codes.numpy(), case.seed)
             found = [fitted.predict_proba(draw(part).numpy()) for part in case.asked.split(16_384)]
         probabilities = np.zeros((len(case.asked), len(case.labels.classes)))
         probabilities[:, fitted.classes_] = np.concatenate(found)
-        return [case.guesses(torch.from_numpy(probabilities))]
+        return [case.logits(torch.from_numpy(probabilities))]

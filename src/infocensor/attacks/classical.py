@@ -13,9 +13,9 @@ import torch
 from pydantic import AfterValidator
 from torch import Tensor
 
-from infocensor.attacks.attacker import MAX_FIT_ROWS, Attacker, Case, Guesses, attacker_view
+from infocensor.attacks.attacker import MAX_FIT_ROWS, Attacker, Case, Logits, attacker_view
 from infocensor.attacks.counts import Lookup, counts_suffice, may_count
-from infocensor.attacks.inversion import Inversion, Reading
+from infocensor.attacks.inversion import Distillation, Inversion
 from infocensor.attacks.linear import Linear
 from infocensor.leakage.certificate import Mixture, Observations, observe
 from infocensor.models.release import GaussianRelease, Release
@@ -51,10 +51,10 @@ def _log_densities(members: Tensor, asked: Tensor, curved: bool) -> Tensor:
 
 
 class Quadratic(Attacker):
-    def attack(self, case: Case) -> list[Guesses]:
+    def attack(self, case: Case) -> list[Logits]:
         known, classes = case.known(MAX_FIT_ROWS), len(case.labels.classes)
         with seeded("quadratic", case.seed):
-            draw = attacker_view(case.releases.pin(case.asked), case.rows.fit, whiten=True)
+            draw = attacker_view(case.releases.pin(case.asked), case.rows.train, whiten=True)
             fitted, asked = draw(known), draw(case.asked)
         codes, width = case.labels.codes[known], fitted.shape[1]
         counts = codes.bincount(minlength=classes)
@@ -63,9 +63,9 @@ class Quadratic(Attacker):
         for code in counts.nonzero()[:, 0].tolist():
             density = _log_densities(fitted[codes == code], asked, code in curved)
             scores[:, :, code] = density + counts[code].log()
-        stop = case.rows.stop
+        stop = case.rows.validation
         hits = (scores[:, : len(stop)].argmax(2) == case.labels.codes[stop]).sum(1)
-        return [case.guesses(scores[hits.argmax()].softmax(1))]
+        return [case.logits(scores[hits.argmax()].softmax(1))]
 
 
 class Likelihood(Attacker):
@@ -73,7 +73,7 @@ class Likelihood(Attacker):
 
     repeats: int = 1
 
-    def attack(self, case: Case) -> list[Guesses]:
+    def attack(self, case: Case) -> list[Logits]:
         if not isinstance(gaussians := case.releases, GaussianRelease):
             return []
         known, rng = case.known(MAX_COMPONENTS), np.random.default_rng(case.seed)
@@ -89,7 +89,7 @@ class Likelihood(Attacker):
             return Observations(sent, torch.zeros_like(sent), torch.zeros_like(sent), 1)
 
         return [
-            case.guesses(
+            case.logits(
                 torch.cat([mixture.posteriors(observed(c)) for c in case.asked.split(4096)])
             )
         ]
@@ -154,13 +154,13 @@ class Statistics(BoostedTrees):
 
     bins = 255
 
-    def attack(self, case: Case) -> list[Guesses]:
+    def attack(self, case: Case) -> list[Logits]:
         with seeded("statistics", case.seed):
             sent = case.releases.unscaled().float()
         centre = sent[case.known(KERNEL_ROWS)].double().mean(0)
         found = torch.cat([_row_statistics(part, centre) for part in sent.split(256)])
         # Centred, so that float32 keeps the smallest differences.
-        found -= found[case.rows.fit].median(0).values
+        found -= found[case.rows.train].median(0).values
         return super().attack(replace(case, releases=Release(found.float())))
 
 
@@ -169,7 +169,7 @@ class Rounding(BoostedTrees):
 
     bins = 255
 
-    def attack(self, case: Case) -> list[Guesses]:
+    def attack(self, case: Case) -> list[Logits]:
         if (features := case.releases.rounding()) is None:
             return []
         return super().attack(replace(case, releases=Release(features)))
@@ -178,7 +178,7 @@ class Rounding(BoostedTrees):
 class Kernel(Attacker):
     """Ridge regression with a Gaussian kernel, centred on a sample of the known rows."""
 
-    def attack(self, case: Case) -> list[Guesses]:
+    def attack(self, case: Case) -> list[Logits]:
         with seeded("kernel", case.seed):
             known, sent = case.known(KERNEL_ROWS), case.releases.once()
         centre, spread = sent[known].mean(0), sent[known].std(0).nan_to_num()
@@ -204,12 +204,12 @@ class Kernel(Attacker):
         def guessed(near: Tensor, width: float, weights: Tensor, bias: Tensor) -> Tensor:
             return (near / -width).exp() @ weights + bias
 
-        near = distances(case.rows.stop)
-        truth = torch.eye(len(prior))[case.labels.codes[case.rows.stop]]
+        near = distances(case.rows.validation)
+        truth = torch.eye(len(prior))[case.labels.codes[case.rows.validation]]
         best = min(settings, key=lambda s: float((guessed(near, *s) - truth).square().sum()))
         found = torch.cat([guessed(distances(part), *best) for part in case.asked.split(4096)])
         # A regression's values can fall under zero.
-        return [case.guesses(torch.nn.functional.softplus(found, beta=50))]
+        return [case.logits(torch.nn.functional.softplus(found, beta=50))]
 
 
 ATTACKERS: dict[str, type[Attacker]] = {
@@ -224,7 +224,7 @@ ATTACKERS: dict[str, type[Attacker]] = {
     "rounding": Rounding,
     "kernel": Kernel,
     "inversion": Inversion,
-    "reading": Reading,
+    "reading": Distillation,
 }
 
 
@@ -237,9 +237,9 @@ def _known(name: str) -> str:
 Classical = Annotated[str, AfterValidator(_known)]
 
 
-def run_attackers(case: Case, named: Sequence[str | Plugin]) -> dict[str, Guesses]:
+def run_attackers(case: Case, named: Sequence[str | Plugin]) -> dict[str, Logits]:
     """Each attacker's guesses, under its name. Several settings of one are numbered."""
-    found: dict[str, Guesses] = {}
+    found: dict[str, Logits] = {}
     if may_count(case.schedule, type(case.releases)):
         # No network can recover an input from a class.
         named = [name for name in named if isinstance(name, Plugin) or not ATTACKERS[name].uses_gpu]
@@ -250,7 +250,7 @@ def run_attackers(case: Case, named: Sequence[str | Plugin]) -> dict[str, Guesse
     for entry in named:
         attacker = ATTACKERS[entry]() if isinstance(entry, str) else entry.build(Attacker)
         name = entry if isinstance(entry, str) else entry.name
-        for guesses in attacker.attack(case):
+        for logits in attacker.attack(case):
             number = 1 + sum(other.split()[0] == name for other in found)
-            found[f"{name} {number}" if number > 1 else name] = guesses
+            found[f"{name} {number}" if number > 1 else name] = logits
     return found

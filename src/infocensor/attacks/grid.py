@@ -15,7 +15,7 @@ from infocensor.attacks.attacker import (
     AttackSchedule,
     Case,
     Decensoring,
-    Guesses,
+    Logits,
     Setting,
     attacker_view,
 )
@@ -143,20 +143,20 @@ def fit_stack(
     A setting also stops once it would not reach `loss_to_beat` at its present pace.
     """
     device = objective.targets.device
-    validation = rows.stop.to(device)
+    validation = rows.validation.to(device)
     with seeded("attacker", seed):
-        sample = shuffled_batches(rows.fit, NORMALISATION_ROWS)[0].to(device)
+        sample = shuffled_batches(rows.train, NORMALISATION_ROWS)[0].to(device)
         widths = [feed(sample[:1], [0]).shape[-1], *schedule.hidden, objective.outputs]
         stack = Stack(widths, settings, device, schedule.average_steps)
         best = stack.freeze(feed(sample, stack.members))
-    epoch = max(1, len(rows.fit) // schedule.batch_size)
+    epoch = max(1, len(rows.train) // schedule.batch_size)
     patience = patience_in_steps(schedule, epoch)
     stopping = schedule.patience is not None and len(validation) > 0
     pauses = validation_steps(schedule, epoch) if stopping else []
     curves = [Curve() for _ in settings]
 
     with closing(
-        _train_until_each(stack, feed, objective, rows.fit, schedule, seed, pauses)
+        _train_until_each(stack, feed, objective, rows.train, schedule, seed, pauses)
     ) as run:
         for step in run:
             with seeded("stop", seed):
@@ -218,13 +218,13 @@ def _transformed(
 
 def _loss_of_class_shares(labels: Labels, rows: AttackRows) -> float:
     """Returns the validation loss of an attacker that ignores the releases."""
-    counts = labels.codes[rows.fit].bincount(minlength=len(labels.classes)) + 1
-    return float(-(counts / counts.sum()).log()[labels.codes[rows.stop]].mean())
+    counts = labels.codes[rows.train].bincount(minlength=len(labels.classes)) + 1
+    return float(-(counts / counts.sum()).log()[labels.codes[rows.validation]].mean())
 
 
 class GridResult(NamedTuple):
     # One for each setting.
-    attacks: list[Guesses]
+    attacks: list[Logits]
     incumbent: Incumbent
 
 
@@ -244,8 +244,8 @@ def attack_grid(
     In a race, the settings with the highest learning rate train first. If they are not among
     `settings`, pass their result as `incumbent`.
     """
-    draw = attacker_view(releases, rows.fit, whiten=schedule.whiten)
-    results: dict[Setting, Guesses] = {}
+    draw = attacker_view(releases, rows.train, whiten=schedule.whiten)
+    results: dict[Setting, Logits] = {}
 
     def plain(chosen: Tensor, members: list[int]) -> Tensor:
         return draw(chosen)[None]
@@ -259,12 +259,12 @@ def attack_grid(
             )
         objective = Objective(sensitive.codes, len(sensitive.classes))
         fitted = fit_stack(feed, objective, rows, stacked, schedule, seed, to_beat.attack_loss)
-        scores = predict(fitted, feed, torch.cat([rows.stop, rows.score]), seed).mT.cpu()
+        scores = predict(fitted, feed, torch.cat([rows.validation, rows.test]), seed).mT.cpu()
         for setting, logits, epochs, curve in zip(
             stacked, scores, fitted.epochs, fitted.curves, strict=True
         ):
-            validation, test = logits.split([len(rows.stop), len(rows.score)])
-            results[setting] = Guesses(
+            validation, test = logits.split([len(rows.validation), len(rows.test)])
+            results[setting] = Logits(
                 validation, test, epochs, curve.losses, curve.steps, curve.eliminated
             )
         return Incumbent(min(curve.lowest for curve in fitted.curves), transformer_loss)
@@ -282,7 +282,7 @@ def attack_grid(
 
     nothing_to_beat = Incumbent()
     # With few validation rows, a setting that trails in loss may still lead in accuracy.
-    race = schedule.race and len(rows.stop) >= MIN_ROWS_FOR_SHORTCUTS
+    race = schedule.race and len(rows.validation) >= MIN_ROWS_FOR_SHORTCUTS
     if incumbent is None:
         top_rate = max(setting.lr for setting in settings)
         first = [setting for setting in settings if setting.lr == top_rate or not race]
@@ -302,7 +302,7 @@ def accuracy(scores: Tensor, codes: Tensor) -> float | None:
 class Mlps(Attacker):
     """The paper's basic attack, or with the case's auxiliary features its de-censoring attack."""
 
-    def attack(self, case: Case) -> list[Guesses]:
+    def attack(self, case: Case) -> list[Logits]:
         return self.race(case).attacks
 
     def race(self, case: Case, incumbent: Incumbent | None = None) -> GridResult:

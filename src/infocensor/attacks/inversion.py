@@ -12,12 +12,12 @@ from infocensor.attacks.attacker import (
     Attacker,
     Case,
     Draw,
-    Guesses,
+    Logits,
     Setting,
     attacker_view,
 )
 from infocensor.attacks.grid import Objective, fit_stack, predict
-from infocensor.models.networks.embeddings import Readers, train_readers
+from infocensor.models.networks.embeddings import AttributeClassifiers, train_attribute_classifiers
 from infocensor.support.randomness import seeded
 from infocensor.support.runtime import default_device, on_device
 
@@ -43,18 +43,18 @@ def _learnt(draw: Draw, targets: Tensor, case: Case, **stopping: float) -> Tenso
     return predict(fitted, feed, case.asked, case.seed)[0].T
 
 
-def _reader(case: Case, raw: Tensor) -> Readers:
+def _reader(case: Case, raw: Tensor) -> AttributeClassifiers:
     if "reader" not in case.learnt:
         known = case.known(MAX_FIT_ROWS)
         labels = case.labels.take(known).to(raw.device)
         with seeded("reader", case.seed):
-            case.learnt["reader"], _ = train_readers(raw[known], [labels], known)
-    return cast(Readers, case.learnt["reader"])
+            case.learnt["reader"], _ = train_attribute_classifiers(raw[known], [labels], known)
+    return cast(AttributeClassifiers, case.learnt["reader"])
 
 
 def _view(case: Case) -> Draw:
     releases = case.releases.pin(case.asked).to(default_device())
-    return attacker_view(releases, case.rows.fit, whiten=True)
+    return attacker_view(releases, case.rows.train, whiten=True)
 
 
 def _least_squares(released: Tensor, raw: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,7 +92,7 @@ class Inversion(Attacker):
     uses_gpu = True
 
     @on_device()
-    def attack(self, case: Case) -> list[Guesses]:
+    def attack(self, case: Case) -> list[Logits]:
         if case.raw is None:
             return []
         raw, known, draw = case.raw.to(default_device()), case.known(MAX_FIT_ROWS), _view(case)
@@ -112,23 +112,23 @@ class Inversion(Attacker):
         if like.any() and not like.all():
             blind = case.labels.codes[known].bincount(minlength=found[0].shape[1]) / len(known)
             found.append(torch.where(like[:, None].cpu(), reader.from_scaled(exact).cpu(), blind))
-        return [case.guesses(posterior) for posterior in found]
+        return [case.logits(posterior) for posterior in found]
 
 
-class Reading(Attacker):
+class Distillation(Attacker):
     """Recovers only what a reader makes of the raw vector, a far less noisy lesson than a label."""
 
     uses_gpu = True
 
     @on_device()
-    def attack(self, case: Case) -> list[Guesses]:
+    def attack(self, case: Case) -> list[Logits]:
         if case.raw is None:
             return []
         raw = case.raw.to(default_device())
         read = torch.cat([_reader(case, raw)(part) for part in raw.split(CHUNK_ROWS)])
-        prior = read[case.rows.fit].mean(0)
-        spread = read[case.rows.fit].std(0).mean().clamp_min(1e-6)
+        prior = read[case.rows.train].mean(0)
+        spread = read[case.rows.train].std(0).mean().clamp_min(1e-6)
         patience = READING_PATIENCE * case.schedule.patience_steps
         stopping = {"min_gain": READING_MIN_GAIN, "patience_steps": patience}
         recovered = _learnt(_view(case), (read - prior) / spread, case, **stopping) * spread + prior
-        return [case.guesses(recovered.cpu().clamp_min(1e-4))]
+        return [case.logits(recovered.cpu().clamp_min(1e-4))]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
-from infocensor.attacks.attacker import CHUNK_ROWS, MAX_FIT_ROWS, Attacker, Case, Guesses
+from infocensor.attacks.attacker import CHUNK_ROWS, MAX_FIT_ROWS, Attacker, Case, Logits
 from infocensor.support.randomness import seeded
 
 # Each is a share of the sum of all columns' squares, so that no unit or table size matters.
@@ -87,8 +87,8 @@ def _views(case: Case, known: Tensor) -> Iterator[Tensor]:
 class Linear(Attacker):
     """Ridge regression of the classes. The validation rows choose its penalty."""
 
-    def attack(self, case: Case) -> list[Guesses]:
-        known, validation = case.known(MAX_FIT_ROWS), case.rows.stop
+    def attack(self, case: Case) -> list[Logits]:
+        known, validation = case.known(MAX_FIT_ROWS), case.rows.validation
         codes, classes = case.labels.codes, len(case.labels.classes)
         truth, tried = one_hot(codes[validation], classes), []
         for features in _views(case, known):
@@ -112,7 +112,5 @@ class Linear(Attacker):
         # Elsewhere that gains nothing, and would upset a threshold among tied values.
         if len(known) < SCARCE_ROWS * features.shape[1]:
             final = _Ridge.fit(features, codes, torch.cat([known, validation]), classes)
-        on_test = final.logits(final.predict(features, case.rows.score, penalty), temperature)
-        return [
-            Guesses(ridge.logits(predicted, temperature).log_softmax(1), on_test.log_softmax(1))
-        ]
+        on_test = final.logits(final.predict(features, case.rows.test, penalty), temperature)
+        return [Logits(ridge.logits(predicted, temperature).log_softmax(1), on_test.log_softmax(1))]

@@ -11,20 +11,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from infocensor.attacks.scoring import BudgetMetric
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
-from infocensor.auditing.lost_columns import lost_columns
-from infocensor.auditing.readings import as_copies
-from infocensor.auditing.reference import neighbours_among, read_reference, vectors
-from infocensor.auditing.retrieval import read_queries, retrieval
-from infocensor.auditing.subject import (
+from infocensor.auditing.inputs import (
+    AuditInput,
     EqualRows,
     Options,
-    Subject,
     embeddings,
     encoded,
 )
+from infocensor.auditing.interpretations import as_copies
+from infocensor.auditing.lost_columns import lost_columns
+from infocensor.auditing.reference import neighbours_among, read_reference, vectors
+from infocensor.auditing.retrieval import read_queries, retrieval
 from infocensor.data.backbone import Backbone, LongTexts
 from infocensor.data.membership import RARE, id_hashes, recognise, surely_seen
 from infocensor.data.raw import (
@@ -40,20 +39,21 @@ from infocensor.data.raw import (
 from infocensor.data.schema import text_columns
 from infocensor.data.splits import MIN_UNSEEN
 from infocensor.data.storage import is_processed
+from infocensor.evaluation.scoring import BudgetMetric
 from infocensor.models.censor import Censor
 from infocensor.serving.folder import record_refutation
 from infocensor.serving.id_order import is_in_id_order
-from infocensor.serving.inspection import Inspection
+from infocensor.serving.input_drift import InputDriftCheck
 from infocensor.serving.model import Model, load, wrap
-from infocensor.support.errors import InputError, refuse_idle
+from infocensor.support.errors import InputError, reject_unused_options
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import DeviceChoice, flushed_denormals, placed
 from infocensor.support.text import names_in
+from infocensor.tables.column_checks import is_saved_index, looks_like_id, spare_columns
 from infocensor.tables.embeddings import failed_rows, vector_entries
 from infocensor.tables.frames import BARE, ENCODER_HASH, spread
 from infocensor.tables.labels import Bins, Missing, label_keys
 from infocensor.tables.selection import Selection, load_selection
-from infocensor.tables.suspects import is_saved_index, looks_like_id, spare_columns
 from infocensor.tables.values import DateOrder, DecimalMark, holds_dates
 from infocensor.tables.vector_checks import refuse_false_vectors
 
@@ -127,7 +127,7 @@ def _audit_embeddings(
     spare = _spare(chosen, data, options)
     as_numbers = backbone and _embedding(chosen, data, backbone)
 
-    def view(rows: Selection) -> Subject:
+    def view(rows: Selection) -> AuditInput:
         subject = embeddings(rows := as_numbers(rows) if as_numbers else rows)
         if options.equal_rows == "copies":
             subject = subject._replace(chosen=as_copies(rows, subject.inputs))
@@ -175,15 +175,15 @@ def _audit_model(
     options: Options,
     all_new: bool,
     constant: Sequence[str],
-    inspection: Inspection,
+    drift_check: InputDriftCheck,
     queries: Any,
 ) -> Audit:
     asked = None
     if queries is not None:
         asked = read_queries(queries, model.record.inputs, chosen if options.personal else None)
 
-    def view(rows: Selection) -> Subject:
-        inputs, contents = read_inputs(rows.whole, inspection.layout, data, rows.source)
+    def view(rows: Selection) -> AuditInput:
+        inputs, contents = read_inputs(rows.whole, drift_check.layout, data, rows.source)
         seen, doubt = np.zeros(len(inputs), bool) if all_new else None, 0.0
         if not all_new and model.training_rows is not None:
             seen, doubt = recognise(
@@ -194,7 +194,7 @@ def _audit_model(
                 ids = rows.groups if model.record.exact_ids else label_keys(rows.groups)
                 seen = seen | torch.isin(id_hashes(ids), model.training_people).numpy()
         subject = encoded(rows, model, inputs, seen, options, doubt, contents)
-        blank = blank_texts(rows.whole, inspection.layout, data)
+        blank = blank_texts(rows.whole, drift_check.layout, data)
         if model.task.predicts and blank.any():
             subject = subject._replace(releases=subject.releases.withholding(torch.tensor(blank)))
         copies = options.equal_rows == "copies"
@@ -205,15 +205,15 @@ def _audit_model(
     chosen, _, encoder, _ = subject = view(chosen)
     assert encoder is not None
     working = subject.working()
-    inspection.count(working.chosen.whole, working.inputs)
-    inspection.refuse_unlike()
+    drift_check.count(working.chosen.whole, working.inputs)
+    drift_check.refuse_unlike()
     raw = None if is_processed(data) else working.chosen.whole
-    record = model.record.model_copy(update={"inputs": inspection.layout})
+    record = model.record.model_copy(update={"inputs": drift_check.layout})
     losses = list(lost_columns(record, working.inputs, raw, constant))
     notes = [loss.message for loss in losses if not loss.whole]
     doubts = [loss.message for loss in losses if loss.whole]
     if options.keyed and chosen.groups is not None:
-        doubts += filter(None, map(model.record.telling_id, chosen.group_columns))
+        doubts += filter(None, map(model.record.leaking_id_message, chosen.group_columns))
     known = model.training_rows
     share = surely_seen(encoder.contents, known) if all_new and known is not None else 0
     if share > SURELY_SEEN:
@@ -367,7 +367,7 @@ def audit(
     )
     if model is not None and reference is not None:
         raise InputError("Give a model or a reference, not both: a model has the raw rows already.")
-    refuse_idle(
+    reject_unused_options(
         ("--metric", metric and budget is None, "--budget"),
         ("--all-new", all_new and model is None, "--model"),
         ("--constant", constant and model is None, "--model"),
@@ -415,9 +415,9 @@ def audit(
         if not chosen.rest.attrs.get(BARE):
             chosen = chosen.reading(list(filter(opened.record.reads(), chosen.rest.columns)))
         layout = opened.record.inputs.reading(long_texts=long_texts, decimal=decimal, dates=dates)
-        inspection = Inspection(layout, data, unusual)
-        vouched = names_in(constant)
-        found = _audit_model(chosen, data, opened, options, all_new, vouched, inspection, queries)
+        drift_check = InputDriftCheck(layout, data, unusual)
+        asserted = names_in(constant)
+        found = _audit_model(chosen, data, opened, options, all_new, asserted, drift_check, queries)
     for error in found.errors:
         warnings.warn(error, stacklevel=2)
     if found.errors and isinstance(model, str | os.PathLike):

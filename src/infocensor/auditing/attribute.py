@@ -12,10 +12,6 @@ import pandas as pd
 import torch
 
 from infocensor.attacks.counts import label_only
-from infocensor.attacks.cuts import Cut, cuts_of
-from infocensor.attacks.lineup import Attackers, Attempts, joined
-from infocensor.attacks.linking import Linking
-from infocensor.attacks.scoring import METRIC_NAMES, Attack, BudgetMetric, Judge, joint_labels
 from infocensor.auditing.findings import (
     AttributeAudit,
     CutAudit,
@@ -23,19 +19,23 @@ from infocensor.auditing.findings import (
     People,
     Pooled,
     Repeated,
-    blind_guess,
+    chance_level,
     overall,
     verdict,
     weakest,
 )
-from infocensor.auditing.subject import Options, Subject
+from infocensor.auditing.inputs import AuditInput, Options
 from infocensor.data.dataset import encode_labels
 from infocensor.data.membership import RARE
-from infocensor.data.splits import MIN_UNSEEN, audit_rows, missing_class, stopping_on_new
+from infocensor.data.splits import MIN_UNSEEN, audit_rows, missing_class, validating_on_unseen
+from infocensor.evaluation.aggregation import PersonAggregator
+from infocensor.evaluation.cuts import Cut, cuts_of
+from infocensor.evaluation.scoring import METRIC_NAMES, Attack, BudgetMetric, Scorer, joint_labels
+from infocensor.evaluation.suites import Attackers, Predictions, joined
 from infocensor.leakage.certificate import Certificate, Metric, exposure_bound
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.serving.folder import TRAINING_ROWS
-from infocensor.support.processes import side_by_side
+from infocensor.support.processes import parallel_map
 
 REPEATS, RECORDS = (4, 16, 64), (1, 4, 16, 64, 256)
 # A number of records can be judged if this share of the people have so many.
@@ -56,7 +56,7 @@ Bounds = dict[tuple[Held, Metric], Certificate | None]
 class AttributeAuditor:
     """Several `columns` count as one attribute. Rows that lack any of them are left out."""
 
-    def __init__(self, subject: Subject, columns: Sequence[pd.Series], options: Options) -> None:
+    def __init__(self, subject: AuditInput, columns: Sequence[pd.Series], options: Options) -> None:
         labelled = pd.concat(columns, axis=1).notna().all(axis=1)
         self.chosen, self.releases, self.encoder, self.raw = subject.take(labelled)
         self.labels = joint_labels([encode_labels(column[labelled]) for column in columns])
@@ -77,15 +77,15 @@ class AttributeAuditor:
         if self.encoder is not None and self.encoder.record.task.memorises:
             self.trained = self.seen if self.encoder.trained is None else self.encoder.trained
             split = self.rows, self.labels.codes.numpy(), self.groups
-            self.rows = stopping_on_new(*split, self.trained, options.seed)
+            self.rows = validating_on_unseen(*split, self.trained, options.seed)
         self.releases = self.releases.seen_with(options.known_rows(self.rows))
         self.unseen = torch.from_numpy(np.flatnonzero(~self.seen))
-        self.scored_on_seen = bool(self.seen[self.rows.score.numpy()].any())
+        self.scored_on_seen = bool(self.seen[self.rows.test.numpy()].any())
 
         self.attackers = Attackers(
             self.labels, self.rows, options.seed, options.attackers, self.raw
         )
-        plain = Judge(self.labels, self.rows, self.groups, options.confidence)
+        plain = Scorer(self.labels, self.rows, self.groups, options.confidence)
         among = torch.arange(len(self.groups)) if self.scored_on_seen else self.unseen
         contents = self.encoder.contents if self.encoder and self.releases.noisy else None
         self.server = options.linking(plain, among, contents)
@@ -104,10 +104,12 @@ class AttributeAuditor:
             return False
         return self.encoder.seen is None or (self.scored_on_seen and self.doubt < 0.5)
 
-    def best(self, attempts: Attempts, releases: Release, *metrics: BudgetMetric) -> list[Attack]:
+    def best(
+        self, attempts: Predictions, releases: Release, *metrics: BudgetMetric
+    ) -> list[Attack]:
         """By metric, for the server that was asked for, from these attacks on single records."""
         pooled = self.server.pooled(attempts) | self.server.summaries(releases)
-        return [self.server.judge.best(pooled, metric) for metric in metrics]
+        return [self.server.scorer.best(pooled, metric) for metric in metrics]
 
     def audit(self, name: str) -> AttributeAudit:
         server, asked = self.server, self.asked
@@ -119,7 +121,7 @@ class AttributeAuditor:
         wanted: list[tuple[Held, Metric]] = [(held, "accuracy") for held in {*resent, *linked}]
         wanted.append((asked, "balanced"))
         certificates = [partial(self._certificate, *key) for key in wanted]
-        results: list[Any] = side_by_side([*(piece for _, piece in work), *certificates])
+        results: list[Any] = parallel_map([*(piece for _, piece in work), *certificates])
         done, bounds = defaultdict(list), dict(zip(wanted, results[len(work) :], strict=True))
         for (subject, _), result in zip(work, results, strict=False):
             done[subject].append(result)
@@ -139,12 +141,12 @@ class AttributeAuditor:
         balanced = upper.get((asked, "balanced"))
 
         def best(held: Held, metric: Metric = "accuracy") -> Attack:
-            return self.servers[held.records].judge.best(attempts[held], metric)
+            return self.servers[held.records].scorer.best(attempts[held], metric)
 
         def step(held: Held) -> dict[str, Any]:
             return {"attack": best(held), "certified": upper.get((held, "accuracy"))}
 
-        single, judge = self.servers[1], server.judge
+        single, scorer = self.servers[1], server.scorer
         raw = server.pooled(joined(done["raw"])) | joined(done["raw summaries"])
         mean = single.pooled(joined(done["mean"]))
         found = AttributeAudit(
@@ -152,11 +154,11 @@ class AttributeAuditor:
             people=self._people(),
             majority=self._majority(name),
             label_only=self._label_only(),
-            raw_input=judge.best(raw).accuracy if raw else None,
-            raw_balanced=judge.best(raw, "balanced").accuracy if raw else None,
+            raw_input=scorer.best(raw).accuracy if raw else None,
+            raw_balanced=scorer.best(raw, "balanced").accuracy if raw else None,
             best_attack=best(asked),
             certified=upper.get((asked, "accuracy")),
-            exposure=judge.exposures(attempts[asked]),
+            exposure=scorer.exposures(attempts[asked]),
             certified_balanced=balanced,
             certified_exposure=balanced and exposure_bound(balanced, len(self.labels.classes)),
             certified_rows=proven.rows if proven else None,
@@ -171,12 +173,12 @@ class AttributeAuditor:
                 for held in resent
                 if self.releases.noisy
             ),
-            mean_attack=single.judge.best(mean) if mean else None,
+            mean_attack=single.scorer.best(mean) if mean else None,
             limit=None,
             verdict=None,
             too_few_people=missing_class(self.labels, self.rows, self.groups),
-            attackers=judge.candidates(attempts[asked]),
-            **judge.balanced(attempts[asked]),
+            attackers=scorer.candidates(attempts[asked]),
+            **scorer.balanced(attempts[asked]),
         )
         found = self._judged(name, found, singly[asked.releases])
         found = self._with_cuts(found, attempts[asked])
@@ -195,14 +197,16 @@ class AttributeAuditor:
         auditor.servers = {self.asked.records: auditor.server}
         return auditor
 
-    def _audit_cut(self, cut: Cut, attempts: Attempts, *, certify: bool, train: bool) -> CutAudit:
+    def _audit_cut(
+        self, cut: Cut, attempts: Predictions, *, certify: bool, train: bool
+    ) -> CutAudit:
         """Judges a cut by the `attempts` on all classes, and if `train`, by its own attackers."""
         auditor, budget = self._at_cut(cut), self.options.budget
-        attempts = {name: cut.logits(guesses) for name, guesses in attempts.items()}
+        attempts = {name: cut.logits(logits) for name, logits in attempts.items()}
         if train:
             own = auditor.attackers.classical(self.releases, "linear", "trees")
             attempts |= auditor.server.pooled({f"{n} at the cut": g for n, g in own.items()})
-        attacks = {m: auditor.server.judge.best(attempts, m) for m in get_args(BudgetMetric)}
+        attacks = {m: auditor.server.scorer.best(attempts, m) for m in get_args(BudgetMetric)}
         bounds: dict[BudgetMetric, float] = {}
         if certify and budget is not None:
             for metric in get_args(Metric):
@@ -214,7 +218,7 @@ class AttributeAuditor:
         gates = []
         if budget is not None:
             for metric in self.options.metrics:
-                baseline = blind_guess(metric, auditor.server.majority, 2)
+                baseline = chance_level(metric, auditor.server.majority, 2)
                 gates.append(
                     auditor._gate(cut.name, metric, baseline, attacks[metric], bounds.get(metric))
                 )
@@ -232,10 +236,10 @@ class AttributeAuditor:
             verdict=overall(gates) if decided else None,
         )
 
-    def _with_cuts(self, audit: AttributeAudit, attempts: Attempts) -> AttributeAudit:
+    def _with_cuts(self, audit: AttributeAudit, attempts: Predictions) -> AttributeAudit:
         """Adds the cuts between ordered classes, at each of which the budget must hold too."""
         certify = audit.certified is not None and not audit.vacuous
-        cuts = side_by_side(
+        cuts = parallel_map(
             [
                 # The first is the most even one.
                 partial(self._audit_cut, cut, attempts, certify=certify, train=place == 0)
@@ -271,28 +275,28 @@ class AttributeAuditor:
             work.append(("raw summaries", partial(self.server.summaries, Release(self.raw))))
         return work
 
-    def _without_training_rows(self) -> Attempts:
+    def _without_training_rows(self) -> Predictions:
         """Those may mislead an attacker, so some learn from the other rows alone."""
-        fit = self.rows.fit
+        fit = self.rows.train
         new = fit if self.trained is None else fit[~self.trained[fit.numpy()]]
         if not MIN_UNSEEN <= len(new) < len(fit):
             return {}
-        found = replace(self.attackers, rows=self.rows._replace(fit=new)).quick(self.releases)
-        return {f"{name}, without training rows": guesses for name, guesses in found.items()}
+        found = replace(self.attackers, rows=self.rows._replace(train=new)).quick(self.releases)
+        return {f"{name}, without training rows": logits for name, logits in found.items()}
 
-    def _repeated(self, releases: GaussianRelease, count: int) -> Attempts:
+    def _repeated(self, releases: GaussianRelease, count: int) -> Predictions:
         several = self.attackers.repeated(releases.mean, releases.scale, count)
         average = releases.averaged(count)
         # A verdict rests on the count that was asked for, so there every attacker has a go.
         gated = count == self.options.releases
         others = self.attackers.everything(average) if gated else self._undoing(average)
-        return several | {f"{n} on the average": guesses for n, guesses in others.items()}
+        return several | {f"{n} on the average": logits for n, logits in others.items()}
 
-    def _undoing(self, releases: Release) -> Attempts:
+    def _undoing(self, releases: Release) -> Predictions:
         """With no target, these are stronger than any attack on the release alone."""
         return {} if self.trained is None else self.attackers.searching(releases)
 
-    def _no_certificate(self, server: Linking) -> str | None:
+    def _no_certificate(self, server: PersonAggregator) -> str | None:
         if self.encoder is None:
             return "it needs the encoder's noise, so give --model and raw inputs"
         if reason := server.no_certificate(self.releases):
@@ -317,17 +321,19 @@ class AttributeAuditor:
         bound = doubts.mean() + (1 - doubts.min()) * found.upper_bound
         return replace(found, upper_bound=min(1.0, float(bound)))
 
-    def _refutation(self, name: str, attempts: dict[Held, Attempts], bounds: Bounds) -> str | None:
+    def _refutation(
+        self, name: str, attempts: dict[Held, Predictions], bounds: Bounds
+    ) -> str | None:
         """Holds each bound against the attack on its own people. One failure withdraws them all."""
         # An attack that counts rows is held to one row of each.
         rows = self.unseen if self.server.records else self.server.sample(self.unseen)
-        if not torch.isin(self.rows.score, rows).any():
+        if not torch.isin(self.rows.test, rows).any():
             return None
         for (held, metric), bound in bounds.items():
             if bound is None:
                 continue
-            judge, guesses = self.servers[held.records].judge.on(rows, attempts[held])
-            if (attack := judge.best(guesses, metric)).low > bound.upper_bound:
+            scorer, logits = self.servers[held.records].scorer.on(rows, attempts[held])
+            if (attack := scorer.best(logits, metric)).low > bound.upper_bound:
                 self.errors.append(
                     f"{name}: THE CERTIFICATE IS REFUTED. It allows {bound.upper_bound:.1%} "
                     f"{METRIC_NAMES[metric]}, but '{attack.name}' got {attack.accuracy:.1%} (at "
@@ -350,7 +356,7 @@ class AttributeAuditor:
 
     def _majority(self, name: str) -> float:
         majority = self.server.majority
-        if majority != self.server.judge.shares(torch.arange(len(self.groups))).max():
+        if majority != self.server.scorer.shares(torch.arange(len(self.groups))).max():
             self.warnings.append(
                 f"{name}: the unseen rows have another mix of classes than the rest, which "
                 "misleads the attackers. Audit them in a file of their own."
@@ -362,7 +368,7 @@ class AttributeAuditor:
             return None
         target = encode_labels(self.chosen.target.fillna(""))
         pooled = self.server.pooled({"label": label_only(target, self.labels, self.rows)})
-        return self.server.judge.best(pooled).accuracy
+        return self.server.scorer.best(pooled).accuracy
 
     def _gate(
         self, name: str, metric: BudgetMetric, baseline: float, attack: Attack, bound: float | None
@@ -389,15 +395,15 @@ class AttributeAuditor:
                 )
         return Gate(metric=metric, limit=limit, verdict=verdict(attack, bound, limit))
 
-    def _leaks_by_record(self, attempts: Attempts, budget: float) -> Iterator[Gate]:
+    def _leaks_by_record(self, attempts: Predictions, budget: float) -> Iterator[Gate]:
         """A server that links is no weaker than one that does not, for which each record counts."""
         unlinked = self.server.holding(None)
-        for metric in self.options.metrics if self.server.judge.weights is not None else ():
-            limit = blind_guess(metric, unlinked.majority, len(self.labels.classes)) + budget / 100
-            if (attack := unlinked.judge.best(attempts, metric)).low > limit:
+        for metric in self.options.metrics if self.server.scorer.weights is not None else ():
+            limit = chance_level(metric, unlinked.majority, len(self.labels.classes)) + budget / 100
+            if (attack := unlinked.scorer.best(attempts, metric)).low > limit:
                 yield Gate(metric=metric, limit=limit, verdict="leaks", by_record=attack)
 
-    def _judged(self, name: str, found: AttributeAudit, singly: Attempts) -> AttributeAudit:
+    def _judged(self, name: str, found: AttributeAudit, singly: Predictions) -> AttributeAudit:
         if (budget := self.options.budget) is None:
             return found
         gates = tuple(
@@ -417,10 +423,10 @@ class AttributeAuditor:
             yield "An attack beat the certificate."
         if self.maybe_memorised and found.verdict != "certified":
             unknown = self.encoder is not None and self.encoder.seen is None
-            cure = "Audit the folder that has that file" if unknown else "Give new rows"
+            hint = "Audit the folder that has that file" if unknown else "Give new rows"
             yield (
                 "The attacks are scored on rows that the model may have trained on, and so hide "
-                f"better than new ones{f': {NO_TRAINING_ROWS}' * unknown}. {cure}; if these rows "
+                f"better than new ones{f': {NO_TRAINING_ROWS}' * unknown}. {hint}; if these rows "
                 "are new, say so with --all-new."
             )
         if found.too_few_people:

@@ -7,24 +7,24 @@ import numpy as np
 import pandas as pd
 import torch
 
-from infocensor.attacks.scoring import Attack, auditable_joint
 from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.findings import AttributeAudit, Audit, Utility
+from infocensor.auditing.inputs import AuditInput, Options
+from infocensor.auditing.interpretations import MIN_UNLABELLED, View, settled, with_failed_rows
 from infocensor.auditing.proxies import proxy_warnings
-from infocensor.auditing.readings import MIN_GAPS, View, settled, with_failed_rows
-from infocensor.auditing.subject import Options, Subject
 from infocensor.auditing.wording import opening
 from infocensor.data.dataset import encode_labels
 from infocensor.data.schema import raw_columns
 from infocensor.data.splits import MIN_GROUPS
+from infocensor.evaluation.scoring import Attack, auditable_joint
 from infocensor.leakage.certificate import ASSUMPTIONS, PERSON_ASSUMPTIONS
 from infocensor.leakage.neighbours import Neighbours
 from infocensor.models.task import majority_rate
 from infocensor.support import VERSION
 from infocensor.support.errors import InputError
 from infocensor.support.statistics import grouped_interval
+from infocensor.tables.column_checks import code_warning
 from infocensor.tables.labels import clean_labels
-from infocensor.tables.suspects import code_warning
 
 SMALL_CLASS = 30
 HIDDEN_LEAK = 0.05
@@ -53,7 +53,7 @@ def _head_accuracy(auditor: AttributeAuditor) -> Attack:
     return Attack(name="the model's head", accuracy=float(np.mean(hits)), low=low, high=high)
 
 
-def measure_utility(subject: Subject, options: Options, warnings: list[str]) -> Utility | None:
+def measure_utility(subject: AuditInput, options: Options, warnings: list[str]) -> Utility | None:
     """Without a model, the attackers learn the task instead, and the best of them stands for it."""
     if options.min_accuracy is None:
         return None
@@ -106,7 +106,7 @@ def _jointly_auditable(attributes: list[pd.Series]) -> bool:
 
 
 def run_audit(
-    subject: Subject,
+    subject: AuditInput,
     options: Options,
     warnings: list[str],
     *,
@@ -140,7 +140,7 @@ def run_audit(
 
     auditors: list[AttributeAuditor] = []
 
-    def audited(title: str, names: list[str], rows: Subject, reading: str) -> AttributeAudit:
+    def audited(title: str, names: list[str], rows: AuditInput, reading: str) -> AttributeAudit:
         columns = [rows.chosen.sensitive[name] for name in names]
         auditors.append(AttributeAuditor(rows, columns, options))
         return auditors[-1].audit(title + reading)
@@ -148,7 +148,7 @@ def run_audit(
     found, spare = [], chosen.whole[[]] if spare is None else spare
     for title, names in parts:
         section = settled(partial(audited, title, names), names, subject, options, view, spare)
-        if failed >= MIN_GAPS:
+        if failed >= MIN_UNLABELLED:
             section, note = with_failed_rows(
                 section, audited(title, names, every, ", failed rows too")
             )

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from infocensor.attacks.scoring import (
+from infocensor.evaluation.scoring import (
     Attack,
     BudgetMetric,
-    Candidate,
     Exposure,
     GroupRecall,
+    ValidationScore,
     exposure_attack,
 )
 from infocensor.leakage.certificate import ASSUMPTIONS, VACUOUS
@@ -117,7 +117,7 @@ class AttributeAudit(Spec):
     doubts: tuple[str, ...] = ()
     # Why the attack is no headline figure, if it is none.
     too_few_people: str | None = None
-    attackers: tuple[Candidate, ...]
+    attackers: tuple[ValidationScore, ...]
 
     @property
     def resends(self) -> tuple[Repeated, ...]:
@@ -137,7 +137,7 @@ class AttributeAudit(Spec):
         return accuracies.get(metric, self.certified_exposure)
 
     def baseline(self, metric: BudgetMetric) -> float:
-        return blind_guess(metric, self.majority, self.classes)
+        return chance_level(metric, self.majority, self.classes)
 
     def easiest_cut(self) -> CutAudit | None:
         """Returns the cut that decided the verdict, or else the one that is read best."""
@@ -240,7 +240,7 @@ class Audit(Spec):
         return self.model_dump(mode="json")
 
 
-def blind_guess(metric: BudgetMetric, majority: float, classes: int) -> float:
+def chance_level(metric: BudgetMetric, majority: float, classes: int) -> float:
     """What an attacker gets with no representation at all."""
     return {"accuracy": majority, "balanced": 1 / classes, "exposure": 0.0}[metric]
 

@@ -36,23 +36,23 @@ def lost_columns(
 ) -> Iterator[Loss]:
     """`frame` holds the raw rows, if there are any. The user has vouched for `constant`."""
     now = column_variety(record.inputs, inputs)
-    vouched = {name.strip().casefold(): name for name in constant}
-    for name in vouched.keys() - {name.casefold() for name in now}:
-        raise InputError(f"The model has no input '{vouched[name]}'. {suggest(name, now)}")
+    asserted = {name.strip().casefold(): name for name in constant}
+    for name in asserted.keys() - {name.casefold() for name in now}:
+        raise InputError(f"The model has no input '{asserted[name]}'. {suggest(name, now)}")
     for name, variety in now.items():
         usual, at_most = record.variety.get(name), wilson_interval(variety, len(inputs), 0.999)[1]
-        cure = (
+        hint = (
             "The figures understate what full rows would leak. Mend the column, or if deployed "
             f"rows will be like these, pass --constant '{name}'."
         )
-        if name.casefold() in vouched or usual == 0:
+        if name.casefold() in asserted or usual == 0:
             continue
         if not variety and (usual is None or at_most < usual) and _blank(record, frame, name):
-            yield Loss(f"The input '{name}' is blank or unknown in every row. {cure}", True)
+            yield Loss(f"The input '{name}' is blank or unknown in every row. {hint}", True)
         elif usual is not None and at_most < THINNED * usual:
             yield Loss(
                 f"The model sees one value of '{name}' in {1 - variety:.0%} of the rows, against "
                 f"{1 - usual:.0%} in training: it is blank, unknown, constant or out of range. "
-                f"{cure}",
+                f"{hint}",
                 at_most < LOST * usual,
             )

@@ -48,7 +48,7 @@ def proxy_warnings(name: str, audit: AttributeAudit, auditor: AttributeAuditor) 
             logits = auditor.server.pooled(
                 {column: label_only(binned, auditor.labels, auditor.rows)}
             )
-            attack = auditor.server.judge.best(logits, "balanced")
+            attack = auditor.server.scorer.best(logits, "balanced")
             explains = attack.accuracy - chance >= EXPLAINED * (audit.balanced_accuracy - chance)
             if explains and attack.low > chance:
                 proxies[attack.accuracy, column] = manner

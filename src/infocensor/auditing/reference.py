@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from infocensor.auditing.subject import MAX_FEATURES, lost_as_zeros
+from infocensor.auditing.inputs import MAX_FEATURES, lost_as_zeros
 from infocensor.leakage.neighbours import Neighbours, neighbours_kept
 from infocensor.support.errors import InputError
 from infocensor.tables.embeddings import embedding_among, packed_bits

@@ -7,9 +7,9 @@ from typing import get_args
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from infocensor.attacks.scoring import METRIC_NAMES, Attack
 from infocensor.auditing import wording
 from infocensor.auditing.findings import AttributeAudit, Audit, Pooled, Repeated
+from infocensor.evaluation.scoring import METRIC_NAMES, Attack
 from infocensor.leakage.certificate import Metric
 from infocensor.support.plots import COLOURS, finish_axes, render
 from infocensor.support.text import percent, printable

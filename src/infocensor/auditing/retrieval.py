@@ -7,8 +7,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from infocensor.auditing.inputs import AuditInput
 from infocensor.auditing.reference import neighbours_among
-from infocensor.auditing.subject import Subject
 from infocensor.data.raw import read_inputs, tabled
 from infocensor.data.schema import InputFormat, raw_columns, text_columns
 from infocensor.data.splits import MIN_UNSEEN
@@ -72,7 +72,7 @@ def _fresh(releases: Release, label: str) -> Tensor:
 
 
 def retrieval(
-    subject: Subject, send: Callable[[Tensor], Release], queries: Queries | None
+    subject: AuditInput, send: Callable[[Tensor], Release], queries: Queries | None
 ) -> Neighbours | None:
     """For a model with no target. `send` gives the releases of any inputs."""
     encoder, every = (subject := subject.working()).encoder, subject

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from infocensor.attacks.scoring import METRIC_NAMES, Attack, Exposure, most_exposed
 from infocensor.auditing.findings import AttributeAudit, Audit, CutAudit, People, Utility, weakest
+from infocensor.evaluation.scoring import METRIC_NAMES, Attack, Exposure, most_exposed
 from infocensor.leakage.certificate import VACUOUS
 from infocensor.leakage.neighbours import Neighbours
-from infocensor.models.networks.centroids import Veiled
+from infocensor.models.networks.centroids import SelectivelyQuantised
 from infocensor.serving.record import ModelRecord
 from infocensor.support.text import percent
 from infocensor.tables.frames import gather
@@ -42,7 +42,7 @@ _MODES = {
     "centroid": "This release is one of a few centroids, so an audit on new rows bounds every "
     "attack. It keeps topics, and hardly any nearest neighbours.",
 }
-_VEILED = (
+_QUANTISED = (
     "A record that would give an attribute away is sent as a noisy centroid, so a search finds it "
     "only by its topic. The others are sent almost as they are."
 )
@@ -378,6 +378,6 @@ def neighbours_line(found: Neighbours) -> str:
 
 def mode_of(record: ModelRecord) -> str:
     """What kind of promise a model with no target makes. Empty for any other."""
-    veils = [_VEILED] if isinstance(record.network, Veiled) else []
-    mode = " ".join([_MODES.get(record.release, ""), *veils])
+    quantisation = [_QUANTISED] if isinstance(record.network, SelectivelyQuantised) else []
+    mode = " ".join([_MODES.get(record.release, ""), *quantisation])
     return mode if record.sensitive else mode.replace("MEASURED, NOT CERTIFIED", "NOT MEASURED")

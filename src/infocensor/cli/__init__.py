@@ -88,8 +88,8 @@ class _Commands(click.Group):
             where = f"{error.filename}: " if error.filename else ""
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             kept = _ON_A_FULL_DISK.get(str(ctx.invoked_subcommand), "")
-            cure = f" Free some space and run again{kept}." if full else ""
-            raise _Failure(f"{where}{error.strerror or error}.{cure}", BAD_INPUT) from None
+            hint = f" Free some space and run again{kept}." if full else ""
+            raise _Failure(f"{where}{error.strerror or error}.{hint}", BAD_INPUT) from None
         except Exception:
             traceback.print_exc()
             raise _Failure("infocensor crashed, so there is no result or verdict.", CRASH) from None

@@ -73,7 +73,7 @@ def _steps(project: Project | None) -> str:
             raise InputError(
                 f"A step failed ({cause}). Mend that, or use the device cpu."
             ) from None
-        if diverged(history) or not all(guesses.score.isfinite().all() for guesses in found):
+        if diverged(history) or not all(logits.test.isfinite().all() for logits in found):
             raise InputError("A step gave values that are not finite. Use the device cpu.")
         return f"one of training and one of the attack grid ran on {default_device().type}"
 

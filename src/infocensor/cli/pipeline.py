@@ -8,7 +8,7 @@ import click
 
 from infocensor.pipelines import DEFAULT_POOL, driver_pool
 from infocensor.project.folder import Project
-from infocensor.support.errors import refuse_idle
+from infocensor.support.errors import reject_unused_options
 
 if TYPE_CHECKING:
     from infocensor.support.runtime import DeviceChoice
@@ -155,7 +155,7 @@ def deploy(
     """Set up the server in PREFECT_API_URL: pools, deployments, schedule and automation."""
     if cron and spec is None:
         raise click.UsageError("--cron needs the SPEC.yaml to run.")
-    refuse_idle(("--timezone", timezone and not cron, "--cron"))
+    reject_unused_options(("--timezone", timezone and not cron, "--cron"))
     from infocensor.pipelines import deploy as deployment
 
     scheduled = (
@@ -183,7 +183,9 @@ def worker(pool: str, device: "DeviceChoice", workers: int | None, driver: bool)
     from infocensor.pipelines.workers import run_workers
     from infocensor.support.resources import Worker, plan_workers
 
-    refuse_idle(("--device", driver and device != "auto", "a worker for jobs, not --driver"))
+    reject_unused_options(
+        ("--device", driver and device != "auto", "a worker for jobs, not --driver")
+    )
     if driver:
         raise SystemExit(run_workers(driver_pool(pool), [Worker()] * (workers or 1)))
     raise SystemExit(run_workers(pool, plan_workers(device, workers, threads=1)))

@@ -24,7 +24,7 @@ from infocensor.cli.shared import (
     trust_option,
     unusual_option,
 )
-from infocensor.support.errors import refuse_idle
+from infocensor.support.errors import reject_unused_options
 
 _replace_option = click.option(
     "--force",
@@ -90,7 +90,7 @@ def encode(model: Path, file: str, out: str, trust_code: bool, force: bool, **op
     client = open_client(model, file, trust_code=trust_code)
     pool, store, device, jobs = map(options.pop, ("pool", "store", "device", "jobs"))
     by_shard = out.endswith("/") or Path(out).is_dir() or not Path(out).suffix
-    refuse_idle(
+    reject_unused_options(
         ("--pool", pool and not by_shard, "a folder as --out"),
         ("--store", store and not pool, "--pool"),
         ("A URL as --out", "://" in out and not by_shard, "a folder's name, which ends in /"),

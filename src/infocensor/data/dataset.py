@@ -31,11 +31,11 @@ PADDING, UNKNOWN = 0, 1
 
 
 class AttackRows(NamedTuple):
-    """The attacker fits on `fit`, stops and chooses on `stop`, and is scored on `score`."""
+    """An attacker learns from `train`, is chosen on `validation` and is scored on `test`."""
 
-    fit: torch.Tensor
-    stop: torch.Tensor
-    score: torch.Tensor
+    train: torch.Tensor
+    validation: torch.Tensor
+    test: torch.Tensor
 
 
 def no_target(rows: int) -> Labels:

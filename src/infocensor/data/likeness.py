@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from infocensor.data.membership import RARE, row_hashes
 from infocensor.support.lazy import torch
-from infocensor.tables.suspects import MANY_REPEATS, keep_to_one_class
+from infocensor.tables.column_checks import MANY_REPEATS, keep_to_one_class
 
 Floats = NDArray[np.float64]
 Sets = NDArray[np.intp]

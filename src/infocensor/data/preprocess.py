@@ -27,14 +27,14 @@ DOWNLOADS = PurePosixPath("data/downloads")
 def _undeclared(records: Records, attributes: pd.DataFrame, features: Features) -> str | None:
     if not records.may_repeat:
         return None
-    cure = "or `equal_rows: people` if every row is another person's"
+    hint = "or `equal_rows: people` if every row is another person's"
     if column := records.person_column:
-        return f"{column.describe()} looks like a person's id. Declare it as the `group`, {cure}."
+        return f"{column.describe()} looks like a person's id. Declare it as the `group`, {hint}."
     inputs = stored_inputs(pa.table(features[1]).to_pandas(), features[0])
     for name in attributes:
         if has_many_repeats(alike_sets(inputs, attributes[[name]])):
             return (
-                f"Many rows are equal or near-equal. Declare people's ids as the `group`, {cure}."
+                f"Many rows are equal or near-equal. Declare people's ids as the `group`, {hint}."
             )
     return None
 
@@ -109,7 +109,7 @@ def preprocess(
         group_columns=records.group_columns,
         exact_ids=records.groups is not None,
         bin_edges=records.bin_edges,
-        telling_columns=records.telling_columns,
+        proxy_columns=records.proxy_columns,
         text_target=records.text_target,
         min_people=recipe.min_people,
         fold=fold if recipe.split.folds else None,

@@ -24,7 +24,7 @@ from infocensor.data.storage import (
     stored_inputs,
 )
 from infocensor.data.tokens import token_ids
-from infocensor.support.errors import InputError, refuse_idle
+from infocensor.support.errors import InputError, reject_unused_options
 from infocensor.support.lazy import torch
 from infocensor.support.spec import explained
 from infocensor.tables.embeddings import failed_inputs, is_embedding
@@ -46,7 +46,9 @@ def open_backbone(
 ) -> Backbone | None:
     """The options are those of `TextOptions`."""
     for name, given in text_options.items():
-        refuse_idle((f"--{name.replace('_', '-')}", given is not None and not text, "--text"))
+        reject_unused_options(
+            (f"--{name.replace('_', '-')}", given is not None and not text, "--text")
+        )
     with explained("The backbone"):
         reading = TextOptions(**text_options)
     if side is not None and (image is None or not 8 <= side <= 1024):

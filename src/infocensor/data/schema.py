@@ -12,7 +12,7 @@ from pydantic import PositiveInt
 from infocensor.data.backbone import Backbone, LongTexts
 from infocensor.data.dataset import InputKind, Keeps
 from infocensor.data.membership import row_hashes
-from infocensor.support.errors import InputError, refuse_idle
+from infocensor.support.errors import InputError, reject_unused_options
 from infocensor.support.lazy import torch
 from infocensor.support.spec import Spec, added_later
 from infocensor.tables.frames import fold, with_parents
@@ -55,7 +55,7 @@ class InputFormat(Spec):
     ) -> InputFormat:
         """Returns a copy that reads rows as the user has said, in place of as in training."""
         is_text = self.backbone is not None and self.backbone.kind == "text"
-        refuse_idle(
+        reject_unused_options(
             ("--long-texts", long_texts and not is_text, "a text backbone"),
             ("--dates", dates and self.table is None, "a model that reads a table's columns"),
         )
@@ -130,7 +130,7 @@ class Schema(Spec):
     # Further columns that give a label away. None in version 1, which did not list them.
     private_columns: tuple[str, ...] | None = None
     # Columns that are no inputs and would tell an attribute as an id, each with that attribute.
-    telling_columns: dict[str, str] = {}
+    proxy_columns: dict[str, str] = {}
     # The fewest people behind any stored category, fill value, word or centroid.
     min_people: int = 1
 
@@ -146,9 +146,9 @@ class Schema(Spec):
         structs = with_parents(raw_columns(self.inputs))
         return lambda column: fold(column) in names or fold(column) in structs
 
-    def telling_id(self, column: str) -> str | None:
+    def leaking_id_message(self, column: str) -> str | None:
         """Why a column of this name must not be sent as the id, if `fit` found a reason."""
-        told = {fold(name): attribute for name, attribute in self.telling_columns.items()}
+        told = {fold(name): attribute for name, attribute in self.proxy_columns.items()}
         if fold(column) not in told:
             return None
         return (

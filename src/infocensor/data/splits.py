@@ -20,7 +20,7 @@ ROLE_COLUMNS = ("split", "aux_whole", "aux_train", INDEPENDENT)
 MIN_GROUPS = 20
 # Fewer unseen groups than this would give an interval too wide to mean anything.
 MIN_UNSEEN = 50
-SCORE_SHARE, STOP_SHARE = 0.3, 0.2
+SCORE_SHARE, ATTACKER_VALIDATION_SHARE = 0.3, 0.2
 # Where people have several rows, attackers have plenty to learn from, and people to score are few.
 PEOPLE_SCORED = 0.4
 
@@ -122,24 +122,24 @@ def audit_rows(
     share *= count / len(np.unique(groups[pool]))
     score, _ = stratified_parts(pool, strata, groups, [min(1.0, share)], rng)
     known = np.setdiff1d(everything, score.numpy())
-    stop, fit = stratified_parts(known, strata, groups, [STOP_SHARE], rng)
+    stop, fit = stratified_parts(known, strata, groups, [ATTACKER_VALIDATION_SHARE], rng)
     return AttackRows(fit, stop, score)
 
 
-def stopping_on_new(
+def validating_on_unseen(
     rows: AttackRows, strata: Units, groups: Units, trained: NDArray[np.bool_], seed: int
 ) -> AttackRows:
     """Attackers are chosen on known rows that the encoder did not train on, if there are enough.
 
     An encoder can hide its own training rows better than any others, or even turn their leak round.
     """
-    known = np.concatenate([rows.fit.numpy(), rows.stop.numpy()])
+    known = np.concatenate([rows.train.numpy(), rows.validation.numpy()])
     new = known[~trained[known]]
     if len(np.unique(groups[new])) < MIN_UNSEEN or len(new) == len(known):
         return rows
-    share = min(1.0, STOP_SHARE * len(known) / len(new))
+    share = min(1.0, ATTACKER_VALIDATION_SHARE * len(known) / len(new))
     stop, _ = stratified_parts(new, strata, groups, [share], np.random.default_rng(seed))
-    return AttackRows(torch.from_numpy(np.setdiff1d(known, stop.numpy())), stop, rows.score)
+    return AttackRows(torch.from_numpy(np.setdiff1d(known, stop.numpy())), stop, rows.test)
 
 
 def _with_each_class(part: Units, rest: Units, classes: Units) -> tuple[Units, Units]:

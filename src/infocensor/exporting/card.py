@@ -9,8 +9,8 @@ from infocensor.data.dataset import SPECIALS
 from infocensor.data.schema import raw_columns
 from infocensor.exporting.client_graph import Port
 from infocensor.fitting.fit_report import FitReport
-from infocensor.models.networks.centroids import Centroids, Veiled
-from infocensor.models.networks.committee import Committee
+from infocensor.models.networks.centroids import Centroids, SelectivelyQuantised
+from infocensor.models.networks.ensemble import CrossFittedEnsemble
 from infocensor.serving.model import Model
 from infocensor.serving.record import ModelRecord
 from infocensor.support import VERSION
@@ -88,7 +88,7 @@ def raw_values(record: ModelRecord) -> list[tuple[str, str]]:
         for n, edges in record.bin_edges.items()
         if n == record.target
     ]
-    if isinstance(record.network, Centroids | Veiled):
+    if isinstance(record.network, Centroids | SelectivelyQuantised):
         found.append(("Centroids", f"{record.network.count}, each a mean of some rows"))
     return found
 
@@ -147,7 +147,7 @@ def _client(model: Model, ports: Sequence[Port]) -> Iterator[str]:
         if model.censor.stochastic
         else "This encoder is deterministic, so `random` is empty."
     )
-    if telling := model.record.telling_columns:
+    if telling := model.record.proxy_columns:
         listed = markdown_cell(wording.column_list(list(telling)))
         yield f"**Send only random ids beside `z`.** These would tell an attribute: {listed}."
     yield "`client.py` is the whole of a client, with `requirements.txt`:"
@@ -201,7 +201,7 @@ def model_card(
         *([f"**{mode}**"] if (mode := wording.mode_of(record)) else []),
         _listed(facts),
         *map(markdown_cell, fitted),
-        *([_CLASS_ONLY] if isinstance(record.network, Committee) else []),
+        *([_CLASS_ONLY] if isinstance(record.network, CrossFittedEnsemble) else []),
         "## What leaks",
         *_measured(audit),
         "## The client: client.onnx",

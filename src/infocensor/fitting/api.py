@@ -11,33 +11,33 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from infocensor.attacks.scoring import BudgetMetric
-from infocensor.auditing.readings import as_copies
+from infocensor.auditing.inputs import EqualRows, Options
+from infocensor.auditing.interpretations import as_copies
 from infocensor.auditing.retrieval import read_queries
-from infocensor.auditing.subject import EqualRows, Options
 from infocensor.auditing.wording import mode_of
 from infocensor.data.backbone import Backbone, LongTexts
 from infocensor.data.membership import id_hashes
 from infocensor.data.pretrained import keeping_embeddings
 from infocensor.data.raw import TENSOR_ROW, cut_share, open_backbone, tabled
-from infocensor.fitting import conclusion, reading
-from infocensor.fitting.bench import Bench, Candidates, Choice, Kind, choose
+from infocensor.evaluation.scoring import BudgetMetric
+from infocensor.fitting import conclusion, loading
 from infocensor.fitting.fit_report import FitReport
 from infocensor.fitting.held_out import held_out_figures
+from infocensor.fitting.search import Choice, HyperparameterSearch, Kind, SearchContext, choose
 from infocensor.models.methods import METHODS, method_class
 from infocensor.models.search import Goal
 from infocensor.models.task import TASKS, Task
 from infocensor.serving.folder import WORSE_THAN_NONE
 from infocensor.serving.model import Model
-from infocensor.support.errors import InputError, refuse_idle
+from infocensor.support.errors import InputError, reject_unused_options
 from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import DeviceChoice, flushed_denormals, placed
 from infocensor.support.spec import explained, suggest
 from infocensor.support.text import names_in, say
+from infocensor.tables.column_checks import column_warnings, spare_columns
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import Bins, Missing, missing_words
 from infocensor.tables.selection import Selection, TaskKind, load_selection
-from infocensor.tables.suspects import column_warnings, spare_columns
 from infocensor.tables.transform import Hints
 from infocensor.tables.values import DateOrder, DecimalMark
 
@@ -61,7 +61,7 @@ def _unmeasured(chosen: Selection, data: Any, backbone: Backbone | None, options
     order = np.random.default_rng(options.seed).permutation(len(chosen.rest))
     count = BACKBONE_ROWS if backbone else EMBEDDING_ROWS
     few = chosen.take(pd.Series(order < count, chosen.rest.index))
-    dataset, schema = reading.table_dataset(
+    dataset, schema = loading.table_dataset(
         few, options.seed, backbone=backbone, origin=data, held_out=False, personal=True
     )
     if backbone:
@@ -69,8 +69,8 @@ def _unmeasured(chosen: Selection, data: Any, backbone: Backbone | None, options
             update={"cut": cut_share(chosen.rest.iloc[:, 0], backbone)}
         )
         schema = schema.model_copy(update={"inputs": layout})
-    candidates = Candidates(
-        Bench.tuned(dataset, options, None, None), "personal", METHODS["personal"]
+    candidates = HyperparameterSearch(
+        SearchContext.tuned(dataset, options, None, None), "personal", METHODS["personal"]
     )
     warnings.warn(
         "With no attribute, what a person's cosines give away is NOT MEASURED, nor whether their "
@@ -83,27 +83,29 @@ def _unmeasured(chosen: Selection, data: Any, backbone: Backbone | None, options
 def _reported(
     model: Model,
     choice: Choice,
-    table: reading.Table,
-    bench: Bench,
+    table: loading.Table,
+    context: SearchContext,
     goal: Goal,
-    wishes: conclusion.Wishes,
+    constraints: conclusion.Constraints,
 ) -> Model:
     """The model with its audit and report, and with any leak that these found."""
-    (found, worse), record = held_out_figures(model, choice, table, bench), model.record
+    (found, worse), record = held_out_figures(model, choice, table, context), model.record
     audit, compared, method = found["audit"], found["compared"], choice.method
-    ours, undefended = compared[record.method], compared[bench.task.undefended_name]
+    ours, undefended = compared[record.method], compared[context.task.undefended_name]
     # The remarks that make `encode` refuse the model. No other goal is about a leak.
     leaks = [(False, error) for error in audit.errors]
     if goal.budget is not None:
         promised = method.promises_certificate
         leaks.append(conclusion.budget_remark(goal, choice.chosen, audit, promised=promised))
     remarks = [*leaks]
-    remarks += conclusion.score_remarks(wishes, goal, choice, bench, ours.score, undefended.score)
+    remarks += conclusion.score_remarks(
+        constraints, goal, choice, context, ours.score, undefended.score
+    )
     if goal.min_found is not None and (ours.found or 0) < goal.min_found:
         missed = f"It MISSES the goal of finding {goal.min_found:.0%} of records by their content."
         remarks.append((False, missed))
-    if method is not bench.standard or not bench.task.predicts:
-        remarks += conclusion.leak_remarks(audit, undefended, worse, bench)
+    if method is not context.standard or not context.task.predicts:
+        remarks += conclusion.leak_remarks(audit, undefended, worse, context)
         leaks += [remark for remark in remarks if remark[1].startswith(WORSE_THAN_NONE)]
     if method.promises_certificate:
         remarks += conclusion.certificate_remarks(audit)
@@ -115,10 +117,10 @@ def _reported(
         mode="certified" if bounded else "measured",
         method=record.method,
         strength=choice.chosen.strength,
-        schedule=bench.schedule,
-        rows={role: len(bench.data.rows(role)) for role in ("train", "validation", "test")},
+        schedule=context.schedule,
+        rows={role: len(context.data.rows(role)) for role in ("train", "validation", "test")},
         columns=layout.readings(),
-        score=bench.task.score_name,
+        score=context.task.score_name,
         undefended=choice.undefended,
         trials=tuple(choice.trials),
         chosen=choice.chosen,
@@ -296,15 +298,15 @@ def fit(
         may_lack_attributes=personal,
         inputs=named,
     )
-    labelled = reading.with_inputs(labelled, named, embedder)
+    labelled = loading.with_inputs(labelled, named, embedder)
     if equal_rows == "copies":
-        _, inputs = reading.inputs_of(
+        _, inputs = loading.inputs_of(
             labelled, labelled.working().to_numpy(), hints, embedder, data
         )
         labelled = as_copies(labelled, inputs.values)
     chosen = labelled.complete()
-    kept = TASKS[reading.kept_by(chosen, personal)]
-    refuse_idle(
+    kept = TASKS[loading.kept_by(chosen, personal)]
+    reject_unused_options(
         ("--certified", certified and personal, "a shared index, not --personal"),
         ("--probe", probe and personal, "a shared index, not --personal"),
     )
@@ -316,7 +318,7 @@ def fit(
     if recipe and kind.recipes and recipe not in kind.recipes:
         raise InputError(f"Unknown recipe '{recipe}'. {suggest(recipe, kind.recipes)}")
     sized = kind.release != "label" if kept.predicts else "width" in kind.Config.model_fields
-    refuse_idle(
+    reject_unused_options(
         (
             "--strength",
             strength is not None and not kind.has_strength(),
@@ -338,20 +340,20 @@ def fit(
             "records": records,
             "known": known or None,
         }
-        refuse_idle(
+        reject_unused_options(
             *((f"--{flag}", value is not None, "--sensitive") for flag, value in asked.items())
         )
         return _unmeasured(chosen, data, embedder, options)
     spare = spare_columns(chosen, data)
-    telling, id_notes = reading.telling_ids(chosen, spare, names_in(drop))
-    probed = reading.read_probes(chosen, probes, missing)
+    telling, id_notes = loading.telling_ids(chosen, spare, names_in(drop))
+    probed = loading.read_probes(chosen, probes, missing)
     notes = column_warnings(chosen, hints, inputs=embedder is None, task_said=task is not None)
-    table = reading.Table(
+    table = loading.Table(
         labelled, data, notes + id_notes, probed, spare.drop(columns=list(probed), errors="ignore")
     )
     for note in table.notes:
         warnings.warn(note, stacklevel=4)
-    dataset, schema = reading.table_dataset(
+    dataset, schema = loading.table_dataset(
         chosen, seed, hints, backbone=embedder, origin=data, personal=personal
     )
     grouped_by = None if group is None or chosen.groups is None else str(chosen.groups.name)
@@ -364,12 +366,14 @@ def fit(
             queries=read_queries(queries, schema.inputs, labelled if personal else None)
         )
 
-    bench = Bench.tuned(dataset, options, dim, epochs)
-    goal = bench.goal(min_neighbours, max_accuracy_loss, findable=not (method or certified))
+    context = SearchContext.tuned(dataset, options, dim, epochs)
+    goal = context.goal(
+        min_neighbours, max_accuracy_loss, keeps_self_retrieval=not (method or certified)
+    )
     fixed = {**kind.recipes.get(recipe or "default", {}), "count": centroids}
     fixed |= {} if kept.predicts else {"width": dim}
-    choice = choose(Candidates(bench, name, kind, goal, fixed), strength)
+    choice = choose(HyperparameterSearch(context, name, kind, goal, fixed), strength)
     schema = schema.model_copy(update=private)
     model = Model.of(str(choice.chosen.method), choice.method, dataset, schema)
-    wishes = conclusion.Wishes(min_neighbours, max_accuracy_loss, strength)
-    return _reported(model, choice, table, bench, goal, wishes)
+    constraints = conclusion.Constraints(min_neighbours, max_accuracy_loss, strength)
+    return _reported(model, choice, table, context, goal, constraints)

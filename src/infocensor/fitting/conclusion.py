@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from infocensor.attacks.scoring import METRIC_NAMES
 from infocensor.auditing.findings import Audit, weakest
 from infocensor.auditing.wording import coverage, has_figure
-from infocensor.fitting.bench import Bench, Choice
+from infocensor.evaluation.scoring import METRIC_NAMES
 from infocensor.fitting.fit_report import Compared
+from infocensor.fitting.search import Choice, SearchContext
 from infocensor.models.search import Goal, Trial
 from infocensor.serving.folder import WORSE_THAN_NONE
 from infocensor.support.statistics import least_leak
@@ -53,7 +53,7 @@ def budget_remark(goal: Goal, chosen: Trial, audit: Audit, *, promised: bool) ->
     )
 
 
-class Wishes(NamedTuple):
+class Constraints(NamedTuple):
     """What the user said of the score and the strength, in the user's own units."""
 
     min_score: float | None
@@ -62,36 +62,41 @@ class Wishes(NamedTuple):
 
 
 def score_remarks(
-    wishes: Wishes, goal: Goal, choice: Choice, bench: Bench, score: float, undefended: float
+    constraints: Constraints,
+    goal: Goal,
+    choice: Choice,
+    context: SearchContext,
+    score: float,
+    undefended: float,
 ) -> Iterator[Remark]:
-    strength, name = f"strength {choice.chosen.strength:g}", bench.task.score_name
-    searched = wishes.strength is None and choice.method.has_strength()
+    strength, name = f"strength {choice.chosen.strength:g}", context.task.score_name
+    searched = constraints.strength is None and choice.method.has_strength()
     if goal.budget is None and not searched:
         has_one = choice.method.has_strength()
         yield True, f"Trained at the given {strength}." if has_one else "It has no strength to set."
-    elif goal.budget is None and wishes.min_score is None and not goal.is_knee:
+    elif goal.budget is None and constraints.min_score is None and not goal.is_knee:
         within = f"within the allowed loss of {name}"
         if goal.met_by(choice.chosen):
             yield True, f"Chose {strength}: the least leak {within}."
         else:
             yield False, f"NO MODEL stayed {within}. This is the nearest, at {strength}."
-    if (most := wishes.max_loss) is not None:
+    if (most := constraints.max_loss) is not None:
         met = (loss := 100 * (undefended - score)) <= most + 1e-9
         verb = "meets" if met else "MISSES"
         yield (
             met,
             f"On held-out rows it loses {loss:.1f} points, which {verb} the goal of {most:g}.",
         )
-    if (least := wishes.min_score) is not None:
+    if (least := constraints.min_score) is not None:
         verb = "meets" if (met := score >= least / 100) else "MISSES"
         yield met, f"It keeps {score:.1%} of the {name}, which {verb} the goal of {least:.1f}%."
-    truth = bench.truth(bench.data.rows("test"))
-    if score <= bench.task.useless_below(undefended, truth):
-        blind = bench.task.blind_score(truth)
-        cure = " Lower the strength, or allow more leak." * (undefended > blind)
+    truth = context.truth(context.data.rows("test"))
+    if score <= context.task.useless_below(undefended, truth):
+        blind = context.task.baseline_score(truth)
+        hint = " Lower the strength, or allow more leak." * (undefended > blind)
         useless = (
             f"This model is OF NO USE: it scores {score:.1%} in {name}, where an undefended model "
-            f"gets {undefended:.1%}{f' and a blind guess {blind:.1%}' if blind else ''}.{cure}"
+            f"gets {undefended:.1%}{f' and a blind guess {blind:.1%}' if blind else ''}.{hint}"
         )
         yield False, useless
 
@@ -110,7 +115,7 @@ def certificate_remarks(audit: Audit) -> Iterator[Remark]:
 
 
 def leak_remarks(
-    audit: Audit, undefended: Compared, worse: Collection[tuple[str, str]], bench: Bench
+    audit: Audit, undefended: Compared, worse: Collection[tuple[str, str]], context: SearchContext
 ) -> Iterator[Remark]:
     """Yields how each attribute's leak compares with that of no defence.
 
@@ -132,7 +137,7 @@ def leak_remarks(
         )
         as_much = [
             metric
-            for metric in bench.accuracies(bench.options.metrics)
+            for metric in context.accuracies(context.options.metrics)
             if found.attack(metric).accuracy >= theirs[metric]
             and found.attack(metric).low > found.baseline(metric)
         ]
@@ -144,7 +149,7 @@ def leak_remarks(
             opening = WORSE_THAN_NONE if failed else "It LEAKS AS MUCH AS the undefended model"
             fix = "--metric balanced, or " if metric == "balanced" else ""
             yield (
-                bench.task.predicts and not failed,
+                context.task.predicts and not failed,
                 f"{opening}: {name} is read with {found.attack(metric).accuracy:.1%} "
                 f"{METRIC_NAMES[metric]}, against {theirs[metric]:.1%}. Try {fix}another strength "
                 "or method.",

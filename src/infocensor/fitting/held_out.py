@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from infocensor.attacks.scoring import Attack
 from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
+from infocensor.auditing.inputs import AuditInput, encoded
 from infocensor.auditing.retrieval import retrieval
-from infocensor.auditing.subject import Subject, encoded
 from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.raw import read_inputs
-from infocensor.fitting.bench import Bench, Candidates, Choice
+from infocensor.evaluation.scoring import Attack
 from infocensor.fitting.fit_report import Compared
-from infocensor.fitting.reading import TEST_SHARE, Table
+from infocensor.fitting.loading import TEST_SHARE, Table
+from infocensor.fitting.search import Choice, HyperparameterSearch, SearchContext
 from infocensor.leakage.certificate import Metric
 from infocensor.models.layers import Head, minimise
 from infocensor.models.methods import METHODS
@@ -40,16 +40,16 @@ MAX_PROBE_ROWS = 20_000
 Sender = tuple[Head, Callable[[Tensor], Release]]
 
 
-def _audit(model: Model, table: Table, bench: Bench) -> tuple[Audit, Subject]:
-    chosen, options, layout = table.labelled, bench.options, model.record.inputs
-    roles = pd.Series(bench.data.roles["split"], chosen.complete().rest.index)
+def _audit(model: Model, table: Table, context: SearchContext) -> tuple[Audit, AuditInput]:
+    chosen, options, layout = table.labelled, context.options, model.record.inputs
+    roles = pd.Series(context.data.roles["split"], chosen.complete().rest.index)
     # Clients also send rows that lack a label for training, so the same share of those is tested.
     people = chosen.group_numbers()
     drawn = np.random.default_rng(derive_seed("untrained", options.seed)).random(people.max() + 1)
     roles = roles.reindex(chosen.rest.index).groupby(people).transform("first")
     seen = roles.index[np.where(roles.isna(), drawn[people] >= TEST_SHARE, roles != "test")]
 
-    def view(rows: Selection) -> Subject:
+    def view(rows: Selection) -> AuditInput:
         origin = table.origin if layout.backbone else None
         inputs, contents = read_inputs(rows.rest, layout, origin, rows.source)
         found = encoded(rows, model, inputs, rows.rest.index.isin(seen), options, 0.0, contents)
@@ -90,30 +90,30 @@ def _sent(method: Method[Any], seed: int, inputs: Tensor) -> Release:
     return encode_all(method.censor, inputs).send(lambda: torch.from_numpy(noise()))
 
 
-def _baselines(bench: Bench, score: float) -> dict[str, Sender]:
+def _baselines(context: SearchContext, score: float) -> dict[str, Sender]:
     """No defence, and each of the task's baselines at the strength that keeps this score."""
     found: dict[str, Sender] = {
-        bench.task.undefended_name: (bench.standard.head, bench.unprotected)
+        context.task.undefended_name: (context.standard.head, context.unprotected)
     }
-    for label, name in bench.task.baselines.items():
-        candidates = Candidates(bench, name, METHODS[name])
+    for label, name in context.task.baselines.items():
+        candidates = HyperparameterSearch(context, name, METHODS[name])
         method = candidates.method(candidates.config(candidates.keeping(score)))
-        found[label] = method.head, partial(_sent, method, bench.options.seed)
+        found[label] = method.head, partial(_sent, method, context.options.seed)
     return found
 
 
 def _attacks(
-    senders: Mapping[str, Sender], subject: Subject, bench: Bench
+    senders: Mapping[str, Sender], subject: AuditInput, context: SearchContext
 ) -> dict[str, dict[str, dict[str, float]]]:
     """On the rows that the audit scored, by the attackers that the search used."""
     sent = {label: send(subject.inputs) for label, (_, send) in senders.items()}
     found: dict[str, Any] = {label: {"attacks": {}, "balanced_attacks": {}} for label in sent}
     for name, column in subject.chosen.sensitive.items() if sent else ():
-        bench.options.progress(f"{name}: attacking the baselines")
-        auditor = AttributeAuditor(subject, [column], bench.options)
+        context.options.progress(f"{name}: attacking the baselines")
+        auditor = AttributeAuditor(subject, [column], context.options)
         labelled = torch.tensor(column.notna().to_numpy())
         for label, releases in sent.items():
-            attempts = auditor.attackers.screening(known := releases.take(labelled), bench.task)
+            attempts = auditor.attackers.screening(known := releases.take(labelled), context.task)
             plain, balanced = auditor.best(attempts, known, "accuracy", "balanced")
             found[label]["attacks"][name] = plain.accuracy
             found[label]["balanced_attacks"][name] = balanced.accuracy
@@ -126,15 +126,18 @@ def _is_clearly_above(attack: Attack, other: Attack) -> bool:
 
 
 def _worse_than_no_defence(
-    audit: Audit, undefended: Subject, attacks: dict[str, dict[str, float]], bench: Bench
+    audit: Audit,
+    undefended: AuditInput,
+    attacks: dict[str, dict[str, float]],
+    context: SearchContext,
 ) -> set[tuple[str, Metric]]:
     """Returns the attributes and metrics in which the model clearly leaks more than no defence.
 
     So far the undefended release has faced only a few attackers. Where the model seems worse, it
     now faces all that the model did, and its `attacks` are updated.
     """
-    options = replace(bench.options, budget=None, certified=False, by_records=False, releases=1)
-    metrics, worse = bench.accuracies(bench.options.metrics), set[tuple[str, Metric]]()
+    options = replace(context.options, budget=None, certified=False, by_records=False, releases=1)
+    metrics, worse = context.accuracies(context.options.metrics), set[tuple[str, Metric]]()
     keys: dict[Metric, str] = {"accuracy": "attacks", "balanced": "balanced_attacks"}
     for name, ours in audit.attributes.items():
         if all(ours.attack(metric).low <= attacks[keys[metric]][name] for metric in metrics):
@@ -148,23 +151,23 @@ def _worse_than_no_defence(
 
 
 def held_out_figures(
-    model: Model, choice: Choice, table: Table, bench: Bench
+    model: Model, choice: Choice, table: Table, context: SearchContext
 ) -> tuple[dict[str, Any], set[tuple[str, Metric]]]:
     """Returns the report's fields from the test rows, and where the model is worse than none."""
-    (audit, subject), data, task = _audit(model, table, bench), bench.data, bench.task
-    name, seed, test = model.record.method, bench.options.seed, data.rows("test")
-    senders, truth = _baselines(bench, choice.chosen.score or 0), bench.truth(test)
+    (audit, subject), data, task = _audit(model, table, context), context.data, context.task
+    name, seed, test = model.record.method, context.options.seed, data.rows("test")
+    senders, truth = _baselines(context, choice.chosen.score or 0), context.truth(test)
     if not task.predicts:
         # As the user's index has them today, and not centred.
         origin = model.record.inputs.origin()
         senders[task.undefended_name] = model.head, lambda inputs: Release(inputs - origin)
     # With no target the undefended release is the raw input, which the audit has attacked.
     raw = {} if task.predicts else {task.undefended_name: Compared.attacks_in(audit, raw=True)}
-    attacks = raw | _attacks({n: s for n, s in senders.items() if n not in raw}, subject, bench)
+    attacks = raw | _attacks({n: s for n, s in senders.items() if n not in raw}, subject, context)
     worse = set[tuple[str, Metric]]()
-    if choice.method is not bench.standard or not task.predicts:
+    if choice.method is not context.standard or not task.predicts:
         undefended = subject._replace(releases=senders[task.undefended_name][1](subject.inputs))
-        worse = _worse_than_no_defence(audit, undefended, attacks[task.undefended_name], bench)
+        worse = _worse_than_no_defence(audit, undefended, attacks[task.undefended_name], context)
     senders[name] = (model.head, partial(_sent, choice.method, seed))
     attacks[name] = Compared.attacks_in(audit)
     sent = {label: send(data.inputs) for label, (_, send) in senders.items()}
@@ -180,7 +183,7 @@ def held_out_figures(
             figures = {"score": task.mean_score(head, released, test, truth)}
         else:
             # Attributes are left out, since only the model's own audit searches within a class.
-            theirs = Subject(
+            theirs = AuditInput(
                 replace(subject.chosen, sensitive={}), send(subject.inputs), subject.encoder
             )
             found = audit.neighbours if label == name else retrieval(theirs, send, table.queries)
@@ -192,7 +195,7 @@ def held_out_figures(
 
     return {
         "compared": {label: compared(label) for label in senders},
-        "task_majority": task.blind_score(truth),
+        "task_majority": task.baseline_score(truth),
         "blind_probes": {
             n: majority_rate(p.codes[_labelled(data, p, "test")]) for n, p in table.probes.items()
         },

@@ -9,13 +9,13 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from infocensor.auditing.subject import Options
-from infocensor.fitting.bench import Bench, Candidates
-from infocensor.fitting.reading import table_dataset
+from infocensor.auditing.inputs import Options
+from infocensor.fitting.loading import table_dataset
+from infocensor.fitting.search import HyperparameterSearch, SearchContext
 from infocensor.models.methods import METHODS
 from infocensor.models.task import Retrieval
 from infocensor.serving.model import Model
-from infocensor.support.errors import InputError, refuse_idle
+from infocensor.support.errors import InputError, reject_unused_options
 from infocensor.support.runtime import flushed_denormals
 from infocensor.support.settings import MIN_PEOPLE
 from infocensor.tables.reader import aligned
@@ -86,7 +86,7 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         if self.method not in ("geometry", "selective"):
             raise InputError(f"method is 'geometry' or 'selective', not {self.method!r}.")
         kind = METHODS[name := "centroid" if self.certified else self.method]
-        refuse_idle(
+        reject_unused_options(
             ("noise", self.noise and "noise" not in kind.late_keys, "geometry"),
             ("epochs", self.epochs and not kind.has_steps(Retrieval), "geometry"),
         )
@@ -95,8 +95,10 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         chosen = load_selection(matrix, attributes, drop=(), **unset)
         options = Options(seed=int(check_random_state(self.random_state).randint(2**31)))
         data, schema = table_dataset(chosen, options.seed, held_out=False)
-        bench = Bench.tuned(data, options, self.dim, self.epochs)
-        candidates = Candidates(bench, name, kind, fixed={"width": self.dim, "noise": self.noise})
+        context = SearchContext.tuned(data, options, self.dim, self.epochs)
+        candidates = HyperparameterSearch(
+            context, name, kind, fixed={"width": self.dim, "noise": self.noise}
+        )
         strength = kind.usual_strength if self.strength is None else self.strength
         method = candidates.method(candidates.config(strength))
         self.model_ = Model.of(name, method, data, schema)

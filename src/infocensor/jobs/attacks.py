@@ -14,19 +14,19 @@ from infocensor.attacks.attacker import (
     AttackSchedule,
     Case,
     Decensoring,
-    Guesses,
+    Logits,
     Setting,
 )
 from infocensor.attacks.classical import ATTACKERS, Classical, run_attackers
 from infocensor.attacks.counts import label_only, may_count
 from infocensor.attacks.grid import Mlps, accuracy
-from infocensor.attacks.lineup import train_auxiliary
-from infocensor.attacks.linking import Linking
-from infocensor.attacks.scoring import Judge, ranked
 from infocensor.attacks.stopping import Incumbent
 from infocensor.data.dataset import AttackRows, AuxiliarySplit, Dataset
 from infocensor.data.membership import row_hashes
-from infocensor.data.splits import missing_class, stopping_on_new
+from infocensor.data.splits import missing_class, validating_on_unseen
+from infocensor.evaluation.aggregation import PersonAggregator
+from infocensor.evaluation.scoring import Scorer, ranked
+from infocensor.evaluation.suites import train_auxiliary
 from infocensor.jobs.base import Context, DataRef, Job, Output, network_resource
 from infocensor.jobs.encoding import EncodeJob
 from infocensor.models.networks import Network
@@ -43,26 +43,26 @@ from infocensor.training.trainer import Schedule, dump_tensors
 FEATURES_FILE = "features.safetensors"
 
 # An attacker's name, its predictions and its setting.
-Attempt = tuple[str, Guesses, dict[str, Any]]
+Attempt = tuple[str, Logits, dict[str, Any]]
 
 
-def linking_server(data: Dataset, attribute: str, rows: AttackRows, seed: int) -> Linking:
+def linking_server(data: Dataset, attribute: str, rows: AttackRows, seed: int) -> PersonAggregator:
     """It holds all of a person's records. With no group, that is one."""
-    judge = Judge(data.sensitive[attribute], rows, data.people(), 0.95)
+    scorer = Scorer(data.sensitive[attribute], rows, data.people(), 0.95)
     hashes = None if data.groups is None else row_hashes(data.row_contents())
-    return Linking.of_all(judge, seed, rows.score, hashes)
+    return PersonAggregator.of_all(scorer, seed, rows.test, hashes)
 
 
-def _tally(guesses: Guesses, data: Dataset, attribute: str, rows: AttackRows) -> Tally:
-    hits = guesses.score.argmax(1) == data.sensitive[attribute].codes[rows.score]
-    return tally(hits.numpy(), data.people()[rows.score.numpy()])
+def _tally(logits: Logits, data: Dataset, attribute: str, rows: AttackRows) -> Tally:
+    hits = logits.test.argmax(1) == data.sensitive[attribute].codes[rows.test]
+    return tally(hits.numpy(), data.people()[rows.test.numpy()])
 
 
-def _training_record(guesses: Guesses) -> dict[str, Any]:
-    finite = [at for at, loss in enumerate(guesses.curve) if math.isfinite(loss)]
-    record = {"epochs": guesses.epochs, "curve": [guesses.curve[at] for at in finite]}
-    if guesses.steps:
-        record |= {"steps": [guesses.steps[at] for at in finite], "eliminated": guesses.eliminated}
+def _training_record(logits: Logits) -> dict[str, Any]:
+    finite = [at for at, loss in enumerate(logits.curve) if math.isfinite(loss)]
+    record = {"epochs": logits.epochs, "curve": [logits.curve[at] for at in finite]}
+    if logits.steps:
+        record |= {"steps": [logits.steps[at] for at in finite], "eliminated": logits.eliminated}
     return record
 
 
@@ -89,7 +89,7 @@ class AuxiliaryJob(Job):
     def run(self, context: Context) -> Output:
         data, _ = context.dataset(self.data)
         rows, labels = data.attack_rows(self.split), data.sensitive[self.attribute]
-        features, guesses = train_auxiliary(
+        features, logits = train_auxiliary(
             data,
             self.attribute,
             rows,
@@ -98,14 +98,14 @@ class AuxiliaryJob(Job):
             patience=self.patience,
             seed=self.seed,
         )
-        scored = labels.codes[rows.score]
+        scored = labels.codes[rows.test]
         summary: dict[str, Any] = {
             "scored_rows": len(scored),
-            "scored_groups": len(data.independent(rows.score)),
+            "scored_groups": len(data.independent(rows.test)),
             "majority": majority_rate(scored),
-            "label_only": accuracy(label_only(data.target, labels, rows).score, scored),
-            "raw_input": accuracy(guesses.score, scored),
-            "raw_tally": _tally(guesses, data, self.attribute, rows),
+            "label_only": accuracy(label_only(data.target, labels, rows).test, scored),
+            "raw_input": accuracy(logits.test, scored),
+            "raw_tally": _tally(logits, data, self.attribute, rows),
             "too_few_people": missing_class(labels, rows, data.people()),
         }
         if (server := linking_server(data, self.attribute, rows, self.seed)).pools:
@@ -131,7 +131,7 @@ class AttackJob(Job):
         if not TASKS[data.keeps].memorises:
             return rows
         codes, trained = data.sensitive[self.attribute].codes, data.roles["split"] == "train"
-        return stopping_on_new(rows, codes.numpy(), data.people(), trained, 0)
+        return validating_on_unseen(rows, codes.numpy(), data.people(), trained, 0)
 
     def run(self, context: Context) -> Output:
         if (releases := self.encoding.releases(context)) is None:
@@ -144,8 +144,8 @@ class AttackJob(Job):
             Case(releases, data.sensitive[self.attribute], rows, seed, raw=raw), context
         )
         cells: list[dict[str, Any]] = [
-            server.plain.cell(name, guesses) | _training_record(guesses) | setting
-            for name, guesses, setting in tried
+            server.plain.cell(name, logits) | _training_record(logits) | setting
+            for name, logits, setting in tried
         ]
         # Whichever attack is the headline, it leads its job's.
         for cell in ranked(cells)[:1] or sorted(cells, key=lambda c: -c["accuracy"])[:1]:
@@ -154,12 +154,12 @@ class AttackJob(Job):
         pooled = server.pooled(named) | self.summaries(server, releases)
         summary |= {"attack": self.attack, "cells": cells}
         if pooled and server.pools:
-            summary["pooled"] = server.judge.contenders(pooled)
-        if pooled and len(rows.stop):
-            summary["exposure"] = [found.model_dump() for found in server.judge.exposures(pooled)]
+            summary["pooled"] = server.scorer.contenders(pooled)
+        if pooled and len(rows.validation):
+            summary["exposure"] = [found.model_dump() for found in server.scorer.exposures(pooled)]
         return Output(summary)
 
-    def summaries(self, server: Linking, releases: Release) -> dict[str, Guesses]:
+    def summaries(self, server: PersonAggregator, releases: Release) -> dict[str, Logits]:
         return {}
 
 
@@ -200,7 +200,7 @@ class GridJob(AttackJob):
             known = [
                 p[torch.randperm(len(p))[: max(2, round(self.budget * len(p)))]] for p in rows[:2]
             ]
-        return AttackRows(known[0], known[1], rows.score) if self.budget < 1 else rows
+        return AttackRows(known[0], known[1], rows.test) if self.budget < 1 else rows
 
     def attempts(self, case: Case, context: Context) -> tuple[list[Attempt], dict[str, Any]]:
         case = replace(case, settings=self.settings, schedule=self.schedule)
@@ -210,7 +210,7 @@ class GridJob(AttackJob):
         faster = [Incumbent(**context.summary(job)["incumbent"]) for job in self.faster_jobs()]
         attacks, incumbent = Mlps().race(case, Incumbent.best_of(faster) if faster else None)
         pairs = zip(attacks, self.settings, strict=True)
-        tried = [(self.attack, guesses, setting.model_dump()) for guesses, setting in pairs]
+        tried = [(self.attack, logits, setting.model_dump()) for logits, setting in pairs]
         return tried, {"incumbent": incumbent.to_json()}
 
 
@@ -242,7 +242,7 @@ class ClassicalJob(AttackJob):
     def label(self) -> str:
         return f"{self.encoding.model.label()} {self.attack} on {self.attribute} ({self.split})"
 
-    def summaries(self, server: Linking, releases: Release) -> dict[str, Guesses]:
+    def summaries(self, server: PersonAggregator, releases: Release) -> dict[str, Logits]:
         return server.summaries(releases) if self.attack == "classical" else {}
 
     def attempts(self, case: Case, context: Context) -> tuple[list[Attempt], dict[str, Any]]:
@@ -251,4 +251,4 @@ class ClassicalJob(AttackJob):
             same = self.encoding.model.data.sha256, self.attribute, self.split, case.seed
             case = replace(case, learnt=_learnt_from_raw(*same))
         found = run_attackers(case, [self.plugin] if self.plugin else self.attackers)
-        return [(name, guesses, {}) for name, guesses in found.items()], {}
+        return [(name, logits, {}) for name, logits in found.items()], {}

@@ -9,9 +9,9 @@ import torch
 from infocensor.attacks.attacker import AttackSchedule, Case
 from infocensor.attacks.classical import run_attackers
 from infocensor.attacks.grid import Mlps
-from infocensor.attacks.lineup import ONE_SETTING
 from infocensor.data.dataset import AttackRows, Dataset
-from infocensor.data.splits import STOP_SHARE, stratified_parts
+from infocensor.data.splits import ATTACKER_VALIDATION_SHARE, stratified_parts
+from infocensor.evaluation.suites import ONE_SETTING
 from infocensor.jobs.base import Context, Job, Output, network_resource
 from infocensor.jobs.training import TrainJob
 from infocensor.models.networks import Mlp
@@ -34,12 +34,14 @@ def _validation_attack(releases: Release, data: Dataset, attribute: str, seed: i
     """The best of a few attackers that know training rows. None does worse than a blind guess."""
     labels, train, rng = data.sensitive[attribute], data.rows("train"), np.random.default_rng(seed)
     known = rng.permutation(train.numpy())[:KNOWN_ROWS]
-    stop, fit = stratified_parts(known, labels.codes.numpy(), data.people(), [STOP_SHARE], rng)
+    stop, fit = stratified_parts(
+        known, labels.codes.numpy(), data.people(), [ATTACKER_VALIDATION_SHARE], rng
+    )
     rows = AttackRows(fit, stop, data.rows("validation"))
     case = Case(releases, labels, rows, seed, ONE_SETTING, SCHEDULE)
     tried = [*Mlps().attack(case), *run_attackers(replace(case, settings=()), ATTACKERS).values()]
-    truth = labels.codes[rows.score]
-    return max(majority_rate(truth), *(hit_rate(found.score.argmax(1), truth) for found in tried))
+    truth = labels.codes[rows.test]
+    return max(majority_rate(truth), *(hit_rate(found.test.argmax(1), truth) for found in tried))
 
 
 class EncodeJob(Job):
@@ -69,7 +71,7 @@ class EncodeJob(Job):
         found: dict[str, Any] = {"status": task.status(releases, predictions, truth)}
         if found["status"] != "diverged":
             found["accuracy"] = task.score(predictions, truth)
-            found["task_majority"] = task.blind_score(truth)
+            found["task_majority"] = task.baseline_score(truth)
         if found["status"] != "diverged" and data.keeps == "classes":
             found["tally"] = tally((predictions == truth).numpy(), data.people()[rows.numpy()])
         return found, predictions

@@ -51,7 +51,7 @@ class InformationJob(MeasureJob):
 
     def measure(self, releases: Release, data: Dataset, context: Context) -> dict[str, Any]:
         assert isinstance(releases, GaussianRelease)
-        rows = data.attack_rows("whole").score
+        rows = data.attack_rows("whole").test
         return monte_carlo_information(
             releases.mean[rows],
             releases.scale[rows],

@@ -17,11 +17,11 @@ from pydantic import (
 )
 
 from infocensor.attacks.attacker import Attacker
-from infocensor.attacks.lineup import AUXILIARY_SCHEDULE, TRANSFORMER, Lineup
 from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.datasets import AnyDataset
 from infocensor.data.datasets.base import ImageDataset
 from infocensor.data.datasets.declared import Name
+from infocensor.evaluation.suites import AUXILIARY_SCHEDULE, TRANSFORMER, AttackSuite
 from infocensor.models.methods import METHODS, method_class, methods_only_for
 from infocensor.models.networks import Cnn, Network
 from infocensor.models.networks.plugin import PluginNetwork
@@ -130,7 +130,7 @@ class Params(Spec):
     train: dict[Name, Training]
     methods: dict[Name, dict[str, Any]]
     baselines: dict[Name, dict[str, Any]] = {}
-    attack: Lineup = Lineup()
+    attack: AttackSuite = AttackSuite()
     certificate: Certification = Certification()
     studies: Studies = Studies()
     compute: Compute = Compute()

@@ -66,7 +66,7 @@ def working(rows: pd.DataFrame, *methods: str) -> pd.DataFrame:
     return by_method.loc[list(methods)]
 
 
-def judge(claim: Claim, data: Mapping[str, pd.DataFrame]) -> Verdict:
+def scorer(claim: Claim, data: Mapping[str, pd.DataFrame]) -> Verdict:
     findings = {}
     for task, rows in (
         data[claim.source].groupby("task", sort=False) if claim.source in data else ()

@@ -162,9 +162,9 @@ def _comparison(ledger: Ledger, runs: pd.DataFrame, pairs: pd.DataFrame) -> Comp
         for name, row in zip(names, models, strict=True)
     ]
     blank, first = ["–"] * (len(columns) - 2), models[0]
-    guesses = ["task_majority", "majority", *["pooled_majority"] * ("pooled" in columns)]
+    logits = ["task_majority", "majority", *["pooled_majority"] * ("pooled" in columns)]
     rows.append(["raw input", "–", figure_cell(first, "raw_input"), *blank])
-    rows.append(["blind guess", *map(percent, table[guesses].mean()), *blank[len(guesses) - 2 :]])
+    rows.append(["blind guess", *map(percent, table[logits].mean()), *blank[len(logits) - 2 :]])
     headings = ["Method", *map(_COLUMNS.__getitem__, columns)]
     best = set(_best(names, pairs))
     texts = _findings(pairs), _protocol(ledger, runs)

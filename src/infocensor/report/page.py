@@ -8,7 +8,7 @@ import pandas as pd
 
 from infocensor.attacks.attacker import Setting
 from infocensor.jobs.ledger import Ledger
-from infocensor.report.claims import TABLE_CLAIMS, Verdict, judge
+from infocensor.report.claims import TABLE_CLAIMS, Verdict, scorer
 from infocensor.report.comparison import KEY, compared
 from infocensor.report.figure_claims import FIGURE_CLAIMS
 from infocensor.report.figures import DRAWINGS
@@ -66,7 +66,7 @@ def main_tables(summary: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def judged_claims(data: Mapping[str, pd.DataFrame]) -> list[Verdict]:
-    return [judge(claim, data) for claim in (*TABLE_CLAIMS, *FIGURE_CLAIMS)]
+    return [scorer(claim, data) for claim in (*TABLE_CLAIMS, *FIGURE_CLAIMS)]
 
 
 def verdict_rows(verdicts: list[Verdict]) -> pd.DataFrame:

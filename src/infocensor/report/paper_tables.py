@@ -62,7 +62,7 @@ _HEADINGS = {
 }
 _PAPER_FIGURES = ["accuracy", "basic", "decensor", "mi_prediction", "avg_spd"]
 _ROW_NAMES = {"only_izs": "only I(z;s)", "only_iys": "only I(ŷ;s)", "multi": "all attributes"}
-_COMMITTEE = (
+_ENSEMBLE = (
     "the class comes from a committee of cross-fitted classifiers, which is larger and often "
     "stronger than the other methods' one network."
 )
@@ -198,7 +198,7 @@ def _section(task: object, rows: pd.DataFrame, columns: tuple[str, ...]) -> Sect
     ]
     # A `prediction` of 0.2.0 had no folds: it was the standard model's own.
     voted = (rows["method"] == "tilted") | rows["recipe"].str.contains("folds=")
-    stronger = f" {' and '.join(rows['method'][voted].unique())}: {_COMMITTEE}" * int(voted.any())
+    stronger = f" {' and '.join(rows['method'][voted].unique())}: {_ENSEMBLE}" * int(voted.any())
     label = f"from the task label alone {percent(mean['label_only'])}, "
     use = f"Task: majority class {percent(mean['task_majority'])}."
     if not TASKS[rows["keeps"].iloc[0]].predicts:

@@ -6,15 +6,15 @@ from typing import Any
 
 import pandas as pd
 
-from infocensor.attacks.scoring import (
-    Cell,
+from infocensor.data.splits import MIN_UNSEEN
+from infocensor.evaluation.scoring import (
+    AttackResult,
     Exposure,
     exposure_attack,
     most_exposed,
     ranked,
     unless_beaten,
 )
-from infocensor.data.splits import MIN_UNSEEN
 from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.models.methods import METHODS
 from infocensor.support.errors import InputError
@@ -100,13 +100,13 @@ def _variant(entry: Entry) -> dict[str, Any]:
     }
 
 
-def attack_cells(ledger: Ledger, entry: Entry, split: str) -> list[Cell]:
+def attack_cells(ledger: Ledger, entry: Entry, split: str) -> list[AttackResult]:
     """Every planned cell, or an error: a maximum over fewer would flatter the defence."""
     diverged = (
         entry.encoding in ledger.results
         and ledger.results[entry.encoding].summary["status"] == "diverged"
     )
-    cells: list[Cell] = []
+    cells: list[AttackResult] = []
     for key in entry.job_keys():
         result = ledger.results.get(key)
         if result is None or (
@@ -122,7 +122,7 @@ def attack_cells(ledger: Ledger, entry: Entry, split: str) -> list[Cell]:
     return cells
 
 
-def _chosen(cells: list[Cell], rows: int) -> Cell:
+def _chosen(cells: list[AttackResult], rows: int) -> AttackResult:
     """The headline attack. A ledger of 0.2.0 stored no intervals, so its `rows` give one."""
     for cell in ranked(cells):
         return (

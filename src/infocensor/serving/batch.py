@@ -14,8 +14,8 @@ from infocensor.serving.folder_lock import writing_alone
 from infocensor.serving.ids import id_columns
 from infocensor.serving.noise import local_key
 from infocensor.serving.output_folder import find_leftovers, list_unfinished, remove_output
+from infocensor.serving.preflight import scan_shards
 from infocensor.serving.shard_task import ShardTask, Terms, key_check, model_hash
-from infocensor.serving.survey import survey
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_writable
 from infocensor.tables.listing import NOTES, is_local
@@ -40,7 +40,7 @@ def _plan_shards(
     (system, folder), shards, model = locate(out), shards_of(source), model_hash(client)
     # Each shard gives its own warnings when it is encoded.
     with warnings.catch_warnings(action="ignore"):
-        rows, types = survey(client, source, shards, options)
+        rows, types = scan_shards(client, source, shards, options)
         public = options | {"noise_key": None}
         terms = Terms(model=model, key_check=key_check(key, model), id_types=types, options=public)
         url = system.unstrip_protocol(folder)

@@ -25,10 +25,10 @@ from infocensor.serving.folder import (
     RECORD,
     ClientRecord,
     checked,
+    checksum_holds,
     folder_reader,
     leak_beside,
     model_folder,
-    seal_holds,
 )
 from infocensor.serving.noise import Ids, NoiseSource
 from infocensor.support.keys import key_for
@@ -226,8 +226,8 @@ def dense_client(path: Path) -> DenseClient | None:
         record = ClientRecord(**{name: document[name] for name in known if name in document})
         encoder, _ = (checked(read, name, record, path) for name in (ENCODER, HEAD))
         network, release = document["network"], document["release"]
-        sound = version <= FORMAT_VERSION and seal_holds(read)
+        sound = version <= FORMAT_VERSION and checksum_holds(read)
         if sound and is_dense(network["kind"], release) and record.inputs.table:
-            dense = DenseEncoder(safetensors.numpy.load(encoder), network.get("outputs", ()))
+            dense = DenseEncoder(safetensors.numpy.load(encoder), network)
             return DenseClient(record, dense, release in ("sample", "measured"))
     return None

@@ -11,7 +11,7 @@ from infocensor.data.raw import blank_texts
 from infocensor.data.schema import InputFormat, text_columns
 from infocensor.models.dense import Floats
 from infocensor.serving.folder import ClientRecord, refuse_leak
-from infocensor.serving.inspection import Inspection
+from infocensor.serving.input_drift import InputDriftCheck
 from infocensor.serving.noise import Ids, Secrets
 from infocensor.serving.order_check import OrderCheck
 from infocensor.support.errors import InputError
@@ -30,7 +30,7 @@ def _check_id(record: ClientRecord, name: str, accept_leak: bool) -> None:
             f"'{name}' is an attribute, the target or an input of this model, so it cannot be "
             "the id, and is never written out."
         )
-    if (reason := record.telling_id(name)) and not accept_leak:
+    if (reason := record.leaking_id_message(name)) and not accept_leak:
         raise InputError(
             f"{reason} To send it all the same, pass --accept-leak, or accept_leak=True in Python."
         )
@@ -102,17 +102,17 @@ class Encoding:
             query=query, long_texts=long_texts, decimal=decimal, dates=dates
         )
         self.constant = constant
-        self.inspection = Inspection(self.layout, origin, unusual)
+        self.drift_check = InputDriftCheck(self.layout, origin, unusual)
         self.checks_order = keeps_order and not accept_leak
         attributes = record.sensitive if self.checks_order else ()
-        self.order = OrderCheck(attributes, self.inspection.source)
+        self.order = OrderCheck(attributes, self.drift_check.source)
 
     def release(
         self, frame: pd.DataFrame, ids: pd.Series | None, group: pd.DataFrame | None
     ) -> Floats:
         """Returns one release for each row. `group` holds the parts of each row's person's id."""
         inputs, contents = self.client.read(frame, self.layout, self.origin)
-        long, source = self.inspection.count(frame, inputs), self.inspection.source
+        long, source = self.drift_check.count(frame, inputs), self.drift_check.source
         names = None if ids is None else id_texts(ids.set_axis(frame.index), source)
         people = None if group is None else self._people(group.set_axis(frame.index))
         self.order.add(frame, people)
@@ -137,7 +137,7 @@ class Encoding:
         stored, given = list(map(fold, self.client.record.group_columns)), list(map(fold, group))
         if sorted(stored) == sorted(given):
             group = group.iloc[:, [given.index(name) for name in stored]]
-        return person_ids(group, self.inspection.source)
+        return person_ids(group, self.drift_check.source)
 
     def _kept_apart(self, ids: Ids, long: np.ndarray) -> list[str | None]:
         """Marks the ids of texts that are embedded in another way than usual.
@@ -156,6 +156,6 @@ class Encoding:
 
     def finish(self) -> None:
         """Refuses what only the whole table shows."""
-        self.inspection.refuse_unlike()
-        self.inspection.report_gaps(self.client.record.variety, self.constant)
+        self.drift_check.refuse_unlike()
+        self.drift_check.report_gaps(self.client.record.variety, self.constant)
         self.order.refuse_if_ordered()

@@ -61,18 +61,18 @@ def checked(read: ReadFile, name: str, record: ClientRecord, source: object) -> 
     return content
 
 
-def seal_of(document: dict[str, Any]) -> str:
+def checksum_of(document: dict[str, Any]) -> str:
     """A hash of model.json. It lies in the head's file, which no text editor can change."""
     return content_hash(document | {"sha256": {**document["sha256"], HEAD: None}})
 
 
-def seal_holds(read: ReadFile) -> bool | None:
+def checksum_holds(read: ReadFile) -> bool | None:
     """None for a model of version 1, which has no seal."""
     # The library reads a file's metadata only from a path.
     head = read(HEAD)
     header = json.loads(head[8 : 8 + int.from_bytes(head[:8], "little")])
     seal = header.get("__metadata__", {}).get(RECORD)
-    return bool(seal == seal_of(json.loads(read(RECORD)))) if seal else None
+    return bool(seal == checksum_of(json.loads(read(RECORD)))) if seal else None
 
 
 def audit_failure(audit: dict[str, Any]) -> str | None:

@@ -24,8 +24,8 @@ from infocensor.models.censor import Censor
 from infocensor.models.dense import BATCH_ROWS, DenseEncoder, Floats, is_dense
 from infocensor.models.layers import Head, NoHead, are_dense_blocks
 from infocensor.models.methods.base import Method
-from infocensor.models.networks.centroids import Place, Veil
-from infocensor.models.networks.embeddings import Bend
+from infocensor.models.networks.centroids import Place, SelectiveQuantiser
+from infocensor.models.networks.embeddings import ResidualMlp
 from infocensor.models.networks.mlp import Bare
 from infocensor.models.release import RELEASES, Release, encode_all
 from infocensor.models.task import Task
@@ -58,6 +58,19 @@ from infocensor.tables.reader import as_table
 from infocensor.tables.shards import source_name
 from infocensor.tables.values import numeric_matrix
 from infocensor.training.trainer import dump_tensors
+
+
+def _is_built_as(network: Any, backbone: nn.Module) -> bool:
+    """Returns whether this backbone has the layers that `DenseEncoder` expects of the network."""
+    if network.kind == "mlp":
+        return are_dense_blocks(backbone, len(network.hidden))
+    classes = {
+        "bare": nn.Identity,
+        "residual": ResidualMlp,
+        "centroids": Place,
+        "veiled": SelectiveQuantiser,
+    }
+    return type(backbone) is classes.get(network.kind)
 
 
 @torch.no_grad()
@@ -184,14 +197,14 @@ class Model(Client):
         )
 
     def distribution(self, inputs: Tensor) -> Release:
+        network = self.record.network
         # A caller may have put an encoder of their own in this model.
-        network, backbone = self.record.network, self.censor.backbone
-        ours = are_dense_blocks(backbone) or type(backbone) in (Bend, Place, Veil, nn.Identity)
-        if not (ours and is_dense(network.kind, self.censor.release)):
+        as_recorded = _is_built_as(network, self.censor.backbone)
+        if not (as_recorded and is_dense(network.kind, self.censor.release)):
             padding = inputs[:1].expand(-len(inputs) % BATCH_ROWS, *inputs.shape[1:])
             return encode_all(self.censor, torch.cat([inputs, padding])).take(slice(len(inputs)))
         state = {name: values.cpu().numpy() for name, values in self.censor.state_dict().items()}
-        encoder = DenseEncoder(state, getattr(network, "outputs", ()))
+        encoder = DenseEncoder(state, network.model_dump())
         parts = encoder.distribution(inputs.numpy(force=True))[: 1 + self.stochastic]
         return RELEASES[self.censor.release](*map(torch.from_numpy, parts))
 

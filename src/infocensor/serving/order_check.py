@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from infocensor.support.errors import InputError
+from infocensor.tables.column_checks import FALSE_ALARM
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import MANY_CLASSES, label_keys
-from infocensor.tables.suspects import FALSE_ALARM
 
 SAMPLE_ROWS = 100_000
 # A part leaks an attribute if this share of it would have to change class to be like the rest.

@@ -30,8 +30,8 @@ from infocensor.serving.folder import (
     ClientRecord,
     ReadFile,
     checked,
-    seal_holds,
-    seal_of,
+    checksum_holds,
+    checksum_of,
 )
 from infocensor.support.errors import InputError
 from infocensor.support.files import json_bytes, parse_versioned
@@ -101,7 +101,7 @@ def dump_model(
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     document = record.model_dump(mode="json")
     document |= {"format_version": FORMAT_VERSION, "sha256": digests}
-    files[HEAD] = dump_tensors(head.state_dict(), {RECORD: seal_of(document)})
+    files[HEAD] = dump_tensors(head.state_dict(), {RECORD: checksum_of(document)})
     digests[HEAD] = hashlib.sha256(files[HEAD]).hexdigest()
     return files | {RECORD: json_bytes(document)}
 
@@ -119,7 +119,7 @@ def _load_tensors(
 
 
 def _unedited(read: ReadFile, record: ModelRecord) -> bool:
-    if (holds := seal_holds(read)) is not None:
+    if (holds := checksum_holds(read)) is not None:
         return holds
     # Version 1 has no seal, so all that can be checked is what its writer always did.
     columns = record.inputs.table.columns if record.inputs.table else ()

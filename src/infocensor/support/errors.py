@@ -21,7 +21,7 @@ class CrashError(RuntimeError):
     """A job's process died. Unlike an error raised by the job, this is worth another try."""
 
 
-def refuse_idle(*flags: tuple[str, object, str]) -> None:
+def reject_unused_options(*flags: tuple[str, object, str]) -> None:
     """Each is a flag, whether it was given where it can have no effect, and what it goes with."""
     for flag, idle, partner in flags:
         if idle:

@@ -26,6 +26,8 @@ NOT_IN_JOBS = (
 )
 _DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn"}
 
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+
 Names = tuple[str, ...]
 
 
@@ -106,9 +108,35 @@ def code_closure(modules: Names, sources: Names = (), without: Names = ()) -> di
 
 
 @cache
+def syntax_hash(source: str) -> str:
+    """Returns a hash of what the source does, without its comments, docstrings and layout."""
+    tree = ast.parse(source)
+    for node in (tree, *_statements(tree)):
+        if isinstance(node, _DOCUMENTED) and ast.get_docstring(node, clean=False) is not None:
+            del node.body[0]
+    return content_hash(_as_lists(tree))
+
+
+def _as_lists(node: object) -> object:
+    """Returns a syntax tree as plain data.
+
+    `ast.dump` differs between Python versions, and one run may span several. So this leaves out
+    the empty fields, which newer versions add.
+    """
+    if isinstance(node, ast.AST):
+        fields = {name: value for name, value in ast.iter_fields(node) if value not in (None, [])}
+        return [type(node).__name__, {name: _as_lists(value) for name, value in fields.items()}]
+    return [_as_lists(child) for child in node] if isinstance(node, list) else repr(node)
+
+
+@cache
 def code_hash(modules: Names, sources: Names = (), without: Names = ()) -> str:
-    """So that edited code, or another version of a library, never meets a stale result."""
-    found = code_closure(modules, sources, without).items()
-    return content_hash(
-        {n: v if isinstance(v, str) else decode_source(v.read_bytes()) for n, v in found}
-    )
+    """Returns a hash of this code and of all that it imports.
+
+    Edited code, or another version of a library, so never meets a stale result.
+    """
+    versions = {
+        name: place if isinstance(place, str) else syntax_hash(decode_source(place.read_bytes()))
+        for name, place in code_closure(modules, sources, without).items()
+    }
+    return content_hash(versions)

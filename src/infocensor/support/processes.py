@@ -116,7 +116,7 @@ def _take_turns_in_a_fork() -> tuple[dict[int, Any], list[Warning | str]]:
         return _inherited[-1](), [warning.message for warning in warned]
 
 
-def side_by_side(pieces: Sequence[Callable[[], T]]) -> list[T]:
+def parallel_map(pieces: Sequence[Callable[[], T]]) -> list[T]:
     """Each piece's result. They are begun in order, so put the long ones first.
 
     The first runs in this process. The others may run in a fork of it: their results must pickle,

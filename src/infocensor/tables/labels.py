@@ -119,7 +119,7 @@ def check_classes(column: pd.Series, source: str) -> None:
         )
 
 
-def is_amount(column: pd.Series) -> bool:
+def is_continuous(column: pd.Series) -> bool:
     """Many different numbers that have fractions, or are too many to be classes."""
     cells = label_keys(column).dropna()
     distinct = cells.drop_duplicates()

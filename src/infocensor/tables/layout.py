@@ -47,11 +47,11 @@ def _delimiter(lines: list[str], asked: set[str], use: Use) -> str:
 
     def fit(mark: str) -> tuple[bool, int, float]:
         rows = list(csv.reader(lines, delimiter=mark, skipinitialspace=True))
-        parted = [row for row in rows if len(row) > 1]
-        named = not asked.isdisjoint(map(fold, chain(*parted[:50])))
+        partitioned = [row for row in rows if len(row) > 1]
+        named = not asked.isdisjoint(map(fold, chain(*partitioned[:50])))
         # A `use` that takes any name says nothing.
-        used = 0 if use("") else max((sum(map(use, row)) for row in parted[:50]), default=0)
-        return named, used, max(Counter(map(len, parted)).values(), default=0) / len(rows)
+        used = 0 if use("") else max((sum(map(use, row)) for row in partitioned[:50]), default=0)
+        return named, used, max(Counter(map(len, partitioned)).values(), default=0) / len(rows)
 
     best = max(DELIMITERS, key=fit)
     return best if fit(best)[-1] else ","

@@ -29,7 +29,7 @@ from infocensor.tables.labels import (
     bin_amounts,
     check_classes,
     clean_labels,
-    is_amount,
+    is_continuous,
     label_keys,
     likely_codes,
     missing_words,
@@ -206,7 +206,7 @@ def select_columns(
             )
         columns[binned], edges[binned] = bin_amounts(frame[binned], numbers(binned), wanted, source)
     may_regress = task != "classification" and target not in edges
-    if target and may_regress and (task or is_amount(frame[target])):
+    if target and may_regress and (task or is_continuous(frame[target])):
         amounts = pd.Series(numbers(target), frame.index, name=target)
         columns[target], _ = bin_amounts(amounts, amounts.to_numpy(), AMOUNT_BINS, source)
     labels = pd.DataFrame(

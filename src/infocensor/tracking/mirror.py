@@ -42,12 +42,12 @@ IDENTITY_TAG = "infocensor.id"
 RETRY_SECONDS = 30
 # Where `infocensor ui` last listened.
 UI_ADDRESS = ".infocensor/ui.txt"
-_SIGNPOST = (
+_REDIRECT = (
     '<!doctype html><meta http-equiv="refresh" content="0; url={0}"><a href="{0}">MLflow</a>'
 )
 
 
-def _signpost(identity: str) -> str:
+def _redirect(identity: str) -> str:
     return f"mlflow/{identity[:16]}.html"
 
 
@@ -147,14 +147,14 @@ class Mirror:
             return content.name, run_link(
                 self._address(), experiment, run.info.run_id, artifacts=True
             )
-        return content.name, _signpost(content.identity)
+        return content.name, _redirect(content.identity)
 
     def signposts(self) -> dict[str, bytes]:
         """A page for each report's run that leads on to it. A run's id and the port are this
         machine's own, and so cannot stand in a report that others pull."""
         experiment, runs = self._experiments.get(REPORTS, ("", {}))
         return {
-            _signpost(identity): _SIGNPOST.format(
+            _redirect(identity): _REDIRECT.format(
                 html.escape(run_link(self._address(), experiment, run.info.run_id, artifacts=True))
             ).encode()
             for identity, run in runs.items()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from infocensor.attacks.attacker import Setting
-from infocensor.attacks.scoring import ranked
+from infocensor.evaluation.scoring import ranked
 from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.jobs.store import Result
 from infocensor.models.task import TASKS

@@ -17,7 +17,7 @@ from infocensor.data.tokens import build_vocabulary, token_ids
 from infocensor.support.errors import InputError
 from infocensor.support.settings import MIN_PEOPLE
 from infocensor.support.spec import Spec
-from infocensor.tables.suspects import PersonColumn
+from infocensor.tables.column_checks import PersonColumn
 from infocensor.tables.transform import TableTransform
 
 Features = tuple[InputFormat, dict[str, Any]]
@@ -38,7 +38,7 @@ class Records:
     private_columns: tuple[str, ...] = ()
     bin_edges: dict[str, tuple[float, ...]] = field(default_factory=dict)
     # As in `Schema`.
-    telling_columns: dict[str, str] = field(default_factory=dict)
+    proxy_columns: dict[str, str] = field(default_factory=dict)
     text_target: bool = False
     # Whether the user has left open if a person has several rows, and a column that suggests so.
     may_repeat: bool = False

@@ -27,17 +27,17 @@ from infocensor.data.sources import read_source_table, source_files
 from infocensor.data.storage import stack_images
 from infocensor.data.tokens import tokenize_tweet
 from infocensor.support.text import names_in, say
-from infocensor.tables.embeddings import failed_inputs, is_embedding
-from infocensor.tables.frames import find_column, fold, is_within, with_parents
-from infocensor.tables.selection import Selection, select_columns
-from infocensor.tables.suspects import (
+from infocensor.tables.column_checks import (
     code_warning,
     code_warnings,
     geometry_columns,
     named_columns,
     person_column,
-    telling_columns,
+    proxy_columns,
 )
+from infocensor.tables.embeddings import failed_inputs, is_embedding
+from infocensor.tables.frames import find_column, fold, is_within, with_parents
+from infocensor.tables.selection import Selection, select_columns
 from infocensor.tables.transform import Hints
 from infocensor.tables.vector_checks import refuse_false_vectors
 
@@ -116,7 +116,7 @@ class Declared(DatasetSpec):
         others = others.drop(columns=[parts] if parts else []).join(
             unused.rename(columns={"row_id": "row_id "})
         )
-        telling = telling_columns(others, chosen)
+        telling = proxy_columns(others, chosen)
         may_repeat = self.group is None and self.equal_rows is None
         ids = (person_column(others, chosen, name) for name in chosen.sensitive if may_repeat)
         return Records(
@@ -126,7 +126,7 @@ class Declared(DatasetSpec):
             groups,
             private_columns=private,
             bin_edges=chosen.bin_edges,
-            telling_columns=telling,
+            proxy_columns=telling,
             text_target=chosen.has_text_target(),
             may_repeat=may_repeat,
             person_column=next(filter(None, ids), None),

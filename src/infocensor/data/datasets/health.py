@@ -50,7 +50,7 @@ class Health(DatasetSpec):
         return ("age", "gender")
 
     def download(self, cache: Path) -> Path:
-        return fetch_member(COPY, cache, cure="infocensor data add health PATH")
+        return fetch_member(COPY, cache, hint="infocensor data add health PATH")
 
     def read(self, source: Path) -> Records:
         name = str(source)

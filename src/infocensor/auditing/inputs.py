@@ -1,0 +1,263 @@
+"""What is audited, and what is asked of it: a table's releases, their encoder and the options."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infocensor.data.dataset import AttackRows
+from infocensor.data.membership import row_hashes, shared_inputs
+from infocensor.evaluation.aggregation import PersonAggregator
+from infocensor.evaluation.scoring import BudgetMetric, Scorer
+from infocensor.models.layers import Head
+from infocensor.models.release import Release, RescaledRelease
+from infocensor.serving.model import Model
+from infocensor.serving.noise import keyed_noise, trial_noise
+from infocensor.serving.record import ModelRecord
+from infocensor.support.errors import InputError, reject_unused_options
+from infocensor.support.plugins import Plugin
+from infocensor.support.randomness import seeded
+from infocensor.tables.embeddings import embedding_among, packed_bits, vector_runs
+from infocensor.tables.rounding import table_rounding
+from infocensor.tables.selection import Selection
+from infocensor.tables.values import dates_as_numbers, numeric_matrix, numeric_values
+
+EqualRows = Literal["people", "copies"]
+
+MAX_COUNT = 1_000_000
+
+MAX_FEATURES = 4096
+# Values further out than this many typical deviations are compressed.
+WILD = 1e3
+# Its square still fits in float32.
+LARGEST = 1e18
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: float | None = None
+    confidence: float = 0.95
+    seed: int = 0
+    # Whether to measure fewer records of a person too than the verdict is for.
+    by_records: bool = True
+    progress: Callable[[str], None] = lambda _: None
+    metric: BudgetMetric | None = None
+    releases: int = 1
+    min_accuracy: float | None = None
+    keyed: bool = False
+    equal_rows: EqualRows | None = None
+    attackers: tuple[Plugin, ...] = ()
+    # Whether only a certificate passes.
+    certified: bool = False
+    # Whether the table says whose each row is, and how many of a person's the server can link.
+    grouped: bool = False
+    records: int | None = None
+    unlinked: bool = False
+    # Whether each person's releases are turned, and how many texts of every account are known.
+    personal: bool = False
+    known: int = 0
+
+    def __post_init__(self) -> None:
+        reject_unused_options(
+            (
+                "--records",
+                self.records is not None and not self.linked,
+                "--group, and no --unlinked",
+            ),
+            ("--known", self.known and not self.personal, "a personal model"),
+            ("--unlinked", self.unlinked and not self.grouped, "--group"),
+            ("--equal-rows", self.equal_rows and self.grouped, "a table with no --group"),
+        )
+        if self.personal and not (self.linked and self.records != 1):
+            raise InputError(
+                "A personal model needs each row's person as --group, and neither --unlinked nor "
+                "--records 1: one turned record tells nothing, but the cosines among several do."
+            )
+        if not (isinstance(self.known, Integral) and 0 <= int(self.known) <= MAX_FEATURES):
+            raise InputError(f"known must be a whole number from 0 to {MAX_FEATURES:,}.")
+        if self.certified and self.budget is None:
+            raise InputError("--certified needs a --budget for the certificate to meet.")
+        if self.budget is not None and not 0 <= self.budget <= 100:
+            raise InputError(
+                f"The budget is in points of accuracy, from 0 to 100, not {self.budget}."
+            )
+        if not 0 < self.confidence < 1 or self.seed < 0:
+            raise InputError(
+                "The confidence must lie between 0 and 1, and the seed not be negative."
+            )
+        if self.confidence < 0.5 and (self.budget, self.min_accuracy) != (None, None):
+            raise InputError(
+                f"At a confidence of {self.confidence}, a verdict may be wrong more often than "
+                f"not. Did you mean {1 - self.confidence:g}?"
+            )
+        if self.min_accuracy is not None and not 1 < self.min_accuracy <= 100:
+            raise InputError(
+                f"The least accuracy is in percent, above 1 and up to 100, not {self.min_accuracy}."
+            )
+        for name in ("releases", *["records"] * (self.records is not None)):
+            if not (
+                isinstance(count := getattr(self, name), Integral) and 1 <= int(count) <= MAX_COUNT
+            ):
+                raise InputError(f"{name} must be a whole number from 1 to {MAX_COUNT:,}.")
+        for name, kind in (("metric", BudgetMetric), ("equal_rows", EqualRows)):
+            if (value := getattr(self, name)) not in (None, *get_args(kind)):
+                choices = " or ".join(map(repr, get_args(kind)))
+                raise InputError(f"{name} must be {choices}, not {value!r}.")
+
+    @property
+    def metrics(self) -> tuple[BudgetMetric, ...]:
+        """Those that the budget applies to."""
+        return (self.metric,) if self.metric else get_args(BudgetMetric)
+
+    @property
+    def linked(self) -> bool:
+        return self.grouped and not self.unlinked
+
+    def known_rows(self, rows: AttackRows) -> Tensor:
+        """The texts that stand in every account. They are drawn from the attacker's own rows."""
+        if self.known > len(rows.train):
+            raise InputError(f"--known can be {len(rows.train):,} at most, for this table.")
+        with seeded("known texts", self.seed):
+            return rows.train[torch.randperm(len(rows.train))[: self.known]]
+
+    def linking(self, scorer: Scorer, among: Tensor, contents: Tensor | None) -> PersonAggregator:
+        """The server that was asked for. `contents` are the rows', if a model adds noise."""
+        hashes = row_hashes(contents) if contents is not None and self.linked else None
+        server = PersonAggregator.of_all(scorer, self.seed, among, hashes)
+        return server.holding(
+            min(self.records or MAX_COUNT, server.records or 1) if self.linked else None
+        )
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """What is known when the audit has the model and its raw inputs."""
+
+    record: ModelRecord
+    inputs: Tensor
+    # None if the model does not list the rows that it has seen.
+    seen: NDArray[np.bool_] | None
+    # The share of rows that may be new, but were taken for seen ones, and the likeliest of them.
+    doubt: float = 0.0
+    doubtful: NDArray[np.bool_] | None = None
+    head: Head | None = None
+    sha256: str | None = None
+    # Why no certificate would be true of these rows.
+    void: str | None = None
+    # As in `Inputs`.
+    contents: Tensor = field(default_factory=torch.Tensor)
+    # Those of the seen rows that it trained on, where that is known. The others only tuned it.
+    trained: NDArray[np.bool_] | None = None
+
+    def take(self, kept: NDArray[np.bool_]) -> "Encoder":
+        by_row: dict[str, Any] = {
+            n: v for n, v in vars(self).items() if isinstance(v, Tensor | np.ndarray) and len(v)
+        }
+        return replace(self, **{name: values[kept] for name, values in by_row.items()})
+
+
+class AuditInput(NamedTuple):
+    chosen: Selection
+    releases: Release
+    encoder: Encoder | None = None
+    # The vectors before they were censored, if the audit has them.
+    raw: Tensor | None = None
+
+    def take(self, kept: pd.Series) -> "AuditInput":
+        if kept.all():
+            return self
+        mask = kept.to_numpy(bool, copy=True)
+        releases = self.releases.take(torch.from_numpy(mask))
+        encoder, raw = self.encoder and self.encoder.take(mask), self.raw
+        return AuditInput(
+            self.chosen.take(kept), releases, encoder, None if raw is None else raw[mask]
+        )
+
+    def working(self) -> "AuditInput":
+        return self.take(self.chosen.working())
+
+    @property
+    def inputs(self) -> Tensor:
+        """What two rows must share to be equal."""
+        return self.encoder.inputs if self.encoder else self.releases.mean
+
+
+def lost_as_zeros(frame: pd.DataFrame) -> pd.DataFrame:
+    """A lost vector tells as much as one of zeros."""
+    for run in vector_runs(frame) or [embedding_among(frame) or list(frame.columns)]:
+        if len(run) > 1 and (lost := frame[run].isna().all(axis=1)).any():
+            frame = frame.mask(np.outer(lost, frame.columns.isin(run)), 0)
+    return frame
+
+
+def embeddings(chosen: Selection) -> AuditInput:
+    """Rescaled in float64, so that no column's size, offset or outlier hides it in float32."""
+    chosen = replace(chosen, rest=dates_as_numbers(chosen.rest, chosen.source))
+    rows, features = chosen.rest.shape
+    if not 0 < features <= MAX_FEATURES:
+        raise InputError(
+            f"{chosen.source} has {features:,} feature columns; an audit takes 1 to "
+            f"{MAX_FEATURES:,}."
+        )
+    table = lost_as_zeros(chosen.rest)
+    rounding = table_rounding(table, chosen.source)
+    if (bits := packed_bits(table)) is not None:
+        # The numbers stay beside them, but must not outweigh them in a cosine.
+        numbers = numeric_matrix(table, chosen.source, missing=False)
+        table = pd.DataFrame(np.hstack([numbers / np.abs(numbers).max(0).clip(1), bits]))
+    matrix, original = np.empty((2, rows, table.shape[1]), np.float32)
+    for position, (_, column) in enumerate(table.items()):
+        values = numeric_values(column, chosen.source, missing=False)
+        original[:, position] = values.clip(-LARGEST, LARGEST)
+        values = values / 2 - np.median(values / 2)
+        sizes = np.abs(values)
+        if sizes.any() and (wild := sizes / WILD > (usual := np.median(sizes[sizes > 0]))).any():
+            edge = WILD * usual
+            values[wild] = np.sign(values[wild]) * edge * (1 + np.log(sizes[wild]) - np.log(edge))
+        values /= np.abs(values).max() or 1
+        matrix[:, position] = values / (values.std() or 1)
+    digits = None if rounding is None else torch.from_numpy(rounding)
+    return AuditInput(
+        chosen, RescaledRelease(torch.from_numpy(matrix), torch.from_numpy(original), digits)
+    )
+
+
+def encoded(
+    chosen: Selection,
+    model: Model,
+    inputs: Tensor,
+    seen: NDArray[np.bool_] | None,
+    options: Options,
+    doubt: float = 0.0,
+    contents: Tensor | None = None,
+) -> AuditInput:
+    """The rows as they leave a client. Only the noise's secret is the audit's own."""
+    ids: Sequence[str] | None = None
+    noise = trial_noise(options.seed)
+    if options.keyed:
+        noise = keyed_noise(
+            [f"the audit's own key {options.seed}".encode()] * len(inputs), model.encoder_hash
+        )
+        ids = chosen.group_numbers().astype(str).tolist()
+    known, releases = model.training_rows, model.sent(inputs, noise, ids, contents)
+    contents = inputs if contents is None else contents
+    encoder = Encoder(
+        model.record,
+        inputs,
+        seen,
+        doubt,
+        shared_inputs(contents, known) if doubt and known is not None else None,
+        model.head,
+        model.encoder_hash,
+        contents=contents,
+    )
+    if not releases.once().isfinite().all():
+        raise InputError(f"The model's releases of {chosen.source} are not finite. Train it again.")
+    vectors = model.record.inputs.kind == "vector"
+    return AuditInput(chosen, releases, encoder, inputs if vectors else None)

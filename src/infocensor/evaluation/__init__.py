@@ -1,0 +1,1 @@
+"""Arranging attacks on releases and scoring them, for audits, for `fit` and for the pipeline."""

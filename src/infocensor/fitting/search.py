@@ -1,0 +1,390 @@
+"""Training candidate models, measuring them and choosing one, without touching the test rows."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infocensor.auditing.findings import chance_level
+from infocensor.auditing.inputs import Options
+from infocensor.data.dataset import AttackRows, Dataset, Labels
+from infocensor.data.splits import ATTACKER_VALIDATION_SHARE, stratified_parts
+from infocensor.evaluation.aggregation import PersonAggregator
+from infocensor.evaluation.cuts import cuts_of
+from infocensor.evaluation.scoring import METRIC_NAMES, BudgetMetric, Scorer, auditable_joint
+from infocensor.evaluation.suites import Attackers, Predictions
+from infocensor.leakage.certificate import Metric
+from infocensor.leakage.neighbours import found_again
+from infocensor.models.methods import METHODS
+from infocensor.models.methods.base import Method
+from infocensor.models.networks import Conv1d
+from infocensor.models.networks.base import Architecture
+from infocensor.models.release import Release, encode_all
+from infocensor.models.search import Goal, Search, Trial, knee
+from infocensor.models.task import TASKS, Task
+from infocensor.models.tilt import LIMIT_STRENGTHS
+from infocensor.support.errors import InputError
+from infocensor.support.processes import parallel_map, usable_cores
+from infocensor.support.randomness import seeded
+from infocensor.support.spec import Spec, explained
+from infocensor.training.trainer import History, Schedule, diverged, train
+
+CONFIDENCE, LOSS_TIE = 0.95, 0.01
+# A score is aimed at with this much room, over the root of the rows, to hold on other rows.
+ROOM = 0.6
+# Likewise, only this share of the records that may be lost are lost on the validation rows.
+LOST_SHARE = 0.2
+
+Kind = type[Method[Any]]
+
+
+@dataclass(frozen=True)
+class SearchContext:
+    """The rows, the network and the schedule that all candidates share."""
+
+    data: Dataset
+    task: Task
+    network: Architecture
+    schedule: Schedule
+    options: Options
+    _trained: dict[Any, Method[Any]] = field(default_factory=dict, init=False)
+    # By attribute. What they learn of the raw inputs serves every trial.
+    _opponents: dict[int, tuple[Attackers, PersonAggregator]] = field(
+        default_factory=dict, init=False
+    )
+
+    @classmethod
+    def tuned(cls, data: Dataset, options: Options, dim: int | None, epochs: int | None) -> Self:
+        """With the task's schedule that suits an undefended model best.
+
+        An overfitted one would lower the score that a defence is held to.
+        """
+        task, given = TASKS[data.keeps].of(data), {"epochs": epochs} if epochs else {}
+        schedules = (
+            Schedule.model_validate(keys | given)
+            for keys in task.schedules(len(data.rows("train")))
+        )
+        network = task.network(dim)
+        if task.predicts and len(shape := data.shape or ()) == 2 and 2 * shape[0] <= shape[1]:
+            network = Conv1d(dim=network.dim)
+        contexts = [cls(data, task, network, schedule, options) for schedule in schedules]
+        if len(contexts) == 1:
+            return contexts[0]
+        options.progress("choosing a schedule on undefended models")
+        kind = METHODS["standard"]
+        tried = parallel_map([partial(b._train, kind, kind.Config(), True) for b in contexts])
+        losses = [math.inf if diverged(h) else h[-1]["validation_loss"] for _, h in tried]
+        # Defences need steps to learn their noise, so a near tie goes to the longer schedule.
+        best = next(at for at, loss in enumerate(losses) if loss <= min(losses) + LOSS_TIE)
+        contexts[best]._trained[kind, kind.Config().model_dump_json()] = tried[best][0]
+        return contexts[best]
+
+    def _train(self, kind: Kind, config: Spec, validate: bool) -> tuple[Method[Any], History]:
+        size = int(self.schedule.batch_size * kind.batch_factor)
+        schedule = self.schedule.model_copy(update={"batch_size": size})
+        base = self.base(kind, config)
+        start, seed = (base.censor, base.head) if base else None, self.options.seed
+        return train(
+            kind, config, self.network, schedule, self.data, seed, base=start, validate=validate
+        )
+
+    def trained(self, kind: Kind, config: Spec) -> Method[Any]:
+        """Each is trained once."""
+        if (key := (kind, config.model_dump_json())) not in self._trained:
+            self._trained[key], _ = self._train(kind, config, False)
+        return self._trained[key]
+
+    def base(self, kind: Kind, config: Spec) -> Method[Any] | None:
+        name = kind.base(config)
+        return self.trained(METHODS[name], METHODS[name].Config()) if name else None
+
+    @property
+    def standard(self) -> Method[Any]:
+        return self.trained(METHODS["standard"], METHODS["standard"].Config())
+
+    def unprotected(self, inputs: Tensor) -> Release:
+        return encode_all(self.standard.censor, inputs) if self.task.predicts else Release(inputs)
+
+    @cached_property
+    def undefended(self) -> Trial:
+        self.options.progress("attacking with no defence")
+        return self.trial(self.standard, self.unprotected(self.data.inputs), 0)
+
+    @property
+    def metrics(self) -> tuple[BudgetMetric, ...]:
+        """The first is the one to minimise. A budget must hold in each."""
+        return self.options.metrics[: 1 if self.options.budget is None else None]
+
+    @staticmethod
+    def accuracies(metrics: Sequence[BudgetMetric]) -> tuple[Metric, ...]:
+        """What a method can aim at. Balanced accuracy stands for exposure, which it bounds."""
+        return tuple(dict.fromkeys("balanced" if m == "exposure" else m for m in metrics))
+
+    def truth(self, rows: Tensor) -> Tensor:
+        return self.task.truth(self.data.inputs[rows], self.data.target.codes[rows])
+
+    def score(self, method: Method[Any], releases: Release) -> float:
+        rows = self.data.rows("validation")
+        return self.task.mean_score(method.head, releases, rows, self.truth(rows))
+
+    def trial(self, method: Method[Any], releases: Release, strength: float) -> Trial:
+        rows, task = self.data.rows("validation"), self.task
+        status = task.status(
+            releases, task.predict(method.head, releases, rows, 0), self.truth(rows)
+        )
+        if status == "diverged":
+            return Trial(strength=strength, status=status)
+        attributes = list(self.data.sensitive.values())
+        if (joint := auditable_joint(attributes)) is not None:
+            attributes.append(joint)
+        # A budget must hold at the cuts between ordered classes too. They are in no average.
+        averaged = len(attributes)
+        if self.options.budget is not None:
+            for labels in self.data.sensitive.values():
+                attributes += [cut.labels(labels) for cut in cuts_of(labels)]
+        found = [
+            self._leaks(releases, method, *self._opponent(at, labels))
+            for at, labels in enumerate(attributes)
+        ]
+        leaks, bounds, baselines = np.array(found).T
+        return Trial(
+            strength=strength,
+            status=status,
+            score=self.score(method, releases),
+            leak=leaks[0, :averaged].mean(),
+            leak_bound=bounds[0, :averaged].mean(),
+            blind=baselines[0, :averaged].mean(),
+            excess=(bounds - baselines).max(),
+            excess_in=METRIC_NAMES[self.metrics[(bounds - baselines).max(1).argmax()]],
+        )
+
+    def _opponent(self, attribute: int, labels: Labels) -> tuple[Attackers, PersonAggregator]:
+        """It knows the training rows, and is scored on the validation rows."""
+        if attribute not in self._opponents:
+            data, seed, rows = self.data, self.options.seed, self.data.rows("validation")
+            known = data.rows("train").numpy(), labels.codes.numpy(), data.people()
+            stop, fit = stratified_parts(
+                *known, [ATTACKER_VALIDATION_SHARE], np.random.default_rng(seed)
+            )
+            scorer = Scorer(labels, split := AttackRows(fit, stop, rows), data.people(), CONFIDENCE)
+            server = self.options.linking(scorer, rows, data.row_contents())
+            self._opponents[attribute] = Attackers(labels, split, seed, raw=data.inputs), server
+        return self._opponents[attribute]
+
+    def _leaks(
+        self, releases: Release, method: Method[Any], attackers: Attackers, server: PersonAggregator
+    ) -> list[tuple[float, float, float]]:
+        """By metric: an estimate of the best attack, a bound above it, and a blind guess."""
+        rows, count, labels = self.data.rows("validation"), self.options.releases, attackers.labels
+        bounded = (
+            not server.no_certificate(releases)
+            and len(labels.codes[server.sample(rows)].unique()) > 1
+        )
+        # A bound on several records is mostly vacuous, so there it only helps an attack's verdict.
+        relied_on = bounded and (method.promises_certificate or not server.pools)
+
+        @cache
+        def contests() -> list[Predictions]:
+            sent = releases.averaged(count).seen_with(self.options.known_rows(attackers.rows))
+            if bounded and not server.pools:
+                attempts = attackers.classical(sent, "likelihood", "lookup")
+            else:
+                non_linear = (
+                    method.has_steps(self.task) and method.uses_sensitive and method.trains_further
+                )
+                attempts = attackers.screening(sent, self.task, non_linear=non_linear)
+            if not self.task.memorises:
+                return [server.pooled(attempts) | server.summaries(sent)]
+            # The stop rows trained the encoder. Where they would mislead, every attack counts.
+            apart = [server.pooled({name: logits}) for name, logits in attempts.items()]
+            return [*apart, *filter(None, [server.summaries(sent)])]
+
+        def leak(metric: BudgetMetric) -> tuple[float, float]:
+            ceiling = 1.0
+            if bounded and metric != "exposure":
+                bound = server.certify(
+                    releases, rows, metric=metric, releases=count, max_rows=10_000
+                )
+                if relied_on:
+                    return bound.estimate, bound.upper_bound
+                ceiling = bound.upper_bound
+            attacks = (server.scorer.best(attempts, metric) for attempts in contests())
+            attack = max(attacks, key=lambda attack: attack.accuracy)
+            return attack.accuracy, max(attack.accuracy, min(attack.high, ceiling))
+
+        # A certificate counts each person once.
+        majority = (server.holding(1) if relied_on else server).majority
+        return [(*leak(m), chance_level(m, majority, len(labels.classes))) for m in self.metrics]
+
+    def goal(
+        self, min_score: float | None, max_loss: float | None, *, keeps_self_retrieval: bool
+    ) -> Goal:
+        """From the user's figures, which are in percent."""
+        budget = self.options.budget and self.options.budget / 100
+        if (loss := self.task.usual_loss if max_loss is None else max_loss) is None:
+            return Goal(
+                min_score and min_score / 100,
+                budget,
+                self.task.min_found if keeps_self_retrieval else None,
+            )
+        return Goal(
+            self.score(self.standard, self.unprotected(self.data.inputs)) - loss / 100, budget
+        )
+
+
+class HyperparameterSearch(Search):
+    """One method's models on the bench. A `fixed` key applies if the method has it."""
+
+    def __init__(
+        self,
+        context: SearchContext,
+        name: str,
+        kind: Kind,
+        goal: Goal = Goal(None, None),  # noqa: B008 (a tuple)
+        fixed: Mapping[str, Any] = {},
+    ) -> None:
+        self.context, self.name, self.kind, self.goal = context, name, kind, goal
+        self.fixed = {
+            k: v for k, v in fixed.items() if v is not None and k in kind.Config.model_fields
+        }
+        self.most_trials, rows = context.task.most_trials, len(context.data.rows("validation"))
+        self.aim = (goal.min_score or 0) + ROOM / math.sqrt(rows or 1)
+        self.aimed_at = context.accuracies(context.metrics)
+        self._tried: dict[str, tuple[Spec, Trial]] = {}
+        self._ready: dict[str, tuple[Spec, Trial]] = {}
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for _, trial in self._tried.values()]
+
+    def undefended(self) -> Trial:
+        return self.context.undefended
+
+    def config(self, strength: float, **keys: Any) -> Spec:
+        with explained(f"{self.name} at strength {strength:g}"):
+            config = self.kind.at_strength(strength)
+        usual = self.kind.usual_keys(len(self.context.data.rows("train")), self.aimed_at)
+        return config.model_copy(update={**usual, **self.fixed, **keys})
+
+    def method(self, config: Spec) -> Method[Any]:
+        """Candidates that differ only in their late keys are one model, adjusted."""
+        usual = {key: type(config).model_fields[key].default for key in self.kind.late_keys}
+        method = self.context.trained(self.kind, config.model_copy(update=usual))
+        if usual:
+            method.adjust(config)
+        return method
+
+    def method_of(self, trial: Trial) -> Method[Any]:
+        return self.method(next(config for config, tried in self._tried.values() if tried is trial))
+
+    def shortcut(self, config: Spec) -> tuple[Method[Any], Callable[[float], Release]] | None:
+        context = self.context
+        if (base := context.base(self.kind, config)) is None:
+            return None
+        make = partial(self.kind.shortcut, base, context.data, context.options.seed, self.aimed_at)
+        release = context.data.remembered(("shortcut", self.kind), make)
+        return (base, release) if release else None
+
+    def attempt(self, strength: float) -> Trial:
+        return self.kind.attempt(self, strength)
+
+    def anticipate(self, *strengths: float) -> None:
+        def ahead(strength: float) -> tuple[Any, Any]:
+            apart = HyperparameterSearch(self.context, self.name, self.kind, self.goal, self.fixed)
+            apart.attempt(strength)
+            return apart._tried, self.context._trained
+
+        if (cores := usable_cores()) > 1:
+            for tried, trained in parallel_map([partial(ahead, s) for s in strengths[:cores]]):
+                self._ready |= tried
+                self.context._trained.update(trained | self.context._trained)
+
+    def measure(self, strength: float, **keys: Any) -> Trial:
+        config = self.config(strength, **keys)
+        if (key := config.model_dump_json()) in self._ready:
+            self._tried.setdefault(key, self._ready[key])
+        if key not in self._tried:
+            if found := self.shortcut(config):
+                method, releases = found[0], found[1](strength)
+            else:
+                shown = "".join(f", {name} {value:g}" for name, value in keys.items())
+                self.context.options.progress(f"trying {self.name} at strength {strength:g}{shown}")
+                method = self.method(config)
+                releases = encode_all(method.censor, self.context.data.inputs)
+            described: dict[str, Any] = {"method": self.name, "width": method.censor.dim}
+            described |= {"noise": getattr(config, "noise", None)}
+            described |= {"centroids": len(getattr(method.censor, "centroids", ())) or None}
+            trial = self.context.trial(method, releases, strength)
+            if trial.status == "ok" and not self.keeps_self_retrieval(strength, **keys):
+                described["status"] = "unfindable"
+            self._tried[key] = config, trial.model_copy(update=described)
+        return self._tried[key][1]
+
+    def score(self, strength: float, **keys: Any) -> float:
+        context, method = self.context, self.method(self.config(strength, **keys))
+        rows = context.data.rows("validation")
+        releases = encode_all(method.censor, context.data.inputs[rows])
+        every = torch.arange(len(rows))
+        return context.task.mean_score(method.head, releases, every, context.truth(rows))
+
+    def keeps_self_retrieval(self, strength: float, **keys: Any) -> bool:
+        if self.goal.min_found is None:
+            return True
+        inputs = self.context.data.inputs[self.context.data.rows("validation")]
+        releases = encode_all(self.method(self.config(strength, **keys)).censor, inputs)
+        with seeded("findable"):
+            lost = 1 - found_again(inputs, releases.once(), releases.once())
+        return lost <= LOST_SHARE * (1 - self.goal.min_found)
+
+    def keeping(self, score: float) -> float:
+        return self.kind.strength_keeping(self, score)
+
+
+class Choice(NamedTuple):
+    method: Method[Any]
+    chosen: Trial
+    trials: list[Trial]
+    undefended: Trial
+    # What the task's `limit_method` gives at each strength.
+    limit: list[Trial]
+
+
+def choose(candidates: HyperparameterSearch, strength: float | None) -> Choice:
+    """Searches, unless the `strength` is given."""
+    context, goal, kind = candidates.context, candidates.goal, candidates.kind
+    name = context.task.limit_method
+    limit = HyperparameterSearch(context, name, METHODS[name]) if name else None
+
+    def search() -> list[Trial]:
+        if strength is None and kind.has_strength():
+            kind.propose(candidates)
+        else:
+            candidates.attempt(strength or 0)
+        return candidates.trials
+
+    def estimate_limit() -> list[Trial]:
+        return [limit.measure(value) for value in LIMIT_STRENGTHS] if limit else []
+
+    if limit and limit.kind.release == kind.release:
+        # Both start from one model, which two processes would train twice.
+        context.options.progress("training the classifier")
+        limit.shortcut(limit.config(0))
+    if context.task.predicts:
+        # The search comes first, so that its models stay in this process.
+        trials, curve, (undefended,) = parallel_map(
+            [search, estimate_limit, lambda: [context.undefended]]
+        )
+    else:
+        # What the attackers learn of the raw inputs serves every trial, and a fork would lose it.
+        undefended, trials, curve = context.undefended, search(), estimate_limit()
+    if (best := knee(trials, undefended) if goal.is_knee else goal.choose(trials)) is None:
+        hopeless = "Even an undefended model cannot predict the target."
+        hint = "Lower the strength." if undefended.status == "ok" else hopeless
+        status = trials[-1].status.replace("unfindable", "lost its own records")
+        raise InputError(f"Every model {status}, so none is kept. {hint}")
+    return Choice(candidates.method_of(best), best, trials, undefended, curve)
