@@ -14,22 +14,25 @@ import click
 import infocensor
 from infocensor.cli import doctor, own_data, pipeline, project, serving
 
-# click and Python would end all of these with 1, which a gate's caller reads as a verdict.
+# Exit statuses. click and Python would use 1 for all of these, which means a failed audit.
 BAD_INPUT, CRASH, INTERRUPTED, CLOSED_PIPE = 2, 70, 130, 141
 
 
-_ON_A_FULL_DISK = {
+# How each command ends the sentence "Free some space and run again".
+_FULL_DISK_ADVICE = {
     **dict.fromkeys(("stage", "sweep"), ": finished jobs are kept"),
-    "fit": ": it trains from the start, and an earlier model is whole",
+    "fit": ": it trains from the start, and an earlier model is intact",
     "audit": ": it attacks from the start",
     **dict.fromkeys(
-        ("encode", "predict", "export"), ": it starts anew, and an earlier output is whole"
+        ("encode", "predict", "export"), ": it starts anew, and an earlier output is intact"
     ),
     "init": " in an empty folder",
 }
 
 
 class _Failure(click.ClickException):
+    """An error that click prints as one message, and that sets the exit status."""
+
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(message)
         self.exit_code = exit_code  # type: ignore[misc]
@@ -38,8 +41,8 @@ class _Failure(click.ClickException):
 def _refuse_repeated_options(command: click.Command, arguments: list[str]) -> None:
     """Refuses a second value for an option that takes one. click would keep only the last."""
     context = click.Context(command, resilient_parsing=True)
-    _, rest, given = command.make_parser(context).parse_args(list(arguments))
-    for option, count in Counter(given).items():
+    _, rest, options_given = command.make_parser(context).parse_args(list(arguments))
+    for option, count in Counter(options_given).items():
         if (
             count > 1
             and isinstance(option, click.Option)
@@ -51,10 +54,10 @@ def _refuse_repeated_options(command: click.Command, arguments: list[str]) -> No
 
 
 class _Commands(click.Group):
-    """Shows the errors that a user can cure as one message, without a traceback."""
+    """A command group that shows a user's errors as one message, without a traceback."""
 
     def main(self, *arguments: Any, **options: Any) -> Any:
-        # A user's name for a column may lie outside the console's encoding.
+        # A column's name may have characters that the console's encoding lacks.
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         return super().main(*arguments, **options)
@@ -87,8 +90,8 @@ class _Commands(click.Group):
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            kept = _ON_A_FULL_DISK.get(str(ctx.invoked_subcommand), "")
-            hint = f" Free some space and run again{kept}." if full else ""
+            advice = _FULL_DISK_ADVICE.get(str(ctx.invoked_subcommand), "")
+            hint = f" Free some space and run again{advice}." if full else ""
             raise _Failure(f"{where}{error.strerror or error}.{hint}", BAD_INPUT) from None
         except Exception:
             traceback.print_exc()
@@ -99,7 +102,8 @@ class _Commands(click.Group):
 @click.version_option(infocensor.__version__, message="%(version)s")
 def main() -> None:
     """Train encoders that hide sensitive attributes, attack them, and bound what still leaks."""
-    # Imports make a million objects and no garbage. Searching them took a fifth of a small command.
+    # Imports create a million objects and no garbage. With the default threshold, the garbage
+    # collector spends a fifth of a short command's time on scanning them.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
 

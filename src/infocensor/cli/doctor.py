@@ -1,4 +1,4 @@
-"""`infocensor doctor`: one line on each thing that a run depends on, with the cure of any fault."""
+"""`infocensor doctor`: a health check of each thing that a run needs, with a fix for any fault."""
 
 import os
 import shutil
@@ -14,6 +14,7 @@ from infocensor.support.errors import InputError
 
 
 def _device(project: Project | None) -> str:
+    """Returns the names of the GPUs that would be used, or else the number of CPU cores."""
     import torch
 
     from infocensor.support.runtime import cpu_cores, gpu_fault, visible_gpus
@@ -26,27 +27,32 @@ def _device(project: Project | None) -> str:
 
 
 def _build(project: Project | None) -> str:
+    """Checks that the torch build matches the NVIDIA driver, and describes both."""
     import torch
 
-    build = f"torch {torch.__version__}, for " + (
-        f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
-    )
+    platform = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
+    build = f"torch {torch.__version__}, for {platform}"
     if not (program := shutil.which("nvidia-smi")):
         return f"{build}; no NVIDIA driver"
     if project and project.params.compute.device == "cpu":
         return build
-    asked = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
-    done = subprocess.run(asked, capture_output=True, text=True)
-    driver = (done.stdout + done.stderr).strip().partition("\n")[0]
-    if done.returncode:
+    command = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
+    process = subprocess.run(command, capture_output=True, text=True)
+    driver = (process.stdout + process.stderr).strip().partition("\n")[0]
+    if process.returncode:
         raise InputError(f"The NVIDIA driver does not answer ({driver}). Reinstall it, or reboot.")
     if not torch.version.cuda:
-        raise InputError(f"{build}, although driver {driver} is here. Install a CUDA build.")
+        raise InputError(
+            f"{build}, although NVIDIA driver {driver} is installed. Install a CUDA build of torch."
+        )
     return f"{build}; driver {driver}"
 
 
 def _steps(project: Project | None) -> str:
-    """A device can be listed and still lack a kernel, a compiler or memory."""
+    """Trains and attacks a tiny model for one epoch, and says on which device.
+
+    A device can be listed and still lack a kernel, a compiler or memory.
+    """
     import numpy as np
     import torch
 
@@ -67,19 +73,21 @@ def _steps(project: Project | None) -> str:
         try:
             method, history = train(kind, kind.Config(), Mlp(), Schedule(epochs=1), data, 0)
             case = encode_all(method.censor, data.inputs), labels, AttackRows(*rows.split(32))
-            found = Mlps().attack(Case(*case, 0, Grid().settings(), AttackSchedule(epochs=1)))
+            predictions = Mlps().attack(Case(*case, 0, Grid().settings(), AttackSchedule(epochs=1)))
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            first_line = str(error).strip().partition("\n")[0]
+            cause = f"{type(error).__name__}: {first_line}"
             raise InputError(
-                f"A step failed ({cause}). Mend that, or use the device cpu."
+                f"A step failed ({cause}). Fix that, or set the device to cpu."
             ) from None
-        if diverged(history) or not all(logits.test.isfinite().all() for logits in found):
-            raise InputError("A step gave values that are not finite. Use the device cpu.")
-        return f"one of training and one of the attack grid ran on {default_device().type}"
+        if diverged(history) or not all(logits.test.isfinite().all() for logits in predictions):
+            raise InputError("A step gave values that are not finite. Set the device to cpu.")
+        return f"a step of training and of the attack grid ran on {default_device().type}"
 
 
 def _store(project: Project) -> str:
-    # A run waits for a store that restarts, but this asks how it is now.
+    """Checks that the job store can be written and read, and describes its size."""
+    # A run retries while a store restarts, but this check should report a failure at once.
     os.environ["AWS_MAX_ATTEMPTS"] = "1"
     store, name = project.store, f"doctor-{uuid4().hex}"
     try:
@@ -97,6 +105,7 @@ def _store(project: Project) -> str:
 
 
 def _pool(project: Project) -> str:
+    """Describes the work pool, if one is configured."""
     if (pool := project.params.compute.pool) is None:
         return "none: jobs run on this machine"
     from infocensor.pipelines.remote import describe_pool
@@ -117,7 +126,7 @@ def doctor() -> None:
         "steps": lambda: _steps(project),
     }
     if project is not None:
-        _ = project.params  # A fault in params.yaml is the only one worth reading.
+        _ = project.params  # An invalid params.yaml is reported alone, before any check.
         checks |= {
             "store": lambda: _store(project),
             "pool": lambda: _pool(project),
@@ -131,8 +140,8 @@ def doctor() -> None:
             click.echo(f"FAULT  {name:9}{error}")
             faults += 1
     if project is None:
-        click.echo("This folder is in no project, so no store, pool or MLflow was checked.")
-    raise SystemExit(int(faults > 0))
+        click.echo("This folder is not in a project, so no store, pool or MLflow was checked.")
+    raise SystemExit(1 if faults else 0)
 
 
 COMMANDS = (doctor,)

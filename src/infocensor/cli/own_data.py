@@ -1,4 +1,4 @@
-"""Commands that audit people's own data, and fit a model on it."""
+"""Commands that audit a user's own data, and fit a model on it."""
 
 import sys
 from pathlib import Path
@@ -17,9 +17,9 @@ from infocensor.cli.shared import (
     force_option,
     group_option,
     jobs_option,
-    long_option,
+    long_texts_option,
     plain_warnings,
-    tell,
+    print_message,
     trust_option,
     unusual_option,
 )
@@ -28,14 +28,15 @@ from infocensor.support.files import check_replaceable, check_writable, json_byt
 
 
 def _parse_bins(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    """Parses the values of `--bins` into a number of bins, or a list of edges, per column."""
     bins: dict[str, Any] = {}
     for value in values:
-        name, _equals, wanted = value.rpartition("=")
+        name, _equals, count_or_edges = value.rpartition("=")
         if name in bins:
             raise click.BadParameter(f"'{name}' is given twice, and can be binned in one way only")
         try:
-            edges = [float(edge) for edge in wanted.split(",") if edge]
-            bins[name] = edges if "," in wanted else int(wanted)
+            edges = [float(edge) for edge in count_or_edges.split(",") if edge]
+            bins[name] = edges if "," in count_or_edges else int(count_or_edges)
         except ValueError:
             edges = []
         if not (name and edges):
@@ -44,13 +45,20 @@ def _parse_bins(_: click.Context, __: click.Parameter, values: tuple[str, ...]) 
 
 
 _TABLE_OPTIONS = (
-    columns_option("--sensitive", "An attribute to hide. Only `fit --personal` can do without."),
-    columns_option("--drop", "A column to leave out."),
-    group_option("A person's id. The verdict is then for a person."),
-    click.option(
-        "--records", metavar="K", type=int, help="Judge K records of a person.  [default: all]"
+    columns_option(
+        "--sensitive", "A sensitive attribute. It is required, except with `fit --personal`."
     ),
-    click.option("--unlinked", is_flag=True, help="Vouch that the server cannot link records."),
+    columns_option("--drop", "A column to leave out."),
+    group_option("The column with each row's person id. The verdict is then per person."),
+    click.option(
+        "--records",
+        metavar="K",
+        type=int,
+        help="Assume that the attacker has K records per person.  [default: all]",
+    ),
+    click.option(
+        "--unlinked", is_flag=True, help="Assert that the server cannot link a person's records."
+    ),
     click.option(
         "--bins",
         metavar="COL=N",
@@ -58,13 +66,24 @@ _TABLE_OPTIONS = (
         callback=_parse_bins,
         help="Bin a numeric label: age=4 for quartiles, or age=30,50 for those edges.",
     ),
-    click.option("--budget", metavar="POINTS", type=float, help="The leak over a blind guess."),
+    click.option(
+        "--budget",
+        metavar="POINTS",
+        type=float,
+        help="The leak to allow, in percentage points over the majority-class baseline or chance.",
+    ),
     click.option(
         "--metric",
         type=click.Choice(["accuracy", "balanced", "exposure"]),
-        help="What the budget is in.  [default: it must hold in all three]",
+        help="The metric that --budget applies to. `exposure` is the true minus the false positive "
+        "rate, at 1% false positives.  [default: all three]",
     ),
-    click.option("--releases", metavar="K", default=1, help="Judge K releases of one record."),
+    click.option(
+        "--releases",
+        metavar="K",
+        default=1,
+        help="Assume that each record is sent K times, with fresh noise.",
+    ),
     click.option(
         "--missing",
         metavar="WORD",
@@ -76,24 +95,35 @@ _TABLE_OPTIONS = (
     click.option(
         "--equal-rows",
         type=click.Choice(["people", "copies"]),
-        help="With no --group: whether alike rows are different people, or copies of one.",
+        help="With no --group: whether near-identical rows are different people, or copies of one.",
     ),
     click.option("--text", metavar="COL", help="Embed this column's texts with --backbone."),
     click.option("--image", metavar="COL", help="Embed the images at this column's paths."),
-    click.option("--backbone", metavar="NAME", help="A Hugging Face name, or a folder."),
     click.option(
-        "--prompt", help="Before each text: its name, or itself.  [default: a document's]"
+        "--backbone", metavar="NAME", help="A pretrained model: a Hugging Face name, or a folder."
     ),
-    long_option,
-    click.option("--image-size", metavar="PIXELS", type=int, help="[default: the backbone's own]"),
+    click.option(
+        "--prompt",
+        help="The prefix for each text: the name of one of the backbone's prompts, or the prefix "
+        "itself.  [default: the backbone's prompt for documents]",
+    ),
+    long_texts_option,
+    click.option(
+        "--image-size",
+        metavar="PIXELS",
+        type=int,
+        help="The side length that images are resized to.  [default: the backbone's own]",
+    ),
     click.option(
         "--known",
         metavar="M",
         default=0,
-        help="For a personal model: the server knows M texts of every account.",
+        help="For a personal model: assume that the server knows M texts of every account.",
     ),
     click.option(
-        "--queries", metavar="FILE", help="With no target: real queries, to measure what they find."
+        "--queries",
+        metavar="FILE",
+        help="With no target: real queries, on which to measure recall@10.",
     ),
     click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True),
     decimal_option,
@@ -105,6 +135,7 @@ _TABLE_OPTIONS = (
 
 
 def table_options(command: CommandT) -> CommandT:
+    """Adds the options that `audit` and `fit` share to a command."""
     for option in reversed(_TABLE_OPTIONS):
         command = option(command)
     return command
@@ -112,27 +143,45 @@ def table_options(command: CommandT) -> CommandT:
 
 @click.command()
 @click.argument("file")
-@click.option("--target", metavar="COL", help="The task label, to compare with what it gives away.")
+@click.option(
+    "--target",
+    metavar="COL",
+    help="The task label, to compare the leak with what the label alone reveals.",
+)
 @table_options
-@click.option("--model", metavar="DIR", type=FOLDER, help="FILE holds this model's raw inputs.")
-@click.option("--reference", metavar="FILE", help="The same rows before censoring, with no model.")
+@click.option(
+    "--model", metavar="DIR", type=FOLDER, help="Audit this model. FILE then holds its raw inputs."
+)
+@click.option(
+    "--reference", metavar="FILE", help="Without --model: the same rows before censoring."
+)
 @click.option("--certified", is_flag=True, help="Pass the budget only with a certificate.")
-@click.option("--all-new", is_flag=True, help="Vouch that the model has seen none of these rows.")
-@columns_option("--constant", "Vouch that deployed rows lack this input too.")
+@click.option(
+    "--all-new", is_flag=True, help="Assert that the model was trained on none of these rows."
+)
+@columns_option("--constant", "Assert that this input is blank or constant in deployment too.")
 @unusual_option
 @click.option("--keyed", is_flag=True, help="Attack keyed noise, with --group as the person's id.")
-@click.option("--min-accuracy", metavar="PERCENT", type=float, help="The task must reach this too.")
+@click.option(
+    "--min-accuracy", metavar="PERCENT", type=float, help="Also require this task accuracy."
+)
 @trust_option
-@click.option("--attacker", "attackers", metavar="CLASS", multiple=True, help="Add FILE.py:Class.")
+@click.option(
+    "--attacker",
+    "attackers",
+    metavar="CLASS",
+    multiple=True,
+    help="Add your own attacker, as FILE.py:Class.",
+)
 @click.option("--confidence", type=float, default=0.95, show_default=True)
 @click.option("--html", type=FILE, help="Also write a self-contained page with plots.")
 def audit(
     file: str, as_json: bool, html: Path | None, sensitive: tuple[str, ...], **options: Any
 ) -> None:
-    """How much does the representation in FILE leak?
+    """Measure how much the representation in FILE leaks about sensitive attributes.
 
-    With --budget or --min-accuracy it is a gate: exit 1 if it fails, 3 if that cannot be told,
-    else 0.
+    With --budget or --min-accuracy, the exit status is 0 if it passes, 1 if it fails, and 3 if
+    the result is inconclusive.
     """
     from infocensor.auditing.api import audit as run
     from infocensor.auditing.render import audit_html, audit_text, is_audit_page
@@ -141,77 +190,97 @@ def audit(
     from infocensor.support.runtime import tune_process
     from infocensor.tables.shards import holds
 
-    given = filter(None, (file, options["reference"], options["queries"]))
-    if html and any(holds(source, html) for source in given):
+    inputs = filter(None, (file, options["reference"], options["queries"]))
+    if html and any(holds(source, html) for source in inputs):
         raise InputError(f"{html} is the input itself. Give another name to --html.")
     if html:
         check_writable(html)
     if html and html.exists() and html.stat().st_size and not is_audit_page(html):
-        raise InputError(f"{html} exists, and is no audit's page. Give another name to --html.")
+        raise InputError(f"{html} exists, and is not an audit report. Give another name to --html.")
     tune_process()
     folder, trust_code = options.pop("model"), options.pop("trust_code")
     model = load(folder, trust_code=trust_code) if folder else None
     with plain_warnings():
-        found = run(file, list(dict.fromkeys(sensitive)), model=model, progress=tell, **options)
-        if folder and model and found.errors:
-            record_refutation(folder, model.encoder_hash, found.errors[0])
-    click.echo(json_bytes(found.to_dict()).rstrip() if as_json else audit_text(found))
+        result = run(
+            file, list(dict.fromkeys(sensitive)), model=model, progress=print_message, **options
+        )
+        if folder and model and result.errors:
+            record_refutation(folder, model.encoder_hash, result.errors[0])
+    click.echo(json_bytes(result.to_dict()).rstrip() if as_json else audit_text(result))
     if html:
-        write_text(html, audit_html(found))
-    sys.exit(found.exit_code)
+        write_text(html, audit_html(result))
+    sys.exit(result.exit_code)
 
 
 @click.command()
 @click.argument("file")
-@click.option("--target", metavar="COL", help="What to predict. With none, neighbours are kept.")
+@click.option(
+    "--target",
+    metavar="COL",
+    help="The column to predict. Without one, each row's nearest neighbours are preserved.",
+)
 @click.option(
     "--task",
     type=click.Choice(["classification", "regression"]),
-    help="For a target of numbers.  [default: by its values]",
+    help="How to treat a numeric target.  [default: inferred from its values]",
 )
-@columns_option("--features", "An input.  [default: an embedding if there is one, or else all]")
+@columns_option(
+    "--features", "An input column.  [default: an embedding if there is one, or else all]"
+)
 @table_options
-@click.option("--out", metavar="DIR", type=FOLDER, required=True, help="Where the model goes.")
+@click.option(
+    "--out", metavar="DIR", type=FOLDER, required=True, help="The folder to save the model in."
+)
 @click.option(
     "--method",
-    help="`tilted` sends only a class, and leaks least. Or prediction, standard, adversarial, "
-    "tiprdc, vae, noise, leace, or FILE.py:Class.  "
+    help="`tilted` sends only a class, and leaks least. The others are prediction, standard, "
+    "adversarial, tiprdc, vae, noise, leace, or FILE.py:Class.  "
     "[default: infocensor; with no target, geometry]",
 )
 @click.option(
     "--recipe",
-    help="For infocensor: `authors` takes their estimator and no warm-up.  [default: default]",
+    help="For infocensor: `authors` uses the estimator of the paper's authors, and no warm-up.  "
+    "[default: default]",
 )
-@click.option("--strength", type=float, help="The method's λ.  [default: searched for]")
+@click.option(
+    "--strength", type=float, help="The method's privacy weight λ.  [default: searched for]"
+)
 @click.option(
     "--max-accuracy-loss",
     metavar="POINTS",
     type=float,
-    help="It must hold on held-out rows.  [default: the search aims at 1.5]",
+    help="The accuracy that may be lost against an undefended model, in percentage points. It must "
+    "hold on held-out rows.  [default: the search aims at 1.5]",
 )
 @click.option(
     "--min-neighbours",
     metavar="PERCENT",
     type=float,
-    help="With no target: keep this share of ten neighbours.",
+    help="With no target: the share of each row's ten nearest neighbours to keep (recall@10).",
 )
 @click.option("--personal", is_flag=True, help="With --group: give each person a secret rotation.")
-@click.option("--certified", is_flag=True, help="With no target: send a centroid, with a bound.")
+@click.option(
+    "--certified",
+    is_flag=True,
+    help="With no target: send only a centroid, which allows a certificate.",
+)
 @click.option(
     "--centroids",
     metavar="N",
     type=click.IntRange(2, 256),
-    help="For --certified.  [default: up to 32, by the rows]",
+    help="The number of centroids for --certified.  [default: up to 32, by the number of rows]",
 )
 @click.option("--query-prompt", help="As --prompt, for queries.  [default: the backbone's own]")
-@columns_option("--probe", "With no target: a label to score the release on, unseen in training.")
-@columns_option("--categorical", "Read it as categories, even if it holds numbers.")
-@columns_option("--numeric", "Read it as numbers, even if they have leading zeros.")
+@columns_option(
+    "--probe", "With no target: a label for a linear probe of the release. Training never sees it."
+)
+@columns_option("--categorical", "Read this column as categories, even if it holds numbers.")
+@columns_option("--numeric", "Read this column as numbers, even if they have leading zeros.")
 @click.option("--epochs", type=click.IntRange(min=1), help="[default: by the table's size]")
 @click.option(
     "--dim",
     type=click.IntRange(1, 4096),
-    help="The representation's width.  [default: 16 or more; with no target, searched for]",
+    help="The representation's dimension.  [default: 16 or more; with no target, searched for]",
 )
 @force_option
 def fit(
@@ -219,7 +288,8 @@ def fit(
 ) -> None:
     """Train a censored model on the table in FILE, and audit it on held-out rows.
 
-    If no model reaches the goal, or the model is of no use, it is saved and the exit status is 1.
+    If no model reaches the goal, or the model is of no use, it is still saved, but the exit status
+    is 1.
     """
     from infocensor.fitting.api import fit as run
     from infocensor.fitting.fit_report import FitReport
@@ -232,13 +302,15 @@ def fit(
         raise InputError(f"{file} lies inside {out}, which would be replaced. Move it out first.")
     tune_process()
     with plain_warnings():
-        model = run(file, sensitive=list(dict.fromkeys(sensitive)), progress=tell, **options)
+        model = run(
+            file, sensitive=list(dict.fromkeys(sensitive)), progress=print_message, **options
+        )
     model.save(out, force=force)
     if model.report is None:
-        return tell(f"Saved the model in {out}.")
+        return print_message(f"Saved the model in {out}.")
     report = FitReport.read(model.report)
     click.echo(model.report_files[REPORT].rstrip() if as_json else report.text())
-    tell(f"Saved the model in {out}, with audit.html and tradeoff.png.")
+    print_message(f"Saved the model in {out}, with audit.html and tradeoff.png.")
     sys.exit(0 if report.goal_met else 1)
 
 

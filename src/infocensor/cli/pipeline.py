@@ -22,7 +22,7 @@ _pool_option = click.option(
 @click.group(hidden=True)
 @click.pass_context
 def stage(context: click.Context) -> None:
-    """Run one stage of dvc.yaml. Use `dvc repro`, which knows which ones are due."""
+    """Run one stage of dvc.yaml. Use `dvc repro`, which runs those that are out of date."""
     context.obj = Project.find(Path.cwd())
     # Most `train` stages find their model trained already, and start no worker.
     if context.invoked_subcommand in ("attack", "study"):
@@ -34,6 +34,7 @@ def stage(context: click.Context) -> None:
 @stage.command()
 @click.pass_obj
 def fetch(project: Project) -> None:
+    """Check params.yaml and the data sources, and download those that can be fetched."""
     from infocensor.stages.fetch import run
 
     run(project)
@@ -42,6 +43,7 @@ def fetch(project: Project) -> None:
 @stage.command()
 @click.pass_obj
 def plugins(project: Project) -> None:
+    """Link the files of your own classes, so that DVC notices when one is edited."""
     from infocensor.stages.plugins import run
 
     run(project)
@@ -51,6 +53,7 @@ def plugins(project: Project) -> None:
 @click.argument("dataset")
 @click.pass_obj
 def preprocess(project: Project, dataset: str) -> None:
+    """Convert DATASET's source to Parquet."""
     from infocensor.stages.preprocess import run
 
     click.echo(run(project, dataset))
@@ -61,6 +64,7 @@ def preprocess(project: Project, dataset: str) -> None:
 @click.argument("method")
 @click.pass_obj
 def train(project: Project, task: str, method: str) -> None:
+    """Train METHOD on TASK, for every seed."""
     from infocensor.pipelines.execute import training
     from infocensor.pipelines.plan import project_plan
     from infocensor.stages.train import run
@@ -73,6 +77,7 @@ def train(project: Project, task: str, method: str) -> None:
 @stage.command()
 @click.pass_obj
 def attack(project: Project) -> None:
+    """Attack and certify every model."""
     from infocensor.pipelines.execute import execute
     from infocensor.pipelines.plan import project_plan
     from infocensor.stages.attack import run
@@ -83,6 +88,7 @@ def attack(project: Project) -> None:
 @stage.command()
 @click.pass_obj
 def aggregate(project: Project) -> None:
+    """Write the tables and metrics, and mirror them to MLflow."""
     from infocensor.stages.aggregate import run
 
     click.echo(run(project))
@@ -92,6 +98,7 @@ def aggregate(project: Project) -> None:
 @click.argument("name")
 @click.pass_obj
 def study(project: Project, name: str) -> None:
+    """Run the study NAME, and write its table or figure."""
     from infocensor.pipelines.execute import execute
     from infocensor.pipelines.plan import project_sources
     from infocensor.pipelines.study_plan import study_plan
@@ -104,6 +111,7 @@ def study(project: Project, name: str) -> None:
 @stage.command()
 @click.pass_obj
 def report(project: Project) -> None:
+    """Write the report page, reports/index.html."""
     from infocensor.stages.report import run
 
     click.echo(f"The report is {run(project)}")
@@ -158,11 +166,9 @@ def deploy(
     reject_unused_options(("--timezone", timezone and not cron, "--cron"))
     from infocensor.pipelines import deploy as deployment
 
-    scheduled = (
-        deployment.Sweep(Project.find(Path.cwd()).root, spec, cron, timezone or "UTC")
-        if spec
-        else None
-    )
+    scheduled = None
+    if spec:
+        scheduled = deployment.Sweep(Project.find(Path.cwd()).root, spec, cron, timezone or "UTC")
     lines = deployment.deploy(
         pool, scheduled, dead_after=dead_after, kubernetes_template=kubernetes_template
     )

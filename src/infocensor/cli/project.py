@@ -1,4 +1,4 @@
-"""Commands that set a project up and look after it."""
+"""Commands that set up and maintain a project."""
 
 import os
 import shlex
@@ -29,12 +29,12 @@ def init(directory: Path, profile: str) -> None:
 
 @click.command()
 def upgrade() -> None:
-    """Bring a project made by `init` up to the installed release."""
-    kept = upgrade_project(Project.find(Path.cwd()))
-    click.echo(
-        "The pipeline files are current."
-        + (f" Your dvc.yaml is kept as {kept.name}." if kept else "")
-    )
+    """Bring a project made by `init` up to the installed version."""
+    backup = upgrade_project(Project.find(Path.cwd()))
+    message = "The pipeline files are current."
+    if backup:
+        message += f" Your dvc.yaml is kept as {backup.name}."
+    click.echo(message)
 
 
 @click.command()
@@ -49,10 +49,11 @@ def profile(name: str) -> None:
 @click.command()
 @click.argument("names", metavar="[NAME]...", nargs=-1)
 def studies(names: tuple[str, ...]) -> None:
-    """List the named studies in params.yaml, or with no NAME all of them and three seeds.
+    """Switch on the named studies in params.yaml.
 
-    They are table2, table3, figure3 to figure9, and frontier. One that is listed already keeps
-    its settings. To switch one off, delete it from `studies`, leaving {} if it was the last.
+    They are table2, table3, figure3 to figure9, and frontier. With no NAME, all are switched on,
+    with at least three seeds. A study that is listed already keeps its settings. To switch one
+    off, delete it from `studies`, leaving {} if it was the last.
     """
     listed = switch_on_studies(Project.find(Path.cwd()).params_file, names)
     click.echo(f"Switched on: {', '.join(listed)}. Next: dvc repro")
@@ -91,7 +92,8 @@ def ui(port: int) -> None:
     from infocensor.tracking.mirror import UI_ADDRESS
 
     project, address = Project.find(Path.cwd()), f"http://127.0.0.1:{port}"
-    write_text((home := project.home) / UI_ADDRESS, address)
+    home = project.home
+    write_text(home / UI_ADDRESS, address)
     # Results that `dvc pull` brought are not in MLflow yet.
     try:
         if project.ledgers() and project.mirror.uri is None:
@@ -114,7 +116,7 @@ def sync() -> None:
 
 @click.group()
 def store() -> None:
-    """Look after the job cache."""
+    """Manage the job cache."""
 
 
 @store.command()
@@ -123,26 +125,32 @@ def store() -> None:
     "--keep-days",
     type=click.FloatRange(min=0),
     default=0,
-    help="Also keep every result this young. Use it on a store that other projects share.",
+    help="Also keep results newer than this many days. Use it if other projects share the store.",
 )
 def prune(dry_run: bool, keep_days: float) -> None:
-    """Free all but the jobs of the last run, its studies and sweeps, and of unfinished runs."""
+    """Delete cached jobs, except those of the latest run and its studies and sweeps.
+
+    Jobs of an unfinished run are kept for 14 days.
+    """
     from infocensor.jobs.ledger import read_ledger
     from infocensor.jobs.pruning import prune as prune_store
     from infocensor.support.files import sha256
 
     project = Project.find(Path.cwd())
 
-    # Read only once pruning has begun: a run drops its claim after it writes its ledger.
-    def named() -> set[str]:
+    # A run drops its claim on its jobs after it writes its ledger. So the ledgers must be read
+    # after pruning has begun, or the jobs of a run that finishes in between would be deleted.
+    def keys_in_use() -> set[str]:
         keys = {key for path in project.ledgers() for key in read_ledger(path).results}
         return keys | set(map(sha256, project.processed("*").parent.rglob("*.parquet")))
 
-    done = prune_store(project.store, named, keep_days=keep_days, dry_run=dry_run)
-    claimed = f", in part for {done.unfinished_runs} unfinished runs" * bool(done.unfinished_runs)
+    pruned = prune_store(project.store, keys_in_use, keep_days=keep_days, dry_run=dry_run)
+    claimed = ""
+    if pruned.unfinished_runs:
+        claimed = f", in part for {pruned.unfinished_runs} unfinished runs"
     click.echo(
-        f"{'Would free' if dry_run else 'Freed'} {done.freed_bytes / 1e6:,.1f} MB, with "
-        f"{done.results:,} results. {done.kept_bytes / 1e6:,.1f} MB stay{claimed}."
+        f"{'Would free' if dry_run else 'Freed'} {pruned.freed_bytes / 1e6:,.1f} MB, with "
+        f"{pruned.results:,} results. {pruned.kept_bytes / 1e6:,.1f} MB stay{claimed}."
     )
 
 

@@ -1,4 +1,4 @@
-"""Commands that put a stored model to use."""
+"""Commands that use a stored model: `encode`, `predict` and `export`."""
 
 import os
 import sys
@@ -18,9 +18,9 @@ from infocensor.cli.shared import (
     force_option,
     group_option,
     jobs_option,
-    long_option,
+    long_texts_option,
     plain_warnings,
-    tell,
+    print_message,
     trust_option,
     unusual_option,
 )
@@ -29,13 +29,13 @@ from infocensor.support.errors import reject_unused_options
 _replace_option = click.option(
     "--force",
     is_flag=True,
-    help="Replace --out even if it is no earlier output of this kind. In a folder, also remove the "
-    "outputs of shards that are gone.",
+    help="Replace --out even if this command did not write it. In a folder, also remove the "
+    "outputs of input shards that no longer exist.",
 )
 _leak_option = click.option(
     "--accept-leak",
     is_flag=True,
-    help="Use a model that failed its audit, or ids or an order of rows that leak an attribute.",
+    help="Proceed even if the model failed its audit, or the ids or row order leak an attribute.",
 )
 
 
@@ -45,30 +45,37 @@ _leak_option = click.option(
 @click.option(
     "--out",
     required=True,
-    help="A .parquet, .csv or .tsv file, or a folder or URL for a file a shard.",
+    help="A .parquet, .csv or .tsv file, or a folder or URL that gets one file per input shard.",
 )
 @click.option("--pool", help="Send the shards to this work pool.")
-@click.option("--store", metavar="URL", help="For --pool.  [default: the project's compute.store]")
+@click.option(
+    "--store",
+    metavar="URL",
+    help="The job store for --pool.  [default: the project's compute.store]",
+)
 @click.option(
     "--id",
     "id_column",
     metavar="COL",
     help="Copy this column to the output, whose rows are then ordered by a hash of it.",
 )
-@group_option("Whose each row is, which gives its key. It is copied to the output too.")
+@group_option(
+    "The column with each row's person id, from which their key is derived. It is copied to the "
+    "output too."
+)
 @click.option(
     "--seed", type=click.IntRange(min=0), help="For tests only: it lets others remove the noise."
 )
 @click.option(
     "--noise-key",
     metavar="KEY",
-    help="The secret behind a personal model's rotations, or with --id behind the noise.  "
+    help="The secret key for a personal model's rotations, or with --id for the noise.  "
     "[default: INFOCENSOR_NOISE_KEY; for noise, else one that is made for this machine]",
 )
-@columns_option("--constant", "Vouch that this input is meant to be blank.")
+@columns_option("--constant", "Assert that this input is meant to be blank.")
 @unusual_option
-@click.option("--query", is_flag=True, help="The texts are queries, and get that prompt.")
-@long_option
+@click.option("--query", is_flag=True, help="Embed the texts as queries, with the query prompt.")
+@long_texts_option
 @decimal_option
 @dates_option
 @device_option
@@ -78,13 +85,13 @@ _leak_option = click.option(
 @_replace_option
 @plain_warnings()
 def encode(model: Path, file: str, out: str, trust_code: bool, force: bool, **options: Any) -> None:
-    """The client's half: write the released representation of each row of FILE."""
+    """Write the released representation of each row of FILE. This is the client's half."""
     from infocensor.serving.noise import local_key_file
     from infocensor.serving.streaming import encode_file, open_client
     from infocensor.support.keys import KEY_VARIABLE
     from infocensor.support.runtime import computing
 
-    # Not through click, which takes an empty variable for none.
+    # The variable is read here, because click would treat an empty one as unset.
     if options["noise_key"] is None:
         options["noise_key"] = os.environ.get(KEY_VARIABLE)
     client = open_client(model, file, trust_code=trust_code)
@@ -109,15 +116,19 @@ def encode(model: Path, file: str, out: str, trust_code: bool, force: bool, **op
 
             return run_on_pool(tasks, client, model, trust_code, pool, store)
 
-        rows = encode_shards(client, file, out, options, force, run, tell)
+        rows = encode_shards(client, file, out, options, force, run, print_message)
     else:
         with computing(device, jobs):
             rows = encode_file(client, file, Path(out), force=force, **options)
     if client.stochastic and options["seed"] is not None:
-        tell("Warning: whoever guesses the seed can subtract the noise. No certificate holds.")
+        print_message(
+            "Warning: whoever guesses the seed can subtract the noise. No certificate holds."
+        )
     elif client.stochastic and options["id_column"] and options["noise_key"] is None:
-        tell(f"The noise is keyed by {local_key_file()}. Other machines need {KEY_VARIABLE}.")
-    tell(f"Wrote {rows:,} rows to {out}.")
+        print_message(
+            f"The noise is keyed by {local_key_file()}. Other machines need {KEY_VARIABLE}."
+        )
+    print_message(f"Wrote {rows:,} rows to {out}.")
 
 
 @click.command()
@@ -127,11 +138,16 @@ def encode(model: Path, file: str, out: str, trust_code: bool, force: bool, **op
     "--out", type=FILE, help="A .parquet, .csv or .tsv file.  [default: CSV on standard output]"
 )
 @click.option("--id", "id_column", metavar="COL", help="Copy this column to the output.")
-@click.option("--typed", is_flag=True, expose_value=False, help="In the target's type, as always.")
+@click.option(
+    "--typed",
+    is_flag=True,
+    expose_value=False,
+    help="Has no effect: predictions always have the target's type.",
+)
 @_replace_option
 @plain_warnings()
 def predict(model: Path, file: str, out: Path | None, id_column: str | None, force: bool) -> None:
-    """The server's half: predict from the representations in FILE, with the head alone."""
+    """Predict from the representations in FILE, with the head alone. This is the server's half."""
     from infocensor.serving.streaming import predict_chunks, predict_file
     from infocensor.tables.writer import write_delimited
 
@@ -141,14 +157,17 @@ def predict(model: Path, file: str, out: Path | None, id_column: str | None, for
         ids = [id_column] if id_column else []
         write_delimited(predict_chunks(model, file, id_column, ids), sys.stdout, ",")
     else:
-        tell(f"Wrote {predict_file(model, file, out, id_column, force):,} rows to {out}.")
+        print_message(f"Wrote {predict_file(model, file, out, id_column, force):,} rows to {out}.")
 
 
 @click.command()
 @click.argument("model", metavar="DIR", type=FOLDER)
 @click.option("--out", metavar="DIR", type=FOLDER, required=True)
 @click.option(
-    "--audit", type=FILE, help="JSON from `audit --model --json`, for the card.  [default: fit's]"
+    "--audit",
+    type=FILE,
+    help="The output of `audit --model --json`, for the model card.  "
+    "[default: the audit from `fit`]",
 )
 @trust_option
 @_leak_option
@@ -159,10 +178,10 @@ def export(model: Path, out: Path, audit: Path | None, trust_code: bool, **optio
     from infocensor.exporting.package import export_model
     from infocensor.serving.model import load
 
-    opened = load(model, trust_code=trust_code)
+    loaded = load(model, trust_code=trust_code)
     with plain_warnings():
-        export_model(opened, out, audit=read_audit(audit) if audit else None, **options)
-    tell(f"Wrote {out}. Its MODEL_CARD.md says how to run each half.")
+        export_model(loaded, out, audit=read_audit(audit) if audit else None, **options)
+    print_message(f"Wrote {out}. Its MODEL_CARD.md says how to run each half.")
 
 
 COMMANDS = (encode, predict, export)

@@ -1,4 +1,4 @@
-"""The options that several commands take, and how they speak to the user."""
+"""The options that several commands take, and how commands print messages and warnings."""
 
 import os
 import warnings
@@ -18,51 +18,56 @@ force_option = click.option(
     "--force", is_flag=True, help="Replace what an earlier run wrote to --out."
 )
 trust_option = click.option(
-    "--trust-code", is_flag=True, help="Run the code of a model whose network is a user's own."
+    "--trust-code", is_flag=True, help="Allow a model with a custom network to run its own code."
 )
-long_option = click.option(
+long_texts_option = click.option(
     "--long-texts",
     type=click.Choice(["cut", "parts"]),
-    help="For a text past the backbone's length: cut it, or embed it in parts and take their mean.",
+    help="For a text that is too long for the backbone: cut it, or embed it in parts and "
+    "average them.",
 )
 
 decimal_option = click.option(
     "--decimal",
     type=click.Choice([".", ","]),
-    help="The decimal mark, for a file that has two readings.",
+    help="The decimal mark, for a file whose numbers are ambiguous.",
 )
 
 
 dates_option = click.option(
     "--dates",
     type=click.Choice(["day-first", "month-first"]),
-    help="The order in dates that have two readings, such as 01/02/2024.",
+    help="The order of day and month in ambiguous dates, such as 01/02/2024.",
 )
 
 
-def columns_option(name: str, meaning: str, **options: Any) -> Callable[[CommandT], CommandT]:
-    text = f"{meaning} Repeat it for several."
+def columns_option(name: str, description: str, **options: Any) -> Callable[[CommandT], CommandT]:
+    """Returns an option that takes a column's name, and can be repeated."""
+    text = f"{description} Repeat it for several."
     return click.option(name, metavar="COL", multiple=True, help=text, **options)
 
 
-def group_option(meaning: str) -> Callable[[CommandT], CommandT]:
+def group_option(description: str) -> Callable[[CommandT], CommandT]:
     """Returns `--group`, whose value is None, one column's name, or a list of several."""
 
-    def names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> Any:
-        distinct = list(dict.fromkeys(given))
+    def names(_: click.Context, __: click.Parameter, columns: tuple[str, ...]) -> Any:
+        distinct = list(dict.fromkeys(columns))
         return distinct if len(distinct) > 1 else next(iter(distinct), None)
 
-    text = f"{meaning} Repeat it if several columns together identify a person."
+    text = f"{description} Repeat it if several columns together identify a person."
     return click.option("--group", metavar="COL", multiple=True, callback=names, help=text)
 
 
 unusual_option = columns_option(
-    "--unusual", "Vouch that this input's unit, scale or embedder is meant."
+    "--unusual", "Accept that this input's unit, scale or embedding model differs from training."
 )
 
 
 def _hide_gpus_for_cpu(_: click.Context, __: click.Parameter, device: str | None) -> Any:
-    """Torch refuses to train in a forked process if it sees a GPU, so cores would sit idle."""
+    """Hides the GPUs from torch if the device is `cpu`.
+
+    Torch refuses to train in a forked process if it sees a GPU, so cores would sit idle.
+    """
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return device
@@ -75,11 +80,14 @@ device_option = click.option(
     help="[default: a GPU if there is one]",
 )
 jobs_option = click.option(
-    "--jobs", type=click.IntRange(min=1), help="The cores to use.  [default: torch's threads]"
+    "--jobs",
+    type=click.IntRange(min=1),
+    help="The number of cores to use.  [default: torch's threads]",
 )
 
 
-def tell(message: object, *_: object) -> None:
+def print_message(message: object, *_: object) -> None:
+    """Prints a message to standard error, with its control characters made harmless."""
     from infocensor.support.text import printable
 
     click.echo(printable(message), err=True)
@@ -87,9 +95,9 @@ def tell(message: object, *_: object) -> None:
 
 @contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Shows each of the library's warnings once, as a line, whatever Python's filters say."""
-    tell_once = cache(tell)
+    """Prints each distinct warning once, as one line, whatever Python's warning filters say."""
+    print_once = cache(print_message)
     with warnings.catch_warnings():
         warnings.filterwarnings("always", category=UserWarning)
-        warnings.showwarning = lambda message, *_, **__: tell_once(f"Warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: print_once(f"Warning: {message}")
         yield

@@ -1,1 +1,1 @@
-"""A folder that DVC runs in: its parameters, profiles, studies and data."""
+"""A project, the folder that DVC runs in: its parameters, profiles, studies and data."""

@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Project:
+    """The paths, parameters, job store and MLflow mirror of the project at `root`."""
+
     root: Path
 
     @classmethod
     def find(cls, start: Path) -> "Project":
-        """The nearest folder, from `start` upwards, with a params.yaml."""
+        """Returns the project in the nearest folder, from `start` upwards, with a params.yaml."""
         for folder in (start.resolve(), *start.resolve().parents):
             if (folder / "params.yaml").is_file():
                 return cls(folder)
@@ -36,13 +38,18 @@ class Project:
 
     @cached_property
     def params(self) -> "Params":
+        """The validated params.yaml, which is read once."""
         from infocensor.project.params import parse_params  # Imports torch.
 
         return parse_params(read_yaml(self.params_file), "params.yaml", self.root)
 
     @property
     def home(self) -> Path:
-        """Where caches and MLflow live. Experiments in DVC's temporary copies share them."""
+        """The folder that holds the caches and MLflow's database.
+
+        It is `root`, except in DVC's temporary copy for an experiment, which shares them with the
+        original project.
+        """
         parts = self.root.parts
         for at in range(len(parts) - 3):
             if parts[at : at + 3] == (".dvc", "tmp", "exps"):
@@ -51,10 +58,12 @@ class Project:
 
     @property
     def state(self) -> Path:
+        """The folder for this machine's caches and locks."""
         return self.home / ".infocensor"
 
     @cached_property
     def store(self) -> "Store":
+        """The job cache: `compute.store`, or by default a folder in `state`."""
         from infocensor.jobs.store import Store
 
         url = self.params.compute.store or str(self.state / "store")
@@ -62,23 +71,27 @@ class Project:
 
     @cached_property
     def mirror(self) -> "Mirror":
+        """The MLflow mirror, at the configured tracking URI or in the project's own database."""
         from infocensor.tracking.mirror import Mirror  # Imports MLflow.
 
         uri = self.params.compute.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or None
         return Mirror(uri, self.home, self.store)
 
     def processed(self, dataset: str) -> Path:
+        """Returns the path of the preprocessed dataset."""
         return self.root / "data" / "processed" / f"{dataset}.parquet"
 
     def model_folder(self, task: str, method: str) -> Path:
+        """Returns the folder that holds a method's trained models for a task."""
         return self.root / "artifacts" / "models" / f"{task}-{method}"
 
     @property
     def ledger_file(self) -> Path:
+        """The results of the main run."""
         return self.root / "artifacts" / "results.json"
 
     def adopt_models(self) -> None:
-        """After `dvc pull` the models are in artifacts/, but not yet in the store."""
+        """Copies the models in artifacts/ into the job store, which lacks them after `dvc pull`."""
         from infocensor.jobs.store import RESULT_FILE
 
         for exported in (self.root / "artifacts").glob(f"*/*/seed-*/{RESULT_FILE}"):
@@ -86,7 +99,10 @@ class Project:
         self.record_refutations()
 
     def adopt_results(self) -> None:
-        """Warms the store with all that `dvc pull` brought. What is damaged is computed again."""
+        """Copies the models and results that `dvc pull` fetched into the job store.
+
+        Damaged files are skipped, so their jobs run again.
+        """
         from infocensor.jobs.ledger import read_ledger
 
         with suppress(InputError, FileNotFoundError):
@@ -98,7 +114,7 @@ class Project:
                         self.store.put_result(result)
 
     def record_refutations(self) -> None:
-        """Writes into each model's folder if an attack of the last run beat its certificate."""
+        """Marks the folder of each model whose certificate an attack of the last run beat."""
         from infocensor.jobs.ledger import read_ledger
         from infocensor.report.summary import refutation_of
         from infocensor.serving.folder import ENCODER, record_refutation
@@ -114,18 +130,21 @@ class Project:
                         )
 
     def study_ledgers(self) -> list[Path]:
+        """Returns the result files of all studies that have run."""
         return sorted(self.study_ledger("*").parent.glob("*.json"))
 
     def ledgers(self) -> list[Path]:
-        """Of `dvc repro`, its studies and every sweep."""
+        """Returns the existing result files of `dvc repro`, its studies and every sweep."""
         sweeps = sorted(self.sweep_ledgers.glob("*.json"))
         return [p for p in (self.ledger_file, *self.study_ledgers(), *sweeps) if p.is_file()]
 
     def study_ledger(self, study: str) -> Path:
+        """Returns the path of a study's result file."""
         return self.root / "artifacts" / "studies" / f"{study}.json"
 
     @property
     def sweep_ledgers(self) -> Path:
+        """The folder that holds the sweeps' result files."""
         return self.root / "artifacts" / "sweeps"
 
     @property

@@ -10,6 +10,7 @@ from infocensor.support.errors import InputError
 
 
 def _not_yet_ignored(root: Path) -> list[str]:
+    """Returns the names of the untracked files that .dvcignore does not list yet."""
     from infocensor.serving.folder import REFUTATION, TRAINING_ROWS  # Imports pandas.
 
     file = root / ".dvcignore"

@@ -41,11 +41,13 @@ _NETWORKS_FOR = {
     "tokens": ["lstm", "bag"],
     "geometry": ["residual"],
 }
-# The methods that `baselines` knows without a block for them.
+# The baselines that can be run without a block under `baselines` in params.yaml.
 BASELINES = {"noise", "leace", "prediction", *methods_only_for("geometry")}
 
 
 class Run(Spec):
+    """The `run` section: which datasets, tasks, methods, splits and seeds the pipeline runs."""
+
     # The datasets that are switched on, and where each one's source lies.
     datasets: dict[Name, str]
     tasks: tuple[Name, ...] = Field(min_length=1)
@@ -64,6 +66,8 @@ class Run(Spec):
 
 
 class Training(Spec):
+    """A dataset's block under `train`: the networks and schedules of its models and attacks."""
+
     network: Network
     schedule: Schedule = Schedule()
     auxiliary: Schedule = AUXILIARY_SCHEDULE
@@ -76,13 +80,16 @@ class Overrides(Spec):
     """The keys under a method that change its dataset's `train` block."""
 
     dim: PositiveInt | None = None
-    # With a `kind`, it replaces the network.
+    # With a `kind`, this replaces the network. Without one, it changes single keys.
     network: dict[str, Any] = {}
     schedule: dict[str, Any] = {}
 
     def apply(self, training: Training) -> Training:
+        """Returns `training` with these overrides applied."""
         inherited = {} if "kind" in self.network else training.network.model_dump()
-        network = inherited | self.network | ({"dim": self.dim} if self.dim else {})
+        network = inherited | self.network
+        if self.dim:
+            network["dim"] = self.dim
         schedule = training.schedule.model_dump() | self.schedule
         return Training.model_validate(vars(training) | {"network": network, "schedule": schedule})
 
@@ -96,12 +103,16 @@ class Recipe(NamedTuple):
 
 
 class Certification(Spec):
+    """The `certificate` section: whether and how precisely certificates are computed."""
+
     enabled: bool = True
     confidence: float = Field(default=0.95, gt=0, lt=1)
     draws: int = Field(default=10_000, ge=2)
 
 
 class Compute(Spec):
+    """The `compute` section: where jobs run, and where their results are stored and tracked."""
+
     device: DeviceChoice = "auto"
     workers: PositiveInt | None = None
     threads: PositiveInt = 1
@@ -119,10 +130,13 @@ class Compute(Spec):
         return url
 
     def arithmetic(self) -> Arithmetic:
+        """Returns the settings of precision and threads that jobs compute with."""
         return Arithmetic(float32=wants_float32(), threads=self.threads)
 
 
 class Params(Spec):
+    """The whole of params.yaml, validated."""
+
     format_version: int = FORMAT_VERSION
     profile: Literal["quick", "cpu", "paper"] = "cpu"
     run: Run
@@ -136,7 +150,7 @@ class Params(Spec):
     compute: Compute = Compute()
 
     def known_tasks(self) -> dict[str, tuple[str, str]]:
-        """Each task is named `<dataset>_<attribute>`."""
+        """Returns each task's dataset and attribute, by its name `<dataset>_<attribute>`."""
         return {
             f"{dataset}_{attribute}": (dataset, attribute)
             for dataset, spec in self.preprocess.items()
@@ -145,50 +159,70 @@ class Params(Spec):
 
     @property
     def blocks(self) -> dict[str, dict[str, Any]]:
-        """Every method's keys. `standard` is always at hand, since others start from it."""
+        """The settings of every method and baseline, by name.
+
+        `standard` is always included, since other methods start from it.
+        """
         known: dict[str, Any] = {name: {} for name in ("standard", *sorted(BASELINES))}
         return known | self.baselines | self.methods
 
     def plugin(self, method: str) -> Plugin | None:
+        """Returns the user's class that implements the method, or None for a built-in one."""
         return self.blocks[method].get("class")
 
     def applies(self, method: str, task: str) -> bool:
-        """Some methods need a target, and some a dataset with none."""
+        """Returns whether the method suits the task. Some need a target, and some need none."""
         keeps = self.preprocess[self.known_tasks()[task][0]].keeps
         return keeps in method_class(method, self.plugin(method)).serves
 
-    def _keys(
+    def _method_settings(
         self, method: str, task: str, changes: Mapping[str, Any]
     ) -> tuple[dict[str, Any], Overrides]:
-        # 0.2.0 allowed a baseline to repeat its name as its `kind`.
+        """Returns a method's own settings for a task, and its overrides of the `train` block.
+
+        Later sources win: the method's block, `per_task` for the dataset, `per_task` for the task,
+        then `changes`.
+        """
+        # Version 0.2.0 allowed a baseline to repeat its name as its `kind`.
         keys = {k: v for k, v in self.blocks[method].items() if (k, v) != ("kind", method)}
-        per_task, dataset = keys.pop("per_task", {}), self.known_tasks().get(task, ("",))[0]
+        per_task = keys.pop("per_task", {})
+        dataset, _ = self.known_tasks().get(task, ("", ""))
         keys |= per_task.get(dataset, {}) | per_task.get(task, {})
-        # A search changes one key of a schedule, and the others stay.
         for name, value in changes.items():
-            inner = isinstance(value, dict) and "kind" not in value
-            keys[name] = keys.get(name, {}) | value if inner else value
+            if isinstance(value, dict) and "kind" not in value:
+                # A search may change one key of a nested block, and the others must stay.
+                keys[name] = keys.get(name, {}) | value
+            else:
+                keys[name] = value
         if method not in self.methods and "dim" not in keys:
-            keys["dim"] = self._keys("standard", task, {})[1].dim if method != "standard" else None
+            keys["dim"] = None
+            if method != "standard":
+                # A baseline post-processes the standard model, so it has the same dimension.
+                keys["dim"] = self._method_settings("standard", task, {})[1].dim
         keys.pop("class", None)
         return keys, Overrides(**{k: keys.pop(k) for k in Overrides.model_fields if k in keys})
 
     def recipe(self, method: str, task: str, changes: Mapping[str, Any] = {}) -> Recipe:
-        """A method's keys for this task, with `changes` on top. A baseline has standard's width."""
-        keys, overrides = self._keys(method, task, changes)
+        """Returns a method's validated settings for this task, with `changes` applied.
+
+        By default a baseline has the dimension of `standard`.
+        """
+        keys, overrides = self._method_settings(method, task, changes)
         kind = method_class(method, self.plugin(method))
         return Recipe(kind.Config.model_validate(keys), overrides.dim)
 
     def training(
         self, method: str, task: str, changes: Mapping[str, Any] = {}
     ) -> tuple[Network, Schedule]:
-        training = self._keys(method, task, changes)[1].apply(
-            self.train[self.known_tasks()[task][0]]
-        )
+        """Returns the network and schedule that the method is trained with on this task."""
+        _, overrides = self._method_settings(method, task, changes)
+        dataset, _ = self.known_tasks()[task]
+        training = overrides.apply(self.train[dataset])
         return training.network, training.schedule
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Checks that the sections agree: names exist, and methods and networks suit the data."""
         tasks = self.known_tasks()
         if not self.run.methods + self.run.baselines:
             raise ValueError("run.methods: name at least one.")
@@ -220,13 +254,16 @@ class Params(Spec):
         return self
 
     def tasks_with_target(self) -> list[str]:
+        """Returns the tasks under `run` whose dataset has a target to predict."""
         return [task for task in self.run.tasks if self.applies("prediction", task)]
 
     def _check_studies(self) -> None:
         for name, study in self.studies.listed().items():
             _check_names(f"studies: {name}.tasks", study.tasks or (), self.tasks_with_target())
             _check_names(f"studies: {name} needs methods", ("standard", "infocensor"), self.methods)
-            for label, curve in study.curves.items() if isinstance(study, Frontier) else ():
+            if not isinstance(study, Frontier):
+                continue
+            for label, curve in study.curves.items():
                 where = f"studies: {name}.curves.{label}"
                 _check_names(where, [curve.method], self.blocks)
                 with explained(f"{where}.set"):
@@ -235,15 +272,18 @@ class Params(Spec):
                 _check_names(f"{where}.vary", [curve.vary], weights)
 
     def _check_network(self, dataset: str, network: Network | None, where: str) -> None:
+        """Raises a ValueError if the network does not suit the dataset's inputs."""
         spec = self.preprocess[dataset]
-        wanted = _NETWORKS_FOR[spec.network_input() if TASKS[spec.keeps].predicts else spec.keeps]
-        if network is None or network.kind not in (*wanted, "own"):
-            raise ValueError(f"{where}: this dataset needs `network: {{kind: {wanted[0]}}}`.")
+        input_kind = spec.network_input() if TASKS[spec.keeps].predicts else spec.keeps
+        allowed = _NETWORKS_FOR[input_kind]
+        if network is None or network.kind not in (*allowed, "own"):
+            raise ValueError(f"{where}: this dataset needs `network: {{kind: {allowed[0]}}}`.")
         side = spec.side if isinstance(spec, ImageDataset) else None
         if side and isinstance(network, Cnn) and network.output_side(side) < 1:
             raise ValueError(f"preprocess.{dataset}.side: {side} is too small for this CNN.")
 
     def _check_method(self, method: str) -> None:
+        """Validates a method's block: alone, with each `per_task` entry, and on each task."""
         section = "methods" if method in self.methods else "baselines"
         per_task = self.blocks[method].get("per_task", {})
         if not isinstance(per_task, dict) or not all(
@@ -251,9 +291,11 @@ class Params(Spec):
         ):
             raise ValueError(f"{section}.{method}.per_task: give a mapping of keys for each task.")
         # The shipped entries may outlive a dataset that the user has deleted.
-        usual = shipped()[section].get(method, {}).get("per_task", {})
+        shipped_entries = shipped()[section].get(method, {}).get("per_task", {})
         known = {*self.known_tasks(), *self.preprocess}
-        _check_names(f"{section}.{method}.per_task", per_task.keys() - usual.keys(), sorted(known))
+        _check_names(
+            f"{section}.{method}.per_task", per_task.keys() - shipped_entries.keys(), sorted(known)
+        )
         for task in ("", *per_task, *self.run.tasks):
             where = f"{section}.{method}" + (f".per_task.{task}" if task in per_task else "")
             with explained(where):
@@ -264,15 +306,20 @@ class Params(Spec):
 
 
 def _check_names(key: str, names: Any, known: Any) -> None:
+    """Raises a ValueError, with a suggestion, at the first name that is not in `known`."""
     for name in names:
         if name not in known:
             raise ValueError(f"{key}: unknown name '{name}'. {suggest(name, known)}")
 
 
-def _with_plugins(value: Any, root: Path, key: str = "") -> Any:
-    """The document with each class that it names looked up, from the project's folder."""
+def _resolve_plugins(value: Any, root: Path, key: str = "") -> Any:
+    """Returns the document with each class that it names loaded, relative to `root`.
+
+    `key` is the dotted path of `value` in the document.
+    """
     if key == "attack.extra" and isinstance(value, list):
         plugins = [Plugin.find(named, root) for named in value]
+        # Building each attacker now reports a faulty class before any job runs.
         return [plugin for plugin in plugins if plugin.build(Attacker)]
     if re.fullmatch(r"(methods|baselines)\.\w+\.class", key):
         return Plugin.find(value, root)
@@ -280,10 +327,16 @@ def _with_plugins(value: Any, root: Path, key: str = "") -> Any:
         return value
     if re.fullmatch(r"train\.\w+\.network", key) and "class" in value:
         return PluginNetwork.of(Plugin.find(value, root))
-    return {n: _with_plugins(inner, root, f"{key}.{n}".lstrip(".")) for n, inner in value.items()}
+    return {
+        n: _resolve_plugins(inner, root, f"{key}.{n}".lstrip(".")) for n, inner in value.items()
+    }
 
 
 def parse_params(document: Any, source: object, root: Path = Path()) -> Params:
+    """Returns the validated contents of a params.yaml.
+
+    `source` names the file in error messages, and plug-ins are looked up relative to `root`.
+    """
     check_format(document, FORMAT_VERSION, source)
     with explained(source):
-        return Params.model_validate(_with_plugins(document, root))
+        return Params.model_validate(_resolve_plugins(document, root))

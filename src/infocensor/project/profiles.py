@@ -18,22 +18,26 @@ from infocensor.support.settings import (
     write_yaml,
 )
 
-USUAL_STUDIES = TEMPLATES / "studies.yaml"
+DEFAULT_STUDIES = TEMPLATES / "studies.yaml"
 STUDY_SEEDS = 3
 
 PROFILES = ("quick", "cpu", "paper")
 
 
 def _studies(document: Any) -> Iterator[tuple[Any, str, Any]]:
-    """Each study's group in `document`, its name, and its usual settings."""
-    for group, usual in read_yaml(USUAL_STUDIES, editable=True).items():
+    """Yields each known study's group in `document`, its name and its default settings.
+
+    Groups that the document lacks are added to it.
+    """
+    for group, defaults in read_yaml(DEFAULT_STUDIES, editable=True).items():
         parent = document
         for key in ("studies", group):
             if parent.get(key) is None:
                 parent[key] = CommentedMap()
-            if not isinstance(parent := parent[key], CommentedMap):
-                raise InputError(f"params.yaml: `{key}` must hold keys. Set it to {{}}.")
-        for name, settings in usual.items():
+            parent = parent[key]
+            if not isinstance(parent, CommentedMap):
+                raise InputError(f"params.yaml: `{key}` must be a mapping. Set it to {{}}.")
+        for name, settings in defaults.items():
             # A method that the user has deleted gets no curve.
             for label, curve in [*settings.get("curves", {}).items()]:
                 if curve["method"] not in {*(document.get("methods") or ()), "noise"}:
@@ -41,37 +45,43 @@ def _studies(document: Any) -> Iterator[tuple[Any, str, Any]]:
             yield parent, name, settings
 
 
-def list_studies(document: Any, names: Sequence[str]) -> None:
+def add_studies(document: Any, names: Sequence[str]) -> None:
+    """Adds the named studies, or with no names all, unless the document has them already."""
     for group, name, settings in _studies(document):
         if name not in group and (name in names or not names):
             group[name] = settings
             group.fa.set_block_style()
 
 
-def unlist_unedited_studies(document: Any) -> None:
+def remove_unedited_studies(document: Any) -> None:
+    """Removes the studies that still have their default settings."""
     for group, name, settings in _studies(document):
         if group.get(name) == settings:
             del group[name]
 
 
 def switch_on_studies(params_file: Path, names: Sequence[str]) -> list[str]:
-    """With no names: all studies, and enough seeds for an interval. Returns those now listed."""
+    """Adds the named studies to params.yaml, and returns all that are now listed.
+
+    With no names it adds all studies, and enough seeds for a confidence interval.
+    """
     document = editable_mapping(params_file)
     known = [name for _, name, _ in _studies(document)]
     for name in names:
         if name not in known:
             raise InputError(f"Unknown study '{name}'. Choose from: {', '.join(known)}.")
-    list_studies(document, names)
+    add_studies(document, names)
     run = document.get("run")
-    if not names and isinstance(run, dict) and isinstance(seeds := run.get("seeds", [0]), list):
-        fresh = [seed for seed in range(STUDY_SEEDS) if seed not in seeds]
-        set_key(document, "run.seeds", [*seeds, *fresh][: max(STUDY_SEEDS, len(seeds))])
+    seeds = run.get("seeds", [0]) if isinstance(run, dict) else None
+    if not names and isinstance(seeds, list):
+        new_seeds = [seed for seed in range(STUDY_SEEDS) if seed not in seeds]
+        set_key(document, "run.seeds", [*seeds, *new_seeds][: max(STUDY_SEEDS, len(seeds))])
     write_yaml(params_file, document)
     return [name for group, name, _ in _studies(document) if name in group]
 
 
 def _deleted(document: Any, key: str) -> bool:
-    """Whether the key belongs to a dataset or method that the user has deleted."""
+    """Returns whether the key belongs to a dataset or method that the user has deleted."""
     section, block, *rest = key.split(".")
     if rest[:1] == ["per_task"] and rest[1].split("_")[0] not in document.get("preprocess", {}):
         return True
@@ -79,10 +89,11 @@ def _deleted(document: Any, key: str) -> bool:
 
 
 def apply_profile(params_file: Path, profile: str) -> dict[str, Any]:
-    """Sets every key that any profile touches. `cpu` is the template as it stands.
+    """Rewrites params.yaml for a profile, and returns the user's own values that this replaced.
 
-    Returns the values that it replaced and that belong to no profile, and so were the user's own.
-    Tasks and methods that the user has chosen are kept.
+    It sets every key that any profile changes, and `cpu` is the template unchanged. A value counts
+    as the user's own if it belongs to no profile. Tasks and methods that the user has chosen are
+    kept.
     """
     changes, template = shipped("profiles"), shipped()
     values = {key: get_key(template, key) for touched in changes.values() for key in touched}
@@ -99,19 +110,21 @@ def apply_profile(params_file: Path, profile: str) -> dict[str, Any]:
     for key, value in (values | changes.get(profile, {})).items():
         if _deleted(document, key):
             continue
-        usual = [settings.get(key, values[key]) for settings in (values, *changes.values())]
+        profile_values = [
+            settings.get(key, values[key]) for settings in (values, *changes.values())
+        ]
         with suppress(KeyError, TypeError):
-            own = get_key(before, key)
-            if key.startswith("run.") and own != still_defined(key, current[key]):
+            old_value = get_key(before, key)
+            if key.startswith("run.") and old_value != still_defined(key, current[key]):
                 continue
-            if not key.startswith("run.") and own not in usual:
-                replaced[key] = own
+            if not key.startswith("run.") and old_value not in profile_values:
+                replaced[key] = old_value
         set_key(document, key, still_defined(key, value))
     if profile == "paper":
-        list_studies(document, ())
+        add_studies(document, ())
     elif document.get("profile") == "paper":
         # The studies came with that profile and leave with it, unless the user has edited them.
-        unlist_unedited_studies(document)
+        remove_unedited_studies(document)
     document["profile"] = profile
     write_yaml(params_file, document)
     return replaced

@@ -1,4 +1,4 @@
-"""Adding a dataset's source to a project: check it, copy it, tell DVC, switch its tasks on."""
+"""Adding a dataset to a project: check it, copy it, add it to DVC and switch its tasks on."""
 
 import io
 import re
@@ -24,6 +24,7 @@ from infocensor.tables.shards import locate, shards_of, source_name
 
 
 def _files(source: str) -> Iterator[SourceFile]:
+    """Yields the files of a local path, a glob or a URL."""
     if Path(source).exists():
         yield from source_files(Path(source))
         return
@@ -33,19 +34,23 @@ def _files(source: str) -> Iterator[SourceFile]:
 
 
 def _stage_copy(name: str, sources: Sequence[str], folder: Path) -> Path:
+    """Copies the sources into `folder` as one file that is named after the dataset.
+
+    A single file keeps its format's suffix. Anything else is packed into a tar archive.
+    """
     system, path = locate(sources[0])
     if len(sources) > 1 or not system.isfile(path):
-        # One plain archive, which DVC hashes far faster than thousands of files.
+        # DVC hashes one uncompressed archive far faster than thousands of files.
         with tarfile.open(folder / f"{name}.tar", "w") as packed:
             for file in chain.from_iterable(map(_files, sources)):
                 member = tarfile.TarInfo(str(file.path))
                 member.size = file.size
                 packed.addfile(member, io.BytesIO(file.read()))
         return folder / f"{name}.tar"
-    endings = PurePosixPath(source_name(sources[0])).suffixes[-2:]
-    if endings[:1] not in ([".tar"], [".csv"], [".tsv"], [".jsonl"], [".ndjson"], [".json"]):
-        endings = endings[-1:]
-    copy = folder / (name + "".join(ending.lower() for ending in endings if ending[1:].isalnum()))
+    suffixes = PurePosixPath(source_name(sources[0])).suffixes[-2:]
+    if suffixes[:1] not in ([".tar"], [".csv"], [".tsv"], [".jsonl"], [".ndjson"], [".json"]):
+        suffixes = suffixes[-1:]
+    copy = folder / (name + "".join(suffix.lower() for suffix in suffixes if suffix[1:].isalnum()))
     with system.open(path) as original, copy.open("wb") as written:
         shutil.copyfileobj(original, written)
     return copy
@@ -54,26 +59,26 @@ def _stage_copy(name: str, sources: Sequence[str], folder: Path) -> Path:
 def add_dataset(
     project: Project, name: str, sources: Sequence[str]
 ) -> tuple[DatasetRecord, list[str]]:
-    """Returns what the source holds, and its tasks. One that fails its check changes nothing."""
+    """Checks a dataset's sources, copies them to data/raw/ and switches its tasks on.
+
+    Returns the dataset's description and its tasks. A source that fails the check changes nothing.
+    """
     for source in sources:
         if not (Path(source).exists() or re.search(r"://|[*?\[]", source)):
             raise InputError(f"{source} does not exist.")
         if project.root.is_relative_to(Path(source).resolve()):
             raise InputError(f"{source} contains the project itself. Give the data's own folder.")
-    # The user may have switched tasks on already, which is invalid until their data is here.
-    plain = read_yaml(project.params_file)
-    declared = plain.get("preprocess", {}) if isinstance(plain, dict) else {}
+    unvalidated = read_yaml(project.params_file)
+    declared = unvalidated.get("preprocess", {}) if isinstance(unvalidated, dict) else {}
     if name not in declared:
         raise InputError(
             f"params.yaml declares no dataset '{name}' under `preprocess`. "
             f"{suggest(name, declared)}"
         )
-    set_key(
-        plain,
-        "run.datasets",
-        dict.fromkeys([name, *(n for n in declared if n in plain.get("train", {}))], ""),
-    )
-    params = parse_params(plain, "params.yaml", project.root)
+    # Tasks may be switched on before their data is added, so validate as if all data were here.
+    trainable = [dataset for dataset in declared if dataset in unvalidated.get("train", {})]
+    set_key(unvalidated, "run.datasets", dict.fromkeys([name, *trainable], ""))
+    params = parse_params(unvalidated, "params.yaml", project.root)
 
     raw = project.root / "data" / "raw"
     raw.mkdir(parents=True, exist_ok=True)
@@ -101,7 +106,9 @@ def add_dataset(
     set_key(document, f"run.datasets.{name}", stored)
     set_key(document, "run.tasks", list(dict.fromkeys([*params.run.tasks, *tasks])))
     if record.target is None:
-        wanted = [name for name in methods_only_for(record.keeps) if name not in params.run.methods]
-        set_key(document, "run.baselines", list(dict.fromkeys([*params.run.baselines, *wanted])))
+        baselines = [
+            name for name in methods_only_for(record.keeps) if name not in params.run.methods
+        ]
+        set_key(document, "run.baselines", list(dict.fromkeys([*params.run.baselines, *baselines])))
     write_yaml(project.params_file, document)
     return record, tasks

@@ -19,7 +19,11 @@ _PROJECT_FILES = ("params.yaml", "dvc.yaml", "run_stage.sh", ".dvc", VERSION_FIL
 
 
 def _write_pipeline(root: Path) -> None:
-    """There is no source here for the stages to depend on, so they depend on our version."""
+    """Writes dvc.yaml and the other generated files that the stages need.
+
+    Such a project has no source code for the stages to depend on, so they depend on a file with the
+    installed version instead.
+    """
     pipeline = read_yaml(TEMPLATES / "dvc.yaml", editable=True)
     for stage in pipeline["stages"].values():
         dependencies = stage.get("do", stage)["deps"]
@@ -32,6 +36,7 @@ def _write_pipeline(root: Path) -> None:
 
 
 def _ensure_git(root: Path) -> bool:
+    """Runs `git init` unless git already covers `root`. Returns whether DVC can use git."""
     if shutil.which("git") is None:
         return False
 
@@ -43,11 +48,12 @@ def _ensure_git(root: Path) -> bool:
 
 
 def create_project(root: Path, profile: str) -> None:
+    """Creates a project in `root` with this profile, unless the folder already holds one."""
     for name in _PROJECT_FILES:
         if (root / name).exists():
             raise InputError(
                 f"{root} already holds {name}. Choose another folder; "
-                "to bring a project up to this release, run `infocensor upgrade` in it."
+                "to bring a project up to this version, run `infocensor upgrade` in it."
             )
     _write_pipeline(root)
     no_scm = "" if _ensure_git(root) else "    no_scm = true\n"
@@ -60,7 +66,7 @@ def create_project(root: Path, profile: str) -> None:
 
 
 def upgrade_project(project: Project) -> Path | None:
-    """Rewrites the generated files. Returns where a dvc.yaml that differed was kept."""
+    """Rewrites the generated files, and returns the backup's path if dvc.yaml changed."""
     if not (project.root / VERSION_FILE).is_file():
         raise InputError(f"{project.root} was not made by `infocensor init`. Update it with git.")
     pipeline = project.root / "dvc.yaml"
@@ -68,6 +74,7 @@ def upgrade_project(project: Project) -> Path | None:
     _write_pipeline(project.root)
     if before in (None, pipeline.read_bytes()):
         return None
-    kept = pipeline.with_name(f"dvc.yaml.{len(list(project.root.glob('dvc.yaml.*.old'))) + 1}.old")
-    write_bytes(kept, before or b"")
-    return kept
+    number = len(list(project.root.glob("dvc.yaml.*.old"))) + 1
+    backup = pipeline.with_name(f"dvc.yaml.{number}.old")
+    write_bytes(backup, before or b"")
+    return backup

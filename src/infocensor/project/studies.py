@@ -20,56 +20,79 @@ Weights = Annotated[tuple[NonNegativeFloat, ...], Field(max_length=100)]
 _LENGTH = Field(min_length=1, max_length=100)
 # The paper draws Figures 5 and 6 for these: on health_gender both terms are always near zero.
 DRAWN_TASKS = ("health_age", "utkface_gender", "utkface_race", "twitter_identity", "twitter_gender")
-_USUAL = shipped("studies")["figures"]
+_DEFAULTS = shipped("studies")["figures"]
 
 
 class Study(Spec):
-    """Without `tasks` and `seeds`, a table takes all under `run`."""
+    """An experiment beyond the main run.
+
+    A table's tasks and seeds default to all of those under `run`.
+    """
 
     tasks: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
     seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
 
 
 class FigureStudy(Study):
-    """A figure takes each dataset's first task and the first seed, and the paper's one setting."""
+    """A study that produces a figure.
+
+    By default it uses each dataset's first task, the first seed and the paper's one attack setting.
+    """
 
     attacks: tuple[PaperAttack, ...] = Field(default=("basic",), min_length=1)
     grid: Grid = Grid(lr=(1e-3,), dropout=(0.0,), weight_decay=(0.0,))
 
 
 class SweepStudy(FigureStudy):
-    """Figures 5 to 9, which also take the paper's tasks."""
+    """A study for Figures 5 to 9, which by default also uses the paper's `DRAWN_TASKS`."""
 
 
 class Projection(FigureStudy):
-    points: int = Field(default=_USUAL["figure3"]["points"], ge=20, le=20_000)
+    """Figure 3: a t-SNE plot of this many `points`."""
+
+    points: int = Field(default=_DEFAULTS["figure3"]["points"], ge=20, le=20_000)
 
 
 class Histogram(FigureStudy):
-    bins: int = Field(default=_USUAL["figure4"]["bins"], ge=2, le=10_000)
+    """Figure 4: a histogram of the representation's elements."""
+
+    bins: int = Field(default=_DEFAULTS["figure4"]["bins"], ge=2, le=10_000)
 
 
 class WeightSweep(SweepStudy):
-    """Each weight in turn, as multiples of the task's own, with the other one left as it is."""
+    """Figures 6 and 7: a sweep of λ and then of κ, each with the other held fixed.
 
-    lambda_factors: Weights = tuple(map(float, _USUAL["figure5"]["lambda_factors"]))
-    kappa_factors: Weights = tuple(map(float, _USUAL["figure5"]["kappa_factors"]))
+    The values are multiples of the task's configured weight.
+    """
+
+    lambda_factors: Weights = tuple(map(float, _DEFAULTS["figure5"]["lambda_factors"]))
+    kappa_factors: Weights = tuple(map(float, _DEFAULTS["figure5"]["kappa_factors"]))
 
 
 class InformationSweep(WeightSweep):
-    draws: int = Field(default=_USUAL["figure5"]["draws"], ge=2, le=1_000_000)
+    """Figure 5: a sweep of the weights, with I(z;s) estimated from Monte Carlo `draws`."""
+
+    draws: int = Field(default=_DEFAULTS["figure5"]["draws"], ge=2, le=1_000_000)
 
 
 class Dimensions(SweepStudy):
-    dims: Annotated[tuple[PositiveInt, ...], _LENGTH] = tuple(_USUAL["figure8"]["dims"])
+    """Figure 8: a sweep of the representation's dimension."""
+
+    dims: Annotated[tuple[PositiveInt, ...], _LENGTH] = tuple(_DEFAULTS["figure8"]["dims"])
 
 
 class Budgets(SweepStudy):
-    shares: Annotated[tuple[Share, ...], _LENGTH] = tuple(_USUAL["figure9"]["shares"])
+    """Figure 9: a sweep of the share of its training rows that the attacker gets."""
+
+    shares: Annotated[tuple[Share, ...], _LENGTH] = tuple(_DEFAULTS["figure9"]["shares"])
 
 
 class Curve(Spec):
-    """A method or baseline with `set` applied, and its key `vary` at each multiple of its value."""
+    """One curve of the frontier study.
+
+    It runs `method` with the settings in `set`, and multiplies the setting `vary` by each of
+    `factors`.
+    """
 
     method: Name
     vary: str
@@ -78,19 +101,28 @@ class Curve(Spec):
 
 
 class Frontier(FigureStudy):
+    """The privacy-utility curves: each method swept over its own strength."""
+
     attacks: tuple[PaperAttack, ...] = Field(default=("basic", "decensor"), min_length=1)
     grid: Grid = Grid(lr=(1e-3,), dropout=(0.1,), weight_decay=(0.0,))
-    curves: dict[Name, Curve] = {"infocensor": Curve(**_USUAL["frontier"]["curves"]["infocensor"])}
+    curves: dict[Name, Curve] = {
+        "infocensor": Curve(**_DEFAULTS["frontier"]["curves"]["infocensor"])
+    }
 
     @field_validator("curves")
     @classmethod
-    def _own_names(cls, curves: dict[str, Curve]) -> dict[str, Curve]:
-        for name in curves.keys() & {"standard", "prediction", "default"}:
-            raise ValueError(f"'{name}' is a point that is always drawn. Rename this curve.")
+    def _no_reserved_names(cls, curves: dict[str, Curve]) -> dict[str, Curve]:
+        for name in curves:
+            if name in ("standard", "prediction", "default"):
+                raise ValueError(
+                    f"'{name}' is the name of a point that is always drawn. Rename this curve."
+                )
         return curves
 
 
 class _Group(Spec):
+    """A group of studies, in which a name with no settings gets its defaults."""
+
     @model_validator(mode="before")
     @classmethod
     def _a_bare_name_means_its_defaults(cls, values: Any) -> Any:
@@ -100,11 +132,15 @@ class _Group(Spec):
 
 
 class Tables(_Group):
+    """The studies that produce a table. Those that are None are switched off."""
+
     table2: Study | None = None
     table3: Study | None = None
 
 
 class Figures(_Group):
+    """The studies that produce a figure. Those that are None are switched off."""
+
     figure3: Projection | None = None
     figure4: Histogram | None = None
     figure5: InformationSweep | None = None
@@ -116,8 +152,11 @@ class Figures(_Group):
 
 
 class Studies(_Group):
+    """The `studies` section."""
+
     tables: Tables = Tables()
     figures: Figures = Figures()
 
     def listed(self) -> dict[str, Study]:
+        """Returns the studies that are switched on, by name."""
         return {name: study for name, study in (*self.tables, *self.figures) if study is not None}

@@ -1,4 +1,4 @@
-"""Rebuilding the mirror from a project's result files."""
+"""Rebuilding the MLflow mirror from a project's result files."""
 
 from infocensor.jobs.ledger import read_ledger
 from infocensor.project.folder import Project
@@ -9,25 +9,29 @@ from infocensor.support.files import write_files
 
 
 def sync_project(project: Project) -> int:
-    """Returns the number of models in the ledgers of `dvc repro`, its studies and every sweep."""
+    """Logs the results of `dvc repro`, its studies and every sweep to MLflow.
+
+    Returns the number of trained models among them.
+    """
     studies = project.study_ledgers()
     ledgers = {path: read_ledger(path) for path in project.ledgers()}
     if not ledgers:
         raise InputError(f"{project.root} has no results yet. Run `dvc repro` or a sweep first.")
     project.adopt_models()
     on_page = {project.ledger_file, *map(project.study_ledger, project.params.studies.listed())}
-    everything: dict[str, bytes] = {}
+    page_artifacts: dict[str, bytes] = {}
     for path, ledger in ledgers.items():
         files = None
         if all(map(ledger.is_complete, ledger.entries)):
             files = study_files(path.stem, ledger) if path in studies else report_files(ledger)
-            everything |= files if path in on_page else {}
+            if path in on_page:
+                page_artifacts |= files
         project.mirror.update(ledger, files)
-    # The page is taken as it stands, since params.yaml may have changed after it was made.
+    # The page is read from disk, not rebuilt, since params.yaml may have changed after it was made.
     page = [project.reports / name for name in PAGE_FILES]
     if on_page <= set(ledgers) and all(path.is_file() for path in page):
-        everything |= {path.name: path.read_bytes() for path in page}
-        project.mirror.update(ledgers[project.ledger_file], everything)
+        page_artifacts |= {path.name: path.read_bytes() for path in page}
+        project.mirror.update(ledgers[project.ledger_file], page_artifacts)
     write_files(project.reports, project.mirror.signposts())
     done = (e for ledger in ledgers.values() for e in ledger.entries if e.model in ledger.results)
     return len({(entry.task, entry.model) for entry in done})

@@ -1,4 +1,4 @@
-"""Judging the paper's claims, task by task, and those that its tables make."""
+"""Checking the paper's claims task by task, and the claims that it makes about its tables."""
 
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
@@ -9,7 +9,7 @@ from infocensor.support.text import percent
 
 LEARNED = ("adversarial", "tiprdc", "vae")
 BASELINES = ("standard", *LEARNED)
-# Differences within this are taken for noise.
+# Smaller differences in accuracy than this are treated as noise.
 MARGIN = 0.02
 
 Outcome = Literal["reproduced", "not reproduced", "not run"]
@@ -19,22 +19,26 @@ MODEST_LOSS = 0.025
 
 
 class Finding(NamedTuple):
+    """Whether a claim holds on one task, and the numbers that show it."""
+
     holds: bool
     evidence: str
 
 
 class NotRunError(Exception):
-    """This task's rows lack something that the claim is about."""
+    """The claim cannot be checked on this task, because a model or metric is missing."""
 
 
 Check = Callable[[pd.DataFrame], Finding]
 
 
-class BrokenError(Exception):
+class ModelFailedError(Exception):
     """The InfoCensor models that the claim is about collapsed or diverged, so it fails."""
 
 
 class Claim(NamedTuple):
+    """A claim of the paper, the rule that decides it in words, and that rule as a function."""
+
     # The table or figure whose data decides it.
     source: str
     statement: str
@@ -43,46 +47,53 @@ class Claim(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """A claim, and its finding on each task where it could be checked."""
+
     claim: Claim
     findings: dict[str, Finding]
 
     @property
     def outcome(self) -> Outcome:
-        """A claim is reproduced only if it holds on every task where it could be checked."""
+        """The overall result: reproduced only if the claim holds on every task that was checked."""
         if not self.findings:
             return "not run"
         return "reproduced" if all(f.holds for f in self.findings.values()) else "not reproduced"
 
 
-def working(rows: pd.DataFrame, *methods: str) -> pd.DataFrame:
-    """The first row of each of these methods, by name. None of them may be absent or broken."""
+def working_models(rows: pd.DataFrame, *methods: str) -> pd.DataFrame:
+    """Returns the first row of each of these methods, indexed by method.
+
+    Raises NotRunError if one is missing, or if only baselines collapsed or diverged. Raises
+    ModelFailedError if another method did.
+    """
     by_method = rows.drop_duplicates("method").set_index("method")
     if not set(methods) <= set(by_method.index):
         raise NotRunError
-    broken = {name for name in methods if by_method["status"][name] != "ok"}
-    if broken:
-        # Beating a rival that broke shows nothing either way.
-        raise NotRunError if broken <= set(BASELINES) else BrokenError
+    failed = {name for name in methods if by_method["status"][name] != "ok"}
+    if failed:
+        # A baseline that failed to train is no evidence for or against a claim.
+        raise NotRunError if failed <= set(BASELINES) else ModelFailedError
     return by_method.loc[list(methods)]
 
 
 def scorer(claim: Claim, data: Mapping[str, pd.DataFrame]) -> Verdict:
+    """Checks a claim on each task in `data`, which holds the tables and figures' data by name."""
+    if claim.source not in data:
+        return Verdict(claim, {})
     findings = {}
-    for task, rows in (
-        data[claim.source].groupby("task", sort=False) if claim.source in data else ()
-    ):
+    for task, rows in data[claim.source].groupby("task", sort=False):
         try:
             findings[str(task)] = claim.check(rows)
         except NotRunError:
             continue
-        except BrokenError:
+        except ModelFailedError:
             findings[str(task)] = Finding(False, "the model collapsed or diverged")
     return Verdict(claim, findings)
 
 
-def _methods(rows: pd.DataFrame, *needed: str) -> pd.DataFrame:
-    """These methods' rows by name, with the better of the paper's two attacks as `attack`."""
-    models = working(rows, *needed)
+def _with_best_attack(rows: pd.DataFrame, *needed: str) -> pd.DataFrame:
+    """Returns these methods' rows, with the better of the paper's two attacks as `attack`."""
+    models = working_models(rows, *needed)
     return models.assign(
         attack=models[["basic", "decensor"]].max(axis=1),
         paper_attack=models[["paper_basic", "paper_decensor"]].max(axis=1),
@@ -90,34 +101,37 @@ def _methods(rows: pd.DataFrame, *needed: str) -> pd.DataFrame:
 
 
 def _leaks_least(rows: pd.DataFrame) -> Finding:
-    attack = _methods(rows, "infocensor", *BASELINES)["attack"]
+    attack = _with_best_attack(rows, "infocensor", *BASELINES)["attack"]
     ours, others = attack["infocensor"], attack.drop("infocensor").min()
     return Finding(ours <= others - MARGIN, f"{percent(ours)}% against {percent(others)}%")
 
 
 def _costs_little(rows: pd.DataFrame) -> Finding:
-    ours, standard = _methods(rows, "infocensor", "standard")["accuracy"]
+    ours, standard = _with_best_attack(rows, "infocensor", "standard")["accuracy"]
     return Finding(ours >= standard - MODEST_LOSS, f"{percent(ours)}% against {percent(standard)}%")
 
 
 def _matches_paper(rows: pd.DataFrame) -> Finding:
-    ours, theirs = _methods(rows, "infocensor")[["attack", "paper_attack"]].iloc[0]
-    if pd.isna(theirs):
+    ours, published = _with_best_attack(rows, "infocensor")[["attack", "paper_attack"]].iloc[0]
+    if pd.isna(published):
         raise NotRunError
-    return Finding(ours <= theirs + MARGIN, f"{percent(ours)}% against {percent(theirs)}%")
+    return Finding(ours <= published + MARGIN, f"{percent(ours)}% against {percent(published)}%")
 
 
 def _baselines_match_paper(rows: pd.DataFrame) -> Finding:
-    attacks = _methods(rows, *BASELINES)[["attack", "paper_attack"]]
+    attacks = _with_best_attack(rows, *BASELINES)[["attack", "paper_attack"]]
     if attacks["paper_attack"].isna().any():
         raise NotRunError
-    hidden = (attacks.iloc[0] - attacks).drop("standard")
-    evidence = ", ".join(f"{n} {percent(a)} ({percent(b)})" for n, a, b in hidden.itertuples())
-    return Finding(bool((hidden["attack"] >= hidden["paper_attack"] - MARGIN).all()), evidence)
+    # The first row is `standard`, so this is how far each baseline lowers the attack.
+    reductions = (attacks.iloc[0] - attacks).drop("standard")
+    evidence = ", ".join(f"{n} {percent(a)} ({percent(b)})" for n, a, b in reductions.itertuples())
+    return Finding(
+        bool((reductions["attack"] >= reductions["paper_attack"] - MARGIN).all()), evidence
+    )
 
 
 def _is_fairest(rows: pd.DataFrame) -> Finding:
-    information = _methods(rows, "infocensor", *BASELINES)["mi_prediction"]
+    information = _with_best_attack(rows, "infocensor", *BASELINES)["mi_prediction"]
     if information.isna().all():
         raise NotRunError
     ours, others = information["infocensor"], information.drop("infocensor").min()
@@ -125,14 +139,16 @@ def _is_fairest(rows: pd.DataFrame) -> Finding:
 
 
 def _decensoring_wins(rows: pd.DataFrame) -> Finding:
-    models = _methods(rows, *BASELINES)
+    models = _with_best_attack(rows, *BASELINES)
     wins = int((models["decensor"] > models["basic"]).sum())
     return Finding(wins > len(models) / 2, f"on {wins} of {len(models)}")
 
 
-def _alone(column: str, winner: str, loser: str, margin: float = 0.0) -> Check:
+def _is_lower(column: str, winner: str, loser: str, margin: float = 0.0) -> Check:
+    """Returns a check that `winner` has a lower `column` than `loser`, by more than `margin`."""
+
     def check(rows: pd.DataFrame) -> Finding:
-        lower, higher = _methods(rows, winner, loser)[column]
+        lower, higher = _with_best_attack(rows, winner, loser)[column]
         if column == "mi_prediction" and rows[column].isna().all():
             raise NotRunError
         pair = [percent(v) + "%" if column == "attack" else f"{v:.2g}" for v in (lower, higher)]
@@ -142,8 +158,9 @@ def _alone(column: str, winner: str, loser: str, margin: float = 0.0) -> Check:
 
 
 def _hides_all_at_once(rows: pd.DataFrame) -> Finding:
-    models = _methods(rows, "multi", "infocensor", "standard")
-    (joint, single, undefended), (accuracy, _, standard) = models["attack"], models["accuracy"]
+    models = _with_best_attack(rows, "multi", "infocensor", "standard")
+    joint, single, undefended = models["attack"]
+    accuracy, _, standard = models["accuracy"]
     return Finding(
         joint <= min(single + MARGIN, undefended - MARGIN) and accuracy >= standard - MODEST_LOSS,
         f"attack {percent(joint)}% against {percent(single)}%, "
@@ -151,10 +168,14 @@ def _hides_all_at_once(rows: pd.DataFrame) -> Finding:
     )
 
 
-_LEAST = "Its better attack is 2 points or more under that on each of the four baselines."
+_LEAKS_LEAST_RULE = (
+    "Its better attack is 2 points or more under that on each of the four baselines."
+)
 
 TABLE_CLAIMS = (
-    Claim("table1", "InfoCensor leaks much less than the baselines", _LEAST, _leaks_least),
+    Claim(
+        "table1", "InfoCensor leaks much less than the baselines", _LEAKS_LEAST_RULE, _leaks_least
+    ),
     Claim(
         "table1",
         "It costs little accuracy",
@@ -189,19 +210,19 @@ TABLE_CLAIMS = (
         "table2",
         "I(z;s) is the term that resists attacks",
         "Alone, it leaves a lower attack than I(ŷ;s) alone.",
-        _alone("attack", "only_izs", "only_iys"),
+        _is_lower("attack", "only_izs", "only_iys"),
     ),
     Claim(
         "table2",
         "I(ŷ;s) is the term that lowers disparity",
         "Alone, it leaves a lower I(ŷ;s) than I(z;s) alone.",
-        _alone("mi_prediction", "only_iys", "only_izs"),
+        _is_lower("mi_prediction", "only_iys", "only_izs"),
     ),
     Claim(
         "table2",
         "I(ŷ;s) alone also helps against attacks",
         "The attack is more than 2 points under that on standard training.",
-        _alone("attack", "only_iys", "standard", MARGIN),
+        _is_lower("attack", "only_iys", "standard", MARGIN),
     ),
     Claim(
         "table3",
@@ -210,5 +231,5 @@ TABLE_CLAIMS = (
         "under that on standard training. The accuracy is within 2.5 of standard training's.",
         _hides_all_at_once,
     ),
-    Claim("table4", "InfoCensor also leaks least on unseen rows", _LEAST, _leaks_least),
+    Claim("table4", "InfoCensor also leaks least on unseen rows", _LEAKS_LEAST_RULE, _leaks_least),
 )

@@ -1,4 +1,4 @@
-"""All the files of a run or a study, made in memory so that a failure writes none of them."""
+"""The report files of a run or study. They are built in memory, so a failure writes none."""
 
 from pathlib import Path
 
@@ -28,6 +28,7 @@ TABLE_NUMBERS = {"table2": 2, "table3": 3}
 
 
 def report_files(ledger: Ledger) -> dict[str, bytes]:
+    """Returns the tables, metrics and trade-off plot of a run or sweep, by file name."""
     summary, limits = summary_frame(ledger), limit_frame(ledger)
     files = {
         "summary.csv": csv_bytes(summary),
@@ -45,23 +46,31 @@ def report_files(ledger: Ledger) -> dict[str, bytes]:
         else:
             files |= table_files(table_frame(runs, number), number)
     # A file per model gives `dvc metrics show` a row per model.
-    first = summary[summary["split"] == summary["split"].iloc[0]]
-    for (task, method), runs in first[first["variant"] == ""].groupby(["task", "method"]):
-        broken = runs.loc[runs["status"] != "ok", "status"]
-        figures = runs[_METRICS[:1] if len(broken) else _METRICS].mean().dropna().round(4)
-        status = {"status": broken.iloc[0] if len(broken) else "ok"}
-        files[f"metrics/{task}-{method}.json"] = json_bytes(status | figures.to_dict())
+    first_split = summary[summary["split"] == summary["split"].iloc[0]]
+    for (task, method), runs in first_split[first_split["variant"] == ""].groupby(
+        ["task", "method"]
+    ):
+        failures = runs.loc[runs["status"] != "ok", "status"]
+        # A collapsed or diverged model leaks little, so only its accuracy is reported.
+        metrics = runs[["accuracy"] if len(failures) else _METRICS].mean().dropna().round(4)
+        status = {"status": failures.iloc[0] if len(failures) else "ok"}
+        files[f"metrics/{task}-{method}.json"] = json_bytes(status | metrics.to_dict())
     return files
 
 
 def write_report(ledger: Ledger, folder: Path) -> dict[str, bytes]:
+    """Writes `report_files` into `folder`, and returns them."""
     files = report_files(ledger)
     write_files(folder, files)
     return files
 
 
 def headline_table(ledger: Ledger, files: dict[str, bytes]) -> str:
-    """Table 1, or Table 4 if only its split was run. Other datasets get the comparison."""
+    """Returns the Markdown table that is printed at the end of a run.
+
+    It is Table 1, or Table 4 if only the `train` split was run. A run with none of the paper's
+    tasks gets the comparison of methods instead.
+    """
     if not any(entry.task in paper_tasks() for entry in ledger.entries):
         return files["comparison.md"].decode()
     number = min(TABLE_OF_SPLIT[split] for entry in ledger.entries for split in entry.splits)
@@ -69,12 +78,14 @@ def headline_table(ledger: Ledger, files: dict[str, bytes]) -> str:
 
 
 def study_data(name: str, ledger: Ledger) -> pd.DataFrame:
+    """Returns the data behind the named study's table or figure."""
     if name in TABLE_NUMBERS:
         return table_frame(summary_frame(ledger), TABLE_NUMBERS[name])
     return DRAWINGS[name].data(ledger)
 
 
 def study_files(name: str, ledger: Ledger) -> dict[str, bytes]:
+    """Returns the named study's table, or its figure and data, by file name."""
     data = study_data(name, ledger)
     if name in TABLE_NUMBERS:
         return table_files(data, TABLE_NUMBERS[name])

@@ -1,4 +1,4 @@
-"""reports/index.html: every table and figure on one page, under a verdict on each claim."""
+"""The report page, reports/index.html: every table and figure, and a verdict on each claim."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import pandas as pd
 from infocensor.attacks.attacker import Setting
 from infocensor.jobs.ledger import Ledger
 from infocensor.report.claims import TABLE_CLAIMS, Verdict, scorer
-from infocensor.report.comparison import KEY, compared
+from infocensor.report.comparison import KEY, compare_methods
 from infocensor.report.figure_claims import FIGURE_CLAIMS
 from infocensor.report.figures import DRAWINGS
 from infocensor.report.figures.frontier import at_equal_accuracy
@@ -32,14 +32,15 @@ PAGE_FILES = ("index.html", "claims.csv")
 
 
 class Part(NamedTuple):
-    """The main run or one study: what it measured, its files, and its run's name and link."""
+    """The main run or one study: its results, its files, and its MLflow run's name and link."""
 
     ledger: Ledger
     files: dict[str, bytes]
     link: tuple[str, str]
 
 
-def _trace(part: Part) -> dict[str, Any]:
+def _provenance(part: Part) -> dict[str, Any]:
+    """Returns the data, models, attack settings and MLflow link that a part's results came from."""
     summary = summary_frame(part.ledger)
     models = summary.drop_duplicates(["task", "method", "model_job"])
     return {
@@ -51,6 +52,7 @@ def _trace(part: Part) -> dict[str, Any]:
 
 
 def _attack_settings(ledger: Ledger) -> list[str]:
+    """Returns the distinct attack and hyperparameter combinations that the ledger's grids ran."""
     grids = [result for result in ledger.results.values() if result.job.get("kind") == "grid"]
     settings = {
         f"{grid.summary['attack']} {Setting(**setting)}"
@@ -61,32 +63,48 @@ def _attack_settings(ledger: Ledger) -> list[str]:
 
 
 def main_tables(summary: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Returns Tables 1 and 4 by name, one for each split that was run."""
     numbered = ((TABLE_OF_SPLIT[str(split)], runs) for split, runs in summary.groupby("split"))
     return {f"table{number}": table_frame(runs, number) for number, runs in numbered}
 
 
 def judged_claims(data: Mapping[str, pd.DataFrame]) -> list[Verdict]:
+    """Checks each of the paper's claims against `data`, the tables and figures' data by name."""
     return [scorer(claim, data) for claim in (*TABLE_CLAIMS, *FIGURE_CLAIMS)]
 
 
 def verdict_rows(verdicts: list[Verdict]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {"source": v.claim.source, "claim": v.claim.statement, "verdict": v.outcome}
-        | {"task": task, "holds": found and found.holds, "evidence": found and found.evidence}
-        | {"rule": v.claim.rule}
-        for v in verdicts
-        for task, found in v.findings.items() or [("", None)]
-    ).reindex(columns=["source", "claim", "verdict", "task", "holds", "evidence", "rule"])
+    """Returns the rows of claims.csv: one per claim and task, or one for a claim not checked."""
+    rows: list[dict[str, Any]] = []
+    for verdict in verdicts:
+        claim = verdict.claim
+        common = {
+            "source": claim.source,
+            "claim": claim.statement,
+            "verdict": verdict.outcome,
+            "rule": claim.rule,
+        }
+        for task, finding in verdict.findings.items():
+            rows.append(
+                {**common, "task": task, "holds": finding.holds, "evidence": finding.evidence}
+            )
+        if not verdict.findings:
+            rows.append({**common, "task": "", "holds": None, "evidence": None})
+    columns = ["source", "claim", "verdict", "task", "holds", "evidence", "rule"]
+    return pd.DataFrame(rows).reindex(columns=columns)
 
 
 def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str, bytes]:
-    """`params` is the text of the params.yaml that the ledgers were made from."""
+    """Returns the contents of index.html and claims.csv by file name.
+
+    `params` is the text of the params.yaml that the ledgers were made from.
+    """
     summary = summary_frame(main.ledger)
     data = {name: study_data(name, part.ledger) for name, part in studies.items()}
     data |= main_tables(summary)
-    # The paper claims nothing of other datasets.
-    theirs = {name: rows[rows["task"].isin(paper_tasks())] for name, rows in data.items()}
-    verdicts = judged_claims(theirs) if summary["task"].isin(paper_tasks()).any() else []
+    # The paper makes no claims about other datasets.
+    paper_data = {name: rows[rows["task"].isin(paper_tasks())] for name, rows in data.items()}
+    verdicts = judged_claims(paper_data) if summary["task"].isin(paper_tasks()).any() else []
     parts = {"table1": main, "table4": main, **studies}
     frontier = studies.get("frontier")
     page = render_page(
@@ -95,10 +113,10 @@ def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str
             "percent": percent,
             "sections": sections,
             "preamble": preamble,
-            "trace": _trace,
+            "provenance": _provenance,
             "key": table_key,
         },
-        comparisons=compared(main.ledger, summary)[0],
+        comparisons=compare_methods(main.ledger, summary)[0],
         comparison_key=KEY,
         profile=main.ledger.profile,
         summary=summary,

@@ -1,4 +1,4 @@
-"""The paper's tables beside ours, as CSV, Markdown and LaTeX, and what their names mean."""
+"""The paper's Tables 1 to 4 with our results beside its own, as CSV, Markdown and LaTeX."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -15,6 +15,7 @@ from infocensor.report.summary import FIGURES, POOLED, TALLIES, average_seeds
 from infocensor.support.text import markdown_cell, percent, text_table
 from infocensor.tables.writer import inert_text
 
+# The legends that explain methods' and metrics' names, under tables and in MLflow.
 METHOD_KEY = {
     "standard": "no defence",
     "adversarial": "trained against an attacker",
@@ -26,17 +27,17 @@ METHOD_KEY = {
     "noise": "the standard vector plus noise",
     "leace": "the standard vector after linear erasure",
     "geometry": "a learned map that keeps an embedding's neighbours",
-    "selective": "sends a centroid for the rows that tell most",
+    "selective": "sends a centroid for the rows that leak most",
     "centroid": "sends one of a few centroids",
-    "personal": "turns each person's embeddings by a secret rotation",
+    "personal": "applies a secret rotation to each person's embeddings",
 }
-FIGURE_KEY = {
+METRIC_KEY = {
     "accuracy": "of the task, on the test rows",
     "attack_…": "the headline attack, chosen on validation rows and scored once. Lower is better",
     "pooled_…, certified_pooled": "from all of a person's records, if the dataset has a group",
-    "exposure_…": "the share of one class that is named, less the 1% of others wrongly picked",
+    "exposure_…": "the attack's true minus false positive rate on one class, at 1% false positives",
     "basic_…, decensor_…": "the paper's two attacks, each at the best of its settings",
-    "majority_…": "a blind guess, which is the least that an attacker gets",
+    "majority_…": "the majority-class baseline, which any attacker can reach",
     "…_whole, …_train": "the attacker knows part of all rows, or only of the training rows",
     "certified": "a bound on any attack on a new record. It is empty where no bound applies, as "
     "for a vector without noise, and that does not mean safe",
@@ -60,15 +61,15 @@ _HEADINGS = {
     "pooled": "Attack on a person",
     "certified_pooled": "Certified for a person",
 }
-_PAPER_FIGURES = ["accuracy", "basic", "decensor", "mi_prediction", "avg_spd"]
+_PAPER_METRICS = ["accuracy", "basic", "decensor", "mi_prediction", "avg_spd"]
 _ROW_NAMES = {"only_izs": "only I(z;s)", "only_iys": "only I(ŷ;s)", "multi": "all attributes"}
-_ENSEMBLE = (
-    "the class comes from a committee of cross-fitted classifiers, which is larger and often "
+_ENSEMBLE_NOTE = (
+    "the class comes from a cross-fitted ensemble of classifiers, which is larger and often "
     "stronger than the other methods' one network."
 )
-_NO_TARGET = (
+_NO_TARGET_NOTE = (
     "There is no target: Accuracy is the share of a test row's ten nearest neighbours that are "
-    "kept. A row with no certified figure is measured only."
+    "kept. A method with no certificate is evaluated by attacks only."
 )
 
 FORMAT_VERSION = 1
@@ -78,6 +79,7 @@ _LATEX = str.maketrans(
 
 
 def table_key(table: pd.DataFrame) -> str:
+    """Returns the legend for the methods that appear in the table."""
     present = set(table["method"])
     return " ".join(f"{name}: {text}." for name, text in METHOD_KEY.items() if name in present)
 
@@ -92,84 +94,101 @@ class Section(NamedTuple):
 
 
 def paper_results() -> pd.DataFrame:
-    """The figures that Zheng and Li (2022) report, as fractions."""
+    """Returns the results that Zheng and Li (2022) report, with accuracies as fractions."""
     with (files("infocensor.report") / "paper_results.csv").open("rb") as file:
         return pd.read_csv(file)
 
 
 @cache
 def paper_tasks() -> frozenset[str]:
+    """Returns the names of the tasks that the paper reports on."""
     return frozenset(paper_results()["task"])
 
 
 def table_frame(summary: pd.DataFrame, number: int) -> pd.DataFrame:
-    """Means over seeds. The paper's figures stand only beside those from its own datasets."""
+    """Returns Table `number`: our means over seeds, and the paper's results as `paper_*` columns.
+
+    The paper's results are left empty in rows that are not from its own datasets.
+    """
     paper = paper_results()
     # Tables 2 and 3 repeat rows of Table 1 for comparison.
     paper = paper[paper["table"].isin({number, 4 if number == 4 else 1})]
-    theirs = paper.set_index(["task", "method"])[_PAPER_FIGURES].add_prefix("paper_")
-    table = average_seeds(summary).join(theirs, on=["task", "method"])
-    table.loc[~table["published_data"], theirs.columns] = math.nan
+    published = paper.set_index(["task", "method"])[_PAPER_METRICS].add_prefix("paper_")
+    table = average_seeds(summary).join(published, on=["task", "method"])
+    table.loc[~table["published_data"], published.columns] = math.nan
     return table
 
 
-def _number(column: str, value: float) -> str:
+def _format_metric(column: str, value: float) -> str:
+    """Formats a fairness metric as a decimal, and an accuracy or certificate in percent."""
     if column in ("mi_prediction", "avg_spd") and not math.isnan(value):
         return f"{value:.3f}" if value >= 0.001 else f"{value:.0e}".replace("e-0", "e-")
     return "vacuous" if column.startswith("certified") and value >= VACUOUS else percent(value)
 
 
 def is_unclear(row: dict[Any, Any], column: str) -> bool:
-    """Whether an attack's interval reaches from a blind guess to the attack on the raw input."""
+    """Returns whether an attack's confidence interval is too wide to conclude anything.
+
+    That is when it covers both the majority-class baseline and the attack on the raw input.
+    """
     if column not in ("basic", "decensor", "attack", "pooled"):
         return False
-    blind = row["pooled_majority" if column == "pooled" else "majority"]
+    baseline = row["pooled_majority" if column == "pooled" else "majority"]
     return bool(
-        row[f"{column}_low"] <= blind and row[f"{column}_high"] >= max(blind, row["raw_input"])
+        row[f"{column}_low"] <= baseline
+        and row[f"{column}_high"] >= max(baseline, row["raw_input"])
     )
 
 
 def no_leak_notice(rows: pd.DataFrame) -> str:
-    """For the rows of one task."""
+    """Returns a warning if even one task's raw input shows no significant leak, and else ""."""
     if not rows["raw_input_low"].mean() <= rows["majority"].mean():
         return ""
     raw = figure_cell(rows.iloc[0].to_dict(), "raw_input")
     return (
         f"Even the raw input shows no clear leak ({raw} "
-        f"against a blind guess of {percent(rows['majority'].mean())}), so no method can be judged "
-        "here. Give more people, or a stronger attacker."
+        f"against a majority-class baseline of {percent(rows['majority'].mean())}), so no method "
+        "can be judged here. Use data from more people, or a stronger attacker."
     )
 
 
 def figure_cell(row: dict[Any, Any], column: str) -> str:
+    """Formats a metric as a table cell: its value ± its interval, and the paper's in brackets.
+
+    An inconclusive attack is shown as a range with a question mark, and a certificate that an
+    attack beat as REFUTED.
+    """
     if column.startswith("certified") and not math.isnan(row["refuted_certificate"]):
         return "REFUTED"
-    text, half = _number(column, row[column]), row[f"{column}_high"] - row[column]
+    text, half = _format_metric(column, row[column]), row[f"{column}_high"] - row[column]
     if is_unclear(row, column):
         ends = (min(max(row[f"{column}_{end}"], 0), 1) for end in ("low", "high"))
         text = "–".join(percent(end, 0) for end in ends) + "?"
     elif text != "vacuous" and not math.isnan(half):
-        text += f" ± {_number(column, max(half, row[column] - row[f'{column}_low']))}"
-    theirs = row.get(f"paper_{column}", math.nan)
-    return text if math.isnan(theirs) else f"{text} ({_number(column, theirs)})"
+        text += f" ± {_format_metric(column, max(half, row[column] - row[f'{column}_low']))}"
+    published = row.get(f"paper_{column}", math.nan)
+    return text if math.isnan(published) else f"{text} ({_format_metric(column, published)})"
 
 
 def row_name(row: dict[Any, Any]) -> str:
+    """Returns a model's label in a table: its method, and its variant if it has one."""
     return f"{_ROW_NAMES.get(row['method'], row['method'])} {row['variant']}".strip()
 
 
 def _row(row: dict[Any, Any], columns: tuple[str, ...]) -> list[str]:
+    """Returns a model's cells. A collapsed or diverged model shows only its accuracy and status."""
     name = row_name(row)
     if row["status"] == "ok":
         return [name, *(figure_cell(row, column) for column in columns)]
-    runs, unit = row["seeds"] * max(1, row["folds"]), "runs" if row["folds"] else "seeds"
-    seeds = f" in {row['failed_seeds']} of {runs} {unit}" if runs > 1 else ""
+    runs = row["seeds"] * max(1, row["folds"])
+    unit = "runs" if row["folds"] else "seeds"
+    how_often = f" in {row['failed_seeds']} of {runs} {unit}" if runs > 1 else ""
     blanks = ["–"] * (len(columns) - 2)
-    return [name, percent(row["accuracy"]), f"{row['status'].upper()}{seeds}", *blanks]
+    return [name, percent(row["accuracy"]), f"{row['status'].upper()}{how_often}", *blanks]
 
 
-def _of_people(first: dict[Any, Any]) -> str:
-    """From any row of a task."""
+def _person_level_notes(first: dict[Any, Any]) -> str:
+    """Returns a task's notes on data with several records per person, from any of its rows."""
     notes = {
         "too_few_people": " There is no headline attack: {}.",
         "undeclared": " There is no certificate, and the attacks may be too high. {}",
@@ -180,54 +199,64 @@ def _of_people(first: dict[Any, Any]) -> str:
     if pd.notna(first.get("pooled_records")):
         text += (
             f" A person is attacked on all their records, up to {first['pooled_records']:,.0f}, "
-            f"where a blind guess gets {percent(first['pooled_majority'])}. The other figures are "
-            "for one record, and say nothing of several."
+            f"where the majority-class baseline is {percent(first['pooled_majority'])}. The other "
+            "metrics are for one record, and say nothing about several."
         )
     return text
 
 
 def _section(task: object, rows: pd.DataFrame, columns: tuple[str, ...]) -> Section:
+    """Formats one task's rows, with a note on its baselines and on any refuted certificate."""
     mean = rows[["majority", "label_only", "raw_input", "task_majority"]].mean()
     records = rows.to_dict("records")
     sizes = " or ".join(f"{size:,}" for size in rows["data_rows"].unique())
-    borrowed_name = task in paper_tasks() and not rows["published_data"].all()
+    differs_from_paper = task in paper_tasks() and not rows["published_data"].all()
     errors = [
         f" ERROR: an attack on new records beat the certificate of {method}, which is withdrawn. "
         "Check that the test rows are independent, and took no part in training."
         for method in rows.loc[rows["refuted_certificate"].notna(), "method"]
     ]
-    # A `prediction` of 0.2.0 had no folds: it was the standard model's own.
-    voted = (rows["method"] == "tilted") | rows["recipe"].str.contains("folds=")
-    stronger = f" {' and '.join(rows['method'][voted].unique())}: {_ENSEMBLE}" * int(voted.any())
-    label = f"from the task label alone {percent(mean['label_only'])}, "
-    use = f"Task: majority class {percent(mean['task_majority'])}."
+    # In results from version 0.2.0, `prediction` has no folds: it used the standard model.
+    is_ensemble = (rows["method"] == "tilted") | rows["recipe"].str.contains("folds=")
+    ensemble_note = ""
+    if is_ensemble.any():
+        ensemble_note = f" {' and '.join(rows['method'][is_ensemble].unique())}: {_ENSEMBLE_NOTE}"
+    label_note = f"from the task label alone {percent(mean['label_only'])}, "
+    task_note = f"Task: majority class {percent(mean['task_majority'])}."
     if not TASKS[rows["keeps"].iloc[0]].predicts:
-        label, use = "", _NO_TARGET
+        label_note, task_note = "", _NO_TARGET_NOTE
     return Section(
-        f"{task} ({sizes} rows{', NOT the published dataset' if borrowed_name else ''})",
+        f"{task} ({sizes} rows{', NOT the published dataset' if differs_from_paper else ''})",
         ["Method", *(_HEADINGS[column] for column in columns)],
         [_row(row, columns) for row in records],
-        f"Attribute: majority class {percent(mean['majority'])}, {label}from the raw input "
-        f"{percent(mean['raw_input'])}. {use}{_of_people(records[0])}{stronger}{''.join(errors)}",
+        f"Attribute: majority class {percent(mean['majority'])}, {label_note}from the raw input "
+        f"{percent(mean['raw_input'])}. {task_note}{_person_level_notes(records[0])}"
+        f"{ensemble_note}{''.join(errors)}",
     )
 
 
 def sections(table: pd.DataFrame) -> list[Section]:
+    """Returns the table as text, in one section per task."""
     pooled = "pooled_records" in table and table["pooled_records"].notna().any()
     columns = (*FIGURES, *(POOLED if pooled else ()))
     return [_section(task, rows, columns) for task, rows in table.groupby("task", sort=False)]
 
 
 def preamble(table: pd.DataFrame) -> str:
+    """Returns the text above a table: any warnings, and how to read its cells."""
     seeds, folds = table["seeds"].max(), table["folds"].max()
     repeats = "one seed" if seeds == 1 else f"mean of {seeds} seeds"
-    repeats += f" over {folds} folds" * int(folds > 1)
-    theirs = ", and the paper's figures in brackets" * int(table["paper_accuracy"].notna().any())
+    if folds > 1:
+        repeats += f" over {folds} folds"
+    paper_note = ""
+    if table["paper_accuracy"].notna().any():
+        paper_note = ", and the paper's results are in brackets"
     notices = ((task, no_leak_notice(rows)) for task, rows in table.groupby("task", sort=False))
     return "".join(f"{task}: {notice}\n" for task, notice in notices if notice) + (
         f"Profile {table['profile'].iloc[0]}, {repeats} ± its 95% interval. "
-        f"Accuracies are in percent{theirs}.\n"
-        "A range with a ? may be a blind guess, and may as well be the attack on the raw input.\n"
+        f"Accuracies are in percent{paper_note}.\n"
+        "A range with a ? is inconclusive: it covers both the majority-class baseline and the "
+        "attack on the raw input.\n"
         "Basic and De-censoring are the paper's: the best of its settings on the scored rows.\n"
         "Best attack is chosen among all attackers on validation rows, if any, and scored once.\n"
         "The certificate covers new records only, not the training rows. Where it is empty, no "
@@ -236,7 +265,10 @@ def preamble(table: pd.DataFrame) -> str:
 
 
 def csv_bytes(frame: pd.DataFrame) -> bytes:
-    """Class names come from users' data, so no text is left for a spreadsheet to run."""
+    """Returns the frame as CSV, with a format version and without the per-person tallies.
+
+    Class names come from users' data, so text that a spreadsheet would run as a formula is escaped.
+    """
     safe = frame.drop(columns=list(TALLIES.values()), errors="ignore").assign(
         format_version=FORMAT_VERSION
     )
@@ -259,12 +291,17 @@ def latex_table(
     bold: Collection[tuple[int, int]] = (),
     rule_before: int | None = None,
 ) -> str:
-    """A bare booktabs tabular, to `\\input` in a table. Its first `labels` columns are text."""
+    """Returns a bare booktabs tabular, to `\\input` in a table environment.
+
+    The first `labels` columns are text, and aligned left. `bold` holds the (row, column) of each
+    bold cell, and `rule_before` is a row that gets a horizontal rule above it.
+    """
 
     def line(at: int, cells: Sequence[str]) -> str:
         texts = [cell.translate(_LATEX) for cell in cells]
         marked = (f"\\textbf{{{t}}}" if (at, c) in bold else t for c, t in enumerate(texts))
-        return "\\midrule\n" * (at in (0, rule_before)) + " & ".join(marked) + " \\\\"
+        rule = "\\midrule\n" if at in (0, rule_before) else ""
+        return rule + " & ".join(marked) + " \\\\"
 
     start = f"\\begin{{tabular}}{{@{{}}{'l' * labels}{'r' * (len(headings) - labels)}@{{}}}}"
     lines = [line(at, cells) for at, cells in enumerate([headings, *rows], -1)]
@@ -280,6 +317,7 @@ def _latex(table: pd.DataFrame, number: int) -> str:
 
 
 def table_files(table: pd.DataFrame, number: int) -> dict[str, bytes]:
+    """Returns Table `number` as CSV, Markdown and LaTeX, by file name."""
     return {
         f"table{number}.csv": csv_bytes(table),
         f"table{number}.md": _markdown(table, number).encode(),
@@ -288,7 +326,7 @@ def table_files(table: pd.DataFrame, number: int) -> dict[str, bytes]:
 
 
 def absent_table_files(split: str, number: int) -> dict[str, bytes]:
-    """DVC expects Tables 1 and 4 whichever splits ran."""
+    """Returns placeholder files for a split that was not run, since DVC expects Tables 1 and 4."""
     sentence = f"The `{split}` split was not run.\n"
     return {
         f"table{number}.csv": csv_bytes(pd.DataFrame(columns=["task", "method"])),

@@ -1,1 +1,1 @@
-"""Everything that touches MLflow. Result files are the truth, and MLflow mirrors them."""
+"""All use of MLflow. The result files are the source of truth, and MLflow mirrors them."""

@@ -1,4 +1,4 @@
-"""The head as an MLflow model. It is loaded by a module of plain source, so nothing is pickled."""
+"""Packaging the head as an MLflow model. A plain source file loads it, so nothing is pickled."""
 
 import tempfile
 import warnings
@@ -20,9 +20,10 @@ LOADER = "infocensor_head"
 
 
 def save_head(model: Model, folder: Path) -> None:
-    """Its signature gives the outputs alone.
+    """Saves the model's head into `folder` as an MLflow pyfunc model.
 
-    MLflow enforces an input's signature, and would then refuse float64 rows, or an id column.
+    The signature describes only the outputs. MLflow enforces an input signature, and would then
+    refuse float64 rows, or an id column.
     """
     record = model.record
     contents = {

@@ -1,4 +1,4 @@
-"""What the MLflow runs of a ledger hold, as plain data."""
+"""The contents of a ledger's MLflow runs, as plain data."""
 
 import hashlib
 import math
@@ -26,6 +26,8 @@ _SPLIT_METRICS = (
 
 @dataclass(frozen=True)
 class RunContent:
+    """Everything that is logged to one MLflow run, except its files."""
+
     # The same content always gets the same identity, which is what prevents duplicates.
     identity: str
     name: str
@@ -37,7 +39,7 @@ class RunContent:
     steps: dict[str, list[int]] = field(default_factory=dict)
     started: float = 0.0
     seconds: float = 0.0
-    # Tags that are set once its files are up, and say which those are.
+    # Tags that are set once the run's files are uploaded, and that identify those files.
     uploaded: dict[str, str] = field(default_factory=dict)
 
     def points(self, metric: str) -> list[tuple[int, float]]:
@@ -49,6 +51,7 @@ class RunContent:
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    """Returns nested settings as MLflow parameters, with dotted names and text values."""
     flat: dict[str, str] = {}
     for name, value in values.items():
         if isinstance(value, dict):
@@ -61,8 +64,10 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 def _tags(entry: Entry, result: Result, kind: str) -> dict[str, str]:
     tags = {"kind": kind, "task": entry.task, "method": entry.method, "seed": str(entry.seed)}
-    tags |= {"study": entry.study} if entry.study else {}
-    tags |= {} if entry.fold is None else {"fold": str(entry.fold)}
+    if entry.study:
+        tags["study"] = entry.study
+    if entry.fold is not None:
+        tags["fold"] = str(entry.fold)
     return tags | {"job": result.key, "device": result.device}
 
 
@@ -73,27 +78,29 @@ def _model_name(entry: Entry) -> str:
 
 
 def experiment_name(entry: Entry) -> str:
+    """Returns the name of the model's experiment, without the prefix `infocensor/`."""
     return f"{entry.task}/studies" if entry.study else entry.task
 
 
 def model_run(ledger: Ledger, entry: Entry) -> RunContent:
+    """Returns a model's run, with its hyperparameters and training curves."""
     result = ledger.results[entry.model]
     job = dict(result.job)
     del job["kind"]
-    # One prefix for every method, so that the compare view lines their weights up.
-    weights = _flatten(job.pop("config", None) or job.pop("baseline", {}), "method.")
+    # All methods share one prefix, so that MLflow's compare view aligns their hyperparameters.
+    hyperparameters = _flatten(job.pop("config", None) or job.pop("baseline", {}), "method.")
     metrics: dict[str, list[float]] = {}
     for epoch in result.summary["history"]:
         for name, value in epoch.items():
             metrics.setdefault(f"epoch/{name}", []).append(value)
-    # A study may attack a model more lightly, and its figures must not replace the model's own.
+    # A study may use weaker attacks, so it gets its own run and leaves the main metrics alone.
     in_study = [entry.study, entry.variant] if entry.study else []
     return RunContent(
         identity=content_hash([entry.task, entry.method, result.digest, *in_study]),
         name=_model_name(entry),
         tags=_tags(entry, result, "model") | {"profile": ledger.profile},
         params=_flatten(job | {"task": entry.task, "method": entry.method, "seed": entry.seed})
-        | weights,
+        | hyperparameters,
         metrics=metrics,
         started=result.started,
         seconds=result.seconds,
@@ -101,6 +108,10 @@ def model_run(ledger: Ledger, entry: Entry) -> RunContent:
 
 
 def attack_run(entry: Entry, split: str, result: Result, parent: str) -> RunContent:
+    """Returns an attack job's run, with each setting's accuracy and validation loss curve.
+
+    `parent` is the identity of the attacked model's run.
+    """
     attack, cells = result.summary["attack"], result.summary["cells"]
     metrics = {"attack_accuracy": [max(cell["accuracy"] for cell in cells)]} if cells else {}
     names = [
@@ -120,8 +131,11 @@ def attack_run(entry: Entry, split: str, result: Result, parent: str) -> RunCont
     tags = _tags(entry, result, "attack") | {"attack": attack, "split": split}
     if eliminated:
         tags["eliminated"] = ", ".join(eliminated)
-    picks = {"best": sorted(cells, key=lambda cell: -cell["accuracy"]), "chosen": ranked(cells)}
-    tags |= {tag: names[cells.index(order[0])] for tag, order in picks.items() if order}
+    # `best` is the setting with the highest test accuracy, and `chosen` the best on validation.
+    rankings = {"best": sorted(cells, key=lambda cell: -cell["accuracy"]), "chosen": ranked(cells)}
+    for tag, ranking in rankings.items():
+        if ranking:
+            tags[tag] = names[cells.index(ranking[0])]
     job = {
         name: value
         for name, value in result.job.items()
@@ -140,37 +154,48 @@ def attack_run(entry: Entry, split: str, result: Result, parent: str) -> RunCont
 
 
 def report_run(ledger: Ledger, report: dict[str, bytes]) -> RunContent:
-    # Only its data files tell one report from another: a picture's bytes vary with matplotlib.
+    """Returns the run that holds a report's files."""
+    # Only the CSV files are hashed, because a picture's bytes vary with matplotlib's version.
     data = b"".join(report[name] for name in sorted(report) if name.endswith(".csv"))
     results = sorted(result.digest for result in ledger.results.values())
     study = next((entry.study for entry in ledger.entries), None)
     tasks = ", ".join(dict.fromkeys(entry.task for entry in ledger.entries))
+    name = f"{tasks} ({ledger.profile})"
+    tags = {"kind": "report", "profile": ledger.profile}
+    if study:
+        name = f"{study}: {name}"
+        tags["study"] = study
     return RunContent(
         identity=content_hash([results, study]),
-        name=f"{f'{study}: ' if study else ''}{tasks} ({ledger.profile})",
-        tags={"kind": "report", "profile": ledger.profile} | ({"study": study} if study else {}),
+        name=name,
+        tags=tags,
         started=time.time(),
         uploaded={"page" if "index.html" in report else "tables": hashlib.sha256(data).hexdigest()},
     )
 
 
 def headline(ledger: Ledger, entry: Entry) -> tuple[str, dict[str, float]]:
-    """The model's status, and the figures that are compared across methods."""
+    """Returns the model's status, and the metrics that are compared across methods.
+
+    A trial of a hyperparameter search has only validation metrics.
+    """
     if not entry.splits:
-        found = ledger.results[entry.encoding].summary
-        tried = {"validation_accuracy": found.get("validation_accuracy")}
-        tried["validation_attack"] = found.get("validation_attacks", {}).get(entry.attribute)
-        return found["status"], {name: value for name, value in tried.items() if value is not None}
+        summary = ledger.results[entry.encoding].summary
+        validation = {"validation_accuracy": summary.get("validation_accuracy")}
+        validation["validation_attack"] = summary.get("validation_attacks", {}).get(entry.attribute)
+        return summary["status"], {
+            name: value for name, value in validation.items() if value is not None
+        }
     rows = {split: summary_row(ledger, entry, split) for split in entry.splits}
     first = next(iter(rows.values()))
-    figures = {"accuracy": first["accuracy"]}
-    # A broken model leaks little, and must not top a list sorted by leak.
+    metrics = {"accuracy": first["accuracy"]}
+    # A collapsed or diverged model leaks little, and must not top a list sorted by leak.
     if first["status"] == "ok":
-        figures = {name: first[name] for name in _MODEL_METRICS}
+        metrics = {name: first[name] for name in _MODEL_METRICS}
         for split, row in rows.items():
-            figures |= {f"{name}_{split}": row[name] for name in _SPLIT_METRICS}
+            metrics |= {f"{name}_{split}": row[name] for name in _SPLIT_METRICS}
     if not TASKS[first["keeps"]].predicts:
-        figures["neighbours_kept"] = first["accuracy"]
+        metrics["neighbours_kept"] = first["accuracy"]
     return first["status"], {
-        name: round(value, 6) for name, value in figures.items() if not math.isnan(value)
+        name: round(value, 6) for name, value in metrics.items() if not math.isnan(value)
     }

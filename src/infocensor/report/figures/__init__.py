@@ -1,4 +1,4 @@
-"""The studies that end in a figure: how each gets its data from a ledger, and draws it."""
+"""The studies that produce a figure: how each gets its data from a ledger, and draws it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from infocensor.report.figures import frontier, information, representation, swe
 
 
 class Drawing(NamedTuple):
+    """A figure's title and caption, and the functions that extract its data and draw it."""
+
     title: str
     caption: str
     data: Callable[[Ledger], pd.DataFrame]
@@ -25,21 +27,21 @@ DRAWINGS = {
         "Lower and further right is better. The right panel enlarges the corner where the noisy "
         "encoders lie, and adds their certificates as hollow marks and one model's 95% intervals. "
         "Models that collapsed or lost much accuracy are in the data file only. The grey band is "
-        "the estimated limit: the curve of `tilted` on the test rows, which no encoder could pass "
-        "if its posteriors were true.",
+        "the estimated limit, or privacy-utility frontier: the curve of `tilted` on the test rows. "
+        "No encoder could beat it if the posteriors that `tilted` estimates were exact.",
         frontier.frontier_data,
         frontier.draw_frontier,
     ),
     "figure3": Drawing(
         "Figure 3: t-SNE of the released representations",
-        "Test rows, coloured by the attribute and by the task label. Under each panel stands how "
-        "often a point's neighbours in the plane vote for its own class.",
+        "Test rows, coloured by the attribute and by the task label. Under each panel is how "
+        "often a point's nearest neighbours in the plane vote for its own class.",
         representation.projection_data,
         representation.draw_projections,
     ),
     "figure4": Drawing(
         "Figure 4: the distribution of the representation's elements",
-        "Of one release of each test row, without the outer 0.05% on each side.",
+        "Computed from one release of each test row, without the outer 0.05% on each side.",
         representation.histogram_data,
         representation.draw_histograms,
     ),

@@ -15,7 +15,10 @@ LEGEND_CLASSES = 20
 
 
 def _measurements(ledger: Ledger, columns: list[str]) -> pd.DataFrame:
-    """The first seed's lists as rows. A model without any, as a diverged one, keeps one row."""
+    """Returns the lists that the first seed's `measure` jobs computed, with a row per element.
+
+    A model with no measurements, such as a diverged one, gets one row with NaN in `columns`.
+    """
     parts = []
     for entry in ledger.entries:
         if entry.seed == ledger.entries[0].seed:
@@ -23,17 +26,21 @@ def _measurements(ledger: Ledger, columns: list[str]) -> pd.DataFrame:
             origin |= {"published_data": entry.published_data, "model_job": entry.model}
             origin["status"] = ledger.results[entry.encoding].summary["status"]
             summary = ledger.results[str(entry.measure)].summary
-            parts.append(pd.DataFrame(origin | (summary or {name: [np.nan] for name in columns})))
+            if not summary:
+                summary = {name: [np.nan] for name in columns}
+            parts.append(pd.DataFrame(origin | summary))
     return pd.concat(parts, ignore_index=True)
 
 
 def projection_data(ledger: Ledger) -> pd.DataFrame:
+    """Returns Figure 3's data: each point's t-SNE coordinates, attribute and task label."""
     endings = ("", "_code", "_neighbours", "_majority")
     labels = [name + ending for name in ("attribute", "label") for ending in endings]
     return _measurements(ledger, ["x", "y", *labels])
 
 
 def histogram_data(ledger: Ledger) -> pd.DataFrame:
+    """Returns Figure 4's data: a histogram of each model's representation elements."""
     return _measurements(ledger, ["value", "density", "low", "high"])
 
 
@@ -43,7 +50,10 @@ def _title(method: object, rows: pd.DataFrame) -> str:
 
 
 def _class_styles(rows: pd.DataFrame, column: str) -> dict[str, Line2D]:
-    """A few classes get distinct colours, and many a ramp in their order. Markers differ too."""
+    """Returns a colour and marker for each class of `column`.
+
+    A few classes get distinct colours. Many get a colour ramp, in their order.
+    """
     names = rows.dropna(subset="x").sort_values(f"{column}_code")[column].unique()
     few = [COLOURS[at] for at in (5, 1, 3, 0, 6)]
     ramp = colormaps["viridis"](np.linspace(0, 0.95, len(names)))
@@ -55,7 +65,8 @@ def _class_styles(rows: pd.DataFrame, column: str) -> dict[str, Line2D]:
 
 
 def _scatter(axes: Axes, points: pd.DataFrame, column: str, styles: dict[str, Line2D]) -> None:
-    # Drawn in slices, so that no class lies wholly on top of the others.
+    """Draws one model's t-SNE points, coloured by `column`."""
+    # The points are drawn in interleaved slices, so that no class covers all the others.
     for _, part in points.groupby(np.arange(len(points)) % 6):
         for name, members in part.groupby(column):
             style = styles[str(name)]
@@ -69,31 +80,32 @@ def _scatter(axes: Axes, points: pd.DataFrame, column: str, styles: dict[str, Li
 
 
 def draw_projections(data: pd.DataFrame) -> Figure:
+    """Draws Figure 3: each method's t-SNE plot, coloured by attribute and by task label."""
     methods = data["method"].nunique()
     figure, bands = task_panels(data, methods + 1, (2.05, 2.6), rows=2)
     for rows, band in bands:
         grid = band.subplots(2, methods + 1, width_ratios=[1] * methods + [0.6])
-        for column, title, line in zip(
+        for column, title, axes_row in zip(
             ("attribute", "label"), ("Attribute", "Task label"), grid, strict=True
         ):
             styles = _class_styles(rows, column)
             for (method, points), axes in zip(
-                rows.groupby("method", sort=False), line, strict=False
+                rows.groupby("method", sort=False), axes_row, strict=False
             ):
                 _scatter(axes, points, column, styles)
                 axes.set_title(_title(method, points))
             shown = dict(list(styles.items())[:LEGEND_CLASSES])
-            # A dollar sign would start mathematics, and an underscore hide the entry.
+            # In matplotlib a dollar sign starts math text, and a leading underscore hides an entry.
             names = [" " + printable(name)[:12].replace("$", r"\$") for name in shown]
-            line[-1].axis("off")
-            line[-1].legend(
+            axes_row[-1].axis("off")
+            axes_row[-1].legend(
                 shown.values(),
                 names,
                 title=title,
                 loc="center",
                 frameon=False,
                 labelspacing=0.15,
-                ncols=1 + (len(shown) > 10),
+                ncols=2 if len(shown) > 10 else 1,
                 fontsize=7 if len(shown) > 10 else 10,
                 handletextpad=0,
             )
@@ -101,14 +113,15 @@ def draw_projections(data: pd.DataFrame) -> Figure:
 
 
 def draw_histograms(data: pd.DataFrame) -> Figure:
+    """Draws Figure 4: the distribution of each method's representation elements."""
     figure, bands = task_panels(data, data["method"].nunique(), (2.3, 2.5))
     for rows, band in bands:
         models = rows.groupby("method", sort=False)
-        line = band.subplots(1, len(models), squeeze=False, sharex=True)[0]
-        for (method, bins), axes in zip(models, line, strict=True):
+        axes_row = band.subplots(1, len(models), squeeze=False, sharex=True)[0]
+        for (method, bins), axes in zip(models, axes_row, strict=True):
             axes.fill_between(bins["value"], bins["density"], step="mid", color=COLOURS[5])
             low, high = bins[["low", "high"]].iloc[0]
             axes.set_title(f"{_title(method, bins)}\n{low:.3g} to {high:.3g}")
             axes.set_ylim(0, None)
-            finish_axes(axes, "Element of z", "Density" if axes is line[0] else "")
+            finish_axes(axes, "Element of z", "Density" if axes is axes_row[0] else "")
     return figure
