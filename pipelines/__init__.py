@@ -1,9 +1,12 @@
-"""Plans, the two ways to run them, and the names of our objects on a Prefect server."""
+"""Plans of jobs, running them on this machine or on a work pool, and our names in Prefect.
+
+A driver is the process that has the project, plans its jobs and waits for their results.
+"""
 
 JOB_FLOW = "infocensor-job"
 SWEEP_FLOW = "infocensor-sweep"
 FAN_OUT_FLOW = "infocensor-jobs"
-# The shortest interval that Prefect allows.
+# This is the shortest interval between heartbeats that Prefect allows.
 HEARTBEAT_SECONDS = 30
 DEFAULT_POOL = "infocensor"
 # A pool has a work queue for each resource that a job may need. Prefect makes the first itself.
@@ -11,5 +14,8 @@ WORK_QUEUES = {"gpu": "default", "small-gpu": "small-gpu", "cpu": "cpu"}
 
 
 def driver_pool(pool: str) -> str:
-    """Sweeps get a pool of their own: on the jobs' pool, a waiting sweep would hold a GPU."""
+    """Returns the name of the pool that runs the sweeps whose jobs go to `pool`.
+
+    Sweeps get a pool of their own, because on the jobs' pool a waiting sweep would hold a GPU.
+    """
     return f"{pool}-driver"

@@ -23,6 +23,8 @@ from infocensor.support.errors import InputError
 
 
 class Sweep(NamedTuple):
+    """A sweep to deploy: its project's folder, its file, and optionally a cron schedule."""
+
     project: Path
     spec: Path
     cron: str | None = None
@@ -30,6 +32,7 @@ class Sweep(NamedTuple):
 
 
 def _read_template(path: Path) -> dict[str, Any]:
+    """Reads and validates the job template of a Kubernetes work pool."""
     try:
         template: dict[str, Any] = json.loads(path.read_bytes())
         WorkPoolCreate(name="check", type="kubernetes", base_job_template=template)
@@ -39,6 +42,7 @@ def _read_template(path: Path) -> dict[str, Any]:
 
 
 def _schedules(sweep: Sweep) -> list[DeploymentScheduleCreate]:
+    """Returns the sweep's cron schedule in a list, which is empty if it runs only on demand."""
     if sweep.cron is None:
         return []
     try:
@@ -54,21 +58,26 @@ def _schedules(sweep: Sweep) -> list[DeploymentScheduleCreate]:
         ) from None
 
 
-def _ensure_pool(client: SyncPrefectClient, name: str, kubernetes: dict[str, Any] | None) -> str:
-    """Returns the pool's type. An existing pool keeps its settings unless a template is given."""
+def _ensure_pool(
+    client: SyncPrefectClient, name: str, kubernetes_template: dict[str, Any] | None
+) -> str:
+    """Creates the work pool if it is missing, and returns its type.
+
+    An existing pool keeps its settings unless a template is given.
+    """
     try:
-        existing = client.read_work_pool(name).type
+        existing_kind = client.read_work_pool(name).type
     except ObjectNotFound:
-        existing = None
-    if existing and kubernetes is None:
-        return existing
-    kind = "process" if kubernetes is None else "kubernetes"
-    if existing not in (None, kind):
+        existing_kind = None
+    if existing_kind and kubernetes_template is None:
+        return existing_kind
+    kind = "process" if kubernetes_template is None else "kubernetes"
+    if existing_kind not in (None, kind):
         raise InputError(
-            f"The pool '{name}' is of type {existing}. Choose another name with --pool."
+            f"The pool '{name}' is of type {existing_kind}. Choose another name with --pool."
         )
-    # Through the client: `prefect work-pool create` would make the server call GitHub.
-    template = kubernetes or ProcessWorker.get_default_base_job_template()
+    # We use the client, because `prefect work-pool create` would make the server call GitHub.
+    template = kubernetes_template or ProcessWorker.get_default_base_job_template()
     client.create_work_pool(
         WorkPoolCreate(name=name, type=kind, base_job_template=template), overwrite=True
     )
@@ -78,6 +87,7 @@ def _ensure_pool(client: SyncPrefectClient, name: str, kubernetes: dict[str, Any
 def _deploy(
     client: SyncPrefectClient, flow: Flow[..., Any], name: str, pool: str, **options: Any
 ) -> UUID:
+    """Creates or updates a deployment of this flow on a pool, and returns its id."""
     return client.create_deployment(
         flow_id=client.create_flow_from_name(flow.name),
         name=name,
@@ -96,20 +106,24 @@ def _deploy(
 def deploy(
     pool: str, sweep: Sweep | None, *, dead_after: int, kubernetes_template: Path | None
 ) -> list[str]:
-    """Returns a line for each thing that now exists."""
+    """Sets up the pools, automations and deployments, and returns a line that describes each.
+
+    A run that sends no heartbeat for `dead_after` seconds will be marked as crashed.
+    """
     template = _read_template(kubernetes_template) if kubernetes_template else None
     name, schedules = (read_spec(sweep.spec).name, _schedules(sweep)) if sweep else ("", [])
     check_server()
     with get_client(sync_client=True) as client:
         kinds = {
-            p: _ensure_pool(client, p, t) for p, t in ((pool, template), (driver_pool(pool), None))
+            pool: _ensure_pool(client, pool, template),
+            driver_pool(pool): _ensure_pool(client, driver_pool(pool), None),
         }
         ensure_queues(pool)
-        for created, kind in kinds.items():
-            watch_for_dead_workers(client, created, kind, dead_after)
+        for pool_name, kind in kinds.items():
+            watch_for_dead_workers(client, pool_name, kind, dead_after)
         watch_for_dead_drivers(client, dead_after)
         _deploy(client, entrypoints.job_flow, pool, pool)
-        lines = [f"pool        {created} ({kind})" for created, kind in kinds.items()]
+        lines = [f"pool        {pool_name} ({kind})" for pool_name, kind in kinds.items()]
         lines.append(f"automation  crashes runs that are silent for {dead_after} s")
         lines.append(f"deployment  {entrypoints.job_flow.name}/{pool}")
         if sweep is not None:

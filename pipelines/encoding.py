@@ -6,7 +6,7 @@ from pathlib import Path
 
 from infocensor.jobs.shards import ShardJob
 from infocensor.jobs.store import Result, Store
-from infocensor.pipelines.execute import POOL_WIDTH
+from infocensor.pipelines.execute import POOL_CONCURRENCY
 from infocensor.pipelines.server import prefect_server
 from infocensor.project.folder import Project
 from infocensor.project.params import Compute
@@ -25,8 +25,11 @@ def run_on_pool(
     pool: str,
     store_url: str | None,
 ) -> Iterable[tuple[int, list[str]]]:
-    """Each shard's number of rows and warnings."""
-    # Before Prefect is imported, or it would show a traceback for each shard that is refused.
+    """Encodes the shards on a work pool, and returns each one's number of rows and warnings.
+
+    The model reaches the workers through the store at `store_url`, or else the project's store.
+    """
+    # This is set before Prefect is imported. Otherwise it shows a traceback for each refused shard.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from infocensor.pipelines.flows import fan_out
     from infocensor.pipelines.remote import Pool
@@ -34,27 +37,39 @@ def run_on_pool(
     for address in (tasks[0].source, tasks[0].out):
         if address != source_name(address):
             raise InputError(
-                f"{source_name(address)} holds credentials. Give those in the environment."
+                f"{source_name(address)} holds credentials. Remove them from the URL, and give "
+                "them in environment variables."
             )
     try:
         store = Store(store_url) if store_url else Project.find(Path.cwd()).store
     except InputError as error:
         raise InputError(f"{error} Or name a store that the workers share, with --store.") from None
-    folder, usual, results = model_folder(model), Compute(), dict[str, Result]()
+    folder, defaults = model_folder(model), Compute()
+    results: dict[str, Result] = {}
     files = tuple((n, store.put_blob((folder / n).read_bytes())) for n in (RECORD, ENCODER, HEAD))
-    backbone = not isinstance(client, DenseClient)
+    has_backbone = not isinstance(client, DenseClient)
     jobs = [
-        ShardJob(task=task, files=files, trust_code=trust_code, has_backbone=backbone)
+        ShardJob(task=task, files=files, trust_code=trust_code, has_backbone=has_backbone)
         for task in tasks
     ]
-    # Only its output says that a shard is done, and these have none.
+    # A shard is done only if its output exists. These have no output, so any cached result of
+    # their jobs is out of date.
     for job in jobs:
         store.remove(f"results/{job.key}.json")
     with prefect_server(required=True):
         runner = Pool(pool, store, threads=1)
-        options = {"width": POOL_WIDTH, "resubmissions": usual.resubmissions}
-        fan_out(list(jobs), runner.run, results.update, stop=runner.close, **options)
+        fan_out(
+            list(jobs),
+            runner.run,
+            results.update,
+            concurrency=POOL_CONCURRENCY,
+            resubmissions=defaults.resubmissions,
+            stop=runner.close,
+        )
     for task in tasks:
         if not task.is_done():
-            raise InputError(f"{task.name} is not in {task.out}. Do all machines share that place?")
-    return [(found.summary["rows"], found.summary["warnings"]) for found in results.values()]
+            raise InputError(
+                f"A worker encoded {task.name}, but its output is not in {task.out}. Check that "
+                "this machine and all workers share that location."
+            )
+    return [(result.summary["rows"], result.summary["warnings"]) for result in results.values()]

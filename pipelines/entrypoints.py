@@ -12,9 +12,9 @@ from infocensor.pipelines import JOB_FLOW, SWEEP_FLOW
 
 @flow(name=JOB_FLOW)
 def job_flow(job: dict[str, Any], key: str, store: str, version: str, threads: int = 1) -> Any:
-    """Computes one job into the store."""
-    hint = "Install the same release on every machine."
-    # Checked before the job is parsed, since another release may describe jobs differently.
+    """Computes one job into the store, unless this worker's code differs from the sender's."""
+    hint = "Install the same version on every machine."
+    # This is checked before the job is parsed, since another version may describe jobs differently.
     if version != infocensor.__version__:
         return Failed(
             message=f"Refused: the worker has infocensor {infocensor.__version__}, and the job is "
@@ -28,7 +28,8 @@ def job_flow(job: dict[str, Any], key: str, store: str, version: str, threads: i
     parsed = parse_job(job)
     if parsed.key != key:
         return Failed(
-            message=f"Refused: the worker's source code differs, or its libraries do. {hint}"
+            message=f"Refused: the worker's source code or libraries differ from those of the "
+            f"machine that sent the job. {hint}"
         )
     become_worker(threads)
     run_job(parsed, Store(store), progress=True)

@@ -10,7 +10,7 @@ from prefect.futures import PrefectFuture
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from infocensor.jobs.base import Job
-from infocensor.jobs.ledger import Arrived
+from infocensor.jobs.ledger import OnResults
 from infocensor.jobs.store import Result
 from infocensor.pipelines import FAN_OUT_FLOW
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
@@ -19,21 +19,24 @@ from infocensor.support.text import progress_bar, say
 
 
 def _crashed(_task: Any, _run: Any, state: Any) -> bool:
+    """Prefect's retry condition: only a crash is retried, and not an error that a job raised."""
     return isinstance(state.result(raise_on_failure=False), CrashError)
 
 
 def fan_out(
     jobs: list[Job],
     run: Callable[[Job], Result],
-    arrived: Arrived,
+    on_results: OnResults,
     *,
-    width: int,
+    concurrency: int,
     resubmissions: int,
     stop: Callable[[], None],
 ) -> None:
-    """Runs `width` jobs at a time. One that fails holds back only the jobs that need it.
+    """Runs the jobs as Prefect tasks, `concurrency` at a time, and passes on each result.
 
-    `jobs` come after their needs. `stop` ends the running ones if we are interrupted.
+    Each job must come after those that it needs. A job that crashes is retried up to
+    `resubmissions` times. One that fails holds back only the jobs that need it, and the error is
+    raised at the end. If we are interrupted, `stop` is called to end the running jobs.
     """
     by_key = {job.key: job for job in jobs}
     errors: dict[str, Exception] = {}
@@ -50,9 +53,9 @@ def fan_out(
             raise
         errors.pop(key, None)
         bar.update()
-        arrived({key: result})
+        on_results({key: result})
 
-    @flow(name=FAN_OUT_FLOW, task_runner=ThreadPoolTaskRunner(max_workers=width))
+    @flow(name=FAN_OUT_FLOW, task_runner=ThreadPoolTaskRunner(max_workers=concurrency))
     def jobs_flow() -> None:
         futures: dict[str, PrefectFuture[None]] = {}
         try:
@@ -68,21 +71,21 @@ def fan_out(
             raise
         unfinished = [key for key, future in futures.items() if not future.state.is_completed()]
         if unfinished:
-            raise _failure(
-                {by_key[key].label(): error for key, error in errors.items()}, len(unfinished)
-            )
+            errors_by_label = {by_key[key].label(): error for key, error in errors.items()}
+            raise _failure(errors_by_label, len(unfinished))
 
     with bar:
         jobs_flow()
 
 
 def _failure(errors: dict[str, Exception], unfinished: int) -> Exception:
+    """Returns the error to raise: a full disk if there was one, or else a list of failed jobs."""
     for error in errors.values():
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return error
-    explained = (InputError, CrashError, JobsFailedError)
+    self_explanatory = (InputError, CrashError, JobsFailedError)
     lines = [
-        f"  {label}: {error if isinstance(error, explained) else repr(error)}"
+        f"  {label}: {error if isinstance(error, self_explanatory) else repr(error)}"
         for label, error in errors.items()
     ]
     return JobsFailedError(

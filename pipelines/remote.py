@@ -26,15 +26,16 @@ from infocensor.support.errors import CrashError, InputError, JobsFailedError
 from infocensor.support.text import say
 
 POLL_SECONDS, HEALTH_CHECK_SECONDS = 2, 20
-# A server that restarts, or a proxy that cannot reach it, is waited for, this many polls in a row.
+# We wait this many polls in a row for a server that restarts, or that a proxy cannot reach.
 MAX_MISSED_POLLS = 300
-PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 RUNS_PER_REQUEST = 128
 
 T = TypeVar("T")
 
 
 def _deployment(client: SyncPrefectClient, pool: str) -> UUID:
+    """Returns the id of the deployment that runs jobs on this pool."""
     try:
         return client.read_deployment_by_name(f"{JOB_FLOW}/{pool}").id
     except ObjectNotFound:
@@ -54,39 +55,56 @@ def _no_worker(pool: str) -> str:
 
 
 def describe_pool(pool: str) -> str:
-    """Raises an InputError if a job could not run there now."""
+    """Returns the pool's name and its number of live workers, as a line of text.
+
+    It raises an InputError if a job could not run there now.
+    """
     check_server()
     with get_client(sync_client=True) as client:
         _deployment(client, pool)
         if not (count := _live_workers(client, pool)):
             raise InputError(_no_worker(pool))
-    return f"{pool}, with {count} live worker{'s' * (count > 1)}"
+    return f"{pool}, with {count} live {'workers' if count > 1 else 'worker'}"
 
 
 def _cancel(client: SyncPrefectClient, run: UUID, state: State | None) -> None:
+    """Cancels a run unless it has ended. One that has started is left for its worker to stop."""
     if not (state and state.is_final()):
-        begun = state is not None and (state.is_running() or state.is_pending())
-        client.set_flow_run_state(run, Cancelling() if begun else Cancelled())
+        started = state is not None and (state.is_running() or state.is_pending())
+        client.set_flow_run_state(run, Cancelling() if started else Cancelled())
 
 
 class Pool:
+    """Runs jobs on a Prefect work pool, one flow run each. Many threads may call `run` at once."""
+
     def __init__(self, name: str, store: Store, threads: int, start_minutes: float = 60) -> None:
         self._name, self._store = name, store
-        self._terms = {"store": store.url, "version": infocensor.__version__, "threads": threads}
+        self._run_parameters = {
+            "store": store.url,
+            "version": infocensor.__version__,
+            "threads": threads,
+        }
         self._start_minutes, self._stopped = start_minutes, threading.Event()
-        self._polling, self._next_poll, self._next_health_check = threading.Lock(), 0.0, 0.0
+        self._polling = threading.Lock()
+        self._next_poll = self._next_health_check = 0.0
         self._warned = self._server_gone = False
-        # The runs that are waited for, as the last poll found them.
+        # The state of each run that is waited for, as of the last poll.
         self._states: dict[UUID, State | None] = {}
-        self._ahead: dict[str, UUID] = {}
+        # The runs that `work_ahead` submitted, by their jobs' keys.
+        self._sent_ahead: dict[str, UUID] = {}
+        # The keys of the jobs that have had a run, so that another one is a resubmission.
         self._tried: set[str] = set()
         with get_client(sync_client=True) as client:
-            self._deployment = self._patiently(lambda: _deployment(client, name))
-            self._watchdog = self._patiently(lambda: Watchdog(client, name))
-            self._under_way = self._patiently(lambda: self._unfinished_runs(client))
+            self._deployment = self._with_retries(lambda: _deployment(client, name))
+            self._watchdog = self._with_retries(lambda: Watchdog(client, name))
+            self._in_progress = self._with_retries(lambda: self._unfinished_runs(client))
 
     def _unfinished_runs(self, client: SyncPrefectClient) -> dict[str, UUID]:
-        """Those of an earlier stage, a killed driver or a colleague, by their jobs' keys."""
+        """Returns the ids of the pool's unfinished runs, by their jobs' keys.
+
+        An earlier stage, a killed driver or a colleague may have submitted them. Only runs with our
+        store, version and number of threads count.
+        """
         ours = DeploymentFilter.model_validate({"id": {"any_": [self._deployment]}})
         unfinished = FlowRunFilter.model_validate(
             {"state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}}}
@@ -99,16 +117,21 @@ class Pool:
         return {
             run.parameters["key"]: run.id
             for run in runs
-            if self._terms.items() <= run.parameters.items()
+            if self._run_parameters.items() <= run.parameters.items()
         }
 
-    def _patiently(self, ask: Callable[[], T]) -> T:
-        for _ in range(0 if self._server_gone else MAX_MISSED_POLLS):
+    def _with_retries(self, request: Callable[[], T]) -> T:
+        """Returns the response to `request`, which is repeated while the server is unavailable.
+
+        Once one call has given up on the server, later calls fail at once.
+        """
+        attempts = 0 if self._server_gone else MAX_MISSED_POLLS
+        for _ in range(attempts):
             try:
                 with no_long_waits():
-                    return ask()
+                    return request()
             except httpx.HTTPStatusError as error:
-                if error.response.status_code not in PASSING_STATUSES:
+                if error.response.status_code not in TRANSIENT_STATUSES:
                     raise
             except httpx.TransportError:
                 pass
@@ -118,53 +141,61 @@ class Pool:
         raise JobsFailedError("the Prefect server stopped answering")
 
     def _poll(self, client: SyncPrefectClient) -> None:
-        """One waiting job asks for all: a request from each would swamp the server."""
+        """Refreshes the states of all awaited runs, if a poll is due.
+
+        One waiting thread polls for all, because a request from each would overload the server.
+        """
         if time.monotonic() < self._next_poll or not self._polling.acquire(blocking=False):
             return
         try:
             runs = list(self._states)
             for start in range(0, len(runs), RUNS_PER_REQUEST):
-                self._patiently(partial(self._read, client, runs[start : start + RUNS_PER_REQUEST]))
+                self._with_retries(
+                    partial(self._read_states, client, runs[start : start + RUNS_PER_REQUEST])
+                )
             with suppress(httpx.HTTPError), no_long_waits():
                 self._health_check(client)
-                self._watchdog.look(client, dict(self._states))
+                self._watchdog.check(client, dict(self._states))
             self._next_poll = time.monotonic() + POLL_SECONDS
         finally:
             self._polling.release()
 
-    def _read(self, client: SyncPrefectClient, runs: list[UUID]) -> None:
-        wanted = FlowRunFilter.model_validate({"id": {"any_": runs}})
-        found = client.read_flow_runs(flow_run_filter=wanted, limit=len(runs))
-        states = {run.id: run.state for run in found}
+    def _read_states(self, client: SyncPrefectClient, runs: list[UUID]) -> None:
+        """Fetches the states of these runs. A run that was deleted counts as cancelled."""
+        by_id = FlowRunFilter.model_validate({"id": {"any_": runs}})
+        flow_runs = client.read_flow_runs(flow_run_filter=by_id, limit=len(runs))
+        states = {run.id: run.state for run in flow_runs}
         for run in runs:
             if run in self._states:
                 self._states[run] = states.get(run, Cancelled(message="its run was deleted"))
 
     def _health_check(self, client: SyncPrefectClient) -> None:
-        """Each absence gets one warning."""
+        """Warns if the pool has no live worker, once for each such period."""
         if time.monotonic() < self._next_health_check:
             return
         self._next_health_check = time.monotonic() + HEALTH_CHECK_SECONDS
-        nobody = not _live_workers(client, self._name)
-        if nobody and not self._warned:
+        no_workers = not _live_workers(client, self._name)
+        if no_workers and not self._warned:
             say(f"Warning: {_no_worker(self._name)} The jobs wait for it.")
-        self._warned = nobody
+        self._warned = no_workers
 
     def work_ahead(self, jobs: Iterable[Job]) -> None:
-        """Submits these in order. `run` waits for them, in this stage or in a later one."""
+        """Submits these jobs in order. `run` waits for them, in this stage or in a later one."""
         for job in jobs:
-            if job.key not in self._under_way:
-                self._under_way[job.key] = self._ahead[job.key] = self._submit(job)
+            if job.key not in self._in_progress:
+                self._in_progress[job.key] = self._sent_ahead[job.key] = self._submit(job)
 
     def close(self) -> None:
-        """After an interruption, nobody will wait for the jobs that were sent ahead."""
+        """Stops all waiting after an interruption, and cancels the jobs that were sent ahead."""
         self._stopped.set()
         with get_client(sync_client=True) as client, suppress(httpx.HTTPError), no_long_waits():
-            for key in self._ahead.keys() & self._under_way.keys():
-                _cancel(client, run := self._ahead[key], client.read_flow_run(run).state)
+            for key in self._sent_ahead.keys() & self._in_progress.keys():
+                run = self._sent_ahead[key]
+                _cancel(client, run, client.read_flow_run(run).state)
 
     def _submit(self, job: Job) -> UUID:
-        parameters = {"job": job.model_dump(mode="json"), "key": job.key} | self._terms
+        """Creates a flow run for the job on its resource's work queue, and returns its id."""
+        parameters = {"job": job.model_dump(mode="json"), "key": job.key} | self._run_parameters
         # A request that is sent again must not make a second run, but a resubmission must.
         options: dict[str, Any] = {
             "parameters": parameters,
@@ -173,48 +204,60 @@ class Pool:
             "idempotency_key": uuid4().hex,
         }
         if job.key in self._tried:
-            # It has had its turn, and others may wait for it. Workers take the earliest first.
+            # A resubmitted job has queued once already, and others may wait for it. Workers take
+            # the earliest run first, so backdating moves it to the front.
             options["state"] = Scheduled(scheduled_time=datetime.now(UTC) - timedelta(days=1))
         self._tried.add(job.key)
         with get_client(sync_client=True) as client:
             create = client.create_flow_run_from_deployment
-            return self._patiently(lambda: create(self._deployment, **options)).id
+            return self._with_retries(lambda: create(self._deployment, **options)).id
 
     def run(self, job: Job) -> Result:
+        """Returns the job's result, after waiting for it on the pool.
+
+        It waits for an unfinished run of the same job, if there is one, and otherwise submits one.
+        It raises a CrashError if the worker died, and a JobsFailedError for any other failure.
+        """
         if self._stopped.is_set():
             raise InterruptedError("the run was stopped")
-        earlier = self._under_way.pop(job.key, None)
-        if earlier and job.key not in self._ahead:
-            # Whatever ended another driver's run, we have a try of our own.
+        earlier_run = self._in_progress.pop(job.key, None)
+        if earlier_run and job.key not in self._sent_ahead:
+            # Another driver submitted this run. If it gives no result, we submit our own.
             self._tried.add(job.key)
-            self._wait(earlier)
+            self._wait(earlier_run)
             if result := cached_results([job], self._store).get(job.key):
                 return result
-            earlier = None
-        state = self._wait(earlier or self._submit(job))
-        # The store decides: a worker may die after it has delivered.
+            earlier_run = None
+        state = self._wait(earlier_run or self._submit(job))
+        # The store is checked before the state, since a worker may die after storing its result.
         if result := cached_results([job], self._store).get(job.key):
             return result
         if state.is_crashed():
             raise CrashError(state.message or "its worker died")
         if state.is_completed():
             raise JobsFailedError(
-                f"its result is not in {self._store.url}. Do all machines share that store?"
+                f"its result is not in {self._store.url}. Check that all machines share that store."
             )
         raise JobsFailedError(state.message or state.name or "it failed")
 
     def _wait(self, run: UUID) -> State:
-        state, taken = None, None
+        """Waits until the run ends or is being cancelled, and returns its state.
+
+        If we are stopped, or the run is pending for longer than `start_minutes`, it is cancelled.
+        """
+        state, pending_since = None, None
         self._states[run] = None
         with get_client(sync_client=True) as client:
             try:
                 while not self._stopped.wait(POLL_SECONDS):
                     self._poll(client)
-                    if (state := self._states[run]) and (state.is_final() or state.is_cancelling()):
+                    state = self._states[run]
+                    if state and (state.is_final() or state.is_cancelling()):
                         return state
                     if state and state.is_pending():
-                        taken = taken or time.monotonic()
-                        if time.monotonic() - taken > 60 * self._start_minutes:
+                        if pending_since is None:
+                            pending_since = time.monotonic()
+                        if time.monotonic() - pending_since > 60 * self._start_minutes:
                             raise JobsFailedError(
                                 f"it did not start within {self._start_minutes:g} minutes. See "
                                 "why its pod is pending, or raise compute.start_minutes."

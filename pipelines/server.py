@@ -23,26 +23,35 @@ _LOCAL_SETTINGS = {
     "PREFECT_LOGGING_ROOT_LEVEL": "CRITICAL",
     "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
 }
-# With these a flow's own requests wait about eight minutes for a server that is away.
+# With this many retries, a flow's own requests wait about eight minutes for an unavailable server.
 _RETRIES = 8
 
 
 def use_local_settings(state: Path) -> None:
-    """Call before Prefect is imported. A server named in PREFECT_API_URL is still used."""
+    """Sets Prefect's defaults for a run on this machine, with its files under `state`.
+
+    Call it before Prefect is imported. A server named in PREFECT_API_URL is still used.
+    """
     for name, value in {"PREFECT_HOME": str(state / "prefect"), **_LOCAL_SETTINGS}.items():
         os.environ.setdefault(name, value)
     Path(os.environ["PREFECT_HOME"]).mkdir(parents=True, exist_ok=True)
 
 
 def no_long_waits() -> AbstractContextManager[object]:
-    """Prefect's client sleeps longer after each try, and Ctrl-C would have to wait for it."""
+    """Returns a context in which Prefect's client retries a request only once.
+
+    The client sleeps longer after each try, and Ctrl-C would have to wait for it.
+    """
     from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
     return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1})
 
 
-def check_server(*, patient: bool = False) -> None:
-    """Fails at once, without a traceback. A `patient` check waits while a proxy says 502 or 503."""
+def check_server(*, wait: bool = False) -> None:
+    """Raises an InputError unless a Prefect server is configured and answers.
+
+    It fails at once, except that with `wait` it retries while a proxy answers 502 or 503.
+    """
     import httpx
     from prefect.client.orchestration import get_client
     from prefect.settings import get_current_settings
@@ -50,19 +59,19 @@ def check_server(*, patient: bool = False) -> None:
     if not get_current_settings().api.url:
         raise InputError("A work pool needs a Prefect server. Set PREFECT_API_URL to its address.")
 
-    def ask() -> None:
+    def request() -> None:
         with get_client(sync_client=True) as client:
             client.read_work_pools(limit=1)
 
     try:
         try:
             with no_long_waits():
-                ask()
+                request()
         except httpx.HTTPStatusError as error:
-            if not patient or error.response.status_code not in (502, 503):
+            if not wait or error.response.status_code not in (502, 503):
                 raise
-            say("Warning: the Prefect server is away. Waiting some minutes for it.")
-            ask()
+            say("Warning: the Prefect server is unavailable. Waiting some minutes for it.")
+            request()
     except (httpx.HTTPError, RuntimeError) as error:
         status = (
             f"status {error.response.status_code}"
@@ -92,6 +101,10 @@ def ensure_queues(pool: str) -> None:
 
 @contextmanager
 def prefect_server(*, required: bool) -> Iterator[None]:
+    """Connects to the user's Prefect server for the block, or else starts a temporary one.
+
+    With `required`, it is an error if the user has named no server.
+    """
     from prefect.settings import (
         PREFECT_API_URL,
         PREFECT_CLIENT_MAX_RETRIES,
@@ -109,7 +122,7 @@ def prefect_server(*, required: bool) -> Iterator[None]:
                 PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS,
             }
         ):
-            check_server(patient=True)
+            check_server(wait=True)
             yield
         return
     with _temporary_server(settings.home) as url, temporary_settings({PREFECT_API_URL: url}):
@@ -119,6 +132,7 @@ def prefect_server(*, required: bool) -> Iterator[None]:
 
 @contextmanager
 def _temporary_server(home: Path) -> Iterator[str]:
+    """Runs a Prefect server in a subprocess for the block, and yields its API's URL."""
     from prefect.server.api.server import SubprocessASGIServer
 
     server = SubprocessASGIServer()
@@ -126,10 +140,10 @@ def _temporary_server(home: Path) -> Iterator[str]:
     with FileLock(home / "start.lock"):
         server.start()
     assert server.server_process is not None
-    # If we are killed, this pipe closes and the server does not outlive us.
-    reap = "import os, sys; sys.stdin.read() or os.kill(int(sys.argv[1]), 15)"
+    # If we are killed, the pipe to this small process closes, and it then terminates the server.
+    reaper_code = "import os, sys; sys.stdin.read() or os.kill(int(sys.argv[1]), 15)"
     reaper = subprocess.Popen(
-        [sys.executable, "-S", "-c", reap, str(server.server_process.pid)],
+        [sys.executable, "-S", "-c", reaper_code, str(server.server_process.pid)],
         stdin=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
     )
@@ -141,7 +155,7 @@ def _temporary_server(home: Path) -> Iterator[str]:
 
 
 def _flush() -> None:
-    """Task states and logs are sent in the background, and need the server until they are out."""
+    """Waits for Prefect to send its queued task states and logs, while the server still runs."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 

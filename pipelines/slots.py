@@ -18,12 +18,14 @@ from infocensor.support.runtime import become_worker
 
 
 def _start(gpu: str, threads: int) -> None:
+    """Sets up a new worker process with its GPU and its number of threads."""
     # CUDA reads this on first use, which comes later.
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     become_worker(threads)
 
 
 def _run(description: dict[str, Any], store_url: str, progress: bool) -> str:
+    """Runs a job in a worker process, and returns its result as JSON."""
     return run_job(parse_job(description), Store(store_url), progress=progress).model_dump_json()
 
 
@@ -35,6 +37,7 @@ class _Slot:
     process: Processes | None = None
 
     def close(self) -> None:
+        """Ends the worker's process. Its next job starts a new one."""
         process, self.process = self.process, None
         if process is not None:
             process.close()
@@ -42,7 +45,7 @@ class _Slot:
 
 @dataclass(eq=False)
 class _Request:
-    """A job that was asked for, and its outcome."""
+    """A queued job, and the future that will hold its result or its error."""
 
     job: Job
     needs: list[str]
@@ -61,9 +64,9 @@ class Slots:
         self._store, self._threads = store, compute.threads
         workers = plan_workers(compute.device, compute.workers, compute.threads)
         self._slots = [_Slot(worker) for worker in workers]
-        # The slot that was used last stands last. Its process is warm, so it is preferred.
+        # The most recently used slot comes last. Its process has started, so it is preferred.
         self._free = self._slots[::-1]
-        # By key, until `run` has returned the outcome.
+        # The requests by their jobs' keys. Each stays until `run` has returned its outcome.
         self._requests: dict[str, _Request] = {}
         self._queue: list[_Request] = []
         self._lock, self._closed = threading.Lock(), False
@@ -109,10 +112,11 @@ class Slots:
         key = job.key
         with self._lock:
             request = self._requests.get(key)
-            # A job may have failed ahead only because one that it needs had crashed.
+            # A job that was queued ahead may have failed only because a dependency had crashed,
+            # so it gets another try.
             if request is None or self._failed(request):
                 request = self._enqueue(job, progress)
-                # It has had its turn, or somebody waits for it who did not queue it.
+                # A caller is waiting for it now, so it goes before the jobs that were queued ahead.
                 self._queue.insert(0, self._queue.pop())
                 self._start_ready_jobs()
         try:
@@ -127,6 +131,7 @@ class Slots:
         return request.outcome.done() and request.outcome.exception() is not None
 
     def _enqueue(self, job: Job, progress: bool) -> _Request:
+        """Adds a request for this job to the end of the queue. The lock must be held."""
         if self._closed:
             raise InterruptedError("the run was stopped")
         request = _Request(job, [need.key for need in job.needs()], job.resource(), progress)
@@ -147,6 +152,7 @@ class Slots:
                 threading.Thread(target=self._serve, args=(suitable[-1], request)).start()
 
     def _serve(self, slot: _Slot, request: _Request) -> None:
+        """Sets a request's outcome, from the store or by computing it, and frees the slot."""
         try:
             stored = cached_results([request.job], self._store).get(request.job.key)
             request.outcome.set_result(stored or self._compute(slot, request))
@@ -157,16 +163,18 @@ class Slots:
             self._start_ready_jobs()
 
     def _compute(self, slot: _Slot, request: _Request) -> Result:
+        """Runs a job in the slot's process, which is started if needed and closed on a crash."""
         arguments = request.job.model_dump(mode="json"), self._store.url, request.progress
         try:
             with self._lock:
                 if self._closed:
                     raise InterruptedError("the run was stopped")
                 if slot.process is None:
-                    setup = _start, slot.worker.gpu, self._threads
-                    slot.process = Processes(1, job_context(), *setup)
-                answer = slot.process.begin(_run, *arguments)
-            return Result.model_validate_json(answer())
+                    slot.process = Processes(
+                        1, job_context(), _start, slot.worker.gpu, self._threads
+                    )
+                wait_for_result = slot.process.begin(_run, *arguments)
+            return Result.model_validate_json(wait_for_result())
         except CrashError:
             with self._lock:
                 slot.close()

@@ -35,12 +35,12 @@ MAX_MODELS = 10_000
 
 
 class SweepSpec(Spec):
-    """Whatever is left out is as in params.yaml."""
+    """The content of a sweep's file. Whatever is left out is as in params.yaml."""
 
     format_version: int = FORMAT_VERSION
     name: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")
     tasks: tuple[str, ...] | None = None
-    # Methods and extra baselines alike.
+    # This lists both methods and extra baselines.
     methods: tuple[str, ...] | None = None
     seeds: tuple[int, ...] | None = None
     splits: tuple[str, ...] | None = None
@@ -51,6 +51,7 @@ class SweepSpec(Spec):
 
 
 def read_spec(path: Path) -> SweepSpec:
+    """Reads and validates a sweep's file. By default the sweep is named after the file."""
     document = read_yaml(path) or {}
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold keys such as tasks, methods, seeds and grid.")
@@ -61,21 +62,26 @@ def read_spec(path: Path) -> SweepSpec:
         spec = SweepSpec.model_validate(document)
     for key in (*spec.set, *spec.grid):
         if key.split(".")[0] == "compute":
-            raise InputError(f"{path}: {key} is not for a sweep to change. Set it in params.yaml.")
+            raise InputError(f"{path}: a sweep cannot change {key}. Set it in params.yaml.")
     if spec.search and spec.grid:
-        raise InputError(f"{path} has a grid and a search. Give the keys as search.ranges.")
+        raise InputError(
+            f"{path} has both a grid and a search. Remove the grid, and give its keys as "
+            "search.ranges."
+        )
     return spec
 
 
 def _override(document: dict[str, Any], key: str, value: Any, params: Params) -> None:
+    """Sets a dotted key in a params document, also where a more specific key would override it."""
     set_key(document, key, copy.deepcopy(value))
-    # Otherwise a task's own value, or a method's own width, would silently win over the swept one.
+    # A task's own value, or a method's own dimension, would silently override the swept one.
     match key.split("."):
         case ["methods" | "baselines" as section, method, name, *rest] if name != "per_task":
             per_task = document[section][method].get("per_task")
-            for task_keys in per_task.values() if isinstance(per_task, dict) else ():
-                if isinstance(task_keys, dict) and name in task_keys:
-                    set_key(task_keys, ".".join([name, *rest]), copy.deepcopy(value))
+            if isinstance(per_task, dict):
+                for task_keys in per_task.values():
+                    if isinstance(task_keys, dict) and name in task_keys:
+                        set_key(task_keys, ".".join([name, *rest]), copy.deepcopy(value))
         case ["train", dataset, "network", "dim"]:
             for method, task in product(params.methods, params.run.tasks):
                 if params.known_tasks()[task][0] == dataset and params.recipe(method, task).dim:
@@ -83,11 +89,12 @@ def _override(document: dict[str, Any], key: str, value: Any, params: Params) ->
 
 
 def _variants(project: Project, spec: SweepSpec) -> Iterator[tuple[dict[str, Any], Params]]:
+    """Yields each combination of the grid's values, with the params that it gives."""
     base = read_yaml(project.params_file)
     lists = spec.model_dump(include={"tasks", "methods", "seeds", "splits"}, exclude_none=True)
     base["run"] |= lists
     base.pop("studies", None)
-    # The first reading must know the methods that the sweep itself defines.
+    # `set` is applied before the first parse, because it may define methods that the sweep lists.
     for key, value in spec.set.items():
         set_key(base, key, copy.deepcopy(value))
     if spec.methods is not None:
@@ -97,7 +104,8 @@ def _variants(project: Project, spec: SweepSpec) -> Iterator[tuple[dict[str, Any
     params = parse_params(base, f"the sweep {spec.name}", project.root)
     run = params.run
     models = len(run.tasks) * len(run.methods + run.baselines) * len(run.seeds)
-    if (models := models * math.prod(map(len, spec.grid.values()))) > MAX_MODELS:
+    models *= math.prod(map(len, spec.grid.values()))
+    if models > MAX_MODELS:
         raise InputError(f"The sweep has {models:,} models; the limit is {MAX_MODELS:,}. Split it.")
     for values in product(*spec.grid.values()):
         document, variant = copy.deepcopy(base), dict(zip(spec.grid, values, strict=True))
@@ -107,7 +115,11 @@ def _variants(project: Project, spec: SweepSpec) -> Iterator[tuple[dict[str, Any
 
 
 def _affects(key: str, methods: Collection[str], task: str, dataset: str) -> bool:
-    """`methods` are the model's own, and those that it starts from."""
+    """Returns whether a dotted key of params.yaml can affect a model or its measurements.
+
+    `methods` are the model's own method, and those of the models that it starts from.
+    """
+    # A short key is padded, and an empty part matches everything.
     section, block, inner, name, *_ = [*key.split("."), "", "", ""]
     if section in ("methods", "baselines"):
         return block in ("", *methods) and (inner != "per_task" or name in ("", task, dataset))
@@ -115,34 +127,43 @@ def _affects(key: str, methods: Collection[str], task: str, dataset: str) -> boo
 
 
 def _folds(
-    project: Project, params: Params, known: dict[str, list[Source]]
+    project: Project, params: Params, sources: dict[str, list[Source]]
 ) -> dict[str, list[Source]]:
-    """The datasets, which are processed here if they never were. They are added to `known`."""
+    """Returns the folds of each dataset that the tasks use, and processes any that is new.
+
+    `sources` caches them across calls, by dataset, location and preprocessing settings.
+    """
     folds = {}
     for name in {params.known_tasks()[task][0] for task in params.run.tasks}:
-        wanted, location = params.preprocess[name], params.run.datasets[name]
-        if (identity := f"{name} {location} {wanted!r}") not in known:
-            source = locate_source(name, wanted, location, project.root, project.state)
-            paths = prepared_files(wanted, source, project.state, params.compute.device)
-            known[identity] = [Source.open(name, path) for path in paths]
-        folds[name] = known[identity]
+        recipe, location = params.preprocess[name], params.run.datasets[name]
+        identity = f"{name} {location} {recipe!r}"
+        if identity not in sources:
+            source = locate_source(name, recipe, location, project.root, project.state)
+            paths = prepared_files(recipe, source, project.state, params.compute.device)
+            sources[identity] = [Source.open(name, path) for path in paths]
+        folds[name] = sources[identity]
     return folds
 
 
-def _tuning(project: Project, spec: SweepSpec, known: dict[str, list[Source]]) -> Tuning:
+def _tuning(project: Project, spec: SweepSpec, sources: dict[str, list[Source]]) -> Tuning:
+    """Returns the sweep's hyperparameter search. A sweep with a search has a single variant."""
     ((_, params),) = _variants(project, spec)
-    return Tuning(spec.search or Search(), params, _folds(project, params, known))
+    return Tuning(spec.search or Search(), params, _folds(project, params, sources))
 
 
 def sweep_plan(project: Project, spec: SweepSpec) -> tuple[Plan, list[Source]]:
-    """The plan and its datasets. Of a search, only the first round can be planned."""
-    profile, known = project.params.profile, dict[str, list[Source]]()
+    """Returns the sweep's plan, and the datasets that it uses.
+
+    Of a search, only the first round can be planned, since later trials depend on its results.
+    """
+    profile = project.params.profile
+    sources: dict[str, list[Source]] = {}
     models: dict[str, Planned] = {}
     if spec.search:
-        first = next(_tuning(project, spec, known).rounds())
-        return assemble(profile, first), list(chain(*known.values()))
+        first_round = next(_tuning(project, spec, sources).rounds())
+        return assemble(profile, first_round), list(chain(*sources.values()))
     for variant, params in _variants(project, spec):
-        for entry, jobs in plan_models(params, _folds(project, params, known)):
+        for entry, jobs in plan_models(params, _folds(project, params, sources)):
             dataset = params.known_tasks()[entry.task][0]
             methods = {job.method for job in with_needs(jobs) if isinstance(job, TrainJob)}
             relevant = {
@@ -150,11 +171,13 @@ def sweep_plan(project: Project, spec: SweepSpec) -> tuple[Plan, list[Source]]:
             }
             labelled = entry.model_copy(update={"variant": relevant})
             models.setdefault(labelled.name, Planned(labelled, jobs))
-    return assemble(profile, models.values()), list(chain(*known.values()))
+    return assemble(profile, models.values()), list(chain(*sources.values()))
 
 
 def list_jobs(project: Project, spec_file: Path) -> str:
-    plan, _ = sweep_plan(project, spec := read_spec(spec_file))
+    """Returns the text of a dry run: each of the sweep's jobs, and whether it is cached."""
+    spec = read_spec(spec_file)
+    plan, _ = sweep_plan(project, spec)
     project.adopt_results()
     cached = reusable_results(plan.jobs.values(), project.store)
     lines = [
@@ -162,24 +185,26 @@ def list_jobs(project: Project, spec_file: Path) -> str:
         for key, job in plan.jobs.items()
     ]
     counts = f"{len(cached)} cached, {len(plan.jobs) - len(cached)} to run"
-    counts += ", in the search's first round" * bool(spec.search)
+    if spec.search:
+        counts += ", in the search's first round"
     return "\n".join([*lines, f"{len(plan.entries)} models, {len(plan.jobs)} jobs: {counts}"])
 
 
 def _table_rows(project: Project, ledger: Ledger) -> list[dict[str, Any]]:
+    """Returns the rows of the Prefect table: one for each model and split, linked to MLflow."""
     rows = []
     for entry in ledger.entries:
         link = project.mirror.link(ledger, entry)
         for split in entry.splits:
             row = summary_row(ledger, entry, split)
-            figures = {n: percent(row[n]) for n in ("accuracy", "basic", "decensor", "majority")}
+            metrics = {n: percent(row[n]) for n in ("accuracy", "basic", "decensor", "majority")}
             mlflow = f"[run]({link})" if link else "not mirrored: run `infocensor sync`"
             rows.append(
                 {
                     "model": entry.name,
                     "split": split,
                     "status": row["status"],
-                    **figures,
+                    **metrics,
                     "mlflow": mlflow,
                 }
             )
@@ -196,25 +221,30 @@ def _prepare_store(project: Project, plan: Plan, sources: list[Source]) -> str:
 
 
 def compute_sweep(project: Project, spec_file: Path, pool: str | None) -> str:
-    """The body of a sweep's flow. Returns its headline table."""
+    """Runs a sweep's jobs, writes its ledger and report, and returns its headline table.
+
+    It is the body of the sweep's Prefect flow.
+    """
     from prefect.artifacts import create_table_artifact
 
     spec = read_spec(spec_file)
-    name, (plan, sources) = spec.name, sweep_plan(project, spec)
+    name = spec.name
+    plan, sources = sweep_plan(project, spec)
     claims = {_prepare_store(project, plan, sources)}
     for source in sources:
         if not source.fold:
             say(describe(source.data.name, source.record))
 
-    def measured(wanted: Plan) -> Ledger:
-        claims.add(wanted.claim(project.store))
-        return measure(project, wanted, partial(execute, project, pool))
+    def run_plan(current: Plan) -> Ledger:
+        claims.add(current.claim(project.store))
+        return measure(project, current, partial(execute, project, pool))
 
     if spec.search:
-        planned = partial(assemble, plan.profile)
-        models = _tuning(project, spec, {}).run(lambda trials: measured(planned(trials)))
-        plan = planned(models)
-    ledger = measured(plan).model_copy(update={"search": spec.search and spec.search.describe()})
+        make_plan = partial(assemble, plan.profile)
+        models = _tuning(project, spec, {}).run(lambda trials: run_plan(make_plan(trials)))
+        plan = make_plan(models)
+    search = spec.search.describe() if spec.search else None
+    ledger = run_plan(plan).model_copy(update={"search": search})
     write_bytes(project.sweep_ledgers / f"{name}.json", ledger.dump())
     for claim in claims:
         project.store.remove(claim)
@@ -228,7 +258,10 @@ def compute_sweep(project: Project, spec_file: Path, pool: str | None) -> str:
 
 
 def run_sweep(project: Project, spec_file: Path, pool: str | None) -> None:
-    """The flow that a schedule would run. A wrong file fails before Prefect starts."""
+    """Runs a sweep from this process, through the same flow that a schedule would run.
+
+    An invalid file fails before Prefect starts.
+    """
     spec = read_spec(spec_file)
     plan, sources = sweep_plan(project, spec)
     with ExitStack() as stack:
@@ -246,5 +279,5 @@ def run_sweep(project: Project, spec_file: Path, pool: str | None) -> None:
 
 
 def slug(name: str) -> str:
-    """Artifact keys allow lower-case letters, digits and dashes only."""
+    """Returns the name as a Prefect artifact's key: lower-case letters, digits and dashes."""
     return "".join(c if c.isalnum() else "-" for c in name.lower())

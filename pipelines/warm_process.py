@@ -14,20 +14,26 @@ COMPLETED, FAILED, OUTDATED = "completed", "failed", "outdated"
 
 
 def code_changed_since(moment: float) -> bool:
-    """Keys come from the code on disk, so they would not be true of what this process holds."""
+    """Returns whether the file of any imported module has changed or gone since this time.
+
+    Job keys are computed from the code on disk, so they would no longer describe the code that this
+    process runs.
+    """
     files = (
         getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
     )
     paths = (Path(file) for file in files if isinstance(file, str))
     try:
-        # Installers keep a file's own time of modification, but cannot keep this one.
+        # Installers preserve a file's modification time, but they cannot preserve its ctime.
         return any(path.stat().st_ctime > moment for path in paths if path.is_absolute())
     except FileNotFoundError:
         return True
 
 
 def main() -> None:
+    """Runs each flow run that is named on standard input, until that ends or the code changes."""
     started = time.time()
+    # The real standard output carries only the answers. What jobs print goes to standard error.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
@@ -37,8 +43,8 @@ def main() -> None:
 
     from infocensor.pipelines.entrypoints import job_flow
 
-    for done, run_id in enumerate(UUID(line.strip()) for line in sys.stdin):
-        if done and code_changed_since(started):
+    for jobs_done, run_id in enumerate(UUID(line.strip()) for line in sys.stdin):
+        if jobs_done > 0 and code_changed_since(started):
             print(OUTDATED, file=answers)
             return
         with handle_engine_signals(run_id), get_client(sync_client=True) as client:

@@ -37,6 +37,7 @@ CANCEL_POLL_SECONDS = 5
 
 
 def worker_environment(gpu: str) -> dict[str, str]:
+    """Returns the environment of a worker that uses this GPU, or no GPU if `gpu` is empty."""
     # Prefect's default poll of 10 s would leave a GPU idle for 5 s between jobs.
     defaults = {"PREFECT_WORKER_QUERY_SECONDS": "2"}
     # Workers call `prefect` by name, so it must be found even if our environment is not active.
@@ -53,7 +54,7 @@ def work_queues(worker: Worker) -> list[str]:
 
 def run_workers(pool: str, planned: list[Worker]) -> int:
     """Runs these workers until a signal stops them, and returns an exit status."""
-    check_server(patient=True)
+    check_server(wait=True)
     try:
         with get_client(sync_client=True) as client:
             client.read_work_pool(pool)
@@ -65,7 +66,8 @@ def run_workers(pool: str, planned: list[Worker]) -> int:
 
     def start(index: int) -> subprocess.Popen[bytes]:
         gpu, queues = planned[index].gpu, work_queues(planned[index])
-        name = f"{socket.gethostname()}-{os.getpid()}-{index}-{f'gpu{gpu}' if gpu else 'cpu'}"
+        device = f"gpu{gpu}" if gpu else "cpu"
+        name = f"{socket.gethostname()}-{os.getpid()}-{index}-{device}"
         say(f"Started the worker {name} on the pool {pool}")
         command = [sys.executable, "-P", "-m", "infocensor.pipelines.workers", pool, name]
         return subprocess.Popen([*command, *queues], env=worker_environment(gpu))
@@ -76,26 +78,31 @@ def run_workers(pool: str, planned: list[Worker]) -> int:
     workers = [start(index) for index in range(len(planned))]
     watchdog = None
     while not stopped.wait(RESTART_SECONDS):
-        # Only a worker is sure to outlive a driver. After an outage, it counts a silence anew.
+        # Drivers are watched from here, because only a worker is sure to outlive them. After an
+        # outage the watchdog is rebuilt, so that the outage does not count as their silence.
         try:
             if watchdog is None or watchdog.is_due():
                 with no_long_waits(), get_client(sync_client=True) as client:
                     watchdog = watchdog or Watchdog(client, DRIVERS)
-                    watchdog.look(client, running_drivers(client))
+                    watchdog.check(client, running_drivers(client))
         except (httpx.HTTPError, ObjectNotFound):
             watchdog = None
-        # Prefect's workers give up on a server that is away for a few minutes.
+        # Prefect's workers exit if the server is unavailable for a few minutes, so we restart them.
         workers = [
             worker if worker.poll() is None else start(index)
             for index, worker in enumerate(workers)
         ]
     for worker in workers:
         worker.terminate()
-    return int(any([worker.wait() for worker in workers]))  # noqa: C419 (every one is waited for)
+    statuses = [worker.wait() for worker in workers]
+    return int(any(statuses))
 
 
-# ABC keeps it out of Prefect's registry, where it would displace the process worker.
+# Inheriting from ABC keeps this class out of Prefect's registry, where it would displace the
+# process worker.
 class WarmWorker(ProcessWorker, ABC):
+    """A Prefect process worker that runs one job at a time, and reuses one process for them."""
+
     def __init__(self, pool: str, name: str, *queues: str) -> None:
         super().__init__(pool, list(queues), name=name, limit=1, create_pool_if_not_found=False)
         self._process: Process | None = None
@@ -118,25 +125,37 @@ class WarmWorker(ProcessWorker, ABC):
         configuration: ProcessJobConfiguration,
         task_status: TaskStatus[int] | None = None,
     ) -> ProcessWorkerResult:
-        given = {name: value for name, value in configuration.env.items() if value is not None}
-        usual = str(configuration.command).endswith(" -m prefect.engine")
-        if given.get("PREFECT__FLOW_NAME") != JOB_FLOW or configuration.working_dir or not usual:
+        """Runs a job in the warm process, which is replaced if its code is out of date.
+
+        Any other flow, or a job with a custom command or working directory, gets a new process in
+        Prefect's usual way.
+        """
+        environment = {
+            name: value for name, value in configuration.env.items() if value is not None
+        }
+        default_command = str(configuration.command).endswith(" -m prefect.engine")
+        if (
+            environment.get("PREFECT__FLOW_NAME") != JOB_FLOW
+            or configuration.working_dir
+            or not default_command
+        ):
             await self._end_process()
             return await super().run(flow_run, configuration, task_status)
-        del given["PREFECT__FLOW_RUN_ID"]
+        del environment["PREFECT__FLOW_RUN_ID"]
         answer, status = warm_process.OUTDATED, 0
         while answer == warm_process.OUTDATED:
-            process = await self._process_with(given)
+            process = await self._process_with(environment)
             if task_status is not None:
                 task_status.started(process.pid)
                 task_status = None
-            answer = await self._hand_over(process, flow_run.id)
+            answer = await self._run_in_process(process, flow_run.id)
             # A job that failed may have left CUDA or a cache in any state.
             if answer != warm_process.COMPLETED:
                 status = await self._end_process()
         return ProcessWorkerResult(identifier=str(process.pid), status_code=0 if answer else status)
 
     async def _process_with(self, environment: dict[str, str]) -> Process:
+        """Returns a live warm process with this environment, and starts one if there is none."""
         process = self._process
         if process is None or process.returncode is not None or environment != self._environment:
             await self._end_process()
@@ -147,8 +166,11 @@ class WarmWorker(ProcessWorker, ABC):
             self._process, self._environment = process, environment
         return process
 
-    async def _hand_over(self, process: Process, run: UUID) -> str:
-        """Returns the process's answer, which is empty if it died."""
+    async def _run_in_process(self, process: Process, run: UUID) -> str:
+        """Passes a flow run to the process and returns its answer, which is empty if it died.
+
+        The process is killed if the run is cancelled or marked as crashed in the meantime.
+        """
         assert process.stdin and process.stdout
         process.stdin.write(f"{run}\n".encode())
         try:
@@ -156,7 +178,7 @@ class WarmWorker(ProcessWorker, ABC):
                 with suppress(TimeoutError):
                     line = await asyncio.wait_for(process.stdout.readline(), CANCEL_POLL_SECONDS)
                     return line.decode().strip()
-                if await self._given_up(run):
+                if await self._is_abandoned(run):
                     with suppress(ProcessLookupError):
                         process.kill()
                     return warm_process.FAILED
@@ -166,7 +188,8 @@ class WarmWorker(ProcessWorker, ABC):
                 process.terminate()
             raise
 
-    async def _given_up(self, run: UUID) -> bool:
+    async def _is_abandoned(self, run: UUID) -> bool:
+        """Returns whether the run is cancelled or crashed, and completes a cancellation."""
         with suppress(httpx.HTTPError, ObjectNotFound):
             if state := (await self.client.read_flow_run(run)).state:
                 if state.is_cancelling():
@@ -175,7 +198,7 @@ class WarmWorker(ProcessWorker, ABC):
         return False
 
     async def _end_process(self) -> int:
-        """Lets it send its last logs. Returns its exit status."""
+        """Ends the warm process, with time to send its last logs, and returns its exit status."""
         process, self._process = self._process, None
         if process is None:
             return 0

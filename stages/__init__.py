@@ -1,1 +1,1 @@
-"""One module per DVC stage: read inputs, call the library, write outputs, log."""
+"""One module for each DVC stage. Each reads inputs, calls the library and writes outputs."""

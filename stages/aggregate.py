@@ -9,14 +9,19 @@ from infocensor.support.errors import InputError
 
 
 def run(project: Project) -> str:
-    ledger, wanted = read_ledger(project.ledger_file), project.params.run
+    """Writes the reports and returns the headline table.
+
+    It raises an InputError if the ledger lacks a model or a split that params.yaml asks for.
+    """
+    ledger, listed = read_ledger(project.ledger_file), project.params.run
     present = {(e.task, e.method, e.seed, split) for e in ledger.entries for split in e.splits}
-    for row in product(
-        wanted.tasks, wanted.methods + wanted.baselines, wanted.seeds, wanted.splits
+    for task, method, seed, split in product(
+        listed.tasks, listed.methods + listed.baselines, listed.seeds, listed.splits
     ):
-        if row not in present and project.params.applies(row[1], row[0]):
+        if (task, method, seed, split) not in present and project.params.applies(method, task):
             raise InputError(
-                "Results are missing for {}-{}, seed {}, split {}. Run `dvc repro`.".format(*row)
+                f"Results are missing for {task}-{method}, seed {seed}, split {split}. "
+                "Run `dvc repro`."
             )
     files = write_report(ledger, project.reports)
     project.mirror.try_update(ledger, files)

@@ -10,33 +10,35 @@ from infocensor.support.runtime import FLOAT32_VARIABLE
 
 
 def measure(project: Project, plan: Plan, execute: Execute) -> Ledger:
-    """Runs the whole plan, mirroring each result to MLflow as it arrives."""
+    """Runs all of the plan's jobs and returns its ledger. MLflow gets each result on arrival."""
     results: dict[str, Result] = {}
 
-    def arrived(fresh: dict[str, Result]) -> None:
-        results.update(fresh)
+    def on_results(new_results: dict[str, Result]) -> None:
+        results.update(new_results)
         project.mirror.try_update(plan.ledger(results), last=False)
 
-    execute(list(plan.jobs.values()), arrived)
+    execute(list(plan.jobs.values()), on_results)
     return plan.ledger(results)
 
 
 def run(project: Project, plan: Plan, execute: Execute) -> None:
+    """Measures the trained models, and writes the ledger and the extra baselines' folders."""
     check_kept_out_of_dvc(project.root)
     claim = plan.claim(project.store)
     trained = [entry for entry in plan.entries if entry.method in project.params.run.methods]
     for entry in trained:
         folder = project.model_folder(entry.task, entry.method) / entry.folder
-        # DVC sees no change in a library, and the figures must be of the models that it holds.
+        # DVC does not notice a changed library, and the results must describe the models that
+        # DVC holds.
         if project.store.adopt(folder).key != entry.model:
             raise InputError(
                 f"{folder} was trained with other code or libraries than are here now, or with "
                 f"another {FLOAT32_VARIABLE}. Run `dvc repro --force`, which computes only the "
                 "jobs that changed."
             )
-    # Their files are exported below.
+    # The baselines' files are exported below, so a model that has lost its files is made again.
     for entry in plan.entries:
-        project.store.forget_unless_whole(entry.model)
+        project.store.forget_if_files_missing(entry.model)
     ledger = measure(project, plan, execute)
     with atomic(project.root / "artifacts" / "baselines", folder=True) as folder:
         for entry in plan.entries:

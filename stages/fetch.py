@@ -9,13 +9,12 @@ from infocensor.support.files import atomic
 
 
 def run(project: Project) -> None:
+    """Locates each dataset's source, and copies the downloaded ones into the stage's output."""
     params = project.params
     with atomic(project.root / DOWNLOADS, folder=True) as downloads:
         # DVC needs the folder to hold something even when there is nothing to download.
         (downloads / "README.txt").write_text("Fetched by `dvc repro`. Do not redistribute.\n")
         for name, source in params.run.datasets.items():
-            found = locate_source(
-                name, params.preprocess[name], source, project.root, project.state
-            )
+            path = locate_source(name, params.preprocess[name], source, project.root, project.state)
             if is_download(source):
-                shutil.copyfile(found, downloads / PurePosixPath(source).name)
+                shutil.copyfile(path, downloads / PurePosixPath(source).name)

@@ -14,15 +14,17 @@ from infocensor.support.plugins import Plugin
 
 
 def _link(project: Project, folder: Path, plugins: Iterable[Plugin | None]) -> None:
+    """Fills a folder with symbolic links to the plug-ins' files and the code that they import."""
     files = set[Path]()
     for plugin in filter(None, plugins):
-        found = (
-            code_closure((), (plugin.source,)) if plugin.source else code_closure((plugin.place,))
-        )
-        files |= {project.root / plugin.place} if plugin.source else set()
+        if plugin.source:
+            imported = code_closure((), (plugin.source,))
+            files.add(project.root / plugin.place)
+        else:
+            imported = code_closure((plugin.place,))
         files |= {
             path
-            for name, path in found.items()
+            for name, path in imported.items()
             if isinstance(path, Path) and not name.startswith("infocensor.")
         }
     write_text(folder / "README.txt", f"{__doc__}\n")
@@ -31,8 +33,10 @@ def _link(project: Project, folder: Path, plugins: Iterable[Plugin | None]) -> N
 
 
 def run(project: Project) -> None:
+    """Rebuilds artifacts/plugins: links for the attackers, and a folder for each method."""
     params, folder = project.params, project.root / "artifacts" / "plugins"
-    # DVC deletes a stage's outputs before it runs, so those of `dvc pull` are taken in here.
+    # DVC deletes a stage's outputs before it runs, so what `dvc pull` brought is first
+    # imported into the store.
     project.adopt_results()
     shutil.rmtree(folder, ignore_errors=True)
     networks = [
@@ -40,11 +44,12 @@ def run(project: Project) -> None:
     ]
     _link(project, folder, params.attack.extra)
     for method in params.blocks:
-        kind = method_class(method, params.plugin(method))
+        method_type = method_class(method, params.plugin(method))
         configs = (params.recipe(method, task).config for task in params.run.tasks)
-        bases = sorted(set(filter(None, map(kind.base, configs))))
+        bases = sorted(set(filter(None, map(method_type.base, configs))))
         _link(project, folder / method, [*map(params.plugin, [method, *bases]), *networks])
-        # Its `train` stage names its own keys alone, and must see a change in these too.
+        # A method's `train` stage depends only on its own keys of params.yaml. These files make it
+        # run again when the arithmetic settings or a base method's keys change.
         write_text(folder / method / "arithmetic.txt", f"{params.compute.arithmetic()}\n")
         for base in bases:
             write_text(folder / method / f"{base}.txt", f"{params.blocks[base]}\n")

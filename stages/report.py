@@ -11,22 +11,30 @@ from infocensor.support.settings import yaml_text
 
 
 def _mirrored(project: Project, ledger: Ledger, files: dict[str, bytes]) -> Part:
-    """The page links to each part's run, which a stage restored from DVC's cache has not made."""
+    """Mirrors a ledger to MLflow, and returns its part of the page with a link to that run.
+
+    The run may not exist yet, because a stage that DVC restored from its cache has logged nothing.
+    """
     project.mirror.try_update(ledger, files, last=False)
     return Part(ledger, files, project.mirror.report_link(ledger, files))
 
 
 def run(project: Project) -> Path:
+    """Writes the report, mirrors it to MLflow, and returns the path of its index.html."""
     ledger = read_ledger(project.ledger_file)
     main, studies = _mirrored(project, ledger, report_files(ledger)), {}
     for name in project.params.studies.listed():
         study = read_ledger(project.study_ledger(name))
         studies[name] = _mirrored(project, study, study_files(name, study))
-    # `compute` changes no result, and names the user's servers.
+    # `compute` is left out of the page: it changes no result, and it names the user's servers.
     params = project.params.model_dump(mode="json", exclude={"compute"}, context="brief")
     page = page_files(main, studies, yaml_text(params))
     write_files(project.reports, page)
-    everything = {n: c for part in (main, *studies.values()) for n, c in part.files.items()}
-    project.mirror.try_update(ledger, everything | page, last=False)
+    part_files = {
+        file_name: content
+        for part in (main, *studies.values())
+        for file_name, content in part.files.items()
+    }
+    project.mirror.try_update(ledger, part_files | page, last=False)
     write_files(project.reports, project.mirror.signposts())
     return project.reports / "index.html"

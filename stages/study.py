@@ -8,6 +8,7 @@ from infocensor.support.files import write_bytes, write_files
 
 
 def run(project: Project, name: str, plan: Plan, execute: Execute) -> None:
+    """Runs the study's plan, writes its ledger and report files, and mirrors them to MLflow."""
     claim = plan.claim(project.store)
     project.adopt_models()
     ledger = measure(project, plan, execute)

@@ -13,10 +13,13 @@ from infocensor.support.text import say
 
 
 def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) -> None:
+    """Trains the models of this task and method, and writes their folders and learning curves."""
     entries = [entry for entry in plan.entries if (entry.task, entry.method) == (task, method)]
     listed = project.params.run
     if task not in listed.tasks or method not in listed.methods + listed.baselines:
-        raise InputError(f"{task}-{method} is not among the tasks and methods under `run`.")
+        raise InputError(
+            f"{task}-{method} is not among the tasks and methods under `run` in params.yaml."
+        )
     curves_file = project.root / "artifacts" / "curves" / f"{task}-{method}.csv"
     if not entries:
         # DVC pairs every task with every method, and needs each pair's outputs.
@@ -26,7 +29,7 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
         return
     check_kept_out_of_dvc(project.root)
     results: dict[str, Result] = {}
-    # It stays until the `attack` stage is done.
+    # The claim protects the jobs from pruning, until the `attack` stage removes it.
     plan.claim(project.store)
     jobs = [plan.jobs[entry.model] for entry in entries]
     stored = cached_results(jobs, project.store)
@@ -38,20 +41,24 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
             result = results[entry.model]
             project.store.export(result, folder / entry.folder)
             # A method with no epochs of its own shows those of the model that it starts from.
-            first = results[with_needs([plan.jobs[entry.model]])[0].key]
-            history = result.summary["history"] or first.summary["history"]
+            base_result = results[with_needs([plan.jobs[entry.model]])[0].key]
+            history = result.summary["history"] or base_result.summary["history"]
             for epoch, metrics in enumerate(history, 1):
-                run = {"seed": entry.seed} | ({} if entry.fold is None else {"fold": entry.fold})
-                curves.append({**run, "epoch": epoch, "task_loss": None, **metrics})
+                labels = {"seed": entry.seed}
+                if entry.fold is not None:
+                    labels["fold"] = entry.fold
+                curves.append({**labels, "epoch": epoch, "task_loss": None, **metrics})
             if result.summary["diverged"]:
                 say(
                     f"Warning: {entry.name} diverged: its loss is not finite. "
-                    "Lower lr or its weights."
+                    "Lower the learning rate (lr) or the method's loss weights in params.yaml."
                 )
-    # If these are the last run's models again, DVC will skip the stage that attacks them.
+    # If these equal the last run's models, DVC skips the `attack` stage. So any certificate that
+    # the last run refuted is recorded in their new folders here.
     project.record_refutations()
-    table = pd.DataFrame(curves or None, columns=None if curves else ["seed", "epoch", "task_loss"])
+    table = pd.DataFrame(curves) if curves else pd.DataFrame(columns=["seed", "epoch", "task_loss"])
     write_text(curves_file, table.to_csv(index=False))
-    # MLflow is slow to import, so a stage that trains also logs the models that were done ahead.
+    # MLflow is slow to import, so only a stage that had to train logs to it. That stage also logs
+    # the models that it trained ahead for later stages.
     if any(job.key not in stored for job in jobs):
         project.mirror.try_update(plan.ledger(results))

@@ -1,4 +1,4 @@
-"""The job that encodes one shard on a worker, with that worker's own key."""
+"""The job that encodes one shard of a table on a worker."""
 
 import os
 import tempfile
@@ -16,16 +16,21 @@ from infocensor.support.runtime import Arithmetic
 
 
 @lru_cache(maxsize=1)
-def _fetched(store: str, files: tuple[tuple[str, str], ...]) -> "tempfile.TemporaryDirectory[str]":
+def _fetch_model(
+    store: str, files: tuple[tuple[str, str], ...]
+) -> "tempfile.TemporaryDirectory[str]":
+    """Copies a model's files from the store to a temporary folder, which later shards reuse."""
     folder = tempfile.TemporaryDirectory()
     write_files(Path(folder.name), {name: Store(store).blob(digest) for name, digest in files})
     return folder
 
 
 class ShardJob(Job):
+    """Encodes one shard. The noise key comes from the worker's environment, not from the job."""
+
     kind: Literal["shard"] = "shard"
     task: ShardTask
-    # The model's, with their hashes in the store.
+    # The names of the model's files, with their hashes in the store.
     files: tuple[tuple[str, str], ...]
     trust_code: bool
     has_backbone: bool
@@ -38,6 +43,6 @@ class ShardJob(Job):
         return "gpu" if self.has_backbone else "cpu"
 
     def run(self, context: Context) -> Output:
-        folder = Path(_fetched(context.store.url, self.files).name)
-        rows, told = run_shard(self.task, folder, self.trust_code, os.environ.get(KEY_VARIABLE))
-        return Output({"rows": rows, "warnings": told})
+        folder = Path(_fetch_model(context.store.url, self.files).name)
+        rows, warnings = run_shard(self.task, folder, self.trust_code, os.environ.get(KEY_VARIABLE))
+        return Output({"rows": rows, "warnings": warnings})

@@ -2,8 +2,8 @@
 
 blobs/<sha256>       file contents, checked against their name on every read
 results/<key>.json   written last; one that `dvc pull` brought may lack its files
-checkpoints/<key>    unfinished training
-claims/, pruning/    see pruning.py
+checkpoints/<key>    the state of an unfinished training
+claims/, pruning/    the claims of runs and the locks of prunings; see pruning.py
 """
 
 import hashlib
@@ -28,17 +28,20 @@ from infocensor.support.spec import Spec, explained
 FORMAT_VERSION = 1
 
 RESULT_FILE = "result.json"
-_OURS = re.compile(r"([0-9a-f]{32}){1,2}(\.json)?")
+# The names that we give to files in the store: a key or a SHA-256 hash.
+_STORED_NAME = re.compile(r"([0-9a-f]{32}){1,2}(\.json)?")
 # With these, S3's client waits about a minute for a store that restarts or is overloaded.
-_PATIENT = {"AWS_RETRY_MODE": "standard", "AWS_MAX_ATTEMPTS": "11"}
+_S3_RETRIES = {"AWS_RETRY_MODE": "standard", "AWS_MAX_ATTEMPTS": "11"}
 
 
 class Result(Spec):
+    """The stored record of a finished job. Its files are stored apart from it, as blobs."""
+
     format_version: int = FORMAT_VERSION
     key: str
     job: dict[str, Any]
     summary: dict[str, Any]
-    # File names to the hashes of their content.
+    # The hash of each file's content, by the file's name.
     files: dict[str, str]
     # The digests of the results that this one was computed from.
     inputs: tuple[str, ...]
@@ -50,14 +53,18 @@ class Result(Spec):
 
     @property
     def digest(self) -> str:
+        """The hash by which other results refer to this one as their input."""
         return self.stands_for or content_hash([self.key, self.summary, self.files])
 
 
 class Store:
+    """The job cache at a folder's path or an S3 URL. File names are relative to its root."""
+
     def __init__(self, url: str) -> None:
         self.url = url
-        for name, value in _PATIENT.items() if url.startswith("s3") else ():
-            os.environ.setdefault(name, value)
+        if url.startswith("s3"):
+            for name, value in _S3_RETRIES.items():
+                os.environ.setdefault(name, value)
         try:
             # Other machines write here too, so a cached listing would go stale.
             self._fs, self._root = url_to_fs(url, use_listings_cache=False)
@@ -68,8 +75,8 @@ class Store:
             ) from None
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        """Each remote file system has errors of its own; users get one message for them all."""
+    def _explaining_errors(self) -> Iterator[None]:
+        """Turns any error of a remote file system into an InputError. Local errors are kept."""
         try:
             yield
         except Exception as error:
@@ -81,41 +88,53 @@ class Store:
             ) from None
 
     def read(self, name: str) -> bytes | None:
-        with self._reaching(), suppress(FileNotFoundError):
+        """Returns the content of a file, or None if it does not exist."""
+        with self._explaining_errors(), suppress(FileNotFoundError):
             return bytes(self._fs.cat_file(f"{self._root}/{name}"))
         return None
 
     def write(self, name: str, content: bytes) -> None:
+        """Writes a file, in place of any with that name."""
         if isinstance(self._fs, LocalFileSystem):
             write_bytes(Path(self._root, name), content)
             return
-        with self._reaching():
+        with self._explaining_errors():
             self._fs.pipe_file(f"{self._root}/{name}", content)
 
     def remove(self, name: str) -> None:
-        with self._reaching(), suppress(FileNotFoundError):
+        """Deletes a file, if it exists."""
+        with self._explaining_errors(), suppress(FileNotFoundError):
             self._fs.rm_file(f"{self._root}/{name}")
 
     def listing(self, folder: str) -> dict[str, int]:
-        """Our files there, with their sizes. Unfinished ones and anyone else's are left out."""
-        with self._reaching(), suppress(FileNotFoundError):
-            found = self._fs.ls(f"{self._root}/{folder}", detail=True)
-            sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in found}
-            return {f"{folder}/{n}": size for n, size in sizes.items() if _OURS.fullmatch(n)}
+        """Returns the sizes of our files in this folder, by name.
+
+        Partly written files, and files that we did not write, are left out.
+        """
+        with self._explaining_errors(), suppress(FileNotFoundError):
+            entries = self._fs.ls(f"{self._root}/{folder}", detail=True)
+            sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
+            return {f"{folder}/{n}": size for n, size in sizes.items() if _STORED_NAME.fullmatch(n)}
         return {}
 
     def has_blob(self, digest: str) -> bool:
-        with self._reaching(), suppress(FileNotFoundError):
+        """Returns whether a blob with this hash exists. Its content is not checked."""
+        with self._explaining_errors(), suppress(FileNotFoundError):
             return bool(self._fs.info(f"{self._root}/blobs/{digest}")["type"] == "file")
         return False
 
     def put_blob(self, content: bytes) -> str:
+        """Stores this content unless it is there already, and returns its SHA-256 hash."""
         digest = hashlib.sha256(content).hexdigest()
         if not self.has_blob(digest):
             self.write(f"blobs/{digest}", content)
         return digest
 
     def blob(self, digest: str) -> bytes:
+        """Returns the content with this hash, or raises an InputError if it is missing or damaged.
+
+        A damaged blob is deleted, so that the next run makes it again.
+        """
         content = self.read(f"blobs/{digest}")
         if content is None or hashlib.sha256(content).hexdigest() != digest:
             self.remove(f"blobs/{digest}")
@@ -126,34 +145,49 @@ class Store:
         return content
 
     def record(self, key: str) -> Result | None:
-        """The result, with or without its files. A damaged one is absent, and computed again."""
+        """Returns a job's result, whether or not its files are in the store, or None.
+
+        A damaged result counts as absent, so the job is computed again.
+        """
         try:
             return Result.model_validate_json(self.read(f"results/{key}.json") or b"")
         except ValidationError:
             return None
 
     def has_files(self, result: Result) -> bool:
-        """Whether the store has all that other jobs need. `dvc pull` brings no training rows."""
+        """Returns whether the store has all of the result's files that other jobs need.
+
+        The file of training rows is not required, because `dvc pull` does not bring it.
+        """
         return all(self.has_blob(d) for name, d in result.files.items() if name != TRAINING_ROWS)
 
     def result(self, key: str) -> Result | None:
-        return found if (found := self.record(key)) and self.has_files(found) else None
+        """Returns a job's result if it is stored together with its files, and otherwise None."""
+        result = self.record(key)
+        return result if result and self.has_files(result) else None
 
-    def forget_unless_whole(self, key: str) -> None:
+    def forget_if_files_missing(self, key: str) -> None:
+        """Deletes a job's result if any of its files is missing, so that the job runs again."""
         if self.result(key) is None:
             self.remove(f"results/{key}.json")
 
     def put_result(self, result: Result) -> None:
+        """Stores a result under its job's key."""
         self.write(f"results/{result.key}.json", json_bytes(result.model_dump(mode="json")))
 
     def checkpoint(self, key: str) -> tuple[bytes | None, float]:
-        """The job's saved state, if it is whole, and the seconds that went into it."""
+        """Returns a job's saved state, and the seconds of work that went into it.
+
+        If there is none, or it fails its checksum, they are None and zero.
+        """
         stored = self.read(f"checkpoints/{key}") or b""
         if hashlib.sha256(stored[32:]).digest() != stored[:32]:
             return None, 0.0
         return stored[40:], struct.unpack("<d", stored[32:40])[0]
 
     def put_checkpoint(self, key: str, content: bytes, seconds: float) -> None:
+        """Saves the state of an unfinished job, and the seconds of work that went into it."""
+        # The layout is a SHA-256 checksum (32 bytes), the seconds (8 bytes), and then the state.
         body = struct.pack("<d", seconds) + content
         self.write(f"checkpoints/{key}", hashlib.sha256(body).digest() + body)
 
@@ -168,7 +202,7 @@ class Store:
         write_folder(folder, files, private=[TRAINING_ROWS])
 
     def adopt(self, folder: Path) -> Result:
-        """Takes in an exported result, such as one that `dvc pull` brought."""
+        """Imports an exported result, such as one that `dvc pull` brought, and returns it."""
         path = folder / RESULT_FILE
         if not path.is_file():
             raise InputError(f"{path} is missing. Run `dvc repro` to train that model.")

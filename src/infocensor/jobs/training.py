@@ -1,4 +1,4 @@
-"""The job that makes an encoder."""
+"""The job that trains an encoder."""
 
 import math
 from contextlib import ExitStack
@@ -25,6 +25,8 @@ from infocensor.training.trainer import (
 
 
 class TrainJob(Job):
+    """Trains one model: a method on a dataset, with one seed."""
+
     kind: Literal["train"] = "train"
     data: DataRef
     method: str
@@ -40,10 +42,12 @@ class TrainJob(Job):
 
     @property
     def release(self) -> type[Release]:
+        """The class of what the model releases."""
         return RELEASES[method_class(self.method, self.plugin).release]
 
     @property
     def stochastic(self) -> bool:
+        """Whether the model's releases are random."""
         return self.release.noisy
 
     def resource(self) -> Resource:
@@ -53,18 +57,27 @@ class TrainJob(Job):
         return "gpu" if self.plugin else network_resource(self.network)
 
     def modules(self) -> list[str]:
-        return super().modules() + ([] if self.plugin else [METHODS[self.method].__module__])
+        if self.plugin:
+            return super().modules()
+        return [*super().modules(), METHODS[self.method].__module__]
 
     def label(self) -> str:
         return f"{'_'.join([self.data.name, *self.sensitive])}-{self.method} seed {self.seed}"
 
     def model(self, context: Context) -> Model:
-        """For the jobs that need this one. Any code in it is the code that made it."""
+        """Loads the trained model, for a job that needs this one.
+
+        Any plug-in code in the model is trusted, because it is the code that this job ran.
+        """
         return Model.from_files(partial(context.file, self), self.label(), trust_code=True)
 
     def run(self, context: Context) -> Output:
-        whole, schema = context.dataset(self.data)
-        data, kind = whole.hiding(self.sensitive), method_class(self.method, self.plugin)
+        """Trains the model, with a checkpoint after each epoch, and returns its files.
+
+        The summary holds each epoch's finite metrics, and whether this model or its base diverged.
+        """
+        dataset, schema = context.dataset(self.data)
+        data, method_type = dataset.hiding(self.sensitive), method_class(self.method, self.plugin)
         base = self.base.model(context) if self.base else None
 
         bars: list[Any] = []
@@ -72,7 +85,8 @@ class TrainJob(Job):
         def after_epoch(method: Method[Any], history: History) -> None:
             if not diverged(history):
                 context.save_checkpoint(dump_state(method, method.optimisers, history))
-            # Only now is it known where a resumed run stands, and that there are epochs at all.
+            # The bar is made after the first epoch. Only then do we know where a resumed run
+            # stands, and that the method trains in epochs at all.
             if not bars and context.progress:
                 bar = progress_bar(self.label(), self.schedule.epochs, "epoch", done=len(history))
                 bars.append(stack.enter_context(bar))
@@ -81,8 +95,8 @@ class TrainJob(Job):
 
         with ExitStack() as stack:
             method, history = train(
-                kind,
-                kind.Config.model_validate(self.config),
+                method_type,
+                method_type.Config.model_validate(self.config),
                 self.network,
                 self.schedule,
                 data,
@@ -91,7 +105,11 @@ class TrainJob(Job):
                 checkpoint=context.checkpoint,
                 after_epoch=after_epoch,
             )
-        broken = diverged(history) or bool(self.base and context.summary(self.base)["diverged"])
+        has_diverged = diverged(history) or bool(
+            self.base and context.summary(self.base)["diverged"]
+        )
         model = Model.of(self.method, method, data, schema)
-        finite = [{k: v for k, v in metrics.items() if math.isfinite(v)} for metrics in history]
-        return Output({"history": finite, "diverged": broken}, model.files())
+        finite_history = [
+            {k: v for k, v in metrics.items() if math.isfinite(v)} for metrics in history
+        ]
+        return Output({"history": finite_history, "diverged": has_diverged}, model.files())

@@ -32,4 +32,5 @@ def _adapter() -> TypeAdapter[Job]:
 
 
 def parse_job(description: dict[str, Any]) -> Job:
+    """Rebuilds a job from its JSON description, as the class that its `kind` names."""
     return _adapter().validate_python(description)
