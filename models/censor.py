@@ -1,4 +1,4 @@
-"""The client's half: any backbone, and the heads that decide what leaves the device."""
+"""The client-side encoder: any backbone, and the layers that decide what leaves the device."""
 
 from typing import Literal, NamedTuple, get_args
 
@@ -13,14 +13,15 @@ ReleaseKind = Literal["sample", "mean", "label", "measured", "centroid", "turned
 
 
 def add_noise(mean: Tensor, scale: Tensor, normal: Tensor) -> Tensor:
-    """The one definition of a release: the sum in float64, rounded once. `normal` is float64.
+    """Returns `mean + scale * normal`, summed in float64 and rounded once.
 
-    A float32 sum has low bits that betray the mean (Mironov, CCS 2012).
+    This is the one definition of a noisy release. `normal` must be float64. A float32 sum has low
+    bits that reveal the mean (Mironov, CCS 2012).
     """
     return (mean.double() + scale.double() * normal).to(mean.dtype)
 
 
-# As torch.compiler.disable, without its two seconds of imports.
+# This acts as torch.compiler.disable does, without its two seconds of imports.
 @torch._disable_dynamo  # type: ignore[attr-defined]
 def _system_normal(*shape: int) -> Tensor:
     return torch.from_numpy(system_normal(*shape))
@@ -34,17 +35,25 @@ class Gaussian(NamedTuple):
 
     @property
     def scale(self) -> Tensor:
+        """The standard deviation of each entry."""
         return torch.exp(0.5 * self.log_variance)
 
     def sample(self) -> Tensor:
-        """A quick draw for training. What leaves a client must come from `release`."""
+        """Returns a reparameterised sample from torch's generator, for training.
+
+        Anything that leaves a client must come from `release` instead.
+        """
         return self.mean + self.scale * torch.randn_like(self.mean)
 
     def release(self) -> Tensor:
-        """A draw whose bits reveal no more than its value, and which no seed can repeat."""
+        """Returns a sample that is safe to send, with noise from the system's secure generator.
+
+        Its low bits reveal no more than its value does, and no seed can repeat it.
+        """
         if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise InputError(
-                "A traced Censor would add the same noise for ever. Export it with "
+                "A Censor cannot be traced directly, because the traced graph would add the "
+                "same noise for ever. Export it with "
                 "infocensor.export_model(infocensor.wrap(censor, rows), folder)."
             )
         # Apple's GPUs have no float64.
@@ -54,17 +63,18 @@ class Gaussian(NamedTuple):
 
 
 class Censor(nn.Module):
-    """The client's half. Calling it returns what is released, noise included.
+    """The client-side encoder. Calling it returns the release, noise included.
 
     Deploy it in eval mode. Sending `distribution(x).mean` voids the protection and its certificate.
 
     Args:
         backbone: Any module that maps a batch to (rows, `features`).
-        features: The width of its output.
-        dim: The release's width.
-        release: "sample" is a draw from p(z|x), and "measured" one too faithful to certify. "mean"
-            is a deterministic vector, "label" the one-hot place of its largest entry, and
-            "centroid" is for `CentroidCensor`. "turned" is a vector that `encode` must yet turn.
+        features: The dimension of the backbone's output.
+        dim: The dimension of the release.
+        release: What is sent. "sample" is a draw from p(z|x), and "measured" is such a draw with
+            too little noise to certify. "mean" is a deterministic vector, and "label" is the
+            one-hot argmax of that vector. "centroid" is for `CentroidCensor`. "turned" is a vector
+            that `encode` must still rotate with its person's key.
 
     Example:
         censor = infocensor.Censor(backbone, features=384, dim=32)
@@ -84,15 +94,18 @@ class Censor(nn.Module):
 
     @property
     def dim(self) -> int:
+        """The dimension of the release."""
         return self.mean.out_features
 
     @property
     def stochastic(self) -> bool:
+        """Whether the release includes Gaussian noise."""
         return self.release in ("sample", "measured")
 
     def distribution(self, *inputs: Tensor) -> Gaussian:
+        """Returns p(z|x) for a batch of inputs."""
         features = self._features(*inputs)
-        # A clamp, whose gradient takes one pass and not four.
+        # `hardtanh` clamps, and its gradient takes one pass where that of `clamp` takes four.
         limits = -LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT
         return Gaussian(
             self.mean(features), nn.functional.hardtanh(self.log_variance(features), *limits)
@@ -108,19 +121,20 @@ class Censor(nn.Module):
         return mean
 
     def _features(self, *inputs: Tensor) -> Tensor:
+        """Returns the backbone's output, after checking its shape."""
         features = self.backbone(*inputs)
         expected = self.mean.in_features
         if not isinstance(features, Tensor) or features.shape[1:] != (expected,):
-            found = tuple(features.shape) if isinstance(features, Tensor) else type(features)
+            actual = tuple(features.shape) if isinstance(features, Tensor) else type(features)
             raise ValueError(
-                f"The backbone returned {found}, but Censor needs one (rows, {expected}) tensor. "
-                "Pool or flatten its output, and pass its width as `features`."
+                f"The backbone returned {actual}, but Censor needs one (rows, {expected}) tensor. "
+                "Pool or flatten its output, and pass its dimension as `features`."
             )
         return features
 
 
 class CentroidCensor(Censor):
-    """Releases the one of a few fixed vectors that `mean` scores highest."""
+    """An encoder that releases whichever of `count` fixed centroids `mean` scores highest."""
 
     def __init__(self, backbone: nn.Module, features: int, dim: int, count: int) -> None:
         super().__init__(backbone, features, count, release="centroid")

@@ -21,46 +21,60 @@ from infocensor.leakage.certificate import (
 )
 from infocensor.models.censor import Censor, add_noise
 
-# So many draws show that a bound on several records will be vacuous, as it mostly is.
+# A bound over several records of a person is usually vacuous. This many draws suffice to show it.
 PILOT_DRAWS = 200
 
 
 @dataclass(frozen=True)
 class Release:
-    """A vector for each row, the same every time."""
+    """A deterministic release: one vector for each row, the same every time.
+
+    Subclasses add noise, or restrict the vector to a few values.
+    """
 
     mean: Tensor
     noisy: ClassVar[bool] = False
-    # Whether `once` has other scales than `unscaled`.
+    # Whether the columns of `once` are scaled differently from those of `unscaled`.
     rescaled: ClassVar[bool] = False
+    # The reason why this kind of release has no certificate, or None if it can have one.
     no_certificate: ClassVar[str | None] = "it cannot apply to a deterministic encoder"
 
     def tensors(self) -> dict[str, Tensor]:
+        """Returns the fields that are set, by name."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def to(self, device: torch.device | str) -> Self:
+        """Returns a copy on that device."""
         return replace(self, **{name: t.to(device) for name, t in self.tensors().items()})
 
     def take(self, rows: Tensor | slice) -> Self:
+        """Returns the releases of these rows only."""
         return replace(self, **{name: t[rows] for name, t in self.tensors().items()})
 
     def draw(self, rows: Tensor) -> Tensor:
-        """A quick, fresh sample of these rows, for training an attacker or scoring a head."""
+        """Returns a fresh sample of these rows, for training an attacker or scoring a head.
+
+        It uses torch's fast generator, so it is not what a client would send.
+        """
         return self.mean[rows]
 
     def variance(self, rows: Tensor) -> Tensor:
+        """Returns the variance of the noise in each entry of these rows, in float64."""
         return torch.zeros_like(self.mean[rows], dtype=torch.float64)
 
     def send(self, normal: Callable[[], Tensor]) -> Self:
-        """Fixes the bytes that really leave, with this standard normal noise if any is needed."""
+        """Returns these releases with the values that a client really sends fixed.
+
+        `normal` supplies standard normal noise, and is called only if the release is noisy.
+        """
         return self
 
     def once(self) -> Tensor:
-        """One release of each row: the one that was sent, if any was."""
+        """Returns one release of each row: the one fixed by `send`, if that was called."""
         return self.mean
 
     def unscaled(self) -> Tensor:
-        """The same with its true lengths and angles."""
+        """Returns one release of each row, with its original lengths and angles."""
         return self.once()
 
     def rounding(self) -> Tensor | None:
@@ -68,17 +82,21 @@ class Release:
         return None
 
     def directions(self) -> Tensor | None:
-        """Vectors that the server does not get, but whose cosines within a person it sees."""
+        """Returns unit vectors whose cosines within a person the server sees, or None.
+
+        The server does not get the vectors themselves.
+        """
         return None
 
     def seen_with(self, known: Tensor) -> "Release":
-        """What the server has of each row, if it knows the `known` ones to be in every account."""
+        """Returns the server's view of each row, if it knows that everyone has the `known` rows."""
         return self
 
     def withholding(self, rows: Tensor) -> "Release":
-        """Returns these releases with the marked rows far from all others.
+        """Returns these releases with the marked rows moved far from all others.
 
-        `encode` sends NaN for a blank text, which a server can tell from every release.
+        This models a blank text: `encode` sends NaN for it, which a server can distinguish from
+        every release.
         """
         marked = {}
         for name in self.tensors().keys() & {"mean", "sent"}:
@@ -88,30 +106,33 @@ class Release:
         return replace(self, **marked)
 
     def averaged(self, count: int) -> Self:
-        """The mean of that many fresh releases of each row."""
+        """Returns the distribution of the mean of `count` fresh releases of each row."""
         return self
 
     def pin(self, rows: Tensor) -> Self:
-        """From now on, these rows draw only what was sent."""
+        """Returns releases whose `draw` gives what was sent for these rows, not a fresh sample."""
         return self
 
     def certify(self, labels: Labels, rows: Tensor, **options: Any) -> Certificate:
-        """Unless `no_certificate` gives a reason. The options are those of `certify`."""
+        """Returns an upper bound on any attacker's accuracy, computed from these held-out rows.
+
+        Call it only if `no_certificate` is None. The options are those of `infocensor.certify`.
+        """
         raise NotImplementedError
 
     def certify_people(
         self, labels: Labels, rows: Tensor, people: Holdings, **options: Any
     ) -> Certificate:
-        """The same for an attacker who holds all of a person's `rows`."""
+        """Returns the bound of `certify` for an attacker who holds all of a person's `rows`."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class RescaledRelease(Release):
-    """A table's vectors, whose columns were each given a scale of their own."""
+    """A table's vectors, with each column rescaled separately."""
 
     original: Tensor
-    # How the table's numbers were rounded, if any seem to be.
+    # Features that say how the table's numbers were rounded, if any appear to be.
     digits: Tensor | None = None
     rescaled = True
 
@@ -129,10 +150,11 @@ class ClassRelease(Release):
     no_certificate = None
 
     def classes(self, rows: Tensor) -> Tensor:
+        """Returns an integer for each row that identifies the released class."""
         return self.mean[rows].argmax(1)
 
     def withholding(self, rows: Tensor) -> Release:
-        # A withheld row is one class more, and so no longer one-hot.
+        # Withheld rows form an extra class, so the vectors are no longer one-hot.
         return CentroidRelease(super().withholding(rows).mean)
 
     def certify(self, labels: Labels, rows: Tensor, **options: Any) -> Certificate:
@@ -143,16 +165,19 @@ class ClassRelease(Release):
     def certify_people(
         self, labels: Labels, rows: Tensor, people: Holdings, **options: Any
     ) -> Certificate:
-        """A person's release is the count of each class."""
+        """Returns the bound for people, each of whom releases the count of each class."""
         classes, person = self.classes(rows), torch.repeat_interleave(people.sizes)
-        counts = number_runs(classes[np.lexsort((classes, person))], people.sizes)
+        histogram_ids = number_runs(classes[np.lexsort((classes, person))], people.sizes)
         codes = labels.codes[rows[people.sizes.cumsum(0) - 1]]
-        return certify_classes(counts, codes, len(labels.classes), **options)
+        return certify_classes(histogram_ids, codes, len(labels.classes), **options)
 
 
 @dataclass(frozen=True)
 class GaussianRelease(Release):
+    """A noisy release: a diagonal Gaussian for each row."""
+
     scale: Tensor
+    # The sample that `send` fixed, and a mask of the rows for which `draw` returns that sample.
     sent: Tensor | None = None
     pinned: Tensor | None = None
     noisy = True
@@ -188,20 +213,21 @@ class GaussianRelease(Release):
     def certify_people(
         self, labels: Labels, rows: Tensor, people: Holdings, **options: Any
     ) -> Certificate:
+        """Returns the bound for people. If a short pilot run finds it vacuous, that one is kept."""
         gaussians = (
             self.mean[rows],
             self.scale[rows],
             labels.codes[rows[people.sizes.cumsum(0) - 1]],
         )
         bound = partial(certify_codes, *gaussians, len(labels.classes), people=people)
-        quick: dict[str, Any] = options | {"draws": PILOT_DRAWS}
-        pilot = bound(**quick)
+        pilot_options: dict[str, Any] = options | {"draws": PILOT_DRAWS}
+        pilot = bound(**pilot_options)
         return pilot if pilot.estimate >= VACUOUS else bound(**options)
 
 
 @dataclass(frozen=True)
 class CentroidRelease(ClassRelease):
-    """One of a few vectors for each row. Which one is all that it tells."""
+    """One of a few fixed vectors for each row. It reveals nothing but which one was chosen."""
 
     def classes(self, rows: Tensor) -> Tensor:
         return row_hashes(self.mean[rows])
@@ -209,14 +235,19 @@ class CentroidRelease(ClassRelease):
 
 @dataclass(frozen=True)
 class MeasuredRelease(GaussianRelease):
-    no_certificate = "a release that keeps neighbours tells rows apart, so it can only be measured"
+    """A Gaussian release with too little noise to certify, so only attacks measure its leak."""
+
+    no_certificate = (
+        "a release that keeps neighbours distinguishes individual rows, so its leak can only be "
+        "measured"
+    )
 
 
 @dataclass(frozen=True)
 class RotatedRelease(Release):
     """Vectors before their person's rotation, which keeps only the cosines among them."""
 
-    no_certificate = "what a person's cosines tell can only be measured"
+    no_certificate = "the leak through the cosines among a person's records can only be measured"
 
     def seen_with(self, known: Tensor) -> Release:
         units = normalize(self.mean, dim=1)
@@ -225,7 +256,10 @@ class RotatedRelease(Release):
 
 @dataclass(frozen=True)
 class Cosines(Release):
-    """Each turned row's cosines with the known records. With none, it is blank."""
+    """Each rotated row's cosines with the records that the server knows.
+
+    If it knows none, there is one column of zeros.
+    """
 
     units: Tensor
     no_certificate = RotatedRelease.no_certificate
@@ -246,7 +280,7 @@ RELEASES: dict[str, type[Release]] = {
 
 @torch.no_grad()
 def encode_all(censor: Censor, inputs: Tensor) -> Release:
-    """What the encoder would release for each row, on the CPU."""
+    """Runs the encoder in eval mode, and returns every row's release on the CPU."""
     device = censor.eval().mean.weight.device
     batches = (batch.to(device) for batch in inputs.split(256))
     if not censor.stochastic:

@@ -1,6 +1,7 @@
-"""The search for a defence's strength, as a method sees it. Each proposes its own candidates.
+"""The search for a defence's strength: its goal, its trials and the interface for a method.
 
-A strength's useful range is narrow, and ends in collapse.
+Each method proposes its own candidates. The useful range of a strength is narrow, and beyond it the
+model collapses.
 """
 
 import math
@@ -12,13 +13,14 @@ from typing import Any, NamedTuple
 from infocensor.models.task import Status
 from infocensor.support.spec import Spec
 
-FACTOR = 3.0
+# The ratio between successive strengths, until the goal is bracketed.
+STEP_FACTOR = 3.0
 # Leaks this close together are a tie, which the score then breaks.
 LEAK_TIE = 0.002
-# If no model scores enough, those this close to the best one are the nearest misses.
+# If no model reaches the required score, those this close to the best one are considered.
 SCORE_TIE = 0.005
 # The search ends when less than this is left to gain: about the error of a rate on 10,000 rows.
-FLAT = 0.005
+MIN_GAIN = 0.005
 
 
 class Trial(Spec):
@@ -28,12 +30,13 @@ class Trial(Spec):
     status: Status
     score: float | None = None
     leak: float | None = None
-    # The certificate, or with none the top of the attack's interval.
+    # The certified bound or, if there is none, the upper end of the attack's confidence interval.
     leak_bound: float | None = None
-    # The largest excess of that bound over a blind guess, among the attributes and metrics.
+    # The largest excess of that bound over the majority-class baseline, among the attributes and
+    # metrics, and the name of the metric in which it occurs.
     excess: float | None = None
     excess_in: str | None = None
-    # What `leak` would be with no release.
+    # The majority-class baseline: what `leak` would be with no release.
     blind: float | None = None
     method: str | None = None
     noise: float | None = None
@@ -42,29 +45,40 @@ class Trial(Spec):
 
 
 def knee(trials: Sequence[Trial], undefended: Trial) -> Trial | None:
-    """The most score kept plus leak removed, each as a share of all that there is."""
-    leak, blind = undefended.leak or 0, undefended.blind or 0
+    """Returns the trial at the knee of the privacy-utility curve, or None if all failed.
+
+    The knee maximises the score plus the share of the undefended model's leak that is removed.
+    """
+    leak, baseline = undefended.leak or 0, undefended.blind or 0
 
     def gain(trial: Trial) -> float:
         # A leak under two points is not worth any score.
-        return (trial.score or 0) + (leak - max(trial.leak or 0, blind)) / max(leak - blind, 0.02)
+        return (trial.score or 0) + (leak - max(trial.leak or 0, baseline)) / max(
+            leak - baseline, 0.02
+        )
 
     return max((trial for trial in trials if trial.status == "ok"), key=gain, default=None)
 
 
 class Goal(NamedTuple):
-    """The least leak at `min_score`; with `budget`, the best score within it; else the knee."""
+    """What the search optimises.
+
+    With `budget`, it seeks the best score whose leak is within that budget. Otherwise it seeks the
+    least leak at `min_score`. With neither, it seeks the knee.
+    """
 
     min_score: float | None
     budget: float | None
-    # Whatever the goal, this share of records must be returned for their own content.
+    # The least self-retrieval recall@10 that a model must have, whatever the goal.
     min_found: float | None = None
 
     @property
     def is_knee(self) -> bool:
+        """Whether neither a score nor a budget is required."""
         return self.min_score is None and self.budget is None
 
     def met_by(self, trial: Trial) -> bool:
+        """Returns whether the trial succeeded and is within the budget, or else scores enough."""
         if trial.status != "ok" or trial.score is None or trial.excess is None:
             return False
         if self.budget is None:
@@ -72,58 +86,86 @@ class Goal(NamedTuple):
         return trial.excess <= self.budget
 
     def safely_met_by(self, trial: Trial) -> bool:
-        """A budget must hold again on other rows, and at its very edge would fail half the time."""
+        """Returns whether the trial meets the goal with a safety margin on the budget.
+
+        A budget must hold again on other rows, and a trial right at it would fail half the time.
+        """
         if self.budget is None or not self.met_by(trial):
             return self.met_by(trial)
         margin = (trial.leak_bound or 0) - (trial.leak or 0) if trial.leak_bound else 0
         return (trial.excess or 0) + min(margin, (self.budget - margin) / 2) <= self.budget
 
     def choose(self, trials: Sequence[Trial]) -> Trial | None:
-        """The best trial that safely meets the goal; else the nearest; None if all broke."""
-        working = [trial for trial in trials if trial.status == "ok"]
-        met = [trial for trial in working if self.safely_met_by(trial)]
-        if self.budget is not None and not met:
-            return min(working, key=lambda trial: trial.excess or 0, default=None)
-        if self.budget is None and working:
-            nearest = max(trial.score or 0 for trial in working) - SCORE_TIE
-            met = met or [trial for trial in working if (trial.score or 0) >= nearest]
-            least = min(trial.leak or 0 for trial in met)
-            met = [trial for trial in met if (trial.leak or 0) <= least + LEAK_TIE]
-        return max(met, key=lambda trial: trial.score or 0, default=None)
+        """Returns the best trial that safely meets the goal, or else the one nearest to it.
+
+        Returns None if every trial failed.
+        """
+        successful = [trial for trial in trials if trial.status == "ok"]
+        eligible = [trial for trial in successful if self.safely_met_by(trial)]
+        if self.budget is not None and not eligible:
+            return min(successful, key=lambda trial: trial.excess or 0, default=None)
+        if self.budget is None and successful:
+            score_floor = max(trial.score or 0 for trial in successful) - SCORE_TIE
+            if not eligible:
+                eligible = [trial for trial in successful if (trial.score or 0) >= score_floor]
+            least_leak = min(trial.leak or 0 for trial in eligible)
+            eligible = [trial for trial in eligible if (trial.leak or 0) <= least_leak + LEAK_TIE]
+        return max(eligible, key=lambda trial: trial.score or 0, default=None)
 
     def _is_settled(self, weak: Trial | None, strong: Trial | None) -> bool:
-        """Whether no strength between these two, the nearest on each side, could gain `FLAT`."""
+        """Returns whether no strength between these two trials could gain `MIN_GAIN`.
+
+        They are the nearest trials on the too-weak and the too-strong side of the goal.
+        """
         if self.budget is not None:
-            ends = [end.score or 0 for end in (weak, strong) if end and end.status == "ok"]
-            return len(ends) == 2 and ends[0] - ends[1] < FLAT
+            scores = [end.score or 0 for end in (weak, strong) if end and end.status == "ok"]
+            return len(scores) == 2 and scores[0] - scores[1] < MIN_GAIN
         if weak is None or weak.leak is None:
             return False
-        least = strong.leak if strong and strong.status == "ok" else weak.blind
-        return least is not None and weak.leak - least < FLAT
+        least_leak = strong.leak if strong and strong.status == "ok" else weak.blind
+        return least_leak is not None and weak.leak - least_leak < MIN_GAIN
 
     def seek(self, attempt: Callable[[float], Trial], start: float, count: int) -> list[Trial]:
-        """Steps by a constant factor until the goal's edge is bracketed, and then bisects."""
-        weak = strong = None
+        """Tries up to `count` strengths, beginning at `start`, and returns their trials.
+
+        It steps by a constant factor until the goal's boundary is bracketed, and then bisects.
+        """
+        weak: Trial | None = None
+        strong: Trial | None = None
         strength, trials = start, []
         for _ in range(count):
-            trials.append(trial := attempt(strength))
-            too_weak = trial.status == "ok" and self.safely_met_by(trial) == (self.budget is None)
-            weak, strong = (trial, strong) if too_weak else (weak, trial)
+            trial = attempt(strength)
+            trials.append(trial)
+            if trial.status != "ok":
+                too_weak = False
+            elif self.budget is None:
+                # The score is high enough, so a stronger defence may be affordable.
+                too_weak = self.safely_met_by(trial)
+            else:
+                too_weak = not self.safely_met_by(trial)
+            if too_weak:
+                weak = trial
+            else:
+                strong = trial
             if self._is_settled(weak, strong):
                 break
             if weak and strong:
                 strength = _rounded(math.sqrt(weak.strength * strong.strength))
             else:
-                strength = _rounded(strength * FACTOR if weak else strength / FACTOR)
+                strength = _rounded(strength * STEP_FACTOR if weak else strength / STEP_FACTOR)
         return trials
 
 
 def _rounded(value: float) -> float:
+    """Rounds to three significant digits."""
     return float(f"{value:.3g}")
 
 
 def bisect(enough: Callable[[float], bool], low: float, high: float, steps: int) -> float:
-    """The edge up to which `enough` holds. Above zero, the steps are in log space."""
+    """Returns the largest value found by bisection for which `enough` holds, or else `low`.
+
+    If `low` is above zero, it bisects in log space.
+    """
     middle_of = mean if low == 0 else geometric_mean
     for _ in range(steps):
         middle = _rounded(middle_of([low, high]))
@@ -132,52 +174,66 @@ def bisect(enough: Callable[[float], bool], low: float, high: float, steps: int)
 
 
 class Search(ABC):
-    """Of one method. `keys` are those of its config, in place of what the strength gives them."""
+    """One method's hyperparameter search, as that method sees it.
+
+    Where a function takes `keys`, they override the config values that the strength implies.
+    """
 
     goal: Goal
     # The keys that the user has set.
     fixed: Mapping[str, Any]
     most_trials: int
-    # The goal's score, with some room so that it holds on other rows too.
+    # The goal's score plus a margin, so that the goal holds on other rows too.
     aim: float
 
     @property
     @abstractmethod
-    def trials(self) -> list[Trial]: ...
+    def trials(self) -> list[Trial]:
+        """The trials so far."""
 
     @abstractmethod
-    def undefended(self) -> Trial: ...
+    def undefended(self) -> Trial:
+        """Returns the trial of the model with no defence."""
 
     @abstractmethod
     def attempt(self, strength: float) -> Trial:
-        """Through the method's own `attempt`."""
+        """Returns the trial at this strength, made by the method's own `attempt`."""
 
     @abstractmethod
     def anticipate(self, *strengths: float) -> None:
-        """Attempts the first, and on idle cores the next. Each is a trial only once asked for."""
+        """Precomputes the attempts at the first few strengths, one on each core.
+
+        A result counts as a trial only once it is asked for.
+        """
 
     @abstractmethod
     def measure(self, strength: float, **keys: Any) -> Trial:
-        """Trains and attacks that candidate, once."""
+        """Trains and attacks this candidate, and returns its trial. The result is cached."""
 
     @abstractmethod
     def score(self, strength: float, **keys: Any) -> float:
-        """Its score alone, which is quick. That makes no trial."""
+        """Returns the candidate's task score, without attacking it or recording a trial."""
 
     @abstractmethod
     def keeps_self_retrieval(self, strength: float, **keys: Any) -> bool:
-        """Whether it finds as many records as the goal asks, which is as quick."""
+        """Returns whether the candidate has the goal's self-retrieval recall. It runs no attack."""
 
-    def first_steps(self, usual: float) -> list[float]:
-        """Where `strengths` goes first, the likeliest in front."""
-        factors = (1, 1 / FACTOR, FACTOR) if self.goal.is_knee else (1, FACTOR, 1 / FACTOR)
-        return [_rounded(usual * factor) for factor in factors]
+    def first_steps(self, start: float) -> list[float]:
+        """Returns the strengths that `strengths` may try first, the likeliest first."""
+        factors = (
+            (1, 1 / STEP_FACTOR, STEP_FACTOR)
+            if self.goal.is_knee
+            else (1, STEP_FACTOR, 1 / STEP_FACTOR)
+        )
+        return [_rounded(start * factor) for factor in factors]
 
-    def strengths(self, usual: float, count: int | None = None) -> Trial | None:
-        """The usual way through a method's strengths. Returns the best."""
+    def strengths(self, start: float, count: int | None = None) -> Trial | None:
+        """Runs the default search over strengths from `start`, and returns the best trial."""
         if not self.goal.is_knee:
-            return self.goal.choose(self.goal.seek(self.attempt, usual, count or self.most_trials))
-        tried = list(map(self.attempt, self.first_steps(usual)[:2]))
-        weaker = knee(tried, self.undefended()) is tried[-1]
-        tried.append(self.attempt(_rounded(usual * (FACTOR**-2 if weaker else FACTOR))))
+            return self.goal.choose(self.goal.seek(self.attempt, start, count or self.most_trials))
+        tried = list(map(self.attempt, self.first_steps(start)[:2]))
+        prefers_weaker = knee(tried, self.undefended()) is tried[-1]
+        tried.append(
+            self.attempt(_rounded(start * (STEP_FACTOR**-2 if prefers_weaker else STEP_FACTOR)))
+        )
         return knee(tried, self.undefended())

@@ -1,6 +1,7 @@
-"""What a representation must keep: a target's classes, its number, or the inputs' neighbours.
+"""What a representation must preserve: a class, a continuous target or nearest neighbours.
 
-All that differs between these stands here, from the head and the score to what `fit` tries.
+Everything that differs between these tasks is here, from the head and the score to what `fit`
+tries.
 """
 
 from abc import ABC, abstractmethod
@@ -26,29 +27,34 @@ from infocensor.support.errors import InputError
 from infocensor.support.randomness import seeded
 from infocensor.support.settings import shipped
 
-# A release is unfindable if a record must be returned for its own content, and is not.
+# "unfindable" means that the release's self-retrieval recall@10 is lower than required.
 Status = Literal["ok", "collapsed", "diverged", "unfindable"]
 
 # A score is a mean over this many releases, so that their noise does not steer a search.
 SCORED_RELEASES = 16
-# A model that keeps less than this share of what there is to gain over a blind guess is useless.
+# A model is useless if it keeps less than this share of the undefended gain over the baseline.
 USEFUL_SHARE = 1 / 3
-# A model that gives this share of rows one class has collapsed, unless it beats that guess.
+# A model that gives this share of rows one class has collapsed, unless it beats the baseline.
 COLLAPSED_SHARE = 0.99
-# Cosines are divided by this before a row's neighbours in a batch compete.
+# The temperature of the softmax over a row's cosines with the other rows of its batch.
 TEMPERATURE = 0.1
 
 
 def hit_rate(predictions: Tensor, codes: Tensor) -> float:
+    """Returns the accuracy of these predictions."""
     return int((predictions == codes).sum()) / len(codes)
 
 
 def majority_rate(codes: Tensor) -> float:
+    """Returns the share of the commonest class: the majority-class baseline."""
     return int(codes.unique(return_counts=True)[1].max()) / len(codes)
 
 
 class Task(ABC):
+    """A kind of downstream task: its head, its loss, its score and the defaults of `fit`."""
+
     keeps: ClassVar[Keeps]
+    # How messages describe this task.
     purpose: ClassVar[str]
     # What its score is called, in a sentence and as a key of report.json.
     score_name: ClassVar[str]
@@ -58,61 +64,72 @@ class Task(ABC):
     # Whether its encoders hide their training rows better than new ones, misleading attackers.
     memorises: ClassVar[bool] = False
 
-    # What `fit` tries unless it is told, and the methods that it sets beside the result.
+    # The default method of `fit`, and the baselines that it compares the result with.
     method: ClassVar[str] = "infocensor"
     baselines: ClassVar[Mapping[str, str]] = {}
     undefended_name: ClassVar[str] = "undefended"
-    # The method whose curve estimates the least leak that any could have.
+    # The method whose curve estimates the privacy-utility frontier.
     limit_method: ClassVar[str | None] = None
-    # The points of score that a defence may cost. With None, the curve's knee is taken.
+    # The points of score that a defence may cost by default. With None, the curve's knee is taken.
     usual_loss: ClassVar[float | None] = 1.5
     most_trials: ClassVar[int] = 7
-    # The share of records that its usual method must return for their own content.
+    # The self-retrieval recall@10 that the default method must reach.
     min_found: ClassVar[float | None] = None
 
     @classmethod
     @abstractmethod
-    def of(cls, data: Dataset) -> Self: ...
+    def of(cls, data: Dataset) -> Self:
+        """Returns the task for this dataset's target."""
 
     @abstractmethod
-    def head(self, network: Architecture) -> Head: ...
+    def head(self, network: Architecture) -> Head:
+        """Builds the server's head for this network's release."""
 
     @abstractmethod
-    def loss(self, outputs: Tensor, target: Tensor) -> Tensor: ...
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """Returns the training loss of the head's outputs."""
 
     @abstractmethod
-    def predictions(self, outputs: Tensor) -> Tensor: ...
+    def predictions(self, outputs: Tensor) -> Tensor:
+        """Converts the head's outputs to predictions."""
 
     @abstractmethod
     def score(self, predictions: Tensor, target: Tensor) -> float:
-        """Higher is better."""
+        """Returns the utility of these predictions. Higher is better."""
 
     @abstractmethod
     def answers(self, outputs: Tensor) -> pd.DataFrame:
-        """What `predict` writes. The first column is `prediction`."""
+        """Returns the table that `predict` writes. Its first column is `prediction`."""
 
     def truth(self, inputs: Tensor, target: Tensor) -> Tensor:
-        """What the outputs are held against."""
+        """Returns the ground truth that `loss` and `score` compare with."""
         return target
 
     def baseline_score(self, target: Tensor) -> float:
-        """The score with no representation at all."""
+        """Returns the score that is possible with no representation at all."""
         return 0.0
 
     def collapsed(self, predictions: Tensor, target: Tensor) -> bool:
+        """Returns whether the predictions are about as uninformative as a constant."""
         return False
 
     def fairness(self, predictions: Tensor, sensitive: Labels, rows: Tensor) -> dict[str, float]:
+        """Returns the group fairness metrics of the predictions for these `rows`, by name."""
         return {}
 
     def network(self, dim: int | None) -> Architecture:
-        """For `fit`. A narrow release learns its noise sooner, and certifies more tightly."""
+        """Returns the default network of `fit`.
+
+        Its release has few dimensions, since it then learns its noise sooner and gets a tighter
+        certificate.
+        """
         return Mlp(dim=dim or 16)
 
     def schedules(self, rows: int) -> list[dict[str, Any]]:
-        """Those that `fit` chooses among for so many training rows, the longest first.
+        """Returns the schedules that `fit` tries for this many training rows, the longest first.
 
-        Small or wide tables overfit within a few epochs, and fewer steps would teach no defence.
+        Small tables and those with many columns overfit within a few epochs. With fewer steps than
+        the shortest schedule has, no defence would be learnt.
         """
         per_epoch = max(1, rows // 128)
         return [
@@ -121,6 +138,7 @@ class Task(ABC):
         ]
 
     def validation(self, outputs: Tensor, truth: Tensor) -> dict[str, float]:
+        """Returns the validation metrics that are logged after each epoch."""
         return {
             "validation_accuracy": self.score(self.predictions(outputs), truth),
             "validation_loss": float(self.loss(outputs, truth)),
@@ -128,29 +146,36 @@ class Task(ABC):
 
     @torch.no_grad()
     def predict(self, head: Head, releases: Release, rows: Tensor, seed: int) -> Tensor:
-        """From one release of each row."""
+        """Returns the head's predictions from one seeded release of each row."""
         with seeded("prediction", seed):
             released = releases.draw(rows)
         device = next(head.parameters(), released).device
         return self.predictions(head.eval()(released.to(device))).cpu()
 
     def status(self, releases: Release, predictions: Tensor, truth: Tensor) -> Status:
+        """Returns whether training diverged, collapsed or succeeded."""
         if not all(tensor.isfinite().all() for tensor in releases.tensors().values()):
             return "diverged"
         return "collapsed" if self.collapsed(predictions, truth) else "ok"
 
     def mean_score(self, head: Head, releases: Release, rows: Tensor, truth: Tensor) -> float:
-        """`truth` is that of the `rows`."""
+        """Returns the score on `rows`, averaged over several releases if they are noisy.
+
+        `truth` holds the ground truth of those rows only.
+        """
         seeds = range(SCORED_RELEASES if releases.noisy else 1)
         return mean(self.score(self.predict(head, releases, rows, seed), truth) for seed in seeds)
 
     def useless_below(self, undefended: float, truth: Tensor) -> float:
-        blind = self.baseline_score(truth)
-        return blind + max(0.0, USEFUL_SHARE * (undefended - blind))
+        """Returns the score below which a model counts as useless, given the undefended score."""
+        baseline = self.baseline_score(truth)
+        return baseline + max(0.0, USEFUL_SHARE * (undefended - baseline))
 
 
 @dataclass(frozen=True)
 class Classification(Task):
+    """Predicting a class. The score is accuracy."""
+
     classes: tuple[str, ...]
     keeps, purpose = "classes", "a target of classes"
     score_name = score_key = "accuracy"
@@ -185,7 +210,8 @@ class Classification(Task):
         return majority_rate(target)
 
     def collapsed(self, predictions: Tensor, target: Tensor) -> bool:
-        # Measured against the errors of the constant guess, so that rare classes are judged fairly.
+        # The error is relative to the baseline's, so that a target with rare classes is not
+        # mistaken for a collapse.
         useless = 1 - self.score(predictions, target) > 0.95 * (1 - self.baseline_score(target))
         return useless and self.baseline_score(predictions) >= COLLAPSED_SHARE
 
@@ -195,7 +221,7 @@ class Classification(Task):
 
 @dataclass(frozen=True)
 class Regression(Task):
-    """The head gives the target in standard units. Its score is R²."""
+    """Predicting a continuous target, which the head outputs standardised. The score is R²."""
 
     offset: float
     scale: float
@@ -204,8 +230,8 @@ class Regression(Task):
 
     @classmethod
     def of(cls, data: Dataset) -> Self:
-        known = data.target.codes[data.rows("train")]
-        return cls(float(known.mean()), float(known.std()) or 1.0)
+        targets = data.target.codes[data.rows("train")]
+        return cls(float(targets.mean()), float(targets.std()) or 1.0)
 
     def head(self, network: Architecture) -> Head:
         return network.head(1)
@@ -218,8 +244,8 @@ class Regression(Task):
         return outputs[:, 0].double() * self.scale + self.offset
 
     def score(self, predictions: Tensor, target: Tensor) -> float:
-        spread = float(target.var(correction=0))
-        return 1 - float((predictions - target).square().mean()) / spread if spread else 0.0
+        variance = float(target.var(correction=0))
+        return 1 - float((predictions - target).square().mean()) / variance if variance else 0.0
 
     def answers(self, outputs: Tensor) -> pd.DataFrame:
         return pd.DataFrame({"prediction": self.predictions(outputs).numpy()})
@@ -233,7 +259,7 @@ class Regression(Task):
 
 @dataclass(frozen=True)
 class Retrieval(Task):
-    """The release should have the inputs' neighbours. Its score is the share that is kept."""
+    """Preserving the inputs' nearest neighbours, with no target. The score is k-NN recall@10."""
 
     keeps: ClassVar[Keeps] = "geometry"
     purpose = "a fit with no target"
@@ -248,13 +274,13 @@ class Retrieval(Task):
         return cls()
 
     def network(self, dim: int | None) -> Architecture:
-        """Its methods set their own widths."""
+        """Returns the residual MLP. `dim` is ignored, since these methods set their own."""
         return Residual()
 
     def schedules(self, rows: int) -> list[dict[str, Any]]:
         schedule = shipped()["baselines"]["geometry"]["schedule"]
         steps = max(1, rows // schedule["batch_size"])
-        # A small table has had all that it can give after fewer steps.
+        # On a small table, training stops improving after fewer steps.
         return [schedule | {"epochs": max(4, round(min(900, 300 + 20 * steps) / steps))}]
 
     def head(self, network: Architecture) -> Head:
@@ -264,10 +290,14 @@ class Retrieval(Task):
         return inputs
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        """It leaves the release free to bend, as long as each row's neighbours stay near."""
-        itself = torch.eye(len(outputs), device=outputs.device) * -1e4
+        """Returns the KL divergence between the raw and the released neighbour distributions.
+
+        Each is a softmax over a row's cosines with the rest of the batch. So the map may be
+        non-linear, as long as each row's neighbours stay near.
+        """
+        self_mask = torch.eye(len(outputs), device=outputs.device) * -1e4
         units = normalize(outputs, dim=1), normalize(target - target.mean(0), dim=1)
-        sent, raw = (unit @ unit.T / TEMPERATURE + itself for unit in units)
+        sent, raw = (unit @ unit.T / TEMPERATURE + self_mask for unit in units)
         return kl_div(sent.log_softmax(1), raw.softmax(1), reduction="batchmean")
 
     def predictions(self, outputs: Tensor) -> Tensor:
@@ -277,15 +307,15 @@ class Retrieval(Task):
         return neighbours_kept(target.cpu(), predictions.cpu()).kept
 
     def validation(self, outputs: Tensor, truth: Tensor) -> dict[str, float]:
-        # The loss compares all pairs of rows, so the score alone is taken.
+        # The loss would compare all pairs of rows, so only the score is computed.
         return {"validation_accuracy": self.score(outputs, truth)}
 
     def mean_score(self, head: Head, releases: Release, rows: Tensor, truth: Tensor) -> float:
-        """One release will do: the score is already a mean of ten for each row."""
+        """Returns the score of one release, which already averages ten neighbours of each row."""
         return self.score(self.predict(head, releases, rows, 0), truth)
 
     def useless_below(self, undefended: float, truth: Tensor) -> float:
-        """Twice what chance would keep."""
+        """Returns twice the recall that chance would give, and at most 0.5."""
         return min(0.5, 2 * NEAREST / min(len(truth), MAX_POOL))
 
     def answers(self, outputs: Tensor) -> pd.DataFrame:
@@ -297,13 +327,13 @@ class Retrieval(Task):
 
 @dataclass(frozen=True)
 class OwnRetrieval(Retrieval):
-    """A search stays within one person's records, so only the neighbours among those count."""
+    """Retrieval within one person's records. Only the neighbours among those count."""
 
     keeps, purpose = "own_geometry", "a personal index"
     method, baselines, min_found = "personal", {}, None
 
     def truth(self, inputs: Tensor, target: Tensor) -> Tensor:
-        """The inputs, and in a last column whose they are."""
+        """Returns the inputs, with each row's person as an extra last column."""
         return torch.cat([inputs, target[:, None].to(inputs)], 1)
 
     def score(self, predictions: Tensor, target: Tensor) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 from infocensor.models.methods.base import Method
 from infocensor.support.plugins import Plugin
 
-# Each has a module of its name here, with a class of that name.
+# Each method has a module of its name in this package, which holds a class of the same name.
 _NAMES = (
     *("standard", "adversarial", "tiprdc", "vae", "infocensor", "tilted", "prediction"),
     *("noise", "leace", "geometry", "selective", "centroid", "personal"),
@@ -15,7 +15,10 @@ _NAMES = (
 
 
 class _Methods(Mapping[str, type[Method[Any]]]):
-    """A method is imported on first use, so that no job depends on another method's code."""
+    """The built-in methods, by name.
+
+    Each is imported on first use, so that no job depends on another method's code.
+    """
 
     def __getitem__(self, name: str) -> type[Method[Any]]:
         if name not in _NAMES:
@@ -35,8 +38,10 @@ METHODS = _Methods()
 
 
 def method_class(name: str, plugin: Plugin | None = None) -> type[Method[Any]]:
+    """Returns the built-in method of that name, or the class that `plugin` defines."""
     return METHODS[name] if plugin is None else plugin.load(Method)
 
 
 def methods_only_for(keeps: str) -> list[str]:
+    """Returns the names of the methods that serve this kind of task and no other."""
     return [name for name, kind in METHODS.items() if kind.serves == (keeps,)]

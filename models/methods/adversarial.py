@@ -1,4 +1,4 @@
-"""Adversarial training: the encoder works against a discriminator that reads s from z."""
+"""Adversarial training: the encoder works against a discriminator that predicts s from z."""
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import nn
@@ -14,6 +14,8 @@ class AdversarialConfig(Spec):
 
 
 class Adversarial(Method[AdversarialConfig]):
+    """Minimises the task loss − λ · the cross-entropy of a discriminator that trains in turn."""
+
     Config = AdversarialConfig
     capturable = True
     ranges = {"lambda": (0.03, 10.0)}
@@ -31,6 +33,6 @@ class Adversarial(Method[AdversarialConfig]):
         released = self.censor(batch.inputs)
         self.descend(self.discriminator(released.detach(), batch.sensitive), "adversary")
         task = self.task_loss(released, batch)
-        confusion = self.discriminator(released, batch.sensitive)
-        self.descend(task - self.config.lambda_ * confusion)
-        return {"task_loss": task, "discriminator_loss": confusion}
+        discriminator_loss = self.discriminator(released, batch.sensitive)
+        self.descend(task - self.config.lambda_ * discriminator_loss)
+        return {"task_loss": task, "discriminator_loss": discriminator_loss}

@@ -22,6 +22,8 @@ Losses = dict[str, Tensor]
 
 
 class Batch(NamedTuple):
+    """The inputs x, the target y and the class codes of each sensitive attribute s."""
+
     inputs: Tensor
     target: Tensor
     sensitive: tuple[Tensor, ...]
@@ -34,13 +36,15 @@ class Problem(NamedTuple):
     input_size: int
     target_classes: int
     sensitive_classes: tuple[int, ...]
-    # By default, telling `target_classes` classes apart.
+    # The default is classification with `target_classes` classes.
     task: Task | None = None
 
 
 class Method(nn.Module, Generic[ConfigT]):
-    """A way to train an encoder. A subclass sets `Config`, adds any helper networks in `__init__`
-    and writes `step`. The trainer builds it.
+    """A way to train an encoder.
+
+    A subclass sets `Config`, adds any auxiliary networks in `__init__` and writes `step`. The
+    trainer builds it.
 
     Args:
         config: An instance of its `Config`, which is a `Spec`.
@@ -56,13 +60,15 @@ class Method(nn.Module, Generic[ConfigT]):
 
     Config: ClassVar[Any] = Spec
     release: ClassVar[ReleaseKind] = "mean"
+    # The kinds of task that it supports.
     serves: ClassVar[tuple[Keeps, ...]] = ("classes", "number")
     # A method that ignores the attribute is trained once and serves every task of its dataset.
     uses_sensitive: ClassVar[bool] = True
     # The key of `Config` that trades accuracy for privacy, and where `fit` starts its search.
     strength_key: ClassVar[str] = "lambda"
     usual_strength: ClassVar[float] = 0.5
-    # Where a sweep's search looks for its keys. By default, tenfold around `usual_strength`.
+    # The range that a sweep searches for each key. The default spans a factor of ten on each side
+    # of `usual_strength`.
     ranges: ClassVar[Mapping[str, tuple[float, float]]] = {}
     # Whether it has epochs of its own after `start_from`, or goes straight to `finish`.
     trains_further: ClassVar[bool] = True
@@ -70,59 +76,66 @@ class Method(nn.Module, Generic[ConfigT]):
     late_keys: ClassVar[tuple[str, ...]] = ()
     # Sets of keys that `fit --recipe` picks from.
     recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    # How much larger its batches are in `fit`.
+    # `fit` multiplies the batch size by this.
     batch_factor: ClassVar[float] = 1
-    # Whether it has failed if it gets no certificate.
+    # Whether a model without a certificate counts as a failure.
     promises_certificate: ClassVar[bool] = False
     # Whether a GPU may replay `step` as a CUDA graph. See `StepGraph` for what the step must then
     # avoid. A subclass does not inherit this, and says so itself.
     capturable: ClassVar[bool] = False
-    # The numbers of the rows that `step` or `finish` is given, for what `prepare` holds on each.
+    # The dataset indices of the rows that `step` or `finish` is given. With them, a method can
+    # look up what `prepare` computed for each row.
     rows: Tensor
 
     @classmethod
     def base(cls, config: Spec) -> str | None:
-        """The method whose trained model it starts from, if any."""
+        """Returns the name of the method whose trained model this one starts from, if any."""
         return None
 
     @classmethod
     def has_strength(cls) -> bool:
+        """Returns whether `Config` has the key that `strength_key` names."""
         return cls.strength_key in [f.alias or n for n, f in cls.Config.model_fields.items()]
 
     @classmethod
     def at_strength(cls, strength: float) -> Spec:
+        """Returns the config for this strength."""
         config: Spec = cls.Config(**({cls.strength_key: strength} if cls.has_strength() else {}))
         return config
 
     @classmethod
     def has_steps(cls, task: Task | type[Task]) -> bool:
+        """Returns whether the trainer must run epochs of `step` for this task."""
         return True
 
     @classmethod
     def searched(cls, task: type[Task]) -> dict[str, tuple[float, float]]:
-        """Its `ranges`, and the learning rate if it trains."""
-        around = {cls.strength_key: (cls.usual_strength / 10, cls.usual_strength * 10)}
-        spans = dict(cls.ranges) or (around if cls.has_strength() else {})
-        rate = {"schedule.lr": (5e-4, 1e-2)} if cls.trains_further and cls.has_steps(task) else {}
-        return rate | spans
+        """Returns what a sweep searches: `ranges`, and the learning rate if the method trains."""
+        default_ranges = {cls.strength_key: (cls.usual_strength / 10, cls.usual_strength * 10)}
+        key_ranges = dict(cls.ranges) or (default_ranges if cls.has_strength() else {})
+        rate_range = (
+            {"schedule.lr": (5e-4, 1e-2)} if cls.trains_further and cls.has_steps(task) else {}
+        )
+        return rate_range | key_ranges
 
     @classmethod
     def usual_keys(cls, rows: int, metrics: Sequence[Metric]) -> dict[str, Any]:
-        """What `fit` sets for so many training rows, and for the metrics that its goal is in."""
+        """Returns the config keys that `fit` sets for this many rows and the goal's metrics."""
         return {}
 
     @classmethod
     def propose(cls, search: Search) -> None:
-        """Tries its candidates for the search's goal. `fit` then takes the best of them."""
+        """Tries candidates for the search's goal. `fit` then takes the best of them."""
         search.strengths(cls.usual_strength)
 
     @classmethod
     def attempt(cls, search: Search, strength: float) -> Trial:
+        """Returns the trial at this strength. A method may tune its other keys here."""
         return search.measure(strength)
 
     @classmethod
     def strength_keeping(cls, search: Search, score: float) -> float:
-        """The greatest that keeps this score, at which to compare it with another method."""
+        """Returns the greatest strength that keeps this score, to compare with another method."""
         if not cls.has_strength():
             return 0.0
         return bisect(lambda strength: search.score(strength) >= score, 0.01, 30, 8)
@@ -131,7 +144,10 @@ class Method(nn.Module, Generic[ConfigT]):
     def shortcut(
         cls, base: "Method[Any]", data: Dataset, seed: int, metrics: Sequence[Metric]
     ) -> Callable[[float], Release] | None:
-        """From a strength to every row's release, if its `base` can tell that with no training."""
+        """Returns a function from a strength to every row's release, or None.
+
+        A method has one if those releases follow from its trained `base` with no further training.
+        """
         return None
 
     def __init__(self, config: ConfigT, problem: Problem) -> None:
@@ -143,33 +159,38 @@ class Method(nn.Module, Generic[ConfigT]):
         self.optimisers: dict[str, torch.optim.Optimizer] = {}
 
     def betas(self) -> tuple[float, float]:
-        """Adam's."""
+        """Returns the β₁ and β₂ of Adam."""
         return 0.9, 0.999
 
     def adjust(self, config: ConfigT) -> None:
-        """`config` differs from its own in the `late_keys` at most."""
+        """Applies `config` to a trained model. Only its `late_keys` may have changed."""
         self.config = config
 
     def start_from(self, censor: Censor, head: Head) -> None:
+        """Replaces the encoder and the head with copies of those of the trained base model."""
         self.censor, self.head = copy.deepcopy(censor), copy.deepcopy(head)
 
     def prepare(self, data: Dataset, seed: int) -> None:
         """Runs once before the first epoch. It may learn from the training rows alone."""
 
     def players(self) -> dict[str, list[nn.Module]]:
-        """The networks that each optimiser updates."""
+        """Returns the networks that each optimiser updates, by the optimiser's name."""
         return {"model": list(self.children())}
 
     def attach_optimisers(
         self, make: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
     ) -> None:
+        """Creates an optimiser for each entry of `players`, by calling `make` on its parameters."""
         self.optimisers = {
             player: make(nn.ModuleList(networks).parameters())
             for player, networks in self.players().items()
         }
 
     def descend(self, loss: Tensor, player: str = "model") -> None:
-        """One update of this player alone. The others' gradients are never computed."""
+        """Takes one step on `loss` with this player's optimiser.
+
+        The other players' gradients are never computed.
+        """
         if isinstance(optimiser := self.optimisers[player], Adam):
             return optimiser.descend(loss)
         optimiser.zero_grad()
@@ -177,18 +198,20 @@ class Method(nn.Module, Generic[ConfigT]):
         optimiser.step()
 
     def one_hot_sensitive(self, batch: Batch) -> Tensor:
+        """Returns the one-hot codes of all sensitive attributes, concatenated."""
         pairs = zip(batch.sensitive, self.problem.sensitive_classes, strict=True)
         columns = [s[:, None] == torch.arange(classes, device=s.device) for s, classes in pairs]
         return torch.cat(columns, 1).float()
 
     def task_loss(self, released: Tensor, batch: Batch) -> Tensor:
+        """Applies the head to `released`, and returns the task's loss."""
         return self.task.loss(self.head(released), self.task.truth(batch.inputs, batch.target))
 
     def finish(self, training: Batch) -> None:
         """Runs once after the last epoch, on the CPU, with all training rows."""
 
     def begin_epoch(self, progress: float) -> None:
-        """`progress` is the share of training that will be done when this epoch ends."""
+        """Runs before each epoch. `progress` is the share of training done when it ends."""
 
     def step(self, batch: Batch) -> Losses:
         """Updates the networks on one batch and returns the losses to log."""

@@ -1,4 +1,7 @@
-"""One of a few centroids of the embeddings, chosen by the tilted rule. Its certificate is exact."""
+"""Releases one of a few centroids of the embeddings, chosen by the tilted rule.
+
+The release is discrete, so its certificate is exact.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +15,16 @@ from infocensor.models.methods.no_target import FEWEST_CENTROIDS, CentroidConfig
 from infocensor.models.networks.centroids import Centroids
 from infocensor.models.search import Search
 
-# With fewer, the tilt would balance only these rows, and a certificate would be loose.
+# With fewer rows, the tilt would overfit the training rows, and the certificate would be loose.
 ROWS_PER_CENTROID = 300
-# Of the centroids, this share stays each time that a certificate misses its budget.
-FEWER, FEWEST = 0.7, 4
+# Each time that the certificate misses its budget, this share of the centroids is kept.
+KEPT_SHARE = 0.7
+MIN_COUNT = 4
 
 
 class Centroid(WithCentroids[CentroidConfig]):
+    """Quantises every row to a centroid. It has no gradient steps of its own."""
+
     Config = CentroidConfig
     release = "centroid"
     usual_strength = 2.0
@@ -31,14 +37,18 @@ class Centroid(WithCentroids[CentroidConfig]):
 
     @classmethod
     def propose(cls, search: Search) -> None:
-        """The usual tilt already balances every centroid. Past it, only fewer of them help."""
+        """Tries the default strength, and then fewer centroids if that misses the budget.
+
+        The default tilt already balances the attribute within every centroid, so a stronger one
+        would not help.
+        """
         goal, trial = search.goal, search.attempt(cls.usual_strength)
         if goal.budget is None or goal.safely_met_by(trial):
             super().propose(search)
             return
         count = 0 if "count" in search.fixed else trial.centroids or 0
-        while count > FEWEST and not goal.safely_met_by(trial):
-            count = max(FEWEST, int(FEWER * count))
+        while count > MIN_COUNT and not goal.safely_met_by(trial):
+            count = max(MIN_COUNT, int(KEPT_SHARE * count))
             trial = search.measure(cls.usual_strength, count=count)
 
     def __init__(self, config: CentroidConfig, problem: Problem) -> None:
@@ -48,5 +58,5 @@ class Centroid(WithCentroids[CentroidConfig]):
 
     def finish(self, training: Batch) -> None:
         assert isinstance(self.censor, CentroidCensor)
-        every = torch.arange(len(training.inputs))
-        self.place_centroids(self.censor, training.inputs, every, self.config.count)
+        all_rows = torch.arange(len(training.inputs))
+        self.place_centroids(self.censor, training.inputs, all_rows, self.config.count)

@@ -14,7 +14,10 @@ from infocensor.support.spec import Spec
 
 
 class Edit(Method[ConfigT]):
-    """Trains as `standard` does, so a standard model that is at hand can stand in for that."""
+    """A method that trains as `standard` does, and then edits the encoder's last layer.
+
+    A standard model that is already trained can replace that training.
+    """
 
     serves = Standard.serves
     uses_sensitive = False
@@ -55,7 +58,7 @@ class Edit(Method[ConfigT]):
             self.refit_head(training)
 
     def refit_head(self, training: Batch) -> None:
-        """Logistic regression, so that an edited encoder is judged with a head that suits it."""
+        """Refits the linear head, so that the edited encoder is scored with a head made for it."""
         weights = self.head.state_dict()
         self.head = Head(self.censor.dim, self.head.linear.out_features)
         self.head.eval().load_state_dict(weights)

@@ -10,31 +10,34 @@ from infocensor.models.methods.base import Batch, Losses, Method, Problem
 from infocensor.support.settings import shipped
 from infocensor.support.spec import Spec
 
-_OURS = ("estimator", "warm_up", "compression")
+# The keys in which the default recipe departs from the authors'.
+_RECIPE_KEYS = ("estimator", "warm_up", "compression")
 
 
 class InfoCensorConfig(Spec):
     lambda_: NonNegativeFloat = Field(default=0.5, alias="lambda")
     kappa: NonNegativeFloat = 0.5
-    # What a params.yaml without the key has always meant. The shipped one says `sampled`.
+    # This default applies to a params.yaml without the key. The shipped file sets `sampled`.
     estimator: Estimator = "released"
     compression: NonNegativeFloat = 0.0
     alternations: PositiveInt = 10
     temperature: PositiveFloat = 0.1
     # The share of the epochs over which λ and κ rise to their values, so the task is learnt first.
     warm_up: float = Field(default=0.0, ge=0, le=1)
-    # Go on from the trained standard model, where the task is slow to learn.
+    # Whether to start from the trained standard model, which helps if the task is slow to learn.
     from_standard: bool = False
 
 
 class InfoCensor(Method[InfoCensorConfig]):
+    """Minimises the task loss + λ · I(z;s) + κ · I(ŷ;s): the paper's Eq. 4 and Algorithm 3."""
+
     Config = InfoCensorConfig
     capturable = True
     ranges = {"lambda": (0.03, 3.0), "kappa": (0.03, 1.0)}
     release = "sample"
-    # As the shipped profile trains it, and as its authors did.
+    # "default" trains as the shipped profile does, and "authors" as the paper's authors did.
     recipes = {
-        "default": {key: shipped()["methods"]["infocensor"][key] for key in _OURS},
+        "default": {key: shipped()["methods"]["infocensor"][key] for key in _RECIPE_KEYS},
         "authors": {},
     }
 

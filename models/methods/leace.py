@@ -1,4 +1,4 @@
-"""LEACE (Belrose et al., 2023): the least change after which no linear probe finds s."""
+"""LEACE (Belrose et al., 2023): the smallest change after which no linear probe predicts s."""
 
 from torch import Tensor
 
@@ -8,6 +8,8 @@ from infocensor.support.spec import Spec
 
 
 class Leace(Edit[Spec]):
+    """Folds the LEACE eraser into the last layer of a standard model."""
+
     uses_sensitive = True
     capturable = True
 

@@ -17,6 +17,8 @@ class NoiseConfig(Spec):
 
 
 class Noise(Edit[NoiseConfig]):
+    """Adds isotropic Gaussian noise to a standard model's release."""
+
     Config = NoiseConfig
     capturable = True
     release = "sample"

@@ -1,7 +1,7 @@
 """For a search within one person's records: each person's releases get a secret rotation.
 
-The rotation is the client's, from its key. All that is trained is an eraser to put before it, which
-shrinks the directions in which the classes differ. At strength 0 there is none.
+The client derives the rotation from its key. The only trained part is a linear eraser before it,
+which shrinks the directions in which the classes differ. At strength 0 there is no eraser.
 """
 
 import torch
@@ -18,8 +18,9 @@ from infocensor.models.task import Task
 from infocensor.support.randomness import seeded
 from infocensor.support.spec import Spec
 
-# The weight of a difference in the classes' covariances, beside one in their means.
-COVARIANCES = 1 / 30
+# The weight of a difference in the classes' covariances, relative to one in their means.
+COVARIANCE_WEIGHT = 1 / 30
+# The range in which the strength is searched.
 WEAKEST, STRONGEST = 0.01, 3000
 
 
@@ -27,23 +28,29 @@ class PersonalConfig(Spec):
     lambda_: NonNegativeFloat = Field(default=0.0, alias="lambda")
 
 
-def _differences(units: Tensor, codes: Tensor) -> Tensor:
-    """(size, size): how far the classes differ along each direction, at most about one."""
+def _class_differences(units: Tensor, codes: Tensor) -> Tensor:
+    """Returns a square matrix that measures how far the classes differ along each direction.
+
+    It combines the differences in their means and covariances. Its largest eigenvalue is about one.
+    """
     centred, classes = units - units.mean(0), codes.unique()
     overall = centred.T @ centred / len(units)
     means, covariances = torch.zeros_like(overall), torch.zeros_like(overall)
     for members in (centred[codes == code] for code in classes):
         means += len(members) * torch.outer(members.mean(0), members.mean(0))
         if len(classes) <= MAX_COVARIANCES:
-            gap = members.T.cov(correction=0) - overall
-            covariances += len(members) * gap @ gap
+            difference = members.T.cov(correction=0) - overall
+            covariances += len(members) * difference @ difference
     means, covariances = (
-        m / torch.linalg.eigvalsh(m)[-1].clamp_min(1e-30) for m in (means, covariances)
+        matrix / torch.linalg.eigvalsh(matrix)[-1].clamp_min(1e-30)
+        for matrix in (means, covariances)
     )
-    return torch.add(means, covariances, alpha=COVARIANCES)
+    return torch.add(means, covariances, alpha=COVARIANCE_WEIGHT)
 
 
 class Personal(Method[PersonalConfig]):
+    """Fits the linear eraser in closed form. `encode` applies the rotation."""
+
     Config = PersonalConfig
     release = "turned"
     serves = ("own_geometry",)
@@ -72,11 +79,12 @@ class Personal(Method[PersonalConfig]):
 
     @torch.no_grad()
     def finish(self, training: Batch) -> None:
-        # Nothing reads this layer. It gives each model a hash, and so rotations, of its own.
+        # This layer is unused. Random values in it give each model its own hash, and therefore its
+        # own rotations.
         with seeded("salt", float(torch.rand(())), int(row_hashes(training.inputs).sum())):
             self.censor.log_variance.bias.normal_()
         if self.config.lambda_:
             units = normalize(training.inputs.double(), dim=1)
-            penalty = torch.stack([_differences(units, s) for s in training.sensitive]).sum(0)
+            penalty = torch.stack([_class_differences(units, s) for s in training.sensitive]).sum(0)
             shrinking = torch.eye(len(penalty)) + self.config.lambda_ * penalty
             self.censor.mean.weight.copy_(shrinking.inverse())

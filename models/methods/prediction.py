@@ -19,14 +19,18 @@ ConfigT = TypeVar("ConfigT", bound=Spec)
 
 class PredictionConfig(Spec):
     folds: int = Field(default=3, ge=2, le=20)
-    # The most rounds of boosting beside an `mlp`.
+    # The most rounds of gradient boosting. Trees are blended in only if the network is an `mlp`.
     trees: NonNegativeInt = 100
-    # For images whose class stays the same in a mirror.
+    # Whether to average the logits of an image and its mirror image, whose class must be the same.
     mirror: bool = False
 
 
 class ClassMethod(Method[ConfigT], Generic[ConfigT]):
-    """Trains a committee. It learns the attributes too, which the tilt and the limit need."""
+    """A method that trains a cross-fitted ensemble, and releases a class.
+
+    The ensemble also predicts the attributes, which the tilt and the estimated privacy-utility
+    frontier need.
+    """
 
     release = "label"
     serves = ("classes",)
@@ -37,16 +41,18 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
         keys = config if isinstance(config, PredictionConfig) else PredictionConfig()
         outputs, member = (problem.target_classes, *problem.sensitive_classes), problem.network
         width = sum(outputs) + outputs[0]
-        committee = CrossFittedEnsemble.model_validate(
+        trees = keys.trees if getattr(member, "kind", None) == "mlp" else 0
+        ensemble = CrossFittedEnsemble.model_validate(
             keys.model_dump()
             | {"member": member, "outputs": outputs, "hidden": (width,), "dim": outputs[0]}
-            | {"trees": keys.trees * (getattr(member, "kind", None) == "mlp"), "dropout": 0}
+            | {"trees": trees, "dropout": 0}
         )
-        super().__init__(config, problem._replace(network=committee))
-        self._release_by(torch.eye(outputs[0], width), torch.zeros(outputs[0], outputs[0]))
+        super().__init__(config, problem._replace(network=ensemble))
+        self._set_rule(torch.eye(outputs[0], width), torch.zeros(outputs[0], outputs[0]))
 
     @property
     def classifier(self) -> Posteriors:
+        """The ensemble, which is the encoder's backbone."""
         assert isinstance(self.censor.backbone, Posteriors)
         return self.censor.backbone
 
@@ -55,7 +61,7 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
 
     def prepare(self, data: Dataset, seed: int) -> None:
         if self.classifier.committee.mirror and data.kind != "image":
-            raise InputError("`mirror` is for images, and this dataset has none.")
+            raise InputError("`mirror` is for images, and this dataset has none. Set it to false.")
         self.folds = self.classifier.committee.draw_folds(data, seed).to(data.inputs.device)
 
     def step(self, batch: Batch) -> Losses:
@@ -64,21 +70,26 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
         size = max(2, len(folds) - len(folds) // len(self.classifier.members))
         for fold, member in enumerate(self.classifier.members):
             assert isinstance(member, Member)
-            # As many rows as it may learn from on average: a count would wait for the device.
-            known = (folds == fold).byte().argsort(stable=True)[:size]
-            scores = member.network(batch.inputs[known]).split(member.outputs, 1)
-            pairs = zip(scores, labels, strict=True)
-            each = torch.stack([cross_entropy(s, c[known], reduction="none") for s, c in pairs])
-            losses = losses + (each * (folds[known] != fold)).mean(1)
+            # The member takes a fixed number of rows, those outside its fold first, since counting
+            # them would wait for the device. Rows of its own fold are masked out of the loss.
+            rows = (folds == fold).byte().argsort(stable=True)[:size]
+            logits = member.network(batch.inputs[rows]).split(member.outputs, 1)
+            pairs = zip(logits, labels, strict=True)
+            row_losses = torch.stack(
+                [cross_entropy(part, codes[rows], reduction="none") for part, codes in pairs]
+            )
+            losses = losses + (row_losses * (folds[rows] != fold)).mean(1)
         self.descend(losses.sum())
         losses = losses / len(self.classifier.members)
         return {"task_loss": losses[0], "attribute_loss": losses[1:].sum()}
 
     def complete(self, training: Batch) -> None:
+        """Grows the ensemble's trees and calibrates it, once its networks are trained."""
         labels = [training.target, *training.sensitive]
         self.classifier.complete(training.inputs, labels, self.folds.cpu()[self.rows])
 
     def rule(self, tilts: Tilts) -> Tensor:
+        """Returns the matrix from posteriors to class scores. By default it has no tilt."""
         return tilts.rule(0, ["accuracy"])
 
     def finish(self, training: Batch) -> None:
@@ -86,11 +97,15 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
         posteriors = self.classifier.unseen(training.inputs, self.folds.cpu()[self.rows])
         rule = self.rule(Tilts(posteriors, self.classifier.outputs))
         cells = training.target * len(rule) + (posteriors @ rule.T).argmax(1)
-        self._release_by(rule, cells.bincount(minlength=len(rule) ** 2).view(len(rule), -1))
+        self._set_rule(rule, cells.bincount(minlength=len(rule) ** 2).view(len(rule), -1))
 
     @torch.no_grad()
-    def _release_by(self, rule: Tensor, counts: Tensor) -> None:
-        """The head answers with the class that was sent, and how often that was each true one."""
+    def _set_rule(self, rule: Tensor, counts: Tensor) -> None:
+        """Writes the decision rule into the encoder, and sets the head from a confusion matrix.
+
+        `counts` is (true class, released class). The head predicts the class that was sent, and its
+        probabilities say how often that was each true class.
+        """
         self.censor.mean.weight.copy_(rule)
         self.censor.mean.bias.zero_()
         smoothed = (counts + 0.5).diagonal_scatter(counts.amax(0) + 1.0)
@@ -99,5 +114,7 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
 
 
 class Prediction(ClassMethod[PredictionConfig]):
+    """Releases the predicted class, with no tilt."""
+
     Config = PredictionConfig
     capturable = True

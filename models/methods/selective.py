@@ -1,7 +1,7 @@
-"""For embeddings with no target: only the rows that give an attribute away are sent as centroids.
+"""For embeddings with no target: only the rows that leak most are sent as noisy centroids.
 
-A smooth map hides a leak, and a patient attacker finds much of it again. This destroys it, and
-where few rows carry most of the leak, as with texts, it costs fewer neighbours.
+A smooth map only hides a leak, and a patient attacker recovers much of it. Quantising destroys it.
+Where few rows carry most of the leak, as with texts, quantising also costs less k-NN recall.
 """
 
 import math
@@ -9,28 +9,30 @@ import math
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from infocensor.models.dense import LIKENESS
+from infocensor.models.dense import CENTROID_COSINE
 from infocensor.models.methods.base import Batch, Problem
 from infocensor.models.methods.no_target import FEWEST_CENTROIDS, CentroidConfig, WithCentroids
 from infocensor.models.networks.centroids import SelectivelyQuantised, SelectiveQuantiser
 from infocensor.models.search import Search, bisect
 
 BALANCING_STEPS = 40
-# With fewer, the tilt would not hold on new rows.
-VEILED_PER_CENTROID = 100
+# With fewer quantised rows for each centroid, the tilt would not generalise to new rows.
+ROWS_PER_CENTROID = 100
 KNEE_SHARES, SHARE_STEP = (0.1, 0.25, 0.45, 0.7), 0.015
 
 
 class SelectiveConfig(CentroidConfig):
-    # The share of rows to veil.
+    # The share of rows to replace with a noisy centroid.
     share: float = Field(default=0.3, ge=0, le=1)
-    # Of the other rows, whose entries have a standard deviation of 1.
+    # The noise's standard deviation on the other rows, whose entries have one of 1.
     noise: PositiveFloat = 0.05
     width: PositiveInt = 512
     count: int = Field(default=64, ge=2, le=256)
 
 
 class Selective(WithCentroids[SelectiveConfig]):
+    """Quantises a share of the rows, and sends the others with a little noise."""
+
     Config = SelectiveConfig
     ranges = {"share": (0.05, 0.9)}
     release = "measured"
@@ -50,7 +52,7 @@ class Selective(WithCentroids[SelectiveConfig]):
 
     @classmethod
     def strength_keeping(cls, search: Search, score: float) -> float:
-        # The tilt is slow to solve and costs few neighbours, so the share is first sought without.
+        # The tilt is slow to solve and costs little recall, so the first search leaves it out.
         share = bisect(lambda quantised: search.score(quantised, lambda_=0) >= score, 0, 1, 7)
         while share and search.score(share) < score:
             share = max(0, round(share - SHARE_STEP, 3))
@@ -64,18 +66,23 @@ class Selective(WithCentroids[SelectiveConfig]):
         super().__init__(config, problem._replace(network=network))
 
     def _rows_to_quantise(self, quantiser: SelectiveQuantiser) -> torch.Tensor:
-        """The most telling ones, in such a mix that being veiled tells nothing."""
-        unseen = self.reading.unseen.cpu()
-        prior, count = unseen.mean(0), max(1, round(self.config.share * len(unseen)))
+        """Sets the quantiser's selection rule, and returns the training rows that it selects.
+
+        These are the rows that leak most. Their classes are balanced to match the prior, so that
+        being quantised reveals nothing.
+        """
+        out_of_fold = self.reading.unseen.cpu()
+        prior, count = out_of_fold.mean(0), max(1, round(self.config.share * len(out_of_fold)))
         quantiser.neutral.copy_(prior)
         quantiser.weights.copy_(prior.clamp_min(1e-6).rsqrt())
         for _ in range(BALANCING_STEPS):
-            rows = quantiser.telling(unseen).topk(count).indices
-            quantiser.neutral.add_(unseen[rows].mean(0) - prior, alpha=0.1)
-        telling, rows = quantiser.telling(unseen).topk(count)
-        # A new row may tell more, or less, than any of these.
-        edges = {0.0: torch.finfo(telling.dtype).max, 1.0: -1.0}
-        quantiser.threshold.fill_(edges.get(self.config.share, float(telling[-1])))
+            rows = quantiser.telling(out_of_fold).topk(count).indices
+            quantiser.neutral.add_(out_of_fold[rows].mean(0) - prior, alpha=0.1)
+        leak_scores, rows = quantiser.telling(out_of_fold).topk(count)
+        # A new row may leak more or less than any of these, so shares of 0 and 1 need thresholds
+        # that lie outside all scores.
+        extreme_thresholds = {0.0: torch.finfo(leak_scores.dtype).max, 1.0: -1.0}
+        quantiser.threshold.fill_(extreme_thresholds.get(self.config.share, float(leak_scores[-1])))
         return rows
 
     @torch.no_grad()
@@ -83,11 +90,12 @@ class Selective(WithCentroids[SelectiveConfig]):
         censor, quantiser = self.censor, self.censor.backbone
         assert isinstance(quantiser, SelectiveQuantiser)
         rows = self._rows_to_quantise(quantiser)
-        most = max(len(rows) // VEILED_PER_CENTROID, FEWEST_CENTROIDS)
-        self.place_centroids(quantiser.coarse, training.inputs, rows, most)
+        max_count = max(len(rows) // ROWS_PER_CENTROID, FEWEST_CENTROIDS)
+        self.place_centroids(quantiser.coarse, training.inputs, rows, max_count)
         for weights in (*censor.mean.parameters(), *censor.log_variance.parameters()):
             weights.zero_()
         torch.nn.init.eye_(censor.mean.weight)
-        faint = 2 * math.log(self.config.noise)
-        censor.log_variance.bias.fill_(faint)
-        censor.log_variance.weight[:, -1] = math.log(1 - LIKENESS**2) - faint
+        log_variance = 2 * math.log(self.config.noise)
+        censor.log_variance.bias.fill_(log_variance)
+        # The last feature marks a quantised row, and raises the noise on it.
+        censor.log_variance.weight[:, -1] = math.log(1 - CENTROID_COSINE**2) - log_variance

@@ -6,10 +6,12 @@ from infocensor.support.spec import Spec
 
 
 class StandardConfig(Spec):
-    pass
+    """The standard method has no settings."""
 
 
 class Standard(Method[StandardConfig]):
+    """Trains the encoder and the head on the task loss only."""
+
     Config = StandardConfig
     capturable = True
     serves = ("classes", "number", "geometry")
@@ -17,7 +19,7 @@ class Standard(Method[StandardConfig]):
 
     @classmethod
     def has_steps(cls, task: Task | type[Task]) -> bool:
-        # With no target, the encoder starts out right.
+        # With no target, the encoder preserves the neighbours as it is initialised.
         return task.predicts
 
     def step(self, batch: Batch) -> Losses:

@@ -1,4 +1,4 @@
-"""The predicted class, tilted away from what would give the attribute away."""
+"""Releases the predicted class, tilted away from the choices that would leak the attribute."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,10 +21,13 @@ class TiltedConfig(TiltConfig):
 
 
 class Tilted(ClassMethod[TiltedConfig]):
+    """Applies the tilted rule to the ensemble that `prediction` trains."""
+
     Config = TiltedConfig
     capturable = True
     usual_strength = 1.0
     trains_further = False
+    # Whether the ensemble comes from a base model, and so already has its trees and calibration.
     borrowed = False
 
     @classmethod
@@ -43,7 +46,8 @@ class Tilted(ClassMethod[TiltedConfig]):
 
     def start_from(self, censor: Censor, head: Head) -> None:
         super().start_from(censor, head)
-        self.problem, self.borrowed = self.problem._replace(network=self.classifier.committee), True
+        self.problem = self.problem._replace(network=self.classifier.committee)
+        self.borrowed = True
 
     def complete(self, training: Batch) -> None:
         if not self.borrowed:

@@ -18,6 +18,8 @@ class TiprdcConfig(Spec):
 
 
 class Tiprdc(Method[TiprdcConfig]):
+    """Minimises the task loss − γ · (λ · the discriminator's loss + (1 − λ) · `jensen_shannon`)."""
+
     Config = TiprdcConfig
     capturable = True
     ranges = {"gamma": (0.03, 10.0), "lambda": (0.5, 0.99)}
@@ -33,12 +35,16 @@ class Tiprdc(Method[TiprdcConfig]):
         self.critic = mlp(joint, config.critic_hidden, 1)
 
     def players(self) -> dict[str, list[nn.Module]]:
-        helpers = [self.discriminator, self.view, self.critic]
-        return {"model": [self.censor, self.head], "adversary": helpers}
+        adversaries = [self.discriminator, self.view, self.critic]
+        return {"model": [self.censor, self.head], "adversary": adversaries}
 
     def jensen_shannon(self, viewed: Tensor, released: Tensor, one_hot: Tensor) -> Tensor:
-        """How well the critic tells a row's own input from its neighbour's, given (z, s)."""
-        # One pass for both halves: batch norm would otherwise treat them differently.
+        """Returns the Jensen-Shannon estimate of I(x; z, s).
+
+        It measures how well the critic distinguishes a row's own input from that of another row of
+        the batch, given (z, s).
+        """
+        # Both halves take one pass, since batch norm would otherwise treat them differently.
         inputs = torch.cat([viewed, viewed.roll(1, 0)])
         codes = torch.cat([released, one_hot], 1).repeat(2, 1)
         matched, other = self.critic(torch.cat([inputs, codes], 1)).chunk(2)
@@ -46,15 +52,21 @@ class Tiprdc(Method[TiprdcConfig]):
 
     def step(self, batch: Batch) -> Losses:
         released, viewed = self.censor(batch.inputs), self.view(batch.inputs)
-        one_hot, fixed = self.one_hot_sensitive(batch), released.detach()
+        one_hot, detached = self.one_hot_sensitive(batch), released.detach()
         self.descend(
-            self.discriminator(fixed, batch.sensitive)
-            - self.jensen_shannon(viewed, fixed, one_hot),
+            self.discriminator(detached, batch.sensitive)
+            - self.jensen_shannon(viewed, detached, one_hot),
             "adversary",
         )
         task = self.task_loss(released, batch)
-        confusion = self.discriminator(released, batch.sensitive)
+        discriminator_loss = self.discriminator(released, batch.sensitive)
         retained = self.jensen_shannon(viewed.detach(), released, one_hot)
         share = self.config.lambda_
-        self.descend(task - self.config.gamma * (share * confusion + (1 - share) * retained))
-        return {"task_loss": task, "discriminator_loss": confusion, "jensen_shannon": retained}
+        self.descend(
+            task - self.config.gamma * (share * discriminator_loss + (1 - share) * retained)
+        )
+        return {
+            "task_loss": task,
+            "discriminator_loss": discriminator_loss,
+            "jensen_shannon": retained,
+        }

@@ -14,6 +14,8 @@ class VaeConfig(Spec):
 
 
 class Vae(Method[VaeConfig]):
+    """Minimises the task loss + (β + λ) · I(x;z) + λ · the loss of reconstructing x from (z, s)."""
+
     Config = VaeConfig
     capturable = True
     ranges = {"beta": (1e-4, 0.3), "lambda": (1e-6, 1e-2)}
@@ -21,7 +23,7 @@ class Vae(Method[VaeConfig]):
 
     @classmethod
     def at_strength(cls, strength: float) -> Spec:
-        # The paper's ratio of the two weights.
+        # This keeps the paper's ratio between the two weights.
         return VaeConfig.model_validate({"beta": strength, "lambda": strength / 100})
 
     def __init__(self, config: VaeConfig, problem: Problem) -> None:

@@ -1,4 +1,7 @@
-"""One architecture per kind of input. `size` is the feature count, image side or vocabulary."""
+"""The network architectures, for each kind of input.
+
+In all of them, `size` is the number of features, the side of an image or the vocabulary's size.
+"""
 
 from typing import Annotated
 
@@ -17,7 +20,7 @@ __all__ = ["Bag", "Cnn", "Conv1d", "Lstm", "Mlp", "Network", "Residual", "Stored
 
 _Named = Mlp | Conv1d | Cnn | Lstm | Bag | Residual | PluginNetwork
 Network = Annotated[_Named, Field(discriminator="kind")]
-# A stored model may also hold those that only methods make.
+# A stored model may also hold an architecture that only a method builds, and no user can name.
 StoredNetwork = Annotated[
     _Named | CrossFittedEnsemble | Centroids | SelectivelyQuantised | Bare,
     Field(discriminator="kind"),

@@ -18,9 +18,9 @@ class Architecture(Spec):
     """A kind of network. A subclass writes `backbone`, and its fields are keys of params.yaml.
 
     Args:
-        dim: The release's width.
-        hidden: The widths of the backbone's layers.
-        dropout: Its rate, which the head has too.
+        dim: The dimension of the release.
+        hidden: The sizes of the backbone's hidden layers.
+        dropout: The dropout rate of the backbone and the head.
 
     Example:
         class Shallow(infocensor.Architecture):
@@ -36,14 +36,17 @@ class Architecture(Spec):
 
     @abstractmethod
     def backbone(self, size: int) -> nn.Module:
-        """Maps inputs to `hidden[-1]` features."""
+        """Builds the module that maps inputs to `hidden[-1]` features."""
 
     def decoder(self, size: int, code: int) -> nn.Module:
-        """Maps (code, inputs) to the reconstruction loss: summed in a row, averaged over rows."""
+        """Builds the VAE's decoder, a module that maps (code, inputs) to the reconstruction loss.
+
+        That loss is summed within a row, and averaged over the rows.
+        """
         raise InputError(f"`vae` needs {type(self).__name__} to define `decoder`.")
 
     def critic_view(self, size: int) -> tuple[nn.Module, int]:
-        """The part of TIPRDC's critic that reads the raw input, and its output width."""
+        """Returns the part of TIPRDC's critic that takes the raw input, and its output size."""
         raise InputError(f"`tiprdc` needs {type(self).__name__} to define `critic_view`.")
 
     def can_capture(self) -> bool:
@@ -51,19 +54,21 @@ class Architecture(Spec):
         return is_capturable(self)
 
     def suited(self, data: Dataset) -> "Architecture":
-        """With whatever keys it takes from the data."""
+        """Returns this architecture, with any settings that depend on the data filled in."""
         return self
 
     def single(self) -> "Architecture":
-        """The one plain network that this is, or is made of."""
+        """Returns the plain network that stands for this one, such as an ensemble's member."""
         return self
 
     def censor(self, size: int, release: ReleaseKind) -> Censor:
+        """Builds the encoder around a new backbone."""
         return Censor(self.backbone(size), self.hidden[-1], self.dim, release=release)
 
     def start(self, censor: Censor, data: Dataset) -> None:
-        """With no target: makes a new encoder keep the inputs' geometry."""
+        """Initialises a new encoder to preserve the inputs' geometry, for data with no target."""
         raise InputError("A dataset with no target needs `network: {kind: residual}`.")
 
     def head(self, classes: int) -> Head:
+        """Builds a linear head with this many outputs."""
         return Head(self.dim, classes, self.dropout)

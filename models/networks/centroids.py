@@ -1,4 +1,4 @@
-"""Networks that send one of a few centroids: for every row, or only for the telling ones."""
+"""Networks that send one of a few centroids: for every row, or only for those that leak most."""
 
 from typing import Literal
 
@@ -9,23 +9,22 @@ from torch.nn.functional import normalize
 
 from infocensor.data.dataset import Dataset
 from infocensor.models.censor import Censor, CentroidCensor, ReleaseKind
-from infocensor.models.dense import LIKENESS
+from infocensor.models.dense import CENTROID_COSINE
 from infocensor.models.networks.base import Architecture
 from infocensor.models.networks.embeddings import AttributeClassifiers, on_sphere
 from infocensor.models.networks.mlp import Mlp
 
 
 class Place(nn.Module):
-    """A row's direction along the principal axes, and then each p(s|x)."""
+    """Maps a row to its unit direction along the principal axes, followed by each p(s|x)."""
 
     def __init__(self, size: int, axes: int, classes: tuple[int, ...]) -> None:
         super().__init__()
-        self.readers, self.axes = (
-            AttributeClassifiers(size, classes),
-            nn.Buffer(torch.zeros(axes, size)),
-        )
+        self.readers = AttributeClassifiers(size, classes)
+        self.axes = nn.Buffer(torch.zeros(axes, size))
 
     def direction(self, inputs: Tensor) -> Tensor:
+        """Returns the centred inputs, projected on the principal axes and normalised."""
         return normalize(self.readers.scaled(inputs) @ self.axes.T, dim=1)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -33,6 +32,8 @@ class Place(nn.Module):
 
 
 class Centroids(Architecture):
+    """The architecture of an encoder that releases one of `count` centroids for every row."""
+
     kind: Literal["centroids"] = "centroids"
     count: PositiveInt
     # The number of classes of each attribute.
@@ -50,32 +51,42 @@ class Centroids(Architecture):
         return Mlp()
 
     def start(self, censor: Censor, data: Dataset) -> None:
-        """The method finds the centroids itself."""
+        """Does nothing, since the method fits the centroids itself."""
 
 
 class SelectiveQuantiser(nn.Module):
-    """Gives the row's vector, and then 1 if it is veiled."""
+    """Maps a row to its own direction or, if it leaks too much, to its centroid.
+
+    An extra last feature is 1 for a row that was replaced, and 0 otherwise.
+    """
 
     def __init__(self, size: int, centroids: Centroids) -> None:
         super().__init__()
         self.coarse = centroids.censor(size, "centroid")
-        self.neutral, self.weights = (nn.Buffer(torch.ones(sum(centroids.outputs))) for _ in "ab")
+        self.neutral = nn.Buffer(torch.ones(sum(centroids.outputs)))
+        self.weights = nn.Buffer(torch.ones(sum(centroids.outputs)))
         self.threshold = nn.Buffer(torch.zeros(()))
 
     def telling(self, posteriors: Tensor) -> Tensor:
+        """Returns each row's leak score: the weighted L1 distance of its p(s|x) from `neutral`."""
         return (posteriors - self.neutral).abs() @ self.weights
 
     def forward(self, inputs: Tensor) -> Tensor:
-        place, dim = self.coarse.backbone(inputs), self.coarse.dim
-        centroid = self.coarse.centroids[self.coarse.mean(place).argmax(1)]
-        quantised = (self.telling(place[:, dim:]) > self.threshold)[:, None]
-        vector = torch.where(quantised, LIKENESS * on_sphere(centroid), on_sphere(place[:, :dim]))
+        features, dim = self.coarse.backbone(inputs), self.coarse.dim
+        centroid = self.coarse.centroids[self.coarse.mean(features).argmax(1)]
+        quantised = (self.telling(features[:, dim:]) > self.threshold)[:, None]
+        vector = torch.where(
+            quantised, CENTROID_COSINE * on_sphere(centroid), on_sphere(features[:, :dim])
+        )
         return torch.cat([vector, quantised.to(vector.dtype)], 1)
 
 
 class SelectivelyQuantised(Architecture):
+    """The architecture of an encoder that replaces only some rows with a noisy centroid."""
+
+    # Stored models know this architecture as "veiled".
     kind: Literal["veiled"] = "veiled"
-    # As in `Centroids`.
+    # These two mean the same as in `Centroids`.
     count: PositiveInt
     outputs: tuple[PositiveInt, ...]
 
@@ -91,4 +102,4 @@ class SelectivelyQuantised(Architecture):
         return Mlp()
 
     def start(self, censor: Censor, data: Dataset) -> None:
-        """The method sets all of it."""
+        """Does nothing, since the method sets all the weights itself."""

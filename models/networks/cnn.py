@@ -1,5 +1,6 @@
 """Networks for square RGB images, given as bytes of shape (rows, side, side, 3)."""
 
+import math
 from itertools import pairwise
 from typing import Literal
 
@@ -12,7 +13,7 @@ from infocensor.support.runtime import training_products
 
 
 class Pixels(nn.Module):
-    """Bytes to floats. The permutation leaves them channels-last, the CPU's fast layout."""
+    """Converts image bytes to floats, and leaves them channels-last, the CPU's fast layout."""
 
     def __init__(self, centred: bool) -> None:
         super().__init__()
@@ -24,6 +25,8 @@ class Pixels(nn.Module):
 
 
 class ImageLayers(nn.Sequential):
+    """Layers that train in lower precision where that is faster, and always return float32."""
+
     def forward(self, input: Tensor) -> Tensor:
         with training_products(self.training, input.device):
             features: Tensor = super().forward(input)  # type: ignore[no-untyped-call]
@@ -31,11 +34,14 @@ class ImageLayers(nn.Sequential):
 
 
 class ImageDecoder(nn.Module):
-    """One linear layer and three transposed convolutions, each of which doubles the side."""
+    """Reconstructs an image from a code, and returns the squared error for the VAE.
+
+    It has one linear layer and three transposed convolutions, each of which doubles the side.
+    """
 
     def __init__(self, side: int, code: int) -> None:
         super().__init__()
-        self.start = -(-side // 8)
+        self.start = math.ceil(side / 8)
         self.linear = nn.Linear(code, 32 * self.start**2)
         self.layers = nn.Sequential(
             nn.ReLU(),
@@ -50,11 +56,13 @@ class ImageDecoder(nn.Module):
     def forward(self, code: Tensor, images: Tensor) -> Tensor:
         rows, side = images.shape[:2]
         grid = self.linear(code).view(rows, self.start, self.start, -1).permute(0, 3, 1, 2)
-        drawn = self.layers(grid).sigmoid()[:, :, :side, :side]
-        return nn.functional.mse_loss(drawn, self.pixels(images), reduction="sum") / rows
+        reconstruction = self.layers(grid).sigmoid()[:, :, :side, :side]
+        return nn.functional.mse_loss(reconstruction, self.pixels(images), reduction="sum") / rows
 
 
 class Cnn(Architecture):
+    """Unpadded 3×3 convolutions, each with max-pooling, followed by dense layers."""
+
     capturable = True
 
     kind: Literal["cnn"] = "cnn"
@@ -63,6 +71,7 @@ class Cnn(Architecture):
     centre_pixels: bool = True
 
     def output_side(self, side: int) -> int:
+        """Returns the side of the last feature map, for images with this side."""
         for _ in self.channels:
             side = (side - 2) // 2
         return side
@@ -88,6 +97,6 @@ class Cnn(Architecture):
             nn.Conv2d(16, 32, 3, stride=2, padding=1),
             nn.ReLU(inplace=True),
             nn.Flatten(),
-            nn.Linear(32 * (-(-size // 6)) ** 2, 128),
+            nn.Linear(32 * math.ceil(size / 6) ** 2, 128),
         )
         return view, 128

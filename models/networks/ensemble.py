@@ -31,7 +31,7 @@ MAX_TREE_CLASSES = 32
 
 
 def _leaves(inputs: Tensor, feature: Tensor, threshold: Tensor) -> Tensor:
-    """Each row's leaf in each tree. The children of node n are 2n + 1 and 2n + 2."""
+    """Returns each row's leaf in each tree. The children of node n are 2n + 1 and 2n + 2."""
     first = torch.arange(len(feature), device=inputs.device) * SPLITS
     node: Tensor = torch.zeros_like(first).expand(inputs.shape[0], -1)
     for _ in range(DEPTH):
@@ -41,7 +41,10 @@ def _leaves(inputs: Tensor, feature: Tensor, threshold: Tensor) -> Tensor:
 
 
 class Trees(nn.Module):
-    """Class scores. One tree serves all classes, and those not yet grown add nothing."""
+    """Gradient-boosted trees, stored as tensors, that map inputs to logits.
+
+    Each tree serves all classes. A tree that is not yet grown adds nothing.
+    """
 
     feature: Tensor
     threshold: Tensor
@@ -59,39 +62,45 @@ class Trees(nn.Module):
         return self.value.flatten(0, 1)[leaves].sum(1)
 
     def _copy_splits(self, index: int, tree: Any, source: int = 0, node: int = 0) -> None:
+        """Copies a scikit-learn tree's splits, from its node `source` down, to tree `index`."""
         if tree.children_left[source] >= 0:
             self.feature[index, node] = int(tree.feature[source])
             self.threshold[index, node] = float(tree.threshold[source])
             self._copy_splits(index, tree, tree.children_left[source], 2 * node + 1)
             self._copy_splits(index, tree, tree.children_right[source], 2 * node + 2)
 
-    def boost(self, inputs: Tensor, codes: Tensor, held: Tensor) -> None:
-        """Learns from the rows that are not `held`, until those that are stop gaining.
+    def boost(self, inputs: Tensor, codes: Tensor, held_out: Tensor) -> None:
+        """Grows trees on the rows outside `held_out`, until the held-out loss stops falling.
 
-        scikit-learn's own booster keeps its trees private, and grows one for every class.
+        scikit-learn's own booster is not used: it keeps its trees private, and grows one for every
+        class.
         """
         from sklearn.tree import DecisionTreeRegressor  # Slow to import.
 
-        known, classes, width = (~held).nonzero()[:, 0], self.value.shape[2], inputs.shape[1]
-        truth = one_hot(codes[known], classes).float()
-        prior = ((truth.sum(0) + 1) / (len(known) + classes)).log()
-        scores, losses = prior.repeat(len(inputs), 1), list[float]()
+        train_rows, classes, width = (
+            (~held_out).nonzero()[:, 0],
+            self.value.shape[2],
+            inputs.shape[1],
+        )
+        truth = one_hot(codes[train_rows], classes).float()
+        prior = ((truth.sum(0) + 1) / (len(train_rows) + classes)).log()
+        logits, losses = prior.repeat(len(inputs), 1), list[float]()
         for index in range(len(self.value)):
-            chances = scores[known].softmax(1)
-            errors, sample = truth - chances, torch.randperm(len(known))[:SAMPLE]
+            probabilities = logits[train_rows].softmax(1)
+            errors, sample = truth - probabilities, torch.randperm(len(train_rows))[:SAMPLE]
             tree = DecisionTreeRegressor(
                 max_depth=DEPTH,
                 min_samples_leaf=10,
                 max_features=min(width, max(8, math.isqrt(3 * width))),
                 random_state=index,
-            ).fit(inputs[known[sample]].numpy(), errors[sample].numpy())
+            ).fit(inputs[train_rows[sample]].numpy(), errors[sample].numpy())
             self._copy_splits(index, tree.tree_)
             leaves = _leaves(inputs, self.feature[index, None], self.threshold[index, None])[:, 0]
-            members = one_hot(leaves[known], LEAVES).float().T
-            newton = (members @ errors) / (members @ (chances * (1 - chances)) + RIDGE)
+            members = one_hot(leaves[train_rows], LEAVES).float().T
+            newton = (members @ errors) / (members @ (probabilities * (1 - probabilities)) + RIDGE)
             self.value[index] = RATE * (1 - 1 / classes) * newton
-            scores += self.value[index, leaves]
-            losses.append(float(cross_entropy(scores[held], codes[held])))
+            logits += self.value[index, leaves]
+            losses.append(float(cross_entropy(logits[held_out], codes[held_out])))
             if index - losses.index(min(losses)) >= PATIENCE:
                 break
         self.value[losses.index(min(losses)) + 1 :] = 0
@@ -101,6 +110,7 @@ class Trees(nn.Module):
 class CrossFittedEnsemble(Architecture):
     """A classifier for each fold of the training rows, which learns from the other folds."""
 
+    # Stored models know this architecture as "committee".
     kind: Literal["committee"] = "committee"
     member: Annotated[Mlp | Conv1d | Cnn | Lstm | Bag | PluginNetwork, Field(discriminator="kind")]
     # The number of classes of the target, and then of each attribute.
@@ -119,7 +129,7 @@ class CrossFittedEnsemble(Architecture):
         return self.member
 
     def draw_folds(self, data: Dataset, seed: int) -> Tensor:
-        """Each training row's fold. A person's rows share one."""
+        """Returns each training row's fold, and −1 for other rows. A person's rows share a fold."""
         parts = stratified_parts(
             data.rows("train").numpy(),
             np.zeros(len(data), dtype=int),
@@ -134,24 +144,26 @@ class CrossFittedEnsemble(Architecture):
 
 
 class Member(nn.Module):
-    def __init__(self, committee: CrossFittedEnsemble, size: int) -> None:
+    """One fold's classifier of the target and the attributes: a network, and optionally trees."""
+
+    def __init__(self, ensemble: CrossFittedEnsemble, size: int) -> None:
         super().__init__()
-        self.outputs = list(committee.outputs)
-        self.mirror = committee.mirror
-        architecture = committee.member
+        self.outputs = list(ensemble.outputs)
+        self.mirror = ensemble.mirror
+        architecture = ensemble.member
         self.network = nn.Sequential(
             architecture.backbone(size), nn.Linear(architecture.hidden[-1], sum(self.outputs))
         )
         self.trees = nn.ModuleDict(
             {
-                str(label): Trees(committee.trees, classes)
+                str(label): Trees(ensemble.trees, classes)
                 for label, classes in enumerate(self.outputs)
-                if committee.trees and classes <= MAX_TREE_CLASSES
+                if ensemble.trees and classes <= MAX_TREE_CLASSES
             }
         )
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """(rows, classes of all labels, 2): the network's scores, and the trees'."""
+        """Returns the network's and the trees' logits, as (rows, classes of all labels, 2)."""
         scores = self.network(inputs)
         if self.mirror:
             scores = (scores + self.network(inputs.flip(2))) / 2
@@ -168,30 +180,35 @@ class Posteriors(nn.Module):
     blend: Tensor
     shift: Tensor
 
-    def __init__(self, committee: CrossFittedEnsemble, size: int) -> None:
+    def __init__(self, ensemble: CrossFittedEnsemble, size: int) -> None:
         super().__init__()
-        self.committee, self.outputs = committee, list(committee.outputs)
-        self.members = nn.ModuleList(Member(committee, size) for _ in range(committee.folds))
+        self.committee, self.outputs = ensemble, list(ensemble.outputs)
+        self.members = nn.ModuleList(Member(ensemble, size) for _ in range(ensemble.folds))
         self.register_buffer("blend", torch.ones(sum(self.outputs), 2))
         self.register_buffer("shift", torch.zeros(sum(self.outputs)))
 
     def _calibrated(self, scores: Tensor) -> Tensor:
+        """Blends a member's network and tree logits, and returns calibrated posteriors."""
         labels = ((scores * self.blend).sum(2) + self.shift).split(self.outputs, 1)
         return torch.cat([label.softmax(1) for label in labels], 1)
 
     def _with_tie_breakers(self, posteriors: Tensor, inputs: Tensor) -> Tensor:
-        """They look random, and are fixed by the input. So a rule can part rows that it is
-        equally sure of, and still send the same class for a record every time."""
+        """Appends a pseudo-random value for each target class, computed from the input alone.
+
+        With these, a rule can split rows that have equal posteriors, and still send the same class
+        for a record every time.
+        """
         angle = inputs.flatten(1).float().sin().sum(1, keepdim=True)
-        speeds = torch.arange(self.outputs[0], device=inputs.device).mul(7.0).add(20).sqrt()
-        return torch.cat([posteriors, (angle * speeds).sin()], 1)
+        frequencies = torch.arange(self.outputs[0], device=inputs.device).mul(7.0).add(20).sqrt()
+        return torch.cat([posteriors, (angle * frequencies).sin()], 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        each = [self._calibrated(member(inputs)) for member in self.members]
-        return self._with_tie_breakers(torch.stack(each).mean(0), inputs)
+        by_member = [self._calibrated(member(inputs)) for member in self.members]
+        return self._with_tie_breakers(torch.stack(by_member).mean(0), inputs)
 
     @torch.no_grad()
-    def _unseen_scores(self, inputs: Tensor, folds: Tensor) -> Tensor:
+    def _out_of_fold_logits(self, inputs: Tensor, folds: Tensor) -> Tensor:
+        """Returns each training row's logits from the member that did not train on it."""
         scores = torch.empty(len(inputs), sum(self.outputs), 2)
         for fold, member in enumerate(self.members):
             for rows in (folds == fold).nonzero()[:, 0].split(256):
@@ -199,22 +216,25 @@ class Posteriors(nn.Module):
         return scores
 
     def unseen(self, inputs: Tensor, folds: Tensor) -> Tensor:
-        """For training rows: the posteriors of the one member that did not learn from each."""
-        return self._with_tie_breakers(self._calibrated(self._unseen_scores(inputs, folds)), inputs)
+        """Returns the out-of-fold posteriors of training rows, followed by their tie-breakers."""
+        return self._with_tie_breakers(
+            self._calibrated(self._out_of_fold_logits(inputs, folds)), inputs
+        )
 
     def complete(self, inputs: Tensor, labels: list[Tensor], folds: Tensor) -> None:
-        """Once the networks are trained: grows the trees, and calibrates the two together."""
+        """Grows the trees, and calibrates their blend with the networks, which must be trained."""
         for fold, member in enumerate(self.members):
             assert isinstance(member, Member)
             for label, trees in member.trees.items():
-                if isinstance(trees, Trees) and (held := folds == fold).any():
-                    trees.boost(inputs, labels[int(label)], held)
-        scores = self._unseen_scores(inputs, folds).split(self.outputs, 1)
+                if isinstance(trees, Trees) and (held_out := folds == fold).any():
+                    trees.boost(inputs, labels[int(label)], held_out)
+        scores = self._out_of_fold_logits(inputs, folds).split(self.outputs, 1)
         blends, shifts = zip(*map(_calibration, scores, labels), strict=True)
         self.blend, self.shift = torch.cat(blends), torch.cat(shifts)
 
 
 def _calibration(scores: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+    """Fits the weights that blend network and tree logits, and a bias for each class."""
     blend = torch.full((2,), 0.5, requires_grad=True)
     shift = torch.zeros(scores.shape[1], requires_grad=True)
 

@@ -11,6 +11,8 @@ from infocensor.models.networks.base import Architecture
 
 
 class VectorDecoder(nn.Module):
+    """Reconstructs a vector from a code, and returns the squared error for the VAE."""
+
     def __init__(self, layers: nn.Module) -> None:
         super().__init__()
         self.layers = layers
@@ -20,6 +22,8 @@ class VectorDecoder(nn.Module):
 
 
 class Mlp(Architecture):
+    """Blocks of linear, batch norm, ReLU and dropout."""
+
     capturable = True
 
     kind: Literal["mlp"] = "mlp"
@@ -35,6 +39,8 @@ class Mlp(Architecture):
 
 
 class Bare(Architecture):
+    """The architecture of a linear encoder: it has no backbone, and starts as the identity."""
+
     kind: Literal["bare"] = "bare"
 
     def backbone(self, size: int) -> nn.Module:

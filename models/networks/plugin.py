@@ -9,15 +9,19 @@ from infocensor.support.plugins import Plugin
 
 
 class PluginNetwork(Architecture):
+    """An architecture that delegates to the one that a plug-in defines."""
+
     kind: Literal["own"] = "own"
     plugin: Plugin
 
     @classmethod
     def of(cls, plugin: Plugin) -> Self:
+        """Wraps a plug-in, and copies the settings that every architecture has."""
         sizes = plugin.build(Architecture).model_dump(include=set(Architecture.model_fields))
         return cls(plugin=plugin, **sizes)
 
     def _built(self) -> Architecture:
+        """Runs the plug-in's code, and returns its architecture with this one's `dim`."""
         return self.plugin.build(Architecture).model_copy(update={"dim": self.dim})
 
     def can_capture(self) -> bool:

@@ -15,7 +15,11 @@ from infocensor.support.errors import InputError
 
 
 class Convolutions(nn.Module):
-    """They also get each channel at a unit spread, so that a faint signal's form counts too."""
+    """Strided convolutions over time, averaged into one feature vector for each row.
+
+    They also get each channel standardised, so that the shape of a faint signal counts too. Each
+    channel's mean and log-scale are appended to the features.
+    """
 
     def __init__(self, signals: int, channels: tuple[int, ...]) -> None:
         super().__init__()
@@ -27,19 +31,22 @@ class Convolutions(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         series = rows.unflatten(1, (self.signals, -1))
-        centred = series - (level := series.mean(2, keepdim=True))
+        level = series.mean(2, keepdim=True)
+        centred = series - level
         spread = (centred.square().mean(2, keepdim=True) + 1e-6).sqrt()
-        found = self.layers(torch.cat([series, centred / spread], 1)).mean(2)
-        return torch.cat([found, level[..., 0], spread[..., 0].log() / 2], 1)
+        pooled = self.layers(torch.cat([series, centred / spread], 1)).mean(2)
+        return torch.cat([pooled, level[..., 0], spread[..., 0].log() / 2], 1)
 
 
 class Conv1d(Architecture):
+    """One-dimensional convolutions, followed by dense layers."""
+
     capturable = True
 
     kind: Literal["conv1d"] = "conv1d"
     hidden: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
     channels: tuple[PositiveInt, ...] = Field(default=(32, 32, 64), min_length=1)
-    # The input's own channels, which the data gives.
+    # The number of input channels, which `suited` takes from the data.
     signals: PositiveInt = 1
 
     def suited(self, data: Dataset) -> Self:
@@ -60,4 +67,5 @@ class Conv1d(Architecture):
         return VectorDecoder(mlp(code, self.hidden[::-1], size))
 
     def critic_view(self, size: int) -> tuple[nn.Module, int]:
-        return (view := Convolutions(self.signals, self.channels[:2])), view.width
+        view = Convolutions(self.signals, self.channels[:2])
+        return view, view.width

@@ -13,6 +13,7 @@ from infocensor.support.runtime import training_products
 
 
 def _pool(states: Tensor, tokens: Tensor, pooling: str) -> Tensor:
+    """Returns each row's last state or mean state, ignoring the padding."""
     present = tokens != PADDING
     length = present.sum(1, keepdim=True).clamp_min(1)
     if pooling == "last":
@@ -23,8 +24,11 @@ def _pool(states: Tensor, tokens: Tensor, pooling: str) -> Tensor:
 
 
 class TextBackbone(nn.Module):
-    """The LSTM runs forwards and nothing is normalised by batch, so a row's output depends on
-    neither its padding nor its neighbours."""
+    """Word embeddings, an LSTM, pooling and dense layers.
+
+    The LSTM runs forwards and there is no batch norm, so a row's output depends neither on its
+    padding nor on the other rows of its batch.
+    """
 
     def __init__(self, size: int, network: "Lstm") -> None:
         super().__init__()
@@ -44,7 +48,7 @@ class TextBackbone(nn.Module):
 
 
 class TextDecoder(nn.Module):
-    """Predicts each token from the code and the tokens before it."""
+    """Predicts each token from the code and the tokens before it, and returns the VAE's loss."""
 
     WIDTH = 64
 
@@ -59,18 +63,20 @@ class TextDecoder(nn.Module):
 
     def forward(self, code: Tensor, tokens: Tensor) -> Tensor:
         # Ids are ordered by frequency, so the cap keeps the commonest words.
-        wanted = tokens.masked_fill(tokens >= self.embedding.num_embeddings, UNKNOWN).long()
-        before = self.embedding(nn.functional.pad(wanted[:, :-1], (1, 0), value=PADDING))
-        context = self.project(code)[:, None].expand_as(before)
+        targets = tokens.masked_fill(tokens >= self.embedding.num_embeddings, UNKNOWN).long()
+        previous = self.embedding(nn.functional.pad(targets[:, :-1], (1, 0), value=PADDING))
+        context = self.project(code)[:, None].expand_as(previous)
         with training_products(self.training, tokens.device):
-            logits = self.top(self.lstm(torch.cat([before, context], 2))[0]).to(code.dtype)
+            logits = self.top(self.lstm(torch.cat([previous, context], 2))[0]).to(code.dtype)
         total = nn.functional.cross_entropy(
-            logits.flatten(0, 1), wanted.flatten(), ignore_index=PADDING, reduction="sum"
+            logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING, reduction="sum"
         )
         return total / len(tokens)
 
 
 class BagOfWords(nn.Module):
+    """The mean of a row's word embeddings, which is how TIPRDC's critic sees a text."""
+
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(size, width)
@@ -80,6 +86,8 @@ class BagOfWords(nn.Module):
 
 
 class Lstm(Architecture):
+    """The architecture of an LSTM over word embeddings."""
+
     capturable = True
 
     kind: Literal["lstm"] = "lstm"
@@ -101,6 +109,8 @@ class Lstm(Architecture):
 
 
 class Words(nn.Module):
+    """The sum of a row's word embeddings, divided by the square root of their number."""
+
     def __init__(self, size: int, width: int, dropout: float) -> None:
         super().__init__()
         self.embedding, self.dropout = nn.Embedding(size, width), Dropout(dropout)
@@ -113,7 +123,7 @@ class Words(nn.Module):
 
 
 class Bag(Architecture):
-    """The sum of the words' vectors, of width `hidden`. `dropout` drops whole words."""
+    """A bag of word embeddings of dimension `hidden`. `dropout` drops whole words."""
 
     capturable = True
 

@@ -1,7 +1,7 @@
 """Split learning: a server trains the head, and clients take turns to train the encoder.
 
-First the clients rehearse: they train the encoder among themselves, each with a head of its own,
-so that it hides s before the server sees anything.
+First the clients pre-train the encoder among themselves (the rehearsal), each with a head of its
+own, so that it hides s before the server sees anything.
 
 In a step the client then sends z and y. The server updates the head on the task loss, and returns
 the gradient for z and the head's weights from before the update. The client works out both
@@ -39,11 +39,11 @@ REHEARSAL_STEPS = 1000
 MAX_BATCH_ROWS = 1 << 20
 MAX_HANDOVER_BYTES = 8 << 30
 
-# x, y and s.
+# A batch holds x, y and s.
 Batch = tuple[Tensor, Tensor, Tensor | list[Tensor]]
-# An epoch's number to this client's batches.
+# Maps an epoch's number to this client's batches.
 Batches = Callable[[int], Iterable[Batch]]
-# From p(z|x), the head's scores and s.
+# Maps p(z|x), the head's logits and s to the information penalty.
 Penalty = Callable[[Gaussian, Tensor, Tensor | list[Tensor]], Tensor]
 
 
@@ -53,7 +53,10 @@ class PeerError(ConnectionError):
 
 @dataclass(frozen=True)
 class Session:
-    """What all parties agree on. `timeout` must outlast a round of the other clients' turns."""
+    """The settings that all parties must agree on.
+
+    `timeout` is in seconds, and must be longer than a round of the other clients' turns.
+    """
 
     clients: int
     epochs: int
@@ -64,10 +67,12 @@ class Session:
 
 @contextmanager
 def _reaching(who: str) -> Iterator[None]:
+    """Turns an error of torch.distributed into a `PeerError` that names the peer."""
     try:
         yield
     except RuntimeError as error:
-        raise PeerError(f"Lost {who}: {str(error).splitlines()[0]}") from None
+        reason = str(error).splitlines()[0]
+        raise PeerError(f"Lost {who}: {reason}") from None
 
 
 def _name(rank: int) -> str:
@@ -88,6 +93,7 @@ def _receive(rank: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tens
 
 
 def _receive_count(rank: int, limit: int) -> int:
+    """Receives the size of the next message, and checks it before any memory is allocated."""
     count = int(_receive(rank, 1, dtype=torch.int64))
     if not 0 <= count <= limit:
         raise PeerError(f"{_name(rank)} announced a message of size {count}; the limit is {limit}.")
@@ -96,6 +102,7 @@ def _receive_count(rank: int, limit: int) -> int:
 
 @contextmanager
 def _connected(session: Session, rank: int) -> Iterator[None]:
+    """Joins the session's process group as `rank`, and leaves it on exit."""
     size, timeout = session.clients + 1, timedelta(seconds=session.timeout)
     if ipaddress.ip_address(socket.gethostbyname(session.host)).is_loopback:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
@@ -117,10 +124,10 @@ def _connected(session: Session, rank: int) -> Iterator[None]:
 def serve_head(
     session: Session, head: nn.Module, optimiser: torch.optim.Optimizer, dim: int
 ) -> None:
-    """Runs the server, training `head` in place on representations of width `dim`."""
+    """Runs the server, training `head` in place on representations of dimension `dim`."""
     device = next(head.parameters()).device
     with _connected(session, SERVER):
-        # A turn of the rehearsal comes with no batches.
+        # The first half of the rounds is the rehearsal, in which a client sends no batches.
         for _ in range(2 * session.epochs):
             for client in range(1, session.clients + 1):
                 while rows := _receive_count(client, MAX_BATCH_ROWS):
@@ -146,7 +153,7 @@ def train_client(
 ) -> None:
     """Runs client `number`, counted from 1. Every client ends with the final encoder.
 
-    `head` needs only the server's shape: it becomes the frozen copy.
+    `head` must have the shape of the server's head. It becomes the frozen copy of that head.
     """
     if not 1 <= number <= session.clients:
         raise ValueError(f"Clients are numbered from 1 to {session.clients}, not {number}.")
@@ -166,14 +173,19 @@ def train_client(
         restore_state(censor, optimisers, state.numpy().tobytes())
 
     with _connected(session, number):
+        # The negative epochs are the rehearsal.
         for epoch in range(-session.epochs, session.epochs):
             if last > 1 and (epoch, number) != (-session.epochs, 1):
-                take_from(number - 1 or last)
+                take_from(number - 1 if number > 1 else last)
             censor.train()
             if epoch < 0:
                 rehearsal.take_turn(partial(batches, epoch + session.epochs))
-            for inputs, target, sensitive in batches(epoch) if epoch >= 0 else ():
-                _client_step(censor, head, optimiser, over_all_epochs, inputs, target, sensitive)
+            else:
+                for inputs, target, sensitive in batches(epoch):
+                    _client_step(
+                        censor, head, optimiser, over_all_epochs, inputs, target, sensitive
+                    )
+            # A batch of no rows ends the turn.
             _send(SERVER, torch.tensor([0]))
             if last > 1 and (epoch, number) != (session.epochs - 1, last):
                 hand_to(number % last + 1)
@@ -191,7 +203,10 @@ def _transcript_penalty(
     logits: Tensor,
     sensitive: Tensor | list[Tensor],
 ) -> Tensor:
-    """The server sees a row once in each epoch, and their average has less noise than one."""
+    """Returns the penalty on the average of `epochs` releases of each row.
+
+    The server sees a row once in each epoch, and the average has less noise than one release.
+    """
     average = Gaussian(gaussian.mean, gaussian.log_variance - math.log(epochs))
     return penalty.forward(average, average.sample(), logits, sensitive)
 
@@ -202,7 +217,7 @@ def _check_batch(released: Tensor, target: Tensor) -> None:
 
 
 class _Rehearsal:
-    """Training on the client alone."""
+    """Pre-trains the encoder on the client alone, with a local head."""
 
     def __init__(
         self,
@@ -217,19 +232,21 @@ class _Rehearsal:
         self.optimisers = optimiser, torch.optim.Adam(self.head.parameters())
 
     def take_turn(self, batches: Callable[[], Iterable[Batch]]) -> None:
-        """Whole passes over the batches, until they make up its steps."""
-        taken, mixed = 0, False
+        """Makes whole passes over the batches, until it has taken at least `steps` steps."""
+        taken, saw_several_classes = 0, False
         while taken < self.steps:
             before = taken
             for inputs, target, sensitive in batches():
                 self._step(inputs, target, sensitive)
                 attributes = [sensitive] if isinstance(sensitive, Tensor) else sensitive
-                mixed = mixed or all(len(codes.unique()) > 1 for codes in attributes)
+                saw_several_classes = saw_several_classes or all(
+                    len(codes.unique()) > 1 for codes in attributes
+                )
                 taken += 1
-            if not (mixed and taken > before):
+            if not (saw_several_classes and taken > before):
                 raise ValueError(
-                    "This client cannot learn to hide s. `batches` must give its rows anew on "
-                    "every call, with more than one class of s in a batch."
+                    "This client cannot learn to hide s. `batches` must yield the client's rows "
+                    "again on every call, and some batch must hold more than one class of s."
                 )
 
     def _step(self, inputs: Tensor, target: Tensor, sensitive: Tensor | list[Tensor]) -> None:
@@ -253,6 +270,7 @@ def _client_step(
     target: Tensor,
     sensitive: Tensor | list[Tensor],
 ) -> None:
+    """Sends one batch's z and y, and updates the encoder from the server's reply."""
     gaussian = censor.distribution(inputs)
     released = gaussian.release()
     _check_batch(released, target)

@@ -1,1 +1,1 @@
-"""Attacks that read a sensitive attribute from released representations."""
+"""Attribute inference attacks on released representations."""

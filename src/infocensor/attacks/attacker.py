@@ -1,4 +1,4 @@
-"""What an attacker is: it whitens known releases, fits on them, and guesses on others."""
+"""The attacker's interface: its inputs and settings, whitening, and the logits it returns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,18 +18,20 @@ from infocensor.support.spec import Share, Spec
 PaperAttack = Literal["basic", "decensor"]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 
-# Row numbers to one release of each row.
+# Maps row indices to one release of each row.
 Draw = Callable[[Tensor], Tensor]
 
 CHUNK_ROWS = 8192
 # Directions with less variance than this, relative to the largest, are float32 rounding.
 EMPTY_DIRECTION = 1e-13
 
-# An estimator gets no more known rows than this.
+# An estimator gets no more training rows than this.
 MAX_FIT_ROWS = 200_000
 
 
 class Setting(Spec):
+    """The hyperparameters of one MLP attacker."""
+
     lr: PositiveFloat = 1e-3
     dropout: Rate = 0.0
     weight_decay: NonNegativeFloat = 0.0
@@ -39,30 +41,40 @@ class Setting(Spec):
 
 
 class Grid(Spec):
+    """The values of each hyperparameter that the MLP attacks try."""
+
     lr: tuple[PositiveFloat, ...] = Field(default=(1e-3, 1e-4), min_length=1)
     dropout: tuple[Rate, ...] = Field(default=(0.0, 0.1), min_length=1)
     weight_decay: tuple[NonNegativeFloat, ...] = Field(default=(0.0, 2e-4), min_length=1)
 
     def settings(self) -> tuple[Setting, ...]:
-        """Dropout varies fastest, so neighbours share a de-censoring transformer."""
-        cells = dict.fromkeys(product(self.lr, self.weight_decay, self.dropout))
-        return tuple(Setting(lr=lr, weight_decay=decay, dropout=rate) for lr, decay, rate in cells)
+        """Returns every distinct combination of the values.
+
+        Dropout varies fastest, so that adjacent settings share a de-censoring transformer.
+        """
+        combinations = dict.fromkeys(product(self.lr, self.weight_decay, self.dropout))
+        return tuple(
+            Setting(lr=lr, weight_decay=decay, dropout=rate) for lr, decay, rate in combinations
+        )
 
 
 class AttackSchedule(Spec):
+    """How the MLP attackers are built and trained, and when they stop."""
+
     epochs: PositiveInt = 40
     batch_size: int = Field(default=128, ge=2)
     hidden: tuple[PositiveInt, ...] = Field(default=(256, 256), min_length=1)
     whiten: bool = True
     lr_cuts: tuple[Share, ...] = (0.5, 0.75)
-    # A setting stops when its loss on the stop rows has not fallen by the share `min_gain` for
-    # `patience` epochs. Without patience, or without stop rows, all epochs run.
+    # A setting stops when its validation loss has not fallen by the share `min_gain` for
+    # `patience` epochs. Without patience, or without validation rows, all epochs run.
     patience: PositiveInt | None = 2
     min_gain: Rate = 0.001
     # Small datasets have few steps in an epoch, so patience also waits for this many steps.
     patience_steps: int = Field(default=150, ge=0)
+    # This replaces `min_gain` for the de-censoring transformer and the inversion network.
     transformer_min_gain: Rate = 0.01
-    # The attacker is judged by a moving average of its weights over this many steps. That removes
+    # The attacker is scored with a moving average of its weights over this many steps. That removes
     # the noise of the last steps, so it is stronger sooner, and its curve is smooth.
     average_steps: int = Field(default=0, ge=0)
     # The validation loss is measured once an epoch, unless an epoch's steps lie outside this range.
@@ -75,12 +87,14 @@ class AttackSchedule(Spec):
 
 @dataclass(frozen=True)
 class Whitener:
+    """An affine map that whitens releases, and drops the directions with no variance."""
+
     centre: Tensor
     matrix: Tensor
 
     @classmethod
     def fit(cls, releases: Release, rows: Tensor) -> "Whitener":
-        """Fits in float64. A Gaussian's noise enters exactly, without being sampled."""
+        """Fits the map to these rows in float64. Gaussian noise enters exactly, not as samples."""
         chunks = rows.split(CHUNK_ROWS)
         centre = torch.stack([releases.mean[c].double().sum(0) for c in chunks]).sum(0) / len(rows)
         covariance = centre.new_zeros(len(centre), len(centre))
@@ -102,13 +116,16 @@ class Whitener:
 
 
 def attacker_view(releases: Release, rows: Tensor, *, whiten: bool) -> Draw:
-    """Fresh releases on every call, whitened as the attacker's own `rows` dictate."""
+    """Returns a function that draws fresh releases of any rows on every call.
+
+    With `whiten`, they are whitened by a map that is fitted to the attacker's own `rows`.
+    """
     if not whiten:
         return releases.draw
     whitener = Whitener.fit(releases, rows)
     if not releases.noisy:
         return Release(torch.cat([whitener(p) for p in releases.mean.split(CHUNK_ROWS)])).draw
-    return lambda chosen: whitener(releases.draw(chosen))
+    return lambda batch: whitener(releases.draw(batch))
 
 
 class Logits(NamedTuple):
@@ -133,7 +150,7 @@ class Decensoring(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """What an attacker is given. It may use the labels of its training and validation rows only."""
+    """An attacker's inputs. It may use the labels of its training and validation rows only."""
 
     releases: Release
     labels: Labels
@@ -142,27 +159,29 @@ class Case:
     settings: tuple[Setting, ...] = ()
     schedule: AttackSchedule = field(default_factory=AttackSchedule)
     decensoring: Decensoring | None = None
-    # Each row's vector before it was censored. Those of the scored rows are not the attacker's.
+    # Each row's vector before it was censored. The attacker must not use those of the test rows.
     raw: Tensor | None = None
-    # What an attacker has learnt from `raw`, which serves for any release of the same rows.
+    # A cache of the models that were trained on `raw`. They serve any release of the same rows.
     learnt: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def asked(self) -> Tensor:
+    def evaluation_rows(self) -> Tensor:
+        """The rows that the attacker must predict: the validation rows, then the test rows."""
         return torch.cat([self.rows.validation, self.rows.test])
 
-    def known(self, limit: int) -> Tensor:
+    def training_sample(self, limit: int) -> Tensor:
+        """Returns up to `limit` training rows, in a random order that the seed fixes."""
         with seeded("known rows", self.seed):
             return self.rows.train[torch.randperm(len(self.rows.train))[:limit]]
 
     def logits(self, posteriors: Tensor) -> Logits:
-        """From each class's probability on the `asked` rows."""
+        """Converts class probabilities on `evaluation_rows` to validation and test logits."""
         scores = posteriors.clamp_min(1e-30).log().float()
         return Logits(scores[: len(self.rows.validation)], scores[len(self.rows.validation) :])
 
 
 class Attacker(Spec):
-    """An attacker. A subclass writes `fit`, or for full control `attack`.
+    """An attribute inference attacker. A subclass writes `fit`, or for full control `attack`.
 
     Attributes:
         whiten: Whether `fit` gets whitened releases. A subclass's fields are its settings.
@@ -178,18 +197,25 @@ class Attacker(Spec):
     uses_gpu: ClassVar[bool] = False
 
     def fit(self, released: np.ndarray, codes: np.ndarray, seed: int) -> Any:
-        """A fitted classifier, with scikit-learn's `predict_proba` and `classes_`."""
+        """Returns a fitted classifier, with scikit-learn's `predict_proba` and `classes_`."""
         raise NotImplementedError
 
     def attack(self, case: Case) -> list[Logits]:
-        """One for each setting that it tries, and none where it does not apply."""
-        known = case.known(MAX_FIT_ROWS)
-        if len((codes := case.labels.codes[known]).unique()) < 2:
+        """Runs the attack, and returns the logits of each setting that it tries.
+
+        The list is empty if the attacker does not apply to this case.
+        """
+        train_rows = case.training_sample(MAX_FIT_ROWS)
+        codes = case.labels.codes[train_rows]
+        if len(codes.unique()) < 2:
             return []
         with seeded("classical", case.seed):
             draw = attacker_view(Release(case.releases.once()), case.rows.train, whiten=self.whiten)
-            fitted = self.fit(draw(known).numpy(), codes.numpy(), case.seed)
-            found = [fitted.predict_proba(draw(part).numpy()) for part in case.asked.split(16_384)]
-        probabilities = np.zeros((len(case.asked), len(case.labels.classes)))
-        probabilities[:, fitted.classes_] = np.concatenate(found)
+            fitted = self.fit(draw(train_rows).numpy(), codes.numpy(), case.seed)
+            chunks = [
+                fitted.predict_proba(draw(part).numpy())
+                for part in case.evaluation_rows.split(16_384)
+            ]
+        probabilities = np.zeros((len(case.evaluation_rows), len(case.labels.classes)))
+        probabilities[:, fitted.classes_] = np.concatenate(chunks)
         return [case.logits(torch.from_numpy(probabilities))]

@@ -10,25 +10,28 @@ from infocensor.models.release import ClassRelease, Release
 
 
 def label_only(target: Labels, sensitive: Labels, rows: AttackRows) -> Logits:
-    """Predicts the commonest class among known rows with the same task label."""
+    """Predicts the commonest sensitive class among the training rows with the same task label."""
     case = Case(Release(target.codes), sensitive, rows, 0)
-    known, classes = sensitive.codes[rows.train], len(sensitive.classes)
-    cells = target.codes[rows.train] * classes + known
+    train_codes, classes = sensitive.codes[rows.train], len(sensitive.classes)
+    cells = target.codes[rows.train] * classes + train_codes
     counts = cells.bincount(minlength=len(target.classes) * classes).view(-1, classes)
-    smoothed = counts + known.bincount(minlength=classes) / len(known)
-    return case.logits((smoothed / smoothed.sum(1, keepdim=True))[target.codes[case.asked]])
+    smoothed = counts + train_codes.bincount(minlength=classes) / len(train_codes)
+    return case.logits(
+        (smoothed / smoothed.sum(1, keepdim=True))[target.codes[case.evaluation_rows]]
+    )
 
 
 class Lookup(Attacker):
-    """Predicts the commonest class among known rows whose releases have the very same bytes."""
+    """Predicts the commonest class among the training rows whose releases have the same bytes."""
 
     def attack(self, case: Case) -> list[Logits]:
         hashes = row_hashes(case.releases.once())
-        # Releases that link no known row to an asked one share a cell, to keep the table small.
-        linking = torch.isin(hashes, hashes[case.rows.train]) & torch.isin(
-            hashes, hashes[case.asked]
+        in_training = torch.isin(hashes, hashes[case.rows.train])
+        in_evaluation = torch.isin(hashes, hashes[case.evaluation_rows])
+        # Releases that do not occur on both sides share one cell, to keep the table small.
+        cells, codes = torch.where(in_training & in_evaluation, hashes, 0).unique(
+            return_inverse=True
         )
-        cells, codes = (hashes * linking).unique(return_inverse=True)
         return [label_only(Labels(codes, ("",) * len(cells)), case.labels, case.rows)]
 
 

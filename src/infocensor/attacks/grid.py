@@ -1,4 +1,7 @@
-"""The paper's two attacks: MLPs that train side by side, one for each setting of the grid."""
+"""The paper's basic and de-censoring attacks (Algorithms 1 and 2), over a grid of settings.
+
+Each setting has its own MLP, and these train together as the members of a `Stack`.
+"""
 
 import math
 from collections.abc import Callable, Generator, Sequence
@@ -34,11 +37,12 @@ from infocensor.support.randomness import seeded
 from infocensor.support.runtime import on_device
 from infocensor.training.trainer import rate_factor, shuffled_batches
 
-# Row numbers and members to those members' inputs: (members or 1, rows, features).
+# Maps row indices and members to those members' inputs: (members or 1, rows, features).
 Feed = Callable[[Tensor, list[int]], Tensor]
 
+# Batch norm's statistics are measured on this many training rows.
 NORMALISATION_ROWS = 1024
-# An attacker has found a leak if its loss is lower than the class shares' own by this share.
+# An attacker has found a leak if its loss is lower than that of the class prior by this share.
 LEAK_GAIN = 0.005
 
 
@@ -49,18 +53,18 @@ class Objective(NamedTuple):
     outputs: int
 
     def losses(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        """Each member's mean loss, from outputs of shape (members, outputs, rows)."""
-        wanted = self.targets[rows]
-        if wanted.is_floating_point():
-            return (outputs - wanted.T).square().mean((1, 2))
-        return -outputs.log_softmax(1).gather(1, wanted.expand(len(outputs), 1, -1)).mean((1, 2))
+        """Returns each member's mean loss, from outputs of shape (members, outputs, rows)."""
+        targets = self.targets[rows]
+        if targets.is_floating_point():
+            return (outputs - targets.T).square().mean((1, 2))
+        return -outputs.log_softmax(1).gather(1, targets.expand(len(outputs), 1, -1)).mean((1, 2))
 
-    def gradient(self, outputs: Tensor, wanted: Tensor) -> Tensor:
+    def gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Returns the gradient of those losses, given a batch's targets. May overwrite outputs."""
-        if wanted.is_floating_point():
-            return outputs.sub_(wanted.T).mul_(2 / wanted.numel())
-        truth = torch.arange(self.outputs, device=wanted.device)[:, None] == wanted
-        return outputs.softmax(1).sub_(truth.float()).div_(len(wanted))
+        if targets.is_floating_point():
+            return outputs.sub_(targets.T).mul_(2 / targets.numel())
+        truth = torch.arange(self.outputs, device=targets.device)[:, None] == targets
+        return outputs.softmax(1).sub_(truth.float()).div_(len(targets))
 
 
 @dataclass(frozen=True)
@@ -86,18 +90,23 @@ def _select(stacked: Tensor, members: list[int]) -> Tensor:
 
 
 def _outputs(layers: Layers, feed: Feed, rows: Tensor, members: list[int]) -> Tensor:
+    """Returns these members' outputs on `rows`, as (members, outputs, rows)."""
     # Short chunks keep the activations in the processor's cache.
     return torch.cat([run_layers(layers, feed(part, members)) for part in rows.split(512)], 2)
 
 
 def predict(fitted: Fitted, feed: Feed, rows: Tensor, seed: int) -> Tensor:
-    """(members, outputs, rows) on one release of each row, the same for every attacker."""
+    """Returns all members' outputs on one release of each row, as (members, outputs, rows).
+
+    The seed fixes that release, so it is the same for every attacker.
+    """
     with seeded("release", seed):
         members, device = list(range(len(fitted.epochs))), fitted.layers[0][0].device
         return _outputs(fitted.layers, feed, rows.to(device), members)
 
 
 def stack_epoch(stack: Stack, feed: Feed, objective: Objective, batches: Tensor) -> None:
+    """Takes a training step on each of these batches of row indices."""
     batches = batches.to(objective.targets.device)
     size = batches.shape[1]
     for chunk in batches.split(max(1, CHUNK_ROWS // 4 // size)):
@@ -149,10 +158,10 @@ def fit_stack(
         widths = [feed(sample[:1], [0]).shape[-1], *schedule.hidden, objective.outputs]
         stack = Stack(widths, settings, device, schedule.average_steps)
         best = stack.freeze(feed(sample, stack.members))
-    epoch = max(1, len(rows.train) // schedule.batch_size)
-    patience = patience_in_steps(schedule, epoch)
+    steps_per_epoch = max(1, len(rows.train) // schedule.batch_size)
+    patience = patience_in_steps(schedule, steps_per_epoch)
     stopping = schedule.patience is not None and len(validation) > 0
-    pauses = validation_steps(schedule, epoch) if stopping else []
+    pauses = validation_steps(schedule, steps_per_epoch) if stopping else []
     curves = [Curve() for _ in settings]
 
     with closing(
@@ -162,9 +171,10 @@ def fit_stack(
             with seeded("stop", seed):
                 layers = stack.freeze(feed(sample, stack.members))
                 outputs = _outputs(layers, feed, validation, stack.members)
-            going = []
+            still_training: list[int] = []
             for position, loss in enumerate(objective.losses(outputs, validation).tolist()):
-                curve = curves[member := stack.members[position]]
+                member = stack.members[position]
+                curve = curves[member]
                 if loss < curve.lowest:
                     for kept, fresh in zip(best, layers, strict=True):
                         kept[0][member], kept[1][member] = fresh[0][position], fresh[1][position]
@@ -172,17 +182,17 @@ def fit_stack(
                 if curve.is_improving(patience, schedule.min_gain):
                     curve.eliminated = not curve.could_reach(loss_to_beat, patience)
                     if not curve.eliminated:
-                        going.append(member)
-            if not going:
+                        still_training.append(member)
+            if not still_training:
                 break
-            if going != stack.members:
-                stack.keep(going)
+            if still_training != stack.members:
+                stack.keep(still_training)
 
     if not stopping:
         with seeded("stop", seed):
             best = stack.freeze(feed(sample, stack.members))
         return Fitted(best, [schedule.epochs] * len(settings), curves)
-    return Fitted(best, [math.ceil(curve.steps[-1] / epoch) for curve in curves], curves)
+    return Fitted(best, [math.ceil(curve.steps[-1] / steps_per_epoch) for curve in curves], curves)
 
 
 def _transformed(
@@ -194,9 +204,10 @@ def _transformed(
     seed: int,
     loss_to_beat: float,
 ) -> tuple[Feed, float]:
-    """Learns to map releases to the auxiliary features (the paper's Algorithm 2).
+    """Trains the transformers from releases to auxiliary features (Algorithm 2, step 2).
 
-    Returns what feeds each attacker its own mapping, and the lowest validation loss of those.
+    Returns a feed that gives each attacker its own transformer's output, and the transformers'
+    lowest validation loss.
     """
     # The transformer has no dropout, so settings that differ only there share one.
     needed = [setting.model_copy(update={"dropout": 0.0}) for setting in settings]
@@ -208,22 +219,24 @@ def _transformed(
     )
     source = [distinct.index(setting) for setting in needed]
 
-    def feed(chosen: Tensor, members: list[int]) -> Tensor:
+    def feed(batch: Tensor, members: list[int]) -> Tensor:
         used = sorted({source[member] for member in members})
-        mapped = transformers(plain(chosen, used), used)
+        mapped = transformers(plain(batch, used), used)
         return _select(mapped, [used.index(source[member]) for member in members]).mT
 
     return feed, min(curve.lowest for curve in transformers.curves)
 
 
-def _loss_of_class_shares(labels: Labels, rows: AttackRows) -> float:
+def _loss_of_prior(labels: Labels, rows: AttackRows) -> float:
     """Returns the validation loss of an attacker that ignores the releases."""
     counts = labels.codes[rows.train].bincount(minlength=len(labels.classes)) + 1
     return float(-(counts / counts.sum()).log()[labels.codes[rows.validation]].mean())
 
 
 class GridResult(NamedTuple):
-    # One for each setting.
+    """The result of an attack over a grid, and the losses that slower settings must beat."""
+
+    # The logits of each setting.
     attacks: list[Logits]
     incumbent: Incumbent
 
@@ -247,8 +260,8 @@ def attack_grid(
     draw = attacker_view(releases, rows.train, whiten=schedule.whiten)
     results: dict[Setting, Logits] = {}
 
-    def plain(chosen: Tensor, members: list[int]) -> Tensor:
-        return draw(chosen)[None]
+    def plain(batch: Tensor, members: list[int]) -> Tensor:
+        return draw(batch)[None]
 
     def attack(stacked: Sequence[Setting], to_beat: Incumbent) -> Incumbent:
         feed: Feed = plain
@@ -289,13 +302,13 @@ def attack_grid(
         incumbent = within_memory(first, nothing_to_beat)
     if slower := [setting for setting in settings if setting not in results]:
         # If the fast settings found nothing, a verdict of "safe" rests on the slow ones.
-        leaks = incumbent.attack_loss < (1 - LEAK_GAIN) * _loss_of_class_shares(sensitive, rows)
+        leaks = incumbent.attack_loss < (1 - LEAK_GAIN) * _loss_of_prior(sensitive, rows)
         within_memory(slower, incumbent if race and leaks else nothing_to_beat)
     return GridResult([results[setting] for setting in settings], incumbent)
 
 
 def accuracy(scores: Tensor, codes: Tensor) -> float | None:
-    """The share of rows whose highest score is the true class; None without rows."""
+    """Returns the share of rows whose highest score is the true class, or None with no rows."""
     return float((scores.argmax(1) == codes.cpu()).double().mean()) if len(codes) else None
 
 
@@ -314,7 +327,7 @@ class Mlps(Attacker):
             if decensoring is not None:
                 decensoring = decensoring._replace(features=decensoring.features.to(device))
             return attack_grid(
-                case.releases.pin(case.asked).to(device),
+                case.releases.pin(case.evaluation_rows).to(device),
                 case.labels.to(device),
                 case.rows,
                 case.settings,

@@ -2,7 +2,7 @@
 
 Activations are laid out (members, units, rows): a layer is one batched product, batch norm is a
 group norm along the last axis, and nothing is copied in between. All members start from the same
-weights and see the same batches and masks, so a member's result does not depend on its company.
+weights and see the same batches and masks, so a member's result does not depend on the others.
 The backward pass is written out, so that it works in place and puts each gradient where Adam reads.
 """
 
@@ -22,16 +22,16 @@ from infocensor.support.runtime import product_type
 
 EPSILON = 1e-5
 AVERAGE_EVERY = 4
-# Floats in a cache line. Each member's weights start on one.
+# The number of floats in a cache line. Each member's weights start at the beginning of one.
 ALIGNMENT = 16
 # A weight and a bias per layer, with batch norm folded in.
 Layers = list[tuple[Tensor, Tensor]]
-# From the members' outputs and a batch's targets to the gradient of the loss at those outputs.
+# Maps the members' outputs and a batch's targets to the gradient of the loss at those outputs.
 LossGradient = Callable[[Tensor, Tensor], Tensor]
 
 
 def run_layers(layers: Layers, inputs: Tensor) -> Tensor:
-    """(members or 1, rows, features) to (members, outputs, rows), in eval mode."""
+    """Runs frozen layers, from (members or 1, rows, features) to (members, outputs, rows)."""
     hidden = inputs.mT.expand(len(layers[0][0]), -1, -1)
     for weight, bias in layers[:-1]:
         hidden = torch.baddbmm(bias, weight, hidden).relu_()
@@ -39,9 +39,10 @@ def run_layers(layers: Layers, inputs: Tensor) -> Tensor:
 
 
 def _initial_parameters(widths: Sequence[int]) -> list[Tensor]:
-    """Torch's defaults: weight, gain and shift per hidden layer, then a weight and a bias.
+    """Returns one member's parameters, initialised as torch does by default.
 
-    Hidden layers have no bias, which batch norm would cancel.
+    Each hidden layer has a weight, a gain and a shift, but no bias, which batch norm would cancel.
+    The output layer has a weight and a bias.
     """
 
     def uniform(fan_in: int, *shape: int) -> Tensor:
@@ -55,13 +56,14 @@ def _initial_parameters(widths: Sequence[int]) -> list[Tensor]:
 
 
 def _hidden_layers(parameters: list[Tensor]) -> list[list[Tensor]]:
+    """Returns the weight, the gain and the shift of each hidden layer."""
     return [parameters[at : at + 3] for at in range(0, len(parameters) - 2, 3)]
 
 
 def _normalised(product: Tensor, gain: Tensor, shift: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
-    """Batch norm and ReLU. Also the arguments of the norm's backward pass."""
+    """Applies batch norm and ReLU. Also returns the arguments for the norm's backward pass."""
     gains = gain.flatten()
-    # One image, with a channel and a group for each unit of each member.
+    # Group norm sees one image, with a channel and a group for each unit of each member.
     sizes = 1, len(gains), product.shape[2], len(gains)
     units = product.view(sizes[:3])
     outputs, *statistics = torch.native_group_norm(units, gains, shift.flatten(), *sizes, EPSILON)
@@ -69,6 +71,7 @@ def _normalised(product: Tensor, gain: Tensor, shift: Tensor) -> tuple[Tensor, t
 
 
 def _product_into(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """Writes the batched matrix product into `out`, converting it to the dtype of `out`."""
     if out.dtype == left.dtype:
         torch.bmm(left, right, out=out)
     else:
@@ -76,9 +79,10 @@ def _product_into(out: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class Stack:
-    """`members` lists the settings still being trained, by their position in `settings`.
+    """One MLP for each setting, all trained in the same batched operations.
 
-    With `average_steps`, `freeze` gives a moving average of the weights over about that many steps.
+    `members` lists the settings that are still training, by their position in `settings`. With
+    `average_steps`, `freeze` gives a moving average of the weights over about that many steps.
     """
 
     def __init__(
@@ -105,7 +109,7 @@ class Stack:
         self.keep(self.members)
 
     def keep(self, members: list[int]) -> None:
-        """Packs these members side by side. The others cost nothing from here on."""
+        """Keeps only these members, packed together. The others cost nothing from here on."""
         kept, self.members = [self.members.index(member) for member in members], members
         self._weights, self._counts = self._weights[kept], self._counts[kept]
         self._moments = [moment[kept] for moment in self._moments]
@@ -116,14 +120,18 @@ class Stack:
         # Members of one rate and decay take one fused update.
         self._groups = {
             key: [
-                [rows[at] for at, s in enumerate(settings) if (s.lr, s.weight_decay) == key]
+                [
+                    rows[position]
+                    for position, s in enumerate(settings)
+                    if (s.lr, s.weight_decay) == key
+                ]
                 for rows in (self._weights, gradient, *self._moments, self._counts)
             ]
             for key in {(s.lr, s.weight_decay) for s in settings}
         }
         # For each dropout rate, the positions of the members that use it.
         self._dropout_positions = {
-            rate: [at for at, setting in enumerate(settings) if setting.dropout == rate]
+            rate: [position for position, setting in enumerate(settings) if setting.dropout == rate]
             for rate in sorted({setting.dropout for setting in settings} - {0})
         }
         self._graph = StepGraph[None]()
@@ -180,7 +188,7 @@ class Stack:
 
     @torch.no_grad()
     def freeze(self, sample: Tensor) -> Layers:
-        """The members in eval mode, with batch norm's statistics measured on `sample`."""
+        """Returns the members' layers in eval mode, with batch norm measured on `sample`."""
         layers: Layers = []
         parameters = self._unflatten(self._averages)
         hidden = sample.mT.expand(len(self.members), -1, -1)
@@ -192,6 +200,7 @@ class Stack:
         return [*layers, (parameters[-2].clone(), parameters[-1].clone())]
 
     def _unflatten(self, flat: Tensor) -> list[Tensor]:
+        """Returns a view of each parameter in a matrix with one row for each member."""
         sizes = [shape.numel() for shape in self._shapes]
         parts = flat[:, : sum(sizes)].split(sizes, 1)
         return [
@@ -211,6 +220,7 @@ class Stack:
         return masks
 
     def _apply_dropout(self, values: Tensor, masks: Sequence[Tensor]) -> Tensor:
+        """Multiplies each member's values by the mask of its dropout rate, in place."""
         for positions, mask in zip(self._dropout_positions.values(), masks, strict=True):
             for position in positions:
                 values[position].mul_(mask)

@@ -24,9 +24,11 @@ class Curve:
 
     @property
     def lowest(self) -> float:
+        """The lowest finite loss so far, or infinity if there is none."""
         return min(filter(math.isfinite, self.losses), default=math.inf)
 
     def add(self, step: int, loss: float) -> None:
+        """Records the validation loss after this many steps."""
         self.steps.append(step)
         self.losses.append(loss)
 
@@ -41,6 +43,7 @@ class Curve:
         return since - (before - since) <= loss
 
     def _lowest_before_and_in_last(self, steps: int) -> tuple[float, float]:
+        """Returns the lowest loss before the last `steps` steps, and the lowest within them."""
         old = sum(step <= self.steps[-1] - steps for step in self.steps)
         return min(self.losses[:old], default=math.inf), min(self.losses[old:])
 
@@ -57,32 +60,34 @@ class Incumbent(NamedTuple):
 
     @classmethod
     def best_of(cls, incumbents: Sequence["Incumbent"]) -> "Incumbent":
+        """Returns the lowest of each loss among these results."""
         return cls(*map(min, zip(*incumbents, strict=True)))
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the finite losses by name, since JSON has no infinity."""
         return {name: value for name, value in self._asdict().items() if math.isfinite(value)}
 
 
-def patience_in_steps(schedule: AttackSchedule, epoch: int) -> int:
-    """Returns how many steps without gain end the training, given the steps in an `epoch`."""
-    return max((schedule.patience or 0) * epoch, schedule.patience_steps)
+def patience_in_steps(schedule: AttackSchedule, steps_per_epoch: int) -> int:
+    """Returns how many steps without gain end the training."""
+    return max((schedule.patience or 0) * steps_per_epoch, schedule.patience_steps)
 
 
-def validation_steps(schedule: AttackSchedule, epoch: int) -> list[int]:
-    """Returns the steps after which the validation loss is measured, given those in an `epoch`.
+def validation_steps(schedule: AttackSchedule, steps_per_epoch: int) -> list[int]:
+    """Returns the steps after which the validation loss is measured.
 
     That is once an epoch, unless an epoch's length lies outside `check_steps`. Measuring costs as
     much as ten steps or a tenth of an epoch, so short epochs are grouped and long ones divided.
     """
     if schedule.check_steps is None:
-        return list(range(epoch, schedule.epochs * epoch + 1, epoch))
+        return list(range(steps_per_epoch, schedule.epochs * steps_per_epoch + 1, steps_per_epoch))
     fewest, most = schedule.check_steps
-    if epoch > most:
-        parts = min(MAX_CHECKS_PER_EPOCH, math.ceil(epoch / most))
-        return [epoch * part // parts for part in range(1, schedule.epochs * parts + 1)]
-    done = [1]
-    while done[-1] < schedule.epochs:
+    if steps_per_epoch > most:
+        parts = min(MAX_CHECKS_PER_EPOCH, math.ceil(steps_per_epoch / most))
+        return [steps_per_epoch * part // parts for part in range(1, schedule.epochs * parts + 1)]
+    checked_epochs = [1]
+    while checked_epochs[-1] < schedule.epochs:
         # On a small table the best epoch is often among the first, so those are all measured.
-        gap = min(math.ceil(fewest / epoch), max(1, done[-1] // 3))
-        done.append(min(schedule.epochs, done[-1] + gap))
-    return [epoch * count for count in done]
+        interval = min(math.ceil(fewest / steps_per_epoch), max(1, checked_epochs[-1] // 3))
+        checked_epochs.append(min(schedule.epochs, checked_epochs[-1] + interval))
+    return [steps_per_epoch * count for count in checked_epochs]

@@ -1,4 +1,4 @@
-"""What a person's releases show together: their number, mean and spread, and how they lie."""
+"""Person-level features of releases: their number, mean, spread and pairwise geometry."""
 
 from collections.abc import Iterator
 
@@ -10,25 +10,32 @@ from torch.nn.functional import normalize
 from infocensor.models.release import Release
 from infocensor.support.randomness import seeded
 
-# Pairs are formed among a person's first so many records.
-PAIRED = 64
+# Pairs are formed among this many of a person's records, the first ones.
+MAX_PAIRED_RECORDS = 64
 CHUNK_CELLS = 1 << 21
-# Trees take long over each column, and in a wide release no one column tells much.
+# Trees are run on a release of at most this many dimensions. They are slow on each column, and in
+# a larger release no single column leaks much.
 TREE_COLUMNS = 32
 
 
-def _of_pairs(pairs: Tensor) -> list[Tensor]:
-    """For (people, records, records), in which more means nearer."""
+def _pair_statistics(pairs: Tensor) -> list[Tensor]:
+    """Returns statistics of each person's pairwise similarities, such as their mean and extremes.
+
+    `pairs` is (people, records, records), and a larger value means nearer.
+    """
     upper = pairs[:, *torch.triu_indices(pairs.shape[1], pairs.shape[1], 1)]
     nearest = (pairs - torch.eye(pairs.shape[1]) * 1e30).amax(2).mean(1)
-    in_turn = pairs.diagonal(1, 1, 2).mean(1)
-    usual, spread = upper.mean(1), upper.std(1, correction=0)
-    ends = upper.amin(1), upper.median(1).values, upper.amax(1)
-    return [usual, spread, *ends, nearest, in_turn, in_turn - usual]
+    consecutive = pairs.diagonal(1, 1, 2).mean(1)
+    mean, spread = upper.mean(1), upper.std(1, correction=0)
+    order_statistics = upper.amin(1), upper.median(1).values, upper.amax(1)
+    return [mean, spread, *order_statistics, nearest, consecutive, consecutive - mean]
 
 
-def _layout(sent: Tensor, unscaled: Tensor) -> Tensor:
-    """From (people, records, width): the cosines and distances among a person's records."""
+def _geometry_features(sent: Tensor, unscaled: Tensor) -> Tensor:
+    """Returns features of the cosines, distances and norms among each person's records.
+
+    Both inputs are (people, records, dimension).
+    """
     lengths = unscaled.double().norm(dim=2)
     unit = normalize(unscaled / lengths.float().clamp_min(1e-30)[:, :, None], dim=2)
     centred = sent - sent.mean(1, keepdim=True)
@@ -36,33 +43,46 @@ def _layout(sent: Tensor, unscaled: Tensor) -> Tensor:
     squares = products.diagonal(0, 1, 2)
     distances = (squares[:, None] + squares[:, :, None] - 2 * products).clamp_min(0).sqrt()
     flatness = products.square().sum((1, 2)) / squares.sum(1).square()
-    of_lengths = lengths.mean(1), lengths.std(1)
-    found = [*_of_pairs(unit @ unit.mT), *_of_pairs(-distances), flatness, *of_lengths]
-    return torch.stack([column.float() for column in found], 1).nan_to_num().asinh()
+    length_statistics = lengths.mean(1), lengths.std(1)
+    features = [
+        *_pair_statistics(unit @ unit.mT),
+        *_pair_statistics(-distances),
+        flatness,
+        *length_statistics,
+    ]
+    return torch.stack([column.float() for column in features], 1).nan_to_num().asinh()
 
 
-def _layouts(sent: Tensor, unscaled: Tensor, rows: Tensor, sizes: Tensor) -> Tensor:
-    starts, paired = sizes.cumsum(0) - sizes, sizes.clamp_max(PAIRED)
-    found = torch.zeros(len(sizes), _layout(*[torch.ones(1, 2, 1)] * 2).shape[1])
+def _geometry_by_person(sent: Tensor, unscaled: Tensor, rows: Tensor, sizes: Tensor) -> Tensor:
+    """Returns `_geometry_features` for people with any numbers of records.
+
+    A person with only one record gets zeros.
+    """
+    starts, paired = sizes.cumsum(0) - sizes, sizes.clamp_max(MAX_PAIRED_RECORDS)
+    dummy = torch.ones(1, 2, 1)
+    feature_count = _geometry_features(dummy, dummy).shape[1]
+    features = torch.zeros(len(sizes), feature_count)
     for size in paired[paired > 1].unique().tolist():
-        at_once = 1 + CHUNK_CELLS // (size * max(size, sent.shape[1]))
-        for people in (paired == size).nonzero()[:, 0].split(at_once):
-            chosen = rows[starts[people, None] + torch.arange(size)]
-            found[people] = _layout(sent[chosen], unscaled[chosen])
+        people_per_chunk = 1 + CHUNK_CELLS // (size * max(size, sent.shape[1]))
+        for people in (paired == size).nonzero()[:, 0].split(people_per_chunk):
+            records = rows[starts[people, None] + torch.arange(size)]
+            features[people] = _geometry_features(sent[records], unscaled[records])
     # The mean cosine needs no pairs, so it is taken over all of a person's records.
-    for person in (sizes > PAIRED).nonzero()[:, 0].tolist():
+    for person in (sizes > MAX_PAIRED_RECORDS).nonzero()[:, 0].tolist():
         count = int(sizes[person])
         total = normalize(unscaled[rows[starts[person] :][:count]].double(), dim=1).sum(0)
-        found[person, 0] = ((total.square().sum() - count) / (count * (count - 1))).asinh()
-    return found
+        features[person, 0] = ((total.square().sum() - count) / (count * (count - 1))).asinh()
+    return features
 
 
 def summarise(
     releases: Release, rows: Tensor, sizes: Tensor, contents: Tensor | None, seed: int, *, few: bool
 ) -> Iterator[tuple[str, Tensor, tuple[str, ...]]]:
-    """Each view's name, its features for each person, and the attackers that suit it.
+    """Yields each person-level view: its name, each person's features and the attackers to run.
 
-    The `rows` come person by person. `contents` are their hashes, if noise hides the equal ones.
+    The `rows` come person by person, and `sizes` counts each person's. `contents` holds the hashes
+    of their inputs, if noise hides which ones are equal. With `few`, there are fewer views and
+    attackers.
     """
     with seeded("summaries", seed):
         sent, unscaled = releases.once(), releases.unscaled()
@@ -72,9 +92,10 @@ def summarise(
     if contents is not None:
         distinct = pd.Series(contents).groupby(person.numpy()).nunique()
         counts = torch.cat([counts, counts - torch.tensor(distinct.to_numpy())[:, None]], 1)
-    paired = (sent, unscaled) if (units := releases.directions()) is None else (units, units)
-    layout = torch.cat([counts.log1p(), _layouts(*paired, rows, sizes)], 1)
-    yield "a person's cosines", layout, ("logistic", "trees", "kernel")[: 1 if few else None]
+    units = releases.directions()
+    paired = (sent, unscaled) if units is None else (units, units)
+    geometry = torch.cat([counts.log1p(), _geometry_by_person(*paired, rows, sizes)], 1)
+    yield "a person's cosines", geometry, ("logistic",) if few else ("logistic", "trees", "kernel")
     if not sent.any():
         return
 
@@ -83,10 +104,11 @@ def summarise(
             torch.zeros(len(sizes), values.shape[1]).index_add_(0, person, values) / counts[:, :1]
         )
 
-    mean = mean_of(held := sent[rows])
+    records = sent[rows]
+    mean = mean_of(records)
     yield "a person's mean", mean, ("kernel",) if few else ("kernel", "logistic", "linear")
     if not few:
-        spread = mean_of(held.sub_(mean[person]).square_()).sqrt()
+        spread = mean_of(records.sub_(mean[person]).square_()).sqrt()
         yield "a person's spread", spread, ("kernel", "logistic")
         if sent.shape[1] <= TREE_COLUMNS:
-            yield "a person's summary", torch.cat([mean, spread, layout], 1), ("trees", "kernel")
+            yield "a person's summary", torch.cat([mean, spread, geometry], 1), ("trees", "kernel")

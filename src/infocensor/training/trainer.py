@@ -1,4 +1,4 @@
-"""The one trainer, for every method and kind of input."""
+"""The training loop that every method and every kind of input shares."""
 
 import json
 import math
@@ -28,6 +28,7 @@ History = list[dict[str, float]]
 
 
 def dump_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """Serialises tensors in the safetensors format."""
     # The copy also separates a GPU LSTM's weights, which share one buffer.
     return safetensors.torch.save(
         {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()},
@@ -38,6 +39,7 @@ def dump_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None 
 def dump_state(
     network: nn.Module, optimisers: Mapping[str, Optimizer], history: History | None = None
 ) -> bytes:
+    """Serialises a checkpoint: the weights, the optimisers' states and the history."""
     tensors = {f"weights/{name}": value for name, value in network.state_dict().items()}
     for player, optimiser in optimisers.items():
         for index, state in optimiser.state_dict()["state"].items():
@@ -49,7 +51,7 @@ def dump_state(
 def restore_state(
     network: nn.Module, optimisers: Mapping[str, Optimizer], content: bytes
 ) -> History:
-    """Loads the weights and optimiser states, and returns the epochs already done."""
+    """Loads the weights and optimiser states, and returns the history of the finished epochs."""
     tensors = safetensors.torch.load(content)
     history: History = json.loads(bytes(tensors.pop("history").tolist()))
     groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -67,6 +69,8 @@ def restore_state(
 
 
 class Schedule(Spec):
+    """The settings of training: its length, batch size, optimiser and image augmentation."""
+
     epochs: PositiveInt = 20
     batch_size: int = Field(default=128, ge=2)
     lr: PositiveFloat = 1e-3
@@ -79,11 +83,12 @@ class Schedule(Spec):
 
 
 def rate_factor(epoch: int, epochs: int, cuts: tuple[float, ...]) -> float:
+    """Returns the factor on the learning rate in this epoch: 0.1 for each cut that has passed."""
     return 0.1 ** sum(epoch >= share * epochs for share in cuts)
 
 
 def shuffled_batches(rows: Tensor, batch_size: int) -> Tensor:
-    """One batch of row numbers per line. The last, short batch is dropped."""
+    """Returns the shuffled row indices as (batches, batch size), without the last, short batch."""
     size = min(batch_size, len(rows))
     order = torch.randperm(len(rows), device="cpu")[: len(rows) // size * size]
     return rows.cpu()[order].view(-1, size)
@@ -98,9 +103,9 @@ def build_method(
     seed: int,
     base: tuple[Censor, Head] | None = None,
 ) -> Method[Any]:
-    """A method on the data's device, hiding every attribute that `data` holds.
+    """Builds an untrained method on the data's device, to hide every attribute in `data`.
 
-    `base` is the trained model of the method that it starts from.
+    `base` is the trained encoder and head of the method that it starts from, if any.
     """
     task = TASKS[data.keeps].of(data)
     classes = tuple(len(labels.classes) for labels in data.sensitive.values())
@@ -137,7 +142,7 @@ def train_epoch(
         losses = method.step(Batch(inputs, data.target.codes[rows], sensitive))
         return {name: value.detach() for name, value in losses.items()}
 
-    # A graph for each epoch, since the learning rate and a method's weights change between them.
+    # Each epoch has its own graph, since the learning rate and the loss weights may have changed.
     graphed = data.inputs.is_cuda and is_capturable(method) and method.problem.network.can_capture()
     graph = StepGraph[dict[str, Tensor]](enabled=graphed)
     sums: dict[str, Tensor] = {}
@@ -148,7 +153,10 @@ def train_epoch(
 
 
 def _repeatable_release(censor: Censor, inputs: Tensor) -> Tensor:
-    """In eval mode the encoder's own noise is the system's, and would differ from run to run."""
+    """Returns a release whose noise comes from torch's seeded generator.
+
+    In eval mode the encoder would take its noise from the system, which differs from run to run.
+    """
     if not censor.stochastic:
         return censor.forward(inputs)
     gaussian = censor.distribution(inputs)
@@ -158,6 +166,7 @@ def _repeatable_release(censor: Censor, inputs: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _validate(method: Method[Any], data: Dataset, rows: Tensor) -> dict[str, float]:
+    """Returns the task's validation metrics on these rows."""
     method.eval()
     batches = data.batches(rows.split(256))
     logits = torch.cat([method.head(_repeatable_release(method.censor, x)) for x, _ in batches])
@@ -179,7 +188,9 @@ def train_epochs(
 
     Each epoch has its own random stream, so a run resumed at `start` gives the same result.
     """
-    for epoch in range(start, schedule.epochs if method.has_steps(method.task) else 0):
+    if not method.has_steps(method.task):
+        return
+    for epoch in range(start, schedule.epochs):
         lr = schedule.lr * rate_factor(epoch, schedule.epochs, schedule.lr_cuts)
         for optimiser in method.optimisers.values():
             optimiser.param_groups[0]["lr"] = lr
@@ -197,7 +208,7 @@ def train_epochs(
 
 
 def finish(method: Method[Any], data: Dataset, seed: int) -> Method[Any]:
-    """The trained method as it is stored: on the CPU, in eval mode, and with its last step done."""
+    """Runs the method's `finish`, and returns it as it is stored: on the CPU, in eval mode."""
     rows, data = data.rows("train"), data.to("cpu")
     sensitive = tuple(labels.codes[rows] for labels in data.sensitive.values())
     method.rows = rows
@@ -220,14 +231,19 @@ def train(
     checkpoint: bytes | None = None,
     after_epoch: Callable[[Method[Any], History], None] = lambda *_: None,
 ) -> tuple[Method[Any], History]:
-    """A model from start to finish, for `fit` and the pipeline. One that diverges stops there."""
+    """Trains a model from start to finish, and returns it with each epoch's metrics.
+
+    Both `fit` and the pipeline use this. A model that diverges is returned as it is at that point.
+    """
     placed = data.remembered("placed", lambda: data.to(default_device()))
     method = build_method(kind, config, network, schedule, placed, seed, base)
     history = restore_state(method, method.optimisers, checkpoint) if checkpoint else []
     if base and not all(weights.isfinite().all() for weights in base[0].parameters()):
         return method.cpu().eval(), history
     if base is None or kind.trains_further:
-        rows, validation = data.rows("train"), data.rows("validation")[: None if validate else 0]
+        rows, validation = data.rows("train"), data.rows("validation")
+        if not validate:
+            validation = validation[:0]
         for metrics in train_epochs(
             method,
             placed,
@@ -239,15 +255,21 @@ def train(
         ):
             history.append(metrics)
             after_epoch(method, history)
-    return method.cpu().eval() if diverged(history) else finish(method, data, seed), history
+    if diverged(history):
+        return method.cpu().eval(), history
+    return finish(method, data, seed), history
 
 
 def diverged(history: History) -> bool:
+    """Returns whether any metric of any epoch is not finite."""
     return not all(math.isfinite(value) for metrics in history for value in metrics.values())
 
 
 def jitter(images: Tensor, shift: int, flip: bool) -> Tensor:
-    """Moves each of (rows, side, side, 3) images at random, repeating its edge."""
+    """Shifts each image at random, repeating its edge, and with `flip` mirrors about half.
+
+    `images` has the shape (rows, side, side, 3).
+    """
     (count, side), device = images.shape[:2], images.device
     moves = torch.randint(-shift, shift + 1, (2, count, 1), device=device)
     down, across = (torch.arange(side, device=device) + moves).clamp(0, side - 1)
