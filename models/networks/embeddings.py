@@ -92,10 +92,8 @@ def train_attribute_classifiers(
     classifiers.scaled.fit(inputs)
     distinct, person = people.unique(return_inverse=True)
     folds = (torch.randperm(len(distinct))[person] % MEMBERS).to(device)
-    scaled, trains_on = (
-        classifiers.scaled(inputs),
-        folds[:, None] != torch.arange(MEMBERS, device=device),
-    )
+    scaled = classifiers.scaled(inputs)
+    trains_on = folds[:, None] != torch.arange(MEMBERS, device=device)
 
     def losses(scores: Tensor, rows: Tensor) -> Tensor:
         pairs = zip(scores.split(classifiers.classes, 2), labels, strict=True)
@@ -109,10 +107,8 @@ def train_attribute_classifiers(
 
     learner, lowest, stale_rounds = copy.deepcopy(classifiers).train(), math.inf, 0
     optimiser = Adam(learner.parameters(), lr=2e-3, weight_decay=0.05, decoupled_weight_decay=True)
-    best, out_of_fold = (
-        copy.deepcopy(classifiers.eval()),
-        torch.zeros(len(inputs), sum(classifiers.classes)),
-    )
+    best = copy.deepcopy(classifiers.eval())
+    out_of_fold = torch.zeros(len(inputs), sum(classifiers.classes))
 
     def step(rows: Tensor) -> None:
         optimiser.descend((losses(learner.scores(scaled[rows]), rows) * trains_on[rows]).mean())
@@ -131,11 +127,9 @@ def train_attribute_classifiers(
             loss = float(losses(scores[:, None], all_rows).mean())
         stale_rounds = 0 if loss < lowest - MIN_GAIN else stale_rounds + 1
         if loss < lowest:
-            best, lowest, out_of_fold = (
-                copy.deepcopy(classifiers),
-                loss,
-                classifiers.posteriors(scores),
-            )
+            best = copy.deepcopy(classifiers)
+            lowest = loss
+            out_of_fold = classifiers.posteriors(scores)
         if stale_rounds == PATIENCE:
             break
     return best.requires_grad_(False), out_of_fold

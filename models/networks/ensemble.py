@@ -77,11 +77,9 @@ class Trees(nn.Module):
         """
         from sklearn.tree import DecisionTreeRegressor  # Slow to import.
 
-        train_rows, classes, width = (
-            (~held_out).nonzero()[:, 0],
-            self.value.shape[2],
-            inputs.shape[1],
-        )
+        train_rows = (~held_out).nonzero()[:, 0]
+        classes = self.value.shape[2]
+        width = inputs.shape[1]
         truth = one_hot(codes[train_rows], classes).float()
         prior = ((truth.sum(0) + 1) / (len(train_rows) + classes)).log()
         logits, losses = prior.repeat(len(inputs), 1), list[float]()

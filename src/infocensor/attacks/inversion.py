@@ -103,18 +103,14 @@ class Inversion(Attacker):
     def attack(self, case: Case) -> list[Logits]:
         if case.raw is None:
             return []
-        raw, train_rows, draw = (
-            case.raw.to(default_device()),
-            case.training_sample(MAX_FIT_ROWS),
-            _whitened_view(case),
-        )
+        raw = case.raw.to(default_device())
+        train_rows = case.training_sample(MAX_FIT_ROWS)
+        draw = _whitened_view(case)
         classifier = _raw_classifier(case, raw)
         with seeded("inversion", case.seed):
-            scaled, released, queries = (
-                classifier.scaled(raw),
-                draw(train_rows),
-                draw(case.evaluation_rows),
-            )
+            scaled = classifier.scaled(raw)
+            released = draw(train_rows)
+            queries = draw(case.evaluation_rows)
             exact, is_faithful = _faithful_part(released, scaled[train_rows], queries)
             # For whitened releases, least squares is one product. A network learns the residual.
             linear = released.T @ scaled[train_rows] / len(train_rows)
@@ -126,9 +122,8 @@ class Inversion(Attacker):
                 recovered += residual * _regress(draw, scaled.div_(residual), case, min_gain=gain)
         posteriors = [classifier.from_scaled(recovered).cpu()]
         if is_faithful.any() and not is_faithful.all():
-            prior = case.labels.codes[train_rows].bincount(minlength=posteriors[0].shape[1]) / len(
-                train_rows
-            )
+            counts = case.labels.codes[train_rows].bincount(minlength=posteriors[0].shape[1])
+            prior = counts / len(train_rows)
             posteriors.append(
                 torch.where(is_faithful[:, None].cpu(), classifier.from_scaled(exact).cpu(), prior)
             )
