@@ -1,4 +1,4 @@
-"""The card of an export: what the model is, what was measured, and how to run each half."""
+"""An export's model card: what the model is, what was measured, and how to run it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -24,7 +24,7 @@ _PREPARATION = {
     "image": "Give RGB bytes: of the upright image on white, resized and cropped by the `framing` "
     "of inputs.json.",
     "tokens": "Give positions in the `vocabulary` of inputs.json, with 1 for an unknown word, "
-    "padded with 0. Splitting the text into words, as NLTK's TweetTokenizer does, is yours to do.",
+    "padded with 0. You must split the text into words yourself, as NLTK's TweetTokenizer does.",
 }
 _BACKBONES = {
     "text": "Give the tokens that tokenizer.json makes of the stripped text, after the `prompt` or "
@@ -36,7 +36,8 @@ _CALLS = {"text": ("encode_texts", "texts"), "image": ("encode_images", "paths")
 _CLASS_ONLY = (
     "**Only a class is sent**, so the server can serve no second task, and has no probabilities "
     "for the single record. **The client holds a predictor of each hidden attribute.** With a "
-    "`lambda` above 0, the class depends on its guesses: check that you may decide in that way."
+    "`lambda` above 0, the class depends on those predictions: check that you are allowed to "
+    "decide in that way."
 )
 _RAW_VALUES = (
     "## Raw values that it ships",
@@ -53,47 +54,52 @@ _INDEX = (
     "There is no head. Use `z` as it is, as in a cosine index. Encode queries with this client "
     "too: `z` does not lie in the space of the raw embeddings.",
 )
-
-
 _OWN_INDEX = (
     "Search only within one person's records. The server must never get a key. Index only what the "
     "person wrote: a template or a welcome note is a text that the server knows."
 )
 
 
-def _listed(pairs: Iterable[tuple[str, str]]) -> str:
+def _bullet_list(pairs: Iterable[tuple[str, str]]) -> str:
+    """Returns a Markdown list of labelled values."""
     return "\n".join(
         f"- **{markdown_cell(label)}:** {markdown_cell(value)}" for label, value in pairs
     )
 
 
 def raw_values(record: ModelRecord) -> list[tuple[str, str]]:
-    """By column, what a model holds of its training rows, unless each stands for enough people."""
-    layout, found = record.inputs, []
+    """Returns the values from its training rows that a model stores, as text, by column.
+
+    The list is empty if the model was trained so that each value stands for MIN_PEOPLE people or
+    more.
+    """
+    layout, stored = record.inputs, []
     if record.min_people >= MIN_PEOPLE:
         return []
     columns = [c for c in (layout.table.columns if layout.table else ()) if c.features()]
     # An embedding's entries share one scale, and hold only their means.
-    embedded = len({getattr(c, "scale", c.name) for c in columns}) == 1 < len(columns)
+    scales = {getattr(c, "scale", c.name) for c in columns}
+    embedded = len(scales) == 1 and len(columns) > 1
     for column in columns:
         if column.kind == "categorical":
-            found.append((column.name, ", ".join(column.categories)))
+            stored.append((column.name, ", ".join(column.categories)))
         elif not (embedded and column.fill == column.offset):
-            numbers = f"{column.fill:.12g} for a gap, offset {column.offset:.12g}"
-            found.append((column.name, f"{numbers}, scale {column.scale:.12g}"))
+            numbers = f"{column.fill:.12g} for a missing value, offset {column.offset:.12g}"
+            stored.append((column.name, f"{numbers}, scale {column.scale:.12g}"))
     if layout.vocabulary:
-        found.append((str(layout.column), ", ".join(layout.vocabulary[len(SPECIALS) :])))
-    found += [
+        stored.append((str(layout.column), ", ".join(layout.vocabulary[len(SPECIALS) :])))
+    stored += [
         (f"Bins of {n}", ", ".join(map(str, edges)))
         for n, edges in record.bin_edges.items()
         if n == record.target
     ]
     if isinstance(record.network, Centroids | SelectivelyQuantised):
-        found.append(("Centroids", f"{record.network.count}, each a mean of some rows"))
-    return found
+        stored.append(("Centroids", f"{record.network.count}, each a mean of some rows"))
+    return stored
 
 
-def _measured(audit: Audit | None) -> Iterator[str]:
+def _audit_paragraphs(audit: Audit | None) -> Iterator[str]:
+    """Yields the paragraphs that report the audit, or say that there is none."""
     if audit is None:
         yield (
             "**Not audited.** Run `infocensor audit FILE --model DIR --json` on rows that the "
@@ -106,35 +112,39 @@ def _measured(audit: Audit | None) -> Iterator[str]:
         yield "An earlier release made this audit, with fewer checks. Audit the model again."
     yield from (f"**ERROR:** {markdown_cell(error)}" for error in audit.errors)
     yield from (f"**Warning:** {markdown_cell(warning)}" for warning in audit.warnings)
-    yield _listed(wording.provenance(audit))
+    yield _bullet_list(wording.provenance(audit))
     yield wording.overview(audit)
     if audit.neighbours:
         yield markdown_cell(wording.neighbours_line(audit.neighbours))
     if audit.utility:
         yield wording.utility_line(audit.utility)
-    for name, found in audit.sections():
+    for name, section in audit.sections():
         yield f"### {markdown_cell(name)}"
-        if found.verdict:
-            yield f"Verdict: {markdown_cell(wording.explanation(found))}"
-        yield _listed(wording.figures(found))
+        if section.verdict:
+            yield f"Verdict: {markdown_cell(wording.explanation(section))}"
+        yield _bullet_list(wording.figures(section))
         listings = wording.pooled_listing, wording.exposure_listing, wording.repeated_listing
-        for header, rows in (listing(found) for listing in listings if wording.has_figure(found)):
-            yield from [text_table(header, rows)] if rows else ()
-        noisy = found.repeated or (found.certified is not None and audit.version is None)
-        if noisy and not found.resends:
+        if wording.has_figure(section):
+            for listing in listings:
+                header, rows = listing(section)
+                if rows:
+                    yield text_table(header, rows)
+        noisy = section.repeated or (section.certified is not None and audit.version is None)
+        if noisy and not section.resends:
             yield f"Resends: {wording.RESENDS_NOT_MEASURED}."
-    if any(found.certified is not None for _, found in audit.sections()):
+    if any(section.certified is not None for _, section in audit.sections()):
         yield "The certificate assumes:"
         yield "\n".join(f"- {assumption}" for assumption in audit.assumptions)
 
 
-def _client(model: Model, ports: Sequence[Port]) -> Iterator[str]:
+def _client_paragraphs(model: Model, ports: Sequence[Port]) -> Iterator[str]:
+    """Yields the paragraphs on the client's inputs, its output, and how to call it."""
     rows = [[p.name, p.type, f"({', '.join(map(str, ['rows', *p.shape]))})"] for p in ports]
     yield text_table(["Input", "Type", "Shape"], rows, 3)
     shape, personal = f"float32, (rows, {model.censor.dim})", model.record.personal
     yield (
         f"The output is `unturned`: {shape}. **Never send it: it is the embedding itself.** The "
-        "clients below turn it by its person's rotation, which gives `z`."
+        "clients below apply the person's secret rotation to it, which gives `z`."
         if personal
         else f"The output is `z`: {shape}. Send it and nothing else."
     )
@@ -147,18 +157,18 @@ def _client(model: Model, ports: Sequence[Port]) -> Iterator[str]:
         if model.censor.stochastic
         else "This encoder is deterministic, so `random` is empty."
     )
-    if telling := model.record.proxy_columns:
-        listed = markdown_cell(wording.column_list(list(telling)))
-        yield f"**Send only random ids beside `z`.** These would tell an attribute: {listed}."
-    yield "`client.py` is the whole of a client, with `requirements.txt`:"
-    name, given = _CALLS.get(backbone.kind if backbone else "", ("encode", "columns"))
+    if proxies := model.record.proxy_columns:
+        listed = markdown_cell(wording.column_list(list(proxies)))
+        yield f"**Send only random ids beside `z`.** These would leak an attribute: {listed}."
+    yield "`client.py` is a complete client, with `requirements.txt`:"
+    function, argument = _CALLS.get(backbone.kind if backbone else "", ("encode", "columns"))
     parts = len(model.record.group_columns)
     person = f"tuple_of_{parts}_ids" if parts > 1 else "person_id"
-    options = ", key=key" + ("" if personal else ", ids=ids")
+    options = ", key=key" if personal else ", key=key, ids=ids"
     yield (
-        f"    from client import {name}, person_key\n\n"
+        f"    from client import {function}, person_key\n\n"
         f"    key = person_key(backend_key, {person})  # On the backend.\n"
-        f"    z = {name}({given}{options})  # On that person's device."
+        f"    z = {function}({argument}{options})  # On that person's device."
     )
     if model.censor.stochastic:
         yield "With no key and no ids the noise is fresh, and each resend of a record leaks more."
@@ -177,41 +187,52 @@ def model_card(
     hashes: Mapping[str, str],
     version: int,
 ) -> str:
+    """Returns the text of MODEL_CARD.md. Without an `audit`, it shows the one that `fit` made.
+
+    `hashes` are those of the export's other files, and `version` is the export format's.
+    """
     record = model.record
     report = None if model.report is None else FitReport.read(model.report)
     facts = [
         ("Predicts", record.target or "nothing"),
         ("Trained to hide", ", ".join(record.sensitive) or "nothing"),
         ("Input columns", wording.column_list(raw_columns(record.inputs))),
-        *([("Backbone", backbone.describe())] if (backbone := record.inputs.backbone) else []),
+    ]
+    if record.inputs.backbone:
+        facts.append(("Backbone", record.inputs.backbone.describe()))
+    facts += [
         ("Method", ", ".join([record.method, *(f"{k} {v}" for k, v in record.config.items())])),
         ("Model's hash (SHA-256)", model.encoder_hash),
         ("Exported by", f"infocensor {VERSION}, in export format {version}"),
         ("Date", datetime.now(UTC).date().isoformat()),
     ]
-    # The attacks in `fit`'s report would be other figures for the same things.
-    fitted = list(report.held_out_lines(attacks=not audit)) if report else []
-    fitted += [report.conclusion] if report and not audit else []
-    failed = f"**It DID NOT PASS its audit, and was exported all the same.** {markdown_cell(leak)}"
-    audit = audit or (report.audit if report else None)
-    parts = [
-        "# Model card",
-        *([markdown_cell(wording.opening(audit))] if audit else []),
-        *([failed] if leak else []),
-        *([f"**{mode}**"] if (mode := wording.mode_of(record)) else []),
-        _listed(facts),
-        *map(markdown_cell, fitted),
-        *([_CLASS_ONLY] if isinstance(record.network, CrossFittedEnsemble) else []),
-        "## What leaks",
-        *_measured(audit),
-        "## The client: client.onnx",
-        *_client(model, ports),
-        *([*_RAW_VALUES, _listed(raw)] if (raw := raw_values(record)) else []),
-        *(_SERVER if model.task.predicts else _INDEX),
-        *([_OWN_INDEX] if record.personal else []),
-        "## Terms",
-        _listed(wording.TERMS.items()),
-        "## Files",
-        text_table(["File", "SHA-256"], list(hashes.items()), 2),
-    ]
+    fit_results: list[str] = []
+    if report:
+        # If an audit is given, the attacks in `fit`'s report would repeat it with other numbers.
+        fit_results += report.held_out_lines(attacks=not audit)
+        if not audit:
+            fit_results.append(report.conclusion)
+            audit = report.audit
+
+    parts = ["# Model card"]
+    if audit:
+        parts.append(markdown_cell(wording.opening(audit)))
+    if leak:
+        parts.append(
+            f"**It DID NOT PASS its audit, and was exported all the same.** {markdown_cell(leak)}"
+        )
+    if mode := wording.mode_of(record):
+        parts.append(f"**{mode}**")
+    parts += [_bullet_list(facts), *map(markdown_cell, fit_results)]
+    if isinstance(record.network, CrossFittedEnsemble):
+        parts.append(_CLASS_ONLY)
+    parts += ["## What leaks", *_audit_paragraphs(audit)]
+    parts += ["## The client: client.onnx", *_client_paragraphs(model, ports)]
+    if raw := raw_values(record):
+        parts += [*_RAW_VALUES, _bullet_list(raw)]
+    parts += _SERVER if model.task.predicts else _INDEX
+    if record.personal:
+        parts.append(_OWN_INDEX)
+    parts += ["## Terms", _bullet_list(wording.TERMS.items())]
+    parts += ["## Files", text_table(["File", "SHA-256"], list(hashes.items()), 2)]
     return "\n\n".join(parts) + "\n"

@@ -1,4 +1,4 @@
-"""The clients of an export, in Python and JavaScript, with what they need."""
+"""Writes an export's Python and JavaScript clients, and their lists of dependencies."""
 
 import ast
 import inspect
@@ -18,19 +18,24 @@ JAVASCRIPT = ("client.mjs", "package.json", "check.html")
 
 
 def _python_source() -> str:
-    """Returns the template, with each module of ours written out where it is imported."""
-    lines = (template := (TEMPLATES / "infocensor_client.py").read_text("utf-8")).splitlines(True)
+    """Returns the source of client.py: the template, with the infocensor modules inlined."""
+    template = (TEMPLATES / "infocensor_client.py").read_text("utf-8")
+    lines = template.splitlines(keepends=True)
     for node in reversed(ast.parse(template).body):
         if (module := getattr(node, "module", "")).startswith("infocensor"):
-            rules = inspect.getsource(import_module(module)).partition('"""\n\n')[2]
-            lines[node.lineno - 1 : node.end_lineno] = [rules, "\n"]
+            # This drops the module's docstring.
+            body = inspect.getsource(import_module(module)).partition('"""\n\n')[2]
+            lines[node.lineno - 1 : node.end_lineno] = [body, "\n"]
     return "".join(lines).replace(
         "from infocensor.support.errors import InputError", "InputError = ValueError"
     )
 
 
 def write_clients(folder: Path, layout: InputFormat) -> None:
-    """Into an export that has all else. The Python one is checked with the versions named."""
+    """Writes the clients into an otherwise complete export, and runs the Python port check.
+
+    requirements.txt pins the versions with which that check passed.
+    """
     kind = layout.backbone.kind if layout.backbone else layout.kind
     needed = ["numpy", "onnxruntime", *{"text": ["tokenizers"], "image": ["pillow"]}.get(kind, ())]
     write_text(folder / REQUIREMENTS, "".join(f"{name}=={version(name)}\n" for name in needed))
@@ -40,8 +45,8 @@ def write_clients(folder: Path, layout: InputFormat) -> None:
     try:
         runpy.run_path(str(folder / PYTHON))["check"]()
     except AssertionError as error:
-        # Someone else's network may trace wrongly, and no audit would then be true of the export.
+        # A third-party network may be traced wrongly, and then no audit would apply to the export.
         raise InputError(
-            "In ONNX this model gives other releases than in Python, so nothing was exported. "
+            "This model gives different releases in ONNX than in Python, so nothing was exported. "
             "Use `encode` on the client, or another backbone."
         ) from error

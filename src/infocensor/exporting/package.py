@@ -1,4 +1,4 @@
-"""Packaging a model's two halves for deployment, with a card that says what they are."""
+"""Exports a model's client and server for deployment, with a model card."""
 
 import os
 import warnings
@@ -17,7 +17,7 @@ FORMAT_VERSION = 4
 CARD, HEAD, INPUTS = "MODEL_CARD.md", "head", "inputs.json"
 CLIENT, CONTENT = "client.onnx", "content.onnx"
 PORT_CHECK, TOKENIZER = "port_check.json", "tokenizer.json"
-# What an export of any version may hold. Its clients leave the last three when they are used.
+# The files that an export of any version may hold. Using its clients creates the last three.
 _REPLACEABLE = (
     *(CARD, HEAD, INPUTS, CLIENT, CONTENT, PORT_CHECK, TOKENIZER, PYTHON, REQUIREMENTS),
     *(*JAVASCRIPT, "encoder.onnx", "typed_head"),
@@ -60,35 +60,40 @@ def export_model(
         raise InputError("The model's report.json is of another model. Restore or remove it.")
     leak = model.record.known_leak or (audit_failure(audit.to_dict()) if audit else None)
     refuse_leak(leak, accept_leak)
-    check_replaceable(folder := Path(folder), _REPLACEABLE, force)
+    folder = Path(folder)
+    check_replaceable(folder, _REPLACEABLE, force)
     layout, version = model.record.inputs, {"format_version": FORMAT_VERSION}
-    given = ports(layout, model.censor)
-    graph, check = client_graph(layout, model.censor), port_check(model, given)
+    input_ports = ports(layout, model.censor)
+    graph, check = client_graph(layout, model.censor), port_check(model, input_ports)
     with atomic(folder, folder=True) as scratch:
         (scratch / CLIENT).write_bytes(graph.SerializeToString())
         if model.task.predicts:
             save_head(model, scratch / HEAD)
-        described = version | layout.model_dump(mode="json", exclude_none=True)
-        described |= {"model": model.encoder_hash, "personal": model.record.personal}
-        described |= {"predicts": model.task.predicts, "variety": model.record.variety}
-        described["group_columns"] = model.record.group_columns
+        inputs_json = version | layout.model_dump(mode="json", exclude_none=True)
+        inputs_json |= {"model": model.encoder_hash, "personal": model.record.personal}
+        inputs_json |= {"predicts": model.task.predicts, "variety": model.record.variety}
+        inputs_json["group_columns"] = model.record.group_columns
         if layout.table and model.stochastic:
-            content = content_graph(layout, given[:-1], graph)
+            content = content_graph(layout, input_ports[:-1], graph)
             (scratch / CONTENT).write_bytes(content.SerializeToString())
         if layout.backbone and layout.backbone.kind == "text":
             tokeniser = Tokeniser(layout.backbone)
             write_text(scratch / TOKENIZER, tokeniser.tokenizer.to_str())
-            asking = Tokeniser(layout.backbone.for_queries())
-            described |= {"prompt": tokeniser.prompt, "query_prompt": asking.prompt}
-            described["max_length"] = tokeniser.tokenizer.truncation["max_length"]
-        if given[0].name == "pixels":
-            described["framing"] = framing(layout)
-        write_json(scratch / INPUTS, described | {"client": [port._asdict() for port in given]})
+            query_tokeniser = Tokeniser(layout.backbone.for_queries())
+            inputs_json |= {"prompt": tokeniser.prompt, "query_prompt": query_tokeniser.prompt}
+            inputs_json["max_length"] = tokeniser.tokenizer.truncation["max_length"]
+        if input_ports[0].name == "pixels":
+            inputs_json["framing"] = framing(layout)
+        write_json(
+            scratch / INPUTS, inputs_json | {"client": [port._asdict() for port in input_ports]}
+        )
         write_json(scratch / PORT_CHECK, version | check)
         write_clients(scratch, layout)
         files = sorted(path for path in scratch.rglob("*") if path.is_file())
         hashes = {path.relative_to(scratch).as_posix(): sha256(path) for path in files}
-        write_text(scratch / CARD, model_card(model, audit, leak, given, hashes, FORMAT_VERSION))
+        write_text(
+            scratch / CARD, model_card(model, audit, leak, input_ports, hashes, FORMAT_VERSION)
+        )
     if listed := raw_values(model.record):
         shown = "; ".join(f"{name}: {values[:80]}" for name, values in listed[:5])
         warnings.warn(

@@ -1,4 +1,4 @@
-"""Generated rows with their releases, which a client in any language must reproduce."""
+"""The port check: generated rows and their releases, which every client must reproduce."""
 
 import hashlib
 from collections.abc import Sequence
@@ -24,38 +24,45 @@ from infocensor.support.randomness import normal_rows
 from infocensor.tables.transform import CategoricalColumn, NumericColumn
 
 ROWS, KEY = 4, "a key for the port check alone"
-# Pillow's numbers for bilinear and bicubic.
+# Pillow's codes for bilinear and bicubic resampling.
 RESAMPLINGS = 2, 3
 PEOPLE, IDS = ("7", "7", "Zoë", "u-2"), ("1", "2", "nöte", "1")
 
 
 def _framer(layout: InputFormat) -> Framer:
+    """Returns the function with which the model resizes and crops an image."""
     return layout.backbone.framer() if layout.backbone else squashed(layout.size)
 
 
 def _picture(height: int, width: int) -> Image.Image:
+    """Returns a reproducible image of random pixels."""
     return Image.fromarray(
         np.random.default_rng(0).integers(256, size=(height, width, 3), dtype="u1")
     )
 
 
 def framing(layout: InputFormat) -> dict[str, Any]:
-    """The arguments with which `framed` gives the very pixels of the model's own processor."""
+    """Searches for the arguments with which `framed` matches the model's own image processor."""
     pictures = _picture(47, 30), _picture(301, 400)
-    wanted = list(map(_framer(layout), pictures))
-    side = len(wanted[0])
+    expected = list(map(_framer(layout), pictures))
+    side = len(expected[0])
     for edge, keep_aspect, resample in product(range(side, 2 * side), (False, True), RESAMPLINGS):
-        tried = {"side": side, "edge": edge, "keep_aspect": keep_aspect, "resample": resample}
+        arguments = {"side": side, "edge": edge, "keep_aspect": keep_aspect, "resample": resample}
         if all(
             np.array_equal(framed(p, side, edge, keep_aspect, resample), w)
-            for p, w in zip(pictures, wanted, strict=True)
+            for p, w in zip(pictures, expected, strict=True)
         ):
-            return tried
+            return arguments
     raise InputError("The backbone prepares images in a way that our clients cannot. Use `encode`.")
 
 
-def _cells(column: NumericColumn | CategoricalColumn, rng: np.random.Generator) -> list[Any]:
-    """A usual value, an odd one, a gap and another usual one."""
+def _example_cells(
+    column: NumericColumn | CategoricalColumn, rng: np.random.Generator
+) -> list[Any]:
+    """Returns four cells: a typical value, an unusual one, a missing one, and one more.
+
+    The last is another typical number, or an unknown category.
+    """
     if isinstance(column, NumericColumn):
         first, last = column.offset + column.scale * rng.random(2)
         values = np.array([first, column.offset + 20 * column.scale, np.nan, last])
@@ -63,17 +70,17 @@ def _cells(column: NumericColumn | CategoricalColumn, rng: np.random.Generator) 
     return [column.categories[0], f" {column.categories[-1].upper()} ", "", "something new"]
 
 
-def _generated(
+def _generate_inputs(
     layout: InputFormat, ports: Sequence[Port], rng: np.random.Generator
 ) -> tuple[dict[str, Any], Inputs]:
-    """The graph's inputs by name, and the encoder's."""
+    """Generates rows, and returns them as the graph's inputs by name and as the encoder's."""
     if (backbone := layout.backbone) and backbone.kind == "text":
         # A client refuses a long text that the model would embed in parts.
         texts = [
             text.strip()[: 40 if backbone.long_texts == "parts" else None] for text in EXAMPLES
         ]
-        given = {ports[0].name: Tokeniser(backbone)(texts), "texts": texts}
-        return given, backbone.embed(texts, ROWS)
+        graph_inputs = {ports[0].name: Tokeniser(backbone)(texts), "texts": texts}
+        return graph_inputs, backbone.embed(texts, ROWS)
     if backbone:
         size, high = (ROWS, *backbone.shape), 256 if backbone.dtype == "uint8" else 2
         drawn = rng.random(size) if backbone.dtype == "float32" else rng.integers(high, size=size)
@@ -87,9 +94,11 @@ def _generated(
             values[1:, max(1, values.shape[1] // 2) :] = 0
         rows = torch.from_numpy(values).to(example.dtype)
         return {ports[0].name: values.tolist()}, Inputs(rows, rows)
-    frame = pd.DataFrame({c.name: _cells(c, rng) for c in layout.table.columns if c.features()})
+    frame = pd.DataFrame(
+        {c.name: _example_cells(c, rng) for c in layout.table.columns if c.features()}
+    )
     cells = frame.astype(object).where(frame.notna(), None)
-    given = {
+    graph_inputs = {
         port.name: cells[list(port.columns)]
         .to_numpy()
         .reshape(ROWS, *map(int, port.shape))
@@ -100,22 +109,26 @@ def _generated(
     for name in (c.name for c in layout.table.columns if c.kind == "numeric" and c.time):
         frame[name] = frame[name].to_numpy().astype("datetime64[s]")
     rows = torch.from_numpy(layout.table.apply(frame, "the generated rows"))
-    return given, Inputs(rows, rows)
+    return graph_inputs, Inputs(rows, rows)
 
 
 def port_check(model: Model, ports: Sequence[Port]) -> dict[str, Any]:
-    """The outputs are Python's own, not the graph's. A null among the inputs is NaN."""
+    """Returns the content of port_check.json.
+
+    The expected outputs come from the Python model, not from the ONNX graph. A null among the
+    inputs stands for NaN.
+    """
     rng = np.random.default_rng(0)
-    given, (inputs, contents) = _generated(model.record.inputs, ports[:-1], rng)
+    graph_inputs, (inputs, contents) = _generate_inputs(model.record.inputs, ports[:-1], rng)
     random = rng.integers(256, size=(ROWS, int(ports[-1].shape[0])), dtype=np.uint8)
     released = model.sent(inputs, lambda _, dim, __: normal_rows(random.tobytes(), dim)).once()
-    texts = (
-        {"texts": given.pop("texts")} if model.record.inputs.backbone and "texts" in given else {}
-    )
+    texts = {}
+    if model.record.inputs.backbone and "texts" in graph_inputs:
+        texts["texts"] = graph_inputs.pop("texts")
     # A deep network's rounding differs more between runtimes.
     tolerance = 1e-3 if model.record.inputs.backbone else 1e-5
     check: dict[str, Any] = {
-        "inputs": given | {ports[-1].name: random.tolist()},
+        "inputs": graph_inputs | {ports[-1].name: random.tolist()},
         "z": released.tolist(),
     }
     parts = len(model.record.group_columns)

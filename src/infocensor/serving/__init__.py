@@ -1,1 +1,1 @@
-"""The stored model: its files, its noise, and its two halves at work."""
+"""Saving and loading a model, and running its encoder (client) and its head (server)."""

@@ -1,10 +1,8 @@
-"""Encoding many shards, each into a file of its own, so that a run can be divided and resumed."""
+"""Encodes many shards, each into its own file, so that a run can be parallelised and resumed."""
 
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
-from operator import not_
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from infocensor.serving.ids import id_columns
 from infocensor.serving.noise import local_key
 from infocensor.serving.output_folder import find_leftovers, list_unfinished, remove_output
 from infocensor.serving.preflight import scan_shards
-from infocensor.serving.shard_task import ShardTask, Terms, key_check, model_hash
+from infocensor.serving.shard_task import RunSettings, ShardTask, key_check, model_hash
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_writable
 from infocensor.tables.listing import NOTES, is_local
@@ -23,10 +21,15 @@ from infocensor.tables.shards import Source, holds, locate, shards_of
 
 
 def _key_in_use(client: Client, source: Source, options: dict[str, Any]) -> str | None:
-    """Returns the run's key, if it has one. It first refuses whatever `encode` would."""
-    asked = {name: value for name, value in options.items() if name not in ("id_column", "group")}
+    """Returns the run's noise key, or None if it uses none.
+
+    It first refuses any model, id column or key that `encode` would refuse.
+    """
+    other_options = {
+        name: value for name, value in options.items() if name not in ("id_column", "group")
+    }
     names = {"id_name": options["id_column"], "group_names": id_columns(None, options["group"])}
-    secrets = Encoding(client, source, keeps_order=False, **names, **asked).secrets
+    secrets = Encoding(client, source, keeps_order=False, **names, **other_options).secrets
     keyed = client.record.personal or (client.stochastic and not secrets.unkeyed)
     return os.fsdecode(secrets.key or local_key()) if keyed else None
 
@@ -34,24 +37,30 @@ def _key_in_use(client: Client, source: Source, options: dict[str, Any]) -> str 
 def _plan_shards(
     client: Client, source: str, out: str, options: dict[str, Any], key: str | None
 ) -> tuple[list[ShardTask], list[ShardTask]]:
-    """The shards that have rows, and those that have none."""
+    """Scans the input, and returns the tasks of the shards with rows and of the empty ones."""
     if options["seed"] is not None:
         raise InputError("With --seed, every shard would get the same noise. Use a key.")
-    (system, folder), shards, model = locate(out), shards_of(source), model_hash(client)
+    system, folder = locate(out)
+    shards, model = shards_of(source), model_hash(client)
     # Each shard gives its own warnings when it is encoded.
     with warnings.catch_warnings(action="ignore"):
         rows, types = scan_shards(client, source, shards, options)
-        public = options | {"noise_key": None}
-        terms = Terms(model=model, key_check=key_check(key, model), id_types=types, options=public)
+        without_key = options | {"noise_key": None}
+        terms = RunSettings(
+            model=model, key_check=key_check(key, model), id_types=types, options=without_key
+        )
         url = system.unstrip_protocol(folder)
         tasks = [ShardTask.of(terms, source, shard, url, client) for shard in shards]
     names = {task.name for task in tasks}
     if len(names) < len(tasks) or any(holds(source, f"{out}/{name}") for name in names):
         raise InputError(
             f"In {out}, the outputs would replace each other or be read as input. Choose a folder "
-            "outside the input, and give the shards names that differ before their endings."
+            "outside the input, and give the shards names that differ in more than their "
+            "extensions."
         )
-    return list(compress(tasks, rows)), list(compress(tasks, map(not_, rows)))
+    with_rows = [task for task, count in zip(tasks, rows, strict=True) if count]
+    empty = [task for task, count in zip(tasks, rows, strict=True) if not count]
+    return with_rows, empty
 
 
 def encode_shards(
@@ -61,23 +70,24 @@ def encode_shards(
     options: dict[str, Any],
     force: bool,
     run: Callable[[list[ShardTask], str | None], Iterable[tuple[int, list[str]]]],
-    tell: Callable[[str], None],
+    notify: Callable[[str], None],
 ) -> int:
     """Makes the folder `out` mirror the source, and returns the number of rows written.
 
-    `run` gets the shards that are missing and the key, and gives each one's rows and warnings.
+    `run` takes the tasks that are not yet done and the key, and yields each task's number of rows
+    and its warnings. `notify` shows a message to the user.
     """
     system, folder = locate(out)
     if is_local(system):
         check_writable(Path(folder, NOTES))
     key = _key_in_use(client, source, options)
     tasks, empty = _plan_shards(client, source, out, options, key)
-    with writing_alone(out, tell) as check_still_alone:
+    with writing_alone(out, notify) as check_lock:
 
         def encode(shards: Sequence[ShardTask]) -> int:
             written = 0
             for rows, messages in run(list(shards), key) if shards else ():
-                check_still_alone()
+                check_lock()
                 written += rows
                 for message in messages:
                     warnings.warn(message, stacklevel=1)
@@ -91,17 +101,18 @@ def encode_shards(
             else:
                 missing.append(task)
         if len(missing) < len(tasks):
-            tell(f"{len(tasks) - len(missing):,} of {len(tasks):,} shards were done already.")
+            notify(f"{len(tasks) - len(missing):,} of {len(tasks):,} shards were done already.")
         list_unfinished(out, [*(task.name for task in missing), *orphaned])
-        # Old outputs go only once a new one has been made, and before the rest, so none are mixed.
+        # Old outputs are removed only after one new output has succeeded, and before the others are
+        # written, so that old and new are not mixed.
         first = missing[:1] if outdated or orphaned else []
         total = encode(first)
         stale = {*outdated, *orphaned, *(task.name for task in empty)}
         for name in stale - {task.name for task in first}:
             remove_output(out, name)
         if orphaned:
-            tell(f"Removed the outputs of {len(orphaned):,} shards that are gone.")
+            notify(f"Removed the outputs of {len(orphaned):,} shards that are gone.")
         total += encode(missing[len(first) :])
-        check_still_alone()
+        check_lock()
         list_unfinished(out, [])
     return total

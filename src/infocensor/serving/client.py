@@ -1,4 +1,4 @@
-"""The client's half: from a table's rows to what is sent. Tables and embeddings need no torch."""
+"""The client side, from a table's rows to their releases. Tables and embeddings need no torch."""
 
 import json
 from abc import ABC, abstractmethod
@@ -24,11 +24,11 @@ from infocensor.serving.folder import (
     HEAD,
     RECORD,
     ClientRecord,
-    checked,
     checksum_holds,
     folder_reader,
-    leak_beside,
+    leak_from_other_files,
     model_folder,
+    read_verified,
 )
 from infocensor.serving.noise import Ids, NoiseSource
 from infocensor.support.keys import key_for
@@ -41,7 +41,7 @@ from infocensor.tables.values import DateOrder, DecimalMark
 
 
 class Client(ABC):
-    """What `encode` needs of a model."""
+    """The part of a model that `encode` needs."""
 
     record: ClientRecord
 
@@ -52,15 +52,21 @@ class Client(ABC):
 
     @property
     @abstractmethod
-    def stochastic(self) -> bool: ...
+    def stochastic(self) -> bool:
+        """Whether the encoder adds noise to its releases."""
 
     @abstractmethod
-    def release(
-        self, inputs: Any, noise: NoiseSource, ids: Ids | None, contents: Any
-    ) -> Floats: ...
+    def release(self, inputs: Any, noise: NoiseSource, ids: Ids | None, contents: Any) -> Floats:
+        """Returns each row's release, before any personal rotation.
+
+        `inputs` and `contents` are what `read` returned.
+        """
 
     def read(self, frame: pd.DataFrame, layout: InputFormat, origin: Any) -> tuple[Any, Any]:
-        """The rows' inputs and contents, as in `Inputs`."""
+        """Returns the rows' encoder inputs, and the contents from which keyed noise is derived.
+
+        See `Inputs` for the difference between the two.
+        """
         return read_inputs(frame, layout, origin, source_name(origin))
 
     @placed
@@ -88,21 +94,23 @@ class Client(ABC):
 
         Args:
             data: A path, data frame, array or tensor, with the columns that the model reads.
-            ids: A column's name, or an id for each row. With ids the noise is keyed, so a resend
-                is the same vector. Without them it is fresh, and each resend leaks more.
-            group: Whose each row is, likewise. Their own key is then derived from `noise_key`.
-                A list of columns' names, or a data frame, identifies a person by all together.
-            noise_key: A secret of 16 characters or more, or what `person_key` gave. By default it
-                is `INFOCENSOR_NOISE_KEY`. A personal model needs one. For any other it goes with
-                `ids`, and one is else made once for this machine.
+            ids: A column's name, or an id for each row. With ids the noise is derived from a key,
+                so a record that is sent again gets the same vector. Without them the noise is
+                fresh, and each resend leaks more.
+            group: The person that each row belongs to, as a column's name or a value for each row.
+                Each person's own key is then derived from `noise_key`. With a list of column
+                names, or a data frame, all the columns together identify a person.
+            noise_key: A secret of 16 characters or more, or a key from `person_key`. By default it
+                is `INFOCENSOR_NOISE_KEY`. A personal model needs one. Any other model takes one
+                only with `ids`, and without one uses a key that is created once on this machine.
             seed: For tests only: whoever knows it can subtract the noise.
             query: The texts are queries, for which a backbone may have another prompt.
             long_texts: Whether texts past the backbone's length are "cut", or embedded in "parts".
-            decimal, dates: How texts such as 1,234 and 01/02/2024 are meant, if not as in training.
+            decimal, dates: How to parse texts such as 1,234 and 01/02/2024, if not as in training.
             constant: Inputs that are meant to be blank or unknown throughout.
-            unusual: Inputs whose values are meant, though they look like another unit or scale.
+            unusual: Inputs whose values are correct, though they look like another unit or scale.
             accept_leak: Use a model that failed its audit, or ids or an order of the rows that
-                give an attribute away.
+                leak an attribute.
             device, jobs: As for `audit`. Only a backbone runs on a GPU.
 
         Example:
@@ -111,12 +119,12 @@ class Client(ABC):
         layout = self.record.inputs.reading(
             query=query, long_texts=long_texts, decimal=decimal, dates=dates
         )
-        id_columns = _may_be_columns(group, self.record)
+        id_columns = _group_column_names(group, self.record)
         if isinstance(ids, str):
             id_columns.append(ids)
-        request = reader_options(self.record, layout, id_columns, decimal, not accept_leak)
-        request["has_ids"] = isinstance(ids, str) or isinstance(group, str)
-        frame = as_table(tabled(data, layout.backbone), **request)
+        options = reader_options(self.record, layout, id_columns, decimal, not accept_leak)
+        options["has_ids"] = isinstance(ids, str) or isinstance(group, str)
+        frame = as_table(tabled(data, layout.backbone), **options)
         row_ids = None if ids is None else _ids_by_row(ids, "ids", data, frame)
         people = None if group is None else _group_by_row(group, data, frame, self.record)
         encoding = Encoding(
@@ -140,10 +148,10 @@ class Client(ABC):
         return released
 
     def person_key(self, key: str | bytes, person: object) -> str:
-        """The key for one person's devices. It is of no use for another person or model.
+        """Derives the key for one person's devices. It works for no other person or model.
 
         Args:
-            key: The backend's own, as `encode` takes it.
+            key: The backend's secret key, as `encode` takes it.
             person: Their id, as in `group`. If that has several parts, a tuple of them.
 
         Example:
@@ -152,8 +160,8 @@ class Client(ABC):
         return key_for(key, self.encoder_hash, person, self.record.group_columns)
 
 
-def _may_be_columns(group: Any, record: ClientRecord) -> list[str]:
-    """Returns the names in `group`, unless it must hold an id for each row."""
+def _group_column_names(group: Any, record: ClientRecord) -> list[str]:
+    """Returns `group` as a list of column names, or [] if it must be a value for each row."""
     if isinstance(group, str):
         return [group]
     is_short = isinstance(group, list | tuple) and len(group) <= MAX_GROUP_COLUMNS
@@ -162,37 +170,37 @@ def _may_be_columns(group: Any, record: ClientRecord) -> list[str]:
     return []
 
 
-def _ids_by_row(given: Any, role: str, data: Any, frame: pd.DataFrame) -> pd.Series:
+def _ids_by_row(ids: Any, role: str, data: Any, frame: pd.DataFrame) -> pd.Series:
     """Returns the column that is named, or the given values in the order of the rows."""
-    if isinstance(given, str):
-        return frame[find_column(frame, given, source_name(data))]
-    # As objects, or NumPy would round large ids that stand beside others.
-    values = np.fromiter(given, object) if isinstance(given, list | tuple) else given
-    name = str(getattr(given, "name", None) or "")
+    if isinstance(ids, str):
+        return frame[find_column(frame, ids, source_name(data))]
+    # An object array keeps NumPy from rounding large integer ids in a list of mixed types.
+    values = np.fromiter(ids, object) if isinstance(ids, list | tuple) else ids
+    name = str(getattr(ids, "name", None) or "")
     return pd.Series(aligned(values, role, data, len(frame))[0], frame.index, name=name)
 
 
 def _group_by_row(group: Any, data: Any, frame: pd.DataFrame, record: ClientRecord) -> pd.DataFrame:
     """Returns a column for each part of the id of each row's person."""
-    names, parts = _may_be_columns(group, record), [group]
+    names, parts = _group_column_names(group, record), [group]
     all_columns = len(names) > 1 and all(fold(name) in map(fold, frame.columns) for name in names)
     if names and (all_columns or len(names) != len(frame)):
         parts = list(names)
     elif isinstance(table := as_pandas(group), pd.DataFrame):
         parts = [column for _, column in table.items()]
     elif record.group_columns and all(isinstance(person, tuple | list) for person in group):
-        # A tuple for each row, as `person_key` takes it.
+        # Each row has a tuple, as `person_key` takes it.
         parts = list(zip_longest(*group))
     return pd.concat([_ids_by_row(part, "group", data, frame) for part in parts], axis=1)
 
 
 @dataclass(frozen=True)
 class DenseClient(Client):
-    """It sends the very bytes that the `Model` of the same folder would, with NumPy alone."""
+    """A client in NumPy alone. Its releases equal those of the same folder's `Model` exactly."""
 
     record: ClientRecord
     encoder: DenseEncoder
-    samples: bool
+    adds_noise: bool
 
     @property
     def encoder_hash(self) -> str:
@@ -200,34 +208,40 @@ class DenseClient(Client):
 
     @property
     def stochastic(self) -> bool:
-        return self.samples
+        return self.adds_noise
 
     def read(self, frame: pd.DataFrame, layout: InputFormat, origin: Any) -> tuple[Floats, Floats]:
         assert layout.table is not None
-        return (values := layout.table.apply(frame, source_name(origin))), values
+        values = layout.table.apply(frame, source_name(origin))
+        return values, values
 
     def release(
         self, inputs: Floats, noise: NoiseSource, ids: Ids | None, contents: Floats
     ) -> Floats:
         mean, scale = self.encoder.distribution(inputs)
-        if not self.samples:
+        if not self.adds_noise:
             return mean
-        # As `add_noise` has it: the float64 noise makes this a float64 sum.
+        # The noise is float64, so the sum is computed in float64, exactly as in `add_noise`.
         return np.asarray(mean + scale * noise(contents, mean.shape[1], ids), np.float32)
 
 
 def dense_client(path: Path) -> DenseClient | None:
-    """None unless the folder holds such a model, whole and sealed. `load` says what is wrong."""
+    """Loads a `DenseClient`, or returns None if the folder holds no intact dense model of tables.
+
+    The model must have a valid checksum. If it is damaged, `load` says what is wrong.
+    """
     read = folder_reader(folder := model_folder(path))
     with suppress(ValueError, KeyError, TypeError):
         document = json.loads(read(RECORD))
-        version, known = document["format_version"], ClientRecord.model_fields
-        document["known_leak"] = document.get("known_leak") or leak_beside(folder, document)
-        record = ClientRecord(**{name: document[name] for name in known if name in document})
-        encoder, _ = (checked(read, name, record, path) for name in (ENCODER, HEAD))
+        version, field_names = document["format_version"], ClientRecord.model_fields
+        document["known_leak"] = document.get("known_leak") or leak_from_other_files(
+            folder, document
+        )
+        record = ClientRecord(**{name: document[name] for name in field_names if name in document})
+        encoder, _ = (read_verified(read, name, record, path) for name in (ENCODER, HEAD))
         network, release = document["network"], document["release"]
-        sound = version <= FORMAT_VERSION and checksum_holds(read)
-        if sound and is_dense(network["kind"], release) and record.inputs.table:
+        is_intact = version <= FORMAT_VERSION and checksum_holds(read)
+        if is_intact and is_dense(network["kind"], release) and record.inputs.table:
             dense = DenseEncoder(safetensors.numpy.load(encoder), network)
             return DenseClient(record, dense, release in ("sample", "measured"))
     return None

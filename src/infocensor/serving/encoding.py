@@ -1,4 +1,4 @@
-"""One pass of a client over a table, with every check that comes before a release leaves."""
+"""One encoding pass over a table, with all the checks that come before a release is sent."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 
 def _check_id(record: ClientRecord, name: str, accept_leak: bool) -> None:
+    """Refuses an id column that is private, or that leaks an attribute unless that is accepted."""
     if record.is_private(name):
         raise InputError(
             f"'{name}' is an attribute, the target or an input of this model, so it cannot be "
@@ -48,10 +49,10 @@ def reader_options(
     The attributes, if the table has them, are read only to check the order of the rows.
     """
     reads, ids = record.reads(), with_parents(id_columns)
-    others = with_parents(record.sensitive if with_attributes else ())
+    attributes = with_parents(record.sensitive if with_attributes else ())
     return {
         "text": [*text_columns(layout), *id_columns],
-        "use": lambda name: reads(name) or fold(name) in ids or fold(name) in others,
+        "use": lambda name: reads(name) or fold(name) in ids or fold(name) in attributes,
         "optional": lambda name: not (reads(name) or fold(name) in ids),
         "decimal": decimal,
         "marks": layout.table.decimal_marks() if layout.table else {},
@@ -61,7 +62,7 @@ def reader_options(
 
 
 class Encoding:
-    """Encodes a table piece by piece. Call `finish` before any release is used."""
+    """Encodes a table chunk by chunk. Call `finish` before any release is used."""
 
     def __init__(
         self,
@@ -81,13 +82,18 @@ class Encoding:
         unusual: str | Sequence[str],
         accept_leak: bool,
     ) -> None:
-        """A name is empty for values that have none. `id_name` is None if there are no ids."""
+        """Checks the model, the id columns and the key before any row is read.
+
+        `id_name` is None if there are no ids. It, or one of `group_names`, is empty for values that
+        came without a column name. `keeps_order` says that the output keeps the order of the input,
+        which must then not leak an attribute. The other options are those of `encode`.
+        """
         record, self.client, self.origin = client.record, client, origin
         refuse_leak(record.known_leak, accept_leak)
         for name in filter(None, (id_name, *group_names)):
             _check_id(record, name, accept_leak)
         if group_names:
-            # Only for its check that no part of a person's id is lacking.
+            # This raises an error if a part of a person's id is missing.
             person_text(list(group_names), record.group_columns)
         self.secrets = Secrets(
             seed,
@@ -97,6 +103,7 @@ class Encoding:
             personal=record.personal,
         )
         if record.personal and not group_names:
+            # This raises an error unless the key is one person's own.
             self.secrets.keys(None, 0)
         self.layout = record.inputs.reading(
             query=query, long_texts=long_texts, decimal=decimal, dates=dates
@@ -105,30 +112,32 @@ class Encoding:
         self.drift_check = InputDriftCheck(self.layout, origin, unusual)
         self.checks_order = keeps_order and not accept_leak
         attributes = record.sensitive if self.checks_order else ()
-        self.order = OrderCheck(attributes, self.drift_check.source)
+        self.order_check = OrderCheck(attributes, self.drift_check.source)
 
     def release(
         self, frame: pd.DataFrame, ids: pd.Series | None, group: pd.DataFrame | None
     ) -> Floats:
         """Returns one release for each row. `group` holds the parts of each row's person's id."""
         inputs, contents = self.client.read(frame, self.layout, self.origin)
-        long, source = self.drift_check.count(frame, inputs), self.drift_check.source
-        names = None if ids is None else id_texts(ids.set_axis(frame.index), source)
+        is_long = self.drift_check.count(frame, inputs)
+        source = self.drift_check.source
+        row_ids = None if ids is None else id_texts(ids.set_axis(frame.index), source)
         people = None if group is None else self._people(group.set_axis(frame.index))
-        self.order.add(frame, people)
-        if names and self.client.stochastic and not self.secrets.unkeyed:
-            if None in names:
-                row = frame.index[names.index(None)]
+        self.order_check.add(frame, people)
+        if row_ids and self.client.stochastic and not self.secrets.unkeyed:
+            if None in row_ids:
+                row = frame.index[row_ids.index(None)]
                 raise InputError(
-                    f"{source}, row {row} has no id, which keys its noise. Fill it in."
+                    f"{source}, row {row} has no id, and its noise is derived from the id. "
+                    "Fill it in."
                 )
-            names = self._kept_apart(names, long)
+            row_ids = self._mark_embedding_mode(row_ids, is_long)
         owners = None if people is None else people.tolist()
-        released = self.client.release(inputs, self.secrets.noise(owners), names, contents)
+        released = self.client.release(inputs, self.secrets.noise(owners), row_ids, contents)
         if self.secrets.personal:
             return turned(released, self.secrets.keys(owners, len(frame)))
         if self.client.record.target is not None:
-            # The head would make a confident prediction of nothing.
+            # Otherwise the head would make a confident prediction from a blank text.
             released[blank_texts(frame, self.layout, self.origin)] = np.nan
         return released
 
@@ -139,23 +148,24 @@ class Encoding:
             group = group.iloc[:, [given.index(name) for name in stored]]
         return person_ids(group, self.drift_check.source)
 
-    def _kept_apart(self, ids: Ids, long: np.ndarray) -> list[str | None]:
-        """Marks the ids of texts that are embedded in another way than usual.
+    def _mark_embedding_mode(self, ids: Ids, long: np.ndarray) -> list[str | None]:
+        """Prefixes the ids of texts that are embedded with another prompt or long-text mode.
 
-        One text that is embedded in two ways must not get the same noise, which would cancel.
+        Two different embeddings of one text must not get the same noise, because subtracting their
+        releases would cancel it.
         """
-        now, usual = self.layout.backbone, self.client.record.inputs.backbone
-        if now is None or usual is None:
+        current, trained = self.layout.backbone, self.client.record.inputs.backbone
+        if current is None or trained is None:
             return list(ids)
-        query_mark = QUERY if now.prompt != usual.prompt else ""
-        long_mark = f"{now.long_texts}\0" if now.long_texts != usual.long_texts else ""
+        query_mark = QUERY if current.prompt != trained.prompt else ""
+        long_mark = f"{current.long_texts}\0" if current.long_texts != trained.long_texts else ""
         return [
             f"{query_mark}{long_mark if is_long else ''}{name}"
             for is_long, name in zip(long.tolist(), ids, strict=True)
         ]
 
     def finish(self) -> None:
-        """Refuses what only the whole table shows."""
+        """Runs the checks that need the whole table: input drift, missing values and row order."""
         self.drift_check.refuse_unlike()
-        self.drift_check.report_gaps(self.client.record.variety, self.constant)
-        self.order.refuse_if_ordered()
+        self.drift_check.check_missing_values(self.client.record.variety, self.constant)
+        self.order_check.refuse_if_ordered()

@@ -1,4 +1,4 @@
-"""A model's folder: its files, the checks that none was changed, and what speaks against it."""
+"""A model's folder: its files, their integrity checks, and any record of a known leak."""
 
 import csv
 import hashlib
@@ -21,10 +21,10 @@ REPORT_FILES = (REPORT, "audit.html", "tradeoff.png")
 # Written beside a finished model when an attack beats its certificate.
 REFUTATION, REFUTATION_VERSION = "refuted.json", 1
 MODEL_FILES = (RECORD, ENCODER, HEAD, TRAINING_ROWS, BACKBONE, REFUTATION, *REPORT_FILES)
-# How `fit` words a defence that is worse than none. Version 3 kept that fact only in these words.
+# How `fit` reports a defence that is worse than none. Version 3 stored that only as this text.
 WORSE_THAN_NONE = "It LEAKS MORE THAN the undefended model"
 
-# A file's name to its content.
+# Takes a file's name, and returns its content.
 ReadFile = Callable[[str], bytes]
 
 
@@ -34,18 +34,24 @@ class ClientRecord(Schema):
     # By input column, the share of rows that lacked its commonest value.
     variety: dict[str, float] = {}
     sha256: dict[str, str] = {}
-    # How it missed its budget, leaked more than no defence, or had its certificate refuted.
+    # Says how the model missed its budget, leaked more than no defence, or had its certificate
+    # refuted.
     known_leak: str | None = None
 
 
 def model_folder(path: Path) -> Path:
-    """The pipeline keeps a folder per seed; with one seed, their parent will do."""
+    """Returns the folder that holds model.json, after recovering from any interrupted write.
+
+    The pipeline keeps a folder for each seed. If there is only one, `path` may be its parent.
+    """
     recover(path)
     seeds = [] if (path / RECORD).exists() else list(path.glob("seed-*"))
     return seeds[0] if len(seeds) == 1 else path
 
 
 def folder_reader(folder: Path) -> ReadFile:
+    """Returns a function that reads a file of the model by name, and refuses a missing one."""
+
     def read(name: str) -> bytes:
         if not (folder / name).is_file():
             raise InputError(f"{folder} has no {name}. Give a model folder with all of its files.")
@@ -54,7 +60,8 @@ def folder_reader(folder: Path) -> ReadFile:
     return read
 
 
-def checked(read: ReadFile, name: str, record: ClientRecord, source: object) -> bytes:
+def read_verified(read: ReadFile, name: str, record: ClientRecord, source: object) -> bytes:
+    """Returns a file's content, after checking it against its hash in model.json."""
     content = read(name)
     if hashlib.sha256(content).hexdigest() != record.sha256.get(name):
         raise InputError(f"{source}/{name} is damaged: its hash is not the one in {RECORD}.")
@@ -62,30 +69,37 @@ def checked(read: ReadFile, name: str, record: ClientRecord, source: object) -> 
 
 
 def checksum_of(document: dict[str, Any]) -> str:
-    """A hash of model.json. It lies in the head's file, which no text editor can change."""
+    """Returns the checksum of the content of model.json.
+
+    It is stored in the head's binary file, out of a text editor's reach. It therefore leaves out
+    that file's own hash.
+    """
     return content_hash(document | {"sha256": {**document["sha256"], HEAD: None}})
 
 
 def checksum_holds(read: ReadFile) -> bool | None:
-    """None for a model of version 1, which has no seal."""
-    # The library reads a file's metadata only from a path.
+    """Returns whether model.json matches its checksum, or None for version 1, which has none."""
+    # The safetensors library reads metadata only from a path, so the header is parsed here.
     head = read(HEAD)
     header = json.loads(head[8 : 8 + int.from_bytes(head[:8], "little")])
-    seal = header.get("__metadata__", {}).get(RECORD)
-    return bool(seal == checksum_of(json.loads(read(RECORD)))) if seal else None
+    stored = header.get("__metadata__", {}).get(RECORD)
+    return bool(stored == checksum_of(json.loads(read(RECORD)))) if stored else None
 
 
 def audit_failure(audit: dict[str, Any]) -> str | None:
-    """What an audit's JSON holds against a model: a refuted certificate, or a budget not passed."""
+    """Returns why a model failed this audit (given as its JSON), or None if it did not.
+
+    A model fails if its certificate was refuted, or if a verdict is `leaks` or `inconclusive`.
+    """
     if audit.get("errors"):
         return str(audit["errors"][0])
-    sections = audit["attributes"] | (
-        {"the attributes together": j} if (j := audit["joint"]) else {}
-    )
+    sections = dict(audit["attributes"])
+    if audit["joint"]:
+        sections["the attributes together"] = audit["joint"]
     budget = audit["budget"]
-    for name, found in sections.items():
-        if found["verdict"] in ("leaks", "inconclusive"):
-            return f"Its verdict on {name} is `{found['verdict']}`, at a budget of {budget:g}."
+    for name, section in sections.items():
+        if section["verdict"] in ("leaks", "inconclusive"):
+            return f"Its verdict on {name} is `{section['verdict']}`, at a budget of {budget:g}."
     return None
 
 
@@ -119,17 +133,21 @@ def _leak_in_old_report(report: dict[str, Any], version: int) -> str | None:
     return audit_failure(report["audit"]) if version < 3 else None
 
 
-def leak_beside(folder: Path, record: dict[str, Any]) -> str | None:
-    """Returns a known leak that the model's `record`, from model.json, does not hold."""
+def leak_from_other_files(folder: Path, record: dict[str, Any]) -> str | None:
+    """Returns a known leak that is recorded outside model.json, whose content is `record`.
+
+    It looks in refuted.json, in an older model's report, and in the pipeline's summary.
+    """
     if (file := folder / REFUTATION).is_file():
         refutation = parse_versioned(file.read_bytes(), REFUTATION_VERSION, file)
         if refutation.get("model") == record["sha256"][ENCODER]:
             return f"{refutation['reason']} This is recorded in {file}."
-    if (version := record["format_version"]) < 4 and (file := folder / REPORT).is_file():
+    version, file = record["format_version"], folder / REPORT
+    if version < 4 and file.is_file():
         report = parse_versioned(file.read_bytes(), REPORT_VERSION, file)
         if leak := _leak_in_old_report(report, version):
             return leak
-    # `dvc pull` does not bring refuted.json to artifacts/*/*/seed-N, but brings the summary.
+    # `dvc pull` does not restore refuted.json in artifacts/*/*/seed-N, but it restores the summary.
     summary = folder.resolve().parent.parent.parent.parent / "reports" / "summary.csv"
     if (folder / "result.json").is_file() and summary.is_file():
         key = json.loads((folder / "result.json").read_bytes())["key"]
@@ -140,6 +158,7 @@ def leak_beside(folder: Path, record: dict[str, Any]) -> str | None:
 
 
 def refuse_leak(leak: str | None, accepted: bool) -> None:
+    """Raises an InputError if the model has a known leak that the user has not accepted."""
     if leak and not accepted:
         raise InputError(
             f"This model did not pass its audit. {leak} Fit it again. To use it all the same, "

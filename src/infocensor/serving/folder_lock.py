@@ -14,12 +14,13 @@ from infocensor.support.errors import InputError
 from infocensor.tables.listing import NOTES, is_local
 from infocensor.tables.shards import locate, source_name
 
-# On a store, a run renews its lease this often. One that stays the same for longer was killed.
+# On a remote store, a run renews its lease every RENEW_SECONDS. A lease that is unchanged for
+# EXPIRY_SECONDS belongs to a run that was killed.
 RENEW_SECONDS, EXPIRY_SECONDS = 1.0, 20.0
 _WAITING, _HOLDING = b"waiting", b"holding"
 
 
-def _busy(out: str) -> InputError:
+def _busy_error(out: str) -> InputError:
     return InputError(
         f"Another run of encode is writing {source_name(out)}. Wait for it to end, or choose "
         "another folder."
@@ -27,11 +28,11 @@ def _busy(out: str) -> InputError:
 
 
 class _Lease:
-    """A file that says that a run is alive, for a store that has no locks.
+    """A lock for a store that has none: a file that its run keeps rewriting while it is alive.
 
-    Each run writes its own, and then looks for others. Whichever comes second sees the first. Of
-    two that start together, the one with the lower name goes on. No clocks are compared, and the
-    store needs no conditional writes.
+    Each run writes its own lease and then looks for others, so whichever comes second sees the
+    first. If two start together, the one with the lower name proceeds. No clocks are compared, and
+    the store needs no conditional writes.
     """
 
     def __init__(self, system: Any, folder: str, out: str) -> None:
@@ -54,29 +55,31 @@ class _Lease:
             self._system.rm_file(f"{self._folder}/{name}")
 
     def _renew(self) -> None:
+        """Rewrites the lease until it is released, or until another run has removed it."""
         while not self._ended.wait(RENEW_SECONDS):
-            # If the store stays away, so does the renewal, and another run may take over.
+            # While the store is unreachable the lease is not renewed, so another run may take it.
             with suppress(Exception):
                 if self._read(self._name) is None:
                     self._lost.set()
                     return
                 self._write()
 
-    def acquire(self, tell: Callable[[str], None]) -> None:
+    def acquire(self, notify: Callable[[str], None]) -> None:
+        """Takes the lease once all others have ended or expired, or raises if another run wins."""
         self._write()
         self._renewing.start()
         self._system.invalidate_cache()
         names = {path.rpartition("/")[2] for path in self._system.ls(self._folder, detail=False)}
         others = {name: self._read(name) for name in names - {self._name, ""}}
         if others:
-            tell(f"Waiting up to {EXPIRY_SECONDS:g} seconds to see if an earlier run has ended.")
+            notify(f"Waiting up to {EXPIRY_SECONDS:g} seconds to see if an earlier run has ended.")
         deadline = time.monotonic() + EXPIRY_SECONDS
         while others and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 4)
             now = {name: content for name in others if (content := self._read(name)) is not None}
             for name in (name for name, content in now.items() if content != others[name]):
                 if now[name].startswith(_HOLDING) or name < self._name:
-                    raise _busy(self._out)
+                    raise _busy_error(self._out)
                 deadline = time.monotonic() + EXPIRY_SECONDS
             others = dict(now)
         for name in others:
@@ -84,10 +87,12 @@ class _Lease:
         self._state = _HOLDING
 
     def check(self) -> None:
+        """Raises an InputError if another run has taken the folder over."""
         if self._lost.is_set() or self._read(self._name) is None:
-            raise _busy(self._out)
+            raise _busy_error(self._out)
 
     def release(self) -> None:
+        """Stops renewing the lease, and removes it."""
         self._ended.set()
         if self._renewing.is_alive():
             self._renewing.join()
@@ -95,19 +100,19 @@ class _Lease:
 
 
 @contextmanager
-def writing_alone(out: str, tell: Callable[[str], None]) -> Iterator[Callable[[], None]]:
-    """Holds the folder, or refuses if another run does.
+def writing_alone(out: str, notify: Callable[[str], None]) -> Iterator[Callable[[], None]]:
+    """Locks the folder for this run, or raises an InputError if another run has it.
 
-    Yields a function that raises if the hold was lost, as after a long pause of this machine.
+    Yields a function that raises if the lock was lost, as after a long pause of this machine.
     """
     system, folder = locate(out)
     if is_local(system):
-        # The system frees this lock when its process ends, also after a kill.
+        # The operating system frees this lock when the process ends, even if it is killed.
         lock = FileLock(Path(folder, NOTES, "lock"), blocking=False)
         try:
             lock.acquire()
         except Timeout:
-            raise _busy(out) from None
+            raise _busy_error(out) from None
         try:
             yield lambda: None
         finally:
@@ -115,7 +120,7 @@ def writing_alone(out: str, tell: Callable[[str], None]) -> Iterator[Callable[[]
         return
     lease = _Lease(system, f"{folder}/{NOTES}/runs", out)
     try:
-        lease.acquire(tell)
+        lease.acquire(notify)
         yield lease.check
     finally:
         lease.release()

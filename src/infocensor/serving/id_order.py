@@ -1,4 +1,4 @@
-"""Sorts an output by a hash of its ids, so that its order tells nothing of the input's order.
+"""Sorts an output by a hash of its ids, so that its order reveals nothing of the input's order.
 
 The hash needs no secret: the order follows from the output alone, which the server has anyway.
 """
@@ -15,12 +15,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-# More than this is dealt into temporary files, by the next few bits of the hash.
+# More data than this is split into temporary files, by the next BUCKET_BITS bits of the hash.
 MEMORY_BYTES = 64 << 20
 BUCKET_BITS = 4
 _HASH_BITS = 64
 
-# Rows, and for each a hash of its id and a hash of all its cells, which orders equal ids.
+# Rows, and two hashes for each: of its id, and of its other cells, to order rows with equal ids.
 Piece = tuple[pd.DataFrame, NDArray[np.uint64]]
 
 
@@ -30,7 +30,7 @@ def _id_hashes(ids: pd.Series) -> NDArray[np.uint64]:
 
 
 def is_in_id_order(ids: pd.Series) -> bool:
-    """Whether these ids stand as `in_id_order` puts them, or do so within each of some shards."""
+    """Returns whether these ids look sorted by `in_id_order`, overall or within shards."""
     hashes = _id_hashes(ids.dropna().iloc[:1000])
     rising, falling = (hashes[1:] > hashes[:-1]).sum(), (hashes[1:] < hashes[:-1]).sum()
     return bool(rising >= 19 and falling <= rising / 20)
@@ -43,6 +43,7 @@ def _with_hashes(rows: pd.DataFrame) -> Piece:
 
 
 def _read_back(file: IO[bytes]) -> Iterator[Piece]:
+    """Yields the pieces that were written to a temporary file, and then closes it."""
     end = file.tell()
     file.seek(0)
     while file.tell() < end:
@@ -66,18 +67,19 @@ def _fill_memory(pieces: Iterator[Piece]) -> tuple[Piece | None, bool]:
 
 
 def _sorted(pieces: Iterator[Piece], folder: Path, sorted_bits: int) -> Iterator[pd.DataFrame]:
-    """Sorts pieces whose hashes agree in their first `sorted_bits` bits."""
+    """Sorts pieces whose hashes agree in their first `sorted_bits` bits, by external radix sort."""
     piece, is_full = _fill_memory(pieces)
     if piece is None:
         return
     if not is_full or sorted_bits == 2 * _HASH_BITS:
-        # If any are left, they are equal rows.
+        # Any pieces that are left agree in both hashes, so they hold equal rows.
         for rows, hashes in chain([piece], pieces):
             yield rows.iloc[np.lexsort(hashes.T[::-1])]
         return
     column, used = divmod(sorted_bits, _HASH_BITS)
     with ExitStack() as stack:
-        # These have no name, so no one else can write to them, and a kill leaves nothing behind.
+        # These files have no name, so no one else can write to them, and they vanish if the process
+        # is killed.
         files = [
             stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(2**BUCKET_BITS)
         ]

@@ -1,4 +1,4 @@
-"""The id columns that leave with a release. Each keeps its type if it has one throughout."""
+"""The id columns written beside a release. Each keeps its type if all its values share one."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,12 +14,16 @@ TEXT = "string"
 
 
 def id_columns(id_column: str | None, group: str | Sequence[str] | None) -> list[str]:
+    """Returns the names of the id column and the group columns, without duplicates."""
     names = (id_column, *names_in(group or ()))
     return list({fold(name): name for name in names if name}.values())
 
 
-def _own_type(column: pd.Series, untyped: bool) -> str:
-    """From a text file, ids are numbers only if every one of them is."""
+def _infer_type(column: pd.Series, untyped: bool) -> str:
+    """Returns the name of an id column's type, which is text if its values have mixed types.
+
+    Ids from a text file are `untyped`. They count as integers only if every one is a plain integer.
+    """
     with suppress(OverflowError, ValueError, TypeError):
         if untyped:
             plain = column.astype("str").str.fullmatch(r"0|-?[1-9][0-9]{0,18}").all()
@@ -32,7 +36,7 @@ def _own_type(column: pd.Series, untyped: bool) -> str:
 
 def typed_ids(
     chunk: pd.DataFrame,
-    named: Sequence[str],
+    names: Sequence[str],
     types: dict[str, str],
     source: str,
     *,
@@ -40,18 +44,20 @@ def typed_ids(
 ) -> pd.DataFrame:
     """Returns the id columns, each in its type so far, or as text if this chunk does not fit that.
 
-    `types` is updated. A file that we wrote is `escaped` against spreadsheets, which is undone.
+    `types` holds each column's type so far, and is updated. Pass `escaped` for a file that we
+    wrote, to undo the escaping that keeps spreadsheets from running cells as formulas.
     """
     ids, untyped = chunk[[]], UNTYPED in chunk.attrs
-    for name in named:
-        column = chunk[found := find_column(chunk, name, source)]
+    for name in names:
+        header = find_column(chunk, name, source)
+        column = chunk[header]
         if untyped and escaped:
-            found, column = live_text(pd.Series([found])).iloc[0], live_text(column)
-        kind = _own_type(column, untyped)
+            header, column = live_text(pd.Series([header])).iloc[0], live_text(column)
+        kind = _infer_type(column, untyped)
         types[name] = kind if types.get(name, kind) == kind else TEXT
         if types[name] == TEXT:
             column = column.astype(object).map(str, na_action="ignore").astype("str")
         elif untyped:
             column = column.astype("int64")
-        ids = pd.concat([ids, column.rename(found)], axis=1)
+        ids = pd.concat([ids, column.rename(header)], axis=1)
     return ids

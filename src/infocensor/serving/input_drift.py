@@ -1,4 +1,4 @@
-"""Rows that are unlike a model's training rows, and would cost it accuracy in silence."""
+"""Detects inputs that are unlike a model's training rows, and would silently cost accuracy."""
 
 import warnings
 from collections import Counter
@@ -23,104 +23,138 @@ from infocensor.tables.shards import source_name
 
 
 class InputDriftCheck:
-    """It counts a table piece by piece, and judges it as a whole."""
+    """Gathers counts over a table chunk by chunk, and then checks the table as a whole."""
 
     def __init__(self, layout: InputFormat, origin: Any, unusual: str | Sequence[str]) -> None:
-        """The user has vouched for the inputs that are `unusual`."""
+        """Starts the counts. The inputs named in `unusual` are exempt from drift checks."""
         self.layout, self.origin, self.source = layout, origin, source_name(origin)
-        self.rows, self.cut, self.gaps = 0, 0, Counter[str]()
-        self.sizes: dict[Magnitude, Any] = {}
-        self.raw, self.asserted = not is_processed(origin), self._named(unusual)
+        self.rows, self.cut = 0, 0
+        # By column, the number of values that are blank or unknown to the model.
+        self.missing = Counter[str]()
+        # The sums of `drift_counts` over the chunks so far.
+        self.drift_totals: dict[Magnitude, Any] = {}
+        self.raw, self.exempt = not is_processed(origin), self._input_columns(unusual)
 
-    def _named(self, names: str | Sequence[str]) -> set[str]:
+    def _input_columns(self, names: str | Sequence[str]) -> set[str]:
+        """Returns the model's raw input columns that these names refer to."""
         known = pd.DataFrame(columns=raw_columns(self.layout))
         return {c for name in names_in(names) for c in find_columns(known, name, "The model")}
 
-    def _count_sizes(self, magnitude: Magnitude, rows: np.ndarray) -> None:
-        self.sizes[magnitude] = self.sizes.get(magnitude, 0) + drift_counts(
+    def _count_drift(self, magnitude: Magnitude, rows: np.ndarray) -> None:
+        self.drift_totals[magnitude] = self.drift_totals.get(magnitude, 0) + drift_counts(
             magnitude.profile(), rows
         )
 
     def count(self, frame: pd.DataFrame, inputs: Any) -> np.ndarray:
-        """Returns which rows hold a text that is longer than the model reads."""
-        layout, name, long = self.layout, str(self.layout.column), np.zeros(len(frame), bool)
+        """Counts a chunk's missing values, drifted values and truncated texts.
+
+        Returns a mask of the rows whose text is longer than a text backbone reads.
+        """
+        layout, name = self.layout, str(self.layout.column)
+        is_long = np.zeros(len(frame), bool)
         if not self.raw:
-            return long
+            return is_long
         self.rows += len(frame)
         if table := layout.table:
-            numbers, named = table.numbers(frame, self.source), table.named(frame, self.source)
-            self.gaps.update(dict(zip(numbers.columns, numbers.isna().sum(), strict=True)))
+            numbers, categories = (
+                table.numbers(frame, self.source),
+                table.named(frame, self.source),
+            )
+            self.missing.update(dict(zip(numbers.columns, numbers.isna().sum(), strict=True)))
             for column in (c for c in table.columns if c.kind == "categorical" and c.categories):
-                self.gaps[column.name] += column.blanks(named[column.name], self.source)
+                self.missing[column.name] += column.blanks(categories[column.name], self.source)
             for magnitude in table.magnitudes or ():
                 rows = numbers[list(magnitude.columns)].to_numpy()
-                if self.asserted.isdisjoint(magnitude.columns):
-                    self._count_sizes(magnitude, rows)
+                if self.exempt.isdisjoint(magnitude.columns):
+                    self._count_drift(magnitude, rows)
                 if len(magnitude.columns) > 1 and not magnitude.whole:
-                    self.gaps.update(dict.fromkeys(magnitude.columns, int((~rows.any(1)).sum())))
+                    self.missing.update(dict.fromkeys(magnitude.columns, int((~rows.any(1)).sum())))
         elif layout.kind == "tokens":
-            self.gaps[name] += int((inputs <= UNKNOWN).all(1).sum())
-            # A text that just fits counts too.
+            self.missing[name] += int((inputs <= UNKNOWN).all(1).sum())
+            # A text that fits exactly looks the same as one that was cut, so it counts too.
             self.cut += int(((inputs != PADDING).sum(1) == layout.max_tokens).sum())
         elif (backbone := layout.backbone) and backbone.kind == "text":
-            written = texts(frame[find_column(frame, name, self.source)])
-            self.gaps[name] += int((written == "").sum())
-            long = backbone.are_long(written)
-            self.cut += int(long.sum()) * (backbone.long_texts == "cut")
-        elif backbone and backbone.magnitude and not self.asserted:
+            cells = texts(frame[find_column(frame, name, self.source)])
+            self.missing[name] += int((cells == "").sum())
+            is_long = backbone.are_long(cells)
+            if backbone.long_texts == "cut":
+                self.cut += int(is_long.sum())
+        elif backbone and backbone.magnitude and not self.exempt:
             tensor = backbone.rows_of(self.origin)[frame[name].tolist()]
-            self._count_sizes(backbone.magnitude, row_lengths(tensor))
-        return long
+            self._count_drift(backbone.magnitude, row_lengths(tensor))
+        return is_long
 
     def refuse_unlike(self) -> None:
-        for magnitude, counts in self.sizes.items():
-            if fault := drift_problem(magnitude.profile(), counts):
+        """Raises an InputError if the inputs drifted, or far more texts are cut than in training.
+
+        It warns of milder cases: vectors that were rescaled, and somewhat more texts that were cut.
+        """
+        for magnitude, counts in self.drift_totals.items():
+            if problem := drift_problem(magnitude.profile(), counts):
                 name = magnitude.name if self.layout.table else self.layout.column
                 raise InputError(
-                    f"{self.source}: {fault} Give it as in training, or if these values are meant, "
-                    f"pass --unusual '{name}'."
+                    f"{self.source}: {problem} Give it as in training, or if these values are "
+                    f"meant, pass --unusual '{name}'."
                 )
-            if magnitude.length and counts[2]:
+            rescaled = counts[2]
+            if magnitude.length and rescaled:
                 warnings.warn(
-                    f"{counts[2]:,} vectors of '{magnitude.name}' were brought to the length that "
+                    f"{rescaled:,} vectors of '{magnitude.name}' were brought to the length that "
                     f"they had in training, {magnitude.length:g}.",
                     stacklevel=4,
                 )
-        if not self.cut or self.asserted & {self.layout.column}:
+        if not self.cut or self.exempt & {self.layout.column}:
             return
-        usual, backbone = self.layout.cut, self.layout.backbone
-        found = f"{self.cut:,} of {self.rows:,} texts are longer than the model reads, and are cut"
+        training_share, backbone = self.layout.cut, self.layout.backbone
+        summary = (
+            f"{self.cut:,} of {self.rows:,} texts are longer than the model reads, and are cut"
+        )
         hint = f"If that is meant, pass --unusual '{self.layout.column}'."
         if backbone:
             hint = "Pass --long-texts parts to embed them in parts, or --long-texts cut."
-        # An older model does not know its share.
-        least = wilson_interval(self.cut / self.rows, self.rows, 0.999)[0]
-        if usual is not None and least > min(2 * usual + 0.1, usual + 0.25):
-            raise InputError(f"{self.source}: {found}, against {usual:.0%} in training. {hint}")
-        if backbone and self.cut > (usual or 0) * self.rows:
-            warnings.warn(f"{found}. {hint}", stacklevel=4)
+        lower_bound = wilson_interval(self.cut / self.rows, self.rows, 0.999)[0]
+        # An older model did not record the share of its training texts that were cut.
+        if training_share is not None and lower_bound > min(
+            2 * training_share + 0.1, training_share + 0.25
+        ):
+            raise InputError(
+                f"{self.source}: {summary}, against {training_share:.0%} in training. {hint}"
+            )
+        if backbone and self.cut > (training_share or 0) * self.rows:
+            warnings.warn(f"{summary}. {hint}", stacklevel=4)
 
-    def report_gaps(self, variety: dict[str, float], constant: str | Sequence[str]) -> None:
-        """Gaps in a column that had some in training are expected, up to half of it."""
-        asserted = self._named(constant)
+    def check_missing_values(
+        self, variety: dict[str, float], constant: str | Sequence[str]
+    ) -> None:
+        """Refuses a column that is blank or unknown in every row, and warns of partly blank ones.
+
+        A numeric column that had missing values in training may be up to half blank without a
+        warning. Columns named in `constant` are exempt. `variety` is that of `ClientRecord`.
+        """
+        meant_constant = self._input_columns(constant)
         columns = self.layout.table.columns if self.layout.table else ()
-        usual = {c.name: self.rows / 2 for c in columns if c.kind == "numeric" and c.flag_missing}
-        odd = []
-        for stem, run in gather(raw_columns(self.layout)):
-            # A vector that is lost as a whole is named once.
-            whole = len({self.gaps[name] for name in run}) == 1
-            for shown, name in [(stem, run[0])] if whole else zip(run, run, strict=True):
-                count = self.gaps[name] * (name not in asserted)
+        tolerated = {
+            c.name: self.rows / 2 for c in columns if c.kind == "numeric" and c.flag_missing
+        }
+        notices = []
+        for stem, entries in gather(raw_columns(self.layout)):
+            # If all of a vector's entries are missing equally often, it is named once.
+            same_count = len({self.missing[name] for name in entries}) == 1
+            for shown, name in (
+                [(stem, entries[0])] if same_count else zip(entries, entries, strict=True)
+            ):
+                count = 0 if name in meant_constant else self.missing[name]
                 if is_lost(count, self.rows, variety.get(name, 1)):
                     raise InputError(
                         f"{self.source}: '{shown}' is blank or unknown to the model in all "
-                        f"{count:,} rows, which would cost accuracy. Mend it, or if that is meant, "
+                        f"{count:,} rows, which would cost accuracy. Fix it, or if that is meant, "
                         f"pass --constant '{shown}'."
                     )
-                odd += [f"'{shown}' in {count:,}"] * (count > usual.get(name, 0))
-        if odd:
-            more = f" and {len(odd) - 20:,} more columns" if len(odd) > 20 else ""
-            listed = ", ".join(odd[:20]) + more
+                if count > tolerated.get(name, 0):
+                    notices.append(f"'{shown}' in {count:,}")
+        if notices:
+            more = f" and {len(notices) - 20:,} more columns" if len(notices) > 20 else ""
+            listed = ", ".join(notices[:20]) + more
             warnings.warn(
                 f"Of {self.rows:,} rows, some values are blank or unknown to the model: {listed}.",
                 stacklevel=4,

@@ -39,7 +39,7 @@ from infocensor.serving.folder import (
     TRAINING_ROWS,
     ReadFile,
     folder_reader,
-    leak_beside,
+    leak_from_other_files,
     model_folder,
 )
 from infocensor.serving.noise import Ids, NoiseSource
@@ -74,16 +74,19 @@ def _is_built_as(network: Any, backbone: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def answers(
+def predict_releases(
     record: ModelRecord, head: Head, encoder_hash: str, frame: pd.DataFrame, source: str
 ) -> pd.DataFrame:
-    """The server's half, on the columns z_0, z_1, … that `encode` writes."""
-    # Only Parquet, and a frame read from it, says which model made its rows.
+    """Runs the server's head on the columns z_0, z_1, … that `encode` writes.
+
+    Returns a table with each row's prediction and, for a classifier, its class probabilities.
+    """
+    # Only a Parquet file, or a frame read from one, records which model encoded its rows.
     if (made_by := frame.attrs.get(ENCODER_HASH, encoder_hash)) != encoder_hash:
         raise InputError(
             f"{source} was encoded by another model ({str(made_by)[:12]}, not "
-            f"{encoder_hash[:12]}), so this one's answers would mean nothing. Encode the rows "
-            "again with this model."
+            f"{encoder_hash[:12]}), so this model's predictions would be meaningless. Encode "
+            "the rows again with this model."
         )
     names = [f"z_{index}" for index in range(record.network.dim)]
     missing = [name for name in names if name not in frame]
@@ -105,8 +108,9 @@ class Model(Client):
 
     Attributes:
         record: What model.json holds: the columns, the classes, the method and its settings.
-        censor: The client's half, as a torch module. A personal model's is not yet turned.
-        head: The server's half, as a torch module.
+        censor: The client's encoder, as a torch module. For a personal model, its output has not
+            yet been rotated by the person's key.
+        head: The server's prediction head, as a torch module.
 
     Example:
         z = model.encode(new_rows, ids="customer")
@@ -118,33 +122,40 @@ class Model(Client):
     head: Head
     # Hashes of the rows that took part in training or tuning, so that audits can leave them out.
     training_rows: Tensor | None
-    # What `fit` found out about this model, as files.
+    # The report that `fit` wrote about this model: each file's content, by name.
     report_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    # Hashes of those people's ids, if they had a group.
+    # Hashes of the ids of the people in `training_rows`, if the data had a group column.
     training_people: Tensor | None = None
 
     @classmethod
     def of(cls, name: str, method: Method[Any], data: Dataset, schema: Schema) -> Self:
-        """A finished method as a model, for the pipeline and `fit` alike."""
-        # One person's copies count once, or they would pass for people with equal inputs.
+        """Builds a model from a trained method. Both the pipeline and `fit` use this."""
+        # Duplicates within one person count once, or they would look like different people with
+        # equal inputs.
         rows = pd.DataFrame({"hash": row_hashes(data.row_contents()), "person": data.people()})
         used = data.roles["split"] != "test"
-        seen = torch.tensor(rows[used].drop_duplicates()["hash"].to_numpy()).sort().values
+        training_hashes = (
+            torch.tensor(rows[used].drop_duplicates()["hash"].to_numpy()).sort().values
+        )
         people = None if data.id_hashes is None else data.id_hashes[used].unique()
         record = ModelRecord.of(name, method, data, schema)
-        return cls(record, method.censor, method.head, seen, training_people=people)
+        return cls(record, method.censor, method.head, training_hashes, training_people=people)
 
     @classmethod
     def from_files(
         cls, read: ReadFile, source: object, *, trust_code: bool, backbone: nn.Module | None = None
     ) -> Self:
+        """Loads a model through `read`, checking its hashes. `source` names it in messages."""
         record = load_record(read, source)
         censor = load_censor(read, record, source, trust_code=trust_code, backbone=backbone)
-        head, seen = load_head(read, record, source), load_training_rows(read, record)
-        return cls(record, censor, head, seen.get("hashes"), training_people=seen.get("people"))
+        head, hashes = load_head(read, record, source), load_training_rows(read, record)
+        return cls(record, censor, head, hashes.get("hashes"), training_people=hashes.get("people"))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle travels, and the hashes would let anyone test who was among the rows."""
+        """Returns the state to pickle, without the hashes of the training rows and people.
+
+        A pickle may be shared, and the hashes would allow membership inference by anyone.
+        """
         return vars(self) | {"training_rows": None, "training_people": None}
 
     def __copy__(self) -> Self:
@@ -161,6 +172,7 @@ class Model(Client):
 
     @property
     def task(self) -> Task:
+        """The task that the releases serve: classification, regression or retrieval."""
         return self.record.task
 
     @property
@@ -172,7 +184,7 @@ class Model(Client):
         return hashlib.sha256(dump_tensors(self.censor.state_dict())).hexdigest()
 
     def prepare(self, data: Any) -> Tensor:
-        """The encoder's input for a table of raw rows, given as a path or a data frame."""
+        """Returns the encoder's input for a table of raw rows, given as a path or a data frame."""
         layout = self.record.inputs
         table = tabled(data, layout.backbone)
         frame = as_table(table, **reader_options(self.record, layout, (), None, False))
@@ -190,64 +202,76 @@ class Model(Client):
         ids: Ids | None = None,
         contents: Tensor | None = None,
     ) -> Release:
-        """The rows' distribution, with the bytes that leave the client."""
+        """Returns the rows' release distribution, holding the exact values that the client sends.
+
+        Keyed noise is derived from `contents`, which defaults to `inputs`.
+        """
         hashed = inputs if contents is None else contents
         return self.distribution(inputs).send(
             lambda: torch.from_numpy(noise(hashed, self.censor.dim, ids))
         )
 
     def distribution(self, inputs: Tensor) -> Release:
+        """Returns the distribution of each row's release, before any noise is drawn.
+
+        Dense encoders run in NumPy, so that the result equals that of `DenseClient` bit for bit.
+        """
         network = self.record.network
         # A caller may have put an encoder of their own in this model.
         as_recorded = _is_built_as(network, self.censor.backbone)
         if not (as_recorded and is_dense(network.kind, self.censor.release)):
+            # Rounding depends on the batch size, and must not make a resend differ.
             padding = inputs[:1].expand(-len(inputs) % BATCH_ROWS, *inputs.shape[1:])
             return encode_all(self.censor, torch.cat([inputs, padding])).take(slice(len(inputs)))
         state = {name: values.cpu().numpy() for name, values in self.censor.state_dict().items()}
         encoder = DenseEncoder(state, network.model_dump())
-        parts = encoder.distribution(inputs.numpy(force=True))[: 1 + self.stochastic]
+        mean, scale = encoder.distribution(inputs.numpy(force=True))
+        parts = (mean, scale) if self.stochastic else (mean,)
         return RELEASES[self.censor.release](*map(torch.from_numpy, parts))
 
-    def _answers(self, released: Any) -> pd.DataFrame:
+    def _prediction_table(self, released: Any) -> pd.DataFrame:
+        """Reads releases from an array, frame or file, and runs the head on them."""
         frame, source = as_table(released, every_row=True), source_name(released)
-        return answers(self.record, self.head, self.encoder_hash, frame, source)
+        return predict_releases(self.record, self.head, self.encoder_hash, frame, source)
 
     def predict(self, released: Any, *, typed: bool = True) -> NDArray[Any]:
         """Returns each released row's prediction. A blank text gets None, or NaN for a number.
 
         Args:
-            released: What `encode` gave or wrote.
-            typed: In the target's own type, so that the two compare equal. Otherwise class names.
+            released: The array that `encode` returned, or the file that it wrote.
+            typed: Return values of the target's own type, so that they compare equal with the
+                target column. If False, return class names as text.
 
         Example:
             accuracy = (model.predict(model.encode(rows)) == rows["repaid"]).mean()
         """
-        names = self._answers(released)["prediction"]
+        names = self._prediction_table(released)["prediction"]
         predictions = self.record.typed(names) if typed else names
         if predictions.hasnans and self.record.classes:
             return np.asarray(predictions.astype(object).where(predictions.notna(), None))
         return np.array(predictions.tolist())
 
     def predict_proba(self, released: Any) -> NDArray[np.float32]:
-        """Each released row's probability of each class, in the order of `record.classes`.
+        """Returns each released row's class probabilities, in the order of `record.classes`.
 
         Args:
-            released: What `encode` gave or wrote.
+            released: The array that `encode` returned, or the file that it wrote.
 
         Example:
             confidence = model.predict_proba(z).max(axis=1)
         """
-        table = self._answers(released)
+        table = self._prediction_table(released)
         if not self.record.classes:
             raise InputError("This model predicts a number, which has no classes. Use predict.")
         return table.iloc[:, 1:].to_numpy()
 
     def files(self) -> dict[str, bytes]:
-        seen = {"hashes": self.training_rows, "people": self.training_people}
-        return dump_model(self.record, self.censor, self.head, seen)
+        """Returns the content of the model's files by name, without the report."""
+        hashes = {"hashes": self.training_rows, "people": self.training_people}
+        return dump_model(self.record, self.censor, self.head, hashes)
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
-        """Writes the model, whole or not at all.
+        """Writes the model to a folder, atomically.
 
         Args:
             folder: A new or empty folder.
@@ -263,32 +287,33 @@ class Model(Client):
 def load(
     folder: str | os.PathLike[str], *, trust_code: bool = False, backbone: nn.Module | None = None
 ) -> Model:
-    """Opens a model that `fit` or the pipeline saved, and checks its files' hashes.
+    """Loads a model that `fit` or the pipeline saved, and checks its files' hashes.
 
     Args:
         folder: The model's folder.
         trust_code: Run the code of a network that is a user's own class.
-        backbone: For a model that starts with your own module: such a module, to take its weights.
+        backbone: If the model's backbone is your own module, an instance of that module. The
+            stored weights are loaded into it.
 
     Example:
         model = infocensor.load("model")
     """
     path = model_folder(Path(folder))
     model = Model.from_files(folder_reader(path), path, trust_code=trust_code, backbone=backbone)
-    leak = model.record.known_leak or leak_beside(path, model.record.model_dump())
+    leak = model.record.known_leak or leak_from_other_files(path, model.record.model_dump())
     reports = {name: (path / name).read_bytes() for name in REPORT_FILES if (path / name).is_file()}
     record = model.record.model_copy(update={"known_leak": leak})
     return replace(model, record=record, report_files=reports)
 
 
 def wrap(censor: Censor, rows: Any, *, trained_on: bool = True) -> Model:
-    """A copy of a `Censor` from your own training loop, as a model to audit, save and export.
+    """Copies a `Censor` from your own training loop into a model to audit, save and export.
 
     Args:
         censor: A plain `Censor`.
-        rows: All that played a part in training or tuning, so that audits can leave them out of
-            the certificate. The model takes tensors of their shape.
-        trained_on: If False, `rows` are only an example.
+        rows: All rows used in training or tuning, so that audits can leave them out of the
+            certificate. The model takes tensors of their shape.
+        trained_on: If False, `rows` only show the shape of the input.
 
     Example:
         infocensor.wrap(censor, training_rows).save("model")
@@ -301,15 +326,15 @@ def wrap(censor: Censor, rows: Any, *, trained_on: bool = True) -> Model:
             f"A {type(censor).__name__} is not a plain infocensor.Censor, so what it releases is "
             "unknown. Audit its outputs instead, with no model."
         )
-    backbone, width = Backbone.of(censor.backbone, rows), censor.mean.in_features
-    seen = None
+    backbone, feature_dim = Backbone.of(censor.backbone, rows), censor.mean.in_features
+    training_hashes = None
     if trained_on:
-        seen = row_hashes(backbone.hashes(backbone.rows_of(rows))).sort().values
+        training_hashes = row_hashes(backbone.hashes(backbone.rows_of(rows))).sort().values
     record = ModelRecord(
         method="own",
         config={},
-        inputs=InputFormat(kind="vector", size=width, column=TENSOR_ROW, backbone=backbone),
-        network=Bare(dim=censor.dim, hidden=(width,)),
+        inputs=InputFormat(kind="vector", size=feature_dim, column=TENSOR_ROW, backbone=backbone),
+        network=Bare(dim=censor.dim, hidden=(feature_dim,)),
         release=censor.release,
         target=None,
         keeps="geometry",
@@ -318,6 +343,6 @@ def wrap(censor: Censor, rows: Any, *, trained_on: bool = True) -> Model:
         private_columns=(),
     )
     with torch.random.fork_rng(devices=[]):
-        last = Censor(nn.Identity(), width, censor.dim, release=censor.release)
+        last = Censor(nn.Identity(), feature_dim, censor.dim, release=censor.release)
     last.mean, last.log_variance = copy.deepcopy((censor.mean, censor.log_variance))
-    return Model(record, last.cpu().float().eval(), NoHead(), seen)
+    return Model(record, last.cpu().float().eval(), NoHead(), training_hashes)

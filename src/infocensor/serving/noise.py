@@ -1,4 +1,4 @@
-"""Where a release's noise comes from: the system, a secret key, or for tests a seed."""
+"""Sources of a release's noise: the operating system, a secret key, or (for tests) a seed."""
 
 import os
 import secrets
@@ -24,14 +24,15 @@ from infocensor.support.keys import (
 from infocensor.support.randomness import BYTES_PER_VALUE, derive_seed, normal_rows, system_normal
 from infocensor.support.text import say
 
-# Each row's id, as `id_texts` spells it.
+# Each row's id, as `id_texts` normalises it.
 Ids = Sequence[str | None]
-# The rows' contents, the release's width and any ids, to a standard normal row for each.
+# Takes the rows' contents, the release's dimension and any ids. Returns a standard normal vector
+# for each row.
 NoiseSource = Callable[[Any, int, Ids | None], NDArray[np.float64]]
 
 
 def seeded_noise(seed: int) -> NoiseSource:
-    """Whoever knows the seed can subtract it."""
+    """Returns reproducible noise. Anyone who knows the seed can subtract it from a release."""
     if seed < 0:
         raise InputError("The seed must not be negative.")
     draw = np.random.default_rng(seed).bytes
@@ -39,43 +40,56 @@ def seeded_noise(seed: int) -> NoiseSource:
 
 
 def trial_noise(seed: int) -> NoiseSource:
-    """For attacks on the real bytes. A stream of its own, since the seed may have made the rows."""
+    """Returns seeded noise for simulated releases, which attacks are then run on.
+
+    It uses a seed derived from `seed`, because `seed` itself may have generated the rows.
+    """
     return seeded_noise(derive_seed("trial", seed))
 
 
 def keyed_noise(keys: Sequence[bytes], encoder_hash: str) -> NoiseSource:
-    """With a key for each row."""
+    """Returns noise derived from each row's key, content and id. `keys` has one for each row."""
 
     def noise(contents: Any, dim: int, ids: Ids | None) -> NDArray[np.float64]:
-        given, size = ids or [None], BYTES_PER_VALUE * dim
-        return normal_rows(noise_bytes(keys, encoder_hash, np.asarray(contents), given, size), dim)
+        row_ids, size = ids or [None], BYTES_PER_VALUE * dim
+        return normal_rows(
+            noise_bytes(keys, encoder_hash, np.asarray(contents), row_ids, size), dim
+        )
 
     return noise
 
 
 def local_key_file() -> Path:
+    """Returns the path of this machine's default noise key."""
     return user_data_path("infocensor") / "noise.key"
 
 
 def local_key() -> bytes:
-    """Made once. Another key would make every record that is sent again a second release."""
+    """Returns this machine's default noise key, and creates it on first use.
+
+    The key must not change: with another key, a record that is sent again would be a second,
+    independent release.
+    """
     path = local_key_file()
     try:
         if not path.exists():
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            # Only its owner can read a temporary file. Of two that race, the first link stays.
-            with tempfile.NamedTemporaryFile(dir=path.parent) as made, suppress(FileExistsError):
-                made.write(f"{secrets.token_hex(32)}\n".encode())
-                made.flush()
-                os.fsync(made.fileno())
-                path.hardlink_to(made.name)
+            # Only its owner can read a temporary file. If two processes race, the first link wins.
+            with (
+                tempfile.NamedTemporaryFile(dir=path.parent) as temporary,
+                suppress(FileExistsError),
+            ):
+                temporary.write(f"{secrets.token_hex(32)}\n".encode())
+                temporary.flush()
+                os.fsync(temporary.fileno())
+                path.hardlink_to(temporary.name)
                 say(f"Made a secret key for this machine's noise, in {path}. Keep it.")
-        key, shared = path.read_bytes().strip(), path.stat().st_mode & 0o077
+        key, open_to_others = path.read_bytes().strip(), path.stat().st_mode & 0o077
     except OSError as error:
         raise InputError(
             f"The noise key cannot be kept in {path} ({error.strerror}). {MAKE_A_KEY}"
         ) from None
-    if shared and os.name == "posix":
+    if open_to_others and os.name == "posix":
         raise InputError(f"Others can read the noise key in {path}. Run `chmod 600` on it.")
     if len(key) < MIN_KEY_LENGTH:
         raise InputError(f"The noise key in {path} is damaged. Restore it, or delete it.")
@@ -83,9 +97,10 @@ def local_key() -> bytes:
 
 
 class Secrets:
-    """The noise and the rotations of one pass over a table.
+    """The source of noise and of rotation keys for one pass over a table.
 
-    With ids the noise is keyed, so that a resend is the same vector. Without them it is fresh.
+    With ids the noise is derived from a key, so a record that is sent again gets the same vector.
+    Without ids the noise is fresh.
     """
 
     def __init__(
@@ -103,8 +118,8 @@ class Secrets:
             key = os.environ.get(KEY_VARIABLE)
         if personal and key is None:
             raise InputError(
-                "This model needs your key, and makes none: each of a person's devices must turn "
-                f"their records alike. {MAKE_A_KEY}"
+                "This model needs your key, and does not create one: all of a person's devices "
+                f"must apply the same rotation to their records. {MAKE_A_KEY}"
             )
         self.key = None if key is None else key_bytes(key)
         self.model, self.personal = model, personal
@@ -114,14 +129,21 @@ class Secrets:
                 "Make a column that names each record or person, and give it as --id COL, or as "
                 f"ids= in Python. For fresh noise, give no key and unset {KEY_VARIABLE}."
             )
-        self.unkeyed: NoiseSource | None = None if has_ids else _fresh_noise
-        self.unkeyed = self.unkeyed if seed is None else seeded_noise(seed)
+        # It stays None if the noise is derived from the key.
+        self.unkeyed: NoiseSource | None = None
+        if seed is not None:
+            self.unkeyed = seeded_noise(seed)
+        elif not has_ids:
+            self.unkeyed = _fresh_noise
 
     def keys(self, people: Ids | None, rows: int) -> list[bytes]:
-        # On first use, so that a model with no noise makes no key.
+        """Returns each row's key, which is its person's own key if `people` are given."""
+        # The machine's key is loaded only here, so that a model with no noise never creates one.
         return row_keys(self.key or local_key(), self.model, people, rows, personal=self.personal)
 
     def noise(self, people: Ids | None) -> NoiseSource:
+        """Returns the noise source for rows that belong to these people."""
+
         def keyed(contents: Any, dim: int, ids: Ids | None) -> NDArray[np.float64]:
             return keyed_noise(self.keys(people, len(contents)), self.model)(contents, dim, ids)
 

@@ -1,4 +1,4 @@
-"""Detects rows whose place gives an attribute away: their position in a table, or their shard."""
+"""Detects when a row's position in a table, or the shard that it is in, leaks an attribute."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,12 @@ from infocensor.tables.frames import fold
 from infocensor.tables.labels import MANY_CLASSES, label_keys
 
 SAMPLE_ROWS = 100_000
-# A part leaks an attribute if this share of it would have to change class to be like the rest.
-UNLIKE = 0.25
-# A table's rows are cut into so many stretches, which are compared with each other.
-STRETCHES = (2, 8, 32)
-# Fewer rows cannot be told from chance, even if they are sorted.
+# A part of the rows leaks an attribute if the total variation distance between its class
+# distribution and that of the other rows exceeds this.
+MAX_DISTANCE = 0.25
+# The rows are cut into each of these numbers of consecutive blocks, which are then compared.
+BLOCK_COUNTS = (2, 8, 32)
+# With fewer rows, even a sorted order could be chance.
 MIN_ROWS = 20
 
 
@@ -28,18 +29,24 @@ def attribute_columns(frame: pd.DataFrame, attributes: Sequence[str]) -> pd.Data
 
 
 def class_codes(values: pd.Series) -> pd.Series:
-    """Returns a small number for the class of each row that has one. Amounts get four classes."""
+    """Returns a small integer code for each row that has a class.
+
+    Continuous values are binned into quartiles.
+    """
     labels = label_keys(values).dropna()
     if labels.nunique() > MANY_CLASSES:
         numbers = pd.to_numeric(labels, errors="coerce")
         if numbers.notna().mean() > 0.95:
             labels = pd.qcut(numbers.dropna(), 4, labels=False, duplicates="drop").dropna()
-    # Many classes share numbers, so that the table of counts stays small.
+    # If there are many classes, some share a code, so that the table of counts stays small.
     return pd.Series(pd.factorize(labels)[0] % MANY_CLASSES, labels.index)
 
 
 def parts_differ(codes: np.ndarray, parts: np.ndarray, false_alarm: float = FALSE_ALARM) -> bool:
-    """Whether some part's classes differ from those of the others, by much and beyond chance."""
+    """Returns whether some part's class distribution differs from that of the other rows.
+
+    The difference must exceed MAX_DISTANCE, and be significant at the level `false_alarm`.
+    """
     part_numbers = np.unique(parts, return_inverse=True)[1]
     counts = np.zeros((part_numbers.max(initial=0) + 1, MANY_CLASSES))
     np.add.at(counts, (part_numbers, codes), 1)
@@ -47,37 +54,41 @@ def parts_differ(codes: np.ndarray, parts: np.ndarray, false_alarm: float = FALS
     if min(counts.shape) < 2:
         return False
     own, rest = (c / c.sum(1, keepdims=True) for c in (counts, counts.sum(0) - counts))
-    if not (unlike := np.abs(own - rest).sum(1) / 2 > UNLIKE).any():
+    is_distant = np.abs(own - rest).sum(1) / 2 > MAX_DISTANCE
+    if not is_distant.any():
         return False
     from scipy.stats import chi2, chi2_contingency  # Slow to import.
 
-    # One part may stand out, by a G-test, or many small ones together.
+    # A Bonferroni-adjusted G-test finds one part that stands out. A chi-squared test of the whole
+    # table finds many small parts that differ together.
     ratios = np.where(counts > 0, own / (counts.sum(0) / counts.sum()), 1)
-    alone = chi2.sf(2 * (counts * np.log(ratios)).sum(1), counts.shape[1] - 1) * len(counts)
-    return bool((unlike & (np.minimum(alone, chi2_contingency(counts).pvalue) < false_alarm)).any())
+    g_test_p = chi2.sf(2 * (counts * np.log(ratios)).sum(1), counts.shape[1] - 1) * len(counts)
+    p_values = np.minimum(g_test_p, chi2_contingency(counts).pvalue)
+    return bool((is_distant & (p_values < false_alarm)).any())
 
 
 def _is_ordered(codes: np.ndarray) -> bool:
-    """Whether the classes are sorted, or differ from one stretch of the rows to another."""
+    """Returns whether the classes are sorted, or differ between consecutive blocks of rows."""
     if len(codes) < MIN_ROWS:
         return False
-    false_alarm, counts = FALSE_ALARM / (len(STRETCHES) + 1), np.bincount(codes)
-    # A class may be too rare to show in a stretch, and still stand at one end.
+    false_alarm, counts = FALSE_ALARM / (len(BLOCK_COUNTS) + 1), np.bincount(codes)
+    # A class may be too rare to show in a block, yet be sorted to one end. So if each class is one
+    # unbroken run, compute the probability that a random order would be like that.
     if np.count_nonzero(np.diff(codes)) < len(counts):
-        sorted_orders = math.lgamma(len(counts) + 1)
-        all_orders = math.lgamma(len(codes) + 1) - sum(map(math.lgamma, counts + 1))
-        if sorted_orders - all_orders < math.log(false_alarm):
+        log_sorted_orders = math.lgamma(len(counts) + 1)
+        log_all_orders = math.lgamma(len(codes) + 1) - sum(map(math.lgamma, counts + 1))
+        if log_sorted_orders - log_all_orders < math.log(false_alarm):
             return True
     positions = np.arange(len(codes))
     return any(
-        parts_differ(codes, positions * stretches // len(codes), false_alarm)
-        for stretches in STRETCHES
-        if len(codes) >= 5 * stretches
+        parts_differ(codes, positions * blocks // len(codes), false_alarm)
+        for blocks in BLOCK_COUNTS
+        if len(codes) >= 5 * blocks
     )
 
 
 class OrderCheck:
-    """Keeps an even sample of a table's attributes, piece by piece, and then judges their order."""
+    """Samples a table's attributes evenly, chunk by chunk, and then tests their order."""
 
     def __init__(self, attributes: Sequence[str], source: str) -> None:
         self._attributes, self._source = attributes, source
@@ -86,6 +97,7 @@ class OrderCheck:
         self._rows, self._step = 0, 1
 
     def add(self, frame: pd.DataFrame, people: pd.Series | None) -> None:
+        """Adds the next chunk to the sample, and thins the sample to stay within SAMPLE_ROWS."""
         labels = attribute_columns(frame, self._attributes)
         if labels.empty:
             return
@@ -100,17 +112,18 @@ class OrderCheck:
             self._people = [part[part.index % self._step == 0] for part in self._people]
 
     def refuse_if_ordered(self) -> None:
+        """Raises an InputError if a row's position predicts one of the attributes."""
         if not self._sample:
             return
         sample = pd.concat(self._sample)
         if self._people:
-            # The server knows whose each row is, so one person's rows are one piece of evidence.
+            # The server knows which person each row belongs to, so each person counts only once.
             sample = sample[~pd.concat(self._people).duplicated()]
         for name, values in sample.items():
             if _is_ordered(class_codes(values).to_numpy()):
                 raise InputError(
                     f"The rows of {self._source} are ordered by '{name}', and the output keeps "
-                    "their order, so a row's position would give it away. Shuffle the rows, or "
-                    "write a file with --id, which orders them by their ids. To keep this order, "
-                    "pass --accept-leak, or accept_leak=True in Python."
+                    "their order, so a row's position would leak that attribute. Shuffle the rows, "
+                    "or write a file with --id, which orders them by their ids. To keep this "
+                    "order, pass --accept-leak, or accept_leak=True in Python."
                 )

@@ -1,4 +1,4 @@
-"""What no single shard can tell of itself, from one pass over the ids and attributes of all."""
+"""A pre-flight scan of the ids and attributes of all shards, for checks that need them all."""
 
 import re
 from collections.abc import Sequence
@@ -17,69 +17,81 @@ from infocensor.tables.frames import find_column, fold, with_parents
 from infocensor.tables.reader import read_chunks
 from infocensor.tables.shards import Shard, source_name
 
-# Of all shards together, and of each at least.
-SAMPLE_ROWS, LEAST_SAMPLE = 100_000, 30
-# Smaller shards may pass the checks of their inputs for want of rows.
-SMALL_ROWS, INSPECTED_ROWS = 1000, 20_000
+# The number of rows sampled from all shards together, and the minimum from each shard.
+SAMPLE_ROWS, MIN_SHARD_SAMPLE = 100_000, 30
+# Shards under SMALL_ROWS may be too small to fail an input drift check alone. They are checked
+# together, until DRIFT_CHECK_ROWS have been read.
+SMALL_ROWS, DRIFT_CHECK_ROWS = 1000, 20_000
 
 
 class PreflightScan(NamedTuple):
+    """The result of `scan_shards`."""
+
+    # The number of rows in each shard.
     rows: list[int]
-    # By id column, its type in all shards, or else text.
+    # Each id column's type, which is text unless all shards agree on another.
     id_types: dict[str, str]
 
 
 def _differs_by_shard(values: pd.Series) -> bool:
-    """Whether a row's shard gives its class away. The first level of the index is the shard."""
+    """Returns whether a row's shard predicts its class. The index's first level is the shard."""
     codes = class_codes(values)
     shards = codes.index.get_level_values(0)
     if shards.nunique() == 1:
-        # With no other shard to compare it with, one class alone is the sign.
-        return codes.nunique() == 1 and len(codes) >= LEAST_SAMPLE
+        # There is no other shard to compare with, so the only evidence is a single class.
+        return codes.nunique() == 1 and len(codes) >= MIN_SHARD_SAMPLE
     return parts_differ(codes.to_numpy(), shards.to_numpy())
 
 
 def _refuse_partitioned(client: Client, source: str, shards: Sequence[Shard], sample: Any) -> None:
-    """By the names of the files and folders, or by the attributes that the rows come with."""
+    """Raises an InputError if the shards are partitioned by a private column.
+
+    It looks for `column=value` in the shards' paths, and tests a `sample` of their attributes.
+    """
     names = {unquote(n) for shard in shards for n in re.findall(r"([^/=]+)=", shard.name)}
     partitioned = sorted(filter(client.record.is_private, names))
     partitioned += [name for name in sample if _differs_by_shard(sample[name])]
     if partitioned:
         raise InputError(
-            f"{source_name(source)} is partitioned by '{partitioned[0]}', which a file for "
-            "each shard would give away. Write all to one file with --id, shuffle the rows, or "
-            "pass --accept-leak. If the shards are by person, and the server knows whose each row "
-            "is, pass --group."
+            f"{source_name(source)} is partitioned by '{partitioned[0]}', so one output file "
+            "for each shard would leak it. Write all rows to one file with --id, shuffle the "
+            "rows, or pass --accept-leak. If the shards are by person, and the server knows "
+            "whose each row is, pass --group."
         )
 
 
-def _inspect(client: Client, source: str, shards: Sequence[Shard], options: dict[str, Any]) -> None:
+def _check_drift(
+    client: Client, source: str, shards: Sequence[Shard], options: dict[str, Any]
+) -> None:
+    """Runs the input drift check on these shards as if they were one table."""
     record = client.record
-    stated = {key: options.get(key) for key in ("long_texts", "decimal", "dates")}
-    layout = record.inputs.reading(query=options["query"], **stated)
+    overrides = {key: options.get(key) for key in ("long_texts", "decimal", "dates")}
+    layout = record.inputs.reading(query=options["query"], **overrides)
     drift_check = InputDriftCheck(layout, source, options["unusual"])
     ids = id_columns(options["id_column"], options["group"])
-    request = reader_options(record, layout, ids, options["decimal"], False)
+    read_options = reader_options(record, layout, ids, options["decimal"], False)
     for shard in shards:
-        if drift_check.rows < INSPECTED_ROWS:
-            for chunk in read_chunks(shard, **request):
+        if drift_check.rows < DRIFT_CHECK_ROWS:
+            for chunk in read_chunks(shard, **read_options):
                 tokens = client.read(chunk, layout, shard)[0] if layout.kind == "tokens" else None
                 drift_check.count(chunk, tokens)
     drift_check.refuse_unlike()
-    drift_check.report_gaps(record.variety, options["constant"])
+    drift_check.check_missing_values(record.variety, options["constant"])
 
 
 def scan_shards(
     client: Client, source: str, shards: Sequence[Shard], options: dict[str, Any]
 ) -> PreflightScan:
-    """It refuses a division that tells an attribute, and small shards that are unsound together."""
-    ids, group = (
-        id_columns(options["id_column"], options["group"]),
-        id_columns(None, options["group"]),
-    )
+    """Returns each shard's number of rows and the types of the id columns.
+
+    It refuses a partitioning that leaks an attribute, and small shards that fail the input drift
+    check when taken together.
+    """
+    ids = id_columns(options["id_column"], options["group"])
+    group = id_columns(None, options["group"])
     needed, wanted = with_parents(ids), with_parents([*client.record.sensitive, *ids])
-    each = max(SAMPLE_ROWS // len(shards), LEAST_SAMPLE)
-    reading: Any = {
+    per_shard = max(SAMPLE_ROWS // len(shards), MIN_SHARD_SAMPLE)
+    read_options: Any = {
         "text": ids,
         "decimal": options["decimal"],
         "use": lambda name: fold(name) in wanted,
@@ -88,25 +100,25 @@ def scan_shards(
         "has_ids": bool(ids),
     }
     rows, types, samples = [0] * len(shards), dict[str, str](), {}
-    for at, shard in enumerate(shards):
+    for index, shard in enumerate(shards):
         parts = []
-        for chunk in read_chunks(shard, **reading):
-            rows[at] += len(chunk)
+        for chunk in read_chunks(shard, **read_options):
+            rows[index] += len(chunk)
             typed_ids(chunk, ids, types, shard.name)
             labels = attribute_columns(chunk, client.record.sensitive)
-            # One person's rows are one piece of evidence.
+            # A person's rows are not independent evidence, so each person counts once.
             if group:
                 people = chunk[[find_column(chunk, name, shard.name) for name in group]]
                 labels = labels[~people.duplicated()]
-            parts.append(labels.sample(min(each, len(labels)), random_state=0))
+            parts.append(labels.sample(min(per_shard, len(labels)), random_state=0))
         if parts:
             part = pd.concat(parts)
-            samples[at] = part.sample(min(each, len(part)), random_state=0)
+            samples[index] = part.sample(min(per_shard, len(part)), random_state=0)
     if not samples:
         raise InputError(f"{source_name(source)} has no rows of data.")
     if not options["accept_leak"]:
         _refuse_partitioned(client, source, shards, pd.concat(samples))
     small = [shard for shard, count in zip(shards, rows, strict=True) if count < SMALL_ROWS]
     if len(small) > 1:
-        _inspect(client, source, small, options)
+        _check_drift(client, source, small, options)
     return PreflightScan(rows, types)

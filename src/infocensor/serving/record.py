@@ -1,4 +1,4 @@
-"""A model on disk: safetensors for the weights, JSON for the rest. Nothing is pickled."""
+"""Saving and loading a model: safetensors for the weights, JSON for the rest, and no pickles."""
 
 import hashlib
 import json
@@ -29,9 +29,9 @@ from infocensor.serving.folder import (
     TRAINING_ROWS,
     ClientRecord,
     ReadFile,
-    checked,
     checksum_holds,
     checksum_of,
+    read_verified,
 )
 from infocensor.support.errors import InputError
 from infocensor.support.files import json_bytes, parse_versioned
@@ -41,7 +41,7 @@ from infocensor.training.trainer import dump_tensors
 
 
 class ModelRecord(ClientRecord):
-    """Its `sensitive` are the attributes that training hid."""
+    """The content of model.json. Its `sensitive` are the attributes that training hid."""
 
     format_version: int = FORMAT_VERSION
     method: str
@@ -49,15 +49,17 @@ class ModelRecord(ClientRecord):
     network: StoredNetwork
     release: ReleaseKind
     classes: tuple[str, ...]
-    # The mean and standard deviation of a target that is a number.
+    # The mean and standard deviation of a regression target.
     target_units: tuple[float, float] | None = None
 
     @classmethod
     def of(cls, name: str, method: Method[Any], data: Dataset, schema: Schema) -> Self:
-        others = data.roles["split"] != "train"
-        # Not on the training rows, whose own categories are the ones that the model knows.
-        varied = data.inputs[others if others.any() else ~others]
-        keys = {key: getattr(schema, key) for key in Schema.model_fields} | {
+        """Builds the record of a method that was trained on this dataset."""
+        held_out = data.roles["split"] != "train"
+        # Variety is measured on held-out rows, because the training rows hold only categories that
+        # the model knows.
+        variety_inputs = data.inputs[held_out if held_out.any() else ~held_out]
+        values = {key: getattr(schema, key) for key in Schema.model_fields} | {
             "sensitive": tuple(data.sensitive),
             "method": name,
             "config": method.config.model_dump(mode="json"),
@@ -66,12 +68,15 @@ class ModelRecord(ClientRecord):
             "keeps": data.keeps,
             "classes": getattr(method.task, "classes", ()),
             "target_units": astuple(method.task) if isinstance(method.task, Regression) else None,
-            "variety": column_variety(schema.inputs, varied),
+            "variety": column_variety(schema.inputs, variety_inputs),
         }
-        return cls.model_validate(keys)
+        return cls.model_validate(values)
 
     def typed(self, predictions: pd.Series) -> pd.Series:
-        """Class names as the target held them: as numbers or booleans, unless that was as text."""
+        """Converts predicted class names back to numbers or booleans, if the target held those.
+
+        A target that was stored as text stays text.
+        """
         with suppress(ValueError):
             values = {name: json.loads(name.lower()) for name in self.classes}
             kinds = set(map(type, values.values()))
@@ -83,6 +88,7 @@ class ModelRecord(ClientRecord):
 
     @property
     def task(self) -> Task:
+        """The task that the releases serve: classification, regression or retrieval."""
         if self.target_units is not None:
             return Regression(*self.target_units)
         if self.classes:
@@ -91,11 +97,16 @@ class ModelRecord(ClientRecord):
 
 
 def dump_model(
-    record: ModelRecord, censor: Censor, head: Head, seen: Mapping[str, Tensor | None]
+    record: ModelRecord, censor: Censor, head: Head, training_hashes: Mapping[str, Tensor | None]
 ) -> dict[str, bytes]:
+    """Returns the content of a model's files, by name.
+
+    model.json holds the hashes of the other files, and the head's file holds the checksum of
+    model.json.
+    """
     files = {ENCODER: dump_tensors(censor.state_dict())}
-    if known := {name: hashes for name, hashes in seen.items() if hashes is not None}:
-        files[TRAINING_ROWS] = dump_tensors(known)
+    if present := {name: hashes for name, hashes in training_hashes.items() if hashes is not None}:
+        files[TRAINING_ROWS] = dump_tensors(present)
     if (backbone := record.inputs.backbone) and backbone.kind == "module":
         files[BACKBONE] = dump_tensors(backbone.network().state_dict())
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
@@ -107,6 +118,7 @@ def dump_model(
 
 
 def load_record(read: ReadFile, source: object) -> ModelRecord:
+    """Reads and validates model.json. `source` names the model in messages."""
     name = f"{source}/{RECORD}"
     with explained(f"{name} is damaged"):
         return ModelRecord.model_validate(parse_versioned(read(RECORD), FORMAT_VERSION, name))
@@ -115,13 +127,14 @@ def load_record(read: ReadFile, source: object) -> ModelRecord:
 def _load_tensors(
     read: ReadFile, name: str, record: ModelRecord, source: object
 ) -> dict[str, Tensor]:
-    return safetensors.torch.load(checked(read, name, record, source))
+    return safetensors.torch.load(read_verified(read, name, record, source))
 
 
-def _unedited(read: ReadFile, record: ModelRecord) -> bool:
+def _is_unedited(read: ReadFile, record: ModelRecord) -> bool:
+    """Returns whether model.json is unchanged since it was saved, as far as can be checked."""
     if (holds := checksum_holds(read)) is not None:
         return holds
-    # Version 1 has no seal, so all that can be checked is what its writer always did.
+    # Version 1 has no checksum, so we check only what held for every model of that version.
     columns = record.inputs.table.columns if record.inputs.table else ()
     lists = [record.classes, *(c.categories for c in columns if c.kind == "categorical")]
     release = {"infocensor": "sample", "noise": "sample", "prediction": "label"}
@@ -132,7 +145,8 @@ def _unedited(read: ReadFile, record: ModelRecord) -> bool:
     )
 
 
-def _fill(network: nn.Module, tensors: dict[str, Tensor], source: object) -> None:
+def _load_weights(network: nn.Module, tensors: dict[str, Tensor], source: object) -> None:
+    """Loads the tensors into the network, and puts it in evaluation mode."""
     try:
         network.load_state_dict(tensors)
     except RuntimeError:
@@ -141,10 +155,11 @@ def _fill(network: nn.Module, tensors: dict[str, Tensor], source: object) -> Non
 
 
 def load_head(read: ReadFile, record: ModelRecord, source: object) -> Head:
+    """Loads the head, and checks that model.json was not edited after it was saved."""
     with torch.random.fork_rng(devices=[]):
         head = record.task.head(record.network)
-    _fill(head, _load_tensors(read, HEAD, record, source), source)
-    if not _unedited(read, record):
+    _load_weights(head, _load_tensors(read, HEAD, record, source), source)
+    if not _is_unedited(read, record):
         raise InputError(
             f"{source}/{RECORD} was changed after the model was saved, so its audit and "
             "certificate no longer apply. Restore the file, or train the model again."
@@ -152,7 +167,10 @@ def load_head(read: ReadFile, record: ModelRecord, source: object) -> Head:
     return head
 
 
-def _attach(read: ReadFile, record: ModelRecord, source: object, module: nn.Module | None) -> None:
+def _load_backbone(
+    read: ReadFile, record: ModelRecord, source: object, module: nn.Module | None
+) -> None:
+    """Loads the stored weights of a backbone that is the user's own module, if there is one."""
     if not (backbone := record.inputs.backbone) or backbone.kind != "module":
         if module is not None:
             raise InputError(f"{source} was not made with a module of your own. Pass no backbone.")
@@ -175,7 +193,8 @@ def load_censor(
     trust_code: bool,
     backbone: nn.Module | None,
 ) -> Censor:
-    _attach(read, record, source, backbone)
+    """Loads the encoder. A plug-in network runs a user's code, and so needs `trust_code`."""
+    _load_backbone(read, record, source, backbone)
     if isinstance(network := record.network.single(), PluginNetwork) and not trust_code:
         raise InputError(
             f"{source} would run the code of {network.plugin.reference!r}. If you trust "
@@ -183,12 +202,15 @@ def load_censor(
         )
     with torch.random.fork_rng(devices=[]):
         censor = record.network.censor(record.inputs.size, record.release)
-    _fill(censor, _load_tensors(read, ENCODER, record, source), source)
+    _load_weights(censor, _load_tensors(read, ENCODER, record, source), source)
     return censor
 
 
 def load_training_rows(read: ReadFile, record: ModelRecord) -> dict[str, Tensor]:
-    """Only an audit needs them, and says so if they are missing, damaged or another user's."""
+    """Returns the hashes of the training rows and people, or {} if they cannot be read.
+
+    Only an audit needs them, and it reports if they are missing, damaged or another user's.
+    """
     with suppress(InputError, PermissionError):
         if TRAINING_ROWS in record.sha256:
             return _load_tensors(read, TRAINING_ROWS, record, "")

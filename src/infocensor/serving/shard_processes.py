@@ -1,4 +1,4 @@
-"""Running shards on this machine."""
+"""Encodes shards in parallel on this machine."""
 
 import multiprocessing
 import os
@@ -17,9 +17,10 @@ from infocensor.support.runtime import DeviceChoice, cpu_cores, visible_gpus
 from infocensor.support.text import progress_bar
 
 
-def _start(places: Any) -> None:
-    # One thread, so that no sum depends on how the work was divided.
-    os.environ |= {"CUDA_VISIBLE_DEVICES": places.get(), "OMP_NUM_THREADS": "1"}
+def _init_worker(gpu_queue: Any) -> None:
+    """Gives a new worker process its GPU, if any, and limits it to one thread."""
+    # It uses one thread, so that no sum depends on how the work was divided.
+    os.environ |= {"CUDA_VISIBLE_DEVICES": gpu_queue.get(), "OMP_NUM_THREADS": "1"}
     threadpool_limits(1)
 
 
@@ -30,21 +31,24 @@ def run_here(
     device: DeviceChoice | None,
     jobs: int | None,
 ) -> Iterable[tuple[int, list[str]]]:
-    """In a process for each GPU or core. `arguments` are the last of `run_shard`."""
+    """Runs the tasks in one process for each GPU or core, and yields the results of `run_shard`.
+
+    `arguments` are the arguments of `run_shard` that follow the task.
+    """
     cores = int(os.environ.get("OMP_NUM_THREADS") or cpu_cores())
     gpus = [] if isinstance(client, DenseClient) else visible_gpus(device or "auto")
     count = min(jobs or len(gpus) or cores, len(tasks))
     context = multiprocessing.get_context("spawn")
-    places = context.SimpleQueue()
+    gpu_queue = context.SimpleQueue()
     for index in range(count):
-        places.put(gpus[index % len(gpus)] if gpus else "")
+        gpu_queue.put(gpus[index % len(gpus)] if gpus else "")
     with (
-        closing(Processes(count, context, _start, places)) as processes,
+        closing(Processes(count, context, _init_worker, gpu_queue)) as processes,
         progress_bar("encoding", len(tasks), "shard") as bar,
     ):
-        for answer in [processes.begin(run_shard, task, *arguments) for task in tasks]:
+        for wait_for_result in [processes.begin(run_shard, task, *arguments) for task in tasks]:
             try:
-                yield answer()
+                yield wait_for_result()
             except CrashError as error:
-                raise JobsFailedError(f"A shard failed: {error}. Run again to go on.") from None
+                raise JobsFailedError(f"A shard failed: {error}. Run again to resume.") from None
             bar.update()

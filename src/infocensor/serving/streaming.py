@@ -1,4 +1,4 @@
-"""The client's half and the server's half, from file to file, in bounded memory."""
+"""Encoding and predicting from file to file, in bounded memory."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,30 +21,30 @@ from infocensor.tables.shards import Source, holds, source_name
 from infocensor.tables.values import DecimalMark
 from infocensor.tables.writer import write_chunks
 
-# Bounds the memory that a piece's images or representations take.
+# Rows are converted this many at a time, to bound the memory of their images or representations.
 PIECE_ROWS = 8192
-# The id columns that are to be text, to the output's pieces.
+# Takes the id columns that must be written as text, and yields the output piece by piece.
 Pieces = Callable[[Sequence[str]], Iterator[pd.DataFrame]]
 
 
 class _TextIdsError(Exception):
-    """An id that would not survive in its column's type. It is raised with that column."""
+    """Raised with the name of an id column whose values do not fit its type so far."""
 
 
-def _converted(
+def _convert_pieces(
     source: Source,
-    request: dict[str, Any],
+    read_options: dict[str, Any],
     convert: Callable[[pd.DataFrame], pd.DataFrame],
-    named: Sequence[str],
+    id_names: Sequence[str],
     text_ids: Sequence[str],
     *,
     escaped: bool = False,
 ) -> Iterator[pd.DataFrame]:
-    """Yields `convert` of each piece of the table, with the `named` id columns in front."""
+    """Yields `convert` of each piece of the table, with the id columns in front."""
     types = dict.fromkeys(text_ids, TEXT)
-    for chunk in read_chunks(source, **request):
+    for chunk in read_chunks(source, **read_options):
         before = dict(types)
-        ids = typed_ids(chunk, named, types, source_name(source), escaped=escaped)
+        ids = typed_ids(chunk, id_names, types, source_name(source), escaped=escaped)
         for name in before:
             if types[name] != before[name]:
                 raise _TextIdsError(name)
@@ -52,15 +52,17 @@ def _converted(
             rows = slice(start, start + PIECE_ROWS)
             converted = convert(chunk.iloc[rows])
             output = pd.concat([ids.iloc[rows].reset_index(drop=True), converted], axis=1)
-            for name in output.columns[output.columns.duplicated()]:
+            if output.columns.has_duplicates:
+                name = output.columns[output.columns.duplicated()][0]
                 raise InputError(f"The id column cannot be '{name}': the output uses that name.")
             yield output
 
 
 def _write(pieces: Pieces, source: Source, out: Path, **options: Any) -> int:
-    """Writes the pieces. The options are those of `write_chunks`.
+    """Writes the pieces, and returns the number of rows. The options are those of `write_chunks`.
 
-    It starts again if an id turns out to be text, which spares most tables a second pass.
+    If an id column turns out to be text partway through, it starts again. That spares most tables
+    a separate pass to find the types.
     """
     if holds(source, out):
         raise InputError(
@@ -75,7 +77,7 @@ def _write(pieces: Pieces, source: Source, out: Path, **options: Any) -> int:
 
 
 def open_client(folder: Path, source: Source | None = None, *, trust_code: bool = False) -> Client:
-    """What `encode_file` needs for this source, without torch if that will do."""
+    """Loads a model as a client for this source, without importing torch if possible."""
     if not is_processed(source) and (client := dense_client(folder)):
         return client
     from infocensor.serving.model import load
@@ -97,7 +99,7 @@ def encode_file(
 ) -> int:
     """Writes a release for each row, and nothing else but the ids. Returns the number of rows.
 
-    With ids, the rows are ordered by a hash of those. The options are those of `Encoding`.
+    With ids, the rows are ordered by a hash of the ids. The options are those of `Encoding`.
     """
     record = client.record
     if id_column and record.private_columns is None and not getattr(client, "report", None):
@@ -107,7 +109,7 @@ def encode_file(
             stacklevel=2,
         )
 
-    named, name = id_columns(id_column, group), source_name(source)
+    id_names, source_label = id_columns(id_column, group), source_name(source)
     group_names = id_columns(None, group)
 
     def pieces(as_text: Sequence[str]) -> Iterator[pd.DataFrame]:
@@ -122,19 +124,23 @@ def encode_file(
         )
 
         def released(piece: pd.DataFrame) -> pd.DataFrame:
-            ids = piece[find_column(piece, id_column, name)] if id_column else None
-            people = piece[[find_column(piece, n, name) for n in group_names]] if group else None
+            ids = piece[find_column(piece, id_column, source_label)] if id_column else None
+            people = (
+                piece[[find_column(piece, n, source_label) for n in group_names]] if group else None
+            )
             vectors = encoding.release(piece, ids, people)
             if ids is not None and ids.hasnans:
                 warnings.warn(
                     f"Some rows have no '{id_column}'. The output is ordered by the ids, so "
-                    "nothing there says which record each of those was.",
+                    "those releases cannot be matched to their records.",
                     stacklevel=2,
                 )
             return spread("z", vectors)
 
-        request = reader_options(record, encoding.layout, named, decimal, encoding.checks_order)
-        yield from _converted(source, request, released, named, [*text_ids, *as_text])
+        read_options = reader_options(
+            record, encoding.layout, id_names, decimal, encoding.checks_order
+        )
+        yield from _convert_pieces(source, read_options, released, id_names, [*text_ids, *as_text])
         encoding.finish()
 
     return _write(
@@ -142,7 +148,7 @@ def encode_file(
         source,
         out,
         attrs={ENCODER_HASH: client.encoder_hash},
-        ids=len(named),
+        ids=len(id_names),
         force=force,
         reorder=partial(in_id_order, folder=out.parent) if id_column else iter,
     )
@@ -151,8 +157,11 @@ def encode_file(
 def predict_chunks(
     folder: Path, source: Source, id_column: str | None, text_ids: Sequence[str]
 ) -> Iterator[pd.DataFrame]:
-    """Needs only model.json and head.safetensors of the model's files."""
-    from infocensor.serving.model import answers
+    """Yields the predictions for a file of releases, piece by piece.
+
+    Of the model's files, it needs only model.json and head.safetensors.
+    """
+    from infocensor.serving.model import predict_releases
     from infocensor.serving.record import load_head, load_record
 
     read = folder_reader(model_folder(folder))
@@ -160,22 +169,23 @@ def predict_chunks(
     head = load_head(read, record, folder)
 
     def predicted(piece: pd.DataFrame) -> pd.DataFrame:
-        table = answers(record, head, record.sha256[ENCODER], piece, source_name(source))
+        table = predict_releases(record, head, record.sha256[ENCODER], piece, source_name(source))
         return table.assign(prediction=record.typed(table["prediction"]))
 
-    named = [id_column] if id_column else []
-    ids = with_parents(named)
-    request = {
-        "text": named,
+    id_names = [id_column] if id_column else []
+    ids = with_parents(id_names)
+    read_options = {
+        "text": id_names,
         "use": lambda name: name.startswith("z") or fold(name) in ids,
         "every_row": True,
-        "has_ids": bool(named),
+        "has_ids": bool(id_names),
     }
-    return _converted(source, request, predicted, named, text_ids, escaped=True)
+    return _convert_pieces(source, read_options, predicted, id_names, text_ids, escaped=True)
 
 
 def predict_file(
     folder: Path, source: Source, out: Path, id_column: str | None, force: bool
 ) -> int:
+    """Writes the predictions for a file of releases, and returns the number of rows."""
     pieces = partial(predict_chunks, folder, source, id_column)
     return _write(pieces, source, out, ids=1 if id_column else 0, force=force)

@@ -1,11 +1,13 @@
-"""A whole client. Install requirements.txt, and run this file to check it.
+"""A standalone client. Install requirements.txt, and run this file to check it.
 
-Each `encode` takes the same three options, and sends what `infocensor encode` would with them:
+Each `encode` function takes the same three options, and returns the same releases as
+`infocensor encode` does with them:
 
 - `key`: a backend's secret, or one person's own from `person_key`. By default INFOCENSOR_NOISE_KEY.
-- `group`: a list that says whose each row is. A person's own key needs none. If several columns
-  identify a person, each entry is a tuple of them.
-- `ids`: one for each row. With them a resend is the same vector, and without them noise is fresh.
+- `group`: a list of the person that each row belongs to. It is not needed with a person's own key.
+  If several columns identify a person, each entry is a tuple of them.
+- `ids`: a list of each row's id. With ids, a record that is sent again gets the same vector.
+  Without them the noise is fresh each time.
 """
 
 import datetime
@@ -42,7 +44,7 @@ INPUTS = json.loads((HERE / "inputs.json").read_bytes())
 *COLUMNS, RANDOM = INPUTS["client"]
 TABLE = {column["name"]: column for column in INPUTS.get("table", {}).get("columns", ())}
 BATCH = 32
-# In the year 5138. A date in milliseconds is larger from 1973 on.
+# As seconds this is in the year 5138. Any date after 1973 in milliseconds exceeds it.
 MAX_SECONDS = 1e11
 
 Feeds = dict[str, Any]
@@ -85,7 +87,7 @@ def _number(value: Any, column: Mapping[str, Any]) -> float:
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
     if isinstance(value, str | bytes | np.datetime64 | datetime.date):
-        # A text such as 1.234 has two readings.
+        # A text such as 1.234 is ambiguous: the point may mark decimals or thousands.
         raise ValueError(f"'{name}' takes numbers, and holds a {type(value).__name__}.")
     return float(value)
 
@@ -94,13 +96,15 @@ def _numbers(values: list[Any], port: Mapping[str, Any]) -> Any:
     """Returns a table's column of numbers, or of vectors, as the graph takes it."""
     column, shape = TABLE[port["columns"][0]], tuple(port["shape"])
     rows = np.full((len(values), *shape), np.nan)
-    for at, value in enumerate(values):
+    for row_number, value in enumerate(values):
         if not shape:
-            rows[at] = _number(value, column)
+            rows[row_number] = _number(value, column)
         elif np.size(value) == shape[0]:
             entries = np.ravel(value)
             is_numeric = entries.dtype.kind in "biuf"
-            rows[at] = entries if is_numeric else [_number(entry, column) for entry in entries]
+            rows[row_number] = (
+                entries if is_numeric else [_number(entry, column) for entry in entries]
+            )
         elif np.size(value) and not _is_missing(value):
             raise ValueError(f"Each row of '{port['name']}' must have {shape[0]:,} entries.")
     if np.isinf(rows).any():
@@ -109,13 +113,14 @@ def _numbers(values: list[Any], port: Mapping[str, Any]) -> Any:
 
 
 def _category(value: Any, name: str) -> str:
+    """Returns one cell of a categorical column as text, with "" for a missing value."""
     if np.ndim(value) or isinstance(value, Mapping | set):
         raise ValueError(f"'{name}' takes one value in each row.")
     return "" if _is_missing(value) else str(value)
 
 
 def _feeds(columns: Mapping[str, Any]) -> Feeds:
-    """Returns the graph's inputs."""
+    """Converts the caller's columns to the arrays that the graph takes, by input name."""
     feeds = {}
     for port in COLUMNS:
         name = port["name"]
@@ -136,21 +141,25 @@ def _raw_columns(feeds: Feeds) -> dict[str, Any]:
         by_column = feeds[port["name"]].reshape(-1, len(port["columns"])).T
         for name, values in zip(port["columns"], by_column, strict=True):
             codes = TABLE[name].get("missing", ())
-            is_code = [f"{value:.12g}" in codes for value in values] if codes else False
-            raw[name] = np.where(is_code, np.nan, values) if codes else values
+            if codes:
+                is_code = [f"{value:.12g}" in codes for value in values]
+                raw[name] = np.where(is_code, np.nan, values)
+            else:
+                raw[name] = values
     return raw
 
 
 def _blank_rows(values: Any, column: Mapping[str, Any]) -> int:
+    """Counts the values of a column that are missing, or are categories unknown to the model."""
     if column["kind"] == "numeric":
         return int(np.isnan(values).sum())
     # Outside ASCII, only the graph knows which spellings are the same.
-    spelt = (" ".join(value.casefold().split()).removesuffix(".0") for value in values)
-    return sum(value.isascii() and value not in column["categories"] for value in spelt)
+    normalised = (" ".join(value.casefold().split()).removesuffix(".0") for value in values)
+    return sum(value.isascii() and value not in column["categories"] for value in normalised)
 
 
 def _check_inputs(feeds: Feeds, unusual: Collection[str], constant: Collection[str]) -> None:
-    """Refuses inputs in another unit or from another embedder, and a column that was lost."""
+    """Refuses inputs in another unit or from another embedder, and a column that is all blank."""
     profiles, raw = INPUTS.get("table", {}).get("magnitudes", []), {}
     if TABLE:
         raw = _raw_columns(feeds)
@@ -163,7 +172,9 @@ def _check_inputs(feeds: Feeds, unusual: Collection[str], constant: Collection[s
         problem = drift_problem(profile, drift_counts(profile, rows))
         if problem and profile["name"] not in unusual:
             raise ValueError(f"{problem} If that is meant, pass unusual=['{profile['name']}'].")
-    for port in COLUMNS if TABLE else ():
+    if not TABLE:
+        return
+    for port in COLUMNS:
         name = port["columns"][0]
         blank, variety = _blank_rows(raw[name], TABLE[name]), INPUTS["variety"].get(name, 1)
         if is_lost(blank, len(raw[name]), variety) and port["name"] not in constant:
@@ -174,6 +185,7 @@ def _check_inputs(feeds: Feeds, unusual: Collection[str], constant: Collection[s
 
 
 def _hashes(records: Sequence[bytes]) -> Any:
+    """Returns each record's SHA-256, as a row of bytes."""
     return np.array([list(hashlib.sha256(record).digest()) for record in records], np.uint8)
 
 
@@ -183,7 +195,7 @@ def _content_session() -> Any:
 
 
 def _contents(feeds: Feeds) -> Any:
-    """What tells one record from another."""
+    """Returns each row's content, from which its keyed noise is derived."""
     if "table" in INPUTS:
         return _content_session().run(None, feeds)[0]
     (rows,) = feeds.values()
@@ -192,51 +204,64 @@ def _contents(feeds: Feeds) -> Any:
     return _hashes([(row + 0).tobytes() for row in rows]) if "backbone" in INPUTS else rows
 
 
-def _each(given: Any, rows: int, name: str) -> list[str | None] | None:
-    """Returns each row's id or person, in its one spelling."""
-    if given is None:
+def _normalised_ids(values: Any, rows: int, name: str) -> list[str | None] | None:
+    """Returns each row's id or person as normalised text, or None if none were given."""
+    if values is None:
         return None
-    if isinstance(given, str | bytes) or not hasattr(given, "__len__") or len(given) != rows:
+    if isinstance(values, str | bytes) or not hasattr(values, "__len__") or len(values) != rows:
         raise ValueError(f"Give {name} as a list, with one for each of the {rows} rows.")
     if name == "group" and INPUTS["group_columns"]:
-        return [person_text(person, INPUTS["group_columns"]) for person in given]
-    return list(map(id_text, given))
+        return [person_text(person, INPUTS["group_columns"]) for person in values]
+    return list(map(id_text, values))
 
 
 def _encode(
     rows: int,
     batch: Callable[[slice], tuple[Feeds, Callable[[], Any]]],
-    mark: str = "",
+    id_prefix: str = "",
     *,
     key: str | bytes | None = None,
     group: Any = None,
     ids: Any = None,
 ) -> Any:
-    """`batch` gives some rows' feeds, and what works out their contents. `mark` precedes an id."""
-    names, (width,), secrets = _each(ids, rows, "ids"), RANDOM["shape"], []
-    names = names and [name and mark + name for name in names]
-    if INPUTS["personal"] or (width and names is not None):
-        if (key := os.environ.get(KEY_VARIABLE) if key is None else key) is None:
+    """Returns the releases of `rows` rows, computed in batches.
+
+    `batch` takes a slice of the rows, and returns their inputs for the graph and a function that
+    computes their contents. `id_prefix` is put before each id when its noise is derived.
+    """
+    row_ids = _normalised_ids(ids, rows, "ids")
+    if row_ids is not None:
+        row_ids = [id_prefix + name if name else name for name in row_ids]
+    (noise_size,) = RANDOM["shape"]
+    keys = []
+    if INPUTS["personal"] or (noise_size and row_ids is not None):
+        if key is None:
+            key = os.environ.get(KEY_VARIABLE)
+        if key is None:
             raise ValueError(f"This needs a key. {MAKE_A_KEY}")
-        people, personal = _each(group, rows, "group"), INPUTS["personal"]
-        secrets = row_keys(key_bytes(key), INPUTS["model"], people, rows, personal=personal)
-    elif key is not None and names is None:
+        people, personal = _normalised_ids(group, rows, "group"), INPUTS["personal"]
+        keys = row_keys(key_bytes(key), INPUTS["model"], people, rows, personal=personal)
+    elif key is not None and row_ids is None:
         raise ValueError("A key needs ids, or people with equal inputs would get equal releases.")
     parts = [np.zeros((0, SESSION.get_outputs()[0].shape[1]), np.float32)]
-    for some in (slice(start, min(start + BATCH, rows)) for start in range(0, rows, BATCH)):
-        (feeds, contents), count = batch(some), some.stop - some.start
+    for start in range(0, rows, BATCH):
+        batch_rows = slice(start, min(start + BATCH, rows))
+        feeds, contents = batch(batch_rows)
+        count = batch_rows.stop - batch_rows.start
         # Never seed, reuse, log or send these bytes.
-        random = os.urandom(count * width)
-        if width and names is not None:
-            random = noise_bytes(secrets[some], INPUTS["model"], contents(), names[some], width)
-        feeds = feeds | {"random": np.frombuffer(random, np.uint8).reshape(count, width)}
+        random = os.urandom(count * noise_size)
+        if noise_size and row_ids is not None:
+            random = noise_bytes(
+                keys[batch_rows], INPUTS["model"], contents(), row_ids[batch_rows], noise_size
+            )
+        feeds = feeds | {"random": np.frombuffer(random, np.uint8).reshape(count, noise_size)}
         parts.append(SESSION.run(None, feeds)[0])
     released = np.concatenate(parts)
-    return turned(released, secrets) if INPUTS["personal"] else released
+    return turned(released, keys) if INPUTS["personal"] else released
 
 
 def person_key(key: str | bytes, person: object) -> str:
-    """For a backend: the key that this person's devices get. It is of no use for anyone else."""
+    """Derives, on a backend, the key for one person's devices. It works for no one else."""
     return key_for(key, INPUTS["model"], person, INPUTS["group_columns"])
 
 
@@ -252,16 +277,16 @@ def encode(
     `unusual` names the inputs whose unit or embedder is meant to differ from that in training, and
     `constant` those that are meant to be blank.
     """
-    whole = _feeds(columns)
-    _check_inputs(
-        whole, *([given] if isinstance(given, str) else given for given in (unusual, constant))
-    )
+    all_feeds = _feeds(columns)
+    unusual = [unusual] if isinstance(unusual, str) else unusual
+    constant = [constant] if isinstance(constant, str) else constant
+    _check_inputs(all_feeds, unusual, constant)
 
-    def batch(some: slice) -> tuple[Feeds, Callable[[], Any]]:
-        feeds = {name: values[some] for name, values in whole.items()}
+    def batch(batch_rows: slice) -> tuple[Feeds, Callable[[], Any]]:
+        feeds = {name: values[batch_rows] for name, values in all_feeds.items()}
         return feeds, lambda: _contents(feeds)
 
-    return _encode(len(whole[COLUMNS[0]["name"]]), batch, **options)
+    return _encode(len(all_feeds[COLUMNS[0]["name"]]), batch, **options)
 
 
 @cache
@@ -269,19 +294,22 @@ def _tokenizer() -> Any:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(HERE / "tokenizer.json"))
-    # From version 1.0, only a compiled one encodes.
+    # From tokenizers 1.0 on, a tokenizer must be compiled before it can encode.
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def tokenise(texts: Sequence[str], prompt: str) -> Any:
-    found = _tokenizer().encode_batch([prompt + text.strip() for text in texts])
-    # A text that just fits counts too.
-    if any(sum(encoding.attention_mask) == INPUTS["max_length"] for encoding in found):
+    """Returns the token ids of each text after the prompt, padded with -1."""
+    encodings = _tokenizer().encode_batch([prompt + text.strip() for text in texts])
+    # A text that fits exactly looks the same as one that was cut, so it counts too.
+    if any(sum(encoding.attention_mask) == INPUTS["max_length"] for encoding in encodings):
         if INPUTS["backbone"]["long_texts"] == "parts":
             raise ValueError("This model embeds a long text in parts. Use `infocensor encode`.")
         warnings.warn(f"A text is cut after {INPUTS['max_length']} tokens.", stacklevel=5)
     return np.where(
-        [encoding.attention_mask for encoding in found], [encoding.ids for encoding in found], -1
+        [encoding.attention_mask for encoding in encodings],
+        [encoding.ids for encoding in encodings],
+        -1,
     )
 
 
@@ -297,26 +325,28 @@ def encode_texts(texts: Sequence[str], *, query: bool = False, **options: Any) -
     ]
     prompt = INPUTS["query_prompt" if query else "prompt"]
 
-    def batch(some: slice) -> tuple[Feeds, Callable[[], Any]]:
-        spelt = [text.encode(errors="replace") for text in stripped[some]]
-        return _feeds({"tokens": tokenise(stripped[some], prompt)}), lambda: _hashes(spelt)
+    def batch(batch_rows: slice) -> tuple[Feeds, Callable[[], Any]]:
+        encoded = [text.encode(errors="replace") for text in stripped[batch_rows]]
+        return _feeds({"tokens": tokenise(stripped[batch_rows], prompt)}), lambda: _hashes(encoded)
 
-    released = _encode(len(stripped), batch, QUERY if prompt != INPUTS["prompt"] else "", **options)
+    # A text must get other noise as a query than as a document, or the noise would cancel.
+    id_prefix = QUERY if prompt != INPUTS["prompt"] else ""
+    released = _encode(len(stripped), batch, id_prefix, **options)
     if INPUTS["predicts"]:
         released[np.array([not text for text in stripped], bool)] = np.nan
     return released
 
 
 def encode_images(paths: Sequence[Any], **options: Any) -> Any:
-    """For a model that takes `pixels`."""
+    """Returns one release of each image file, for a model whose input is `pixels`."""
     from PIL import Image
 
     def pixels(path: Any) -> Any:
         with Image.open(path) as image:
             return framed(on_white(image), **INPUTS["framing"])
 
-    def batch(some: slice) -> tuple[Feeds, Callable[[], Any]]:
-        feeds = _feeds({"pixels": map(pixels, list(paths)[some])})
+    def batch(batch_rows: slice) -> tuple[Feeds, Callable[[], Any]]:
+        feeds = _feeds({"pixels": map(pixels, list(paths)[batch_rows])})
         return feeds, lambda: _contents(feeds)
 
     return _encode(len(paths), batch, **options)
@@ -325,9 +355,11 @@ def encode_images(paths: Sequence[Any], **options: Any) -> Any:
 def check() -> str:
     """Raises an AssertionError unless this client gives the releases of port_check.json."""
     expected = json.loads((HERE / "port_check.json").read_bytes())
-    columns, keyed, within = expected["inputs"], expected["keyed"], [expected["tolerance"]] * 2
+    columns, keyed = expected["inputs"], expected["keyed"]
+    # The relative and the absolute tolerance.
+    tolerances = [expected["tolerance"]] * 2
     feeds = _feeds(columns) | {"random": np.array(columns["random"], np.uint8)}
-    np.testing.assert_allclose(SESSION.run(None, feeds)[0], expected["z"], *within)
+    np.testing.assert_allclose(SESSION.run(None, feeds)[0], expected["z"], *tolerances)
     options = {name: keyed[name] for name in ("key", "group", "ids")}
     if "texts" in expected:
         with warnings.catch_warnings():
@@ -336,14 +368,14 @@ def check() -> str:
             released = encode_texts(expected["texts"], **options)
         np.testing.assert_array_equal(tokens, columns["tokens"])
         first = options | {name: keyed[name][:1] for name in ("group", "ids")}
-        asked = encode_texts(expected["texts"][:1], query=True, **first)
-        np.testing.assert_allclose(asked, keyed["query"], *within)
+        query_release = encode_texts(expected["texts"][:1], query=True, **first)
+        np.testing.assert_allclose(query_release, keyed["query"], *tolerances)
     else:
-        # These rows are made to be odd.
+        # The generated rows are unusual on purpose, so the drift check is waived.
         profiles = INPUTS.get("table", {}).get("magnitudes", ())
-        odd = [*columns, *(profile["name"] for profile in profiles)]
-        released = encode(columns, unusual=odd, **options)
-    np.testing.assert_allclose(released, keyed["z"], *within)
+        unusual_inputs = [*columns, *(profile["name"] for profile in profiles)]
+        released = encode(columns, unusual=unusual_inputs, **options)
+    np.testing.assert_allclose(released, keyed["z"], *tolerances)
     np.testing.assert_equal(person_key(keyed["key"], keyed["group"][0]), keyed["person_key"])
     return f"This client gives the expected releases for all {len(released)} rows."
 

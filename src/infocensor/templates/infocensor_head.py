@@ -10,16 +10,19 @@ from safetensors.numpy import load_file
 
 
 class ServedHead:
+    """The server's linear head, in NumPy."""
+
     def __init__(self, folder: Path) -> None:
         weights = load_file(folder / "head.safetensors")
         self.weight, self.bias = weights["linear.weight"], weights["linear.bias"]
         self.classes = json.loads((folder / "classes.json").read_bytes())
         # Each class in the target's own type.
         self.predictions = json.loads((folder / "predictions.json").read_bytes())
-        # The mean and standard deviation of a target that is a number.
+        # The mean and standard deviation of a regression target.
         self.units = json.loads((folder / "units.json").read_bytes())
 
     def predict(self, model_input: Any) -> pd.DataFrame:
+        """Returns each release's prediction and, for a classifier, its class probabilities."""
         names = [f"z_{index}" for index in range(self.weight.shape[1])]
         if isinstance(model_input, pd.DataFrame) and set(names) <= set(model_input.columns):
             model_input = model_input[names]
@@ -31,8 +34,8 @@ class ServedHead:
             )
         logits = released @ self.weight.T + self.bias
         if self.units:
-            amounts = logits[:, 0].astype(np.float64) * self.units[1] + self.units[0]
-            return pd.DataFrame({"prediction": amounts})
+            values = logits[:, 0].astype(np.float64) * self.units[1] + self.units[0]
+            return pd.DataFrame({"prediction": values})
         weights = np.exp(logits - logits.max(1, keepdims=True))
         columns = [f"p_{name}" for name in self.classes]
         output = pd.DataFrame(weights / weights.sum(1, keepdims=True), columns=columns)
@@ -41,4 +44,5 @@ class ServedHead:
 
 
 def _load_pyfunc(data_path: str) -> ServedHead:
+    """Loads the head. MLflow calls this function by its name."""
     return ServedHead(Path(data_path))
