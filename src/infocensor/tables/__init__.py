@@ -1,1 +1,1 @@
-"""Users' tables, as people really save them. Every command reads through this package."""
+"""Reads, checks and writes users' tables. Every command reads its input through this package."""

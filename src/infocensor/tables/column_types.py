@@ -1,4 +1,4 @@
-"""The closed list of what a column may hold, and the flat table that such columns make.
+"""The types that a column may hold, and how such columns are flattened into a table of scalars.
 
 A column holds single values, vectors or structs. A vector x becomes the columns x_0, x_1, …, and a
 struct x becomes x.a, x.b, …. Anything else is refused: nothing is turned into text to make it fit.
@@ -50,7 +50,7 @@ SINGLE_VALUES = (
     *(datetime.date, datetime.time, datetime.timedelta, np.datetime64, pd.Period),
     *(uuid.UUID, enum.Enum, pd.Interval, os.PathLike),
 )
-# Arrow's conversion keeps long whole numbers beside a null exact, and gives a map as a dict.
+# With these options, Arrow keeps large integers exact beside a null, and converts a map to a dict.
 TO_PANDAS: dict[str, Any] = {"integer_object_nulls": True, "maps_as_pydicts": "lossy"}
 MAX_DEPTH = 16
 # Objects of numbers with more keys than this, most of which each row lacks, are sparse vectors.
@@ -74,7 +74,7 @@ def _map_cells(function: Callable[[Any], Any], cells: pd.Series, source: str) ->
 
 
 def _first_text(column: pd.Series) -> str:
-    """Returns the first cell that is not empty, if that is a text."""
+    """Returns the first non-empty cell if it is a string, and otherwise the empty string."""
     for cell in column.dropna():
         if not isinstance(cell, str):
             break
@@ -84,15 +84,18 @@ def _first_text(column: pd.Series) -> str:
 
 
 def _filled_texts(column: pd.Series) -> pd.Series:
+    """Returns the cells as strings, without those that are empty or stand for a missing value."""
     texts = column.dropna().astype(str)
     return texts[~texts.str.strip().isin(_EMPTY_TEXTS)]
 
 
 def holds_printed_vectors(column: pd.Series) -> bool:
+    """Returns whether the first non-empty cell is a vector written as text."""
     return is_printed_vector(_first_text(column))
 
 
 def _holds_only_empty_lists(column: pd.Series) -> bool:
+    """Returns whether the column starts with the text "[]" and holds only empty cells."""
     cells = column.dropna()
     first = next(iter(cells), None)
     return isinstance(first, str) and first == "[]" and _filled_texts(cells).empty
@@ -107,7 +110,7 @@ def _parse_object(text: str) -> Any:
 
 
 def parse_printed_objects(column: pd.Series) -> pd.Series:
-    """Returns the objects that a text column holds throughout, or else the column itself."""
+    """Parses a text column whose cells are all dicts or lists. Any other is returned unchanged."""
     if not _PRINTED_OBJECT.match(_first_text(column)):
         return column
     try:
@@ -120,6 +123,7 @@ def parse_printed_objects(column: pd.Series) -> pd.Series:
 
 
 def _single_value(cell: Any, verbatim: bool) -> Any:
+    """Returns the cell as a scalar, or raises an error that says what it holds."""
     if isinstance(cell, SINGLE_VALUES):
         return cell
     if getattr(cell, "ndim", None) == 0 and isinstance(cell.item(), SINGLE_VALUES):
@@ -139,7 +143,11 @@ def _single_value(cell: Any, verbatim: bool) -> Any:
 
 
 def single_values(column: pd.Series, source: str, *, verbatim: bool) -> pd.Series:
-    """Checks that each cell holds one value, and gives a column of numbers its numeric type."""
+    """Returns a column of scalars, with a numeric dtype if they are numbers.
+
+    A cell with several values is refused. `verbatim` marks ids and labels: their integers are not
+    converted to floats, and they may be of any class that defines `__str__`.
+    """
     if column.dtype != object:
         return column
     cells = column.dropna()
@@ -150,7 +158,7 @@ def single_values(column: pd.Series, source: str, *, verbatim: bool) -> pd.Serie
     if kind == "floating" or (kind == "mixed-integer-float" and not verbatim):
         return column.astype(float)
     if kind in ("integer", "boolean"):
-        # Not `convert_dtypes`, which goes through floats and so rounds long ids.
+        # `convert_dtypes` would go through floats, and so round long ids.
         exact = pd.array(column.tolist()) if column.hasnans else column.infer_objects().array
         return pd.Series(exact, column.index, name=column.name)
     return column
@@ -158,18 +166,19 @@ def single_values(column: pd.Series, source: str, *, verbatim: bool) -> pd.Serie
 
 def _vector_columns(vectors: pd.Series, rows: pd.Index, source: str) -> pd.DataFrame:
     """Returns a column for each entry. A row with no vector, or an empty one, gets NaN."""
-    name, vectors = str(vectors.name), vectors.loc[[vector.size > 0 for vector in vectors]]
+    name = str(vectors.name)
+    vectors = vectors.loc[[vector.size > 0 for vector in vectors]]
     if vectors.empty:
         return pd.DataFrame({name: np.nan}, rows)
     shapes = [vector.shape for vector in vectors]
-    ((usual, count),) = Counter(shapes).most_common(1)
+    ((common, count),) = Counter(shapes).most_common(1)
     if count < len(shapes):
-        row = next(row for row, shape in zip(vectors.index, shapes, strict=True) if shape != usual)
+        row = next(row for row, shape in zip(vectors.index, shapes, strict=True) if shape != common)
         fix = "Correct that row."
         if count < 0.9 * len(shapes):
             fix = f"If these are tags, give each a column. If they are sparse vectors: {SAVE_DENSE}"
         raise InputError(
-            f"{source}, row {row}: '{name}' does not have {' × '.join(map(str, usual))} entries "
+            f"{source}, row {row}: '{name}' does not have {' × '.join(map(str, common))} entries "
             f"there, like the others. {fix}"
         )
     matrix = np.stack(vectors.tolist())
@@ -194,13 +203,13 @@ def _struct_fields(structs: pd.Series, rows: pd.Index, source: str) -> pd.DataFr
     check_size(f"{source}: '{name}'", len(keys) * len(rows), MAX_CELLS, "values")
     if not keys:
         return pd.DataFrame({name: np.nan}, rows)
-    # As objects, since json_normalize makes floats of whole numbers beside a missing value.
+    # json_normalize is avoided, since it turns integers beside a missing value into floats.
     fields = pd.DataFrame(structs.tolist(), structs.index, dtype=object)
     return fields.add_prefix(f"{name}.").reindex(rows)
 
 
 def _read_nested(cell: Any) -> Any:
-    """Returns a cell without its wrappers, and any list in it as an array of numbers."""
+    """Returns a cell without its wrappers, and as an array of numbers if it is a list."""
     cell = unwrap(cell)
     return as_vector(cell) if is_array(cell) else cell
 
@@ -208,7 +217,10 @@ def _read_nested(cell: Any) -> Any:
 def _flat_columns(
     column: pd.Series, source: str, verbatim: set[str], needed: Use, depth: int
 ) -> pd.DataFrame:
-    """Returns the columns of single values that one column stands for."""
+    """Flattens one column into columns of scalars.
+
+    `verbatim` holds the folded names of the columns whose texts must not be parsed.
+    """
     name, rows = str(column.name), column.index
     if column.dtype.kind == "c":
         raise InputError(f"{source}: '{name}' holds complex numbers. Give each part a column.")
@@ -260,7 +272,7 @@ def _refuse_mixture(cells: pd.Series, source: str) -> None:
 
 
 def _lone_texts(column: pd.Series) -> pd.Series | bool:
-    """Returns the texts of lists that each hold one, since they may be ids. Otherwise False."""
+    """Returns the strings of a column of one-string lists, which may be ids, or else False."""
 
     def is_lone(cell: Any) -> bool:
         return (
@@ -277,6 +289,7 @@ def _lone_texts(column: pd.Series) -> pd.Series | bool:
 def _flatten(
     frame: pd.DataFrame, source: str, verbatim: set[str], needed: Use, depth: int
 ) -> pd.DataFrame:
+    """Flattens each column of a table, or each field of a struct that is nested `depth` deep."""
     parts, start = [], 0
     for at, dtype in enumerate(frame.dtypes):
         if dtype.kind in "biufmM" and not isinstance(dtype, pd.ArrowDtype):
@@ -298,8 +311,8 @@ def flatten(
 ) -> pd.DataFrame:
     """Returns the table with a column for each entry of a vector and each field of a struct.
 
-    Texts in the columns named in `text` stay as they were typed. A column that cannot be read is
-    an error if it is `needed`, and otherwise comes as False throughout.
+    Texts in the columns named in `text` stay as they were typed. A column that cannot be read is an
+    error if it is `needed`, and is otherwise filled with False.
     """
     frame = frame.set_axis([n or f"Unnamed: {at}" for at, n in enumerate(frame.columns)], axis=1)
     flat = _flatten(frame, source, set(map(fold, text)), needed, 0)
@@ -326,7 +339,7 @@ def tidy_frame(
 
 
 def _as_column(values: Any) -> np.ndarray:
-    """Returns an array with an entry for each row, also if the rows differ in length."""
+    """Returns an array with an entry for each row, even if the rows differ in length."""
     if isinstance(values, list | tuple) and any(isinstance(value, str) for value in values):
         # NumPy would turn the numbers beside a text into texts.
         return np.fromiter(values, object)

@@ -1,4 +1,4 @@
-"""Reads a delimited file, such as CSV, in pieces."""
+"""Reads a delimited file, such as CSV, in chunks."""
 
 import io
 import math
@@ -33,12 +33,13 @@ from infocensor.tables.values import (
     to_numbers_as_trained,
 )
 
-# The encoding is told from so many bytes.
+# The encoding is detected from this many bytes at the start of the file.
 ENCODING_BYTES = 64 << 20
 CHUNK_CELLS, CHUNK_BYTES = 4_000_000, 64 << 20
 
 
 def detect_encoding(content: bytes, source: str) -> str:
+    """Returns the encoding of a text file: UTF-8, UTF-16 or Windows-1252."""
     match = charset_normalizer.from_bytes(
         content, threshold=1.0, cp_isolation=["ascii", "utf_8", "utf_16", "cp1252"], steps=1
     ).best()
@@ -51,11 +52,11 @@ def detect_encoding(content: bytes, source: str) -> str:
 
 
 class _Text(io.TextIOWrapper):
-    """A file's text, as pandas reads it. It keeps to the limits, and remembers how it ended."""
+    """A file's text for pandas to read. It enforces the size limits, and keeps the text's end."""
 
     def __init__(self, file: IO[bytes], source: str, limit: float) -> None:
         start = file.read(ENCODING_BYTES)
-        # Whole lines, since half a character would belong to no encoding.
+        # Only whole lines are used, since half a character is invalid in every encoding.
         whole = start.rpartition(b"\n")[0] if len(start) == ENCODING_BYTES else None
         file.seek(0)
         encoding = detect_encoding(whole or start, source)
@@ -65,11 +66,13 @@ class _Text(io.TextIOWrapper):
         self.records: Iterator[str] = iter(self.readline, "")
 
     def read(self, size: int | None = -1, /) -> str:
-        """Returns whole records, until they have `size` characters."""
-        parts, wanted = [], math.inf if size is None or size < 0 else size
+        """Returns whole records, until they have at least `size` characters."""
+        parts = []
+        remaining = math.inf if size is None or size < 0 else size
         for record in self.records:
             parts.append(record)
-            if (wanted := wanted - len(record)) <= 0:
+            remaining -= len(record)
+            if remaining <= 0:
                 break
         block = "".join(parts)
         self.end = self.end[-(1 << 20) :] + block
@@ -77,21 +80,26 @@ class _Text(io.TextIOWrapper):
 
 
 def _rows(lines: _Text, layout: Layout, every_row: bool, **options: Any) -> Iterator[pd.DataFrame]:
-    source, width = lines.source, len(layout.names)
+    """Yields the rows under the header in chunks, with numbered columns, and closes the file.
+
+    Rows with no values are dropped, unless `every_row` is set or there is only one column. The
+    options go to `pandas.read_csv`.
+    """
+    source, column_count = lines.source, len(layout.names)
     for _ in range(layout.header_lines):
         lines.readline()
     lines.records = checked_lines(lines.records, layout, source, refuse_short=every_row)
-    # Only empty cells are gaps: a row that says NA throughout is a record, not a blank line.
+    # Only empty cells count as missing here: a row of NAs is a record, not a blank line.
     options |= {"na_values": [""], "keep_default_na": False}
-    # A line with no delimiter is then told from a record whose cells are all empty.
-    options["skip_blank_lines"] = every_row and width > 1
+    # Skipping blank lines distinguishes them from records whose cells are all empty.
+    options["skip_blank_lines"] = every_row and column_count > 1
     options |= {
-        "names": range(width),
+        "names": range(column_count),
         "index_col": False,
         "skipinitialspace": True,
         "low_memory": False,
     }
-    size = max(1, min(CHUNK_CELLS // width, CHUNK_BYTES // layout.line_bytes))
+    size = max(1, min(CHUNK_CELLS // column_count, CHUNK_BYTES // layout.line_bytes))
     try:
         chunks = pd.read_csv(lines, sep=layout.delimiter, chunksize=size, **options)
         while True:
@@ -100,8 +108,10 @@ def _rows(lines: _Text, layout: Layout, every_row: bool, **options: Any) -> Iter
                 if (chunk := next(chunks, None)) is None:
                     return
             named = [at for at, name in enumerate(layout.names) if not NAMELESS.fullmatch(name)]
-            chunk, cells = chunk.set_axis(chunk.index + 1), named if len(named) > 1 else None
-            yield chunk if every_row or width == 1 else chunk.dropna(how="all", subset=cells)
+            chunk = chunk.set_axis(chunk.index + 1)
+            if not every_row and column_count != 1:
+                chunk = chunk.dropna(how="all", subset=named if len(named) > 1 else None)
+            yield chunk
     except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
         if "out of memory" in str(error):
             raise MemoryError from None
@@ -117,6 +127,7 @@ def _rows(lines: _Text, layout: Layout, every_row: bool, **options: Any) -> Iter
 
 
 def _may_spell_numbers(column: pd.Series) -> bool:
+    """Returns whether a column that pandas left as text may hold numbers, such as 1.234,5."""
     parsed = pd.api.types.is_numeric_dtype(column)
     return not (parsed or holds_printed_vectors(column) or holds_codes(column))
 
@@ -138,14 +149,14 @@ def _text_columns(layout: Layout, request: Request, mark: DecimalMark | None) ->
 
 
 def text_chunks(file: IO[bytes], source: str, request: Request) -> Iterator[pd.DataFrame]:
-    """Yields a delimited file in pieces. Codes such as 03736 stay as they were typed."""
+    """Yields a delimited file in chunks. Codes such as 03736 stay as they were typed."""
     lines = _Text(file, source, request.limit)
     layout = detect_layout(lines, source, request.text, request.use)
     check_header(layout, request.text, source)
     mark, verbatim = request.decimal or layout.decimal, set(map(fold, request.text))
-    # Where semicolons are in use, 1.234 is as likely to be a whole number.
-    doubt = mark is None and layout.delimiter == ";"
-    types = "str" if doubt else dict.fromkeys(_text_columns(layout, request, mark), "str")
+    # In a file with semicolons, the point in 1.234 is as likely to separate thousands.
+    ambiguous = mark is None and layout.delimiter == ";"
+    dtypes = "str" if ambiguous else dict.fromkeys(_text_columns(layout, request, mark), "str")
 
     def as_numbers(column: pd.Series) -> pd.Series | None:
         name = fold(column.name)
@@ -154,21 +165,21 @@ def text_chunks(file: IO[bytes], source: str, request: Request) -> Iterator[pd.D
         if name in request.marks:
             trained = request.marks[name]
             return to_numbers_as_trained(
-                column, trained, source, file_mark=mark, doubt_points=doubt
+                column, trained, source, file_mark=mark, ambiguous_points=ambiguous
             )
-        return to_numbers(column, mark, source, doubt_points=doubt)
+        return to_numbers(column, mark, source, ambiguous_points=ambiguous)
 
-    chunks = filter(len, _rows(lines, layout, request.every_row, decimal=mark or ".", dtype=types))
-    for number, (chunk, later) in enumerate(pairwise(chain(chunks, [None]))):
+    chunks = filter(len, _rows(lines, layout, request.every_row, decimal=mark or ".", dtype=dtypes))
+    for number, (chunk, next_chunk) in enumerate(pairwise(chain(chunks, [None]))):
         assert chunk is not None
-        first, last = number == 0, later is None
+        first, last = number == 0, next_chunk is None
         chunk = records_only(
             chunk, layout, source, request, first=first, ending=lines.end if last else None
         )
         typed: dict[str, Any] = {}
         marks = {"": mark}
-        for at, given in enumerate(layout.names):
-            name = given or f"Unnamed: {at}"
+        for at, header_name in enumerate(layout.names):
+            name = header_name or f"Unnamed: {at}"
             typed[name] = column = chunk[at].rename(name)
             if not request.use(name):
                 typed[name] = False

@@ -1,4 +1,4 @@
-"""Names, sizes and shapes in a flat table, where a vector is spread over columns."""
+"""Helpers for the names, sizes and shapes of a flat table, whose vectors span several columns."""
 
 from __future__ import annotations
 
@@ -19,27 +19,31 @@ MAX_CELLS, MAX_COLUMNS = 200_000_000, 20_000
 
 # Keys of a frame's `attrs`: the vectors that were spread, and the model that released the rows.
 VECTORS, ENCODER_HASH = "infocensor.vectors", "infocensor.encoder"
-# Whether it was a bare matrix, and as JSON the names that its file gives to a column's classes.
+# Whether it was a matrix without column names, and the class names that its file stores, as JSON.
 BARE, CLASS_NAMES = "infocensor.bare", "infocensor.classes"
-# By vector, the shape of one row, if that has several axes.
+# The shape of one row, for each vector that has several axes.
 SHAPES = "infocensor.shapes"
-# Set if the frame's file does not tell text from numbers.
+# Set if the frame's file format does not distinguish text from numbers.
 UNTYPED = "infocensor.untyped"
 # The decimal marks by which texts were read as numbers: by column, and under "" the file's.
 DECIMAL_MARKS = "infocensor.decimal"
 
 NAMELESS = re.compile(r"(Unnamed: \d+(\.\d+)?|__index_level_\d+__)?")
 
-# Tells, from a column's name, whether to read it.
+# A function that decides from a column's name whether to read it.
 Use = Callable[[str], bool]
 
 
 def every_column(name: str) -> bool:
+    """Accepts any column. It is the `Use` that reads a whole table."""
     return True
 
 
 def fold(name: object) -> str:
-    """What makes two column names the same. Our CSV files put a ' before one such as =id."""
+    """Returns a column name in the form in which names are compared: stripped and case-folded.
+
+    It also drops the apostrophe that our CSV files put before a name such as =id.
+    """
     return re.sub(r"^'(?=[=+\-@])", "", str(name).strip()).casefold()
 
 
@@ -50,15 +54,17 @@ def with_parents(names: Iterable[str]) -> set[str]:
 
 
 def is_within(name: str, folded_names: set[str]) -> bool:
-    """Whether the column has one of these names, or is a field of a struct that has."""
+    """Returns whether the column, or a struct that it is a field of, has one of these names."""
     return not folded_names.isdisjoint(with_parents([name]))
 
 
 def _fields(frame: pd.DataFrame, name: str) -> list[str]:
+    """Returns the columns that are fields of the struct with this name."""
     return [column for column in frame.columns if fold(column).startswith(f"{fold(name)}.")]
 
 
 def _no_such_column(frame: pd.DataFrame, name: str, source: str) -> InputError:
+    """Returns the error for a column that was not found, with the likeliest fix."""
     if fields := [field for field, _ in gather(_fields(frame, name))]:
         return InputError(
             f"{source}: '{name}' is a struct. Name one of its fields: {', '.join(fields[:10])}."
@@ -77,7 +83,7 @@ def _no_such_column(frame: pd.DataFrame, name: str, source: str) -> InputError:
 
 
 def find_column(frame: pd.DataFrame, name: str, source: str) -> str:
-    """Returns the frame's own spelling of `name`, forgiving case and surrounding spaces."""
+    """Returns the frame's own spelling of `name`, ignoring case and surrounding spaces."""
     if name in frame.columns:
         return name
     matches = [str(c) for c in frame.columns if fold(c) == fold(name)]
@@ -98,6 +104,7 @@ def find_columns(frame: pd.DataFrame, name: str, source: str) -> list[str]:
 
 
 def check_size(source: str, size: int, limit: float, unit: str) -> None:
+    """Raises an `InputError` if `size` is over `limit`, with a fix that suits the `unit`."""
     if size > limit:
         fixes = {"columns": "Leave some out", "entries": "Reduce its dimension"}
         fix = fixes.get(unit.partition(",")[0], "Use a sample of it")
@@ -105,6 +112,10 @@ def check_size(source: str, size: int, limit: float, unit: str) -> None:
 
 
 def spread(name: str, matrix: np.ndarray) -> pd.DataFrame:
+    """Returns an array as the columns name_0, name_1, …, or as one column if it has one axis.
+
+    The frame's `attrs` record the vector, and the shape of a row that has several axes.
+    """
     if matrix.ndim == 1:
         return pd.DataFrame({name: matrix})
     flat = matrix.reshape(len(matrix), -1)
@@ -117,12 +128,14 @@ def spread(name: str, matrix: np.ndarray) -> pd.DataFrame:
 
 
 def from_matrix(matrix: np.ndarray) -> pd.DataFrame:
+    """Returns an array as a table: with its own fields if it is structured, and else as `z`."""
     frame = pd.DataFrame(matrix) if matrix.dtype.names else spread("z", matrix)
     frame.attrs[BARE] = not matrix.dtype.names
     return frame
 
 
 def join_columns(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Joins frames side by side, and merges the vectors and shapes in their `attrs`."""
     frame = pd.concat(parts, axis=1)
     frame.attrs = dict(parts[0].attrs)
     frame.attrs[VECTORS] = tuple({name: 0 for p in parts for name in p.attrs.get(VECTORS, ())})
@@ -132,7 +145,10 @@ def join_columns(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
 
 
 def gather(names: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """Undoes `spread`: each run x_0, x_1, … under its name x, and any other column alone."""
+    """Groups column names by vector, which undoes `spread`.
+
+    A run x_0, x_1, … is listed under the name x, and any other column alone under its own name.
+    """
     runs: list[tuple[str, list[str]]] = []
     for name in names:
         if runs and runs[-1][1][0].endswith("_0"):
@@ -146,6 +162,7 @@ def gather(names: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 
 def as_array(values: Any) -> np.ndarray:
+    """Returns a tensor, a sparse matrix or a nested list as a dense NumPy array."""
     # scipy's sparse arrays have `toarray`, and it is slow to import.
     if is_tensor(values) or hasattr(type(values), "toarray"):
         check_size("the data", math.prod(values.shape), MAX_CELLS, "values")
@@ -167,6 +184,7 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def refuse_repeated_names(names: Sequence[str], source: str) -> None:
+    """Refuses a table in which two columns have the same name."""
     for name, count in Counter(names).items():
         if name and count > 1:
             places = " and ".join(str(at + 1) for at, other in enumerate(names) if other == name)
@@ -176,7 +194,7 @@ def refuse_repeated_names(names: Sequence[str], source: str) -> None:
 
 
 def _counts_rows(column: pd.Series) -> bool:
-    """It may start again, where files were joined."""
+    """Returns whether a column only counts the rows. It may restart where files were joined."""
     if column.dtype.kind not in "iuf":
         return False
     values = column.to_numpy(float, na_value=np.nan)
@@ -185,6 +203,6 @@ def _counts_rows(column: pd.Series) -> bool:
 
 
 def without_row_counters(frame: pd.DataFrame) -> pd.DataFrame:
-    """Of the columns with no name, only those go that are empty or merely count the rows."""
+    """Returns the table without the nameless columns that are empty or only count the rows."""
     nameless = (frame[name] for name in frame.columns if NAMELESS.fullmatch(name))
     return frame.drop(columns=[c.name for c in nameless if c.isna().all() or _counts_rows(c)])

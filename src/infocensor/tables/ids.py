@@ -1,4 +1,4 @@
-"""The one rule for what makes two ids the same, in every command."""
+"""The rule for when two ids are the same, which every command uses."""
 
 import warnings
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ MAX_GROUP_COLUMNS = 8
 
 
 def id_texts(ids: pd.Series, source: str) -> list[str | None]:
-    """Returns each id in its one spelling, or None where a row has no id."""
+    """Returns each id in its canonical spelling, or None where a row has no id."""
     if isinstance(ids.dtype, np.dtype) and ids.dtype.kind in "iu":
         return list(map(str, ids.tolist()))
     texts: list[str | None] = []
@@ -30,7 +30,7 @@ def group_name(columns: Sequence[str]) -> str:
 
 
 def person_ids(columns: pd.DataFrame, source: str, missing: Sequence[str] = ()) -> pd.Series:
-    """Returns each row's person, who is identified by all of these columns together.
+    """Returns the id of each row's person, who is identified by all of these columns together.
 
     A row has no person if any of its cells is empty or is one of the `missing` words.
     """

@@ -1,4 +1,4 @@
-"""Recognises lake tables, whose folders also hold deleted rows and superseded files."""
+"""Recognises data lake tables, whose folders also hold deleted rows and superseded files."""
 
 import re
 from collections.abc import Iterable
@@ -9,8 +9,10 @@ from infocensor.support.errors import InputError
 
 
 class Lake(NamedTuple):
+    """A data lake format, and the files by which it is recognised."""
+
     name: str
-    # The folder of its transaction log, at the table's root, and a file that proves it to be one.
+    # The folder of its transaction log, at the table's root, and a pattern for a file in that log.
     folder: str
     file: str = r"[^/]*"
 
@@ -33,7 +35,7 @@ _PATTERNS = {
 
 
 def refuse_lake(paths: Iterable[str], source: str) -> None:
-    """Refuses a source if these paths of files, in it or around it, are a lake table's."""
+    """Refuses a source if any of these paths, in it or around it, belongs to a lake table."""
     listing = "\n".join(paths)
     for name, pattern in _PATTERNS.items():
         if re.search(f"(^|/){pattern}", listing, re.MULTILINE):
@@ -49,7 +51,7 @@ def log_files(system: Any, folders: Iterable[str]) -> list[str]:
     files: list[str] = []
     for folder in folders:
         for name in LOG_FOLDERS:
-            # Most do not exist, and a store may keep us out of the folders above the source.
+            # Most of these do not exist, and a store may deny access to folders above the source.
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 files += system.ls(f"{folder}/{name}", detail=False)
     return files

@@ -23,105 +23,127 @@ from infocensor.tables.values import (
     is_number,
 )
 
-# In the order in which a tie is broken.
+# In a tie, the earlier delimiter wins.
 DELIMITERS = "\t;|,"
-# The layout is told from the file's start.
+# The layout is detected from this much of the file's start.
 SAMPLE_BYTES, SAMPLE_ROWS = 8 << 20, 200
-# A character that no text holds.
+# The delimiter for a file of one column: a character that no text holds.
 ONE_COLUMN = "\x1f"
 
 
 class Layout(NamedTuple):
+    """How a delimited file is laid out, as detected from its start."""
+
     delimiter: str
     names: list[str]
-    # Lines up to and including the header.
+    # The number of lines up to and including the header.
     header_lines: int
     decimal: DecimalMark | None
-    # The first rows under the header, and the longest of their lines.
+    # The first rows under the header, and the length of the longest line at the file's start.
     sample: Sequence[list[str]] = ()
     line_bytes: int = 1
 
 
-def _delimiter(lines: list[str], asked: set[str], use: Use) -> str:
-    """The one that parts the names that are asked for, and else cuts most rows to one width."""
+def _delimiter(lines: list[str], requested: set[str], use: Use) -> str:
+    """Returns the likeliest delimiter of these lines.
 
-    def fit(mark: str) -> tuple[bool, int, float]:
-        rows = list(csv.reader(lines, delimiter=mark, skipinitialspace=True))
-        partitioned = [row for row in rows if len(row) > 1]
-        named = not asked.isdisjoint(map(fold, chain(*partitioned[:50])))
-        # A `use` that takes any name says nothing.
-        used = 0 if use("") else max((sum(map(use, row)) for row in partitioned[:50]), default=0)
-        return named, used, max(Counter(map(len, partitioned)).values(), default=0) / len(rows)
+    That is the one that separates the requested column names, or else the one that gives the most
+    rows the same number of cells.
+    """
 
-    best = max(DELIMITERS, key=fit)
-    return best if fit(best)[-1] else ","
+    def score(delimiter: str) -> tuple[bool, int, float]:
+        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        split_rows = [row for row in rows if len(row) > 1]
+        named = not requested.isdisjoint(map(fold, chain(*split_rows[:50])))
+        # A `use` that accepts any name is no evidence for a delimiter.
+        used = 0 if use("") else max((sum(map(use, row)) for row in split_rows[:50]), default=0)
+        return named, used, max(Counter(map(len, split_rows)).values(), default=0) / len(rows)
+
+    best = max(DELIMITERS, key=score)
+    return best if score(best)[-1] else ","
 
 
 def detect_layout(text: IO[str], source: str, wanted: Sequence[str], use: Use) -> Layout:
+    """Returns the layout of a delimited file, and rewinds the file.
+
+    The header is the first row that holds one of the `wanted` names, or else the first full row.
+    """
     lines = text.readlines(SAMPLE_BYTES)[:SAMPLE_ROWS]
     text.seek(0)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES + SAMPLE_BYTES))
-    if not (written := [line for line in lines if line.strip()]):
+    nonblank = [line for line in lines if line.strip()]
+    if not nonblank:
         raise InputError(f"{source} is empty. It needs a header row and data.")
-    check_size(source, max(map(written[0].count, DELIMITERS)), MAX_COLUMNS, "columns")
-    asked = set(map(fold, wanted))
+    check_size(source, max(map(nonblank[0].count, DELIMITERS)), MAX_COLUMNS, "columns")
+    requested = set(map(fold, wanted))
     delimiter = (
         ONE_COLUMN
-        if len(asked) == 1 and fold(written[0].strip('"\r\n')) in asked and "\t" not in written[0]
-        else _delimiter(written, asked, use)
+        if len(requested) == 1
+        and fold(nonblank[0].strip('"\r\n')) in requested
+        and "\t" not in nonblank[0]
+        else _delimiter(nonblank, requested, use)
     )
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     ends, rows = zip(
         *((reader.line_num, [cell.strip() for cell in row]) for row in reader), strict=True
     )
     filled = [sum(map(bool, row)) for row in rows]
-    width = max(multimode([len(row) for row in rows if sum(map(bool, row)) > 1] or [1]))
-    fullest = max(count for count, row in zip(filled, rows, strict=True) if len(row) <= width) or 1
+    column_count = max(multimode([len(row) for row in rows if sum(map(bool, row)) > 1] or [1]))
+    fullest = (
+        max(count for count, row in zip(filled, rows, strict=True) if len(row) <= column_count) or 1
+    )
 
-    def rank(at: int) -> tuple[bool, bool]:
-        named = (filled[at] >= min(fullest, 2) or len(rows[at]) == width) and not asked.isdisjoint(
-            map(fold, rows[at])
-        )
-        # One name short, right above numbers, is a saved row index; otherwise it is a title.
-        indexed = filled[at] == fullest - 1 > 0 and any(
-            map(is_number, chain(*rows[at + 1 : at + 2]))
-        )
+    def header_score(at: int) -> tuple[bool, bool]:
+        """Returns whether this row holds a requested name, and whether it is full."""
+        is_wide_enough = filled[at] >= min(fullest, 2) or len(rows[at]) == column_count
+        named = is_wide_enough and not requested.isdisjoint(map(fold, rows[at]))
+        # A row that lacks one name, right above numbers, is the header of a table with a saved
+        # index. Elsewhere it is a title.
+        lacks_one_name = fullest > 1 and filled[at] == fullest - 1
+        indexed = lacks_one_name and any(map(is_number, chain(*rows[at + 1 : at + 2])))
         return named, filled[at] >= fullest or indexed
 
-    at = max(range(min(len(rows), 50)), key=rank)
+    at = max(range(min(len(rows), 50)), key=header_score)
     names, body = rows[at], [row for row in rows[at + 1 :] if any(row)]
-    if len(names) == width - 1 and any(row[-1] for row in body if len(row) == width):
+    if len(names) == column_count - 1 and any(row[-1] for row in body if len(row) == column_count):
         names = ["", *names]
-    names += [""] * (width - len(names))
-    # Beside commas, a decimal comma is quoted, and says nothing of the file's other columns.
-    parsed = [place for place, name in enumerate(names) if fold(name) not in asked]
+    names += [""] * (column_count - len(names))
+    parsed = [place for place, name in enumerate(names) if fold(name) not in requested]
     decimal = evident_mark(row[place] for row in body for place in parsed if place < len(row))
+    # In a comma-separated file, a decimal comma is quoted, and says nothing of other columns.
     decimal = None if decimal == delimiter else decimal
     return Layout(delimiter, names, ends[at], decimal, body, max(map(len, lines)))
 
 
 def numeric_columns(layout: Layout) -> list[int]:
-    """The columns that hold only numbers, from the second row on."""
+    """Returns the positions of the columns that hold only numbers in the sample.
+
+    The sample's first and last rows are ignored, since they may be units or a total.
+    """
     columns = zip_longest(*layout.sample[1:-1], fillvalue="")
     filled = ([cell for cell in column if cell not in MISSING] for column in columns)
     return [at for at, cells in enumerate(filled) if cells and all(map(is_number, cells[:20]))]
 
 
 def check_header(layout: Layout, wanted: Sequence[str], source: str) -> None:
-    """A row of data in its place has numbers over the numbers, or values that come again."""
+    """Refuses a file whose first row is data, or whose header repeats a name.
+
+    A row of data has numbers above the numeric columns, or values that recur in later rows.
+    """
     names = layout.names
     # Pandas names an array's columns 0, 1, 2 and so on.
-    counted = names == [str(position) for position in range(len(names))]
+    numbered = names == [str(position) for position in range(len(names))]
     named = not set(map(fold, wanted)).isdisjoint(map(fold, names))
-    again = any(
-        row != names and any(a == b != "" for a, b in zip(row, names, strict=False))
+    names_recur = any(
+        row != names
+        and any(cell != "" and cell == name for cell, name in zip(row, names, strict=False))
         for row in layout.sample
     )
     numbers = [is_number(names[at]) for at in numeric_columns(layout) if at < len(names)]
     looks_like_data = all(map(is_number, names)) or (
-        wanted and (again or (numbers and all(numbers)))
+        wanted and (names_recur or (numbers and all(numbers)))
     )
-    if looks_like_data and not (counted or named):
+    if looks_like_data and not (numbered or named):
         raise InputError(
             f"{source} has no header row: it starts with the values {', '.join(names[:3])}. "
             "Add a first line that names the columns."

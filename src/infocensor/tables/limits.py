@@ -1,4 +1,4 @@
-"""Keeps a text file within the limits of size while it is read, before a parser holds it."""
+"""Enforces the size limits on a text file while it is read, before a parser holds it in memory."""
 
 import io
 import re
@@ -14,6 +14,7 @@ _OPENING_QUOTE = re.compile(rb'[,;|\t\r\n]"[^,;|\t\r\n]')
 
 
 def line_too_long(source: str) -> InputError:
+    """Returns the error for a line or a cell that is over the size limit."""
     return InputError(
         f"{source} has a line or a cell of over {MAX_LINE_BYTES >> 20} MiB, which is the limit. "
         "Give each record a line of its own, close every quote, and split very long texts."
@@ -21,7 +22,7 @@ def line_too_long(source: str) -> InputError:
 
 
 class BoundedLines(io.RawIOBase):
-    """A file that refuses to give too many bytes in all, in one line, or in one quoted cell."""
+    """A file wrapper that raises an error if the file, a line or a quoted cell is too long."""
 
     def __init__(self, file: IO[bytes], source: str, limit: float) -> None:
         self._file, self._source, self._limit = file, source, limit
@@ -31,6 +32,7 @@ class BoundedLines(io.RawIOBase):
 
     @classmethod
     def around(cls, file: IO[bytes], source: str, limit: float) -> "io.BufferedReader[Any]":
+        """Returns a buffered reader of the file that allows at most `limit` bytes in all."""
         return io.BufferedReader(cls(file, source, limit), _BLOCK_BYTES)
 
     def readable(self) -> bool:
@@ -47,10 +49,14 @@ class BoundedLines(io.RawIOBase):
         return self._file.seek(offset, whence)
 
     def readinto(self, buffer: Any, /) -> int:
+        """Reads one block into the buffer, checks the limits, and returns the block's size."""
         block = self._file.read(min(len(buffer), _BLOCK_BYTES))
         buffer[: len(block)] = block
         line_end = max(block.rfind(b"\n"), block.rfind(b"\r"))
-        self._line_bytes = len(block) - line_end + (self._line_bytes - 1 if line_end < 0 else 0)
+        if line_end < 0:
+            self._line_bytes += len(block)
+        else:
+            self._line_bytes = len(block) - line_end
         if (quote := block.rfind(b'"')) >= 0:
             opens = _OPENING_QUOTE.match(block, max(0, quote - 1))
             self._quoted_bytes = len(block) - quote if opens else None

@@ -31,7 +31,7 @@ def _quoted_record(first: str, rest: Iterator[str], delimiter: str) -> tuple[lis
 
 
 def _swallows_records(lines: list[str], layout: Layout) -> bool:
-    """Whether a quoted cell that runs over these lines seems to start at a stray quote."""
+    """Returns whether the quoted cell that spans these lines seems to start at a stray quote."""
     try:
         next(csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True, strict=True))
     except csv.Error:
@@ -50,18 +50,22 @@ def _swallows_records(lines: list[str], layout: Layout) -> bool:
 def checked_lines(
     lines: Iterator[str], layout: Layout, source: str, *, refuse_short: bool
 ) -> Iterator[str]:
-    """Yields the text of each record. `lines` starts under the header."""
+    """Yields the text of each record, and refuses a stray quote.
+
+    `lines` starts under the header. With `refuse_short`, a record that lacks cells is refused too.
+    """
     delimiter, number = layout.delimiter, layout.header_lines
     named = [at for at, name in enumerate(layout.names, 1) if name]
-    least_cells = max(named, default=0) if refuse_short else 0
+    min_cells = max(named, default=0) if refuse_short else 0
     for line in lines:
-        number, record, cells, more_lines = number + 1, line, least_cells, 0
+        number += 1
+        record, cells, more_lines = line, min_cells, 0
         if '"' in line:
             try:
                 taken, cells = _quoted_record(line, lines, delimiter)
                 is_stray = len(taken) > 1 and _swallows_records(taken, layout)
             except csv.Error:
-                # The cell has outgrown the limit of its size.
+                # The cell is over the size limit.
                 is_stray = True
             if is_stray:
                 raise InputError(
@@ -72,11 +76,11 @@ def checked_lines(
             record, more_lines = "".join(taken), len(taken) - 1
         elif refuse_short:
             cells = line.count(delimiter) + 1
-        if cells < least_cells and line.strip():
+        if cells < min_cells and line.strip():
             raise InputError(
-                f"{source}, line {number} has {cells} of {least_cells} cells, so it is cut off, or "
+                f"{source}, line {number} has {cells} of {min_cells} cells, so it is cut off, or "
                 "is the rest of a text that holds a line break. Put such a text in quotes, and "
-                "write every cell, even an empty one. If the line is no record, delete it."
+                "write every cell, even an empty one. If the line is not a record, delete it."
             )
         number += more_lines
         yield record

@@ -1,4 +1,4 @@
-"""Lists the files below a folder, all of them or not at all.
+"""Lists all files below a folder, or raises an error.
 
 fsspec's own `find`, `walk` and `glob` leave out a folder whose listing fails, without an error.
 """
@@ -12,18 +12,19 @@ from fsspec.utils import glob_translate
 
 from infocensor.tables.lakes import LOG_FOLDERS
 
-# What Spark, Excel and the systems leave beside the data.
+# Files and folders that Spark, Excel and operating systems leave beside the data.
 HIDDEN = re.compile(r"(^|/)(\.|~\$|_[^/=]*(/|$)|Thumbs\.db$|desktop\.ini$)", re.I)
 # Where `encode` keeps a manifest of each shard in a folder of outputs.
 NOTES = "_shards"
 
 
 def is_local(system: Any) -> bool:
+    """Returns whether this fsspec file system is the local one."""
     return "file" in system.protocol
 
 
 def _matches(name: str, pattern: Sequence[str]) -> bool:
-    """Whether a glob, given as its parts, can match this name or something below it."""
+    """Returns whether a glob, given as its parts, can match this name or something below it."""
     return "**" in pattern[0] or bool(re.fullmatch(glob_translate(pattern[0]), name))
 
 
@@ -42,7 +43,7 @@ def files_below(
 ) -> dict[str, int]:
     """Returns the size of each file in the folder, and in the subfolders that a glob reaches.
 
-    Links to folders are followed. `hidden` folders are passed over. Transaction logs and our own
+    Links to folders are followed. `hidden` folders are skipped. Transaction logs and our own
     manifests are always listed, since they say whether the other files can be trusted.
     """
     sizes: dict[str, int] = {}
@@ -55,7 +56,7 @@ def files_below(
         elif not (entry["type"] == "directory" or (is_link and system.isdir(path))):
             sizes[path] = entry["size"]
         elif is_link and Path(folder).resolve().is_relative_to(Path(path).resolve()):
-            # A link that leads back up would never end.
+            # Following a link to a parent folder would never end.
             continue
         elif not hidden.search(name) and pattern[0] == "**":
             sizes |= files_below(system, path, pattern, hidden)

@@ -1,4 +1,4 @@
-"""The one reader of users' tables: any files, or whatever a caller holds in Python."""
+"""Reads a user's table, from files or from a Python object. Every command goes through here."""
 
 import lzma
 import re
@@ -34,9 +34,10 @@ from infocensor.tables.frames import (
 from infocensor.tables.request import Request
 from infocensor.tables.shards import Shard, Source, is_source, shards_of, source_name
 
-# Unpacked, for a table that must fit in memory.
+# The limit on the uncompressed size of a table that must fit in memory.
 MAX_TEXT_BYTES = 2 << 30
 
+# The errors that the parsers raise for a damaged or truncated file.
 _DAMAGE = (
     pa.ArrowException,
     zipfile.BadZipFile,
@@ -50,6 +51,7 @@ _DAMAGE = (
 
 @contextmanager
 def _explained(source: str) -> Iterator[None]:
+    """Turns the errors of reading a file into an `InputError` that says what to do."""
     try:
         yield
     except MemoryError:
@@ -66,17 +68,21 @@ def _explained(source: str) -> Iterator[None]:
 
 @contextmanager
 def _opened(shard: Shard, request: Request) -> Iterator[Contents]:
+    """Opens a shard and yields its contents, with readable errors."""
     with _explained(shard.name), shard.open() as file:
         yield contents_of(shard, file, request)
 
 
 def _has_parts(name: str, columns: Collection[str]) -> bool:
-    """Whether the columns hold the entries of a vector, or the fields of a struct, of this name."""
+    """Returns whether the columns include entries or fields of a vector or struct of this name."""
     return f"{name}_0" in columns or any(column.startswith(f"{name}.") for column in columns)
 
 
 def _with_earlier_columns(chunk: pd.DataFrame, earlier: dict[str, None]) -> pd.DataFrame:
-    """Adds the columns that only earlier pieces of its file had: JSON leaves missing values out."""
+    """Returns the chunk with the columns that only earlier chunks of its file had.
+
+    JSON leaves missing values out, so a chunk may lack a column. `earlier` is updated in place.
+    """
     lacking = [name for name in earlier if name not in chunk]
     earlier |= dict.fromkeys(chunk.columns)
     lacking = [name for name in lacking if not _has_parts(name, earlier)]
@@ -84,27 +90,32 @@ def _with_earlier_columns(chunk: pd.DataFrame, earlier: dict[str, None]) -> pd.D
 
 
 def _refuse_unlike(first: pd.DataFrame, later: pd.DataFrame, names: str, use: Use) -> None:
-    odd = set(first.columns.symmetric_difference(later.columns))
+    """Refuses two shards that differ in their used columns, their encoder or their class names."""
+    unshared = set(first.columns.symmetric_difference(later.columns))
     # A vector or a struct that is missing throughout has no entries or fields.
-    stems = tuple(name for name in odd if _has_parts(name, odd))
+    stems = tuple(name for name in unshared if _has_parts(name, unshared))
     parts = tuple(stem + separator for stem in stems for separator in "_.")
-    odd = {n for n in odd - set(stems) if not (n.startswith(parts) or NAMELESS.fullmatch(n))}
-    if listed := sorted(name for name in odd if use(name) and use(re.sub(r"_\d+$", "", name))):
-        what = f"{', '.join(listed[:5])}{', …' * (len(listed) > 5)} is in only one of them"
+    unshared = {
+        n for n in unshared - set(stems) if not (n.startswith(parts) or NAMELESS.fullmatch(n))
+    }
+    listed = sorted(name for name in unshared if use(name) and use(re.sub(r"_\d+$", "", name)))
+    if listed:
+        ellipsis = ", …" if len(listed) > 5 else ""
+        reason = f"{', '.join(listed[:5])}{ellipsis} is in only one of them"
     elif first.attrs.get(ENCODER_HASH) != later.attrs.get(ENCODER_HASH):
-        what = "different models encoded them"
+        reason = "different models encoded them"
     elif first.attrs.get(CLASS_NAMES) != later.attrs.get(CLASS_NAMES):
-        what = "they name their classes differently"
+        reason = "they name their classes differently"
     else:
         return
-    raise InputError(f"{names} are not shards of one table: {what}. Mend one, or move it.")
+    raise InputError(f"{names} are not shards of one table: {reason}. Correct one, or move it.")
 
 
 def _chunks(shards: Sequence[Shard], request: Request) -> Iterator[pd.DataFrame]:
-    """The rows' numbers run on through the shards."""
-    first, last = None, 0
+    """Yields the chunks of all shards, with their partition columns and running row numbers."""
+    first, last_row = None, 0
     for shard in shards:
-        before, partition, earlier = last, shard.partition(), dict[str, None]()
+        offset, partition, earlier = last_row, shard.partition(), dict[str, None]()
         with _opened(shard, request) as contents:
             for number, chunk in enumerate(filter(len, contents.chunks)):
                 chunk = _with_earlier_columns(chunk, earlier)
@@ -112,17 +123,18 @@ def _chunks(shards: Sequence[Shard], request: Request) -> Iterator[pd.DataFrame]
                     attrs, columns = chunk.attrs, pd.DataFrame(added, chunk.index)
                     chunk = pd.concat([chunk, columns], axis=1)
                     chunk.attrs = attrs
-                first = first or (shard.name, chunk.iloc[:0].copy())
-                if not number:
+                if first is None:
+                    first = (shard.name, chunk.iloc[:0].copy())
+                if number == 0:
                     _refuse_unlike(first[1], chunk, f"{first[0]} and {shard.name}", request.use)
-                yield chunk.set_axis(chunk.index + before)
-                last = before + chunk.index[-1]
+                yield chunk.set_axis(chunk.index + offset)
+                last_row = offset + chunk.index[-1]
 
 
 def read_chunks(source: Source, **options: Any) -> Iterator[pd.DataFrame]:
-    """Yields the table in pieces of bounded size. The options are those of `Request`.
+    """Yields the table in chunks of bounded size. The options are those of `Request`.
 
-    An .npz file comes as one piece.
+    An .npz file comes as one chunk.
     """
     return _chunks(shards_of(source), Request(**options))
 
@@ -132,38 +144,48 @@ def read_shards(shards: Sequence[Shard], source: str, **options: Any) -> pd.Data
     request, values, size = Request(limit=MAX_TEXT_BYTES, **options), 0, 0
     for shard in shards:
         with _opened(shard, request) as contents:
-            check_size(source, size := size + contents.unpacked, MAX_TEXT_BYTES, "bytes or more")
-            check_size(source, values := values + contents.values, MAX_CELLS, "values or more")
-    kept, values = [], 0
+            size += contents.unpacked
+            values += contents.values
+            check_size(source, size, MAX_TEXT_BYTES, "bytes or more")
+            check_size(source, values, MAX_CELLS, "values or more")
+    chunks, values = [], 0
     for chunk in _chunks(shards, request):
-        kept.append(chunk)
-        check_size(source, values := values + chunk.size, MAX_CELLS, "values or more")
+        chunks.append(chunk)
+        values += chunk.size
+        check_size(source, values, MAX_CELLS, "values or more")
     if not values:
         raise InputError(f"{source} has no rows of data.")
-    # Whole numbers beside those of another type would become floats, and long ids lose digits.
-    kinds = pd.DataFrame([chunk.dtypes for chunk in kept]).map(lambda t: getattr(t, "kind", "O"))
-    mixed = {n: object for n, of in kinds.items() if n in request.text and len(set(of)) > 1}
-    kept = [chunk.astype({n: object for n in mixed if n in chunk}) for chunk in kept]
+    # Joined with chunks of another type, integers would become floats, and long ids lose digits.
+    kinds = pd.DataFrame([chunk.dtypes for chunk in chunks]).map(lambda t: getattr(t, "kind", "O"))
+    mixed = {
+        n: object
+        for n, column_kinds in kinds.items()
+        if n in request.text and len(set(column_kinds)) > 1
+    }
+    chunks = [chunk.astype({n: object for n in mixed if n in chunk}) for chunk in chunks]
     with _explained(source):
-        table = pd.concat(kept)
-    vectors = tuple({name: 0 for chunk in kept for name in chunk.attrs.get(VECTORS, ())})
-    table.attrs = kept[0].attrs | {VECTORS: vectors}
-    partial = set(table.columns).difference(set.intersection(*(set(c.columns) for c in kept)))
+        table = pd.concat(chunks)
+    vectors = tuple({name: 0 for chunk in chunks for name in chunk.attrs.get(VECTORS, ())})
+    table.attrs = chunks[0].attrs | {VECTORS: vectors}
+    # A vector or a struct that is null throughout one chunk leaves an empty column of its name.
+    partial = set(table.columns).difference(set.intersection(*(set(c.columns) for c in chunks)))
     stems = (name for name in table.columns if name in partial and _has_parts(name, partial))
-    lost = [name for name in stems if table[name].isna().all()]
-    return without_row_counters(table.drop(columns=lost))
+    empty = [name for name in stems if table[name].isna().all()]
+    return without_row_counters(table.drop(columns=empty))
 
 
 def read_table(source: Source, **options: Any) -> pd.DataFrame:
+    """Returns the whole table at a path, glob or URL. The options are those of `Request`."""
     return read_shards(shards_of(source), source_name(source), **options)
 
 
 def as_pandas(data: Any) -> Any:
-    """Anyone's data frame as pandas' own. Other things pass through."""
+    """Converts any library's data frame to pandas. Anything else is returned unchanged."""
     if isinstance(data, pd.DataFrame):
         return data
     wrapped = narwhals.from_native(data, pass_through=True)
-    wrapped = wrapped.collect() if isinstance(wrapped, narwhals.LazyFrame) else wrapped
+    if isinstance(wrapped, narwhals.LazyFrame):
+        wrapped = wrapped.collect()
     is_frame = isinstance(wrapped, narwhals.DataFrame)
     return wrapped.to_arrow().to_pandas(**TO_PANDAS) if is_frame else data
 
@@ -178,11 +200,11 @@ def as_table(data: Any, **options: Any) -> pd.DataFrame:
     else:
         is_records = isinstance(data, list | tuple) and data and isinstance(data[0], Mapping)
         data = pd.DataFrame(data) if is_records else as_pandas(data)
-        given = data if isinstance(data, pd.DataFrame) else as_array(data)
-        if not given.ndim or not given.size:
+        values = data if isinstance(data, pd.DataFrame) else as_array(data)
+        if not values.ndim or not values.size:
             raise InputError("The data is empty, or is not a path, data frame, array or tensor.")
-        check_size("the data", given.size, MAX_CELLS, "values")
-        frame = from_matrix(given) if isinstance(given, np.ndarray) else given
+        check_size("the data", values.size, MAX_CELLS, "values")
+        frame = from_matrix(values) if isinstance(values, np.ndarray) else values
         table = tidy_frame(frame, "the data", text=request.text, needed=request.needed)
         table = without_row_counters(table)
     table.attrs[DECIMAL_MARKS] = {"": request.decimal}
@@ -190,10 +212,11 @@ def as_table(data: Any, **options: Any) -> pd.DataFrame:
 
 
 def aligned(values: Any, name: str, data: Any, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """One value for each row of `data`, and their other order if there are two readings.
+    """Returns one value for each row of `data`, and a second ordering if the pairing is ambiguous.
 
-    A series follows a frame's index. An index that only counts the rows may have been lost on the
-    way, as when a frame is made from an array, so it leaves the order in doubt.
+    A series is paired with a frame by their indexes. An index that only counts the rows may have
+    replaced the original one, as when a frame is made from an array. The values may then be meant
+    by index or by position, so both orderings are returned, the likelier first.
     """
     try:
         labels = as_array(values)
@@ -203,24 +226,23 @@ def aligned(values: Any, name: str, data: Any, rows: int) -> tuple[np.ndarray, n
         raise InputError(
             f"'{name}' has shape {labels.shape}, but {source_name(data)} has {rows:,} rows."
         )
-    labels, counting = labels.ravel(), pd.RangeIndex(rows)
+    labels, positions = labels.ravel(), pd.RangeIndex(rows)
     if labels.dtype == object:
-        single_values(pd.Series(labels, counting + 1, object, name), "the data", verbatim=True)
+        single_values(pd.Series(labels, positions + 1, object, name), "the data", verbatim=True)
     if not isinstance(values, pd.Series | pd.DataFrame):
         return labels, None
     indexed = isinstance(data, pd.Series | pd.DataFrame)
-    index, wanted = values.index, data.index if indexed else counting
-    if index.equals(wanted):
+    index, data_index = values.index, data.index if indexed else positions
+    if index.equals(data_index):
         return labels, None
-    if indexed and index.is_unique and wanted.is_unique and wanted.isin(index).all():
-        in_doubt = wanted.equals(counting) or index.equals(counting)
-        return labels[index.get_indexer(wanted)], labels if in_doubt else None
-    if index.equals(counting) or (wanted.equals(counting) and index.is_monotonic_increasing):
+    if indexed and index.is_unique and data_index.is_unique and data_index.isin(index).all():
+        is_ambiguous = data_index.equals(positions) or index.equals(positions)
+        return labels[index.get_indexer(data_index)], labels if is_ambiguous else None
+    if index.equals(positions) or (data_index.equals(positions) and index.is_monotonic_increasing):
         return labels, None
-    if wanted.equals(counting):
-        return labels, labels[
-            index.astype(str).argsort() if index.dtype == object else index.argsort()
-        ]
+    if data_index.equals(positions):
+        order = index.astype(str).argsort() if index.dtype == object else index.argsort()
+        return labels, labels[order]
     raise InputError(
         f"The index of '{name}' does not match the data's, so their rows cannot be paired. Give "
         "both one index, or pass .to_numpy() if they are in the same order."
@@ -228,6 +250,7 @@ def aligned(values: Any, name: str, data: Any, rows: int) -> tuple[np.ndarray, n
 
 
 def order_warning(name: str) -> str:
+    """Returns the warning for labels that `aligned` can pair with the rows in two ways."""
     return (
         f"The index of '{name}' is in another order than the data's rows. Pairing them by index "
         "and by position gives different leaks: put the labels in the rows' order, and pass them "

@@ -1,4 +1,4 @@
-"""Tells a delimited file's records from its other rows, such as units, totals and padding."""
+"""Separates a delimited file's records from its other rows, such as units, totals and padding."""
 
 import csv
 import re
@@ -21,16 +21,23 @@ _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean)\b.{0,
 
 
 def _is_units(layout: Layout) -> bool:
-    """Whether the first row has only words, and some stand above columns of numbers."""
+    """Returns whether the first row names units: it has only words, some in numeric columns."""
     first = layout.sample[0]
     words = any(first[at] not in MISSING for at in numeric_columns(layout) if at < len(first))
     return words and not any(map(is_number, first))
 
 
 def _is_named_total(chunk: pd.DataFrame, *, by_name_alone: bool) -> bool:
-    """Whether the last row says that it is a total, and no row above it does."""
+    """Returns whether the last row starts with a word such as Total, and no row above it does.
+
+    The row must also have more blank cells than any other. With `by_name_alone`, the word "total"
+    itself is enough.
+    """
     last, above = chunk.iloc[-1].dropna(), chunk.iloc[:-1]
-    if last.empty or not _TOTAL.fullmatch(word := str(last.iloc[0]).strip()):
+    if last.empty:
+        return False
+    word = str(last.iloc[0]).strip()
+    if not _TOTAL.fullmatch(word):
         return False
     if above[last.index[0]].isin([last.iloc[0]]).any():
         return False
@@ -39,7 +46,7 @@ def _is_named_total(chunk: pd.DataFrame, *, by_name_alone: bool) -> bool:
 
 
 def _is_sum(chunk: pd.DataFrame) -> bool:
-    """Whether the last row holds the sums of the rows above it."""
+    """Returns whether the last row holds the sums of the rows above it."""
     last, above = chunk.iloc[-1].dropna(), chunk.iloc[:-1]
     values = pd.to_numeric(last.iloc[:50], errors="coerce").dropna().astype(float)
     parts = above[values.index].apply(pd.to_numeric, errors="coerce").astype(float)
@@ -49,10 +56,11 @@ def _is_sum(chunk: pd.DataFrame) -> bool:
 
 
 def _is_cut_off(layout: Layout, line: str, last: pd.Series) -> bool:
-    """Whether the last line has fewer cells than any row at the file's start."""
+    """Returns whether the last line has fewer cells than any row at the file's start."""
     cells = next(csv.reader([line], delimiter=layout.delimiter), [])
-    usual = min(map(len, layout.sample[:-1]), default=0)
-    return len(cells) < usual and not line.count('"') % 2 and not last.iloc[len(cells) :].count()
+    min_cells = min(map(len, layout.sample[:-1]), default=0)
+    quotes_are_closed = line.count('"') % 2 == 0
+    return len(cells) < min_cells and quotes_are_closed and not last.iloc[len(cells) :].count()
 
 
 def _blank_lines(ending: str) -> int:
@@ -61,14 +69,15 @@ def _blank_lines(ending: str) -> int:
     return max(0, len(breaks.splitlines()) - 1)
 
 
-def _doubtful_rows(
+def _likely_non_records(
     chunk: pd.DataFrame, layout: Layout, *, first: bool, ending: str | None, every_row: bool
 ) -> Iterator[tuple[int, str]]:
-    """Yields the number of each row that seems to be no record, with the reason."""
+    """Yields the number of each row that does not seem to be a record, with the reason."""
     if len(chunk) < 2 or not layout.sample:
         return
     only_dashes = not "".join(layout.sample[0]).strip("-–— ")
-    # A model knows its columns of numbers, and refuses a word in one of them by itself.
+    # `every_row` is set when a model reads the file, and a model itself refuses a word in a numeric
+    # column. So only a row of dashes needs to be caught here.
     if first and (only_dashes or (not every_row and _is_units(layout))):
         yield chunk.index[0], "names units"
     if ending is None:
@@ -80,16 +89,20 @@ def _doubtful_rows(
         yield chunk.index[-1], "is cut off"
 
 
-def _may_be_a_record(source: str, row: int, what: str) -> InputError:
+def _may_be_a_record(source: str, row: int, reason: str) -> InputError:
+    """Returns the error for a row that can neither be used nor safely be left out."""
     return InputError(
-        f"{source}, row {row} {what}, but may be a record, and no record is ever left out. If it "
+        f"{source}, row {row} {reason}, but may be a record, and no record is ever left out. If it "
         "is not a record, delete it. If it is, write NA for its missing values, or save the table "
         "as Parquet."
     )
 
 
 def _without_repeated_headers(chunk: pd.DataFrame, layout: Layout, source: str) -> pd.DataFrame:
-    """Drops the headers of files that were joined end to end. Each must have the first's order."""
+    """Drops the repeated headers of files that were concatenated.
+
+    A header with the columns in another order is an error.
+    """
     named = {at: name for at, name in enumerate(layout.names) if name}
     if not named:
         return chunk
@@ -99,7 +112,7 @@ def _without_repeated_headers(chunk: pd.DataFrame, layout: Layout, source: str) 
     for at in named:
         if headers.empty:
             return chunk
-        # A header makes each column one of text.
+        # A repeated header makes pandas read each column as text, so strings can be compared.
         headers = headers[headers[at].isin(spellings)]
     for row, cells in headers[list(named)].iterrows():
         names = [spellings[cell] for cell in cells]
@@ -123,10 +136,11 @@ def records_only(
     first: bool,
     ending: str | None,
 ) -> pd.DataFrame:
-    """Returns the chunk without the rows that are no records. Its columns are numbered.
+    """Returns the chunk, whose columns are numbered, without the rows that are not records.
 
-    If every row is asked for, one that may be a record is refused. Otherwise it is left out.
-    The last chunk comes with the `ending` of its file's text.
+    If the request has `every_row`, a row that might still be a record is refused. Otherwise it is
+    left out, with a warning. `first` marks a file's first chunk. `ending` is the end of the file's
+    text for its last chunk, and otherwise None.
     """
     every_row = request.every_row
     if len(layout.names) == 1:
@@ -137,14 +151,20 @@ def records_only(
         return chunk.iloc[: max(0, len(chunk) - padding)]
     if ending is not None and request.has_ids:
         chunk = chunk.loc[: chunk.last_valid_index() or 0]
-    if every_row and (empty := chunk.index[chunk.isna().all(axis=1)]).size:
-        raise _may_be_a_record(source, empty[0], "is empty")
+    if every_row:
+        empty = chunk.index[chunk.isna().all(axis=1)]
+        if empty.size:
+            raise _may_be_a_record(source, empty[0], "is empty")
     chunk = _without_repeated_headers(chunk, layout, source)
-    doubtful = _doubtful_rows(chunk, layout, first=first, ending=ending, every_row=every_row)
-    for row, what in list(doubtful):
+    non_records = _likely_non_records(
+        chunk, layout, first=first, ending=ending, every_row=every_row
+    )
+    for row, reason in list(non_records):
         if every_row:
-            raise _may_be_a_record(source, row, what.replace("is ", "looks as if it is "))
+            raise _may_be_a_record(source, row, reason.replace("is ", "looks as if it is "))
         start = ", ".join(map(str, chunk.loc[row].dropna()[:3]))[:60]
-        warnings.warn(f"{source}: left out 1 row, row {row} ({start}), which {what}.", stacklevel=2)
+        warnings.warn(
+            f"{source}: left out 1 row, row {row} ({start}), which {reason}.", stacklevel=2
+        )
         chunk = chunk.drop(row)
     return chunk

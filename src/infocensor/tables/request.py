@@ -1,4 +1,4 @@
-"""What a caller asks of the table reader."""
+"""The options of the table reader."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,19 +14,19 @@ class Request(NamedTuple):
     # The columns whose texts stay as they were typed.
     text: Sequence[str] = ()
     decimal: DecimalMark | None = None
-    # The columns to read from a file. The others cost no memory, and come as False throughout.
+    # The columns to read from a file. The others cost no memory, and are filled with False.
     use: Use = every_column
-    # Of the columns in use, those that may be passed over if their type is unknown.
+    # The columns in use that may be skipped if their type is not supported.
     optional: Use = lambda name: False
-    # Whether to refuse a row that may be no record, such as a total, instead of leaving it out.
+    # Whether to refuse a row that may not be a record, such as a total, instead of leaving it out.
     every_row: bool = False
     # Whether each record has an id, so that empty rows at a file's end can only be padding.
     has_ids: bool = False
-    # By folded name, a model's columns of numbers, each with the decimal mark that it stores.
+    # The decimal mark that a model stores for each numeric column, by the column's folded name.
     marks: Mapping[str, DecimalMark | None] = {}
-    # The most unpacked bytes of text.
+    # The largest allowed size of the uncompressed text, in bytes.
     limit: float = math.inf
 
     def needed(self, name: str) -> bool:
-        """Whether it is an error if this column cannot be read."""
+        """Returns whether it is an error if this column cannot be read."""
         return self.use(name) and not self.optional(name)

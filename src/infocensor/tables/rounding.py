@@ -1,7 +1,7 @@
-"""Describes how a table's numbers were rounded, and whether they heap on a few values.
+"""Features for the attackers: how a table's numbers are rounded, and whether they repeat.
 
-One group of people may report an income in round hundreds, or get a form's default value. No
-attacker that sees only a number's size notices that.
+One group of people may report an income in round hundreds, or get a form's default value. An
+attacker that sees only a number's magnitude does not notice that.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 STEPS = np.array([factor * 10.0**power for power in range(-6, 9) for factor in (1, 5)])
 # Weeks, dozens, quarters, and the seconds of a minute, an hour and a day.
 OTHER_STEPS = (7, 12, 25, 60, 3600, 86_400)
-# Trees tell this many values apart by their size alone.
+# Trees can separate this many distinct values by thresholds alone.
 FEW_VALUES = 32
 # An embedding's entries are all rounded alike, so a few of them will do.
 VECTOR_ENTRIES = 4
@@ -31,14 +31,14 @@ def _are_multiples(values: Floats, step: float, errors: Floats) -> NDArray[np.bo
 
 
 def _errors(values: Floats) -> Floats:
-    """Returns how far storing it as a float may have moved each value."""
+    """Returns a bound on each value's floating-point rounding error."""
     with np.errstate(over="ignore"):
         single_precision = (values % 1 != 0).any() and (values.astype(np.float32) == values).all()
     return np.asarray(np.abs(values) * (2.0**-23 if single_precision else 2.0**-51))
 
 
 def roundness(values: Floats) -> NDArray[np.intp]:
-    """Returns the place in `STEPS` of the largest that divides each value, or -1 if none does."""
+    """Returns the index in `STEPS` of the largest step that divides each value, or else -1."""
     errors, levels = _errors(values), np.full(len(values), -1)
     for level, step in enumerate(STEPS):
         levels[_are_multiples(values, step, errors)] = level
@@ -61,10 +61,10 @@ def rounding_features(values: Floats) -> Floats:
 
 
 def may_be_rounded(values: Floats) -> bool:
-    """Whether a column has many values, of which some are round or repeat."""
+    """Returns whether a column has many distinct values, of which some are round or repeat."""
     sample = values[:: 1 + len(values) // SAMPLE_ROWS]
     distinct = len(np.unique(sample))
-    # A coarser step than 0.001, which few values of a measured column would hit by chance.
+    # Few values of a measured column are multiples of 0.001, or of a coarser step, by chance.
     is_round = roundness(sample) >= np.searchsorted(STEPS, 0.001)
     return distinct > FEW_VALUES and bool(distinct < 0.98 * len(sample) or is_round.mean() > 0.02)
 

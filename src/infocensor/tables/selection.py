@@ -1,4 +1,4 @@
-"""Dividing a user's table into its target, attributes, groups and remaining columns."""
+"""Splits a user's table into its target, sensitive attributes, groups and remaining columns."""
 
 import json
 import re
@@ -26,67 +26,74 @@ from infocensor.tables.ids import MAX_GROUP_COLUMNS, person_ids, warn_of_case
 from infocensor.tables.labels import (
     Bins,
     Missing,
-    bin_amounts,
+    bin_values,
     check_classes,
     clean_labels,
     is_continuous,
     label_keys,
     likely_codes,
     missing_words,
-    read_amounts,
+    read_continuous,
 )
 from infocensor.tables.reader import aligned, as_pandas, as_table, order_warning
 from infocensor.tables.shards import source_name
 from infocensor.tables.tags import refuse_joined_tags
 from infocensor.tables.values import MISSING, DecimalMark
 
-# Where classes are needed of a target that is a number, as for what it gives away, it gets these.
-AMOUNT_BINS = 10
-# An attribute is a person's own, and not each record's, if at most this share of people have two.
-SLIPS = 0.1
+# A continuous target is cut into this many bins wherever classes are needed, such as to measure
+# what the target itself leaks.
+CONTINUOUS_TARGET_BINS = 10
+# An attribute belongs to the person, and not to each record, if at most this share of the people
+# have conflicting labels.
+MAX_CONFLICT_SHARE = 0.1
 
 TaskKind = Literal["classification", "regression"]
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The rows that have their labels. `unlabelled` counts the others."""
+    """The labelled rows of a user's table, with its columns split by their role."""
 
     source: str
+    # All columns of the table.
     whole: pd.DataFrame
     # The columns that are neither labels, nor the group, nor dropped.
     rest: pd.DataFrame
     target: pd.Series | None
     sensitive: dict[str, pd.Series]
     groups: pd.Series | None
+    # The number of rows that were left out.
     unlabelled: int
     bin_edges: dict[str, tuple[float, ...]]
-    # The same with the rows that lack an attribute, unless the user has said what is missing.
+    # This selection with the rows that lack an attribute too. None if there are no such rows, or
+    # if the user has declared which values are missing.
     with_gaps: "Selection | None" = None
-    # The same with the labels in their other possible order, and why there are two.
+    # This selection with the labels in their other possible order, and the warning about that.
     reordered: "tuple[Selection, str] | None" = None
-    # The values of a target that is a number. `target` then holds their bins.
+    # The values of a continuous target. `target` then holds their bins.
     amounts: pd.Series | None = None
     # The table's rows before any were left out.
     all_rows: pd.Index = field(default_factory=lambda: pd.Index([]))
-    # The columns of its file that were passed over.
+    # The columns of the file that were not loaded.
     unread: tuple[str, ...] = ()
-    # By attribute, the rows that got their label from their person's other rows.
+    # For each attribute, how many rows got their label from other rows of the same person.
     filled: dict[str, int] = field(default_factory=dict)
     # The rows whose text is blank or whose embedding failed. They are set aside.
     failed: pd.Index = field(default_factory=lambda: pd.Index([]))
-    # Whether they still have other inputs, and so take part in training.
+    # Whether the failed rows still have other inputs, and so take part in training.
     partly_failed: bool = False
-    # By attribute, the classes that may be codes for a gap, unless the user has said.
+    # For each attribute, the classes that may be codes for a missing value. Like the placeholder
+    # ids below, they are listed only if the user has not declared which values are missing.
     likely_codes: dict[str, list[float]] = field(default_factory=dict)
     # The columns that together identify a person.
     group_columns: tuple[str, ...] = ()
-    # The ids, such as NA, that may stand for a missing one, unless the user has said.
+    # The ids, such as NA, that may stand for a missing id.
     placeholder_ids: tuple[str, ...] = ()
     # Whether an attribute was given beside the table, and not as one of its columns.
     has_outside_labels: bool = False
 
     def take(self, kept: pd.Series) -> "Selection":
+        """Returns the rows where `kept` is true. The others are added to `unlabelled`."""
         if kept.all():
             return self
         return replace(
@@ -101,30 +108,36 @@ class Selection:
         )
 
     def complete(self) -> "Selection":
-        """The rows that have their inputs, every label, and their group."""
+        """Returns the rows that have their inputs, every label, and their group."""
         columns = [c for c in (self.target, self.groups, *self.sensitive.values()) if c is not None]
         usable = self.working() | self.partly_failed
         return self.take(pd.concat(columns, axis=1).notna().all(axis=1) & usable)
 
     def working(self) -> pd.Series:
+        """Returns a mask of the rows that are not in `failed`."""
         return pd.Series(~self.rest.index.isin(self.failed), self.rest.index)
 
     def reading(self, names: list[str]) -> "Selection":
-        """With only these columns as inputs."""
-        gaps, other = self.with_gaps and self.with_gaps.reading(names), self.reordered
-        reordered = other and (other[0].reading(names), other[1])
-        return replace(self, rest=self.rest[names], with_gaps=gaps, reordered=reordered)
+        """Returns this selection with only these columns as inputs."""
+        with_gaps = None if self.with_gaps is None else self.with_gaps.reading(names)
+        reordered = None
+        if self.reordered is not None:
+            other, warning = self.reordered
+            reordered = (other.reading(names), warning)
+        return replace(self, rest=self.rest[names], with_gaps=with_gaps, reordered=reordered)
 
     def column(self, name: str) -> pd.Series:
+        """Returns the input column of this name, ignoring case and surrounding spaces."""
         return self.rest[find_column(self.rest, name, self.source)]
 
     def other_columns(self) -> pd.DataFrame:
-        """Those that are neither inputs nor labels: the group, and all that was left out."""
-        labels = [*self.sensitive, *([] if self.target is None else [self.target.name])]
+        """Returns the columns that are neither inputs nor labels: the group and the dropped."""
+        target = [] if self.target is None else [self.target.name]
+        labels = [*self.sensitive, *target]
         return self.whole.drop(columns=[*self.rest.columns, *labels])
 
     def has_text_target(self) -> bool:
-        """Whether the target is known to be text, even if it spells numbers."""
+        """Returns whether the target is known to be text, even if it spells numbers."""
         if self.target is None or UNTYPED in self.whole.attrs:
             return False
         if self.target.name in _class_names(self.whole):
@@ -136,18 +149,20 @@ class Selection:
         return self.group_columns if len(self.group_columns) > 1 else ()
 
     def group_numbers(self) -> np.ndarray:
-        """Equal for rows of one group, and different for all others."""
+        """Returns a number for each row's group. A row without a group gets its own number."""
         positions = np.arange(len(self.rest))
         numbers = positions if self.groups is None else pd.factorize(self.groups)[0]
         return np.where(numbers < 0, len(positions) + positions, numbers)
 
 
 def _class_names(frame: pd.DataFrame) -> dict[str, list[str]]:
+    """Returns the class names that the file stores for its integer columns, by column."""
     named: dict[str, list[str]] = json.loads(frame.attrs.get(CLASS_NAMES, "{}"))
     return {n: names for n, names in named.items() if n in frame and frame[n].dtype.kind in "iu"}
 
 
 def _placeholder_ids(people: pd.Series) -> tuple[str, ...]:
+    """Returns the ids that are common words for a missing value, such as NA."""
     words = {word.casefold() for word in MISSING}
     return tuple(person for person in people.dropna().unique() if person.casefold() in words)
 
@@ -166,16 +181,18 @@ def select_columns(
     task: TaskKind | None = "classification",
     decimal: DecimalMark | None = None,
 ) -> Selection:
-    """With `partial`, a row needs only one attribute, and its other labels may be gaps.
+    """Splits a flat table into cleaned labels, groups and inputs, and keeps the labelled rows.
 
-    With no `task`, the target's values decide.
+    With `partial`, a row needs only one attribute, and its other labels may be missing. If `task`
+    is None, the target's values decide between classification and regression.
     """
 
     def find(name: str) -> str:
         return find_column(frame, name, source)
 
     attributes = list(dict.fromkeys(map(find, sensitive)))
-    target = target and find(target)
+    if target:
+        target = find(target)
     group_columns = list(dict.fromkeys(map(find, names_in(group or ()))))
     if target in attributes:
         raise InputError(f"'{target}' cannot be both the target and a sensitive attribute.")
@@ -184,66 +201,76 @@ def select_columns(
             f"'{group_columns[0]}' cannot be both the group and a sensitive attribute: "
             "the attacker would never have seen the classes that it is scored on."
         )
-    columns = {name: frame[name] for name in [*attributes, *([target] if target else [])]}
+    columns = {name: frame[name] for name in attributes}
+    if target:
+        columns[target] = frame[target]
     for name, names in _class_names(frame).items():
         if name in columns:
-            said = label_keys(columns[name], missing).notna()
-            columns[name] = columns[name].map(dict(enumerate(names))).where(said)
+            is_labelled = label_keys(columns[name], missing).notna()
+            columns[name] = columns[name].map(dict(enumerate(names))).where(is_labelled)
 
     def numbers(name: str) -> np.ndarray:
+        """Returns a label column as floats, with NaN where it is missing."""
         present = frame[name]
         if missing is not None:
             present = present.where(label_keys(present, missing).notna())
-        return read_amounts(present, source, decimal)
+        return read_continuous(present, source, decimal)
 
     edges, amounts = {}, None
-    for name, wanted in (bins or {}).items():
-        if (binned := find(name)) not in columns:
+    for name, requested_bins in (bins or {}).items():
+        binned = find(name)
+        if binned not in columns:
             raise InputError(f"Only the target or a sensitive column can be binned, not '{name}'.")
         if binned == target and task == "regression":
             raise InputError(
                 f"--bins makes classes of '{name}', so it cannot be a regression's target."
             )
-        columns[binned], edges[binned] = bin_amounts(frame[binned], numbers(binned), wanted, source)
+        columns[binned], edges[binned] = bin_values(
+            frame[binned], numbers(binned), requested_bins, source
+        )
     may_regress = task != "classification" and target not in edges
     if target and may_regress and (task or is_continuous(frame[target])):
         amounts = pd.Series(numbers(target), frame.index, name=target)
-        columns[target], _ = bin_amounts(amounts, amounts.to_numpy(), AMOUNT_BINS, source)
+        columns[target], _ = bin_values(amounts, amounts.to_numpy(), CONTINUOUS_TARGET_BINS, source)
     labels = pd.DataFrame(
         {name: clean_labels(column, missing) for name, column in columns.items()}, frame.index
     )
     for name in attributes:
         if name not in edges:
             refuse_joined_tags(labels[name], source)
-    keys, placeholders = None, tuple[str, ...]()
+    people, placeholders = None, tuple[str, ...]()
     if group_columns:
-        keys = person_ids(frame[group_columns], source, missing_words(missing))
-        warn_of_case(keys)
+        people = person_ids(frame[group_columns], source, missing_words(missing))
+        warn_of_case(people)
         if missing is None:
-            placeholders = _placeholder_ids(keys)
+            placeholders = _placeholder_ids(people)
     filled = {}
-    for name in attributes if partial and group_columns else ():
-        # The server holds a person's other records too, though only one may carry the label.
-        by_person = labels[name].groupby(np.asarray(keys))
-        if labels[name].isna().any() and (by_person.nunique() > 1).mean() <= SLIPS:
-            whole = labels[name].fillna(by_person.transform("first"))
-            filled[name], labels[name] = whole.count() - labels[name].count(), whole
-    kept = labels.notna().all(axis=1) & (True if keys is None else keys.notna())
+    if partial and group_columns:
+        for name in attributes:
+            # The adversary sees all of a person's records, even if only one carries the label.
+            by_person = labels[name].groupby(np.asarray(people))
+            if labels[name].isna().any() and (by_person.nunique() > 1).mean() <= MAX_CONFLICT_SHARE:
+                completed = labels[name].fillna(by_person.transform("first"))
+                filled[name] = completed.count() - labels[name].count()
+                labels[name] = completed
+    kept = labels.notna().all(axis=1)
+    if people is not None:
+        kept = kept & people.notna()
     if partial and attributes:
         kept = labels[attributes].notna().any(axis=1)
     for name in columns:
         check_classes(labels.loc[kept, name].dropna(), source)
 
-    unused = {*labels, *group_columns}
+    not_inputs = {*labels, *group_columns}
     for name in drop:
-        unused.update(find_columns(frame, name, source))
+        not_inputs.update(find_columns(frame, name, source))
     everything = Selection(
         source=source,
         whole=frame,
-        rest=frame.drop(columns=list(unused)),
+        rest=frame.drop(columns=list(not_inputs)),
         target=labels[target] if target else None,
         sensitive={name: labels[name] for name in attributes},
-        groups=keys,
+        groups=people,
         unlabelled=0,
         bin_edges=edges,
         amounts=amounts,
@@ -257,17 +284,17 @@ def select_columns(
         group_columns=tuple(group_columns),
         placeholder_ids=placeholders,
     )
-    unsaid = missing is None and labels[attributes].isna().any(axis=None)
-    return replace(everything.take(kept), with_gaps=everything if unsaid else None)
+    has_undeclared_missing = missing is None and labels[attributes].isna().any(axis=None)
+    return replace(everything.take(kept), with_gaps=everything if has_undeclared_missing else None)
 
 
-def _named(sensitive: Any) -> dict[str, Any]:
-    """Each attribute's name, and its labels unless they are a column of the table."""
+def _attribute_labels(sensitive: Any) -> dict[str, Any]:
+    """Returns each attribute's labels by its name, or None for a column of the table."""
     if sensitive is None or isinstance(sensitive, str):
         return {sensitive: None} if sensitive else {}
     if isinstance(sensitive, Mapping | pd.DataFrame):
         return {str(name): values for name, values in sensitive.items()}
-    # Repeats tell a list of labels from a list of column names.
+    # A list of labels has many repeats, and a list of column names does not.
     if isinstance(sensitive, list | tuple) and all(isinstance(name, str) for name in sensitive):
         names = dict.fromkeys(sensitive)
         if len(names) > len(sensitive) / 2 or len(sensitive) < 10:
@@ -276,18 +303,19 @@ def _named(sensitive: Any) -> dict[str, Any]:
 
 
 def _group_parts(group: Any) -> dict[str, Any]:
-    """Returns the name of each part of a person's id, with its values unless it is a column."""
+    """Returns the values of each part of a person's id by name, or None for a table's column."""
     if group is None or isinstance(group, str):
         return {group: None} if group else {}
-    if isinstance(group := as_pandas(group), pd.DataFrame):
+    group = as_pandas(group)
+    if isinstance(group, pd.DataFrame):
         return {str(name): values for name, values in group.items()}
     if isinstance(group, list | tuple):
         # No table of so few rows can be audited, so these are not one id for each row.
         if len(group) <= MAX_GROUP_COLUMNS and all(isinstance(name, str) for name in group):
             return dict.fromkeys(group)
-        # As objects, or NumPy would round large ids that stand beside others.
+        # Without the object dtype, NumPy would round large ids in a list of mixed types.
         group = np.fromiter(group, object)
-    # A column given as a series keeps its name, so that it leaves the features.
+    # A column given as a series keeps its name, so that it is removed from the inputs.
     return {str(getattr(group, "name", None) or "group"): group}
 
 
@@ -309,48 +337,58 @@ def load_selection(
     may_lack_attributes: bool = False,
     inputs: Sequence[str] = (),
 ) -> Selection:
-    """Each label argument is a column's name, or holds one label per row.
+    """Reads a file, frame or array, and splits it as `select_columns` does.
 
-    Of a file, only the labels and what `use` accepts are kept: by default, all but `drop`. The
-    columns `aside` are read, but are not inputs. If `inputs` names any columns, the others may be
-    of any type.
+    `sensitive`, `target` and `group` each name columns, or hold one value for each row. From a
+    file, only the labels and the columns that `use` accepts are loaded: by default, all but `drop`.
+    The columns in `aside` are loaded, but are not inputs. If `inputs` names any columns, the others
+    may be of any type.
     """
-    source, attributes = source_name(data), _named(as_pandas(sensitive))
+    source, attributes = source_name(data), _attribute_labels(as_pandas(sensitive))
     if not (attributes or may_lack_attributes):
         raise InputError("Name at least one sensitive column, with --sensitive.")
-    given = dict(attributes)
+    labels_by_name = dict(attributes)
     target_name = target
     if not (target is None or isinstance(target, str)):
-        # A column given as a series keeps its name, so that it leaves the features.
+        # A column given as a series keeps its name, so that it is removed from the inputs.
         target_name = str(getattr(target, "name", None) or "target")
     if target_name is not None:
-        given.setdefault(target_name, None if isinstance(target, str) else target)
+        labels_by_name.setdefault(target_name, None if isinstance(target, str) else target)
     group_parts = _group_parts(group)
-    given = given | {name: values for name, values in group_parts.items() if name not in given}
+    labels_by_name = labels_by_name | {
+        name: values for name, values in group_parts.items() if name not in labels_by_name
+    }
     drop = names_in(drop)
-    needed, dropped = with_parents([*given, *aside]), set(map(fold, drop))
+    needed, dropped = with_parents([*labels_by_name, *aside]), set(map(fold, drop))
     unread: dict[str, None] = {}
 
     def used(name: str) -> bool:
+        """Returns whether to load this column, and records it in `unread` if not."""
         if fold(name) in needed or (use(name) if use else fold(name) not in dropped):
             return True
         unread[name] = None
         return False
 
     def optional(name: str) -> bool:
-        if fold(name) in map(fold, given):
+        """Returns whether this column may be skipped if its type is not supported."""
+        if fold(name) in map(fold, labels_by_name):
             return False
         stem = re.sub(r"_\d+$", "", name)
         is_input = fold(name) in with_parents(inputs) or is_within(stem, set(map(fold, inputs)))
         return is_within(name, dropped) or (bool(inputs) and not is_input)
 
     columns = [
-        name for name, labels in given.items() if labels is None and name not in (bins or {})
+        name
+        for name, labels in labels_by_name.items()
+        if labels is None and name not in (bins or {})
     ]
     frame = as_table(data, text=[*text, *columns], decimal=decimal, use=used, optional=optional)
-    orders = {n: aligned(v, n, data, len(frame)) for n, v in given.items() if v is not None}
+    orders = {
+        n: aligned(v, n, data, len(frame)) for n, v in labels_by_name.items() if v is not None
+    }
 
     def select(labels: Mapping[str, np.ndarray]) -> Selection:
+        """Returns the selection, with these separately given labels added to the table."""
         added = pd.DataFrame(labels, frame.index)
         selected = select_columns(
             join_columns([frame.drop(columns=list(labels), errors="ignore"), added]),
@@ -376,5 +414,5 @@ def load_selection(
     others = {name: other for name, (_, other) in orders.items() if other is not None}
     if not others:
         return select(likelier)
-    why = order_warning(next(iter(others)))
-    return replace(select(likelier), reordered=(select(likelier | others), why))
+    warning = order_warning(next(iter(others)))
+    return replace(select(likelier), reordered=(select(likelier | others), warning))

@@ -1,4 +1,4 @@
-"""The files that a source names: one file, a folder, a glob or an fsspec URL."""
+"""Finds the files of a source, which is one file, a folder, a glob or an fsspec URL."""
 
 import os
 import re
@@ -31,31 +31,36 @@ UNFINISHED = f"{NOTES}/unfinished"
 
 
 class Shard(NamedTuple):
+    """One file of a table."""
+
     name: str
     # Its path under the folder, or from the glob's first wildcard on.
     relative: str
     size: int
     open: Callable[[], IO[bytes]]
-    # For another process to open it by. One inside an archive has none.
+    # The URL by which another process can open it. A file inside an archive has none.
     url: str = ""
 
     def partition(self) -> dict[str, Any]:
-        """The columns that Hive, Spark and Arrow keep in the names of folders, as in sex=f/."""
-        found = {unquote(n): unquote(v) for n, v in re.findall(r"([^/=]+)=([^/]*)/", self.relative)}
-        gaps = dict.fromkeys(n for n, value in found.items() if "HIVE_DEFAULT_PARTITION" in value)
-        whole = {n: int(v) for n, v in found.items() if re.fullmatch(r"0|-?[1-9]\d{0,17}", v)}
-        return found | whole | gaps
+        """Returns the columns that Hive, Spark and Arrow keep in folder names, as in sex=f/."""
+        texts = {unquote(n): unquote(v) for n, v in re.findall(r"([^/=]+)=([^/]*)/", self.relative)}
+        missing = dict.fromkeys(
+            n for n, value in texts.items() if "HIVE_DEFAULT_PARTITION" in value
+        )
+        integers = {n: int(v) for n, v in texts.items() if re.fullmatch(r"0|-?[1-9]\d{0,17}", v)}
+        return texts | integers | missing
 
 
 Source = str | os.PathLike[str] | Shard
 
 
 def is_source(data: Any) -> bool:
+    """Returns whether `data` names files, as opposed to holding a table in memory."""
     return isinstance(data, str | os.PathLike | Shard)
 
 
 def source_name(data: Any) -> str:
-    """For messages and reports, and so without a URL's password or signature."""
+    """Returns a source's name for messages and reports, without a URL's password or signature."""
     if isinstance(data, Shard):
         return data.name
     name = os.fspath(data) if is_source(data) else "the data"
@@ -63,11 +68,15 @@ def source_name(data: Any) -> str:
 
 
 def is_table_name(name: str) -> bool:
+    """Returns whether a file name has the extension of a supported table format."""
     return bool(_TABLE.search(name))
 
 
 def _looks_like_path(source: Source) -> bool:
-    """Whether a source that was not found may be shown. It could be a private text."""
+    """Returns whether a source that was not found looks like a path, and so may be shown.
+
+    Anything else could be a private text that was passed by mistake.
+    """
     name = source_name(source)
     folder, slash, _ = re.split(r"[*?\[]", name)[0].rpartition("/")
     if re.search(r"\s", name):
@@ -76,6 +85,7 @@ def _looks_like_path(source: Source) -> bool:
 
 
 def _not_found(source: Source) -> InputError:
+    """Returns the error for a source with no table. It names the source only if that is safe."""
     formats = "Give Parquet, CSV, TSV, JSON lines, .npy, .npz or .xlsx."
     if _looks_like_path(source) or os.path.lexists(source_name(source)):
         return InputError(
@@ -89,7 +99,7 @@ def _not_found(source: Source) -> InputError:
 
 
 def locate(source: Source) -> tuple[Any, str]:
-    """Returns its file system, with no listing cached, and its path there."""
+    """Returns a source's fsspec file system, with no listing cached, and its path there."""
     source = source.url if isinstance(source, Shard) else source
     if not _URL.match(os.fspath(source)):
         return fsspec.filesystem("file"), Path(source).absolute().as_posix()
@@ -105,7 +115,10 @@ def locate(source: Source) -> tuple[Any, str]:
 
 
 def folder_of(source: Source) -> tuple[Any, str]:
-    """Where the paths inside a table start from."""
+    """Returns a source's file system and its deepest existing folder without a wildcard.
+
+    Relative paths inside the table start from that folder.
+    """
     system, path = locate(source)
     # A folder's own name may hold a bracket.
     while "/" in path and (re.search("[*?]", path) or not system.isdir(path)):
@@ -114,36 +127,41 @@ def folder_of(source: Source) -> tuple[Any, str]:
 
 
 def holds(source: Source, file: Source) -> bool:
-    """Whether that file is the source, or would be read as a part of it."""
-    (system, given), (other, path) = locate(source), locate(file)
-    if system.protocol != other.protocol:
+    """Returns whether that file is the source, or would be read as a part of it."""
+    (system, source_path), (file_system, path) = locate(source), locate(file)
+    if system.protocol != file_system.protocol:
         return False
     if is_local(system):
         # Either may be missing, or be no possible path at all.
         with suppress(OSError, ValueError):
-            given, path = (Path(name).resolve().as_posix() for name in (given, path))
-            if Path(path).samefile(given):
+            source_path, path = (Path(name).resolve().as_posix() for name in (source_path, path))
+            if Path(path).samefile(source_path):
                 return True
-    return f"{path}/".startswith(f"{given.rstrip('/')}/") or bool(
-        re.fullmatch(glob_translate(given), path)
+    return f"{path}/".startswith(f"{source_path.rstrip('/')}/") or bool(
+        re.fullmatch(glob_translate(source_path), path)
     )
 
 
 def tables_among(files: Sequence[Shard], source: str) -> list[Shard]:
-    """Those of a folder's files that are its table, in order."""
+    """Returns the files that make up a folder's table, in order.
+
+    A folder is refused if it mixes formats, or holds other files that may be records.
+    """
     refuse_lake((file.relative for file in files), source)
-    shown = [f for f in files if not (HIDDEN.search(f.relative) or _NO_TABLE.search(f.relative))]
-    kinds = {found[1].lower(): f for f in shown if (found := _TABLE.search(f.relative))}
-    if len(kinds) > 1:
-        names = " and ".join(file.relative for file in kinds.values())
+    visible = [f for f in files if not (HIDDEN.search(f.relative) or _NO_TABLE.search(f.relative))]
+    by_format = {match[1].lower(): f for f in visible if (match := _TABLE.search(f.relative))}
+    if len(by_format) > 1:
+        names = " and ".join(file.relative for file in by_format.values())
         raise InputError(f"{source} mixes formats, as in {names}. Give a glob of one of them.")
-    tables = [file for file in shown if file.size]
-    if kinds and (others := sorted(f.relative for f in tables if not is_table_name(f.relative))):
+    tables = [file for file in visible if file.size]
+    others = sorted(file.relative for file in tables if not is_table_name(file.relative))
+    if by_format and others:
         raise InputError(
             f"{source} also holds {', '.join(others[:5])}, which may be records. If they are, give "
-            f"them the ending of the other shards. If not, give a glob such as '*.{min(kinds)}'."
+            f"them the ending of the other shards. If not, give a glob such as "
+            f"'*.{min(by_format)}'."
         )
-    if empty := sorted(file.relative for file in shown if not file.size):
+    if empty := sorted(file.relative for file in visible if not file.size):
         warnings.warn(f"{source}: these files are empty: {', '.join(empty[:5])}.", stacklevel=2)
     if not tables:
         raise _not_found(source)
@@ -151,23 +169,28 @@ def tables_among(files: Sequence[Shard], source: str) -> list[Shard]:
 
 
 def folder_and_above(folder: str) -> list[str]:
+    """Returns the paths of all the folder's parents, and its own, outermost first."""
     ends = (slash.start() for slash in re.finditer("(?<![:/])/|$", folder))
     return [folder[:end] for end in ends]
 
 
 def _refuse_unfinished(system: Any, folder: str, below: Iterable[str], wanted: str) -> None:
-    """`encode` may still owe some of the `wanted` paths, by a list above the folder or below it."""
+    """Refuses a folder in which `encode` has yet to write a path that matches `wanted`.
+
+    The list of unwritten outputs may lie above the folder, or be among the paths `below` it.
+    """
     above = [f"{parent}/{UNFINISHED}" for parent in folder_and_above(folder)]
     lists = {path for path in below if path.endswith(f"/{UNFINISHED}")}
     for path in above:
-        # A store may keep us out of the folders above.
+        # A store may deny access to the folders above.
         with suppress(PermissionError):
             if system.exists(path):
                 lists.add(path)
     for path in sorted(lists):
-        owed, out = system.cat_file(path).decode().splitlines(), path.removesuffix(UNFINISHED)
-        # A kill may have left the list empty.
-        if not owed or any(re.fullmatch(wanted, out + name) for name in owed):
+        unwritten = system.cat_file(path).decode().splitlines()
+        out = path.removesuffix(UNFINISHED)
+        # The list may be empty if `encode` was killed while writing it.
+        if not unwritten or any(re.fullmatch(wanted, out + name) for name in unwritten):
             raise InputError(
                 f"{source_name(out)} lacks the shards that {UNFINISHED} lists, since `encode` did "
                 "not finish. Run it again, or if they are not wanted, delete that list."
@@ -175,20 +198,24 @@ def _refuse_unfinished(system: Any, folder: str, below: Iterable[str], wanted: s
 
 
 def shards_of(source: Source) -> list[Shard]:
-    """Returns the files of a table, in order. A folder is listed whole, or is an error."""
+    """Returns the files of a table, in order. A folder that cannot be fully listed is an error."""
     if isinstance(source, Shard):
         return [source]
-    (system, path), name = locate(source), source_name(source)
+    system, path = locate(source)
+    name = source_name(source)
     if not is_local(system) and re.search(r"\s", name) and name.startswith("http"):
-        # A text that starts with a link must not be sent there.
+        # This may be a private text that starts with a link, so it must not be sent to that host.
         raise _not_found(source)
     try:
         if system.isfile(path):
-            size, url = system.size(path) or 0, os.fspath(source) if "://" in name else path
+            size = system.size(path) or 0
+            url = os.fspath(source) if "://" in name else path
             return [Shard(name, name.rpartition("/")[2], size, partial(system.open, path), url)]
         folder = folder_of(source)[1]
         pattern = path[len(folder) + 1 :].strip("/")
-        wanted, sizes, logs = glob_translate(pattern or "**"), dict[str, int](), list[str]()
+        wanted = glob_translate(pattern or "**")
+        sizes: dict[str, int] = {}
+        logs: list[str] = []
         if re.search(r"^$|[*?\[]", pattern):
             sizes = files_below(system, folder, (pattern or "**").split("/"))
             logs = log_files(system, folder_and_above(folder))

@@ -13,7 +13,7 @@ import pandas as pd
 from infocensor.support.errors import InputError
 from infocensor.tables.values import is_number
 
-# A comma before three digits parts thousands. The last pattern is for NumPy's ['a' 'b'].
+# A comma before three digits separates thousands. The last pattern is for NumPy's ['a' 'b'].
 _SEPARATORS = (";", r"\|", r",(?!\d{3}\b)", "/", r"\+", "&", r"(?<=['\"])\s+(?=['\"])")
 _BRACKETS_AND_QUOTES = " []{}()'\""
 MAX_LABELS = 5000

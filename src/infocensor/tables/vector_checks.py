@@ -1,4 +1,4 @@
-"""Refuses input columns that would be judged as an embedding, but are none."""
+"""Refuses input columns that would be treated as an embedding, but are not one."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _VECTOR_NAME = re.compile(r"vec|emb|(^|\.)(values|z|e)$", re.I)
 
 
 def _are_distinct_indices(rows: NDArray[np.float64]) -> bool:
-    """Whether the rows vary, and none holds a number twice, apart from padding with 0 or -1."""
+    """Returns whether the rows vary and none repeats a number, apart from padding with 0 or -1."""
     ordered = np.sort(rows, axis=1)
     repeats = (np.diff(ordered, axis=1) == 0) & (ordered[:, 1:] > 0)
     return bool(not repeats.any() and len(np.unique(rows)) > 2 * rows.shape[1])
@@ -31,13 +31,14 @@ def _index_lists(inputs: pd.DataFrame) -> Iterator[str]:
         for name, columns in gather(list(inputs.columns))
         if name in inputs.attrs.get(VECTORS, ()) and len(columns) > 2
     }
-    widths = [rows.shape[1] for rows in vectors.values()]
+    dimensions = [rows.shape[1] for rows in vectors.values()]
     for name, rows in vectors.items():
-        has_values = widths.count(rows.shape[1]) > 1
+        has_values = dimensions.count(rows.shape[1]) > 1
         shape = inputs.attrs.get(SHAPES, {}).get(name, ())
         if len(shape) == 2 and 2 in shape:
-            # Pairs of an index and a value, or a list of each.
-            rows, has_values = rows[:, ::2] if shape[1] == 2 else rows[:, : shape[1]], True
+            # A row holds pairs of an index and a value, or a list of indices and a list of values.
+            rows = rows[:, ::2] if shape[1] == 2 else rows[:, : shape[1]]
+            has_values = True
         if len(rows) < MIN_ROWS or (rows % 1).any() or rows.min() < -1:
             continue
         ascending = ((np.diff(rows, axis=1) > 0) | (rows[:, 1:] <= 0)).all()
@@ -50,7 +51,8 @@ def refuse_false_vectors(inputs: pd.DataFrame, source: str) -> None:
     for name in _index_lists(inputs):
         raise InputError(
             f"{source}: '{name}' seems to hold the indices of sparse vectors, or token ids, which "
-            f"mean nothing as amounts. {SAVE_DENSE} If they are amounts, give each its own column."
+            f"mean nothing as numbers. {SAVE_DENSE} If they are measurements, give each its own "
+            "column."
         )
     if vector_runs(inputs):
         return

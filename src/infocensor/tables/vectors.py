@@ -31,13 +31,13 @@ _SPARK_FIELDS = {"type", "size", "indices", "values"}
 _PRINTED = re.compile(
     r"\s*(?:\w+\()?[\[{]((?:[-+.,()\[\]\s\deE]|np\.[a-z]++|nan|inf)+)[\]}](?:.*\))?\s*"
 )
-# As pgvector prints a binary vector. No amount has so many digits.
+# A binary vector as pgvector prints it. No ordinary number has so many digits.
 _BITS = re.compile(r"\s*(?:[bB]'|0b)?([01](?:[ ,]?[01]){15,})'?\s*")
 _ENTRY = re.compile(r"(?<![\w.])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)", re.I)
 
 
 def is_array(cell: object) -> bool:
-    """Whether the cell holds several values in order: a list, an array or a tensor."""
+    """Returns whether the cell holds several values in order: a list, an array or a tensor."""
     if isinstance(cell, list | tuple) or hasattr(type(cell), "toarray"):
         return True
     return (isinstance(cell, np.ndarray) or is_tensor(cell)) and cell.ndim > 0
@@ -103,7 +103,7 @@ def as_vector(cell: Any) -> np.ndarray:
             f"are the entries of a sparse vector: {SAVE_DENSE}"
         )
     try:
-        # Decimals, nulls, and numbers that JSON holds in quotes.
+        # This converts decimals, nulls, and numbers that JSON holds in quotes.
         return np.array(entries, float).reshape(array.shape)
     except (TypeError, ValueError):
         raise InputError(
@@ -113,7 +113,7 @@ def as_vector(cell: Any) -> np.ndarray:
 
 
 def is_printed_vector(cell: object) -> bool:
-    """Whether the cell is a text such as "[0.26, -0.78]", or a string of bits."""
+    """Returns whether the cell is a text such as "[0.26, -0.78]", or a string of bits."""
     return isinstance(cell, str) and bool(_BITS.fullmatch(cell) or _PRINTED.fullmatch(cell))
 
 

@@ -1,4 +1,4 @@
-"""Writing a table piece by piece, as Parquet, CSV or TSV. It appears whole or not at all."""
+"""Writes a table in chunks, as Parquet, CSV or TSV. The file appears whole or not at all."""
 
 import csv
 import json
@@ -18,23 +18,28 @@ from infocensor.support.files import atomic, check_writable, recover
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _ATTRS = b"PANDAS_ATTRS"
-# What differs from model to model, in the names of a release's and of a prediction's columns.
+# The part of a column's name that differs between models: 7 in z_7, and the class in p_yes.
 _NUMBERING = re.compile(r"(?<=^z_)\d+$|(?<=^p_).*")
-# Apostrophes before a formula get one more, so that no two texts are written alike.
+# Matches the start of a formula. One that already has apostrophes gets one more, so that escaping
+# can be undone.
 _FORMULA = r"^(?='*(?:\s*[=+\-@]|[\t\r]))(?![+-]?\d+(\.\d+)?\Z)"
-# Python's writer does not quote for these, though readers end a row at one and skip the other.
+# Python's writer does not quote a carriage return or a leading space, although readers end a row
+# at the first and skip the second.
 _NEEDS_QUOTES = r"\r|^\s"
 
 
 def inert_text(text: pd.Series) -> pd.Series:
-    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    """Returns the texts with an apostrophe before any that a spreadsheet would run as a formula.
+
+    Bytes are written as hex.
+    """
     if isinstance(next(iter(text.dropna()), None), bytes):
         text = text.map(bytes.hex, na_action="ignore")
     return text.astype("str").astype(object).str.replace(_FORMULA, "'", regex=True)
 
 
 def live_text(text: pd.Series) -> pd.Series:
-    """Undoes `inert_text`."""
+    """Removes the apostrophes that `inert_text` added."""
     return text.astype(object).str.replace(f"^'{_FORMULA[1:]}", "", regex=True)
 
 
@@ -52,14 +57,16 @@ def write_delimited(chunks: Iterator[pd.DataFrame], file: TextIO, delimiter: str
                 chunk[name] = chunk[name].astype(object).fillna("")
         every_text = pd.concat(texts)
         if every_text.str.contains("\0", regex=False).any():
-            raise InputError("An id holds a zero byte, which a text file cannot. Write Parquet.")
+            raise InputError(
+                "An id holds a zero byte, which a text file cannot store. Write Parquet instead."
+            )
         quoted = every_text.str.contains(_NEEDS_QUOTES).any()
         chunk.to_csv(
             file,
             sep=delimiter,
             index=False,
             header=False if rows else names.tolist(),
-            # A row of empty cells could not be told from a spreadsheet's padding.
+            # A row of empty cells would look like a spreadsheet's padding.
             na_rep="NaN",
             quoting=csv.QUOTE_NONNUMERIC if quoted else csv.QUOTE_MINIMAL,
         )
@@ -68,20 +75,27 @@ def write_delimited(chunks: Iterator[pd.DataFrame], file: TextIO, delimiter: str
 
 
 def _is_earlier_output(path: Path, columns: list[str], ids: int, attrs: Collection[str]) -> bool:
-    """Whether the file is of the kind that has these columns, of which the first are `ids`."""
+    """Returns whether the file is an earlier output of the same kind, and so may be replaced.
+
+    The new output has these `columns`, of which the first `ids` hold ids, and these `attrs`.
+    """
     ours = columns[ids:]
     with suppress(ValueError, csv.Error, pa.ArrowException):
-        if (suffix := path.suffix.lower()) in _DELIMITERS:
-            # A text file bears no mark, so only the very same header will do.
+        suffix = path.suffix.lower()
+        if suffix in _DELIMITERS:
+            # A text file has no metadata, so its header must match exactly.
             with path.open(encoding="utf-8", newline="") as file:
                 header = next(csv.reader([file.readline(1 << 20)], delimiter=_DELIMITERS[suffix]))
             return list(live_text(pd.Series(header, dtype=object))) in (columns, ours)
         schema = pq.read_schema(path)
-        # A table that pandas made from ours keeps the mark, and has further columns.
-        marked = json.loads((schema.metadata or {}).get(_ATTRS, "")).keys() == set(attrs)
-        names = schema.names[[*schema.names[: max(2, ids)], ours[0]].index(ours[0]) :]
+        # The columns are compared too, since a table that pandas made from ours keeps the metadata.
+        has_our_attrs = json.loads((schema.metadata or {}).get(_ATTRS, "")).keys() == set(attrs)
+        # Our columns start after the file's id columns, whose number may differ from `ids`.
+        leading = schema.names[: max(2, ids)]
+        start = leading.index(ours[0]) if ours[0] in leading else len(leading)
+        names = schema.names[start:]
         kinds = [{_NUMBERING.sub("", name) for name in listed} for listed in (names, ours)]
-        return marked and names[:1] == ours[:1] and kinds[0] == kinds[1]
+        return has_our_attrs and names[:1] == ours[:1] and kinds[0] == kinds[1]
     return False
 
 
@@ -103,18 +117,19 @@ def write_chunks(
     if suffix not in (".parquet", *_DELIMITERS):
         raise InputError(f"{path}: the output's name must end in .parquet, .csv or .tsv.")
     check_writable(path)
-    filled = (chunk for chunk in chunks if len(chunk))
-    if (first := next(filled, None)) is None:
+    nonempty = (chunk for chunk in chunks if len(chunk))
+    first = next(nonempty, None)
+    if first is None:
         raise InputError("The input has no rows of data.")
     recover(path)
-    taken = path.exists() and path.stat().st_size
-    if taken and not (force or _is_earlier_output(path, list(first.columns), ids, attrs)):
+    has_content = path.exists() and path.stat().st_size > 0
+    if has_content and not (force or _is_earlier_output(path, list(first.columns), ids, attrs)):
         raise InputError(
-            f"{path} exists, and is no earlier output of this kind. Choose another name, or "
+            f"{path} exists, and is not an earlier output of this kind. Choose another name, or "
             "replace it with --force."
         )
     with atomic(path) as scratch:
-        ordered = reorder(chain([first], filled))
+        ordered = reorder(chain([first], nonempty))
         if suffix == ".parquet":
             schema = pa.Schema.from_pandas(first, preserve_index=False)
             schema = schema.with_metadata(schema.metadata | {_ATTRS: json.dumps(attrs)})
