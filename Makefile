@@ -50,10 +50,9 @@ studies: setup
 PYTEST := $(VENV)/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test: setup
-	$(PYTEST) -m "not (slow or browser or drill or gpu or image)"
-
-test-all: setup
 	$(PYTEST) -m "not (browser or drill or gpu or image)"
+
+test-all: test test-browser
 
 test-cluster: setup
 	$(VENV)/bin/pytest -m cluster

@@ -34,10 +34,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH")
 
 
 LONGEST = (
-    "cluster pipeline plugins backbones simulated_gpu fit comparing no_target pipeline_datasets "
-    "tilted jobs verdicts "
-    "safe_defaults certificate client_graph studies inputs training serving split_learning "
-    "transformer"
+    "cluster pipeline backbones pipeline_datasets plugins javascript simulated_gpu people "
+    "no_target fit inputs tilted comparing jobs training split_learning client_graph verdicts "
+    "safe_defaults certificate studies serving transformer"
 )
 FIRST = [f"test_{name}.py" for name in LONGEST.split()]
 
@@ -83,7 +82,7 @@ def seeded_torch():
 
 
 def narrow(monkeypatch):
-    """Small tables need no wide attackers, nor slow ones that would run to their last epoch."""
+    """Small tables need no large attackers, nor slow ones that would run to their last epoch."""
     from infocensor.attacks.attacker import AttackSchedule, Grid
     from infocensor.evaluation import suites
 

@@ -211,7 +211,7 @@ def test_running_out_of_memory_halves_the_stack(monkeypatch):
     )
 
 
-def test_the_task_label_alone_tells_something():
+def test_the_label_only_attacker_uses_the_targets_correlation_with_the_attribute():
     data = planted(2000)
     rows, target = data.attack_rows("whole"), data.target.codes
     secret = labels(torch.where(torch.arange(2000) % 5 == 0, target, 1 - target))

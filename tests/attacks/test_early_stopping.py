@@ -58,7 +58,7 @@ def test_a_leak_that_only_the_slow_rate_learns_is_found(easy_share):
     assert slow == in_full > fast + 0.15
 
 
-def test_no_setting_is_eliminated_on_the_word_of_few_validation_rows():
+def test_no_setting_is_eliminated_with_few_validation_rows():
     data, rows = planted(SIZE), ROWS._replace(validation=ROWS.validation[:999])
     releases = Release(data.inputs + torch.randn(SIZE, 8))
     grid = attack_grid(releases, data.sensitive["s"], rows, Grid().settings(), RACED, seed=0)

@@ -53,7 +53,7 @@ def test_shuffled_labels_are_not_called_a_leak():
         assert found.auc == pytest.approx(0.5, abs=0.08)
 
 
-def test_every_form_of_the_same_table_gives_the_same_figures(tmp_path):
+def test_every_form_of_the_same_table_gives_the_same_metrics(tmp_path):
     table = embeddings(400, leak=1).round(4)
     matrix, words = table[list("abcd")].to_numpy(), table["s"].map({1: "Female ", 2: "male"})
     pd.DataFrame({"z": list(matrix), "s": table["s"]}).to_parquet(tmp_path / "z.parquet")
@@ -84,7 +84,7 @@ def test_a_group_keeps_a_persons_rows_on_one_side():
     assert honest.high - honest.low > 0.3
 
 
-def test_balanced_figures_show_a_leak_that_accuracy_hides():
+def test_balanced_metrics_show_a_leak_that_accuracy_hides():
     table = embeddings(4000).assign(s=np.where(np.arange(4000) % 20 == 0, "rare", "common"))
     table["a"] += 1.5 * (table["s"] == "rare")
     audit = infocensor.audit(table, "s")
@@ -241,7 +241,7 @@ def audit_gaussians(fitted, mean, secret, seen, doubt=0.0, group=None, budget=8)
     return audit.attributes["sensitive"]
 
 
-def test_rows_left_out_in_doubt_loosen_the_certificate(fitted):
+def test_rows_left_out_as_possible_training_rows_loosen_the_certificate(fitted):
     secret, seen = np.arange(1500) % 2, np.arange(1500) < 900
     found = audit_gaussians(fitted, (20.0 * secret * seen)[:, None], secret, seen, doubt=0.6)
     assert 0.8 < found.certified < 0.84

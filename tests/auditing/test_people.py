@@ -1,4 +1,4 @@
-"""What a person's records tell together, the few who are named, and people who are not declared."""
+"""Person-level attacks, exposure (TPR − FPR at 1% FPR), and people who are not declared."""
 
 import io
 import json
@@ -51,7 +51,7 @@ def judged(z, who, s, **options):
     return infocensor.audit(z, {"s": s}, group=who, **{"budget": 12} | options).attributes["s"]
 
 
-def test_records_that_each_tell_little_give_a_person_away():
+def test_records_that_each_leak_little_reveal_the_attribute_together():
     z, who, s = crowd(sizes=60)
     z[:, 0] += 0.25 * s
     found = judged(z, who, s)
@@ -90,7 +90,7 @@ def test_what_only_several_records_show(leak):
     assert found.pooled[0].attack.accuracy < 0.57
 
 
-def test_the_number_of_records_tells_until_the_server_holds_as_many_of_everyone():
+def test_the_number_of_records_leaks_unless_the_adversary_holds_as_many_of_everyone():
     z, who, _ = crowd(600, sizes=np.tile([3, 9], 300))
     found = judged(z, who, who % 2)
     assert (found.verdict, found.majority, found.best_attack.accuracy) == ("leaks", 0.5, 1)
@@ -106,7 +106,7 @@ def test_a_label_on_one_row_stands_for_all_of_its_persons():
     assert "8,680 rows have no label" in audit.warnings[0]
 
 
-def test_an_attribute_that_varies_is_read_against_the_persons_other_records():
+def test_an_attribute_that_varies_is_inferred_from_the_persons_other_records():
     z, who, _ = crowd(sizes=12)
     s = np.random.default_rng(2).integers(2, size=len(who))
     z = 0.3 * z + s[:, None] + 30 * np.random.default_rng(3).normal(size=(300, 1))[who]
@@ -157,7 +157,6 @@ def test_records_and_unlinked_need_people_to_link(options):
 UNEQUAL = np.ceil(np.random.default_rng(0).lognormal(0.5, 1.1, 3000)).astype(int)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [3, UNEQUAL], ids=["equal", "unequal"])
 def test_harmless_people_pass_a_budget_of_6_nine_times_in_ten(sizes):
     verdicts = [judged(*crowd(3000, sizes, seed=seed), budget=6).verdict for seed in range(20)]
@@ -165,7 +164,7 @@ def test_harmless_people_pass_a_budget_of_6_nine_times_in_ten(sizes):
 
 
 def server(who, s, records=None):
-    """It scores the second half of the people, and knows the others."""
+    """Returns an adversary that is tested on half of the people, and has the others' labels."""
     parts = np.digitize(who, np.quantile(who, [0.2, 0.5]))
     rows = AttackRows(*(torch.from_numpy(np.flatnonzero(parts == part)) for part in range(3)))
     every = torch.arange(len(who))
@@ -173,7 +172,7 @@ def server(who, s, records=None):
 
 
 @pytest.mark.parametrize("records", [None, 1000])
-def test_a_blind_guess_gains_nothing_on_people_of_unequal_size(records):
+def test_the_majority_class_baseline_gains_nothing_from_unequal_record_counts(records):
     _, who, s = crowd(600, UNEQUAL[:600] ** 2)
     linking = server(who, s, records)
     usual = linking.scorer.mix.log().float()
@@ -203,13 +202,12 @@ def best_on_gaussians(size, priors):
     return priors[0] * norm.cdf(edge) + priors[1] * norm.cdf(gap - edge)
 
 
-@pytest.mark.parametrize("tables", [60, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("best", [best_on_counts, best_on_gaussians])
-def test_the_bounds_on_a_person_fail_no_more_often_than_they_say(best, tables):
+def test_the_bounds_on_a_person_fail_no_more_often_than_they_say(best):
     priors = {"accuracy": (0.4, 0.6), "balanced": (0.5, 0.5)}
     truth = np.array([(best(1, p) + 2 * best(4, p)) / 3 for p in priors.values()])
     bounds = []
-    for seed in range(tables):
+    for seed in range(1000):
         who, s = unequal_people(rng := np.random.default_rng(seed))
         sent = GaussianRelease(torch.tensor(0.6 * s[:, None]), torch.ones(len(s), 1))
         if best is best_on_counts:
@@ -222,10 +220,9 @@ def test_the_bounds_on_a_person_fail_no_more_often_than_they_say(best, tables):
     assert (np.mean(bounds, 0) < truth + 0.16).all()
 
 
-@pytest.mark.parametrize("tables", [100, pytest.param(1000, marks=pytest.mark.slow)])
-def test_exposure_keeps_to_its_interval_and_its_bound(tables):
-    """A tenth of one class is given away, so a tenth is its exposure, but for the 1% of luck."""
-    above = under_bound = 0
+def test_exposure_keeps_to_its_interval_and_its_bound():
+    """A tenth of one class is revealed, so the TPR exceeds the FPR of 1% by about a tenth."""
+    tables, above, under_bound = 1000, 0, 0
     for seed in range(tables):
         rng = np.random.default_rng(seed)
         s = rng.integers(2, size=2000)
@@ -276,7 +273,7 @@ def test_equal_records_of_a_person_show_through_keyed_noise():
     assert found.pooled[0].certified < 0.65
 
 
-def test_the_few_who_are_named_fail_a_gate_that_the_average_passes():
+def test_a_high_tpr_at_low_fpr_fails_a_gate_that_the_average_accuracy_passes():
     z, _, s = crowd(6000, sizes=1, width=1)
     table = frame(0.01 * z + s[:, None] * (np.arange(6000)[:, None] % 6 == 0), 0, s)[["x0", "s"]]
     asked = {"model": noisy_model(table, 0.3), "budget": 12}
@@ -299,7 +296,7 @@ def test_only_exposure_with_certified_asks_for_a_bound_on_it():
     assert verdicts == ["certified", "inconclusive", "certified"]
 
 
-def test_a_class_too_small_to_judge_its_exposure_is_inconclusive():
+def test_a_class_too_small_to_measure_its_exposure_is_inconclusive():
     z, _, _ = crowd(3000, sizes=1)
     asked = {"sensitive": {"s": np.arange(3000) < 30}, "budget": 10, "metric": "exposure"}
     assert infocensor.audit(z, **asked).exit_code == 3
@@ -317,7 +314,7 @@ def test_a_rows_own_statistics_are_attacked(trait):
     assert infocensor.audit(sent, {"s": s}).attributes["s"].best_attack.accuracy > 0.95
 
 
-def test_the_kernel_attacker_reads_what_is_neither_linear_nor_quadratic():
+def test_the_kernel_attacker_finds_a_leak_that_is_neither_linear_nor_quadratic():
     z, who, _ = crowd(3000, sizes=1, width=2)
     scorer = server(who, np.sin(3 * (z[:, 0] + z[:, 1])) > 0).scorer
     case = Case(Release(torch.tensor(z).float()), scorer.labels, scorer.rows, 0)
@@ -353,7 +350,7 @@ def test_near_copies_get_the_verdicts_of_exact_ones():
             assert infocensor.audit(z, {"s": s}, budget=20, equal_rows=reading).exit_code == status
 
 
-def test_a_few_copies_that_change_no_verdict_need_no_word():
+def test_a_few_copies_that_change_no_verdict_give_no_warning():
     z, _, s = crowd(1500, sizes=1)
     again = np.r_[np.arange(1500), np.arange(40)]
     audit = infocensor.audit(z[again], {"s": s[again]}, budget=12)
@@ -364,7 +361,7 @@ def test_a_few_copies_that_change_no_verdict_need_no_word():
 @pytest.mark.parametrize(
     "kind", ["line", "plane", "counts", "skewed", "topics", "health", "blobs", "hot"]
 )
-def test_likeness_that_chance_explains_is_no_sign(kind, seed):
+def test_similarity_that_chance_explains_is_not_taken_for_repeated_people(kind, seed):
     rng = np.random.default_rng(seed)
     z = rng.normal(size=(1500, 3))
     inputs = {
@@ -432,7 +429,7 @@ def test_which_columns_pass_for_a_persons_id(columns, options, found):
     assert (column and column.names[0]) == found
 
 
-def test_an_attacker_that_won_by_luck_does_not_stand_against_a_plainly_better_one():
+def test_an_attacker_that_won_validation_by_luck_yields_to_a_significantly_better_one():
     _, who, s = crowd(200, sizes=1)
     scorer = server(who, s).scorer
     stop, score = (5 * torch.eye(2)[scorer.labels.codes[rows]] for rows in scorer.rows[1:])
@@ -443,7 +440,7 @@ def test_an_attacker_that_won_by_luck_does_not_stand_against_a_plainly_better_on
     assert scorer.best(near).name == "lucky"
 
 
-def test_the_amount_that_an_attribute_was_cut_from_is_no_id():
+def test_the_continuous_value_that_an_attribute_was_binned_from_is_no_id():
     table = frame(*crowd(1200, sizes=1)).assign(years=lambda t: 18 + t["who"] % 60)
     table["s"] = table["years"] > 47
     assert infocensor.audit(table, "s", drop=["who", "years"], budget=15).exit_code == 0
@@ -517,7 +514,7 @@ def piped(tmp_path, table, **keys):
     return pd.read_csv(io.BytesIO(files["summary.csv"])).iloc[0], files["table4.md"].decode()
 
 
-def test_the_pipeline_sets_a_persons_figures_beside_the_papers(tmp_path):
+def test_the_pipeline_reports_person_level_metrics_beside_the_papers(tmp_path):
     row, table = piped(tmp_path, senders(), group="who")
     assert row["attack"] < 0.72 < 0.78 < row["pooled"] <= row["certified_pooled"]
     assert (row["pooled_records"], row["pooled_majority"], row["exposure"] > 0.1) == (16, 0.5, True)

@@ -1,4 +1,4 @@
-"""The gate does not pass what a simple attacker reads. These tests use the shipped attackers."""
+"""The gate does not pass what a simple attacker infers. These tests use the shipped attackers."""
 
 import numpy as np
 import pandas as pd
@@ -45,7 +45,7 @@ def test_the_linear_attacker_matches_logistic_regression_where_whitening_fails(s
     assert np.mean(gaps) > -0.025
 
 
-def test_a_wide_table_that_logistic_regression_reads_does_not_pass():
+def test_a_high_dimensional_table_that_leaks_to_logistic_regression_does_not_pass():
     vectors, secret = wide(np.random.default_rng(1), 1000, 560, 0.9)
     audit = infocensor.audit(vectors, secret, budget=12)
     assert audit.exit_code != 0
@@ -90,7 +90,7 @@ def test_rounding_and_heaping_leak_and_pass_if_all_groups_do_it_alike(kind):
 
 
 @pytest.mark.usefixtures("narrow_attackers")
-def test_the_output_names_the_judged_columns_and_one_that_explains_the_leak(tmp_path):
+def test_the_output_names_the_audited_columns_and_one_that_explains_the_leak(tmp_path):
     rng = np.random.default_rng(0)
     vectors, secret = wide(rng, 600, 16, 0)
     table = pd.DataFrame({"e": list(vectors), "page": rng.integers(9, size=600), "s": secret})
@@ -139,7 +139,7 @@ def test_cuts_lie_between_classes_whose_names_are_ordered(ordered, cuts):
 
 
 def ages(rows, step):
-    """The embedding tells only whether someone is 40 or over."""
+    """The embedding reveals only whether someone is 40 or over."""
     rng = np.random.default_rng(0)
     age, vectors = rng.uniform(20, 60, rows).round(1), rng.normal(size=(rows, 6))
     vectors[:, 0] += step * (age >= 40)
@@ -161,7 +161,7 @@ def test_more_bins_never_make_the_gate_easier(bins):
 
 
 @pytest.mark.usefixtures("narrow_attackers")
-def test_so_it_is_for_a_persons_records_and_for_bands_that_the_user_made():
+def test_cuts_are_also_attacked_for_a_persons_records_and_for_the_users_own_bands():
     table = ages(3000, 0).assign(who=np.arange(3000) // 6)
     band = (table.groupby("who")["age"].transform("first") // 5 * 5).astype(int)
     table["e"] = list(np.stack(table["e"]) + 1.5 * np.outer(band >= 40, np.eye(6)[0]))

@@ -39,7 +39,7 @@ def gate(tmp_path, table, *options):
     return result.exit_code, audit.attributes["s"].verdict, " ".join(audit.warnings)
 
 
-def test_a_limit_of_100_percent_passes_nothing(tmp_path):
+def test_a_pass_threshold_of_100_percent_passes_nothing(tmp_path):
     table = leaky(share=0.14)
     assert gate(tmp_path, table, "--budget", 15)[:2] == (1, "leaks")
     status, verdict, warnings = gate(tmp_path, table, "--budget", 15, "--metric", "accuracy")
@@ -52,7 +52,7 @@ def test_a_limit_of_100_percent_passes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("metric", "expected"), [(None, "leaks"), ("balanced", "leaks"), ("accuracy", "no_leak_found")]
 )
-def test_a_small_group_that_can_be_read_is_a_leak(metric, expected):
+def test_a_small_group_that_can_be_inferred_is_a_leak(metric, expected):
     table = leaky(4000, share=0.05, gap=2)
     assert infocensor.audit(table, "s", budget=4, metric=metric).attributes["s"].verdict == expected
 
@@ -70,7 +70,7 @@ def test_a_series_follows_the_frames_index():
         infocensor.audit(features.set_axis(table.index + 5), shuffled)
 
 
-def test_an_index_that_may_have_been_lost_leaves_the_order_in_doubt():
+def test_an_index_that_may_have_been_lost_makes_the_audit_inconclusive():
     table = leaky()
     shuffled = table.sample(frac=1, random_state=0)
     for features, labels in (
@@ -85,7 +85,7 @@ def test_an_index_that_may_have_been_lost_leaves_the_order_in_doubt():
     assert (audit.exit_code, audit.warnings) == (0, ())
 
 
-def test_certify_reads_a_series_and_a_doubtful_word_both_ways():
+def test_certify_tries_both_interpretations_of_a_series_and_of_an_ambiguous_word():
     table = leaky(400)
     with pytest.warns(UserWarning, match="another order"):
         found = infocensor.certify(table[["a"]].to_numpy(), 1, table["s"].sample(frac=1))
@@ -121,7 +121,7 @@ def test_a_word_that_may_be_a_class(tmp_path, table, options, expected, cause):
 
 
 @pytest.mark.parametrize("role", ["target", "group", "attribute"])
-def test_a_gap_in_another_label_does_not_hide_a_row(role):
+def test_a_missing_value_in_another_label_does_not_hide_a_row(role):
     table = leaky(2400)
     table.loc[1200:, "a"] = 0.5
     table["other"] = np.arange(2400) % (2400 if role == "group" else 2)
@@ -138,7 +138,7 @@ def test_one_wild_value_does_not_hide_its_column():
 
 
 def test_copies_and_people_are_both_scored(tmp_path):
-    # Enough different rows that a blind guess's interval ends well under the limit.
+    # Enough different rows that the interval at chance ends well under the pass threshold.
     table = pd.concat([noise(1500, s=np.arange(1500) % 2)] * 3)
     status, verdict, warnings = gate(tmp_path, table, "--budget", 15)
     assert (status, verdict) == (3, "inconclusive")
@@ -184,7 +184,7 @@ def test_a_lost_input_column_gets_no_certificate(fitted, lost):
     assert f"--constant '{next(iter(lost))}'" in audit.warnings[0]
 
 
-def test_the_user_may_vouch_for_it(fitted):
+def test_the_user_may_declare_a_lost_column_constant(fitted):
     options = {"model": fitted[1], "budget": 20}
     audit = infocensor.audit(NEW.assign(height=np.nan), "sex", constant="Height", **options)
     assert (audit.attributes["sex"].verdict, audit.warnings) == ("certified", ())
@@ -231,7 +231,7 @@ def test_embeddings_must_also_be_useful(tmp_path, least, status):
     assert gate(tmp_path, table, *options)[:2] == (status, "no_leak_found")
 
 
-def test_a_model_is_judged_by_its_own_head(fitted):
+def test_a_models_accuracy_is_measured_with_its_own_head(fitted):
     model = infocensor.load(fitted[1])
     assert infocensor.audit(NEW, "sex", model=model, min_accuracy=80).exit_code == 0
     useless = replace(model, head=model.record.network.head(2))
@@ -261,7 +261,7 @@ def test_options_that_would_pass_anything_are_refused(options, message):
     ("error", "status"),
     [(RuntimeError, 70), (MemoryError, 70), (EOFError, 70), (KeyboardInterrupt, 130)],
 )
-def test_only_a_verdict_exits_with_1(tmp_path, monkeypatch, error, status):
+def test_a_crash_or_an_interrupt_has_its_own_exit_status(tmp_path, monkeypatch, error, status):
     def crash(*_, **__):
         raise error
 

@@ -34,7 +34,6 @@ def cosines(first, second):
     return nn.functional.cosine_similarity(torch.tensor(first), torch.tensor(second))
 
 
-@pytest.mark.slow
 def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("INFOCENSOR_CACHE", str(tmp_path / "cache"))
@@ -84,7 +83,6 @@ def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, 
     assert 65 < seen < 95
 
 
-@pytest.mark.slow
 def test_the_readme_goes_from_notes_to_a_private_search_and_the_example_keeps_it_up(
     tmp_path, monkeypatch
 ):
@@ -148,7 +146,6 @@ def tiny_vit(folder):
     return folder
 
 
-@pytest.mark.slow
 def test_images_go_through_a_local_backbone_which_must_not_change(tmp_path):
     folder, rows = tiny_vit(tmp_path / "vit"), []
     for row in range(300):
@@ -207,7 +204,6 @@ def tensor_of(table):
     return torch.from_numpy(np.stack(table["e"])).view(-1, 4, 6)
 
 
-@pytest.mark.slow
 def test_an_own_module_is_fitted_saved_loaded_keyed_audited_and_exported(tmp_path):
     table, new, module = embeddings(1000), embeddings(400, seed=1), own_module()
     options = {"backbone": module, "strength": 1, "epochs": 60}
@@ -345,7 +341,6 @@ def test_images_go_through_the_backbones_own_processor(tmp_path, settings):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [MINI, "intfloat/e5-small-v2", "facebook/dinov2-small", "microsoft/resnet-50"]
 )

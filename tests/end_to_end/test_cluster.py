@@ -142,7 +142,6 @@ def test_two_warm_workers_take_the_jobs_and_a_second_sweep_computes_nothing(clus
     assert_complete(cluster, local_table, 0)
 
 
-@pytest.mark.slow
 def test_ctrl_c_cancels_the_jobs(cluster, local):
     # A shell ignores it for background commands, and the driver would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -163,7 +162,6 @@ def test_a_killed_job_is_resubmitted(cluster, local, local_table):
     assert_complete(cluster, local_table, 1)
 
 
-@pytest.mark.slow
 def test_a_worker_killed_with_its_job_is_noticed(cluster, local, local_table):
     with held_attack(cluster, local, 2) as key:
         driver = start_sweep(cluster, 2)
@@ -173,7 +171,6 @@ def test_a_worker_killed_with_its_job_is_noticed(cluster, local, local_table):
     assert_complete(cluster, local_table, 2)
 
 
-@pytest.mark.slow
 def test_a_new_driver_waits_for_a_job_under_way_and_cancelling_ends_it(cluster, local, local_table):
     with held_attack(cluster, local, 5) as key:
         driver = start_sweep(cluster, 5)
@@ -190,7 +187,6 @@ def test_a_new_driver_waits_for_a_job_under_way_and_cancelling_ends_it(cluster, 
     assert sorted(r["state_type"] for r in cluster.runs_of(key)) == ["CANCELLED", "COMPLETED"]
 
 
-@pytest.mark.slow
 def test_a_worker_that_ends_is_started_again(cluster):
     log = cluster.folder / f"worker{len(cluster.workers) - 1}.log"
     wait_for(lambda: "started!" in log.read_text(), "the first start", seconds=120)
@@ -199,7 +195,6 @@ def test_a_worker_that_ends_is_started_again(cluster):
     wait_for(lambda: log.read_text().count("started!") == 2, "the second start", seconds=120)
 
 
-@pytest.mark.slow
 def test_work_goes_on_without_mlflow_and_sync_catches_up(cluster, local, local_table):
     with held_attack(cluster, local, 3) as key:
         driver = start_sweep(cluster, 3)
@@ -212,7 +207,6 @@ def test_work_goes_on_without_mlflow_and_sync_catches_up(cluster, local, local_t
     assert_complete(cluster, local_table, 3)
 
 
-@pytest.mark.slow
 def test_dvc_repro_sends_its_training_and_its_attacks_to_the_pool(cluster, local_table):
     edit_params(cluster.root, {"run.seeds": [4], "run.methods": ["infocensor", "standard"]})
     cluster.run("dvc", "repro", "train@health_gender-infocensor", cwd=cluster.root)
@@ -229,7 +223,6 @@ def test_dvc_repro_sends_its_training_and_its_attacks_to_the_pool(cluster, local
         assert flow_run["state_type"] == "COMPLETED" and flow_run["infrastructure_pid"]
 
 
-@pytest.mark.slow
 def test_a_pool_rides_out_a_proxy_says_it_has_no_worker_and_gives_a_stuck_job_up(
     cluster, local, monkeypatch, capsys
 ):
@@ -281,7 +274,6 @@ def test_a_sweep_and_a_worker_wait_for_a_server_that_is_away_at_their_start(clus
             run_workers("absent", [Worker()])
 
 
-@pytest.mark.slow
 def test_the_driver_crashes_a_silent_run_that_the_automation_missed(cluster, local):
     (automation,) = (a for a in cluster.post("automations/filter") if "empty:" in a["name"])
     job, store = next(iter(project_plan(local).jobs.values())), Store(str(cluster.folder / "none"))
@@ -334,7 +326,6 @@ def test_a_worker_of_another_version_refuses_the_job(cluster):
     assert "Refused: the worker has infocensor" in refused["state"]["message"]
 
 
-@pytest.mark.slow
 def test_deploy_can_be_repeated_and_its_schedule_fires_by_itself(cluster, local_table):
     (cluster.root / "nightly.yaml").write_text("seeds: [0]")
     for _ in range(2):

@@ -20,7 +20,7 @@ from tests.data.test_backbones import KEY, tiny_bert, tiny_vit
 pytestmark = pytest.mark.gpu
 
 FIGURES = ["accuracy", "attack", "certified"]
-# A GPU draws other random numbers, so its figures differ as other seeds' do: by up to 0.013.
+# A GPU draws other random numbers, so its metrics differ as other seeds' do: by up to 0.013.
 TOLERANCE = 0.03
 # The attack on `noise` has a deviation of 0.03 between seeds, on either device.
 NOISY_TOLERANCE = 0.08
@@ -45,7 +45,7 @@ def on_gpu(tmp_path_factory):
     return quick_run(tmp_path_factory.mktemp("gpu"), "cuda")
 
 
-def test_a_gpu_gives_the_figures_of_the_cpu(on_gpu, tmp_path):
+def test_a_gpu_gives_the_metrics_of_the_cpu(on_gpu, tmp_path):
     on_cpu = quick_run(tmp_path, "cpu")
     print("\n", pd.concat({"GPU": on_gpu, "CPU": on_cpu}, axis=1).round(3).to_string())
     steady = [figures.drop("noise") for figures in (on_gpu, on_cpu)]

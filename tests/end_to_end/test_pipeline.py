@@ -76,7 +76,7 @@ def root(interrupted):
     return interrupted[0]
 
 
-def test_a_killed_run_keeps_its_cells_and_leaves_no_process(interrupted):
+def test_a_killed_run_keeps_its_attack_results_and_leaves_no_process(interrupted):
     root, before, orphans, _ = interrupted
     after = grid_results(root)
     assert 4 <= len(before) < len(after) == 9 * 2 * 2
@@ -88,7 +88,6 @@ def test_a_run_writes_every_column_of_the_published_summary(root):
     assert set(pd.read_csv(ROOT / "docs/results/summary.csv")) <= set(summary(root))
 
 
-@pytest.mark.slow
 def test_no_process_outlives_its_stage_and_a_later_stage_has_its_model_begun(tmp_path):
     changes = {"run.methods": ["vae", "standard"], "methods.vae.schedule": {"epochs": 20}}
     root = small_project(tmp_path / "project", changes)
@@ -106,7 +105,7 @@ def test_no_process_outlives_its_stage_and_a_later_stage_has_its_model_begun(tmp
     ]
 
 
-def test_the_reports_hold_every_cell(interrupted):
+def test_the_reports_hold_every_attack_result(interrupted):
     root, _, _, output = interrupted
     table, attacks = summary(root), pd.read_parquet(root / "reports/attacks.parquet")
     assert list(table["method"].unique()) == [*METHODS, "noise", "leace", "prediction"]
@@ -125,7 +124,7 @@ def test_the_reports_hold_every_cell(interrupted):
     assert "(83.1)" not in output
 
 
-def test_the_limit_passes_through_the_class_releases_and_the_table_names_their_classifier(root):
+def test_the_frontier_passes_through_the_class_releases_and_the_table_names_their_classifier(root):
     limit = pd.read_csv(root / "reports/limit.csv").set_index("lambda")
     table = summary(root).query("split == 'train'").set_index("method")
     for strength, method in ((0, "prediction"), (1, "tilted")):
@@ -184,7 +183,6 @@ def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
     assert client.get_run(attacks[0].info.run_id).data.tags == attacks[0].data.tags
 
 
-@pytest.mark.slow
 def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
     def check(folder):
         run("infocensor", "sync", cwd=folder)
@@ -203,7 +201,6 @@ def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
 
 
 @pytest.mark.usefixtures("shared_prefect")
-@pytest.mark.slow
 def test_an_uninterrupted_sweep_from_nothing_gives_the_same_table(root, tmp_path):
     other = small_project(tmp_path / "other", {"compute.workers": 1})
     (other / "all.yaml").write_text("")
@@ -226,7 +223,6 @@ def test_a_pipeline_model_encodes_raw_and_processed_rows_alike(root):
 
 
 @pytest.mark.usefixtures("shared_prefect")
-@pytest.mark.slow
 def test_studies_are_stages_that_reuse_the_runs_models(root, tmp_path):
     copy = shutil.copytree(root, tmp_path / "copy")
     assert "Not run" in (copy / "reports/index.html").read_text()
@@ -256,7 +252,6 @@ def commit(root):
 
 
 @pytest.mark.usefixtures("shared_prefect")
-@pytest.mark.slow
 def test_a_colleague_who_pulls_has_the_tables_the_ui_and_a_warm_cache(root, tmp_path):
     ours, theirs = shutil.copytree(root, tmp_path / "ours"), tmp_path / "theirs"
     run("dvc", "remote", "add", "--default", "team", tmp_path / "remote", cwd=ours)
@@ -288,7 +283,6 @@ def test_a_colleague_who_pulls_has_the_tables_the_ui_and_a_warm_cache(root, tmp_
 
 
 @pytest.mark.usefixtures("shared_prefect")
-@pytest.mark.slow
 def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
     commit(copy := shutil.copytree(root, tmp_path / "copy"))
     before = stored_results(copy)

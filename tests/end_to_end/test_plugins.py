@@ -62,7 +62,6 @@ def write_own(folder):
 
 
 @pytest.mark.usefixtures("shared_prefect")
-@pytest.mark.slow
 def test_a_method_reaches_the_table_from_a_wheel_and_an_edit_recomputes_it_alone(wheel, tmp_path):
     site = tmp_path / "site"
     run("python", "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)

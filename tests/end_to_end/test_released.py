@@ -93,7 +93,7 @@ def test_a_model_of_0_2_gives_the_same_answers_also_when_saved_again(name, tmp_p
 
 
 @pytest.mark.parametrize("edit", [{"release": "mean"}, {"classes": ["yes", "no"]}])
-def test_an_edit_of_its_unsealed_record_is_still_noticed(edit, tmp_path):
+def test_an_edit_of_a_record_that_has_no_checksum_is_still_noticed(edit, tmp_path):
     folder = shutil.copytree(SECOND / "pipeline", tmp_path / "model")
     record = json.loads((folder / "model.json").read_text())
     (folder / "model.json").write_text(json.dumps(record | edit))

@@ -33,7 +33,7 @@ TABLE = embeddings(260, width=8).drop(columns="id")
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Nothing here is judged by its figures, so every loop is cut short."""
+    """No test here checks a metric, so every loop is cut short."""
     from infocensor.attacks import inversion, suites
     from infocensor.models.networks import embeddings as readers
 
@@ -85,7 +85,6 @@ def fitted(gpu, data, **options):
 
 
 @pytest.mark.parametrize("name", METHODS)
-@pytest.mark.slow
 def test_every_method_is_fitted(gpu, name):
     kind, table = METHODS[name], TABLE
     options = {"strength": kind.usual_strength} if kind.has_strength() else {}
@@ -104,7 +103,6 @@ def test_every_method_is_fitted(gpu, name):
     assert not any(weights.is_cuda for weights in model.censor.parameters())
 
 
-@pytest.mark.slow
 def test_a_search_and_a_regression_are_fitted_and_audited(gpu):
     table = TABLE.assign(topic=np.stack(TABLE["e"])[:, 2:].sum(1))
     assert "r2" in fitted(gpu, table, target="topic", epochs=20, method="standard").report
@@ -115,7 +113,6 @@ def test_a_search_and_a_regression_are_fitted_and_audited(gpu):
 
 
 @pytest.mark.parametrize("kind", ["text", "image", "module"])
-@pytest.mark.slow
 def test_a_backbone_is_fitted_and_exported_and_keeps_to_the_chosen_device(gpu, tmp_path, kind):
     labels = {"target": TABLE["topic"], "sensitive": TABLE["s"], "strength": 1, "epochs": 1}
     if kind == "text":
@@ -163,7 +160,7 @@ def test_nothing_is_forked_beside_a_gpu_even_if_it_is_unused(gpu):
         assert usable_cores() == 1
 
 
-def test_torch_needs_no_compiler(monkeypatch):
+def test_importing_the_package_switches_off_torchs_native_jit(monkeypatch):
     pytest.importorskip("torch._native", reason="This torch compiles nothing by itself.")
     monkeypatch.delenv("TORCH_DISABLE_NATIVE_JIT")
     check = (

@@ -80,7 +80,6 @@ def test_a_table_goes_in_raw(tmp_path, release):
 
 
 @pytest.mark.parametrize("kind", ["image", "tokens", "mean of tokens"])
-@pytest.mark.slow
 def test_images_and_texts_agree_too(tmp_path, kind):
     if kind == "image":
         model = untrained(InputFormat(kind="image", size=24, column="file"), Cnn(dim=8))

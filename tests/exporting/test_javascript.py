@@ -1,4 +1,7 @@
-"""The exported clients with only their own requirements. Run by `make test-browser`, outside CI."""
+"""The exported clients, with only their own requirements.
+
+`make test` runs the tests in Node, and `make test-browser` runs those marked `browser`.
+"""
 
 import json
 import runpy
@@ -6,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -21,8 +25,9 @@ from infocensor.data.schema import InputFormat
 from infocensor.models.networks import Mlp
 from tests.support.test_pictures import FORMS
 
-pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 KEY, MINI = "a key that is long enough", "sentence-transformers/all-MiniLM-L6-v2"
+TEXTS_AND_TABLE = ["personal", "shared", "table"]
 ODD = [
     "  Ça va?\u0085",
     "中文 𠀀𠀁 ΟΔΟΣ and 😀 #tags",
@@ -40,14 +45,30 @@ def checked(*command, cwd):
     return done.stdout
 
 
-@pytest.fixture(scope="module", params=["personal", "shared", "table", "images"])
-def export(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def install_packages(tmp_path_factory):
+    """Returns a function that gives an export its npm packages. Equal lists share one install."""
+    npm = shutil.which("npm")
+    assert npm and shutil.which("node"), "Install Node 20 or newer, with npm."
+
+    @cache
+    def node_modules(manifest):
+        folder = tmp_path_factory.mktemp("npm")
+        (folder / "package.json").write_bytes(manifest)
+        checked(npm, "install", "--ignore-scripts", "--no-audit", "--no-fund", cwd=folder)
+        return folder / "node_modules"
+
+    def install(folder):
+        (folder / "node_modules").symlink_to(node_modules((folder / "package.json").read_bytes()))
+
+    return install
+
+
+@pytest.fixture(scope="module", params=[*TEXTS_AND_TABLE, "images"])
+def export(request, tmp_path_factory, install_packages):
     from conftest import narrow
 
-    table = moments(600).assign(
-        who=lambda t: t["gender"] + (t.groupby("gender").cumcount() // 2).astype(str)
-    )
-    asked = {"sensitive": "gender", "text": "text", "backbone": MINI}
+    table, options = moments(400), {"text": "text", "backbone": MINI}
     with pytest.MonkeyPatch.context() as patch:
         narrow(patch)
         if request.param == "table":
@@ -57,11 +78,12 @@ def export(request, tmp_path_factory):
             layout = InputFormat(kind="vector", size=384, column="file", backbone=backbone)
             model = untrained(layout, Mlp(dim=8, hidden=(32,)))
         elif request.param == "shared":
-            model = infocensor.fit(table, strength=1, epochs=2, **asked)
+            model = infocensor.fit(table, sensitive="gender", strength=1, epochs=2, **options)
         else:
-            model = infocensor.fit(table, personal=True, group="who", **asked)
+            table["who"] = table["id"] // 2
+            model = infocensor.fit(table, personal=True, group="who", **options)
     infocensor.export_model(model, folder := tmp_path_factory.mktemp("export") / "out")
-    checked(shutil.which("npm"), "install", "--ignore-scripts", "--no-audit", cwd=folder)
+    install_packages(folder)
     return model, folder
 
 
@@ -72,6 +94,7 @@ def in_node(folder, call, *arguments):
     return np.array(json.loads(checked("node", "--input-type=module", "-e", program, cwd=folder)))
 
 
+@pytest.mark.browser
 def test_python_passes_its_check_in_a_new_environment(export, tmp_path):
     folder, python = export[1], tmp_path / "venv/bin/python"
     checked(BIN / "uv", "venv", "--python", sys.executable, tmp_path / "venv", cwd=folder)
@@ -79,9 +102,13 @@ def test_python_passes_its_check_in_a_new_environment(export, tmp_path):
     assert "expected releases" in checked(python, "-I", "client.py", cwd=folder)
 
 
-def test_javascript_passes_its_check_in_node_and_in_a_browser(export, page, tmp_path):
+def test_javascript_passes_its_check_in_node(export):
+    assert "expected releases" in checked("node", "client.mjs", cwd=export[1])
+
+
+@pytest.mark.browser
+def test_javascript_passes_its_check_in_a_browser(export, page, tmp_path):
     folder, port = export[1], free_port()
-    assert "expected releases" in checked("node", "client.mjs", cwd=folder)
     serve = ["-m", "http.server", "--bind", "127.0.0.1", port]
     with background("python", *serve, cwd=folder, log=tmp_path / "log") as server:
         wait_for_server(f"http://127.0.0.1:{port}/check.html", server)
@@ -108,10 +135,10 @@ def check_images_in(page, model, folder):
     assert not [name for name, gap in zip(names, gaps, strict=True) if gap > 1e-3]
 
 
-def test_all_three_send_the_same_and_a_query_from_one_finds_a_note_from_another(export):
+@pytest.mark.parametrize("export", TEXTS_AND_TABLE, indirect=True)
+def test_both_clients_match_encode_and_a_python_query_finds_a_javascript_note(export):
+    """Images are compared in the browser, which can decode them."""
     model, folder = export
-    if model.record.inputs.column == "file":
-        pytest.skip("Images are compared in the browser, which can decode them.")
     python, key = runpy.run_path(str(folder / "client.py")), model.person_key(KEY, "Zoë")
     if model.record.inputs.table:
         rows, calls = loans(40, seed=1)[["income", "height", "savings", "town"]], ("encode",) * 2
@@ -130,7 +157,7 @@ def test_all_three_send_the_same_and_a_query_from_one_finds_a_note_from_another(
         assert (by_node @ query / np.linalg.norm(by_node, axis=1)).argmax() == 20
 
 
-def test_javascript_takes_no_two_people_for_one(export):
+def test_javascript_refuses_person_ids_that_could_collide(export):
     calls = [
         "client.personKey(key, {id: 1})",
         "client.personKey(key, 2 ** 60)",
@@ -149,7 +176,7 @@ def test_javascript_takes_no_two_people_for_one(export):
     assert outcomes == ["rejected"] * len(calls) + ["fulfilled"]
 
 
-def test_javascript_converts_and_refuses_what_encode_does(tmp_path):
+def test_javascript_converts_and_refuses_what_encode_does(tmp_path, install_packages):
     table = embeddings(300).drop(columns=["id", "s"]).astype({"topic": "category"})
     table["e"] += 3
     table = table.assign(
@@ -158,7 +185,7 @@ def test_javascript_converts_and_refuses_what_encode_does(tmp_path):
     model = table_model(table)
     model = replace(model, record=model.record.model_copy(update={"group_columns": ("a", "b")}))
     infocensor.export_model(model, folder := tmp_path / "out")
-    checked(shutil.which("npm"), "install", "--ignore-scripts", "--no-audit", cwd=folder)
+    install_packages(folder)
     rows = table[:40].assign(day=lambda t: t["day"].dt.strftime("%F"))
     options = {"key": KEY, "ids": list(range(40)), "group": [['Zo"ë', 7]] * 40}
     changes = {

@@ -74,7 +74,7 @@ def test_by_default_fit_hides_the_attribute_at_a_small_cost():
 @pytest.mark.parametrize(
     ("budget", "status", "phrase"), [(20, 0, "CERTIFIED within"), (1, 1, "NO MODEL met")]
 )
-def test_a_budget_is_certified_or_plainly_missed(tmp_path, budget, status, phrase):
+def test_a_budget_is_certified_or_reported_as_missed(tmp_path, budget, status, phrase):
     loans(1200).to_parquet(tmp_path / "loans.parquet")
     options = [
         "--target",
@@ -98,21 +98,40 @@ def test_a_budget_is_certified_or_plainly_missed(tmp_path, budget, status, phras
     assert (tmp_path / "model/tradeoff.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_infocensor_hides_two_attributes_that_an_undefended_model_leaks():
+    """`height` is a proxy for `sex`, and `tenure` is one for `age`, which is binned.
+
+    Both proxies shift `income`, which predicts the target, so an undefended encoder keeps them.
+    """
+    table, rng = loans(2000).drop(columns=["savings", "town"]), np.random.default_rng(1)
+    table["age"] = rng.uniform(20, 65, len(table)).round(1)
+    table["tenure"] = (table["age"] - 20 + rng.normal(0, 2, len(table))).round(1)
+    table["income"] += 0.3 * (table["height"] - 170) + 0.2 * table["tenure"]
+    options = QUICK | {"epochs": 30, "bins": {"age": 3}, "method": "infocensor", "strength": 1}
+    report = infocensor.fit(table, sensitive=["sex", "age"], **options).report
+    for name in ("sex", "age"):
+        audit = report["audit"]["attributes"][name]
+        undefended_advantage = report["compared"]["undefended"]["attacks"][name] - audit["majority"]
+        assert undefended_advantage > 0.25, name
+        assert audit["best_attack"]["accuracy"] - audit["majority"] < 0.1, name
+    assert report["accuracy"] > 0.8
+
+
 @pytest.mark.parametrize("method", ["standard", "adversarial", "tiprdc", "vae", "infocensor"])
-@pytest.mark.slow
-def test_every_method_hides_two_attributes_one_of_them_binned(method):
+def test_each_trained_method_is_fitted_and_audited_with_two_attributes_one_of_them_binned(method):
+    """It asserts no hiding, since the full attack suite can defeat a deterministic defence."""
     options = QUICK | {"epochs": 12, "bins": {"height": 3}}
     options |= {} if method == "standard" else {"strength": 0.01}
     model = infocensor.fit(loans(500), sensitive=["sex", "height"], method=method, **options)
     attributes = model.report["audit"]["attributes"]
-    assert [found["classes"] for found in attributes.values()] == [2, 3]
+    assert [audit["classes"] for audit in attributes.values()] == [2, 3]
     assert model.report["accuracy"] > 0.7
     assert "height" not in model.record.inputs.table.features()
     if method != "infocensor":
         assert "cannot apply to a deterministic encoder" in attributes["sex"]["certificate_note"]
 
 
-def test_suspect_columns_are_told_from_ordinary_ones():
+def test_column_checks_flag_ids_and_copies_of_the_target_but_no_ordinary_column():
     table = loans(500).sort_values("repaid")
     repaid = table["repaid"]
     assert copies(repaid.map({"yes": 1, "no": 0}), repaid)
@@ -159,7 +178,7 @@ def test_a_model_of_no_use_misses_its_goal():
     assert not model.report["goal_met"]
 
 
-def test_a_defence_that_leaks_more_than_none_misses_it_too(monkeypatch):
+def test_a_defence_that_leaks_more_than_none_misses_its_goal(monkeypatch):
     """This one helps its discriminator."""
     steps = []
     helpful = AdversarialConfig.model_construct(lambda_=-5.0)
@@ -176,7 +195,7 @@ def test_a_defence_that_leaks_more_than_none_misses_it_too(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_defence_is_not_called_worse_because_it_faced_more_attackers(monkeypatch):
-    """The few attackers that screen the baseline are blinded, so only the whole suite reads it."""
+    """The few attackers that screen the baseline are disabled, so only the full suite succeeds."""
     monkeypatch.setattr(
         "infocensor.evaluation.suites.Attackers.screening",
         lambda self, releases, *_, **__: self.classical(releases, "lookup"),
@@ -211,7 +230,6 @@ def test_a_list_column_is_remembered_as_one(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("method", ["noise", "leace", "prediction"])
-@pytest.mark.slow
 def test_the_edits_of_a_standard_model_are_methods_too(method):
     options = QUICK | ({"dim": None} if method == "prediction" else {})
     model = infocensor.fit(loans(600), sensitive="sex", method=method, **options)
@@ -232,7 +250,6 @@ def test_rows_without_a_target_are_audited_too():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.slow
 def test_a_persons_copies_and_rare_categories_mislead_no_later_audit():
     def table(seed):
         codes = np.random.default_rng(seed + 9).integers(2000, size=700)

@@ -24,7 +24,9 @@ class WithAttribute(CensorTransformer):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("certified", "failing"), [(False, RANDOM_OUTPUT), (True, set())])
-def test_it_passes_scikit_learns_checks(certified, failing, monkeypatch):
+def test_it_passes_scikit_learns_checks_except_those_that_noise_must_fail(
+    certified, failing, monkeypatch
+):
     monkeypatch.setattr("infocensor.models.networks.embeddings.ROUND_STEPS", 1)
     monkeypatch.setattr("infocensor.models.tilt.TEMPERATURES", (0.03,))
     results = check_estimator(
@@ -35,7 +37,6 @@ def test_it_passes_scikit_learns_checks(certified, failing, monkeypatch):
     assert sum(r["status"] == "passed" for r in results) > 30
 
 
-@pytest.mark.slow
 def test_a_grid_search_routes_the_attribute_to_it():
     table, new = embeddings(1200), embeddings(1000, seed=1)
     x, fresh = np.stack(table["e"]), np.stack(new["e"])

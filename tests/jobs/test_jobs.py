@@ -72,7 +72,7 @@ def test_jobs_and_ledgers_survive_json(finished):
         parse_ledger(ledger.model_copy(update={"format_version": 2}).dump(), "test")
 
 
-def test_a_missing_job_or_cell_is_an_error(finished):
+def test_a_missing_job_or_attack_result_is_an_error(finished):
     ledger = finished[2]
     key = ledger.entries[0].splits["whole"].attacks[0]
     short, lacking = ledger.model_copy(deep=True), ledger.model_copy(deep=True)
@@ -83,7 +83,7 @@ def test_a_missing_job_or_cell_is_an_error(finished):
             summary_frame(damaged)
 
 
-def test_the_papers_figures_stand_beside_published_data_only(finished):
+def test_the_papers_results_stand_beside_published_data_only(finished):
     summary = summary_frame(finished[2])
     assert "(82.8)" not in markdown(summary)
     assert "(82.8)" in markdown(summary.assign(published_data=True))
@@ -204,7 +204,6 @@ def test_each_job_gets_a_worker_of_its_kind_once_its_needs_have_run(tmp_path, mo
 
 
 @pytest.mark.usefixtures("shared_prefect")
-@pytest.mark.slow
 def test_a_job_that_keeps_failing_is_named_and_stops_no_other(tmp_path, monkeypatch):
     root = small_project(tmp_path, ONE_MODEL)
     # No machine can allocate a layer this wide.
@@ -229,7 +228,7 @@ def test_a_dead_mlflow_is_a_warning_without_secrets(finished, capsys):
     assert "hunter2" not in warning
 
 
-def test_an_audit_and_the_attack_jobs_give_one_figure_for_the_same_releases_and_rows(tmp_path):
+def test_an_audit_and_the_attack_jobs_give_one_result_for_the_same_releases_and_rows(tmp_path):
     changes = {"attack": shipped()["attack"], "train.health.auxiliary": {"weight_decay": 0}}
     changes |= {"methods.infocensor.per_task.health_gender.lambda": 0.01}
     project, plan = planned(tmp_path, changes | {"train.health.network.dim": 8})
@@ -253,7 +252,7 @@ def test_an_audit_and_the_attack_jobs_give_one_figure_for_the_same_releases_and_
 
 
 @pytest.mark.usefixtures("narrow_attackers")
-def test_a_worker_trains_the_raw_inputs_reader_once_for_each_attribute_and_split(tmp_path):
+def test_a_worker_trains_the_attribute_classifiers_once_for_each_attribute_and_split(tmp_path):
     changes = {"run.tasks": ["health_age", "health_gender"], "run.splits": ["whole", "train"]}
     changes |= {"run.methods": ["standard", "vae"], "attack.classical": ["reading"]}
     project, plan = planned(tmp_path, changes | {"train.health.schedule.epochs": 1})

@@ -62,7 +62,7 @@ def test_damaged_outputs_do_not_stop_the_run_that_would_replace_them(finished):
     assert pending(plan, project.store) == []
 
 
-def test_features_that_come_out_otherwise_on_another_machine_void_no_attack(finished, monkeypatch):
+def test_features_that_differ_on_another_machine_invalidate_no_attack(finished, monkeypatch):
     project, plan, results = finished
     old = results[plan.entries[0].splits["whole"].auxiliary]
     for digest in old.files.values():
@@ -157,8 +157,7 @@ def s3_environment(port):
     }
 
 
-@pytest.mark.slow
-def test_doctor_names_each_fault_with_its_cure(tmp_path):
+def test_doctor_names_each_fault_with_its_fix(tmp_path):
     root = small_project(tmp_path / "project")
     assert run("infocensor", "doctor", cwd=root).count("ok     ") == 6
     dead = {"store": "s3://bucket/cache", "pool": "gpus"}

@@ -102,7 +102,7 @@ def test_the_balanced_bound_sees_a_rare_class_and_gives_up_an_absent_one():
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "balanced"])
-def test_so_does_the_bound_on_a_released_class(metric):
+def test_the_bound_on_a_released_class_fails_no_more_often_than_it_says(metric):
     bounds = []
     for trial in range(1000):
         mean, _, secret = two_points(np.random.default_rng(trial), 200, 0.4, 0.3)

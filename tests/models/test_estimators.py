@@ -150,7 +150,7 @@ def test_several_attributes_are_averaged():
     torch.testing.assert_close(loss(gaussian, gaussian.mean, None, [first, second]), sum(alone) / 2)
 
 
-def test_fairness_figures_on_a_worked_example():
+def test_fairness_metrics_on_a_worked_example():
     predictions, groups = torch.tensor([1, 1, 1, 0, 0, 0]), torch.tensor([0, 0, 0, 0, 5, 5])
     first = 0.75 * math.log(1.5) + 0.25 * math.log(0.5)
     assert fairness.prediction_information(predictions, groups) == pytest.approx(

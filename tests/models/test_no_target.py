@@ -36,7 +36,6 @@ def fitted(tmp_path, *options, status=0, rows=3000):
     return infocensor.load(tmp_path / "model"), result
 
 
-@pytest.mark.slow
 def test_a_measured_release_hides_what_leace_leaves_and_goes_into_a_cosine_index(tmp_path):
     model, result = fitted(tmp_path, "--min-neighbours", 45)
     assert "Only the embedding is an input, and not id." in result.stderr
@@ -72,7 +71,7 @@ def test_a_measured_release_hides_what_leace_leaves_and_goes_into_a_cosine_index
     assert not (tmp_path / "out/head").exists()
 
 
-def test_the_default_finds_its_records_whatever_the_goal_and_reports_real_queries(tmp_path):
+def test_the_default_keeps_self_retrieval_under_a_low_goal_and_reports_real_queries(tmp_path):
     (queries := embeddings(200, seed=3)).to_parquet(tmp_path / "q.parquet")
     goal = ["--min-neighbours", 5, "--strength", 1, "--epochs", 8]
     model, _ = fitted(tmp_path, *goal, "--queries", tmp_path / "q.parquet", rows=1500)
@@ -100,8 +99,7 @@ def few_tell(rows, seed=0):
     return table.assign(e=list(vectors)), telling
 
 
-@pytest.mark.slow
-def test_selective_veils_the_rows_that_tell_and_sends_the_others_as_they_are(tmp_path):
+def test_selective_quantises_the_rows_that_leak_and_few_of_the_others(tmp_path):
     options = {"sensitive": "s", "features": "e", "method": "selective", "min_neighbours": 55}
     model = infocensor.fit(few_tell(2000)[0], **options)
     ours, raw = (model.report["compared"][name] for name in ("selective", "raw"))
@@ -146,7 +144,7 @@ def test_attackers_are_chosen_on_rows_that_the_encoder_did_not_train_on():
     assert validating_on_unseen(rows, people % 2, people, np.ones(1000, bool), 0) is rows
 
 
-def test_inversion_reads_the_faithful_rows_among_drowned_ones():
+def test_inversion_infers_the_attribute_when_half_of_the_rows_are_pure_noise():
     table = embeddings(4000)
     raw, secret = matrix(table), torch.tensor(table["s"].to_numpy())
     drowned = (torch.arange(4000) % 2 == 0)[:, None]
@@ -174,7 +172,6 @@ def test_a_certified_release_is_one_of_a_few_centroids_under_an_exact_bound(tmp_
     assert (exported == released).all(1).mean() > 0.999
 
 
-@pytest.mark.slow
 def test_a_certificate_that_misses_its_budget_tries_fewer_centroids_not_more_tilt():
     options = {"sensitive": "s", "features": "e", "certified": True, "budget": 0.1}
     with pytest.warns(UserWarning, match="NO MODEL met"):
@@ -247,7 +244,7 @@ def attacks(released, secret, raw, *names):
     ]
 
 
-def test_the_new_attackers_read_what_a_linear_eraser_leaves_and_nothing_from_noise():
+def test_non_linear_attackers_find_what_a_linear_eraser_leaves_and_nothing_in_noise():
     table = embeddings(4000)
     raw, secret = matrix(table), torch.tensor(table["s"].to_numpy())
     # Only the first entry's mean depends on `s`.

@@ -81,7 +81,7 @@ def test_a_targets_kind_follows_its_values_unless_it_is_said(values, task, amoun
     assert (chosen.amounts is not None) == amount
 
 
-def test_fairness_of_amounts():
+def test_fairness_of_a_continuous_prediction():
     group = torch.arange(2000) % 2
     apart = amount_fairness(torch.rand(2000) + 3 * group, group)
     assert apart["mean_gap"] == pytest.approx(3, abs=0.05)

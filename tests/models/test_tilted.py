@@ -82,7 +82,7 @@ def test_on_a_few_inputs_its_weights_give_that_optimum_as_their_dual(seed, point
 @pytest.mark.parametrize("metric", ["accuracy", "balanced"])
 @pytest.mark.parametrize("lambda_", [0.5, 10])
 def test_its_certificate_covers_the_true_leak_in_1000_simulations(lambda_, metric):
-    """At λ = 10 the best guesses nearly tie, which flatters a table fitted on the same rows."""
+    """At λ = 10 the best predictions nearly tie, which flatters a table fitted on the same rows."""
     gains, secret = population(0, 300, 3, [4])
     posteriors = torch.tensor(np.c_[gains, secret, 0 * gains]).float()
     sent = (posteriors @ Tilts(posteriors, [3, 4]).rule(lambda_, [metric]).T).argmax(1)
@@ -113,8 +113,7 @@ def committee(data, network, epochs=12, **config):
         ("tokens", Bag(hidden=(8,))),
     ],
 )
-@pytest.mark.slow
-def test_with_any_network_the_tilt_trades_accuracy_for_leak(kind, network):
+def test_with_each_network_the_tilt_lowers_the_leak_of_an_accurate_classifier(kind, network):
     data = planted(1500, kind)
     # The attribute now follows the target in a third of the rows.
     follows = torch.arange(1500) % 3 == 0
@@ -137,8 +136,8 @@ def test_with_any_network_the_tilt_trades_accuracy_for_leak(kind, network):
     assert found[5][1] < found[0][1] - 0.04
 
 
-def test_rows_that_the_classifier_is_equally_sure_of_are_parted():
-    """Both labels are certain here, so the rule must turn some of a cell's rows, but not all."""
+def test_rows_that_the_classifier_is_equally_sure_of_are_partitioned():
+    """Both labels are certain here, so the rule must flip some of a cell's rows, but not all."""
     data = planted(4000)
     follows, test = torch.arange(4000) % 2 == 0, data.rows("test")
     secret = labels(torch.where(follows, data.target.codes, data.sensitive["s"].codes))
@@ -212,8 +211,7 @@ def test_it_meets_a_budget_then_encodes_predicts_and_exports(tmp_path):
     assert (ported == sent).all()
 
 
-@pytest.mark.slow
-def test_it_hides_two_attributes_at_once():
+def test_with_two_attributes_the_tilt_lowers_the_leak():
     options = {"target": "repaid", "drop": "id", "epochs": 8, "bins": {"savings": 2}}
     table = unfair_loans(1500).assign(savings=lambda rows: rows["income"].rank())
     with pytest.warns(UserWarning):
@@ -250,7 +248,6 @@ def test_a_budget_keeps_a_margin_for_the_rows_that_will_certify_it():
     assert goal.choose(trials).score == 0.88
 
 
-@pytest.mark.slow
 def test_its_stage_trains_the_classifier_too_when_no_other_stage_has(tmp_path):
     root = small_project(tmp_path, {"compute.workers": 1})
     run("infocensor", "stage", "preprocess", "health", cwd=root)

@@ -33,7 +33,7 @@ from infocensor.tracking.connection import local_uri
 
 
 def walks(people=24, each=25):
-    """Generated windows of two channels. The pace is the target, and the sway tells gender."""
+    """Generated windows of two channels. The pace is the target, and the sway leaks gender."""
     rng, person = np.random.default_rng(0), np.repeat(np.arange(people), each)
     pace, gender = rng.integers(2, size=len(person)), person % 2
     wave = np.sin(np.arange(16) * (0.4 + pace[:, None]) + 6 * rng.random((len(person), 1)))
@@ -87,7 +87,6 @@ def test_a_users_own_split_is_kept_and_must_keep_people_apart(tmp_path):
 
 @pytest.mark.usefixtures("narrow_attackers")
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.slow
 def test_fit_keeps_a_series_shape_as_far_as_the_export(tmp_path):
     arrays = walks(300, 1)
     rows, labels = {"x": arrays["x"]}, {"target": arrays["activity"], "sensitive": arrays["gender"]}
@@ -218,7 +217,7 @@ def test_the_table_and_the_figure_fit_one_column(folded):
     assert "Overfull" not in log
 
 
-def test_a_figure_that_the_people_cannot_support_is_no_clean_number():
+def test_a_metric_from_too_few_people_is_shown_as_an_interval_or_left_out():
     row = {"attack": 0.478, "attack_low": 0.23, "attack_high": 0.74, "majority": 0.52}
     assert figure_cell(row | {"raw_input": 0.7}, "attack") == "23–74?"
     assert figure_cell(row | {"raw_input": 0.9}, "attack") == "47.8 ± 26.2"

@@ -87,7 +87,7 @@ def trainings(project, name):
     return {(e.method, *e.variant.values()): ledger.results[e.model] for e in ledger.entries}
 
 
-def test_the_ablation_drops_one_term_and_the_joint_model_hides_both(project):
+def test_the_ablation_drops_one_term_and_the_joint_model_is_trained_on_both_attributes(project):
     losses = {
         name: set(result.summary["history"][0]) & {"representation_penalty", "prediction_penalty"}
         for (name,), result in trainings(project, "table2").items()

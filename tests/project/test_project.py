@@ -65,7 +65,7 @@ def root(tmp_path, monkeypatch):
         ("compute.tracking_uri", "http://me:hunter2@127.0.0.1", "holds credentials"),
     ],
 )
-def test_a_wrong_parameter_is_named_with_its_cure(root, key, value, message):
+def test_a_wrong_parameter_is_named_with_its_fix(root, key, value, message):
     edit_params(root, {key: value})
     result = cli("stage", "fetch")
     assert result.exit_code == 2
@@ -224,7 +224,7 @@ def test_a_sweep_of_a_classifier_reaches_the_method_that_starts_from_it(root):
     ) == 1
 
 
-def test_a_swept_width_wins_over_a_methods_own_on_that_dataset_alone(root):
+def test_a_swept_dimension_wins_over_a_methods_own_on_that_dataset_alone(root):
     edit_params(root, {"studies.figures.figure7.tasks": ["health_gender"]})
     plan = plan_of(
         root, "tasks: [health_age]\nmethods: [infocensor]\nset: {train.twitter.network.dim: 3}"
@@ -234,7 +234,7 @@ def test_a_swept_width_wins_over_a_methods_own_on_that_dataset_alone(root):
     assert [plan.jobs[entry.model].network.dim for entry in plan.entries] == [3, 5]
 
 
-def test_the_papers_health_rows_are_320_cells_however_they_are_packed(root):
+def test_the_papers_health_rows_are_320_attacks_however_they_are_packed(root):
     text = "tasks: [health_age, health_gender]\n"
     text += "methods: [standard, adversarial, tiprdc, vae, infocensor]\n"
     # In a race, a job holds settings of one learning rate only.

@@ -80,7 +80,7 @@ def test_collapsed_models_reproduce_nothing(claim):
     assert outcome == ("not run" if about_baselines else "not reproduced")
 
 
-def test_a_rival_that_broke_or_was_not_swept_far_enough_is_not_beaten():
+def test_a_baseline_that_broke_or_was_not_swept_far_enough_is_not_beaten():
     data = world(1)
     data["table1"].loc[data["table1"]["method"] == "vae", "status"] = "diverged"
     data["frontier"] = data["frontier"][:2]
@@ -102,7 +102,7 @@ def test_one_failing_task_fails_the_claim():
     assert verdict.outcome == "not reproduced"
 
 
-def test_a_claim_about_methods_that_did_not_run_is_not_judged():
+def test_a_claim_about_methods_that_did_not_run_is_reported_as_not_run():
     rows = world(1)["table1"]
     assert scorer(TABLE_CLAIMS[0], {"table1": rows[rows["method"] != "vae"]}).outcome == "not run"
 

@@ -1,4 +1,4 @@
-"""The figures in the README and the docs are those of docs/results/."""
+"""The numbers in the README and the docs are those of docs/results/."""
 
 import shutil
 
@@ -29,7 +29,7 @@ def test_every_published_row_has_three_seeds():
     assert set(seeds) == {(0, 1, 2)}
 
 
-def test_a_changed_figure_would_be_noticed(tmp_path):
+def test_a_changed_result_would_be_noticed(tmp_path):
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     shutil.copy(ROOT / "README.md", tmp_path)
     summary = pd.read_csv(path := tmp_path / pages.FOLDER / "summary.csv")

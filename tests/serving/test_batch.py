@@ -131,7 +131,7 @@ def test_equal_weights_or_an_equal_time_do_not_make_a_shard_done(encode, tmp_pat
     assert "were done" not in told
 
 
-def test_nothing_is_lost_or_given_away(encode, tmp_path):
+def test_a_users_files_are_not_overwritten_and_partition_names_are_not_passed_on(encode, tmp_path):
     assert "read as input" in encode(out="in/z").stderr
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/a.parquet").write_text("my own")
@@ -203,7 +203,7 @@ def test_a_file_for_each_person_is_refused_unless_the_group_is_sent_anyway(encod
 
 
 @pytest.mark.parametrize(("path", "source"), [("n/s=1.parquet", "n"), ("s=1/a.parquet", "s=1")])
-def test_a_name_that_tells_an_attribute_is_refused(encode, path, source):
+def test_a_path_that_reveals_an_attribute_is_refused(encode, path, source):
     Path(source).mkdir()
     embeddings(30).drop(columns="s").to_parquet(path)
     assert "is partitioned by 's'" in encode(source=source).stderr
@@ -253,7 +253,7 @@ def test_a_run_that_stops_leaves_no_mixture_and_cannot_be_read(encode, tmp_path,
     assert cli("predict", "model", "out").exit_code == 0
 
 
-def test_a_run_goes_on_from_notes_that_a_kill_left_empty(encode, tmp_path):
+def test_a_run_goes_on_from_manifests_that_a_kill_left_empty(encode, tmp_path):
     encode()
     whole = outputs(tmp_path / "out")
     for name in ("b.parquet", "_shards/b.parquet.json", "_shards/unfinished"):

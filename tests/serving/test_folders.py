@@ -58,7 +58,7 @@ def test_a_subfolder_that_cannot_be_listed_is_an_error_if_it_could_hold_a_shard(
     assert len(read_table(folder)) == 4
 
 
-def test_so_is_a_link_to_a_shard_that_is_missing(tmp_path):
+def test_a_link_to_a_missing_shard_is_an_error(tmp_path):
     (write(tmp_path, "a.parquet") / "b.parquet").symlink_to(tmp_path / "gone")
     with pytest.raises(InputError, match=r"b\.parquet is a link to a file that is missing"):
         read_table(tmp_path)

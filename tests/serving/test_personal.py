@@ -75,7 +75,7 @@ def test_the_whole_rotation_is_uniform():
         assert stats.ks_2samp(trait(rotations).round(4), trait(theirs).round(4)).pvalue > 1e-3
 
 
-def test_a_row_is_turned_alike_in_any_company():
+def test_a_rows_rotation_does_not_depend_on_its_batch():
     vectors = np.random.default_rng(0).normal(size=(400, 9))
     keys = [b"one"] * 300 + [str(number // 3).encode() for number in range(100)]
     alone = [turned(vectors[[row]], [keys[row]])[0] for row in range(400)]
@@ -93,7 +93,7 @@ def test_with_no_goal_every_cosine_within_a_person_stays_and_none_across(folder)
     assert compared["personal"]["attacks"]["s"] < 0.8 < 0.95 < compared["raw"]["attacks"]["s"]
 
 
-def test_two_people_two_keys_or_two_models_share_nothing(folder):
+def test_another_person_key_or_model_gives_the_cosines_of_random_directions(folder):
     model, new = infocensor.load(folder), notes(400, 1, seed=1)
     first = model.encode(new, group="who", noise_key=KEY)
     assert (first == model.encode(new, group="who", noise_key=KEY)).all()
@@ -106,7 +106,7 @@ def test_two_people_two_keys_or_two_models_share_nothing(folder):
         assert stats.kstest(cosines, stats.beta(5.5, 5.5, loc=-1, scale=2).cdf).pvalue > 1e-3
 
 
-def test_no_way_to_give_ids_makes_two_people_one(folder):
+def test_large_ids_stay_distinct_spellings_of_an_id_agree_and_blank_ids_are_refused(folder):
     model, twice = infocensor.load(folder), notes(1, 1).iloc[[0, 0, 0]]
     large = model.encode(twice, group=[2**63 + 1, 2**63 + 2, 5], noise_key=KEY)
     assert (large[0] != large[1]).all()
@@ -179,7 +179,7 @@ def test_an_attribute_that_lies_only_in_the_cosines_does_not_pass():
     assert found["pooled"][0]["balanced"]["accuracy"] == pytest.approx(0.5, abs=0.05)
 
 
-def test_known_texts_undo_part_of_it_and_an_eraser_mends_that(folder):
+def test_known_texts_undo_part_of_the_rotation_and_an_eraser_lowers_that_leak(folder):
     new = notes(400, seed=1)
     asked = {"model": folder, "group": "who", "budget": 18}
     blind, knowing = (infocensor.audit(new, "s", known=count, **asked) for count in (0, 5))
@@ -192,7 +192,7 @@ def test_known_texts_undo_part_of_it_and_an_eraser_mends_that(folder):
     assert erased["compared"]["personal"]["attacks"]["s"] < knowing.attributes["s"].best_attack.low
 
 
-def test_a_row_attackers_blindness_is_never_the_verdict(folder):
+def test_a_personal_model_cannot_pass_on_single_record_attacks(folder):
     new = notes(300, seed=1)
     for options in ({}, {"group": "who", "unlinked": True}, {"group": "who", "records": 1}):
         with pytest.raises(InputError, match="the cosines among several"):
@@ -240,7 +240,7 @@ def test_with_no_labels_a_few_notes_give_a_model_that_says_it_is_not_measured(tm
     assert "Name at least one" in cli("audit", file).stderr
 
 
-def test_the_exported_client_turns_as_encode_does(folder, tmp_path, monkeypatch):
+def test_the_exported_client_rotates_as_encode_does(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     infocensor.export_model(model := infocensor.load(folder), tmp_path / "out")
     client, new = runpy.run_path(str(tmp_path / "out/client.py")), notes(9, seed=1)

@@ -137,7 +137,7 @@ def numbered(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["new", "stored", "stored and saved again", "without its report"])
-def test_a_model_that_failed_its_budget_is_used_only_by_leave(here, numbered, kind):
+def test_a_model_that_failed_its_budget_is_used_only_with_accept_leak(here, numbered, kind):
     folder = shutil.copytree(STORED / "over_budget" if "stored" in kind else numbered, "failed")
     if "again" in kind:
         infocensor.load(folder).save(folder, force=True)
@@ -320,7 +320,7 @@ def test_fit_stores_no_value_of_a_few_people(tmp_path):
     assert b"porto" in stored and b"example.org" not in stored and b"48213" not in stored
 
 
-def test_nor_does_a_declared_dataset_but_the_papers_keep_their_recipes(tmp_path):
+def test_a_declared_dataset_stores_no_value_of_a_few_people_but_the_papers_keep_theirs(tmp_path):
     def stored(recipe, table):
         table.to_csv(tmp_path / "rows.csv", index=False)
         return preprocess(recipe, tmp_path / "rows.csv", tmp_path / "out.parquet").model_dump_json()
@@ -336,7 +336,7 @@ def test_nor_does_a_declared_dataset_but_the_papers_keep_their_recipes(tmp_path)
     assert '"wbaa"' in stored(Twitter(min_tweets=5), tweet_table(4, 8))
 
 
-def test_a_gaps_filling_and_a_bins_edge_are_nobodys_own_amount():
+def test_an_imputed_value_and_a_bins_edge_are_nobodys_own_value():
     table = loans(301).assign(income=np.random.default_rng(0).normal(5e4, 1e4, 301).round(2))
     (column,) = TableTransform.fit(table[["income"]], "generated").columns
     assert column.fill == pytest.approx(table["income"].median(), abs=300)
@@ -369,7 +369,7 @@ def test_the_export_of_a_stored_model_lists_its_raw_values(tmp_path, name, liste
 
 
 @pytest.mark.parametrize("form", ["file", "frame"])
-def test_an_id_that_tells_the_attribute_is_refused(here, form):
+def test_an_id_that_leaks_the_attribute_is_refused(here, form):
     table = loans(400).sort_values("sex").assign(id=np.arange(400))
     table["token"] = np.random.default_rng(0).permutation(400)
     table.to_csv("new.csv", index=False)
@@ -387,7 +387,7 @@ def test_an_id_that_tells_the_attribute_is_refused(here, form):
 
 
 @pytest.mark.parametrize("group", ["person", None])
-def test_ids_tell_by_order_prefix_or_digit_but_not_by_being_a_persons(group):
+def test_ids_leak_by_order_prefix_or_digit_but_not_by_being_a_persons(group):
     rng, person = np.random.default_rng(0), np.repeat(np.arange(300), 10)
     female, serial = rng.integers(2, size=300)[person], rng.permutation(10**5)[:3000]
     table = pd.DataFrame({"x": rng.normal(size=3000), "sex": female}).assign(
@@ -413,7 +413,7 @@ def test_ids_tell_by_order_prefix_or_digit_but_not_by_being_a_persons(group):
 
 @pytest.mark.parametrize("group", ["person", None])
 @pytest.mark.parametrize(("values", "refused"), [(30, {"site"}), (10**6, set())])
-def test_an_id_that_people_with_equal_inputs_share_tells_too(group, values, refused):
+def test_an_id_that_people_with_equal_inputs_share_is_a_proxy(group, values, refused):
     rng = np.random.default_rng(0)
     people = pd.DataFrame({"x": rng.integers(values, size=600), "sex": rng.integers(2, size=600)})
     people = people.assign(person=rng.permutation(600), site=rng.choice(["A", "B"], 600))
@@ -424,7 +424,7 @@ def test_an_id_that_people_with_equal_inputs_share_tells_too(group, values, refu
     assert {*proxy_columns(chosen.other_columns(), chosen)} == refused
 
 
-def test_one_wild_amount_cannot_be_solved_for_from_the_scale():
+def test_one_outlier_does_not_change_the_stored_scale():
     def stored(wild):
         amounts = pd.DataFrame({"payout": [*[0] * 1160, *range(11, 50), wild]})
         return TableTransform.fit(amounts, "generated")
@@ -444,7 +444,7 @@ def test_later_records_of_the_people_who_trained_a_model_are_not_new(tmp_path):
     assert pickle.loads(pickle.dumps(infocensor.load(tmp_path / "model"))).training_people is None
 
 
-def test_a_declared_dataset_knows_its_telling_columns_and_its_targets_type(tmp_path):
+def test_a_declared_dataset_knows_its_proxy_columns_and_its_targets_type(tmp_path):
     table = loans(400).sort_values("sex").assign(id=np.arange(400), repaid=["0", "1"] * 200)
     table.to_parquet(source := tmp_path / "rows.parquet", index=False)
     recipe = DeclaredTable(target="repaid", sensitive={"sex": "sex"}, drop=("id",))

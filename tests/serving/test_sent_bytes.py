@@ -1,4 +1,4 @@
-"""The certificate holds for the bytes that really leave a client, and fails without each cure."""
+"""The certificate holds for the bytes that leave a client, and fails without each safeguard."""
 
 import subprocess
 import sys
@@ -78,12 +78,12 @@ def test_fresh_releases_stay_under_the_certificate(model, certified):
     assert attack(model, model.encode) < certified
 
 
-def test_so_does_a_censor_in_eval_mode(model, certified):
+def test_a_censor_in_eval_mode_stays_under_the_certificate(model, certified):
     with torch.no_grad():
         assert attack(model, lambda rows: model.censor(model.prepare(rows)).numpy()) < certified
 
 
-def test_a_float32_sum_would_not(model, certified, monkeypatch):
+def test_noise_added_in_float32_would_break_the_certificate(model, certified, monkeypatch):
     monkeypatch.setattr("infocensor.models.release.add_noise", lambda m, s, n: m + s * n.float())
     # The attack gets 0.75 ± 0.01 from draw to draw, and the certificate is 0.54.
     assert attack(model, model.encode) > certified + 0.15

@@ -112,7 +112,7 @@ def test_each_source_of_noise_is_standard_normal(model, options):
     assert abs(noise.mean()) < 0.035
 
 
-def test_a_keyed_record_reveals_nothing_when_sent_again_unless_it_changed(model):
+def test_a_keyed_record_gets_the_same_release_unless_its_key_id_or_values_change(model):
     table = loans(300, seed=3)
     keyed = partial(model.encode, noise_key=KEY, ids="id")
     first = keyed(table)

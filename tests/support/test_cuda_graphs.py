@@ -83,5 +83,5 @@ def test_a_subclass_is_not_captured_unless_it_says_so():
     assert not SimulatedGraph.replays
 
 
-def test_every_method_with_a_target_is_captured():
+def test_every_method_with_a_target_is_marked_capturable():
     assert [name for name, kind in METHODS.items() if "classes" in kind.serves] == CAPTURABLE

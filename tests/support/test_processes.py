@@ -29,7 +29,7 @@ def two_cores(monkeypatch):
 
 
 def in_a_fork(piece):
-    """The first piece waits until another process has begun the second."""
+    """The first task waits until another process has begun the second."""
     begun = multiprocessing.get_context("fork").Event()
     return parallel_map([lambda: begun.wait(60), lambda: begun.set() or piece()])[1]
 
@@ -44,7 +44,7 @@ def test_results_warnings_and_errors_come_back_from_a_fork(two_cores):
     assert not multiprocessing.active_children()
 
 
-def test_the_piece_of_a_fork_that_dies_is_done_again(two_cores):
+def test_the_task_of_a_fork_that_dies_is_done_again(two_cores):
     here = os.getpid()
     assert in_a_fork(lambda: here == os.getpid() or os.kill(os.getpid(), signal.SIGKILL)) is True
 

@@ -289,7 +289,7 @@ def test_an_export_without_its_vectors_is_refused_and_no_one_is_told_to_drop_the
         assert "'vector' is empty in every row" in result.stderr and "--drop" not in result.stderr
 
 
-def test_nor_to_drop_an_embedding_that_has_a_bad_entry():
+def test_a_bad_entry_in_an_embedding_is_named_with_no_advice_to_drop_it():
     vectors = np.random.default_rng(0).normal(size=(40, 16))
     vectors[3, 5] = np.nan
     with pytest.raises(InputError, match="row 4, column 'z_5'") as raised:

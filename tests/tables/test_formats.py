@@ -157,7 +157,7 @@ def test_a_bare_matrix_is_the_models_one_vector(tmp_path, monkeypatch, form):
         read_table(path)
 
 
-def test_limits_are_told_before_any_row_is_parsed(tmp_path, monkeypatch):
+def test_size_limits_are_checked_before_any_row_is_parsed(tmp_path, monkeypatch):
     monkeypatch.setattr("infocensor.tables.formats.tidy_frame", None)
     monkeypatch.setattr("infocensor.tables.formats.text_chunks", lambda *_: None)
     wide = np.zeros((2, 20_001), np.uint8)

@@ -121,7 +121,7 @@ def test_anyones_frame_gives_the_same_table(make):
         lambda matrix: list(torch.tensor(matrix, requires_grad=True)),
     ],
 )
-def test_anyones_matrix_does_too(make):
+def test_sparse_matrices_and_tensors_give_the_same_table(make):
     assert as_table(make(MATRIX)).to_numpy().tolist() == MATRIX.tolist()
 
 
@@ -134,7 +134,6 @@ def test_a_huge_sparse_matrix_is_refused_unexpanded_and_labels_may_be_polars():
 
 
 @pytest.mark.parametrize("kind", [int, bool, "text"])
-@pytest.mark.slow
 def test_predictions_have_the_targets_own_type(kind, tmp_path):
     table = loans(600)
     truth = table["repaid"] == "yes"
@@ -159,7 +158,6 @@ def fit_file(folder, table, *options):
     return result, json.loads(saved_report.read_text()) if saved_report.exists() else None
 
 
-@pytest.mark.slow
 def test_zip_codes_are_categories_and_fit_says_so(tmp_path):
     rng = np.random.default_rng(0)
     codes, which = rng.integers(1000, 99999, 40), rng.integers(40, size=1500)
@@ -193,7 +191,7 @@ def test_a_date_is_a_time_however_it_is_written(written):
     np.testing.assert_equal(column.values(DAYS.dt.strftime("%F"), "t"), expected)
 
 
-def test_a_date_with_two_readings_or_none_is_named_and_look_alikes_are_no_dates():
+def test_an_ambiguous_or_invalid_date_is_named_and_look_alikes_are_no_dates():
     unclear = pd.DataFrame({"day": ["01/02/2024", "03/04/2024"]})
     with pytest.raises(InputError, match=r"'01/02/2024' has two readings.*--dates day-first"):
         TableTransform.fit(unclear, "t")
@@ -210,7 +208,6 @@ def test_a_date_with_two_readings_or_none_is_named_and_look_alikes_are_no_dates(
     }
 
 
-@pytest.mark.slow
 def test_a_date_that_decides_the_target_is_learnt_and_exported(tmp_path):
     days = np.random.default_rng(0).integers(2000, size=1500)
     table = loans(1500)[["sex"]].assign(day=pd.to_datetime(days + 18000, unit="D"), y=days > 1000)
@@ -226,7 +223,6 @@ def test_labels_that_differ_by_a_full_stop_are_one_class():
 
 
 @pytest.mark.parametrize(("options", "warned"), [((), True), (("--categorical", "y"), False)])
-@pytest.mark.slow
 def test_a_numeric_target_of_many_values_says_what_to_do(tmp_path, options, warned):
     table = loans(400)[["sex", "income"]].assign(y=np.arange(400) % 47, x=np.arange(400) % 47)
     assert ("--bins 'y=4'" in fit_file(tmp_path, table, *options)[0].stderr) == warned
@@ -248,7 +244,7 @@ def test_a_bad_header_is_named_as_the_cause(tmp_path, content, message):
         select(saved(tmp_path, content), "sex")
 
 
-def test_so_is_a_repeated_name_in_parquet(tmp_path):
+def test_a_repeated_column_name_in_parquet_is_refused(tmp_path):
     pq.write_table(pa.table([[1], [2]], names=["x", "x"]), tmp_path / "t.parquet")
     with pytest.raises(InputError, match="2 columns named 'x'"):
         read_table(tmp_path / "t.parquet")
@@ -405,7 +401,7 @@ def test_fit_checks_its_output_before_it_trains(fitted, tmp_path):
     assert f"{out / 'z.csv'}: Not a directory" in result.stderr
 
 
-def test_a_kill_while_replacing_a_model_loses_neither(fitted, tmp_path):
+def test_after_a_kill_while_replacing_a_model_the_old_one_is_restored(fitted, tmp_path):
     infocensor.load(fitted[1]).save(tmp_path / "model")
     script = (
         "import os, pathlib, sys; from infocensor.support.files import write_folder; "

@@ -1,4 +1,4 @@
-"""Quantised, failed and rescaled vectors, and codes for a gap."""
+"""Quantised, failed and rescaled vectors, and codes for a missing value."""
 
 import base64
 import runpy
@@ -38,7 +38,7 @@ def test_bits_as_text_are_a_vector(tmp_path, form):
     np.testing.assert_array_equal(read_table(tmp_path / "t.csv").drop(columns="s"), BITS)
 
 
-def test_packed_bits_are_told_from_scalar_quantisation():
+def test_packed_bits_are_distinguished_from_scalar_quantisation():
     np.testing.assert_array_equal(as_table({"e": list(BITS > 0)}), BITS)
     offset = (PACKED.astype(int) - 128).astype(np.int8)
     for packed in (PACKED, offset, PACKED.astype(float), PACKED.view("<u4"), PACKED.view("<i8")):
@@ -68,7 +68,7 @@ def test_packed_bits_are_attacked_as_bits_and_not_fitted_as_numbers():
         lambda row: str(int.from_bytes(row.tobytes())),
     ],
 )
-def test_a_vector_that_does_not_say_its_type_is_refused_with_the_cure(tmp_path, encode):
+def test_a_vector_that_does_not_say_its_type_is_refused_with_the_fix(tmp_path, encode):
     table = pd.DataFrame({"e": map(encode, VECTORS.astype("f4")), "x": VECTORS[:, 0], "s": SECRET})
     table.to_csv(tmp_path / "t.csv", index=False)
     for given in (table, tmp_path / "t.csv"):
@@ -191,7 +191,7 @@ def test_another_unit_or_scale_is_refused_by_name(name, factor, rows):
     assert len(model.encode(given, unusual=name)) == rows
 
 
-def test_an_audit_refuses_it_too_and_drift_and_single_rows_pass():
+def test_an_audit_refuses_another_unit_and_encode_accepts_drift_and_single_rows():
     model = table_model(MEASURES[:300])
     with pytest.raises(InputError, match="'cm' seems"):
         infocensor.audit(MEASURES.assign(cm=1.7), SECRET, model=model)

@@ -73,7 +73,7 @@ def test_each_record_gets_the_release_that_it_gets_alone_or_a_row_is_named(
     options = ["--unusual", "amount", "--out", folder / "z.parquet"]
     result = cli("encode", model_folder, folder / name, *options)
     if result.exit_code:
-        # Only where a text file has two readings.
+        # Only where a text file is ambiguous.
         assert name.endswith((".csv", ".gz", ".xlsx"))
         assert "may be a record" in result.stderr or "may mean 1.234 or 1234" in result.stderr
         assert ", row " in result.stderr
@@ -153,7 +153,7 @@ def test_a_files_other_columns_cannot_change_a_number_in_silence(tmp_path):
     np.testing.assert_array_equal(stated, model.encode({"x": [1234]}))
 
 
-def test_nor_can_its_other_dates_change_a_date():
+def test_a_batchs_other_dates_cannot_change_a_date():
     model = table_model({"day": TRAINING["day"].dt.strftime("%d/%m/%Y")}, "mean")
     february, january = (model.encode({"day": [day]})[0] for day in ("2024-02-01", "2024-01-02"))
     for batch in (["01/02/2024"], ["01/02/2024", "13/02/2024"]):

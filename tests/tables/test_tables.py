@@ -78,7 +78,7 @@ def test_a_windows_character_far_into_the_file(tmp_path):
 
 
 @pytest.mark.parametrize("size", [101, 102, 103])
-def test_past_the_bytes_that_tell_the_encoding_nothing_is_misread(tmp_path, monkeypatch, size):
+def test_past_the_bytes_that_determine_the_encoding_nothing_is_misread(tmp_path, monkeypatch, size):
     monkeypatch.setattr("infocensor.tables.delimited.ENCODING_BYTES", size)
     accents = saved(tmp_path, ("x,town\n" + "1,öööö\n" * 50).encode())
     assert set(read_table(accents)["town"]) == {"öööö"}
@@ -98,7 +98,7 @@ def test_any_locales_numbers_read_back(cents, marks):
     )
 
 
-def test_a_number_with_two_readings_names_both(tmp_path):
+def test_an_ambiguous_number_is_refused_with_both_interpretations(tmp_path):
     path = saved(tmp_path, "x;s\n1,234;a\n5,678;b\n")
     with pytest.raises(InputError, match=r"row 1, column 'x': '1,234' may mean 1\.234 or 1234"):
         read_table(path)
@@ -106,7 +106,7 @@ def test_a_number_with_two_readings_names_both(tmp_path):
     assert read_table(path, decimal=".")["x"].tolist() == [1234, 5678]
 
 
-def test_a_point_has_two_readings_only_beside_semicolons(tmp_path):
+def test_a_point_is_ambiguous_only_beside_semicolons(tmp_path):
     with pytest.raises(InputError, match=r"'1\.234' may mean 1\.234 or 1234"):
         read_table(saved(tmp_path, "a;b\n1.234;1\n2.500;2\n"))
     for content, first in (
@@ -168,7 +168,7 @@ def test_binary_formats_give_the_same_columns(tmp_path):
         assert select(tmp_path / name, drop="z").rest.shape == (4, 0)
 
 
-def test_labels_forgive_case_spaces_and_gaps(tmp_path):
+def test_labels_forgive_case_spaces_and_missing_values(tmp_path):
     typed = ["Male", "male ", " MALE", "Male", "Female", "FEMALE", "Female", "", "NA", "?", "n/a"]
     path = saved(
         tmp_path,
@@ -237,7 +237,7 @@ def test_oversized_files_are_refused_before_they_are_parsed(tmp_path, monkeypatc
             read_table(tmp_path / name)
 
 
-def test_preprocessing_is_fitted_once_and_copes_with_gaps_and_new_categories():
+def test_preprocessing_is_fitted_once_and_copes_with_missing_values_and_new_categories():
     training = pd.DataFrame({"n": [1, 3, 2, 2, np.nan], "c": ["a", "A ", "b", "b", None]})
     training = pd.concat([training] * 10, ignore_index=True).fillna({"c": "rare"}, limit=9)
     fitted = TableTransform.fit(training, "t")

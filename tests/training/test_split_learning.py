@@ -83,7 +83,6 @@ def test_it_matches_one_process_and_the_server_gets_only_z_and_y(tmp_path):
 
 
 @pytest.mark.parametrize("dying_rank", [0, 1])
-@pytest.mark.slow
 def test_a_dead_peer_gives_every_other_party_an_error(tmp_path, dying_rank):
     statuses = run_session(tmp_path, dying_rank)
     for rank, status in enumerate(statuses):
@@ -118,8 +117,7 @@ def transcript(monkeypatch, x, y, s, epochs):
     return torch.cat(seen).detach().view(epochs, len(x), -1), censor.eval(), head
 
 
-@pytest.mark.slow
-def test_the_whole_transcript_tells_little_more_than_the_final_encoder(monkeypatch):
+def test_the_whole_transcript_leaks_little_more_than_the_final_encoder(monkeypatch):
     s, x = torch.randint(2, (8000,)), torch.randn(8000, 8)
     x[:, 1:3] += 3 * (s[:, None] - 0.5)
     y = (x[:, 0] > 0).long()

@@ -96,8 +96,9 @@ def leaky():
         ("infocensor", {"estimator": "sampled", "lambda": 1.0}),
     ],
 )
-@pytest.mark.slow
-def test_each_defence_lowers_a_planted_leak(leaky, name, config):
+def test_each_trained_defence_lowers_one_mlp_attackers_accuracy_on_a_planted_leak(
+    leaky, name, config
+):
     data, _, (undefended_accuracy, undefended_leak) = leaky
     method = trained(name, data, **config)
     task, leak = accuracy_and_leak(method.censor, method.head, data)
@@ -113,7 +114,7 @@ def derived(name, data, standard, **config):
     return method.censor, method.head
 
 
-def test_noise_lowers_it_too(leaky):
+def test_noise_lowers_one_mlp_attackers_accuracy_on_a_planted_leak(leaky):
     data, standard, (_, undefended_leak) = leaky
     task, leak = accuracy_and_leak(*derived("noise", data, standard, scale=1), data)
     assert leak < undefended_leak - 0.08
@@ -241,7 +242,7 @@ def test_training_stops_when_its_loss_turns_nan():
     assert diverged(history)
 
 
-def test_collapse_is_told_from_a_rare_class():
+def test_collapse_is_distinguished_from_a_rare_class():
     releases, target = Release(torch.zeros(1000, 2)), (torch.arange(1000) < 5).long()
     model_status = Classification(()).status
     assert model_status(releases, torch.zeros(1000).long(), target) == "collapsed"
