@@ -15,5 +15,6 @@ NO_COMPILER = {"TORCH_DISABLE_NATIVE_JIT": "1"}
 
 
 def switch_off_telemetry() -> None:
+    """Sets the environment variables above, except those that the user has already set."""
     for name, value in (QUIET | NO_COMPILER).items():
         os.environ.setdefault(name, value)

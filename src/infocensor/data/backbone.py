@@ -1,6 +1,7 @@
 """A frozen network that turns each raw record into a vector, before anything is censored.
 
-Every model's record names this class, so what runs a network is imported only where it is used.
+Every model's record refers to `Backbone`, so the code that runs a network is imported only inside
+the methods that need it.
 """
 
 from __future__ import annotations
@@ -34,13 +35,16 @@ LongTexts = Literal["cut", "parts"]
 
 
 class Inputs(NamedTuple):
+    """A network's inputs, and what identifies the record behind each row."""
+
     values: torch.Tensor
-    # What tells one record from another, for keyed noise and for knowing a training row again.
-    # After a backbone it is a hash of the record: an embedding's last bits vary with its batch.
+    # What identifies a record, for keyed noise and for recognising training rows. After a backbone
+    # it is a hash of the raw record, because an embedding's last bits vary with its batch.
     contents: torch.Tensor
 
 
 def weights_hash(module: torch.nn.Module) -> str:
+    """Returns the SHA-256 hash of a module's state dict."""
     digest = hashlib.sha256()
     for name, tensor in sorted(module.state_dict().items()):
         digest.update(name.encode() + as_array(tensor).tobytes())
@@ -48,16 +52,16 @@ def weights_hash(module: torch.nn.Module) -> str:
 
 
 def _record_hash(record: str | torch.Tensor) -> bytes:
-    # Adding zero drops the sign of a zero.
-    content = (
-        record.encode(errors="replace")
-        if isinstance(record, str)
-        else (record + 0).numpy().tobytes()
-    )
+    if isinstance(record, str):
+        content = record.encode(errors="replace")
+    else:
+        # Adding zero turns -0.0 into 0.0.
+        content = (record + 0).numpy().tobytes()
     return hashlib.sha256(content).digest()
 
 
 def as_tensor(data: Any) -> torch.Tensor:
+    """Returns the input of a user's module as a CPU tensor, after checking its shape and type."""
     array = data if isinstance(data, torch.Tensor) else as_array(data)
     if (
         array.ndim < 2
@@ -69,38 +73,41 @@ def as_tensor(data: Any) -> torch.Tensor:
 
 
 def row_lengths(rows: torch.Tensor) -> np.ndarray:
-    """Each row's length, as the one column of a matrix. Tokens have none."""
+    """Returns each row's Euclidean norm, as a matrix of one column. It is zero for token ids."""
     lengths = torch.linalg.vector_norm(rows.flatten(1).float(), dim=1, keepdim=True)
     return np.array(lengths.numpy() * (rows.dtype != torch.int64), float)
 
 
 class TextOptions(Spec):
-    """What the user says of a text backbone."""
+    """The user's options for a text backbone."""
 
-    # Each is a name in the model, or the text itself.
+    # Each is the name of one of the model's prompts, or the prompt's text.
     prompt: str | None = None
     query_prompt: str | None = None
     long_texts: LongTexts | None = None
 
 
 class Backbone(Spec):
+    """The stored description of a backbone, from which its network can be loaded again."""
+
     kind: Literal["text", "image", "module"]
     # A Hugging Face name, a folder, or the class of a user's module.
     name: str
     # The hub's commit, or the hash of the folder or of the module's weights.
     revision: str
-    # Of one record, unless that is a text.
+    # The shape and type of one record, unless that is a text.
     shape: tuple[PositiveInt, ...] = ()
     dtype: Literal["float32", "uint8", "int64"] | None = None
-    # What stands before a record's text, and before a query's. With None, the model's default.
+    # The prefixes of a record's text and of a query's. None means the model's default.
     prompt: str | None = None
     query_prompt: str | None = None
-    # What some models route a text by.
+    # Some models send documents and queries through different layers.
     task: Literal["document", "query"] | None = None
     long_texts: LongTexts = "cut"
-    # Whether images go through the model's own processor. Before version 3 they were squashed.
+    # Whether images go through the model's own processor. Before version 3, they were only
+    # resized to a square.
     processor: bool = False
-    # Of the tensors for a user's module.
+    # For a user's module, the range of its training inputs' norms, for the input drift check.
     magnitude: Magnitude | None = None
     _module: Any = PrivateAttr(None)
 
@@ -113,41 +120,44 @@ class Backbone(Spec):
         revision: str | None = None,
         texts: TextOptions | None = None,
     ) -> Self:
+        """Loads a pretrained backbone by Hugging Face name or folder, and pins its revision."""
         from infocensor.data.pretrained import revision_of
 
         name = str(Path(name).resolve()) if Path(name).is_dir() else name
         texts = texts or TextOptions()
-        found = cls(
+        backbone = cls(
             kind=kind, name=name, revision=revision_of(name, revision), processor=kind == "image"
         )
-        network: Any = found.network()
+        network: Any = backbone.network()
         if kind == "image":
-            side = side or network.usual_side
-            return found.model_copy(update={"shape": (side, side, 3), "dtype": "uint8"})
+            side = side or network.default_side
+            return backbone.model_copy(update={"shape": (side, side, 3), "dtype": "uint8"})
         prompt, query = network.prompts(texts.prompt, texts.query_prompt)
-        reading = {"task": "document", "long_texts": texts.long_texts or "cut"}
-        return found.model_copy(update={"prompt": prompt, "query_prompt": query, **reading})
+        text_options = {"task": "document", "long_texts": texts.long_texts or "cut"}
+        return backbone.model_copy(update={"prompt": prompt, "query_prompt": query, **text_options})
 
     @classmethod
     def of(cls, module: torch.nn.Module, example: Any) -> Self:
-        """Holds a copy, so that training the module further does not change a model."""
+        """Returns a backbone for a user's own module, whose inputs are like `example`."""
         rows = as_tensor(example)
-        whole: Any = "uint8" if rows.dtype == torch.uint8 else "int64"
+        integer_type: Any = "uint8" if rows.dtype == torch.uint8 else "int64"
         backbone = cls(
             kind="module",
             name=type(module).__name__,
             revision=weights_hash(module),
             shape=tuple(rows.shape[1:]),
-            dtype="float32" if rows.is_floating_point() else whole,
+            dtype="float32" if rows.is_floating_point() else integer_type,
             magnitude=Magnitude.of("the tensor", row_lengths(rows), np.arange(len(rows))),
         )
         backbone.attach(module)
         return backbone
 
     def attach(self, module: torch.nn.Module) -> None:
+        """Keeps a frozen copy of the module, so that training it further cannot change a model."""
         self._module = copy.deepcopy(module).cpu().float().eval().requires_grad_(False)
 
     def network(self) -> torch.nn.Module:
+        """Returns the torch module, and loads it first if it is a pretrained one."""
         from infocensor.data.pretrained import pretrained
 
         if self.kind != "module":
@@ -160,25 +170,31 @@ class Backbone(Spec):
         return cast(torch.nn.Module, self._module)
 
     def describe(self) -> str:
+        """Returns a phrase for reports that says how records are embedded."""
         prompt = f", after '{self.prompt}'" if self.prompt else ""
-        parts = ", long ones in parts" * (self.long_texts == "parts")
+        parts = ", long ones in parts" if self.long_texts == "parts" else ""
         return f"embedded by {self.name}, revision {self.revision[:12]}{prompt}{parts}"
 
     def for_queries(self) -> Self:
-        asking = {"prompt": self.query_prompt, "task": "query"}
-        return self.model_copy(update=asking) if self.task else self
+        """Returns the backbone that embeds queries, with their prompt in place of a document's."""
+        if not self.task:
+            return self
+        return self.model_copy(update={"prompt": self.query_prompt, "task": "query"})
 
     def are_long(self, texts: Iterable[str]) -> np.ndarray:
+        """Returns which texts have more tokens than the model reads."""
         network: Any = self.network()
         return np.array([len(network.parts(text, self.prompt)) > 1 for text in texts], bool)
 
     def framer(self) -> Framer:
+        """Returns the function that resizes and crops an image for this backbone."""
         from infocensor.data.images import squashed
 
         network, side = cast(Any, self.network()), self.shape[0]
         return partial(network.frame, side=side) if self.processor else squashed(side)
 
     def rows_of(self, data: Any) -> torch.Tensor:
+        """Returns the data as a tensor, after checking that it fits the user's module."""
         rows = as_tensor(data)
         if rows.shape[1:] != self.shape or rows.is_floating_point() != (self.dtype == "float32"):
             raise InputError(
@@ -190,14 +206,15 @@ class Backbone(Spec):
         return rows.to(getattr(torch, str(self.dtype)))
 
     def _vectors(self, records: Sequence[Any]) -> torch.Tensor:
+        """Runs the network on the records, without the cache."""
         from infocensor.data.pretrained import TextNetwork
         from infocensor.support.runtime import on_device
 
         if isinstance(network := self.network(), TextNetwork):
             embed = network.embed_in_parts if self.long_texts == "parts" else network.embed
             return embed(records, self.prompt, self.task)
-        size = min(256, 1 + (1 << 20) // math.prod(self.shape))
-        batches = torch.stack(list(records)).split(size)
+        batch_size = min(256, 1 + (1 << 20) // math.prod(self.shape))
+        batches = torch.stack(list(records)).split(batch_size)
         with on_device() as device:
             parts = [network.to(device)(rows.to(device)) for rows in batches]
         if not isinstance(parts[0], torch.Tensor) or parts[0].ndim != 2:
@@ -207,30 +224,43 @@ class Backbone(Spec):
         return torch.cat(parts).float().cpu()
 
     def hashes(self, records: Iterable[str | torch.Tensor]) -> torch.Tensor:
+        """Returns the SHA-256 hash of each record, as a row of bytes."""
         return stack_hashes(map(_record_hash, records))
 
     def embed(self, records: Iterable[str | torch.Tensor], count: int) -> Inputs:
+        """Returns the records' embeddings and hashes. `count` is their number, for progress.
+
+        Equal records are embedded once, and cached embeddings are reused.
+        """
         from infocensor.data.pretrained import EmbeddingCache
         from infocensor.support.text import progress_bar
 
-        # A module's code is not in its hash, so its results cannot be kept.
+        # A module's code is not in its hash, so its embeddings cannot be cached.
         cache = EmbeddingCache(None if self.kind == "module" else self.model_dump())
         pending, hashes, known = iter(records), list[bytes](), dict[bytes, bytes]()
         shown = count > CHUNK and self.kind != "module"
         with progress_bar("embedding", count, "row", shown=shown) as bar:
             while chunk := list(islice(pending, CHUNK)):
-                hashes += (digests := list(map(_record_hash, chunk)))
+                digests = list(map(_record_hash, chunk))
+                hashes += digests
                 known |= cache.find(digests)
-                if new := {h: r for h, r in zip(digests, chunk, strict=True) if h not in known}:
+                new = {
+                    digest: record
+                    for digest, record in zip(digests, chunk, strict=True)
+                    if digest not in known
+                }
+                if new:
                     with torch.no_grad():
                         vectors = self._vectors(list(new.values()))
                     if not vectors.isfinite().all():
                         raise InputError(
                             f"{self.name} gives values that are not finite for some rows."
                         )
-                    cache.add(
-                        fresh := {h: v.tobytes() for h, v in zip(new, vectors.numpy(), strict=True)}
-                    )
+                    fresh = {
+                        digest: vector.tobytes()
+                        for digest, vector in zip(new, vectors.numpy(), strict=True)
+                    }
+                    cache.add(fresh)
                     known |= fresh
                 bar.update(len(chunk))
         values = torch.frombuffer(

@@ -21,17 +21,20 @@ MAX_PIXELS, MAX_ASPECT = 25_000_000, 200
 
 
 class Decoded(NamedTuple):
+    """An image file's name, the SHA-256 hash of its bytes, and its resized pixels."""
+
     name: str
     digest: bytes
     # RGB bytes, row by row; None if the file is not a whole image.
     pixels: bytes | None
 
 
-# From an upright RGB image to the square array of bytes that a network gets.
+# Converts an upright RGB image to the square array of bytes that a network takes.
 Framer = Callable[[Image.Image], NDArray[np.uint8]]
 
 
 def squashed(side: int) -> Framer:
+    """Returns a function that resizes an image to a square, ignoring its aspect ratio."""
     return partial(
         framed, side=side, edge=side, keep_aspect=False, resample=Image.Resampling.BILINEAR
     )
@@ -42,7 +45,7 @@ def _decode(file: tuple[str, bytes], frame: Framer) -> Decoded:
     digest = hashlib.sha256(content).digest()
     try:
         with Image.open(io.BytesIO(content), formats=("JPEG", "PNG", "BMP", "WEBP")) as image:
-            # A strip would grow past that size as it is framed.
+            # A long, thin image would become huge when its shorter edge is scaled up.
             strip = max(image.size) > MAX_ASPECT * min(image.size)
             if strip or image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -58,7 +61,10 @@ def _decode(file: tuple[str, bytes], frame: Framer) -> Decoded:
 
 
 def decode_images(files: Iterable[tuple[str, bytes]], frame: Framer) -> Iterator[Decoded]:
-    """Threads suffice, since Pillow releases the interpreter lock while it decodes."""
+    """Decodes and resizes (name, bytes) pairs in parallel, and yields them in order.
+
+    Threads suffice, since Pillow releases the interpreter lock while it decodes.
+    """
     pending = iter(files)
     with ThreadPoolExecutor() as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)

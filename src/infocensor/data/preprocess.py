@@ -1,4 +1,4 @@
-"""From a source to its Parquet file, once for each content: sample, split, fit, write."""
+"""Preprocessing a source into a cached Parquet file: sampling, splitting and featurising."""
 
 from collections import Counter
 from pathlib import Path, PurePosixPath
@@ -25,9 +25,10 @@ DOWNLOADS = PurePosixPath("data/downloads")
 
 
 def _undeclared(records: Records, attributes: pd.DataFrame, features: Features) -> str | None:
+    """Returns the reason to think that people have several rows without a `group`, or None."""
     if not records.may_repeat:
         return None
-    hint = "or `equal_rows: people` if every row is another person's"
+    hint = "or `equal_rows: people` if every row is a different person's"
     if column := records.person_column:
         return f"{column.describe()} looks like a person's id. Declare it as the `group`, {hint}."
     inputs = stored_inputs(pa.table(features[1]).to_pandas(), features[0])
@@ -40,16 +41,17 @@ def _undeclared(records: Records, attributes: pd.DataFrame, features: Features) 
 
 
 def _given_parts(recipe: DatasetSpec, records: Records, source: Path) -> NDArray[np.str_] | None:
+    """Returns each row's part according to `split.column`, or None if no such column is set."""
     if (column := recipe.split.column) is None:
         return None
     if records.parts is None:
         raise InputError("split.column is for a dataset of your own. This one has no such column.")
     if records.person_column:
-        # Undeclared people must not pass for a clean split either.
+        # Without a declared group, nothing could check that the split keeps people apart.
         raise InputError(
             f"{source}: {records.person_column.describe()} looks like a person's id, and "
-            f"'{column}' may part a person's rows. Declare it as the `group`, or declare "
-            "`equal_rows: people`."
+            f"'{column}' may put one person's rows in different parts. Declare the id as the "
+            "`group`, or declare `equal_rows: people` if every row is a different person's."
         )
     return own_parts(records.parts, records.groups, str(source))
 
@@ -61,7 +63,11 @@ def preprocess(
     records: Records | None = None,
     fold: int = 0,
 ) -> DatasetRecord:
-    """Writes `destination`, and beside it a JSON record of what was kept and dropped."""
+    """Samples, splits and featurises a source, writes it to `destination` and returns its record.
+
+    A JSON copy of the record, which says what was kept and dropped, is written beside it. Pass
+    `records` if the source has been read already.
+    """
     records = records or recipe.read(source)
     rows = np.arange(len(records.raw))
     dropped = Counter(records.dropped)
@@ -72,18 +78,19 @@ def preprocess(
     for _, column in labels.items():
         check_classes(column, str(source))
     groups = rows if records.groups is None else pd.factorize(records.groups.iloc[rows])[0]
-    given = None if (parts := _given_parts(recipe, records, source)) is None else parts[rows]
-    roles = draw_splits(groups, recipe.split, labels[list(recipe.attributes())], given, fold)
+    parts = _given_parts(recipe, records, source)
+    user_parts = None if parts is None else parts[rows]
+    roles = draw_splits(groups, recipe.split, labels[list(recipe.attributes())], user_parts, fold)
     if records.groups is not None:
         roles[INDEPENDENT] = mark_one_per_group(groups, recipe.split.seed)
     training = pd.Series(groups)[roles["split"] == "train"]
     inputs, features = recipe.featurise(raw, training, str(source))
 
-    names = {str(name): sort_classes(column.unique()) for name, column in labels.items()}
+    class_names = {str(name): sort_classes(column.unique()) for name, column in labels.items()}
     columns = {"row_id": raw.index.to_numpy(str), **roles}
     if records.groups is not None:
         columns |= {GROUP: groups, GROUP_HASH: id_hashes(records.groups.iloc[rows]).numpy()}
-    for added in ({name: labels[name].to_numpy(str) for name in names}, features):
+    for added in ({name: labels[name].to_numpy(str) for name in class_names}, features):
         if clashes := sorted({*columns, *ROLE_COLUMNS, GROUP} & added.keys()):
             raise InputError(
                 f"{source}: the name '{clashes[0]}' is taken in the processed file. "
@@ -91,20 +98,27 @@ def preprocess(
             )
         columns |= added
     left_out = ", ".join(f"{n:,} ({why.replace('_', ' ')})" for why, n in (+dropped).items())
+    protocol = recipe.split.describe(
+        len(raw),
+        None if records.groups is None else len(np.unique(groups)),
+        own_validation=user_parts is not None and "validation" in user_parts,
+    )
+    if left_out:
+        protocol += f" Left out before that: {left_out}."
     record = DatasetRecord(
         rows=len(raw),
         features=inputs.size if inputs.kind == "vector" else None,
-        target=next((name for name in names if name not in recipe.attributes()), None),
+        target=next((name for name in class_names if name not in recipe.attributes()), None),
         keeps=recipe.keeps,
         sensitive=recipe.attributes(),
         identifying=recipe.identifying,
-        classes={name: len(classes) for name, classes in names.items()},
-        class_names=names,
+        classes={name: len(classes) for name, classes in class_names.items()},
+        class_names=class_names,
         dropped=dict(sorted((+dropped).items())),
         published=records.published,
         undeclared=_undeclared(records, labels[list(recipe.attributes())], (inputs, features)),
         inputs=inputs,
-        private_columns=tuple(dict.fromkeys([*names, *records.private_columns])),
+        private_columns=tuple(dict.fromkeys([*class_names, *records.private_columns])),
         group=None if records.groups is None else str(records.groups.name),
         group_columns=records.group_columns,
         exact_ids=records.groups is not None,
@@ -113,12 +127,7 @@ def preprocess(
         text_target=records.text_target,
         min_people=recipe.min_people,
         fold=fold if recipe.split.folds else None,
-        protocol=recipe.split.describe(
-            len(raw),
-            None if records.groups is None else len(np.unique(groups)),
-            own_validation=given is not None and "validation" in given,
-        )
-        + f" Left out before that: {left_out}." * bool(left_out),
+        protocol=protocol,
     )
     write_dataset(destination, columns, record)
     write_json(destination.with_suffix(".json"), record.model_dump(mode="json", exclude={"inputs"}))
@@ -126,22 +135,25 @@ def preprocess(
 
 
 def describe(name: str, record: DatasetRecord) -> str:
+    """Returns a summary of a processed dataset for the terminal."""
     features = f", {record.features} features" if record.features else ""
     classes = ", ".join(f"{label} {count}" for label, count in record.classes.items())
     lines = [f"{name}: kept {record.rows:,} rows{features}. Classes: {classes}."]
     lines += [f"  dropped {count:>7,}  {reason}" for reason, count in record.dropped.items()]
     if record.inputs.cut:
         lines.append(f"  {record.inputs.cut:.1%} of the texts are cut short.")
-    lines += [f"  It gets no certificate. {record.undeclared}"] * bool(record.undeclared)
+    if record.undeclared:
+        lines.append(f"  It gets no certificate. {record.undeclared}")
     return "\n".join(lines)
 
 
 def is_download(source: str) -> bool:
+    """Returns whether the source is one that we download, which its folder shows."""
     return PurePosixPath(source).parent == DOWNLOADS
 
 
 def locate_source(name: str, recipe: DatasetSpec, source: str, root: Path, state: Path) -> Path:
-    """The source on disk. One that is named under data/downloads is fetched first."""
+    """Returns the source's path on disk. One under data/downloads is fetched first."""
     path = recipe.download(state / "downloads") if is_download(source) else root / source
     if path is None or not path.exists():
         raise InputError(
@@ -154,9 +166,9 @@ def locate_source(name: str, recipe: DatasetSpec, source: str, root: Path, state
 def prepared_files(
     recipe: DatasetSpec, source: Path, state: Path, device: DeviceChoice
 ) -> list[Path]:
-    """The processed Parquet file of each fold, from the cache under `state` if it was made before.
+    """Returns the processed Parquet file of each fold, from the cache under `state` if possible.
 
-    Each fold has its own, since its scaling and vocabulary are those of its training rows.
+    Each fold has its own file, since its scaling and vocabulary are fitted on its training rows.
     """
     files = files_in(source) if source.is_dir() else [source]
     contents = [(file.relative_to(source).as_posix(), sha256(file)) for file in files]

@@ -28,7 +28,7 @@ from infocensor.support.fingerprints import content_hash, library_version
 from infocensor.support.runtime import on_device
 from infocensor.support.settings import means_off
 
-# Stands for no token, in the rows of a batch that are shorter than the longest.
+# The padding id, for the rows of a batch that are shorter than the longest.
 NO_TOKEN = -1
 
 VARIABLE = "INFOCENSOR_CACHE"
@@ -38,6 +38,7 @@ _announce: ContextVar[Callable[[str], None] | None] = ContextVar("announce", def
 
 @contextmanager
 def _opening(name: str) -> Iterator[None]:
+    """Turns a failure to load the backbone `name` into an InputError."""
     if find_spec("sentence_transformers") is None:
         raise InputError("A pretrained backbone needs infocensor's `backbones` extra. Install it.")
     try:
@@ -56,11 +57,11 @@ def _opening(name: str) -> Iterator[None]:
 
 
 def revision_of(name: str, wanted: str | None = None) -> str:
-    """The hub's commit, or the hash of a folder's files."""
+    """Returns a backbone's revision: its commit on the hub, or the hash of its folder's files."""
     if (folder := Path(name)).is_dir():
         files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
-        shown = {n: p for n, p in files.items() if p.is_file() and "/." not in f"/{n}"}
-        return content_hash({n: sha256(path) for n, path in shown.items()})
+        visible = {n: p for n, p in files.items() if p.is_file() and "/." not in f"/{n}"}
+        return content_hash({n: sha256(path) for n, path in visible.items()})
     with _opening(name):
         from huggingface_hub import hf_hub_download
 
@@ -68,6 +69,7 @@ def revision_of(name: str, wanted: str | None = None) -> str:
 
 
 def _pinned(name: str, revision: str) -> dict[str, Any]:
+    """Returns the options that load exactly this revision. A folder is checked against its hash."""
     if not Path(name).is_absolute():
         return {"revision": revision, "trust_remote_code": False}
     if not Path(name).is_dir() or revision_of(name) != revision:
@@ -79,6 +81,8 @@ def _pinned(name: str, revision: str) -> dict[str, Any]:
 
 
 class TextNetwork(nn.Module):
+    """A sentence-transformers model, as a backbone for texts."""
+
     def __init__(self, name: str, revision: str) -> None:
         super().__init__()
         with _opening(name):
@@ -89,45 +93,61 @@ class TextNetwork(nn.Module):
             ).float()
 
     def prompts(self, document: str | None, query: str | None) -> tuple[str, str]:
-        """Each is given by its name in the model, as its text, or not at all."""
+        """Returns the texts of the document prompt and the query prompt.
+
+        Each argument is the name of one of the model's prompts, a prompt's text, or None for the
+        model's own choice.
+        """
         known = {name: text for name, text in self.model.prompts.items() if text}
-        own = next((known[n] for n in ("document", "passage", "corpus") if n in known), "")
-        usual = "" if own or "query" in known else known.get(self.model.default_prompt_name, "")
+        document_prompt = next(
+            (known[n] for n in ("document", "passage", "corpus") if n in known), ""
+        )
+        default = (
+            ""
+            if document_prompt or "query" in known
+            else known.get(self.model.default_prompt_name, "")
+        )
 
-        def text(given: str | None, otherwise: str) -> str:
-            if given and given not in self.model.prompts and re.fullmatch(r"[\w.-]+", given):
+        def text(option: str | None, otherwise: str) -> str:
+            if option and option not in self.model.prompts and re.fullmatch(r"[\w.-]+", option):
                 raise InputError(
-                    f"The backbone has no prompt named '{given}'. It has: "
-                    f"{', '.join(known) or 'none'}. Give the text itself, such as '{given}: '."
+                    f"The backbone has no prompt named '{option}'. It has: "
+                    f"{', '.join(known) or 'none'}. Give the text itself, such as '{option}: '."
                 )
-            return otherwise if given is None else self.model.prompts.get(given, given)
+            return otherwise if option is None else self.model.prompts.get(option, option)
 
-        return text(document, own or usual), text(query, known.get("query", usual))
+        return text(document, document_prompt or default), text(query, known.get("query", default))
 
     def prompt_text(self, prompt: str | None) -> str:
-        usual = self.model.prompts.get(self.model.default_prompt_name) or ""
-        return usual if prompt is None else prompt
+        """Returns `prompt`, or the model's default prompt if that is None."""
+        default = self.model.prompts.get(self.model.default_prompt_name) or ""
+        return default if prompt is None else prompt
 
     def parts(self, text: str, prompt: str | None) -> list[str]:
-        """The text, in as few equal parts as the model reads to their ends."""
-        tokenizer, start = self.model.tokenizer, self.prompt_text(prompt)
-        longest = self.model.max_seq_length or math.inf
+        """Splits a text into the fewest equal parts that each fit the model's token limit."""
+        tokenizer, prefix = self.model.tokenizer, self.prompt_text(prompt)
+        max_tokens = self.model.max_seq_length or math.inf
         # No token is shorter than a byte.
-        if len((start + text).encode(errors="replace")) + 8 <= longest:
+        if len((prefix + text).encode(errors="replace")) + 8 <= max_tokens:
             return [text]
-        count = len(tokenizer(start + text, verbose=False)["input_ids"])
-        if count <= longest:
+        count = len(tokenizer(prefix + text, verbose=False)["input_ids"])
+        if count <= max_tokens:
             return [text]
-        words = tokenizer(
+        tokens = tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        places = [begin for begin, _ in words["offset_mapping"]]
-        # A word that is parted may take a few more tokens.
-        number = math.ceil(len(places) / max(1, longest - (count - len(places)) - 4))
-        cuts = [0, *(places[len(places) * at // number] for at in range(1, number)), len(text)]
+        offsets = [begin for begin, _ in tokens["offset_mapping"]]
+        # Four tokens are kept spare, because a word that is cut in two may need more.
+        part_count = math.ceil(len(offsets) / max(1, max_tokens - (count - len(offsets)) - 4))
+        cuts = [
+            0,
+            *(offsets[len(offsets) * at // part_count] for at in range(1, part_count)),
+            len(text),
+        ]
         return [text[begin:end] for begin, end in pairwise(cuts)]
 
     def embed(self, texts: Sequence[str], prompt: str | None, task: str | None) -> Tensor:
+        """Returns an embedding for each text. The model truncates a text that is too long."""
         options = {"prompt": prompt, "task": task} if task else {}
         with on_device() as device:
             options["device"] = str(device)
@@ -135,16 +155,20 @@ class TextNetwork(nn.Module):
         return torch.from_numpy(vectors)
 
     def embed_in_parts(self, texts: Sequence[str], prompt: str | None, task: str | None) -> Tensor:
-        """The mean of each text's parts, as long as they are."""
+        """Returns an embedding for each text, where a long text gets the mean of its parts.
+
+        That mean is rescaled to the parts' mean norm.
+        """
         parts = [self.parts(text, prompt) for text in texts]
-        each = self.embed(list(chain(*parts)), prompt, task).split(list(map(len, parts)))
+        embeddings = self.embed(list(chain(*parts)), prompt, task).split(list(map(len, parts)))
 
         def mean(rows: Tensor) -> Tensor:
             return normalize(rows.mean(0), dim=0).mul(rows.norm(dim=1).mean())
 
-        return torch.stack([rows[0] if len(rows) == 1 else mean(rows) for rows in each])
+        return torch.stack([rows[0] if len(rows) == 1 else mean(rows) for rows in embeddings])
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """Embeds rows of token ids that are padded with NO_TOKEN."""
         batch = {
             "input_ids": tokens.clamp_min(0).long(),
             "attention_mask": (tokens != NO_TOKEN).long(),
@@ -154,7 +178,10 @@ class TextNetwork(nn.Module):
 
 
 class ImageNetwork(nn.Module):
-    """Takes (rows, side, side, 3) RGB bytes. Models before version 3 are not `processed`."""
+    """A Hugging Face vision model, as a backbone for (rows, side, side, 3) RGB bytes.
+
+    With `processed`, it follows the model's image processor. Our models before version 3 do not.
+    """
 
     def __init__(self, name: str, revision: str, processed: bool) -> None:
         super().__init__()
@@ -163,11 +190,13 @@ class ImageNetwork(nn.Module):
             from transformers.image_processing_base import ImageProcessingMixin
 
             pinned = _pinned(name, revision)
-            self.model, found = AutoModel.from_pretrained(name, output_loading_info=True, **pinned)
+            self.model, loading_info = AutoModel.from_pretrained(
+                name, output_loading_info=True, **pinned
+            )
             if self.model.main_input_name != "pixel_values":
                 raise InputError(f"The backbone '{name}' is not an image encoder alone.")
             if processed:
-                # Always Pillow's, so that the pixels do not depend on what else is installed.
+                # With Pillow's backend, the pixels do not depend on what else is installed.
                 self.processor = AutoImageProcessor.from_pretrained(name, backend="pil", **pinned)
                 centre, spread = self._probe(name)
             else:
@@ -176,34 +205,42 @@ class ImageNetwork(nn.Module):
                 centre, spread = (255 * torch.tensor(settings.get(key, 0.5)) for key in keys)
         self.model.float()
         self.centre, self.spread = nn.Buffer(centre), nn.Buffer(spread)
-        # A classifier's checkpoint has no pooler, and gets a random one.
-        self.pooled = not any("pooler" in key for key in found["missing_keys"])
-        any_size = {"interpolate_pos_encoding"} & set(
-            inspect.signature(self.model.forward).parameters
-        )
-        self.options = dict.fromkeys(any_size, True)
+        # A classifier's checkpoint has no pooler and gets a random one, which must not be used.
+        self.pooled = not any("pooler" in key for key in loading_info["missing_keys"])
+        # With this option, a vision transformer accepts images of any size.
+        self.options: dict[str, bool] = {}
+        if "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters:
+            self.options["interpolate_pos_encoding"] = True
 
     def _probe(self, name: str) -> tuple[Tensor, Tensor]:
-        """The processor's scaling, which then runs inside the network and so inside an export."""
+        """Returns the processor's per-channel mean and scale, and sets `default_side`.
+
+        They are measured on a black and a white image, so that the normalisation can run inside the
+        network, and so inside an export.
+        """
         plain = Image.new("RGB", (90, 60), "black"), Image.new("RGB", (60, 90), "white")
         black, white = (torch.tensor(self.processor(i)["pixel_values"][0]) for i in plain)
-        self.usual_side: int = black.shape[-1]
-        if not black.shape == white.shape == (3, self.usual_side, self.usual_side):
+        side: int = black.shape[-1]
+        self.default_side = side
+        if not black.shape == white.shape == (3, side, side):
             raise InputError(f"The backbone '{name}' does not take square images of one size.")
-        black, white = (v[:, self.usual_side // 2, self.usual_side // 2] for v in (black, white))
+        black, white = black[:, side // 2, side // 2], white[:, side // 2, side // 2]
         return -255 * black / (white - black), 255 / (white - black)
 
     def frame(self, image: Image.Image, side: int) -> NDArray[np.uint8]:
-        """The processor's own resizing and cropping, with its sizes in proportion to `side`."""
+        """Resizes and crops an image as the processor does, with its sizes scaled to `side`."""
         sizes = {
-            name: {key: round(value * side / self.usual_side) for key, value in dict(size).items()}
+            name: {
+                key: round(value * side / self.default_side) for key, value in dict(size).items()
+            }
             for name in ("size", "crop_size")
             if (size := getattr(self.processor, name, None))
         }
-        found = self.processor(image, do_rescale=False, do_normalize=False, **sizes)
-        return np.asarray(found["pixel_values"][0], np.uint8).transpose(1, 2, 0)
+        processed = self.processor(image, do_rescale=False, do_normalize=False, **sizes)
+        return np.asarray(processed["pixel_values"][0], np.uint8).transpose(1, 2, 0)
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """Returns each image's pooled output, or its first token if no pooler was trained."""
         scaled = ((pixels.float() - self.centre) / self.spread).permute(0, 3, 1, 2)
         outputs = self.model(scaled, **self.options)
         pooled = outputs.get("pooler_output") if self.pooled else None
@@ -213,19 +250,25 @@ class ImageNetwork(nn.Module):
 
 @lru_cache(maxsize=2)
 def pretrained(kind: str, name: str, revision: str, processed: bool) -> TextNetwork | ImageNetwork:
+    """Loads a pretrained network in eval mode. The last two stay in memory."""
     if kind == "text":
         return TextNetwork(name, revision).eval()
     return ImageNetwork(name, revision, processed).eval()
 
 
 def library_versions() -> list[str | None]:
+    """Returns the versions of the libraries that can change an embedding."""
     return list(map(library_version, _LIBRARIES))
 
 
 @contextmanager
-def keeping_embeddings(tell: Callable[[str], None]) -> Iterator[None]:
-    """They are uncensored, so they are kept only inside this block, which says where."""
-    token = _announce.set(cache(tell))
+def keeping_embeddings(announce: Callable[[str], None]) -> Iterator[None]:
+    """Enables the embedding cache on disk inside the block.
+
+    The embeddings are uncensored, so nothing is cached outside such a block, and `announce` is
+    called with a message that says where they are kept.
+    """
+    token = _announce.set(cache(announce))
     try:
         yield
     finally:
@@ -233,16 +276,19 @@ def keeping_embeddings(tell: Callable[[str], None]) -> Iterator[None]:
 
 
 class EmbeddingCache:
-    """Of one backbone, in a folder that is its owner's alone."""
+    """One backbone's embeddings by record hash, in a SQLite file that only its owner can read.
+
+    It stores nothing outside `keeping_embeddings`, or if `backbone` is None.
+    """
 
     def __init__(self, backbone: object | None) -> None:
-        named, tell = os.environ.get(VARIABLE, ""), _announce.get()
+        setting, announce = os.environ.get(VARIABLE, ""), _announce.get()
         self.path: Path | None = None
-        if backbone is not None and tell and not means_off(named):
-            base = Path(named).expanduser() if named else user_cache_path("infocensor")
+        if backbone is not None and announce and not means_off(setting):
+            base = Path(setting).expanduser() if setting else user_cache_path("infocensor")
             folder = (base / "embeddings").absolute()
             self.path = folder / f"{content_hash([backbone, library_versions()])}.sqlite"
-            tell(f"Uncensored embeddings are kept in {folder}. {VARIABLE}=off keeps none.")
+            announce(f"Uncensored embeddings are kept in {folder}. {VARIABLE}=off keeps none.")
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
@@ -260,10 +306,12 @@ class EmbeddingCache:
             ) from None
 
     def find(self, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
+        """Returns the cached embeddings of those of the hashes that have one."""
         with self._opened() as db:
             query = "SELECT hash, vector FROM known WHERE hash = ?"
             return dict(pair for digest in hashes for pair in db.execute(query, (digest,)))
 
     def add(self, vectors: Mapping[bytes, bytes]) -> None:
+        """Stores embeddings by the hashes of their records."""
         with self._opened() as db:
             db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", vectors.items())

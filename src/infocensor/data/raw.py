@@ -32,7 +32,7 @@ from infocensor.tables.frames import find_column
 from infocensor.tables.selection import Selection
 from infocensor.tables.shards import folder_of, is_source, source_name
 
-# A tensor for a user's own module stands in a table as this column of row numbers.
+# The input of a user's own module is a tensor. In a table, this column of row numbers stands in.
 TENSOR_ROW = "tensor_row"
 
 
@@ -44,13 +44,16 @@ def open_backbone(
     side: int | None,
     **text_options: Any,
 ) -> Backbone | None:
-    """The options are those of `TextOptions`."""
-    for name, given in text_options.items():
+    """Returns the backbone that the user's options name, or None if they name none.
+
+    `text` and `image` name the input column. `text_options` are the keys of `TextOptions`.
+    """
+    for name, value in text_options.items():
         reject_unused_options(
-            (f"--{name.replace('_', '-')}", given is not None and not text, "--text")
+            (f"--{name.replace('_', '-')}", value is not None and not text, "--text")
         )
     with explained("The backbone"):
-        reading = TextOptions(**text_options)
+        options = TextOptions(**text_options)
     if side is not None and (image is None or not 8 <= side <= 1024):
         raise InputError("--image-size goes with --image, and is from 8 to 1,024 pixels.")
     columns = (text is not None) + (image is not None)
@@ -63,17 +66,18 @@ def open_backbone(
         )
     if not backbone:
         return None
-    return Backbone.named("image" if image else "text", backbone, side, texts=reading)
+    return Backbone.named("image" if image else "text", backbone, side, texts=options)
 
 
 def tabled(data: Any, backbone: Backbone | None) -> Any:
-    """What to read as a table, in place of `data`."""
+    """Returns `data`, or a table of its row numbers if it is the tensor for a user's own module."""
     if backbone is None or backbone.kind != "module":
         return data
     return pd.DataFrame({TENSOR_ROW: range(len(backbone.rows_of(data)))})
 
 
 def texts(column: pd.Series) -> pd.Series:
+    """Returns the cells as stripped strings, with "" for a missing value."""
     return column.astype(object).fillna("").astype(str).str.strip()
 
 
@@ -85,16 +89,23 @@ def blank_texts(frame: pd.DataFrame, inputs: InputFormat, origin: Any) -> np.nda
     return (texts(column) == "").to_numpy(bool, copy=True)
 
 
-def with_failures(chosen: Selection, backbone: Backbone | None) -> Selection:
-    """Marks the rows of a model's inputs whose text is blank, or whose embedding failed."""
-    rest = chosen.rest
+def with_failures(selection: Selection, backbone: Backbone | None) -> Selection:
+    """Returns the selection with the rows marked whose text is blank or whose embedding failed."""
+    inputs = selection.rest
     if backbone is None:
-        return replace(chosen, failed=failed_inputs(rest), partly_failed=not is_embedding(rest))
-    blank = backbone.kind == "text" and rest.shape[1] == 1
-    return replace(chosen, failed=rest.index[texts(rest.iloc[:, 0]) == ""]) if blank else chosen
+        return replace(
+            selection, failed=failed_inputs(inputs), partly_failed=not is_embedding(inputs)
+        )
+    if backbone.kind == "text" and inputs.shape[1] == 1:
+        return replace(selection, failed=inputs.index[texts(inputs.iloc[:, 0]) == ""])
+    return selection
 
 
 def cut_share(column: pd.Series, backbone: Backbone) -> float | None:
+    """Returns the share of the texts that the backbone truncates, and warns if there are any.
+
+    It returns None if the backbone is not for text.
+    """
     if backbone.kind != "text":
         return None
     long = backbone.are_long(texts(column)) if backbone.long_texts == "cut" else np.zeros(1)
@@ -108,19 +119,20 @@ def cut_share(column: pd.Series, backbone: Backbone) -> float | None:
 
 
 def image_paths(names: pd.Series, origin: Any) -> tuple[Any, list[str]]:
-    """Their file system, and their paths there."""
+    """Returns the file system of the named images, and their paths on it."""
     system, folder = folder_of(origin if is_source(origin) else ".")
     return system, [posixpath.join(folder, Path(name).as_posix()) for name in texts(names)]
 
 
 def _images(names: pd.Series, origin: Any, layout: Backbone | int, source: str) -> Iterator[bytes]:
-    # A table needs no Pillow.
+    """Yields the pixels of each named image, resized for a backbone or to a given side."""
+    # This is imported here, so that a model for tables needs no Pillow.
     from infocensor.data.images import IMAGE_SUFFIXES, decode_images, squashed
 
     system, paths = image_paths(names, origin)
     files = ((path, system.cat_file(path) if system.isfile(path) else b"") for path in paths)
-    frame = layout.framer() if isinstance(layout, Backbone) else squashed(layout)
-    for row, image in zip(names.index, decode_images(files, frame), strict=True):
+    resize = layout.framer() if isinstance(layout, Backbone) else squashed(layout)
+    for row, image in zip(names.index, decode_images(files, resize), strict=True):
         if image.pixels is None:
             # The cell may be a private text, in a column that was named by mistake.
             is_path = image.name.lower().endswith(tuple(IMAGE_SUFFIXES))
@@ -130,6 +142,7 @@ def _images(names: pd.Series, origin: Any, layout: Backbone | int, source: str) 
 
 
 def embedded(column: pd.Series, backbone: Backbone, origin: Any, source: str) -> Inputs:
+    """Embeds a column of texts, of image paths, or of row numbers in the tensor `origin`."""
     records: Any = texts(column)
     if backbone.kind == "image":
         side = backbone.shape[0]
@@ -140,22 +153,28 @@ def embedded(column: pd.Series, backbone: Backbone, origin: Any, source: str) ->
 
 
 def read_inputs(frame: pd.DataFrame, inputs: InputFormat, origin: Any, source: str) -> Inputs:
-    """`origin` is where the frame came from. If that is a file, images lie relative to it."""
+    """Converts a frame of raw or already processed rows into a model's inputs.
+
+    `origin` is where the frame came from. If that is a file, image paths are relative to its
+    folder. `source` names the data in messages.
+    """
     if (record := source_record(origin)) is not None:
-        unused: Any = {"table": {"vectors", "magnitudes", "shape"}, "cut": True}
-        if record.inputs.model_dump(exclude=unused) != inputs.model_dump(exclude=unused):
+        ignored: Any = {"table": {"vectors", "magnitudes", "shape"}, "cut": True}
+        if record.inputs.model_dump(exclude=ignored) != inputs.model_dump(exclude=ignored):
             raise InputError(f"{source} was processed differently from this model's training data.")
         values = stored_inputs(frame, inputs)
         return Inputs(values, stack_hashes(frame[CONTENT]) if inputs.backbone else values)
     if inputs.table is not None:
-        return Inputs(values := torch.from_numpy(inputs.table.apply(frame, source)), values)
+        values = torch.from_numpy(inputs.table.apply(frame, source))
+        return Inputs(values, values)
     column = frame[find_column(frame, str(inputs.column), source)]
     if inputs.backbone is not None:
         return embedded(column, inputs.backbone, origin, source)
     if inputs.kind == "image":
         values = stack_images(_images(column, origin, inputs.size, source), inputs.size)
     else:
-        from infocensor.data.tokens import tokenize_tweet  # Nor the list of emoji.
+        # This is imported here, so that other models need not load the list of emoji.
+        from infocensor.data.tokens import tokenize_tweet
 
         documents = (tokenize_tweet(text)[: inputs.max_tokens] for text in texts(column))
         ids = token_ids(documents, inputs.vocabulary or ())

@@ -24,33 +24,35 @@ FORMAT_VERSION = 4
 
 
 class DatasetRecord(Schema):
-    """What a dataset holds and what was left out of it."""
+    """The metadata of a processed dataset: what it holds, and what was left out."""
 
     format_version: int = FORMAT_VERSION
     rows: int
     features: int | None
-    # Attributes that fix the target, such as identity, for which fairness means nothing.
+    # Attributes that determine the target, such as identity. Fairness means nothing for those.
     identifying: tuple[str, ...]
     classes: dict[str, int]
     class_names: dict[str, tuple[str, ...]]
     dropped: dict[str, int]
     # Whether the source has the known size of the dataset that the paper used.
     published: bool
-    # Why its rows may not be one to a person, though it has no group. It then gets no certificate.
+    # The reason to think that people have several rows, though no group was declared. With such a
+    # reason, the dataset gets no certificate.
     undeclared: str | None = None
-    # Which of `split.folds` this file is, and how it was split, in words.
+    # Which of `split.folds` this file is, and a description of the split for reports.
     fold: int | None = None
     protocol: str = ""
 
 
 def write_dataset(path: Path, columns: dict[str, Any], record: DatasetRecord) -> None:
+    """Writes the columns to a Parquet file atomically, with the record in its metadata."""
     metadata = {PROCESSED: json_bytes(record.model_dump(mode="json"))}
     with atomic(path) as scratch:
         pq.write_table(pa.table(columns, metadata=metadata), scratch, compression="zstd")
 
 
 def find_record(path: Path | pa.Buffer | IO[bytes]) -> DatasetRecord | None:
-    """The record inside a Parquet file, if `preprocess` wrote that file."""
+    """Returns the record inside a Parquet file, or None if `preprocess` did not write the file."""
     try:
         content = (pq.read_schema(path).metadata or {}).get(PROCESSED)
     except pa.ArrowException:
@@ -61,6 +63,7 @@ def find_record(path: Path | pa.Buffer | IO[bytes]) -> DatasetRecord | None:
 
 
 def read_record(path: Path) -> DatasetRecord:
+    """Returns a processed file's record, or raises an InputError if it has none."""
     record = find_record(path) if path.is_file() else None
     if record is None:
         raise InputError(f"{path} is missing or damaged. Run `dvc repro preprocess` to make it.")
@@ -68,15 +71,18 @@ def read_record(path: Path) -> DatasetRecord:
 
 
 def pad_tokens(documents: Any) -> torch.Tensor:
+    """Returns lists of token ids as one tensor, padded to the longest."""
     rows = [torch.tensor(np.asarray(ids), dtype=torch.int32) for ids in documents]
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
 
 
 def stack_images(images: Any, side: int) -> torch.Tensor:
+    """Returns the RGB bytes of square images as a tensor of shape (rows, side, side, 3)."""
     return torch.frombuffer(bytearray().join(images), dtype=torch.uint8).view(-1, side, side, 3)
 
 
 def stored_inputs(frame: pd.DataFrame, inputs: InputFormat) -> torch.Tensor:
+    """Returns the input tensor from the columns of a processed file."""
     if inputs.kind == "image":
         return stack_images(frame["pixels"], inputs.size)
     if inputs.kind == "tokens":
@@ -85,10 +91,12 @@ def stored_inputs(frame: pd.DataFrame, inputs: InputFormat) -> torch.Tensor:
 
 
 def read_dataset(path: Path) -> Dataset:
+    """Loads a processed file."""
     return _dataset(read_record(path), pq.read_table(path).to_pandas())
 
 
 def parse_dataset(content: bytes) -> tuple[Dataset, DatasetRecord]:
+    """Loads a processed file from its bytes, and returns the dataset and its record."""
     record = find_record(pa.py_buffer(content))
     if record is None:
         raise InputError("The stored dataset is not one that `preprocess` wrote.")
@@ -115,13 +123,16 @@ def _dataset(record: DatasetRecord, frame: pd.DataFrame) -> Dataset:
 
 
 def source_record(data: Any) -> DatasetRecord | None:
-    """The record of a user's source, if that is one processed file."""
-    system, path = locate(data) if is_source(data) else (None, "")
-    if system is None or not system.isfile(path):
+    """Returns the record of a user's data if that is one processed file, and otherwise None."""
+    if not is_source(data):
+        return None
+    system, path = locate(data)
+    if not system.isfile(path):
         return None
     with system.open(path) as file:
         return find_record(file) if file.read(4) == b"PAR1" else None
 
 
 def is_processed(data: Any) -> bool:
+    """Returns whether a user's data is a file that `preprocess` wrote."""
     return source_record(data) is not None

@@ -1,4 +1,4 @@
-"""From a text to its tokens and their ids. The only module that uses torchtext."""
+"""Tokenising texts, and mapping tokens to ids. No other module uses torchtext."""
 
 import re
 from collections import Counter
@@ -24,7 +24,10 @@ _CUT_TAG = re.compile(r"<(img|a|span)\b[^>]*$")
 def build_vocabulary(
     documents: Sequence[Sequence[str]], people: Iterable[int], min_count: int, min_people: int
 ) -> tuple[str, ...]:
-    """The two special tokens, then the words from commonest to rarest."""
+    """Returns the two special tokens, followed by the words from commonest to rarest.
+
+    A word is kept only if it occurs `min_count` times, in the texts of `min_people` people.
+    """
     from torchtext.vocab import Vocab  # Slow to import, and only text needs it.
 
     counts = Counter(token for document in documents for token in document)
@@ -35,13 +38,14 @@ def build_vocabulary(
 
 
 def token_ids(documents: Iterable[Sequence[str]], vocabulary: Sequence[str]) -> list[list[int]]:
+    """Returns each document's token ids, with UNKNOWN for a token outside the vocabulary."""
     # Padding is left out of the table, so that typing "<pad>" cannot produce it.
     ids = {token: position for position, token in enumerate(vocabulary) if position}
     return [[ids.get(token, UNKNOWN) for token in document] for document in documents]
 
 
 class _TweetText(HTMLParser):
-    """Keeps the text, with each anchor replaced by a word that stands for its kind."""
+    """Extracts the text from HTML, with each anchor replaced by a placeholder for its kind."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,7 +55,12 @@ class _TweetText(HTMLParser):
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if tag == "a":
             style = dict(attrs).get("class") or ""
-            kind = MENTION if "atreply" in style else HASHTAG if "tag" in style else LINK
+            if "atreply" in style:
+                kind = MENTION
+            elif "tag" in style:
+                kind = HASHTAG
+            else:
+                kind = LINK
             self.parts.append(f" {kind} ")
             self.in_anchor = True
         elif tag in ("br", "p", "div", "img"):
@@ -74,6 +83,10 @@ def _tokenizer() -> Callable[[str], list[str]]:
 
 
 def tokenize_tweet(document: str) -> list[str]:
+    """Returns the lower-case tokens of a text, which may be HTML.
+
+    Emoji are dropped. Links, mentions and hashtags are each replaced by a placeholder.
+    """
     parser = _TweetText()
     # The escape keeps html.parser from raising on a "<![" that somebody typed.
     parser.feed(_CUT_TAG.sub("", document).replace("<![", "&lt;!["))

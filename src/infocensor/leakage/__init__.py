@@ -1,1 +1,1 @@
-"""What can be computed from releases without an attacker: certificates, information, fairness."""
+"""Measures of releases that need no trained attacker: certificates, information, fairness, k-NN."""

@@ -1,4 +1,4 @@
-"""`infocensor.certify`: from a user's arrays and labels to the certificate."""
+"""`infocensor.certify`, which checks a user's arrays and labels and computes their certificate."""
 
 import warnings
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ def _float64(values: Any, name: str) -> Tensor:
 
 
 def _checked(mean: Any, scale: Any, sensitive: Any) -> tuple[Tensor, Tensor, list[pd.Series]]:
-    """The labels come in each order that they may be meant in, the likelier one first."""
+    """Validates the arguments, and returns the means, the scales and the labels.
+
+    If a pandas index leaves the labels' order ambiguous, there are two orders, the likelier first.
+    """
     means, scales = _float64(mean, "mean"), _float64(0.0 if scale is None else scale, "scale")
     if means.ndim == 1:
         means, scales = means[:, None], scales.reshape(-1, 1)
@@ -88,9 +91,9 @@ def certify(
         sensitive: A label for each row. Rows without one are left out.
         metric: "balanced" bounds the mean of the classes' recalls.
         missing: The words that mean "no label". By default a word such as NA is read both ways,
-            and the higher bound stands.
+            and the higher bound is returned.
         confidence, releases, draws: As above.
-        max_rows, seed: Past so many rows, a random sample is used.
+        max_rows, seed: With more than `max_rows` rows, a random sample of that size is used.
 
     Example:
         gaussian = censor.distribution(new_rows)
@@ -98,13 +101,18 @@ def certify(
     """
     if metric not in get_args(Metric):
         raise InputError(f"metric must be 'accuracy' or 'balanced', not {metric!r}.")
-    if not (0 < confidence < 1 and 1 <= releases == int(releases) and min(draws, max_rows) >= 2):
+    if not (
+        0 < confidence < 1
+        and releases >= 1
+        and releases == int(releases)
+        and min(draws, max_rows) >= 2
+    ):
         raise InputError(
-            "confidence must lie between 0 and 1, releases be a whole number from 1, "
-            "and draws and max_rows be at least 2."
+            "confidence must lie between 0 and 1, releases must be a whole number of 1 or more, "
+            "and draws and max_rows must be at least 2."
         )
     means, scales, (labels, *reordered) = _checked(mean, scale, sensitive)
-    asked: dict[str, Any] = {
+    options: dict[str, Any] = {
         "metric": metric,
         "confidence": confidence,
         "releases": releases,
@@ -112,24 +120,27 @@ def certify(
     }
 
     def bound(keys: pd.Series) -> Certificate:
-        numbers, classes = pd.factorize(keys)
+        codes, classes = pd.factorize(keys)
         if len(classes) < 2:
             raise InputError("sensitive has fewer than two classes, so there is nothing to infer.")
-        known = torch.from_numpy(numbers >= 0)
-        rows = means[known], scales[known], torch.from_numpy(numbers)[known]
-        return certify_codes(*rows, len(classes), draws=draws, max_rows=max_rows, **asked)
+        labelled = torch.from_numpy(codes >= 0)
+        rows = means[labelled], scales[labelled], torch.from_numpy(codes)[labelled]
+        return certify_codes(*rows, len(classes), draws=draws, max_rows=max_rows, **options)
 
-    found = bound(keys := label_keys(labels, missing))
-    if missing is None and (words := label_keys(labels, ())).count() > keys.count():
-        word = labels[words.notna() & keys.isna()].iloc[0]
+    keys = label_keys(labels, missing)
+    certificate = bound(keys)
+    # Unless the caller has said, a word such as NA may be a class as well as a missing label.
+    literal_keys = label_keys(labels, ()) if missing is None else keys
+    if literal_keys.count() > keys.count():
+        word = labels[literal_keys.notna() & keys.isna()].iloc[0]
         warnings.warn(
             f"'{word}' may be a class or mean no label, so the bound covers both. Pass "
             f"missing=['{word}'] if it means no label, and missing=[] if it is a class.",
             stacklevel=2,
         )
-        found = max(found, bound(words), key=lambda certificate: certificate.upper_bound)
+        certificate = max(certificate, bound(literal_keys), key=lambda c: c.upper_bound)
     for other in (bound(label_keys(order, missing)) for order in reordered):
-        if other.estimate > found.upper_bound:
+        if other.estimate > certificate.upper_bound:
             warnings.warn(f"{order_warning('sensitive')} The higher bound stands.", stacklevel=2)
             return other
-    return found
+    return certificate

@@ -1,4 +1,7 @@
-"""An upper bound on the accuracy of every attacker against a Gaussian or a class."""
+"""The certificate: an upper bound on the accuracy of every attribute inference attack.
+
+It applies to a release that is a Gaussian sample or a class.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,18 +14,21 @@ from torch import Tensor
 
 from infocensor.support.statistics import bounded_mean_limit
 
+# The largest number of elements in a temporary matrix.
 CHUNK_CELLS = 1 << 21
-# Components this far under the best in log density add nothing to a posterior.
+# A component whose log density is this far below the largest adds nothing to a posterior.
 NEGLIGIBLE = 50.0
 
 # Plain accuracy, or the mean of the classes' recalls.
 Metric = Literal["accuracy", "balanced"]
 
+# A bound of this accuracy or more rules out next to nothing.
 VACUOUS = 0.99
-# The share of the failure probability spent on the rows; the draws, being cheap, get the rest.
+# The share of the failure probability δ that goes to the sampling of rows. The Monte Carlo draws
+# get the rest, since more of those are cheap.
 ROW_SHARE = 0.9
-# A person whose records are wider than this, side by side, counts as revealed.
-MAX_WIDTH = 4096
+# A person whose concatenated records have more dimensions than this counts as revealed.
+MAX_PERSON_DIM = 4096
 
 ASSUMPTIONS = (
     "The rows are independent draws from the population, one per person and not class-balanced.",
@@ -43,18 +49,20 @@ PERSON_ASSUMPTIONS = (
 
 
 class Holdings(NamedTuple):
-    """For rows that come person by person, each with several records."""
+    """The layout of rows that are ordered by person, when people have several records."""
 
+    # The number of records of each person.
     sizes: Tensor
-    # Equal for people whom the number of records, and which of them are equal, do not tell apart.
+    # People share a number here if they have equally many records, with duplicates in the same
+    # positions. An attacker can see that pattern, so each kind gets a mixture of its own.
     kinds: Tensor
 
 
 class Observations(NamedTuple):
-    """Several releases of each record, reduced to what a likelihood needs.
+    """Several releases of each record, reduced to their sufficient statistics.
 
-    Their average is `origin + offset`, kept apart so that a tiny offset survives rounding.
-    `spread` is their variance about that average, which leaks too.
+    Their average is `origin + offset`. The two are kept apart so that a tiny offset survives
+    rounding. `spread` is the releases' variance about that average, which leaks too.
     """
 
     origin: Tensor
@@ -64,7 +72,7 @@ class Observations(NamedTuple):
 
 
 def observe(mean: Tensor, scale: Tensor, releases: int, rng: np.random.Generator) -> Observations:
-    """As if each row had been released `releases` times."""
+    """Samples what an attacker observes when each row is released `releases` times."""
     mean, scale = mean.double(), scale.double()
     offset = scale * torch.from_numpy(rng.standard_normal(tuple(mean.shape))) / releases**0.5
     squares = rng.chisquare(releases - 1, tuple(mean.shape)) if releases > 1 else np.zeros(1)
@@ -74,7 +82,10 @@ def observe(mean: Tensor, scale: Tensor, releases: int, rng: np.random.Generator
 
 
 class Mixture:
-    """Every row counts alike, or with `class_sizes` every class."""
+    """A mixture with one diagonal Gaussian for each row, labelled with that row's class.
+
+    All rows have equal weight. With `class_sizes`, all classes have equal weight instead.
+    """
 
     def __init__(
         self,
@@ -94,7 +105,7 @@ class Mixture:
         self.norms = (centred.square() * self.precision).sum(1)
 
     def posteriors(self, seen: Observations) -> Tensor:
-        """(observations, classes)."""
+        """Returns the posterior p(s|z), of shape (observations, classes)."""
         size = max(1, CHUNK_CELLS // len(self.mean))
         parts = []
         for origin, offset, spread in zip(
@@ -111,6 +122,7 @@ class Mixture:
         return torch.nn.functional.normalize(torch.cat(parts) / self.class_sizes, p=1)
 
     def _log_densities(self, seen: Observations) -> Tensor:
+        """Returns each observation's log density under each component, up to a constant."""
         points = seen.origin - self.centre + seen.offset
         squares = points.square() + seen.spread
         half = seen.releases / 2
@@ -118,18 +130,20 @@ class Mixture:
         left = torch.cat([squares, -2 * points], 1)
         densities = torch.addmm(constant, left, self.weights.T, beta=-half, alpha=-half)
 
-        # The expanded square cancels badly when σ is tiny beside the spread of the means.
-        # Pairs that could then matter are worked out again from their differences.
+        # The expanded square suffers catastrophic cancellation when σ is tiny beside the spread of
+        # the means. The pairs that could then matter are recomputed from their differences.
         rounding = 4 * half * points.shape[1] * torch.finfo(torch.float64).eps
         if rounding * (squares.amax(0) @ self.precision.amax(0) + self.norms.max()) < 1e-4:
             return densities
         error = rounding * (squares @ self.precision.T + self.norms)
-        doubtful = densities + error > (densities - error).amax(1, keepdim=True) - NEGLIGIBLE
-        densities.masked_fill_(~doubtful, -torch.inf)
-        for pairs in doubtful.nonzero().split(max(1, CHUNK_CELLS // points.shape[1])):
+        relevant = densities + error > (densities - error).amax(1, keepdim=True) - NEGLIGIBLE
+        densities.masked_fill_(~relevant, -torch.inf)
+        for pairs in relevant.nonzero().split(max(1, CHUNK_CELLS // points.shape[1])):
             i, n = pairs.unbind(1)
-            gaps = (seen.origin[i] - self.mean[n] + seen.offset[i]).square() + seen.spread[i]
-            densities[i, n] = -half * ((gaps * self.precision[n]).sum(1) + self.log_determinant[n])
+            distances = (seen.origin[i] - self.mean[n] + seen.offset[i]).square() + seen.spread[i]
+            densities[i, n] = -half * (
+                (distances * self.precision[n]).sum(1) + self.log_determinant[n]
+            )
         return densities
 
 
@@ -139,7 +153,8 @@ class Certificate:
 
     Attributes:
         estimate: The best attacker's accuracy on the mixture of these `rows`.
-        row_margin, sampling_margin: What the bound adds to it, for the rows and for the draws.
+        row_margin, sampling_margin: What the bound adds to it, for the finite number of rows
+            and of Monte Carlo draws.
         releases, metric: How many releases of a record it covers, and in which accuracy.
 
     Example:
@@ -162,26 +177,35 @@ class Certificate:
 
     def __str__(self) -> str:
         bound = f"{self.upper_bound:.1%}" + (" (vacuous)" if self.vacuous else "")
-        bound += " balanced" if self.metric == "balanced" else ""
+        if self.metric == "balanced":
+            bound += " balanced"
         return f"at most {bound}, at {self.confidence:.0%} confidence, from {self.rows:,} rows"
 
 
-def _row_limit(mean: float, counts: Tensor, classes: int, metric: Metric, failure: float) -> float:
-    """An upper bound on the expectation of a mean over rows, or over classes of their means."""
+def _population_bound(
+    mean: float, counts: Tensor, classes: int, metric: Metric, failure: float
+) -> float:
+    """Returns an upper confidence bound on the expectation of a plain or class-balanced mean.
+
+    `counts` holds the rows of each class that is present. For the balanced metric, a class that has
+    no row counts as revealed.
+    """
     if metric == "accuracy":
         return bounded_mean_limit(mean, int(counts.sum()), failure)
     weights = float((1 / counts.double()).sum()) / len(counts) ** 2
-    # The mean over classes is an average of plain means that each take the smallest class's count
-    # from every class, so their bound holds for it too. Both bound one tail: no δ is split.
-    even = bounded_mean_limit(mean, len(counts) * int(counts.min()), failure)
-    bound = min(even, mean + math.sqrt(weights * math.log(1 / failure) / 2))
+    # The balanced mean is an average of plain means over balanced subsamples, each with the
+    # smallest class's count from every class, so their bound holds for it too. That bound and
+    # Hoeffding's weighted one cover the same tail, so the smaller may be taken without splitting δ.
+    subsample_bound = bounded_mean_limit(mean, len(counts) * int(counts.min()), failure)
+    bound = min(subsample_bound, mean + math.sqrt(weights * math.log(1 / failure) / 2))
     return bound + (1 - bound) * (1 - len(counts) / classes)
 
 
 def exposure_bound(balanced: float, classes: int) -> float:
-    """The most of a class that can be found beyond those wrongly picked, under a balanced bound.
+    """Returns the bound on TPR − FPR for any class that a bound on balanced accuracy implies.
 
-    Guessing that class for the picked, and another for the rest, would otherwise beat the bound.
+    An attacker who exceeded it could guess that class for the rows that it flags, and another class
+    for the rest, and so exceed the bound on balanced accuracy.
     """
     return min(1.0, max(0.0, classes * balanced - 1))
 
@@ -200,11 +224,15 @@ def certify_codes(
     max_rows: int = 20_000,
     seed: int = 0,
 ) -> Certificate:
-    """`certify`, for checked input. Any of the `classes` that has no row counts as revealed.
+    """Returns the certificate for Gaussian releases, from validated tensors and class codes.
 
-    With `people`, there is a code for each, and their records side by side are one wider Gaussian.
+    See `infocensor.certify` for the method and its assumptions. For the balanced metric, any of the
+    `classes` that has no row counts as revealed.
+
+    With `people`, `codes` has one entry for each person, and a person's records are concatenated
+    into one Gaussian.
     """
-    # A stream of its own: the draws must be independent of whatever made the caller's rows.
+    # The draws get their own stream, to be independent of any that generated the caller's rows.
     rng = np.random.default_rng([seed, 0xCE27])
     sizes, kinds = people or (torch.ones_like(codes), torch.zeros_like(codes))
     starts = sizes.cumsum(0) - sizes
@@ -216,28 +244,33 @@ def certify_codes(
         drawn = rng.choice(len(codes), draws, p=1 / (len(counts) * counts[codes].numpy()))
     else:
         drawn = rng.integers(len(codes), size=draws)
-    best = torch.ones(draws, dtype=torch.float64)
+    top_posterior = torch.ones(draws, dtype=torch.float64)
     for kind in kinds[drawn].unique():
         members = (kinds == kind).nonzero()[:, 0]
         size = int(sizes[members[0]])
-        if len(members) == 1 or (size > 1 and size * mean.shape[1] > MAX_WIDTH):
+        if len(members) == 1 or (size > 1 and size * mean.shape[1] > MAX_PERSON_DIM):
             continue
         rows = starts[members, None] + torch.arange(size)
         means, scales = mean[rows].flatten(1), scale[rows].flatten(1)
         class_sizes = counts if metric == "balanced" else None
         mixture = Mixture(means, scales, codes[members], len(counts), class_sizes)
-        turns = (kinds[drawn] == kind).nonzero()[:, 0]
-        for some in turns.split(min(4096, 1 + CHUNK_CELLS // means.shape[1])):
-            at = torch.searchsorted(members, torch.from_numpy(drawn)[some])
-            best[some] = mixture.posteriors(observe(means[at], scales[at], releases, rng)).amax(1)
+        draws_of_kind = (kinds[drawn] == kind).nonzero()[:, 0]
+        for chunk in draws_of_kind.split(min(4096, 1 + CHUNK_CELLS // means.shape[1])):
+            components = torch.searchsorted(members, torch.from_numpy(drawn)[chunk])
+            top_posterior[chunk] = mixture.posteriors(
+                observe(means[components], scales[components], releases, rng)
+            ).amax(1)
     # A posterior that overflowed counts as certainty, which can only loosen the bound.
-    best = best.nan_to_num(1.0)
+    top_posterior = top_posterior.nan_to_num(1.0)
 
-    failure, estimate = 1 - confidence, float(best.mean())
+    failure, estimate = 1 - confidence, float(top_posterior.mean())
+    # The empirical Bernstein bound (Maurer and Pontil, 2009) covers the Monte Carlo error.
     log_term = math.log(2 / ((1 - ROW_SHARE) * failure))
-    sampling_margin = math.sqrt(2 * float(best.var()) * log_term / draws)
+    sampling_margin = math.sqrt(2 * float(top_posterior.var()) * log_term / draws)
     sampling_margin += 7 * log_term / (3 * (draws - 1))
-    bound = _row_limit(estimate + sampling_margin, counts, classes, metric, ROW_SHARE * failure)
+    bound = _population_bound(
+        estimate + sampling_margin, counts, classes, metric, ROW_SHARE * failure
+    )
     row_margin = max(0.0, bound - estimate - sampling_margin)
     return Certificate(
         bound, estimate, row_margin, sampling_margin, confidence, releases, len(codes), metric
@@ -254,18 +287,22 @@ def certify_classes(
     releases: int = 1,
     **_: Any,
 ) -> Certificate:
-    """For a released class, with no sampling. A resend is the same class, and adds nothing.
+    """Returns the certificate for a release that is a class, which needs no Monte Carlo draws.
 
-    The best table from class to attribute has at least the hits of the true best one on these
-    rows. Those are binomial, so Clopper and Pearson's bound holds with no union bound.
+    Sending a record again gives the same class, so `releases` does not change the bound.
+
+    The best lookup table from released class to attribute, fitted on these rows, has at least as
+    many hits on them as the population's best table. The latter's hits are binomial, so the
+    Clopper–Pearson bound holds with no union bound.
     """
-    (sent, rank), (present, place) = (v.unique(return_inverse=True) for v in (released, codes))
-    table = (rank * len(present) + place).bincount(minlength=len(sent) * len(present))
+    sent, sent_index = released.unique(return_inverse=True)
+    present, class_index = codes.unique(return_inverse=True)
+    table = (sent_index * len(present) + class_index).bincount(minlength=len(sent) * len(present))
     table = table.view(len(sent), -1)
     counts, hits, rows = table.sum(0), int(table.amax(1).sum()), len(codes)
     estimate = hits / rows
     bound = float(betaincinv(hits + 1, rows - hits, confidence)) if hits < rows else 1.0
     if metric == "balanced":
         estimate = float((table.double() / counts).amax(1).sum()) / len(counts)
-        bound = _row_limit(estimate, counts, classes, metric, 1 - confidence)
+        bound = _population_bound(estimate, counts, classes, metric, 1 - confidence)
     return Certificate(bound, estimate, bound - estimate, 0.0, confidence, releases, rows, metric)

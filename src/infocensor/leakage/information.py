@@ -1,6 +1,7 @@
-"""What a release or a prediction tells of an attribute, in nats: I(z;s), and fairness.
+"""Mutual information between an attribute and a release or a prediction, and fairness metrics.
 
-With an estimate in place of the true I(z;s), the paper's bounds on an attacker certify nothing.
+Information is in nats. With an estimate in place of the true I(z;s), the paper's bounds on an
+attacker certify nothing.
 """
 
 import math
@@ -15,6 +16,8 @@ from infocensor.leakage.certificate import Mixture, observe
 
 
 class Information(NamedTuple):
+    """A Monte Carlo estimate of I(z;s)."""
+
     information: float
     standard_error: float
     # H(s) and |S| of the rows that it was measured on.
@@ -25,10 +28,10 @@ class Information(NamedTuple):
 def monte_carlo_information(
     mean: Tensor, scale: Tensor, sensitive: Tensor, *, draws: int, seed: int
 ) -> Information:
-    """I(z;s) when z comes from a random one of these rows, as in the paper's section 5.4.
+    """Estimates I(z;s) when z comes from a random one of these rows (the paper's section 5.4).
 
-    It is the mean KL(p(s|z) ‖ p(s)) over draws of z. As σ shrinks until the rows no longer
-    overlap, it rises to H(s), whatever an attacker could learn about new rows.
+    It is the mean KL(p(s|z) ‖ p(s)) over draws of z. As σ shrinks until the rows no longer overlap,
+    it rises to H(s), whatever an attacker could learn about new rows.
     """
     _, codes, counts = sensitive.unique(return_inverse=True, return_counts=True)
     prior, rng = counts.double() / len(codes), np.random.default_rng(seed)
@@ -36,15 +39,19 @@ def monte_carlo_information(
     posterior = Mixture(mean, scale, codes, len(prior)).posteriors(
         observe(mean[rows], scale[rows], 1, rng)
     )
-    gains = torch.xlogy(posterior, posterior / prior).sum(1)
+    divergences = torch.xlogy(posterior, posterior / prior).sum(1)
     entropy = float(-torch.xlogy(prior, prior).sum())
     return Information(
-        float(gains.mean()), float(gains.std()) / math.sqrt(draws), entropy, len(prior)
+        float(divergences.mean()), float(divergences.std()) / math.sqrt(draws), entropy, len(prior)
     )
 
 
 def accuracy_bound(information: float, classes: int, entropy: float | None = None) -> float:
-    """Theorem 4.2 for two classes, else Theorem 4.1; with H(s), their non-uniform forms."""
+    """Returns the paper's upper bound on an attacker's accuracy, given I(z;s).
+
+    That is Theorem 4.2 for two classes, and Theorem 4.1 for more. They assume a uniform prior.
+    Given the `entropy` H(s), their forms for any prior are used.
+    """
     if classes < 2:
         return 1.0
     remaining = max(0.0, (math.log(classes) if entropy is None else entropy) - information)
@@ -54,7 +61,7 @@ def accuracy_bound(information: float, classes: int, entropy: float | None = Non
 
 
 def _counts(predictions: Tensor, sensitive: Tensor) -> Tensor:
-    """Groups that are present by predicted classes."""
+    """Returns the contingency table of the groups that are present by the predicted classes."""
     _, groups = sensitive.unique(return_inverse=True)
     classes = int(predictions.max()) + 1
     cells = (int(groups.max()) + 1) * classes
@@ -64,7 +71,7 @@ def _counts(predictions: Tensor, sensitive: Tensor) -> Tensor:
 
 
 def prediction_information(predictions: Tensor, sensitive: Tensor) -> float:
-    """I(ŷ;s) in nats: the plain mean over groups of KL(p(ŷ|s) ‖ p(ŷ))."""
+    """Returns I(ŷ;s), the unweighted mean over groups of KL(p(ŷ|s) ‖ p(ŷ)) (the paper's Eq. 3)."""
     counts = _counts(predictions, sensitive)
     conditional, overall = counts / counts.sum(1, keepdim=True), counts.sum(0) / counts.sum()
     divergence = torch.xlogy(conditional, conditional) - torch.xlogy(conditional, overall)
@@ -72,15 +79,18 @@ def prediction_information(predictions: Tensor, sensitive: Tensor) -> float:
 
 
 def largest_disparity(predictions: Tensor, sensitive: Tensor) -> tuple[float, float]:
-    """Both sides of Theorem 4.4: the largest Σ|p(ŷ|s) − p(ŷ)| of a group, and √(2|S| I(ŷ;s))."""
+    """Returns both sides of Theorem 4.4: the largest Σ|p(ŷ|s) − p(ŷ)|, and √(2|S| I(ŷ;s))."""
     counts = _counts(predictions, sensitive)
-    gaps = counts / counts.sum(1, keepdim=True) - counts.sum(0) / counts.sum()
+    differences = counts / counts.sum(1, keepdim=True) - counts.sum(0) / counts.sum()
     information = max(0.0, prediction_information(predictions, sensitive))
-    return float(gaps.abs().sum(1).max()), (2 * len(counts) * information) ** 0.5
+    return float(differences.abs().sum(1).max()), (2 * len(counts) * information) ** 0.5
 
 
 def average_spd(predictions: Tensor, sensitive: Tensor, classes: int) -> float:
-    """The mean of |p(ŷ=c|s) − p(ŷ=c|s′)| over all pairs of groups and all `classes`."""
+    """Returns the average statistical parity difference (SPD).
+
+    That is the mean of |p(ŷ=c|s) − p(ŷ=c|s′)| over all pairs of groups and all `classes`.
+    """
     counts = _counts(predictions, sensitive)
     if len(counts) < 2:
         return 0.0
@@ -90,8 +100,12 @@ def average_spd(predictions: Tensor, sensitive: Tensor, classes: int) -> float:
 def fairness_figures(
     predictions: Tensor, sensitive: Labels, rows: Tensor, classes: int
 ) -> dict[str, float]:
-    """None where the rows hold one class only, for which every gap would be zero."""
-    if len((codes := sensitive.codes[rows]).unique()) < 2:
+    """Returns the fairness metrics of predicted classes: I(ŷ;s) and the average SPD.
+
+    The result is empty if the rows hold only one group, since every disparity would then be zero.
+    """
+    codes = sensitive.codes[rows]
+    if len(codes.unique()) < 2:
         return {}
     return {
         "mi_prediction": prediction_information(predictions, codes),
@@ -100,7 +114,11 @@ def fairness_figures(
 
 
 def amount_fairness(predictions: Tensor, sensitive: Tensor) -> dict[str, float]:
-    """The same figures for the predictions' deciles, and the widest gap between groups' means."""
+    """Returns the fairness metrics of continuous predictions.
+
+    I(ŷ;s) and the average SPD are computed on the predictions' deciles. `mean_gap` is the largest
+    difference between two groups' mean predictions.
+    """
     edges = predictions.sort().values[torch.arange(1, 10) * len(predictions) // 10]
     deciles = torch.bucketize(predictions, edges)
     means = torch.stack([predictions[sensitive == code].mean() for code in sensitive.unique()])

@@ -1,3 +1,3 @@
-"""Plumbing that knows nothing of encoders or attacks."""
+"""General utilities that know nothing of encoders or attacks."""
 
 VERSION = "0.5.0"

@@ -1,7 +1,7 @@
-"""Checks that a model's numeric inputs are like those that it was trained on.
+"""Input drift checks: whether a model's numeric inputs are like those that it was trained on.
 
-An export's client.py holds this very text, so it needs only NumPy. A `profile` is an entry of
-`magnitudes` in model.json or inputs.json.
+This source is copied into an export's client.py, so it may need only NumPy. A `profile` is an entry
+of `magnitudes` in model.json or inputs.json. A row's length is its Euclidean norm.
 """
 
 from collections.abc import Mapping
@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# Most of a batch must lie beyond the training range by the first factor, or all by the second.
-DRIFT, GROSS = 1.25, 20
-# A single row proves nothing above a range that is wider than the first ratio, nor below one that
-# is wider than the second.
-NARROW, TIGHT = 100, 2.5
-# A part of a batch is enough, if at least this many rows and this share lie beyond by GROSS.
+# A length is unusual if it lies outside the training range by the first factor, and far off if by
+# the second. A batch is rejected if most of its rows are unusual, or if all are far off.
+UNUSUAL_FACTOR, FAR_FACTOR = 1.25, 20
+# One row proves nothing against a wide training range. So a row counts as far above the range only
+# if the ratio high / low is under the first number, and as far below only if under the second.
+MAX_RATIO_ABOVE, MAX_RATIO_BELOW = 100, 2.5
+# A batch is also rejected if at least this many of its rows, and this share, are far off.
 FAR_ROWS, FAR_SHARE = 10, 0.1
 # In fewer rows than this, a column may well be blank by chance.
 MIN_BLANK_ROWS = 20
@@ -39,12 +40,15 @@ def are_whole(rows: NDArray[np.float64]) -> NDArray[np.bool_]:
 def drift_counts(profile: Mapping[str, Any], rows: NDArray[np.float64]) -> NDArray[np.int64]:
     """Counts the rows that have a length, and those that are unlike the training rows.
 
-    Those are the rows of another type, of an unusual length, of a far-off length, and of an unusual
-    direction. The counts of several batches can be added.
+    The five counts are of rows that have a length, that changed between whole numbers and
+    fractions, that have an unusual length, a far-off length, and an unusual direction. The counts
+    of several batches can be added.
     """
     lengths, low, high = lengths_of(rows), profile["low"], profile["high"]
     present, beyond = lengths > 0, np.fmax(lengths / high, low / lengths)
-    far_off = (beyond > GROSS) & (high < np.where(lengths > high, NARROW, TIGHT) * low)
+    far_off = (beyond > FAR_FACTOR) & (
+        high < np.where(lengths > high, MAX_RATIO_ABOVE, MAX_RATIO_BELOW) * low
+    )
     retyped, misdirected = np.zeros((2, len(rows)), bool)
     if profile.get("whole") is not None:
         retyped = present & (are_whole(rows) != profile["whole"])
@@ -52,12 +56,12 @@ def drift_counts(profile: Mapping[str, Any], rows: NDArray[np.float64]) -> NDArr
         cosines = rows @ np.array(direction["axis"]) / lengths
         misdirected |= (cosines < direction["low"]) | (cosines > direction["high"])
     return np.array(
-        [kind.sum() for kind in (present, retyped, beyond > DRIFT, far_off, misdirected)]
+        [kind.sum() for kind in (present, retyped, beyond > UNUSUAL_FACTOR, far_off, misdirected)]
     )
 
 
 def _is_clear_majority(count: int, rows: int) -> bool:
-    """Whether Wilson's interval for the share lies above one half."""
+    """Returns whether Wilson's interval for count / rows lies above one half."""
     return bool(2 * count - rows > _Z * rows**0.5)
 
 
@@ -88,8 +92,8 @@ def drift_problem(profile: Mapping[str, Any], counts: NDArray[np.int64]) -> str 
 
 
 def is_lost(blank_rows: int, rows: int, variety: float) -> bool:
-    """Whether a column is blank in every row, and that cannot be chance.
+    """Returns whether a column is blank in every row, and in too many rows for that to be chance.
 
     `variety` is the share of the training rows that lacked the column's commonest value.
     """
-    return blank_rows == rows >= MIN_BLANK_ROWS and _Z**2 / (rows + _Z**2) < variety
+    return blank_rows == rows and rows >= MIN_BLANK_ROWS and _Z**2 / (rows + _Z**2) < variety

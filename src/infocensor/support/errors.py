@@ -1,11 +1,11 @@
-"""The errors that a user can cure. Commands show them as one message, without a traceback."""
+"""Errors that a user can fix. Commands show them as one message, without a traceback."""
 
 
 class InputError(ValueError):
     """Bad input, for which a command exits with 2.
 
     Attributes:
-        args: The message, which names the file, row or key, and the cure.
+        args: The message, which names the file, row or key, and says how to fix it.
 
     Example:
         with pytest.raises(infocensor.InputError, match="no column 'sex'"):
@@ -14,15 +14,18 @@ class InputError(ValueError):
 
 
 class JobsFailedError(RuntimeError):
-    """Some jobs did not finish. The message names them; the rest are kept."""
+    """Some jobs did not finish. The message names them, and the others' results are kept."""
 
 
 class CrashError(RuntimeError):
-    """A job's process died. Unlike an error raised by the job, this is worth another try."""
+    """A job's process died. Unlike an error that the job raises, this is worth a retry."""
 
 
 def reject_unused_options(*flags: tuple[str, object, str]) -> None:
-    """Each is a flag, whether it was given where it can have no effect, and what it goes with."""
-    for flag, idle, partner in flags:
-        if idle:
-            raise InputError(f"{flag} would have no effect here: it goes with {partner}.")
+    """Raises an InputError for the first option that was given but would have no effect.
+
+    Each argument holds a flag, whether it was given in vain, and what it must be used with.
+    """
+    for flag, is_unused, goes_with in flags:
+        if is_unused:
+            raise InputError(f"{flag} would have no effect here: it goes with {goes_with}.")

@@ -1,4 +1,4 @@
-"""Writing files and folders so that a reader sees all of one or none of it."""
+"""Atomic writes of files and folders, and checks of output paths and format versions."""
 
 import errno
 import hashlib
@@ -24,24 +24,33 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _still_writing(pid: int, left: Path) -> bool:
-    """A process that is younger than the file has only inherited the number, as in a container."""
+def _still_writing(pid: int, leftover: Path) -> bool:
+    """Returns whether the process that made a scratch file is still running.
+
+    A process that is younger than the file has only reused the pid, as happens in containers.
+    """
     with suppress(psutil.Error):
-        return bool(psutil.Process(pid).create_time() < left.lstat().st_ctime + 1)
+        return bool(psutil.Process(pid).create_time() < leftover.lstat().st_ctime + 1)
     return False
 
 
 def recover(path: Path) -> None:
-    """After a kill: puts back what was being replaced, and clears what was half written."""
+    """Cleans up after a process that was killed while it wrote `path`.
+
+    It restores the version that was being replaced, and deletes what was half written.
+    """
     pattern = re.compile(rf"\.partial-[0-9a-f]{{8}}(?:\.(\d+))?-{re.escape(path.name)}(\.old)?")
     with suppress(OSError):
-        for left in sorted(path.parent.glob(".partial-*")):
-            found = pattern.fullmatch(left.name)
-            if found is None or (found[1] and _still_writing(int(found[1]), left)):
+        for leftover in sorted(path.parent.glob(".partial-*")):
+            match = pattern.fullmatch(leftover.name)
+            if match is None:
                 continue
-            if found[2] and not path.exists():
-                left.rename(path)
-            _remove(left)
+            pid, is_previous_version = match.groups()
+            if pid and _still_writing(int(pid), leftover):
+                continue
+            if is_previous_version and not path.exists():
+                leftover.rename(path)
+            _remove(leftover)
 
 
 def _scratch_name(name: str) -> str:
@@ -49,11 +58,11 @@ def _scratch_name(name: str) -> str:
 
 
 def check_writable(path: Path) -> None:
-    """Raises now the OSError that writing `path` would raise later, after the work is done."""
+    """Raises the OSError that writing `path` would raise, so that no work is wasted first."""
     folder = Path(os.path.normpath(path.absolute().parent))
     nearest = next(parent for parent in (folder, *folder.parents) if os.path.lexists(parent))
     probe = nearest / _scratch_name(path.name)
-    with _named(path, probe):
+    with _errors_naming(path, probe):
         probe.mkdir()
         try:
             # The folders on the way to it may have names that are too long.
@@ -64,17 +73,17 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def atomic(path: Path, *, folder: bool = False) -> Iterator[Path]:
-    """Yields a scratch path that replaces `path` if the block succeeds, and vanishes if not."""
+    """Yields a scratch path that replaces `path` if the block succeeds, and is deleted if not."""
     scratch = path.with_name(_scratch_name(path.name))
     previous = scratch.with_name(f"{scratch.name}.old")
-    with _named(path, scratch):
+    with _errors_naming(path, scratch):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             if folder:
                 scratch.mkdir()
             yield scratch
             if path.exists():
-                # Whoever could not read the old one must not read the new.
+                # Whoever could not read the old version must not be able to read the new one.
                 shutil.copymode(path, scratch)
                 if folder:
                     path.rename(previous)
@@ -87,14 +96,17 @@ def atomic(path: Path, *, folder: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def _named(path: Path, scratch: Path) -> Iterator[None]:
-    """The user knows nothing of the scratch path, nor of the folders made on the way to it."""
+def _errors_naming(path: Path, scratch: Path) -> Iterator[None]:
+    """Makes an OSError in the block name `path`, which is the only path that the user knows.
+
+    It would otherwise name the scratch path, or a folder that was being made on the way to it.
+    """
     try:
         yield
     except OSError as error:
-        at = Path(error.filename or scratch)
-        if at.is_relative_to(scratch) or path.is_relative_to(at):
-            blocked = isinstance(error, FileExistsError) and at != scratch
+        failed_path = Path(error.filename or scratch)
+        if failed_path.is_relative_to(scratch) or path.is_relative_to(failed_path):
+            blocked = isinstance(error, FileExistsError) and failed_path != scratch
             code = errno.ENOTDIR if blocked else error.errno
             error.filename = str(path)
             error.strerror = os.strerror(code) if code else error.strerror
@@ -102,45 +114,54 @@ def _named(path: Path, scratch: Path) -> Iterator[None]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Writes a file atomically."""
     with atomic(path) as scratch:
         scratch.write_bytes(content)
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes these files into a folder. Each file is atomic, but the set of them is not."""
     for name, content in files.items():
         write_bytes(folder / name, content)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 text file atomically."""
     write_bytes(path, text.encode())
 
 
 def json_bytes(value: Any) -> bytes:
+    """Returns the value as indented UTF-8 JSON. NaN and infinity are errors."""
     return (json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n").encode()
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes a JSON file atomically."""
     write_bytes(path, json_bytes(value))
 
 
 def sha256(path: Path) -> str:
+    """Returns the SHA-256 checksum of a file, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_format(stored: object, newest: int, source: object) -> None:
-    """Refuses a stored document whose `format_version` this release does not know."""
+    """Raises an InputError if a document's `format_version` is missing or above `newest`."""
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if not isinstance(version, int):
-        raise InputError(f"{source} has no format_version: it is damaged or is not ours.")
+        raise InputError(
+            f"{source} has no format_version: it is damaged, or infocensor did not write it."
+        )
     if version > newest:
         raise InputError(
-            f"{source} has format version {version}, and this release reads up to {newest}. "
-            "Upgrade infocensor."
+            f"{source} has format version {version}, and this version of infocensor reads up "
+            f"to {newest}. Upgrade infocensor."
         )
 
 
 def parse_versioned(content: bytes, newest: int, source: object) -> dict[str, Any]:
+    """Parses a stored JSON document, and checks its `format_version`."""
     try:
         stored: dict[str, Any] = json.loads(content)
     except ValueError as error:
@@ -152,7 +173,7 @@ def parse_versioned(content: bytes, newest: int, source: object) -> dict[str, An
 def write_folder(
     folder: Path, contents: Mapping[str, bytes], private: Collection[str] = ()
 ) -> None:
-    """Only their owner can read the files that are `private`."""
+    """Writes a whole folder atomically. Only their owner can read the `private` files."""
     with atomic(folder, folder=True) as scratch:
         for name, content in contents.items():
             (scratch / name).touch(0o600 if name in private else 0o666)
@@ -160,9 +181,10 @@ def write_folder(
 
 
 def check_replaceable(folder: Path, ours: Sequence[str], force: bool) -> None:
-    """A folder with content is replaced only by `force`, and only if all of it is `ours`.
+    """Raises an InputError unless `folder` may be written as an output folder.
 
-    The first of those is always there, so a folder without it only happens to have our names.
+    A folder that is not empty is replaced only with `force`, and only if all its names are among
+    `ours`. Our output always has the first of those, so a folder without it is someone else's.
     """
     if Path.cwd().is_relative_to(folder.resolve()):
         raise InputError(f"{folder} holds the working directory. Name a new folder for the output.")
@@ -178,7 +200,9 @@ def check_replaceable(folder: Path, ours: Sequence[str], force: bool) -> None:
     present = {path.name for path in folder.iterdir()} - {".DS_Store"} if folder.exists() else set()
     if not present:
         return
-    if others := sorted(present - set(ours) if ours[0] in present else present):
+    is_our_output = ours[0] in present
+    others = sorted(present - set(ours) if is_our_output else present)
+    if others:
         raise InputError(
             f"{folder} holds '{others[0]}', which we did not write, so it is never replaced. "
             "Choose another folder."

@@ -1,4 +1,4 @@
-"""Hashes that name cached work."""
+"""Hashes of data and code, which are the keys of cached results."""
 
 import ast
 import hashlib
@@ -15,14 +15,18 @@ from typing import Any
 
 from infocensor.support.errors import InputError
 
-# Libraries whose version cannot change a figure.
-_NO_ARITHMETIC: tuple[str, ...] = ("fsspec", "platformdirs", "ruamel", "tabulate", "tqdm")
-# Nor can a backbone's: a job gets its embeddings as data, and a worker need not have them.
-_NO_ARITHMETIC += ("huggingface_hub", "sentence_transformers", "transformers")
-# A job gets its data by its hash, so it runs none of what reads or sends rows, nor `fit`'s search.
+# Libraries whose version cannot change a result.
+_IGNORED_LIBRARIES: tuple[str, ...] = ("fsspec", "platformdirs", "ruamel", "tabulate", "tqdm")
+# Nor can a backbone's libraries: a job gets embeddings as data, and a worker need not install them.
+_IGNORED_LIBRARIES += ("huggingface_hub", "sentence_transformers", "transformers")
+# Modules that are left out of a job's code hash. A job gets a processed dataset, which has a hash
+# of its own, so it never runs the code that reads or sends raw rows, nor `fit`'s search.
 NOT_IN_JOBS = (
-    *("infocensor.tables", "infocensor.data.raw", "infocensor.data.backbone"),
-    *("infocensor.serving.client", "infocensor.models.search"),
+    "infocensor.tables",
+    "infocensor.data.raw",
+    "infocensor.data.backbone",
+    "infocensor.serving.client",
+    "infocensor.models.search",
 )
 _DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn"}
 
@@ -32,16 +36,18 @@ Names = tuple[str, ...]
 
 
 def content_hash(value: object) -> str:
+    """Returns the SHA-256 hash of a JSON-serialisable value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 @cache
 def _find(module: str) -> ModuleSpec | None:
-    """Without importing anything."""
+    """Returns a module's import spec, without importing the module or its parents."""
     parent = module.rpartition(".")[0]
     if not parent:
         return find_spec(module)
-    folders = (above := _find(parent)) and above.submodule_search_locations
+    parent_spec = _find(parent)
+    folders = parent_spec.submodule_search_locations if parent_spec else None
     return PathFinder.find_spec(module, list(folders)) if folders else None
 
 
@@ -55,15 +61,15 @@ def _statements(node: ast.AST) -> Iterator[ast.AST]:
 
 @cache
 def _imports(source: str, package: str | None) -> frozenset[str]:
-    """Every module that the source may import, also inside its functions."""
-    found = set[str]()
+    """Returns every module that the source may import, also inside its functions."""
+    modules = set[str]()
     for node in _statements(ast.parse(source)):
         if isinstance(node, ast.Import):
-            found |= {alias.name for alias in node.names}
+            modules |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):
             module = resolve_name("." * node.level + (node.module or ""), package)
-            found |= {module, *(f"{module}.{alias.name}" for alias in node.names)}
-    return frozenset(found)
+            modules |= {module, *(f"{module}.{alias.name}" for alias in node.names)}
+    return frozenset(modules)
 
 
 _distributions = cache(packages_distributions)
@@ -71,7 +77,10 @@ _distributions = cache(packages_distributions)
 
 @cache
 def library_version(library: str) -> str | None:
-    """Without its build, such as +cpu: one run may span machines with and without a GPU."""
+    """Returns the installed version of a library, or None if no distribution provides it.
+
+    A build tag such as +cpu is left out, because one run may span machines with and without a GPU.
+    """
     # The general look-up reads every installed package's list of files, which takes a second.
     with suppress(PackageNotFoundError):
         return version(_DISTRIBUTIONS.get(library, library)).partition("+")[0]
@@ -80,31 +89,38 @@ def library_version(library: str) -> str | None:
 
 @cache
 def code_closure(modules: Names, sources: Names = (), without: Names = ()) -> dict[str, Any]:
-    """All that these modules and sources import: a path for a module, a version for a library."""
+    """Returns all that these modules and source texts import, directly or indirectly.
+
+    A module's name maps to its path, and a library's name to its version. Imports are not followed
+    into the modules and packages in `without`.
+    """
     for module in modules:
         if _find(module) is None:
             raise InputError(f"The module {module} cannot be found. Install it on this machine.")
     followed = {"infocensor", *(module.partition(".")[0] for module in modules)}
     pending = {*modules, *(name for source in sources for name in _imports(source, None))}
-    found: dict[str, Any] = {}
+    closure: dict[str, Any] = {}
     visited = set[str]()
     while pending := pending - visited:
-        visited.add(module := pending.pop())
+        module = pending.pop()
+        visited.add(module)
         top, parent = module.partition(".")[0], module.rpartition(".")[0]
-        if top in sys.stdlib_module_names or top in _NO_ARITHMETIC:
+        if top in sys.stdlib_module_names or top in _IGNORED_LIBRARIES:
             continue
         if f"{module}.".startswith(tuple(f"{name}." for name in without)):
             continue
         if top not in followed and library_version(top):
-            found[top] = library_version(top)
+            closure[top] = library_version(top)
         elif (spec := _find(module)) and str(spec.origin).endswith(".py"):
-            found[module] = Path(str(spec.origin))
+            closure[module] = Path(str(spec.origin))
             # A stub names what its package imports lazily.
-            for file in filter(Path.is_file, (found[module], found[module].with_suffix(".pyi"))):
+            for file in filter(
+                Path.is_file, (closure[module], closure[module].with_suffix(".pyi"))
+            ):
                 pending |= _imports(decode_source(file.read_bytes()), spec.parent)
-            # Our own root runs no arithmetic, and its stub names every room.
+            # Our root package is skipped: it computes nothing, and its stub names every subpackage.
             pending |= {parent} - {"", "infocensor"}
-    return found
+    return closure
 
 
 @cache
@@ -133,7 +149,7 @@ def _as_lists(node: object) -> object:
 def code_hash(modules: Names, sources: Names = (), without: Names = ()) -> str:
     """Returns a hash of this code and of all that it imports.
 
-    Edited code, or another version of a library, so never meets a stale result.
+    A cached result is therefore never reused after the code or a library's version has changed.
     """
     versions = {
         name: place if isinstance(place, str) else syntax_hash(decode_source(place.read_bytes()))

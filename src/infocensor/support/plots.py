@@ -1,4 +1,4 @@
-"""The look that all plots share, and the pages that hold them."""
+"""The style that all plots share, and the rendering of plots and HTML pages."""
 
 import base64
 import io
@@ -25,6 +25,7 @@ REFERENCES = {
 
 
 def finish_axes(axes: Axes, x_label: str, y_label: str) -> None:
+    """Labels the axes and applies the shared style."""
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#eeeeee")
@@ -32,25 +33,30 @@ def finish_axes(axes: Axes, x_label: str, y_label: str) -> None:
 
 
 def render(figure: Figure, kind: Literal["png", "pdf"] = "png") -> bytes:
+    """Returns the figure as the bytes of a PNG or PDF file."""
     image = io.BytesIO()
-    # Publishers refuse the drawn glyphs that a PDF would otherwise get.
+    # Embed TrueType fonts, because publishers reject matplotlib's default Type 3 fonts.
     with warnings.catch_warnings(), rc_context({"pdf.fonttype": 42}):
         # A user's name for a column may be in a script that the font lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         metadata = {"Software" if kind == "png" else "CreationDate": None}
-        dots = max(130, round(650 / figure.get_figwidth()))
-        figure.savefig(image, format=kind, dpi=dots, metadata=metadata)
+        dpi = max(130, round(650 / figure.get_figwidth()))
+        figure.savefig(image, format=kind, dpi=dpi, metadata=metadata)
     return image.getvalue()
 
 
 def figure_files(name: str, figure: Figure) -> dict[str, bytes]:
+    """Returns the figure's PNG and PDF files, by file name."""
     return {f"{name}.png": render(figure), f"{name}.pdf": render(figure, "pdf")}
 
 
 def task_panels(
     data: pd.DataFrame, columns: int, size: tuple[float, float], rows: int = 1
 ) -> tuple[Figure, list[tuple[pd.DataFrame, SubFigure]]]:
-    """A figure with a titled band for each task, sized for `rows` by `columns` panels of `size`."""
+    """Returns a figure with a titled subfigure for each task, and each task's data and subfigure.
+
+    A subfigure has space for `rows` by `columns` panels of `size` inches.
+    """
     tasks = list(data.groupby("task", sort=False))
     height = (size[1] * rows + 0.4) * len(tasks)
     figure = Figure(figsize=(size[0] * columns, height), layout="constrained")
@@ -62,16 +68,20 @@ def task_panels(
 
 
 def draw_references(axes: Axes, runs: pd.DataFrame, columns: Iterable[str] = REFERENCES) -> None:
-    """What an attacker gets with no representation at all, and with the raw input."""
+    """Draws a line for each reference attack: on the raw input, on the label, and on nothing."""
     for column in columns:
         label, line = REFERENCES[column]
         axes.axhline(100 * runs[column].mean(), color="#666666", ls=line, lw=1, label=label)
 
 
 def draw_limit(axes: Axes, accuracy: Iterable[float], leak: Iterable[float]) -> None:
-    """Behind the points, and as far as their accuracies reach. Call it after they are drawn."""
+    """Draws the estimated privacy-utility frontier behind the models' points.
+
+    Call it after they are drawn: it keeps their left axis limit, and only extends the right one.
+    """
     if points := sorted(zip(accuracy, leak, strict=True)):
-        (low, high), (x, y) = axes.get_xlim(), 100 * np.array(points).T
+        low, high = axes.get_xlim()
+        x, y = 100 * np.array(points).T
         axes.plot(x, y, color=COLOURS[7], lw=4, alpha=0.6, zorder=1, label="estimated limit")
         axes.set_xlim(low, max(high, x[-1] + 0.03 * (high - low)))
 
@@ -81,6 +91,7 @@ def _inline(png: bytes) -> str:
 
 
 def render_page(package: str, filters: Mapping[str, Callable[..., Any]], **values: Any) -> str:
+    """Renders the Jinja template page.html of `package` with these filters and values."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters |= {"inline": _inline, **filters}
     template = environment.from_string((files(package) / "page.html").read_text("utf-8"))

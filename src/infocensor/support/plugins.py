@@ -17,12 +17,13 @@ from infocensor.support.fingerprints import content_hash
 from infocensor.support.spec import Spec, explained
 
 T = TypeVar("T")
-# A file travels inside each job that uses it, and Prefect limits a job's size.
+# A file's source is sent with each job that uses it, and Prefect limits a job's size.
 MAX_SOURCE_BYTES = 100_000
 
 
 @cache
 def _module(place: str, source: str | None) -> ModuleType:
+    """Imports the module `place`, or runs `source` as a new module if that is given."""
     if source is None:
         return import_module(place)
     module = ModuleType(f"infocensor_plugin_{content_hash([place, source])[:16]}")
@@ -32,16 +33,22 @@ def _module(place: str, source: str | None) -> ModuleType:
 
 
 class Plugin(Spec):
-    """Only `load` and `build` run the user's code."""
+    """A reference to a user's class. Only `load` and `build` run the user's code."""
 
     reference: str
-    # A file's text, so that a worker needs no copy of it. A module must be installed there.
+    # A file's text, so that a worker needs no copy of it. None for a module, which must be
+    # installed on the worker.
     source: str | None = None
+    # The keyword arguments of the class.
     keys: dict[str, Any] = {}
 
     @classmethod
     def find(cls, named: Any, root: Path) -> Self:
-        """`named` is the reference, or a mapping of it under `class` and of the class's keys."""
+        """Returns the plug-in that a setting names. A file's path is relative to `root`.
+
+        `named` is the reference, or a mapping with the reference under `class` and the class's
+        keyword arguments under their own names.
+        """
         keys = dict(named) if isinstance(named, dict) else {"class": named}
         reference = str(keys.pop("class", None))
         if not re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+", reference):
@@ -56,28 +63,33 @@ class Plugin(Spec):
         return cls(reference=reference, source=decode_source(path.read_bytes()), keys=keys)
 
     @field_serializer("source")
-    def _in_brief(self, source: str | None, info: SerializationInfo) -> str | None:
+    def _serialize_source(self, source: str | None, info: SerializationInfo) -> str | None:
+        """Replaces the source by its hash when the plug-in is dumped with context="brief"."""
         return content_hash(source) if source and info.context == "brief" else source
 
     @property
     def place(self) -> str:
+        """The file or module that defines the class."""
         return self.reference.rpartition(":")[0]
 
     @property
     def name(self) -> str:
+        """The name of the class."""
         return self.reference.rpartition(":")[2]
 
     def load(self, base: Any) -> Any:
+        """Imports and returns the class, which must be a subclass of `base`."""
         try:
-            found = getattr(_module(self.place, self.source), self.name)
+            loaded = getattr(_module(self.place, self.source), self.name)
         except Exception as error:
             raise InputError(
                 f"{self.reference} cannot be loaded: {type(error).__name__}: {error}"
             ) from error
-        if not (isinstance(found, type) and issubclass(found, base)):
+        if not (isinstance(loaded, type) and issubclass(loaded, base)):
             raise InputError(f"{self.reference} must extend {base.__module__}.{base.__name__}.")
-        return found
+        return loaded
 
     def build(self, base: Callable[..., T]) -> T:
+        """Returns an instance of the class, made with `keys` as its keyword arguments."""
         with explained(self.reference):
             return cast(T, self.load(base)(**self.keys))

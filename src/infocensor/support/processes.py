@@ -1,7 +1,8 @@
-"""Worker processes on this machine. A job gets one that was started for it, and a piece of `fit`
-or `audit` gets a fork, which has the rows already.
+"""Worker processes on this machine.
 
-Our networks are too small for threads to help much, and threads would share torch's random state.
+A pipeline job runs in a process that was started for jobs. A task of `fit` or `audit` runs in a
+fork, which has the data in memory already. Threads are not used: our networks are too small to gain
+much from them, and they would share torch's random state.
 """
 
 import multiprocessing
@@ -29,8 +30,11 @@ T = TypeVar("T")
 FOR_EVER = threading.TIMEOUT_MAX
 
 
-def _begin(setup: Callable[..., None], *arguments: Any) -> None:
-    """A worker dies with its parent. Ctrl-C is left to the parent, which ends its workers."""
+def _start_worker(setup: Callable[..., None], *arguments: Any) -> None:
+    """Makes this worker exit when its parent does, and then runs `setup`.
+
+    The worker ignores Ctrl-C, because the parent handles that and ends its workers.
+    """
     parent = multiprocessing.parent_process()
     assert parent is not None
 
@@ -44,29 +48,34 @@ def _begin(setup: Callable[..., None], *arguments: Any) -> None:
 
 
 class Processes:
-    """Each runs `setup` as it starts. If one of them dies, they all end."""
+    """A pool of processes that each run `setup` as they start. If one dies, they all end."""
 
     def __init__(
         self, count: int, context: BaseContext, setup: Callable[..., None], *arguments: Any
     ) -> None:
         self._pool = ProcessPoolExecutor(
-            count, context=context, initializer=_begin, initargs=(setup, *arguments)
+            count, context=context, initializer=_start_worker, initargs=(setup, *arguments)
         )
 
     def begin(self, function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
-        """Returns what waits for the result."""
-        # Newer Pythons warn of a fork beside threads. Ours are idle ones.
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning), _crashes():
+        """Submits a call, and returns a function that waits for its result."""
+        # Newer Pythons warn when a process with threads forks. Our threads are idle, so it is safe.
+        with (
+            warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+            _raising_crash_error(),
+        ):
             future = self._pool.submit(function, *arguments)
-        return _crashes()(lambda: future.result(FOR_EVER))
+        return _raising_crash_error()(lambda: future.result(FOR_EVER))
 
     def close(self) -> None:
+        """Kills the workers, without waiting for running calls."""
         # Results and checkpoints are written atomically, so a kill loses an epoch at most.
         self._pool.shutdown(kill_workers=True)
 
 
 @contextmanager
-def _crashes() -> Iterator[None]:
+def _raising_crash_error() -> Iterator[None]:
+    """Turns a broken process pool into a CrashError."""
     try:
         yield
     except BrokenProcessPool:
@@ -74,7 +83,10 @@ def _crashes() -> Iterator[None]:
 
 
 def job_context() -> BaseContext:
-    """Returns a context that forks workers from a process that has imported, and not used CUDA."""
+    """Returns the multiprocessing context for job workers.
+
+    On Linux they are forked from a server that has imported our code and has not used CUDA.
+    """
     # loky would take a loaded dataset for a leak, and restart the worker with a warning.
     os.environ.setdefault("LOKY_MAX_MEMORY_LEAK_SIZE", "4e9")
     if sys.platform != "linux":
@@ -85,13 +97,13 @@ def job_context() -> BaseContext:
 
 @contextmanager
 def preloading() -> Iterator[None]:
-    """Begins those imports now, on a core that would sit idle while we do our own."""
+    """Starts the fork server early, so that it imports on another core while this process does."""
     if job_context().get_start_method() == "forkserver":
         multiprocessing.forkserver.ensure_running()
     try:
         yield
     finally:
-        # It would otherwise finish its imports after we have gone.
+        # The fork server would otherwise go on importing after this process has exited.
         for child in psutil.Process().children():
             with suppress(psutil.Error):
                 if any("multiprocessing.forkserver" in part for part in child.cmdline()):
@@ -99,7 +111,10 @@ def preloading() -> Iterator[None]:
 
 
 def usable_cores() -> int:
-    """As many as torch may use, where forking is safe, and as far as memory would go round."""
+    """Returns how many processes `parallel_map` may use, which is 1 where forking is unsafe.
+
+    It is at most torch's number of threads, and at most what the free memory allows.
+    """
     # Autograd starts a thread for each GPU, also an unused one, and then refuses to run in a fork.
     if sys.platform != "linux" or multiprocessing.parent_process() or torch.cuda.is_available():
         return 1
@@ -107,51 +122,54 @@ def usable_cores() -> int:
     return max(1, min(torch.get_num_threads(), int(copies)))
 
 
-# In a fork: what takes its turns at the pieces.
+# In a forked worker, this holds the function that claims and runs the tasks of `parallel_map`.
 _inherited: list[Callable[[], dict[int, Any]]] = []
 
 
-def _take_turns_in_a_fork() -> tuple[dict[int, Any], list[Warning | str]]:
+def _run_tasks_in_fork() -> tuple[dict[int, Any], list[Warning | str]]:
+    """Runs this fork's share of the tasks, and returns their results and warnings."""
     with warnings.catch_warnings(record=True) as warned:
         return _inherited[-1](), [warning.message for warning in warned]
 
 
-def parallel_map(pieces: Sequence[Callable[[], T]]) -> list[T]:
-    """Each piece's result. They are begun in order, so put the long ones first.
+def parallel_map(tasks: Sequence[Callable[[], T]]) -> list[T]:
+    """Calls the tasks in parallel, and returns their results in order.
 
-    The first runs in this process. The others may run in a fork of it: their results must pickle,
-    and whatever else they change is lost.
+    They are started in order, so put the long ones first. The first runs in this process. The
+    others may run in a fork of it: their results must pickle, and their side effects are lost.
     """
-    if (cores := min(usable_cores(), len(pieces))) < 2:
-        return [piece() for piece in pieces]
+    if (cores := min(usable_cores(), len(tasks))) < 2:
+        return [task() for task in tasks]
     context = multiprocessing.get_context("fork")
-    begun = context.Value("i", 1)
+    claimed = context.Value("i", 1)
 
-    def next_turn() -> int:
-        with begun.get_lock():
-            begun.value += 1
-            return min(int(begun.value) - 1, len(pieces))
+    def claim_next() -> int:
+        with claimed.get_lock():
+            claimed.value += 1
+            return min(int(claimed.value) - 1, len(tasks))
 
-    def take_turns() -> dict[int, T]:
+    def run_tasks() -> dict[int, T]:
         try:
-            return {at: pieces[at]() for at in iter(next_turn, len(pieces))}
+            return {index: tasks[index]() for index in iter(claim_next, len(tasks))}
         finally:
-            begun.value = len(pieces)
+            # After an error here, no other process should start another task.
+            claimed.value = len(tasks)
 
     with ExitStack() as cleanup:
-        # OpenMP's threads do not survive a fork. Nor may a figure depend on who computed it.
+        # Every process uses one thread. OpenMP's threads do not survive a fork, and a result must
+        # not depend on which process computed it.
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         cleanup.enter_context(threadpool_limits(1))
         torch.set_num_threads(1)
-        forks = Processes(cores - 1, context, _inherited.append, take_turns)
+        forks = Processes(cores - 1, context, _inherited.append, run_tasks)
         cleanup.callback(forks.close)
-        answers = [forks.begin(_take_turns_in_a_fork) for _ in range(cores - 1)]
-        results = {0: pieces[0]()} | take_turns()
-        # The pieces of one that died are done again below.
-        for answer in answers:
+        waiters = [forks.begin(_run_tasks_in_fork) for _ in range(cores - 1)]
+        results = {0: tasks[0]()} | run_tasks()
+        # If a fork died, the last line runs its tasks again in this process.
+        for wait in waiters:
             with suppress(CrashError):
-                found, messages = answer()
-                results |= found
+                fork_results, messages = wait()
+                results |= fork_results
                 for message in messages:
                     warnings.warn(message, stacklevel=2)
-        return [results[at] if at in results else piece() for at, piece in enumerate(pieces)]
+        return [results[index] if index in results else task() for index, task in enumerate(tasks)]

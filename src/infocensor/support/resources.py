@@ -16,13 +16,14 @@ GPU_BYTES_PER_WORKER = 4 * 2**30
 
 
 class Worker(NamedTuple):
-    """One worker process: its value of CUDA_VISIBLE_DEVICES, and the jobs that it takes."""
+    """A worker process: its value of CUDA_VISIBLE_DEVICES, and the kinds of job that it takes."""
 
     gpu: str = ""
     resources: tuple[Resource, ...] = ALL_RESOURCES
 
 
 def _workers_per_gpu(gpus: int) -> int:
+    """Returns how many workers fit in the memory of the smallest GPU."""
     memory = min(torch.cuda.get_device_properties(index).total_memory for index in range(gpus))
     return max(1, min(MAX_WORKERS_PER_GPU, int(memory) // GPU_BYTES_PER_WORKER))
 

@@ -1,4 +1,4 @@
-"""Choosing devices and arithmetic, and setting a process up for numerical work."""
+"""Choosing the device and the floating-point precision, and setting up a process to compute."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ from infocensor.support.settings import means_off
 from infocensor.support.spec import Spec
 from infocensor.support.text import say
 
-# The least driver for each major version of CUDA.
+# The oldest NVIDIA driver that supports each major version of CUDA.
 DRIVERS = {"12": 525, "13": 580}
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 
+# Parameter numbers of glibc's mallopt.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 FLOAT32_VARIABLE = "INFOCENSOR_FLOAT32"
@@ -33,12 +34,15 @@ FLOAT32_VARIABLE = "INFOCENSOR_FLOAT32"
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_chosen: ContextVar[DeviceChoice] = ContextVar("device", default="auto")
-_of_the_job: ContextVar[bool | None] = ContextVar("float32", default=None)
+_device_choice: ContextVar[DeviceChoice] = ContextVar("device", default="auto")
+_job_float32: ContextVar[bool | None] = ContextVar("float32", default=None)
 
 
 def gpu_fault() -> str | None:
-    """For GPUs that the driver lists. Torch counts them even when it cannot use them."""
+    """Returns why torch cannot use this machine's GPUs, or None if it can or there are none.
+
+    Torch counts every GPU that the driver lists, even one that it cannot use.
+    """
     if not torch.cuda.device_count():
         return None
     build = torch.version.cuda or "?"
@@ -49,10 +53,12 @@ def gpu_fault() -> str | None:
                 f"torch's CUDA {build} build cannot start on this machine's GPU. It needs driver "
                 f"{driver} or newer: update the driver, or install a CUDA 12 build of torch."
             )
-        built = [arch[3:].rstrip("af") for arch in torch.cuda.get_arch_list() if arch[:3] == "sm_"]
+        architectures = [
+            arch[3:].rstrip("af") for arch in torch.cuda.get_arch_list() if arch[:3] == "sm_"
+        ]
         for index in range(torch.cuda.device_count()):
             major, minor = torch.cuda.get_device_capability(index)
-            if 10 * major + minor < min(map(int, built), default=0):
+            if 10 * major + minor < min(map(int, architectures), default=0):
                 return (
                     f"The {torch.cuda.get_device_name(index)} is too old for torch's CUDA {build} "
                     "build. Install a CUDA 12.6 build, or hide it with CUDA_VISIBLE_DEVICES."
@@ -61,11 +67,15 @@ def gpu_fault() -> str | None:
 
 
 def cpu_cores() -> int:
+    """Returns the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def visible_gpus(choice: DeviceChoice) -> list[str]:
-    """The values of CUDA_VISIBLE_DEVICES that each pin a process to one of our GPUs."""
+    """Returns, for each usable GPU, the value of CUDA_VISIBLE_DEVICES that pins a process to it.
+
+    If no GPU is usable, the choice "cuda" is an InputError, and "auto" gives an empty list.
+    """
     count = 0 if choice == "cpu" else torch.cuda.device_count()
     if count and (fault := gpu_fault()):
         if choice == "cuda":
@@ -79,10 +89,13 @@ def visible_gpus(choice: DeviceChoice) -> list[str]:
 
 
 def default_device() -> torch.device:
-    """The one place that says where a network runs. A worker sees only the GPU that is its own."""
-    if _chosen.get() == "cpu" or not torch.cuda.is_available() or gpu_fault():
+    """Returns the device on which networks run. No other function decides that.
+
+    A worker process sees only its own GPU, so the device needs no index.
+    """
+    if _device_choice.get() == "cpu" or not torch.cuda.is_available() or gpu_fault():
         return torch.device("cpu")
-    # For a torch that was imported before us, and so before TORCH_DISABLE_NATIVE_JIT was set.
+    # If torch was imported before this package, it has not seen TORCH_DISABLE_NATIVE_JIT.
     if native := getattr(torch.backends, "python_native", None):
         native.triton.enabled = False
     torch.cuda.init()
@@ -122,7 +135,10 @@ def on_device() -> Iterator[torch.device]:
 
 @contextmanager
 def computing(device: DeviceChoice | None = None, jobs: int | None = None) -> Iterator[None]:
-    """Where the work inside runs, and on how many cores. With neither, torch is not imported."""
+    """Sets the device and the number of cores for the work inside the block.
+
+    If neither is given, torch is not imported.
+    """
     if device not in (None, *get_args(DeviceChoice)):
         raise InputError(f"The device is 'auto', 'cpu' or 'cuda', not {device!r}.")
     if jobs is not None and not (isinstance(jobs, int) and jobs >= 1):
@@ -130,7 +146,7 @@ def computing(device: DeviceChoice | None = None, jobs: int | None = None) -> It
     if device == "cuda":
         visible_gpus(device)
     with ExitStack() as undo:
-        undo.callback(_chosen.reset, _chosen.set(device or _chosen.get()))
+        undo.callback(_device_choice.reset, _device_choice.set(device or _device_choice.get()))
         if jobs:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             undo.enter_context(threadpool_limits(jobs))
@@ -139,12 +155,12 @@ def computing(device: DeviceChoice | None = None, jobs: int | None = None) -> It
 
 
 def placed(function: Callable[P, T]) -> Callable[P, T]:
-    """Runs it where its own keywords `device` and `jobs` say."""
+    """Decorates a function to run under `computing`, with its keywords `device` and `jobs`."""
 
     @wraps(function)
     def run(*arguments: P.args, **options: P.kwargs) -> T:
-        asked: Any = options.get("device"), options.get("jobs")
-        with computing(*asked):
+        device_and_jobs: Any = options.get("device"), options.get("jobs")
+        with computing(*device_and_jobs):
             return function(*arguments, **options)
 
     return run
@@ -152,7 +168,11 @@ def placed(function: Callable[P, T]) -> Callable[P, T]:
 
 @contextmanager
 def flushed_denormals() -> Iterator[None]:
-    """Weight decay drives dead units' weights denormal, and those slow products severalfold."""
+    """Flushes denormal floats to zero inside the block.
+
+    Weight decay drives the weights of dead units into the denormal range, which makes matrix
+    products several times slower.
+    """
     flushing_already = not torch.tensor(1e-20).square()
     torch.set_flush_denormal(True)
     try:
@@ -162,7 +182,10 @@ def flushed_denormals() -> Iterator[None]:
 
 
 def tune_process() -> None:
-    """Speeds up a process that is ours alone. These settings outlive the call."""
+    """Tunes floats and memory allocation for speed, for the rest of the process's life.
+
+    Call it only in a process of our own, and never in a user's.
+    """
     torch.set_flush_denormal(True)
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # glibc would hand each large activation back to the kernel, and fault it in again.
@@ -171,7 +194,10 @@ def tune_process() -> None:
 
 
 def become_worker(threads: int) -> None:
-    """A fixed thread count fixes the order of sums, so results do not depend on the host's size."""
+    """Sets up this process as a worker with a fixed number of threads.
+
+    That fixes the order of sums, so results do not depend on how many cores the host has.
+    """
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ[name] = str(threads)
     threadpool_limits(threads)
@@ -180,34 +206,44 @@ def become_worker(threads: int) -> None:
 
 
 def wants_float32() -> bool:
-    if (fixed := _of_the_job.get()) is not None:
-        return fixed
+    """Returns whether bfloat16 is switched off, by the current job or else by the environment."""
+    if (job_setting := _job_float32.get()) is not None:
+        return job_setting
     return not means_off(os.environ.get(FLOAT32_VARIABLE) or "off")
 
 
 class Arithmetic(Spec):
-    """The user's settings that change the rounding. The kind of machine is not among them."""
+    """The user's settings that change floating-point rounding. The hardware is not among them."""
 
     float32: bool = False
     threads: PositiveInt = 1
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Whatever this machine's own environment says. A worker's threads are set as it starts."""
-        token = _of_the_job.set(self.float32)
+        """Applies `float32` inside the block, whatever this machine's environment says.
+
+        The number of threads is set separately, when a worker starts.
+        """
+        token = _job_float32.set(self.float32)
         try:
             yield
         finally:
-            _of_the_job.reset(token)
+            _job_float32.reset(token)
 
 
 def product_type(device: torch.device) -> torch.dtype:
-    """bfloat16 on a processor with instructions for it. Without them it would be slower."""
-    wanted = device.type == "cpu" and not wants_float32()
-    return torch.bfloat16 if wanted and torch.cpu._is_avx512_bf16_supported() else torch.float32
+    """Returns the dtype for matrix products: bfloat16 on a CPU that supports it, else float32.
+
+    Without native instructions, bfloat16 would be slower.
+    """
+    allowed = device.type == "cpu" and not wants_float32()
+    return torch.bfloat16 if allowed and torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
 def training_products(training: bool, device: torch.device) -> AbstractContextManager[object]:
-    """For convolutions and LSTMs. Small dense layers would lose in casts what they gain."""
-    quick = training and product_type(device) == torch.bfloat16
-    return torch.autocast("cpu", torch.bfloat16) if quick else nullcontext()
+    """Returns a context that autocasts to bfloat16 in training, if `product_type` allows it.
+
+    It is for convolutions and LSTMs. Small dense layers would lose in casts what they gain.
+    """
+    use_bfloat16 = training and product_type(device) == torch.bfloat16
+    return torch.autocast("cpu", torch.bfloat16) if use_bfloat16 else nullcontext()

@@ -1,4 +1,4 @@
-"""Settings: YAML files that keep their comments, and the defaults that we ship."""
+"""Settings: reading and editing YAML files, and the package's defaults."""
 
 import io
 from collections.abc import Mapping, MutableMapping
@@ -13,11 +13,12 @@ from infocensor.support.errors import InputError
 from infocensor.support.files import write_text
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
-# A model travels to every client, so no value that it stores may stand for fewer people than this.
+# Every client gets a copy of the model, so each value in it must come from at least so many people.
 MIN_PEOPLE = 10
 
 
 def _editor() -> YAML:
+    """Returns a YAML reader and writer that preserves comments and layout."""
     editor = YAML()
     editor.width = 200
     editor.indent(mapping=2, sequence=4, offset=2)
@@ -28,7 +29,10 @@ def _editor() -> YAML:
 
 
 def read_yaml(path: Path, *, editable: bool = False) -> Any:
-    """Plain data, or with `editable` a document that `write_yaml` can save with its comments."""
+    """Returns a YAML file's contents as plain data.
+
+    With `editable`, it returns a document that `write_yaml` can save with its comments.
+    """
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     try:
@@ -38,23 +42,27 @@ def read_yaml(path: Path, *, editable: bool = False) -> Any:
 
 
 def editable_mapping(path: Path) -> Any:
+    """Returns a YAML file as an editable document, which must be a mapping."""
     document = read_yaml(path, editable=True)
     if not isinstance(document, dict):
-        raise InputError(f"{path} holds no keys. Restore it.")
+        raise InputError(f"{path} must be a YAML mapping of keys to values. Restore or correct it.")
     return document
 
 
 def yaml_text(document: Any) -> str:
+    """Returns the document as YAML, with any comments that it was read with."""
     text = io.StringIO()
     _editor().dump(document, text)
     return text.getvalue()
 
 
 def write_yaml(path: Path, document: Any) -> None:
+    """Writes the document atomically, with any comments that it was read with."""
     write_text(path, yaml_text(document))
 
 
 def get_key(document: Mapping[str, Any], dotted: str) -> Any:
+    """Returns the value at a dotted key, such as "attack.epochs"."""
     value: Any = document
     for part in dotted.split("."):
         value = value[part]
@@ -62,13 +70,14 @@ def get_key(document: Mapping[str, Any], dotted: str) -> Any:
 
 
 def set_key(document: MutableMapping[str, Any], dotted: str, value: Any) -> None:
+    """Sets the value at a dotted key, and creates any mappings that are missing above it."""
     *parents, last = dotted.split(".")
     for part in parents:
         document = document.setdefault(part, {})
         if not isinstance(document, MutableMapping):
             raise InputError(f"'{dotted}' is not a key: '{part}' holds a value, not more keys.")
     if isinstance(value, list) and isinstance(document.get(last), list):
-        # In place, so that the list keeps its style and the comment after it.
+        # The list is edited in place, so that it keeps its style and the comment after it.
         document[last].clear()
         document[last].extend(value)
     else:
@@ -77,9 +86,10 @@ def set_key(document: MutableMapping[str, Any], dotted: str, value: Any) -> None
 
 @cache
 def shipped(name: str = "params") -> Any:
+    """Returns the contents of one of the package's YAML templates, by default its params."""
     return read_yaml(TEMPLATES / f"{name}.yaml")
 
 
 def means_off(setting: str) -> bool:
-    """For the value of an environment variable."""
+    """Returns whether this value of an environment variable switches a feature off."""
     return setting.strip().casefold() in ("off", "0", "false", "no", "none")

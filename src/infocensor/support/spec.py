@@ -15,19 +15,20 @@ Share = Annotated[float, Field(gt=0, le=1)]
 def added_later(default: Any) -> Any:
     """Declares a key that is left out of stored files while it has its default.
 
-    Files from before the key existed then keep their hashes, by which finished work is known.
+    Files from before the key existed then keep their hashes, which identify cached results.
     """
     return Field(default=default, exclude_if=lambda value: value == default)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """The sentence that follows "unknown X": the nearest known name, or else all of them."""
+    """Returns the hint after "unknown X": the closest known name, or else a list of them."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
     nearest = get_close_matches(str(name).casefold(), by_folded, n=1)
     if nearest:
         return f"Did you mean '{by_folded[nearest[0]]}'?"
     names = list(by_folded.values())
-    return f"Choose from: {', '.join(names[:20])}{', …' if len(names) > 20 else ''}."
+    ellipsis = ", …" if len(names) > 20 else ""
+    return f"Choose from: {', '.join(names[:20])}{ellipsis}."
 
 
 class Spec(BaseModel):
@@ -63,7 +64,10 @@ class Spec(BaseModel):
 
 @contextmanager
 def explained(source: object) -> Iterator[None]:
-    """Makes wrong keys an InputError, with a line for each and its dotted path."""
+    """Turns a ValidationError in the block into an InputError that names `source`.
+
+    The message has a line for each wrong key, with its dotted path.
+    """
     try:
         yield
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Confidence intervals, and reading a curve of accuracy against leak."""
+"""Confidence intervals, and interpolation on a curve of accuracy against leakage."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 
 def wilson_interval(rate: float, rows: float, confidence: float = 0.95) -> tuple[float, float]:
+    """Returns Wilson's score interval for a rate that was measured on so many independent rows."""
     z = NormalDist().inv_cdf((1 + confidence) / 2)
     centre = (rate + z**2 / (2 * rows)) / (1 + z**2 / rows)
     half = z * math.sqrt(rate * (1 - rate) / rows + z**2 / (4 * rows**2)) / (1 + z**2 / rows)
@@ -18,7 +19,7 @@ def wilson_interval(rate: float, rows: float, confidence: float = 0.95) -> tuple
 
 
 def mean_interval(values: Sequence[float], confidence: float = 0.95) -> tuple[float, float]:
-    """Student's interval for the mean of independent runs. One run has none."""
+    """Returns Student's t interval for the mean of independent runs, or NaNs for a single run."""
     from scipy.special import stdtrit
 
     if len(values) < 2:
@@ -31,30 +32,39 @@ def mean_interval(values: Sequence[float], confidence: float = 0.95) -> tuple[fl
 def grouped_interval(
     hits: NDArray[np.bool_], groups: NDArray[np.intp], confidence: float = 0.95
 ) -> tuple[float, float]:
-    """Wilson's interval for as many independent rows as the groups are worth.
+    """Returns Wilson's interval for the mean of `hits`, when rows of one group are correlated.
 
-    That number comes from the cluster-robust variance, and never exceeds the number of rows.
+    It uses the effective sample size, which comes from the cluster-robust variance and never
+    exceeds the number of rows.
     """
     _, member, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     rate, rows = float(hits.mean()), float(len(hits))
     if len(sizes) < len(hits):
         residuals = np.bincount(member, hits) - rate * sizes
         variance = (residuals**2).sum() / rows**2 * len(sizes) / max(len(sizes) - 1, 1)
-        # Without any variation to go by, assume that a group's rows stand or fall together.
-        worth = rate * (1 - rate) / variance if variance > 1e-12 else rows**2 / (sizes**2).sum()
-        rows = min(rows, float(worth))
+        if variance > 1e-12:
+            effective_rows = rate * (1 - rate) / variance
+        else:
+            # With no variance to estimate from, assume that a group's rows are fully correlated.
+            effective_rows = rows**2 / (sizes**2).sum()
+        rows = min(rows, float(effective_rows))
     return wilson_interval(rate, rows, confidence)
 
 
 class Rate(NamedTuple):
+    """A rate and its confidence interval."""
+
     value: float
     low: float
     high: float
 
 
 def weighted_sum(rates: Sequence[Rate], weights: Sequence[float]) -> Rate:
-    """Of independent rates. Their errors add up in squares, on each side apart, as in Newcombe's
-    interval for a difference."""
+    """Returns the weighted sum of independent rates, with its confidence interval.
+
+    The errors add in quadrature, separately on each side, as in Newcombe's interval for a
+    difference.
+    """
     value, *ends = np.array(rates).T * np.array(weights)
     under, over = np.linalg.norm(np.sort(ends, 0) - value, axis=1)
     total = min(1.0, float(value.sum()))
@@ -62,13 +72,17 @@ def weighted_sum(rates: Sequence[Rate], weights: Sequence[float]) -> Rate:
 
 
 def bounded_mean_limit(mean: float, rows: int, failure: float) -> float:
-    """The Hoeffding–Bentkus upper bound on the expected mean of independent values in [0, 1]."""
+    """Returns the Hoeffding–Bentkus upper bound on the expected mean of values in [0, 1].
+
+    `mean` is the observed mean of `rows` independent values. The bound is wrong with probability at
+    most `failure`.
+    """
     from scipy.special import bdtr, rel_entr
 
-    def chance(truth: float) -> float:
-        """A bound on the chance of so low a mean, were this the truth."""
-        divergence = rel_entr(mean, truth) + rel_entr(1 - mean, 1 - truth)
-        binomial = bdtr(math.ceil(rows * mean), rows, truth)
+    def tail_probability(true_mean: float) -> float:
+        """Bounds the probability of so low an observed mean, if `true_mean` is its expectation."""
+        divergence = rel_entr(mean, true_mean) + rel_entr(1 - mean, 1 - true_mean)
+        binomial = bdtr(math.ceil(rows * mean), rows, true_mean)
         return float(min(math.exp(-rows * divergence), math.e * binomial))
 
     if mean >= 1:
@@ -76,19 +90,19 @@ def bounded_mean_limit(mean: float, rows: int, failure: float) -> float:
     low, high = mean, 1.0
     for _ in range(50):
         middle = (low + high) / 2
-        low, high = (middle, high) if chance(middle) > failure else (low, middle)
+        low, high = (middle, high) if tail_probability(middle) > failure else (low, middle)
     return high
 
 
 def least_leak(points: Iterable[tuple[float, float]], accuracy: float) -> float | None:
-    """The least leak that these (accuracy, leak) points offer at this accuracy or better.
+    """Returns the lowest leak that these (accuracy, leak) points give at this accuracy or better.
 
-    Between two models it is read off the straight line, which is what sending each record through
-    one of the two at random would give.
+    Between two models it interpolates linearly, which is what sending each record through one of
+    the two at random would give. It returns None if no point reaches the accuracy.
     """
-    known = list(points)
-    leaks = [leak for reached, leak in known if reached >= accuracy]
-    for (low, less), (high, more) in product(known, repeat=2):
+    curve = list(points)
+    leaks = [leak for reached, leak in curve if reached >= accuracy]
+    for (low, low_leak), (high, high_leak) in product(curve, repeat=2):
         if low < accuracy <= high:
-            leaks.append(less + (more - less) * (accuracy - low) / (high - low))
+            leaks.append(low_leak + (high_leak - low_leak) * (accuracy - low) / (high - low))
     return min(leaks, default=None)

@@ -14,48 +14,55 @@ tqdm.set_lock(threading.RLock())
 
 
 def percent(value: float | None, digits: int = 1) -> str:
+    """Formats a fraction as a percentage without the % sign, or as a dash if it is missing."""
     return "–" if value is None or math.isnan(value) else f"{100 * value:.{digits}f}"
 
 
 def printable(text: object) -> str:
-    """A user's text on one line, without control characters that a terminal would obey."""
+    """Returns a user's text on one line, without control characters that a terminal would obey."""
     return "".join(c if c.isprintable() else " " for c in str(text))
 
 
 def markdown_cell(text: object) -> str:
-    """Escapes whatever could be markup. An underscore inside a word cannot."""
+    """Returns the text with anything that Markdown could take for markup escaped.
+
+    An underscore inside a word is not markup, and is left alone.
+    """
     markup = r"[\\|<\[`*~$]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|^ *[#>]|#$|^ *[-+](?= )"
-    return re.sub(markup, lambda found: f"{found[0][:-1]}\\{found[0][-1]}", printable(text))
+    return re.sub(markup, lambda match: f"{match[0][:-1]}\\{match[0][-1]}", printable(text))
 
 
 def natural_order(name: str) -> tuple[list[tuple[int, str]], str]:
-    """A key for sorting: alphabetical whatever the case, with numbers in order of size."""
+    """Returns a sort key that ignores case, and orders numbers in the name by their value."""
     parts = re.findall(r"\d{1,18}|\D+", name.casefold())
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in parts], name
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
-    """The first `labels` columns are aligned left, and the figures right."""
+    """Returns a Markdown table, with the first `labels` columns aligned left and the rest right."""
     from tabulate import tabulate  # Slow to import, and `encode` prints no table.
 
     head, *body = [[markdown_cell(cell) for cell in row] for row in (header, *rows)]
-    sides = ["left" if at < labels else "right" for at in range(len(head))]
-    return tabulate(body, head, "pipe", disable_numparse=True, colalign=sides if body else None)
+    alignments = ["left" if column < labels else "right" for column in range(len(head))]
+    return tabulate(
+        body, head, "pipe", disable_numparse=True, colalign=alignments if body else None
+    )
 
 
-def names_in(given: str | Sequence[str]) -> tuple[str, ...]:
-    """For an argument that takes one name or several."""
-    return (given,) if isinstance(given, str) else tuple(given)
+def names_in(names: str | Sequence[str]) -> tuple[str, ...]:
+    """Returns an argument that may be one name or several as a tuple of names."""
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def say(message: str) -> None:
+    """Prints a message to standard error without breaking a progress bar."""
     tqdm.write(message, file=sys.stderr)
 
 
 def progress_bar(
     label: str, total: int, unit: str, *, done: int = 0, shown: bool = True
 ) -> "tqdm[Any]":
-    """A bar on a terminal; in a log file, a line every half minute."""
+    """Returns a progress bar. Outside a terminal, it prints a line every half minute instead."""
     terminal = sys.stderr.isatty()
     line = "{desc}: {n_fmt}/{total_fmt} {unit}s, {elapsed} gone, {remaining} left\n"
     return tqdm(

@@ -20,6 +20,7 @@ from infocensor.support.spec import Spec
 from infocensor.tables.column_checks import PersonColumn
 from infocensor.tables.transform import TableTransform
 
+# The input format, and the processed file's input columns by name.
 Features = tuple[InputFormat, dict[str, Any]]
 
 
@@ -34,13 +35,14 @@ class Records:
     # Rows with equal values here stay on one side of every split.
     groups: pd.Series | None = None
     published: bool = False
-    # Columns of the source or of the processed file that give a label away.
+    # Columns of the source or of the processed file that reveal a label.
     private_columns: tuple[str, ...] = ()
     bin_edges: dict[str, tuple[float, ...]] = field(default_factory=dict)
     # As in `Schema`.
     proxy_columns: dict[str, str] = field(default_factory=dict)
     text_target: bool = False
-    # Whether the user has left open if a person has several rows, and a column that suggests so.
+    # True if the user has not said whether people have several rows. `person_column` is then any
+    # column that looks like their ids.
     may_repeat: bool = False
     person_column: PersonColumn | None = None
     # As in `Schema`.
@@ -50,10 +52,12 @@ class Records:
 
 
 class DatasetSpec(Spec):
+    """A dataset's settings, and how to read and featurise its source."""
+
     input_kind: ClassVar[InputKind]
-    # Attributes that fix the target.
+    # Attributes that determine the target, such as identity.
     identifying: ClassVar[tuple[str, ...]] = ()
-    # The paper's recipes have 1.
+    # The fewest people behind any value that the model stores. The paper's preprocessing uses 1.
     min_people: ClassVar[int] = MIN_PEOPLE
 
     split: SplitConfig = SplitConfig()
@@ -62,25 +66,32 @@ class DatasetSpec(Spec):
 
     @property
     def keeps(self) -> Keeps:
+        """What a representation of this dataset must preserve."""
         return "classes"
 
     def network_input(self) -> InputKind:
+        """Returns the kind of input that the encoder gets, after any backbone."""
         return self.input_kind
 
     @abstractmethod
-    def attributes(self) -> tuple[str, ...]: ...
+    def attributes(self) -> tuple[str, ...]:
+        """Returns the names of the sensitive attributes."""
 
     @abstractmethod
-    def read(self, source: Path) -> Records: ...
+    def read(self, source: Path) -> Records:
+        """Reads the source, and returns its usable rows with counts of those that were dropped."""
 
     @abstractmethod
     def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
-        """The Parquet columns for `raw`. `training` numbers the people of the rows to fit on."""
+        """Fits the input format on the training rows, and returns it with the columns for `raw`.
+
+        The index of `training` holds those rows' positions, and its values number their people.
+        """
 
     def table_features(
         self, raw: pd.DataFrame, training: pd.Series, source: str, **options: Any
     ) -> Features:
-        """The options are those of `TableTransform.fit`."""
+        """Featurises a table with a `TableTransform`. The options are those of its `fit`."""
         options |= {"people": training.to_numpy(), "min_people": self.min_people}
         transform = TableTransform.fit(raw.iloc[training.index], source, **options)
         names, matrix = transform.features(), transform.apply(raw, source)
@@ -88,27 +99,28 @@ class DatasetSpec(Spec):
         return inputs, dict(zip(names, matrix.T, strict=True))
 
     def fingerprint(self) -> object:
-        """Whatever decides its features, beside its keys, its source and our code."""
+        """Returns whatever else the features depend on, besides settings, source and our code."""
         return None
 
     def download(self, cache: Path) -> Path | None:
-        """A checked copy of the source in the folder `cache`, if it can be fetched at all."""
+        """Returns a verified copy of the source in `cache`, or None if it cannot be downloaded."""
         return None
 
     def check_unusable(self, source: Path, unusable: Counter[str], total: int, unit: str) -> None:
+        """Raises an InputError if the source is empty, or over `max_unusable` of it is unusable."""
         if not total:
             raise InputError(f"{source} holds no {unit}. Check the path.")
         if unusable.total() > self.max_unusable * total or unusable.total() == total:
             reasons = ", ".join(f"{reason}: {count:,}" for reason, count in (+unusable).items())
             raise InputError(
                 f"{source}: {unusable.total():,} of {total:,} {unit} are unusable ({reasons}), "
-                f"over the limit of {self.max_unusable:.0%}. Mend or fetch the source again, or "
+                f"over the limit of {self.max_unusable:.0%}. Fix or fetch the source again, or "
                 "raise this dataset's max_unusable under `preprocess` in params.yaml."
             )
 
 
 class ImageDataset(DatasetSpec):
-    """Its raw column `pixels` is already decoded and resized."""
+    """A dataset of images. Its raw column `pixels` is already decoded and resized."""
 
     input_kind = "image"
     side: int = Field(default=50, ge=8, le=512)
@@ -119,13 +131,14 @@ class ImageDataset(DatasetSpec):
 
 
 class TextDataset(DatasetSpec):
-    """Its raw column `tokens` holds lists of words."""
+    """A dataset of texts. Its raw column `tokens` holds lists of words."""
 
     input_kind = "tokens"
     min_count: PositiveInt = 2
     max_tokens: PositiveInt = 64
 
     def text_column(self) -> str:
+        """Returns the column in which a trained model expects the text."""
         return "text"
 
     def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:

@@ -41,19 +41,21 @@ from infocensor.tables.selection import Selection, select_columns
 from infocensor.tables.transform import Hints
 from infocensor.tables.vector_checks import refuse_false_vectors
 
-# Safe in a stage's name, a path and a shell command.
+# Such a name is safe in a DVC stage's name, a path and a shell command.
 Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]*$")]
 
 
 class Declared(DatasetSpec):
-    # Without one, the inputs' geometry is kept.
+    """The settings that all of a user's datasets share, which say what its columns are."""
+
+    # Without a target, the encoder preserves the inputs' nearest neighbours.
     target: str | None = None
     # The attribute's name in tasks and reports, and its column in the table.
     sensitive: dict[Name, str] = Field(min_length=1)
     bins: dict[str, Annotated[int, Field(ge=2)]] = {}
     # The column of people's ids, or the columns that together identify a person.
     group: str | tuple[str, ...] | None = None
-    # With no group: vouches that each row is another person's, however alike they are.
+    # With no group, this asserts that each row is a different person's, however alike they are.
     equal_rows: Literal["people"] | None = None
     # The words and numbers that mean "no value", if not only the usual ones.
     missing: tuple[str | float, ...] | None = None
@@ -66,13 +68,18 @@ class Declared(DatasetSpec):
         return tuple(self.sensitive)
 
     def _hides_identity(self) -> bool:
-        """An attacker must then know the people whom it is scored on, so they are no groups."""
+        """Returns whether the `group` column is itself a sensitive attribute.
+
+        An attacker must then train on the same people that it is tested on, so the split is not by
+        group.
+        """
         names = names_in(self.group or ())
         return len(names) == 1 and fold(names[0]) in map(fold, self.sensitive.values())
 
     def _select(
         self, source: Path, text: tuple[str, ...] = (), drop: tuple[str, ...] = ()
     ) -> Selection:
+        """Reads the source's table, and separates its labels and groups from the other columns."""
         named = [
             self.target,
             *self.sensitive.values(),
@@ -98,67 +105,82 @@ class Declared(DatasetSpec):
             missing=self.missing,
         )
 
-    def _records(self, source: Path, chosen: Selection, raw: pd.DataFrame, reason: str) -> Records:
-        """`raw` holds the rows of `chosen` that proved usable; `reason` names the others."""
+    def _records(
+        self, source: Path, selection: Selection, raw: pd.DataFrame, reason: str
+    ) -> Records:
+        """Returns the records of the rows in `raw`, which are the usable ones of `selection`.
+
+        The other rows are counted as dropped, under the name `reason`.
+        """
         unusable = Counter(
-            {"unlabelled_row": chosen.unlabelled, reason: len(chosen.rest) - len(raw)}
+            {"unlabelled_row": selection.unlabelled, reason: len(selection.rest) - len(raw)}
         )
-        self.check_unusable(source, unusable, len(chosen.rest) + chosen.unlabelled, "rows")
-        named = dict(zip(self.sensitive, chosen.sensitive.values(), strict=True))
-        target = {} if chosen.target is None else {"target": chosen.target}
-        labels = pd.DataFrame(target | named).loc[raw.index]
-        groups = None if chosen.groups is None else chosen.groups.loc[raw.index]
+        self.check_unusable(source, unusable, len(selection.rest) + selection.unlabelled, "rows")
+        attributes = dict(zip(self.sensitive, selection.sensitive.values(), strict=True))
+        target = {} if selection.target is None else {"target": selection.target}
+        labels = pd.DataFrame(target | attributes).loc[raw.index]
+        groups = None if selection.groups is None else selection.groups.loc[raw.index]
         private = (*filter(None, [self.target]), *self.sensitive.values())
-        # The processed file numbers its rows, which tells as much as the source's order does.
-        others = chosen.other_columns().assign(row_id=chosen.rest.index)
-        unused = chosen.rest.drop(columns=list(raw), errors="ignore")
-        parts = self.split.column and find_column(chosen.whole, self.split.column, chosen.source)
-        others = others.drop(columns=[parts] if parts else []).join(
+        # The processed file numbers its rows, which leaks as much as the source's order does.
+        others = selection.other_columns().assign(row_id=selection.rest.index)
+        unused = selection.rest.drop(columns=list(raw), errors="ignore")
+        split_column = None
+        if self.split.column:
+            split_column = find_column(selection.whole, self.split.column, selection.source)
+        others = others.drop(columns=[split_column] if split_column else []).join(
             unused.rename(columns={"row_id": "row_id "})
         )
-        telling = proxy_columns(others, chosen)
+        proxies = proxy_columns(others, selection)
         may_repeat = self.group is None and self.equal_rows is None
-        ids = (person_column(others, chosen, name) for name in chosen.sensitive if may_repeat)
+        ids = (person_column(others, selection, name) for name in selection.sensitive if may_repeat)
         return Records(
             raw,
             labels,
             +unusable,
             groups,
             private_columns=private,
-            bin_edges=chosen.bin_edges,
-            proxy_columns=telling,
-            text_target=chosen.has_text_target(),
+            bin_edges=selection.bin_edges,
+            proxy_columns=proxies,
+            text_target=selection.has_text_target(),
             may_repeat=may_repeat,
             person_column=next(filter(None, ids), None),
-            group_columns=chosen.joint_group(),
-            parts=chosen.whole.loc[raw.index, parts] if parts else None,
+            group_columns=selection.joint_group(),
+            parts=selection.whole.loc[raw.index, split_column] if split_column else None,
         )
 
 
 class DeclaredTable(Declared, Hints):
+    """A table whose other columns are the inputs."""
+
     input_kind = "vector"
 
     kind: Literal["table"] = "table"
     drop: tuple[str, ...] = ()
 
     def read(self, source: Path) -> Records:
-        chosen = self._select(source, self.categorical, self.drop)
+        selection = self._select(source, self.categorical, self.drop)
         for name in (*self.categorical, *self.numeric):
-            find_column(chosen.whole, name, chosen.source)
-        raw = named_columns(chosen.rest)
-        refuse_false_vectors(raw, chosen.source)
-        raw = raw if self.target else geometry_columns(raw, chosen.source)
-        codes = [code_warning(name, found) for name, found in chosen.likely_codes.items() if found]
-        for note in (*codes, *code_warnings(raw, self)):
+            find_column(selection.whole, name, selection.source)
+        raw = named_columns(selection.rest)
+        refuse_false_vectors(raw, selection.source)
+        if not self.target:
+            raw = geometry_columns(raw, selection.source)
+        code_notes = [
+            code_warning(name, values) for name, values in selection.likely_codes.items() if values
+        ]
+        for note in (*code_notes, *code_warnings(raw, self)):
             warnings.warn(f"{note} In params.yaml, that is `missing`.", stacklevel=2)
-        raw = raw.drop(failed_inputs(raw)) if is_embedding(raw) else raw
-        return self._records(source, chosen, raw, "failed_embedding")
+        if is_embedding(raw):
+            raw = raw.drop(failed_inputs(raw))
+        return self._records(source, selection, raw, "failed_embedding")
 
     def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
         return self.table_features(raw, training, source, hints=self, keep_angles=not self.target)
 
 
 class Embeddable(Declared):
+    """A dataset of texts or images, which a pretrained backbone may embed first."""
+
     # A Hugging Face name or a folder, and the revision that it must have.
     backbone: str | None = None
     revision: str | None = None
@@ -173,14 +195,17 @@ class Embeddable(Declared):
         return "vector" if self.backbone else self.input_kind
 
     def _backbone(self, kind: Literal["text", "image"], side: int | None = None) -> Backbone:
-        reading = self if isinstance(self, TextOptions) else None
-        return Backbone.named(kind, str(self.backbone), side, self.revision, reading)
+        text_options = self if isinstance(self, TextOptions) else None
+        return Backbone.named(kind, str(self.backbone), side, self.revision, text_options)
 
     def fingerprint(self) -> object:
-        return self.backbone and [revision_of(self.backbone, self.revision), library_versions()]
+        if not self.backbone:
+            return None
+        return [revision_of(self.backbone, self.revision), library_versions()]
 
 
 def _embedded(backbone: Backbone, column: str, records: Iterable[Any], count: int) -> Features:
+    """Embeds the records, and returns their input format and columns."""
     with keeping_embeddings(say):
         values, hashes = backbone.embed(records, count)
     inputs = InputFormat(kind="vector", size=values.shape[1], column=column, backbone=backbone)
@@ -189,6 +214,8 @@ def _embedded(backbone: Backbone, column: str, records: Iterable[Any], count: in
 
 
 class DeclaredText(Embeddable, TextDataset, TextOptions):
+    """A table with one column of texts as the input."""
+
     kind: Literal["text"] = "text"
     text: str = "text"
 
@@ -196,11 +223,11 @@ class DeclaredText(Embeddable, TextDataset, TextOptions):
         return self.text
 
     def read(self, source: Path) -> Records:
-        chosen = self._select(source, (self.text,))
-        whole = texts(chosen.column(self.text))
-        tokens = whole if self.backbone else whole.map(tokenize_tweet)
+        selection = self._select(source, (self.text,))
+        documents = texts(selection.column(self.text))
+        tokens = documents if self.backbone else documents.map(tokenize_tweet)
         raw = tokens[tokens.map(len) > 0].to_frame("tokens")
-        return self._records(source, chosen, raw, "empty_text")
+        return self._records(source, selection, raw, "empty_text")
 
     def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
         if self.backbone is None:
@@ -217,7 +244,7 @@ class DeclaredImages(Embeddable, ImageDataset):
     file: str = "file"
 
     def _sized(self) -> Backbone:
-        """It has its own side, unless one is given."""
+        """Returns the image backbone, at its own default size unless the user has set `side`."""
         return self._backbone("image", self.side if "side" in self.model_fields_set else None)
 
     def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
@@ -228,17 +255,23 @@ class DeclaredImages(Embeddable, ImageDataset):
         return _embedded(backbone, self.file, images, len(raw))
 
     def read(self, source: Path) -> Records:
-        chosen = self._select(source, (self.file,))
+        selection = self._select(source, (self.file,))
         files = (f for f in source_files(source) if f.has_suffix(*IMAGE_SUFFIXES))
-        # An image answers to every tail of its path that no other image shares.
-        found: dict[tuple[str, ...], bytes | None] = {}
-        frame = self._sized().framer() if self.backbone else squashed(self.side)
-        for image in decode_images(((str(f.path), f.read()) for f in files), frame):
+        # The table may name an image by any trailing part of its path that no other image shares.
+        pixels_by_path: dict[tuple[str, ...], bytes | None] = {}
+        resize = self._sized().framer() if self.backbone else squashed(self.side)
+        for image in decode_images(((str(f.path), f.read()) for f in files), resize):
             parts = PurePosixPath(image.name).parts
             for start in range(len(parts)):
-                found[parts[start:]] = None if parts[start:] in found else image.pixels
-        names = chosen.column(self.file).fillna("").astype(str).str.strip().str.replace("\\", "/")
-        raw = (
-            names.map(lambda name: found.get(PurePosixPath(name).parts)).dropna().to_frame("pixels")
+                pixels_by_path[parts[start:]] = (
+                    None if parts[start:] in pixels_by_path else image.pixels
+                )
+        names = (
+            selection.column(self.file).fillna("").astype(str).str.strip().str.replace("\\", "/")
         )
-        return self._records(source, chosen, raw, "missing_or_unreadable_image")
+        raw = (
+            names.map(lambda name: pixels_by_path.get(PurePosixPath(name).parts))
+            .dropna()
+            .to_frame("pixels")
+        )
+        return self._records(source, selection, raw, "missing_or_unreadable_image")

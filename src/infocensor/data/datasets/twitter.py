@@ -25,7 +25,10 @@ _GENDERS = {"m": "male", "f": "female"}
 
 
 def _read_truth(content: bytes, name: str) -> dict[str, tuple[str, str]]:
-    """Lines of author:::gender:::age, to which 2015 adds five personality scores."""
+    """Returns each author's gender and age group from PAN's truth.txt.
+
+    Its lines are author:::gender:::age, to which the 2015 corpus adds five personality scores.
+    """
     lines = content.decode(detect_encoding(content, name)).splitlines()
     rows = [[field.strip() for field in line.split(":::")] for line in lines]
     return {
@@ -34,6 +37,8 @@ def _read_truth(content: bytes, name: str) -> dict[str, tuple[str, str]]:
 
 
 class Twitter(TextDataset):
+    """Tweets, with age group as the target, and identity and gender as sensitive attributes."""
+
     identifying = ("identity",)
     min_people = 1
 
@@ -62,8 +67,8 @@ class Twitter(TextDataset):
             tweets = keep("repeated_tweet", tweets, ~tweets.duplicated(["author", "id"]))
         tweets = tweets.assign(tokens=tweets["text"].map(tokenize_tweet))
         tweets = keep("short_tweet", tweets, tweets["tokens"].map(len) >= self.min_tokens)
-        written = tweets.groupby("author")["author"].transform("size")
-        tweets = keep("author_with_few_tweets", tweets, written >= self.min_tweets)
+        tweets_by_author = tweets.groupby("author")["author"].transform("size")
+        tweets = keep("author_with_few_tweets", tweets, tweets_by_author >= self.min_tweets)
         if tweets["author"].nunique() < 2:
             raise InputError(
                 f"{source}: fewer than two authors have {self.min_tweets} tweets of "
@@ -91,7 +96,7 @@ class Twitter(TextDataset):
         )
 
     def _read_pan(self, source: Path, dropped: Counter[str]) -> pd.DataFrame | None:
-        """The tweets of a PAN download, or None if the source holds a table and no XML."""
+        """Returns the tweets of a PAN download, or None if the source has a table and no XML."""
         truth: dict[str, tuple[str, str]] = {}
         documents: dict[str, list[tuple[str, str]]] = {}
         skipped, unusable, has_table = Counter[str](), Counter[str](), False
@@ -118,7 +123,7 @@ class Twitter(TextDataset):
                 continue
             for document in author.iter("document"):
                 text = "".join(document.itertext())
-                # 2015 has no tweet ids, so there the text stands for one.
+                # 2015 has no tweet ids, so the text serves as the id there.
                 documents.setdefault(file.path.stem, []).append((document.get("id", text), text))
         if has_table and not documents and not unusable:
             return None
@@ -136,6 +141,7 @@ class Twitter(TextDataset):
         return pd.DataFrame(rows, columns=[*_COLUMNS, "id"])
 
     def _read_table(self, source: Path, dropped: Counter[str]) -> pd.DataFrame:
+        """Returns the labelled tweets of a table with the columns author, gender, age and text."""
         table = read_source_table(source, _COLUMNS)
         columns = {name: table[find_column(table, name, str(source))] for name in _COLUMNS}
         text = columns.pop("text").fillna("").astype(str).str.strip()

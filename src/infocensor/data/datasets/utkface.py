@@ -20,14 +20,17 @@ _NAME = re.compile(r"(\d{1,3})_([01])_([0-4])_\d+")
 
 
 def _labels(name: str) -> tuple[str, str, str]:
+    """Returns the age decade, gender and race that an image's file name encodes."""
     age, gender, race = map(int, name.split("_")[:3])
     decade = min(age // 10, 9) * 10
     return f"{decade}-{decade + 9}" if decade < 90 else "90+", GENDERS[gender], RACES[race]
 
 
 class UtkFace(ImageDataset):
+    """Faces, with age as the target, and gender and race as sensitive attributes."""
+
     kind: Literal["utkface"] = "utkface"
-    # The authors kept images that repeat another's bytes, which lets one straddle a split.
+    # The paper's authors kept duplicate images, which can then fall on both sides of a split.
     keep_repeats: bool = False
 
     def attributes(self) -> tuple[str, ...]:
