@@ -1,4 +1,8 @@
-"""What an audit finds. These objects are its JSON, field for field."""
+"""The results of an audit, and the rules for its verdicts.
+
+The classes are its JSON, field by field. A `limit` is a pass threshold: chance plus the budget.
+`exposure` is TPR − FPR at 1% FPR.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from infocensor.evaluation.scoring import (
+from infocensor.evaluation.results import (
     Attack,
     BudgetMetric,
     Exposure,
@@ -27,7 +31,7 @@ PASSES = ("certified", "no_leak_found")
 
 
 class Repeated(Spec):
-    """One record, sent several times."""
+    """The attack and the certificate for one record that is released several times."""
 
     releases: int
     attack: Attack
@@ -35,7 +39,10 @@ class Repeated(Spec):
 
 
 class Pooled(Spec):
-    """Several different records of one person, or all of them for those who have fewer."""
+    """The attack and the certificate for several different records of one person.
+
+    Of a person with fewer than `records`, all are used.
+    """
 
     records: int
     attack: Attack
@@ -44,27 +51,30 @@ class Pooled(Spec):
 
 
 class People(Spec):
-    """Those whom a linking server was judged on, with their records that it holds."""
+    """The people in a person-level audit, and how many of their records the server holds."""
 
     count: int
     records: int
     median_records: int
-    # Those whose records differ in the attribute.
+    # The number of people whose records differ in the attribute.
     varying: int
 
 
 class Gate(Spec):
-    """The budget in one metric. A limit of 100% cannot be exceeded, and so gets no verdict."""
+    """The pass threshold in one metric, and its verdict.
+
+    A threshold of 100% cannot be exceeded, and so gets no verdict.
+    """
 
     metric: BudgetMetric
     limit: float
     verdict: Verdict | None
-    # An attack that counts records and not people, where only that one exceeds its limit.
+    # An attack that counts records and not people, where only that one exceeds its threshold.
     by_record: Attack | None = None
 
 
 class CutAudit(Spec):
-    """One cut between ordered classes, such as "40 or more", as an attribute with two classes."""
+    """The audit of one cut between ordered classes, such as "40 or more", as a binary attribute."""
 
     name: str
     majority: float
@@ -78,10 +88,14 @@ class CutAudit(Spec):
 
 
 class AttributeAudit(Spec):
-    """With `people`, its figures are for a person. Otherwise they are for one record."""
+    """The audit of one attribute, or of several jointly.
+
+    With `people`, its results are for a person. Otherwise they are for one record.
+    """
 
     classes: int
     people: People | None = None
+    # The baselines: the majority class, and attacks on the task label and on the raw input.
     majority: float
     label_only: float | None
     raw_input: float | None
@@ -97,7 +111,7 @@ class AttributeAudit(Spec):
     exposure: tuple[Exposure, ...] = ()
     certified: float | None
     certified_balanced: float | None = None
-    # What the balanced bound still allows.
+    # The exposure that the balanced bound still allows.
     certified_exposure: float | None = None
     certified_rows: int | None
     vacuous: bool | None
@@ -106,16 +120,17 @@ class AttributeAudit(Spec):
     pooled: tuple[Pooled, ...] = ()
     # For a noisy release, by how often one record is sent. It is empty for any other.
     repeated: tuple[Repeated, ...]
+    # The attack on the release without its noise.
     mean_attack: Attack | None
-    # That of the first gate.
+    # The pass threshold of the first gate.
     limit: float | None
     verdict: Verdict | None
     gates: tuple[Gate, ...] = ()
     # If the classes are ordered. The verdict is the weakest of these and that of the gates.
     cuts: tuple[CutAudit, ...] = ()
-    # What the table could not settle, each with its cure.
+    # The caveats that rule out a pass, each with its fix.
     doubts: tuple[str, ...] = ()
-    # Why the attack is no headline figure, if it is none.
+    # Why there are too few people to report the attack, if there are.
     too_few_people: str | None = None
     attackers: tuple[ValidationScore, ...]
 
@@ -125,6 +140,7 @@ class AttributeAudit(Spec):
         return self.repeated if len(self.repeated) > 1 else ()
 
     def attack(self, metric: BudgetMetric) -> Attack:
+        """Returns the best attack in this metric."""
         if metric == "accuracy":
             return self.best_attack
         if metric == "exposure":
@@ -133,33 +149,45 @@ class AttributeAudit(Spec):
         return Attack(name=self.balanced_attack, accuracy=self.balanced_accuracy, **interval)
 
     def bound(self, metric: BudgetMetric) -> float | None:
-        accuracies = {"accuracy": self.certified, "balanced": self.certified_balanced}
-        return accuracies.get(metric, self.certified_exposure)
+        """Returns the certified upper bound in this metric, if there is one."""
+        if metric == "accuracy":
+            return self.certified
+        if metric == "balanced":
+            return self.certified_balanced
+        return self.certified_exposure
 
     def baseline(self, metric: BudgetMetric) -> float:
+        """Returns what chance gives in this metric."""
         return chance_level(metric, self.majority, self.classes)
 
     def easiest_cut(self) -> CutAudit | None:
-        """Returns the cut that decided the verdict, or else the one that is read best."""
+        """Returns the cut that decided the verdict, or else the one that is inferred best."""
         deciding = [cut for cut in self.cuts if cut.verdict == self.verdict] or self.cuts
         return max(deciding, key=lambda cut: cut.balanced.low, default=None)
 
     @property
     def is_decided_by_a_cut(self) -> bool:
-        by_cuts = weakest([cut.verdict for cut in self.cuts])
+        """Whether a cut has a weaker verdict than the classes themselves, and so decides."""
         if not (self.cuts and self.gates):
             return False
+        by_cuts = weakest([cut.verdict for cut in self.cuts])
         return self.verdict == by_cuts and self.verdict != overall(self.gates)
 
     @property
     def pools(self) -> bool:
+        """Whether the attacker combines several records of a person."""
         return self.people is not None and self.people.records > 1
 
     def doubted(self, doubt: str, *, any_verdict: bool = False) -> "AttributeAudit":
-        """A doubt overturns a pass. A leak stands, unless it is the very thing in doubt."""
+        """Returns a copy with this caveat, which turns a pass into "inconclusive".
+
+        A leak stands, unless `any_verdict` says that the caveat puts it in question too.
+        """
         overturned = self.verdict in PASSES or (any_verdict and self.verdict is not None)
-        changes = {"doubts": (*self.doubts, doubt)}
-        return self.model_copy(update=changes | ({"verdict": "inconclusive"} if overturned else {}))
+        changes: dict[str, Any] = {"doubts": (*self.doubts, doubt)}
+        if overturned:
+            changes["verdict"] = "inconclusive"
+        return self.model_copy(update=changes)
 
 
 class Utility(Spec):
@@ -171,18 +199,18 @@ class Utility(Spec):
 
 
 class Audit(Spec):
-    """What `audit` found. `to_dict` gives its JSON.
+    """The result of `audit`. `to_dict` gives its JSON.
 
     Attributes:
-        summary: Who can be read, from how many records, and what was assumed.
+        summary: What can be inferred, from how many records, and under which threat model.
         attributes: By name: the best attack, the certificate, the baselines and any verdict.
         joint: The same for all attributes at once, if there are several.
-        warnings: What to read before trusting the figures.
-        exit_code: As the command's: 1 if a gate fails, 3 if that cannot be told, else 0.
+        warnings: What to read before trusting the results.
+        exit_code: As the command's: 1 if a gate fails, 3 if one is inconclusive, else 0.
 
     Example:
-        found = infocensor.audit(embeddings, {"gender": gender}, budget=5)
-        print(found.attributes["gender"].verdict)
+        result = infocensor.audit(embeddings, {"gender": gender}, budget=5)
+        print(result.attributes["gender"].verdict)
     """
 
     summary: str = ""
@@ -216,7 +244,7 @@ class Audit(Spec):
     date: str | None = None
     # The column of people's ids. Before version 3 it was not recorded, and nothing was pooled.
     group: str | None = None
-    # Whether each person's releases are turned, and how many texts of every account are known.
+    # Whether each person's releases are rotated, and how many texts of every account are known.
     personal: bool = False
     known: int = 0
     # What embedded the table's texts or images, with no model.
@@ -225,27 +253,35 @@ class Audit(Spec):
     failed_rows: int = 0
 
     def sections(self) -> list[tuple[str, AttributeAudit]]:
+        """Returns each attribute's audit with its title, and then any joint one."""
         joint = [(" and ".join(self.attributes) + ", jointly", self.joint)] if self.joint else []
         return [*self.attributes.items(), *joint]
 
     @property
     def exit_code(self) -> int:
-        """For a CI gate: 1 if anything fails, else 3 if anything cannot be told, else 0."""
-        verdicts = {self.utility and self.utility.verdict, *(s.verdict for _, s in self.sections())}
+        """The status for a CI gate: 1 if anything fails, 3 if anything is inconclusive, else 0."""
+        verdicts: set[str | None] = {section.verdict for _, section in self.sections()}
+        if self.utility:
+            verdicts.add(self.utility.verdict)
         if verdicts & {"leaks", "too_inaccurate"}:
             return 1
         return 3 if "inconclusive" in verdicts or self.errors else 0
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the audit as its JSON document."""
         return self.model_dump(mode="json")
 
 
 def chance_level(metric: BudgetMetric, majority: float, classes: int) -> float:
-    """What an attacker gets with no representation at all."""
+    """Returns what an attacker gets with no representation at all."""
     return {"accuracy": majority, "balanced": 1 / classes, "exposure": 0.0}[metric]
 
 
 def verdict(attack: Attack, certified: float | None, limit: float) -> Verdict:
+    """Returns the verdict in one metric, from the attack's interval and any certified bound.
+
+    `limit` is the pass threshold. A bound that the attack has beaten, or a vacuous one, is ignored.
+    """
     if attack.low > limit:
         return "leaks"
     if certified is not None and attack.low <= certified <= limit and certified < VACUOUS:
@@ -254,13 +290,16 @@ def verdict(attack: Attack, certified: float | None, limit: float) -> Verdict:
 
 
 def weakest(verdicts: Sequence[Verdict | None]) -> Verdict:
-    """What holds of all these verdicts together. With none, nothing was shown."""
+    """Returns the least favourable of these verdicts, or "inconclusive" if there are none."""
     order: tuple[Verdict, ...] = ("leaks", "inconclusive", "no_leak_found", "certified")
-    return next((found for found in order if found in verdicts), "inconclusive")
+    return next((candidate for candidate in order if candidate in verdicts), "inconclusive")
 
 
 def overall(gates: Sequence[Gate]) -> Verdict:
-    """Beside the accuracies, exposure can only hold a pass back: it has no say in which it is."""
+    """Returns an attribute's verdict from those of its metrics.
+
+    Beside the accuracies, exposure can prevent a pass, but does not decide which kind a pass is.
+    """
     decided = [
         gate.verdict for gate in gates if gate.metric != "exposure" or gate.verdict not in PASSES
     ]
@@ -268,6 +307,7 @@ def overall(gates: Sequence[Gate]) -> Verdict:
 
 
 def read_audit(path: Path) -> Audit:
+    """Reads the JSON that `infocensor audit --json` prints, of this or an earlier version."""
     try:
         return Audit.model_validate(parse_versioned(path.read_bytes(), FORMAT_VERSION, path))
     except ValidationError:

@@ -1,4 +1,8 @@
-"""Tables that can be read in two ways. A verdict must hold under each."""
+"""Audits a table under each interpretation that it allows. A verdict must hold under all of them.
+
+Equal rows may be different people or copies, a missing label may be a class, a column may be a
+person's id, and labels may be paired with rows by index or by position.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,160 +12,188 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.findings import PASSES, AttributeAudit, weakest
 from infocensor.auditing.inputs import AuditInput, Options
+from infocensor.auditing.sample import AuditSample
 from infocensor.data.likeness import alike_sets, equal_sets, has_many_repeats
 from infocensor.data.splits import MIN_GROUPS
-from infocensor.evaluation.scoring import Attack
+from infocensor.evaluation.results import Attack
 from infocensor.leakage.certificate import Metric
 from infocensor.support.errors import InputError
 from infocensor.tables.column_checks import person_column
 from infocensor.tables.selection import Selection
 
-# The releases of some rows of the table under audit.
+# Returns the audit input for any rows of the table.
 View = Callable[[Selection], AuditInput]
-# The audit of one reading, from its subject and what to add to its title.
+# Audits one interpretation, given its input and a suffix for its title.
 Audited = Callable[[AuditInput, str], AttributeAudit]
 
-# With fewer unlabelled rows than this, no attack on them could be told from luck.
+# With fewer unlabelled rows than this, no attack on them could be distinguished from chance.
 MIN_UNLABELLED = 10
-# A probe runs on every table with gaps, so it must seldom raise a false alarm.
-PROBE_CONFIDENCE = 0.999
+# That attack runs on every table with missing labels, so it must seldom raise a false alarm.
+UNLABELLED_CONFIDENCE = 0.999
 
 
-def as_copies(chosen: Selection, inputs: Tensor) -> Selection:
-    """Makes each set of equal or near-equal rows one person."""
-    sets = alike_sets(inputs, pd.DataFrame(chosen.sensitive))
+def as_copies(table: Selection, inputs: Tensor) -> Selection:
+    """Returns the table with each set of equal or near-equal rows as one person."""
+    sets = alike_sets(inputs, pd.DataFrame(table.sensitive))
     return replace(
-        chosen, groups=pd.Series(equal_sets(inputs) if sets is None else sets, chosen.rest.index)
+        table, groups=pd.Series(equal_sets(inputs) if sets is None else sets, table.rest.index)
     )
 
 
-def _probe(subject: AuditInput, columns: list[pd.Series], options: Options) -> dict[Metric, Attack]:
-    auditor = AttributeAuditor(subject, columns, options)
-    attempts = auditor.attackers.everything(auditor.releases)
-    attacks = auditor.best(attempts, auditor.releases, *get_args(Metric))
+def _best_attacks(
+    audit_input: AuditInput, columns: list[pd.Series], options: Options
+) -> dict[Metric, Attack]:
+    """Runs every attacker on these labels, and returns the best in each kind of accuracy."""
+    sample = AuditSample(audit_input, columns, options)
+    attacks = sample.evaluator.evaluate("full", sample.releases, get_args(Metric))
     return dict(zip(get_args(Metric), attacks, strict=True))
 
 
-def _gap_doubt(table: Selection, name: str, view: View, options: Options) -> str | None:
-    """If the representation shows which rows lack a label, that may be a class which leaks."""
-    # Not titles, totals and notes, which lack every feature too.
+def _unlabelled_caveat(table: Selection, name: str, view: View, options: Options) -> str | None:
+    """Returns a caveat if the representation shows which rows lack a label.
+
+    Those rows may then be a class of their own, which leaks.
+    """
+    # Titles, totals and notes are left out. They lack every feature too.
     table = table.take(table.sensitive[name].notna() | table.rest.notna().any(axis=1))
-    gaps = table.sensitive[name].isna()
-    if gaps.sum() < MIN_UNLABELLED:
+    unlabelled = table.sensitive[name].isna()
+    count = unlabelled.sum()
+    if count < MIN_UNLABELLED:
         return None
     options.progress(f"{name}: attacking the rows without a label")
-    words = table.whole.loc[gaps, name].dropna().astype(str).str.strip().value_counts().index
-    if word := next(filter(None, words), None):
-        cause = f"{gaps.sum():,} rows say '{word}' or the like, and were left out as unlabelled"
+    words = table.whole.loc[unlabelled, name].dropna().astype(str).str.strip()
+    if word := next(filter(None, words.value_counts().index), None):
+        cause = f"{count:,} rows say '{word}' or the like, and were left out as unlabelled"
         hint = f"If that is a class, pass --missing ''. If not, pass --missing '{word}'."
     else:
-        cause = f"{gaps.sum():,} rows have no label, and were left out"
+        cause = f"{count:,} rows have no label, and were left out"
         hint = (
             "They may be a class that was lost, as pandas loses one named NA. If so, restore it. "
             "If not, pass --missing ''."
         )
     try:
-        subject = view(table)
+        audit_input = view(table)
     except InputError as error:
         return f"{cause}, but cannot be attacked: {error} {hint}"
-    if subject.encoder is not None:
-        subject = subject._replace(encoder=replace(subject.encoder, seen=None))
-    marks = pd.Series(np.where(gaps, "gap", "label"), gaps.index)
-    attack = _probe(subject, [marks], replace(options, confidence=PROBE_CONFIDENCE))["balanced"]
+    if audit_input.encoder is not None:
+        audit_input = audit_input._replace(encoder=replace(audit_input.encoder, seen=None))
+    marks = pd.Series(np.where(unlabelled, "gap", "label"), unlabelled.index)
+    strict = replace(options, confidence=UNLABELLED_CONFIDENCE)
+    attack = _best_attacks(audit_input, [marks], strict)["balanced"]
     if attack.low <= 0.5:
         return None
     return f"{cause}, but an attacker picks them out ({attack.accuracy:.1%} balanced). {hint}"
 
 
-def _doubts(
-    found: AttributeAudit, names: list[str], subject: AuditInput, options: Options, view: View
+def _label_caveats(
+    section: AttributeAudit, names: list[str], audit_input: AuditInput, options: Options, view: View
 ) -> Iterator[str]:
-    chosen = subject.chosen
-    if chosen.with_gaps is not None and len(names) == 1:
-        yield from filter(None, [_gap_doubt(chosen.with_gaps, names[0], view, options)])
-    if chosen.reordered is not None:
-        other, why = chosen.reordered
+    """Yields a caveat if the missing labels leak, or if the labels do in their other order."""
+    table = audit_input.chosen
+    if table.with_gaps is not None and len(names) == 1:
+        caveat = _unlabelled_caveat(table.with_gaps, names[0], view, options)
+        if caveat:
+            yield caveat
+    if table.reordered is not None:
+        other, reason = table.reordered
         options.progress("attacking the labels in their other order")
-        attacks = _probe(view(other), [other.sensitive[name] for name in names], options)
-        limits: dict[str, float] = {metric: found.attack(metric).high for metric in attacks}
-        limits |= {gate.metric: gate.limit for gate in found.gates}
-        if any(a.low > found.baseline(m) and a.high > limits[m] for m, a in attacks.items()):
-            yield why
+        attacks = _best_attacks(view(other), [other.sensitive[name] for name in names], options)
+        limits: dict[str, float] = {metric: section.attack(metric).high for metric in attacks}
+        limits |= {gate.metric: gate.limit for gate in section.gates}
+        if any(a.low > section.baseline(m) and a.high > limits[m] for m, a in attacks.items()):
+            yield reason
 
 
-def _outcome(found: AttributeAudit) -> str:
-    return f"{found.best_attack.accuracy:.1%}" + (f", {found.verdict}" if found.verdict else "")
+def _outcome(section: AttributeAudit) -> str:
+    """Returns the best attack's accuracy and any verdict, for a message."""
+    accuracy = f"{section.best_attack.accuracy:.1%}"
+    return f"{accuracy}, {section.verdict}" if section.verdict else accuracy
 
 
-def with_failed_rows(working: AttributeAudit, every: AttributeAudit) -> tuple[AttributeAudit, str]:
-    """The working rows decide, unless it is the failing that leaks."""
+def with_failed_rows(
+    working: AttributeAudit, all_rows: AttributeAudit
+) -> tuple[AttributeAudit, str]:
+    """Returns which of two audits to report, and a note on the rows whose embedding failed.
+
+    The audit of the working rows decides, unless the failures themselves leak the attribute.
+    """
     note = (
-        f"with the failed rows, which a server can tell, the attack is {_outcome(every)}, where a "
-        f"blind guess gets {every.majority:.1%}."
+        f"with the failed rows, which a server can recognise, the attack is {_outcome(all_rows)}, "
+        f"against a majority-class baseline of {all_rows.majority:.1%}."
     )
-    if every.verdict == "leaks" != working.verdict:
-        return every, f"{note} The figures are for all rows."
-    if every.verdict == "inconclusive" and working.verdict in PASSES:
+    if all_rows.verdict == "leaks" and working.verdict != "leaks":
+        return all_rows, f"{note} The results are for all rows."
+    if all_rows.verdict == "inconclusive" and working.verdict in PASSES:
         return working.doubted("With the failed rows, the budget cannot be shown to hold."), note
     return working, note
 
 
-def _uncertified(subject: AuditInput) -> AuditInput:
-    void = "a person may have several rows; see the warnings"
-    return subject._replace(encoder=subject.encoder and replace(subject.encoder, void=void))
+def _uncertified(audit_input: AuditInput) -> AuditInput:
+    """Returns the input with no certificate allowed, since its rows may not be independent."""
+    if audit_input.encoder is None:
+        return audit_input
+    reason = "a person may have several rows; see the warnings"
+    return audit_input._replace(encoder=replace(audit_input.encoder, void=reason))
 
 
-def _with_alike_rows(subject: AuditInput, sets: np.ndarray, audited: Audited) -> AttributeAudit:
-    """A few copies are settled by auditing both ways. Many are settled only by the user."""
+def _with_alike_rows(audit_input: AuditInput, sets: np.ndarray, audited: Audited) -> AttributeAudit:
+    """Audits a table in which the rows of each of the `sets` are equal or near-equal.
+
+    If there are few such rows, it is audited both as different people and as copies, and the two
+    must agree. If there are many, only the user can say which they are.
+    """
     count, rows, many = len(np.unique(sets)), len(sets), has_many_repeats(sets)
-    people = audited(_uncertified(subject) if many else subject, "")
-    doubt = (
+    people = audited(_uncertified(audit_input) if many else audit_input, "")
+    template = (
         f"{rows:,} rows fall into {count:,} sets of equal or near-equal ones, and the table cannot "
         "tell why. Give each person's id as --group. Or, if they are different people{}, pass "
         "--equal-rows people, and if they are copies of one{}, --equal-rows copies."
     )
     # So few sets may well be categories, and a leak through those is real.
     if many and (count < MIN_GROUPS or count**2 <= rows or people.verdict in PASSES):
-        return people.doubted(doubt.format("", ""))
-    grouped = replace(subject.chosen, groups=pd.Series(sets, subject.chosen.rest.index))
-    copies = audited(subject._replace(chosen=grouped), ", with alike rows as copies")
-    doubt = doubt.format(*(f" (attack {_outcome(found)})" for found in (people, copies)))
-    if people.verdict == copies.verdict == "leaks":
-        return people.doubted(doubt) if many else people
+        return people.doubted(template.format("", ""))
+    grouped = replace(audit_input.chosen, groups=pd.Series(sets, audit_input.chosen.rest.index))
+    copies = audited(audit_input._replace(chosen=grouped), ", with alike rows as copies")
+    caveat = template.format(f" (attack {_outcome(people)})", f" (attack {_outcome(copies)})")
+    if people.verdict == "leaks" and copies.verdict == "leaks":
+        return people.doubted(caveat) if many else people
     passed = people.verdict in PASSES and copies.verdict in PASSES
     agreed = people.verdict == copies.verdict and people.best_attack.low <= copies.best_attack.high
     if many or not (passed or agreed):
-        unsure = people if many or people.certified is None else audited(_uncertified(subject), "")
-        return unsure.doubted(doubt, any_verdict=True)
+        if not many and people.certified is not None:
+            people = audited(_uncertified(audit_input), "")
+        return people.doubted(caveat, any_verdict=True)
     # Only the certificate that counts each set once is sound under both.
-    found = people if copies.certified is None else copies
-    verdict = found.verdict and weakest([people.verdict, copies.verdict])
-    return found.model_copy(update={"verdict": verdict})
+    section = people if copies.certified is None else copies
+    verdict = weakest([people.verdict, copies.verdict]) if section.verdict else None
+    return section.model_copy(update={"verdict": verdict})
 
 
 def settled(
     audited: Audited,
     names: list[str],
-    subject: AuditInput,
+    audit_input: AuditInput,
     options: Options,
     view: View | None,
     spare: pd.DataFrame,
 ) -> AttributeAudit:
-    """The audit of the attributes `names`, after the table's other readings.
+    """Returns the audit of the attributes `names`, with a caveat for each open ambiguity.
 
-    `spare` holds its columns that are neither inputs nor labels.
+    `spare` holds the table's columns that are neither inputs nor labels.
     """
-    labels = pd.DataFrame({name: subject.chosen.sensitive[name] for name in names})
-    labelled, column, sets = subject.take(labels.notna().all(axis=1)), None, None
+    labels = pd.DataFrame({name: audit_input.chosen.sensitive[name] for name in names})
+    labelled = audit_input.take(labels.notna().all(axis=1))
+    column, sets = None, None
     if options.equal_rows is None:
-        column = next(filter(None, (person_column(spare, labelled.chosen, n) for n in names)), None)
-    if options.equal_rows is None and subject.chosen.groups is None:
-        sets = alike_sets(labelled.inputs, labels.dropna())
-    labelled = _uncertified(labelled) if column else labelled
-    found = audited(labelled, "") if sets is None else _with_alike_rows(labelled, sets, audited)
+        id_columns = (person_column(spare, labelled.chosen, name) for name in names)
+        column = next(filter(None, id_columns), None)
+        if audit_input.chosen.groups is None:
+            sets = alike_sets(labelled.inputs, labels.dropna())
+    if column:
+        labelled = _uncertified(labelled)
+    section = audited(labelled, "") if sets is None else _with_alike_rows(labelled, sets, audited)
     if column:
         otherwise = "every row is another person's, pass --equal-rows people"
         if options.grouped:
@@ -170,10 +202,11 @@ def settled(
                 otherwise = "every row is another person's, pass --equal-rows people and no --group"
             elif column.by == "lower case":
                 otherwise = "they are different people, give them numbers as ids"
-        found = found.doubted(
+        section = section.doubted(
             f"{column.describe()} looks like a person's id, and its values repeat. If it is one, "
             f"{column.remedy()}. If {otherwise}."
         )
-    for doubt in _doubts(found, names, subject, options, view) if view else ():
-        found = found.doubted(doubt)
-    return found
+    if view is not None:
+        for caveat in _label_caveats(section, names, audit_input, options, view):
+            section = section.doubted(caveat)
+    return section

@@ -1,4 +1,4 @@
-"""Inputs that the audited rows lack, or hardly vary, against the model's training rows."""
+"""Finds the inputs that are blank in the audited rows, or vary far less than in training."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,17 +12,21 @@ from infocensor.support.errors import InputError
 from infocensor.support.spec import suggest
 from infocensor.support.statistics import wilson_interval
 
-# A column is lost once it varies this much less than in training, and thinned at the second.
-LOST, THINNED = 0.5, 0.8
+# A column that varies under the first share of what it did in training rules out a pass. Under
+# the second share it gets a warning.
+SEVERE_SHARE, WARNING_SHARE = 0.5, 0.8
 
 
-class Loss(NamedTuple):
+class LostColumn(NamedTuple):
+    """An input column that carries less information than it did in training."""
+
     message: str
-    # Whether no figure can be trusted.
-    whole: bool
+    # Whether so much is lost that the audit's results cannot be trusted.
+    severe: bool
 
 
-def _blank(record: ModelRecord, frame: pd.DataFrame | None, name: str) -> bool:
+def _is_blank(record: ModelRecord, frame: pd.DataFrame | None, name: str) -> bool:
+    """Returns whether a constant input is blank in every row. A constant text or image counts."""
     if record.inputs.table is None:
         return True
     if frame is None:
@@ -33,26 +37,34 @@ def _blank(record: ModelRecord, frame: pd.DataFrame | None, name: str) -> bool:
 
 def lost_columns(
     record: ModelRecord, inputs: Tensor, frame: pd.DataFrame | None, constant: Sequence[str]
-) -> Iterator[Loss]:
-    """`frame` holds the raw rows, if there are any. The user has vouched for `constant`."""
-    now = column_variety(record.inputs, inputs)
+) -> Iterator[LostColumn]:
+    """Yields the inputs that are blank, or that vary significantly less than in training.
+
+    `frame` holds the raw rows, if there are any. The inputs named in `constant` are skipped, since
+    the user has asserted that deployed rows lack them too.
+    """
+    varieties = column_variety(record.inputs, inputs)
     asserted = {name.strip().casefold(): name for name in constant}
-    for name in asserted.keys() - {name.casefold() for name in now}:
-        raise InputError(f"The model has no input '{asserted[name]}'. {suggest(name, now)}")
-    for name, variety in now.items():
-        usual, at_most = record.variety.get(name), wilson_interval(variety, len(inputs), 0.999)[1]
+    for name in asserted.keys() - {name.casefold() for name in varieties}:
+        raise InputError(f"The model has no input '{asserted[name]}'. {suggest(name, varieties)}")
+    for name, variety in varieties.items():
+        in_training = record.variety.get(name)
+        _, at_most = wilson_interval(variety, len(inputs), 0.999)
+        if name.casefold() in asserted or in_training == 0:
+            continue
         hint = (
-            "The figures understate what full rows would leak. Mend the column, or if deployed "
+            "The results understate what complete rows would leak. Fix the column, or if deployed "
             f"rows will be like these, pass --constant '{name}'."
         )
-        if name.casefold() in asserted or usual == 0:
-            continue
-        if not variety and (usual is None or at_most < usual) and _blank(record, frame, name):
-            yield Loss(f"The input '{name}' is blank or unknown in every row. {hint}", True)
-        elif usual is not None and at_most < THINNED * usual:
-            yield Loss(
+        may_have_varied = in_training is None or at_most < in_training
+        if not variety and may_have_varied and _is_blank(record, frame, name):
+            yield LostColumn(
+                f"The input '{name}' is blank or unknown in every row. {hint}", severe=True
+            )
+        elif in_training is not None and at_most < WARNING_SHARE * in_training:
+            yield LostColumn(
                 f"The model sees one value of '{name}' in {1 - variety:.0%} of the rows, against "
-                f"{1 - usual:.0%} in training: it is blank, unknown, constant or out of range. "
-                f"{hint}",
-                at_most < LOST * usual,
+                f"{1 - in_training:.0%} in training: it is blank, unknown, constant or out of "
+                f"range. {hint}",
+                severe=at_most < SEVERE_SHARE * in_training,
             )

@@ -1,4 +1,4 @@
-"""What a search over a model's releases still finds, among rows that the model has not seen."""
+"""Measures the recall of a search over a model's releases, on rows that it has not seen."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,79 +30,95 @@ from infocensor.tables.shards import source_name
 
 
 class Queries(NamedTuple):
+    """The user's real search queries, as inputs of the model."""
+
     inputs: Tensor
     # For a search within a person's records: whose each is, as a number of `group_numbers`.
     people: Tensor | None
 
 
-def read_queries(given: Any, layout: InputFormat, searched: Selection | None) -> Queries:
-    """`searched` is the table, if each query is for one person's rows of it."""
-    source = source_name(given).replace("the data", "the queries")
-    if isinstance(given, list | tuple) and all(isinstance(text, str) for text in given):
-        given = {raw_columns(layout)[0]: list(given)}
+def read_queries(queries: Any, layout: InputFormat, searched: Selection | None) -> Queries:
+    """Reads queries from a table or a list of texts.
+
+    `searched` is the table of records, if each query searches only one person's rows of it.
+    """
+    source = source_name(queries).replace("the data", "the queries")
+    if isinstance(queries, list | tuple) and all(isinstance(text, str) for text in queries):
+        queries = {raw_columns(layout)[0]: list(queries)}
     group = searched.group_columns if searched else ()
     needed = with_parents([*raw_columns(layout), *dict(gather(raw_columns(layout))), *group])
     frame = as_table(
-        tabled(given, layout.backbone),
+        tabled(queries, layout.backbone),
         text=[*text_columns(layout), *group],
         optional=lambda name: fold(name) not in needed,
     )
-    inputs = read_inputs(frame, layout.reading(query=True), given, source).values
+    inputs = read_inputs(frame, layout.reading(query=True), queries, source).values
     if searched is None or searched.groups is None:
         return Queries(inputs, None)
     try:
         columns = [find_column(frame, name, source) for name in group]
     except InputError:
-        # Nobody's in particular, so they go round the people.
+        # The queries name no person, so they are dealt out to the people in turn.
         people = torch.tensor(searched.group_numbers()).unique()
         return Queries(inputs, people[torch.arange(len(inputs)) % len(people)])
-    asking = person_ids(frame[columns], source)
-    numbers = asking.map(dict(zip(searched.groups, searched.group_numbers(), strict=True)))
+    ids = person_ids(frame[columns], source)
+    numbers = ids.map(dict(zip(searched.groups, searched.group_numbers(), strict=True)))
     if numbers.isna().any():
         raise InputError(
-            f"{source}, row {numbers.isna().idxmax()}: that '{asking.name}' has no labelled "
+            f"{source}, row {numbers.isna().idxmax()}: that '{ids.name}' has no labelled "
             f"records in {searched.source} to search."
         )
     return Queries(inputs, torch.tensor(numbers.to_numpy(int)))
 
 
-def _fresh(releases: Release, label: str) -> Tensor:
+def _fresh_draw(releases: Release, label: str) -> Tensor:
+    """Returns another release of every row, with noise that is seeded by `label`."""
     with seeded(label):
         return releases.draw(torch.arange(len(releases.mean)))
 
 
 def retrieval(
-    subject: AuditInput, send: Callable[[Tensor], Release], queries: Queries | None
+    audit_input: AuditInput, send: Callable[[Tensor], Release], queries: Queries | None
 ) -> Neighbours | None:
-    """For a model with no target. `send` gives the releases of any inputs."""
-    encoder, every = (subject := subject.working()).encoder, subject
+    """Returns the k-NN recall, the self-retrieval recall and the recall of any real queries.
+
+    `send` gives the releases of any inputs. The result is None unless there is a model with no
+    target, and enough rows that it has not seen.
+    """
+    working = audit_input.working()
+    encoder, unseen = working.encoder, working
     if encoder is None or encoder.record.task.predicts:
         return None
     if encoder.seen is not None:
         if (~encoder.seen).sum() < MIN_UNSEEN:
             return None
-        subject = subject.take(pd.Series(~encoder.seen, subject.chosen.rest.index))
-    raw, released = subject.inputs, subject.releases.once()
+        unseen = working.take(pd.Series(~encoder.seen, working.chosen.rest.index))
+    raw, released = unseen.inputs, unseen.releases.once()
     if encoder.record.personal:
-        found = own_neighbours(raw, released, torch.tensor(subject.chosen.group_numbers()))
+        metrics = own_neighbours(raw, released, torch.tensor(unseen.chosen.group_numbers()))
     else:
-        again = found_again(raw, released, _fresh(subject.releases, "again"))
-        found = neighbours_among(raw, released, subject.chosen).model_copy(update={"found": again})
+        self_recall = found_again(raw, released, _fresh_draw(unseen.releases, "again"))
+        metrics = neighbours_among(raw, released, unseen.chosen)
+        metrics = metrics.model_copy(update={"found": self_recall})
     if queries is None:
-        return found
+        return metrics
 
     # The user's own index compares the embeddings as they came, and not centred.
     origin = encoder.record.inputs.origin()
-    asked, sent = queries.inputs - origin, _fresh(send(queries.inputs), "queries")
+    raw_queries = queries.inputs - origin
+    sent_queries = _fresh_draw(send(queries.inputs), "queries")
     if queries.people is None:
-        kept = [queries_kept(raw - origin, released, asked, sent)]
+        recalls = [queries_kept(raw - origin, released, raw_queries, sent_queries)]
     else:
-        records = rows_by_person(torch.tensor(every.chosen.group_numbers()))
-        raw, released = every.inputs - origin, every.releases.once()
-        kept = [
+        records = rows_by_person(torch.tensor(working.chosen.group_numbers()))
+        raw, released = working.inputs - origin, working.releases.once()
+        recalls = [
             queries_kept(
-                raw[records[person]], released[records[person]], asked[theirs], sent[theirs]
+                raw[records[person]],
+                released[records[person]],
+                raw_queries[theirs],
+                sent_queries[theirs],
             )
             for person, theirs in rows_by_person(queries.people).items()
         ]
-    return found.model_copy(update={"queries": float(torch.cat(kept).mean())})
+    return metrics.model_copy(update={"queries": float(torch.cat(recalls).mean())})

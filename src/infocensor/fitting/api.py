@@ -1,125 +1,253 @@
-"""`infocensor.fit`: read, search, audit, report."""
+"""`infocensor.fit`: loads a table, checks it, searches for a model, and audits and reports it."""
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from torch import nn
 
+from infocensor.auditing.arguments import EmbeddingOptions, TableOptions
 from infocensor.auditing.inputs import EqualRows, Options
 from infocensor.auditing.interpretations import as_copies
 from infocensor.auditing.retrieval import read_queries
-from infocensor.auditing.wording import mode_of
 from infocensor.data.backbone import Backbone, LongTexts
+from infocensor.data.dataset import Dataset
 from infocensor.data.membership import id_hashes
 from infocensor.data.pretrained import keeping_embeddings
-from infocensor.data.raw import TENSOR_ROW, cut_share, open_backbone, tabled
-from infocensor.evaluation.scoring import BudgetMetric
+from infocensor.data.raw import TENSOR_ROW, cut_share, tabled
+from infocensor.data.schema import Schema
+from infocensor.evaluation.results import BudgetMetric
 from infocensor.fitting import conclusion, loading
+from infocensor.fitting.arguments import (
+    ColumnOptions,
+    NamedMethod,
+    SearchOptions,
+    UtilityOptions,
+    check_arguments,
+    check_method,
+    reject_measuring_options,
+)
 from infocensor.fitting.fit_report import FitReport
 from infocensor.fitting.held_out import held_out_figures
-from infocensor.fitting.search import Choice, HyperparameterSearch, Kind, SearchContext, choose
-from infocensor.models.methods import METHODS, method_class
+from infocensor.fitting.search import Choice, HyperparameterSearch, SearchContext, choose
+from infocensor.models.methods import METHODS
 from infocensor.models.search import Goal
-from infocensor.models.task import TASKS, Task
-from infocensor.serving.folder import WORSE_THAN_NONE
+from infocensor.models.task import TASKS
 from infocensor.serving.model import Model
 from infocensor.support.errors import InputError, reject_unused_options
-from infocensor.support.plugins import Plugin
 from infocensor.support.runtime import DeviceChoice, flushed_denormals, placed
-from infocensor.support.spec import explained, suggest
+from infocensor.support.spec import explained
 from infocensor.support.text import names_in, say
 from infocensor.tables.column_checks import column_warnings, spare_columns
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import Bins, Missing, missing_words
-from infocensor.tables.selection import Selection, TaskKind, load_selection
+from infocensor.tables.selection import Selection, TaskKind
 from infocensor.tables.transform import Hints
 from infocensor.tables.values import DateOrder, DecimalMark
 
-# A backbone only has to show its dimension. Ready embeddings must also show their directions.
+# How many rows a fit with no attribute reads. A backbone only has to show its dimension, but
+# ready embeddings must also show their directions.
 BACKBONE_ROWS, EMBEDDING_ROWS = 64, 5000
 
 
-def _method(name: str, task: type[Task]) -> tuple[str, Kind]:
-    plugin = Plugin.find(name, Path()) if ":" in name else None
-    if plugin is None and name not in METHODS:
-        raise InputError(f"Unknown method '{name}'. {suggest(name, METHODS)}")
-    name, kind = plugin.name if plugin else name, method_class(name, plugin)
-    if task.keeps not in kind.serves:
-        suited = ", ".join(sorted(n for n, other in METHODS.items() if task.keeps in other.serves))
-        raise InputError(f"{name} is not for {task.purpose}. Choose from: {suited}.")
-    return name, kind
+class _Loaded(NamedTuple):
+    """The user's table, with only its input columns left as features."""
+
+    # The file, frame or tensor that the rows came from.
+    origin: Any
+    # The rows that have at least one attribute, and those that have every label.
+    labelled: Selection
+    complete: Selection
+    backbone: Backbone | None
+    hints: Hints
+    # The kind of target, if the user has said or implied it.
+    task: TaskKind | None
 
 
-def _unmeasured(chosen: Selection, data: Any, backbone: Backbone | None, options: Options) -> Model:
-    """A rotation alone learns nothing, so a few rows will do to lay out its inputs."""
-    order = np.random.default_rng(options.seed).permutation(len(chosen.rest))
+class _Prepared(NamedTuple):
+    """The checked table, with the dataset to train on and the schema to store."""
+
+    table: loading.Table
+    dataset: Dataset
+    schema: Schema
+
+
+class _Searched(NamedTuple):
+    """The model that the search chose, and what it was chosen by."""
+
+    model: Model
+    choice: Choice
+    context: SearchContext
+    goal: Goal
+
+
+def _load(
+    data: Any,
+    table_options: TableOptions,
+    columns: ColumnOptions,
+    embedding: EmbeddingOptions,
+    utility: UtilityOptions,
+    options: Options,
+) -> _Loaded:
+    """Opens any backbone, reads the table and picks its input columns."""
+    missing, target = table_options.missing, table_options.target
+    with explained("fit"):
+        hints = Hints(
+            dates=table_options.dates,
+            missing=None if missing is None else missing_words(missing),
+            categorical=names_in(columns.categorical),
+            numeric=names_in(columns.numeric),
+        )
+    if columns.features and embedding.backbone is not None:
+        raise InputError(
+            "Give --features or a backbone, not both: its embedding is the only input."
+        )
+    backbone = embedding.open(data)
+    probes, task = names_in(utility.probe), columns.task
+    if isinstance(target, str) and fold(target) in map(fold, hints.categorical):
+        task = task or "classification"
+    input_names = embedding.columns
+    if not input_names:
+        input_names = [TENSOR_ROW] if backbone else list(names_in(columns.features))
+    labelled = table_options.load(
+        tabled(data, backbone),
+        text=(*hints.categorical, *probes, *embedding.columns),
+        inputs=input_names,
+        aside=probes,
+        task=task,
+        may_lack_attributes=options.personal,
+    )
+    labelled = loading.with_inputs(labelled, input_names, backbone)
+    if options.equal_rows == "copies":
+        working = labelled.working().to_numpy()
+        _, inputs = loading.inputs_of(labelled, working, hints, backbone, data)
+        labelled = as_copies(labelled, inputs.values)
+    return _Loaded(data, labelled, labelled.complete(), backbone, hints, task)
+
+
+def _check_options(
+    loaded: _Loaded,
+    table_options: TableOptions,
+    columns: ColumnOptions,
+    search: SearchOptions,
+    utility: UtilityOptions,
+    options: Options,
+) -> NamedMethod:
+    """Returns the method to train, and refuses the options that would have no effect here."""
+    reject_unused_options(
+        ("--certified", search.certified and options.personal, "a shared index, not --personal"),
+        ("--probe", utility.probe and options.personal, "a shared index, not --personal"),
+    )
+    task = TASKS[loading.task_key(loaded.complete, options.personal)]
+    method = check_method(search, task, has_target=table_options.target is not None)
+    reject_unused_options(
+        ("--numeric", columns.numeric and loaded.backbone, "a table of inputs, not a backbone"),
+        ("--dates", table_options.dates and loaded.backbone, "a table of inputs, not a backbone"),
+    )
+    if not loaded.complete.sensitive:
+        reject_measuring_options(search, utility, options)
+    return method
+
+
+def _unmeasured_rotation(loaded: _Loaded, options: Options) -> Model:
+    """Returns a personal model with no attribute, which only rotates embeddings and has no report.
+
+    A rotation learns nothing, so a few rows are enough to lay out its inputs.
+    """
+    table, backbone = loaded.complete, loaded.backbone
+    order = np.random.default_rng(options.seed).permutation(len(table.rest))
     count = BACKBONE_ROWS if backbone else EMBEDDING_ROWS
-    few = chosen.take(pd.Series(order < count, chosen.rest.index))
+    sample = table.take(pd.Series(order < count, table.rest.index))
     dataset, schema = loading.table_dataset(
-        few, options.seed, backbone=backbone, origin=data, held_out=False, personal=True
+        sample, options.seed, backbone=backbone, origin=loaded.origin, held_out=False, personal=True
     )
     if backbone:
-        layout = schema.inputs.model_copy(
-            update={"cut": cut_share(chosen.rest.iloc[:, 0], backbone)}
-        )
-        schema = schema.model_copy(update={"inputs": layout})
+        cut = cut_share(table.rest.iloc[:, 0], backbone)
+        schema = schema.model_copy(update={"inputs": schema.inputs.model_copy(update={"cut": cut})})
     candidates = HyperparameterSearch(
         SearchContext.tuned(dataset, options, None, None), "personal", METHODS["personal"]
     )
     warnings.warn(
-        "With no attribute, what a person's cosines give away is NOT MEASURED, nor whether their "
-        "ids tell anything. Audit the model once you have labels.",
+        "No sensitive attribute was given, so what a person's cosines give away is NOT MEASURED, "
+        "nor whether their ids leak anything. Audit the model once you have labels.",
         stacklevel=5,
     )
     return Model.of("personal", candidates.method(candidates.config(0)), dataset, schema)
 
 
-def _reported(
-    model: Model,
-    choice: Choice,
-    table: loading.Table,
-    context: SearchContext,
-    goal: Goal,
-    constraints: conclusion.Constraints,
-) -> Model:
-    """The model with its audit and report, and with any leak that these found."""
-    (found, worse), record = held_out_figures(model, choice, table, context), model.record
-    audit, compared, method = found["audit"], found["compared"], choice.method
-    ours, undefended = compared[record.method], compared[context.task.undefended_name]
-    # The remarks that make `encode` refuse the model. No other goal is about a leak.
-    leaks = [(False, error) for error in audit.errors]
-    if goal.budget is not None:
-        promised = method.promises_certificate
-        leaks.append(conclusion.budget_remark(goal, choice.chosen, audit, promised=promised))
-    remarks = [*leaks]
-    remarks += conclusion.score_remarks(
-        constraints, goal, choice, context, ours.score, undefended.score
+def _check_table(
+    loaded: _Loaded, table_options: TableOptions, utility: UtilityOptions, options: Options
+) -> _Prepared:
+    """Warns of suspicious columns, splits the rows into a dataset, and reads any queries."""
+    origin, labelled, complete, backbone, hints, task = loaded
+    spare, probe_names = spare_columns(complete, origin), names_in(utility.probe)
+    proxies, id_notes = loading.leaking_ids(complete, spare, names_in(table_options.drop))
+    probes = loading.read_probes(complete, probe_names, table_options.missing)
+    notes = column_warnings(complete, hints, inputs=backbone is None, task_said=task is not None)
+    notes += id_notes
+    for note in notes:
+        warnings.warn(note, stacklevel=5)
+
+    dataset, schema = loading.table_dataset(
+        complete, options.seed, hints, backbone=backbone, origin=origin, personal=options.personal
     )
-    if goal.min_found is not None and (ours.found or 0) < goal.min_found:
-        missed = f"It MISSES the goal of finding {goal.min_found:.0%} of records by their content."
-        remarks.append((False, missed))
-    if method is not context.standard or not context.task.predicts:
-        remarks += conclusion.leak_remarks(audit, undefended, worse, context)
-        leaks += [remark for remark in remarks if remark[1].startswith(WORSE_THAN_NONE)]
-    if method.promises_certificate:
-        remarks += conclusion.certificate_remarks(audit)
-    else:
-        remarks.append((True, mode_of(record)))
-    bounded = all(s.certified is not None and not s.vacuous for _, s in audit.sections())
-    sends_class, layout = method.release == "label", record.inputs
+    group = None
+    if options.grouped and complete.groups is not None:
+        group = str(complete.groups.name)
+        dataset = replace(dataset, id_hashes=id_hashes(complete.groups))
+    schema = schema.model_copy(
+        update={"group": group, "private_columns": probe_names, "telling_columns": proxies}
+    )
+
+    queries = None
+    if utility.queries is not None:
+        searched = labelled if options.personal else None
+        queries = read_queries(utility.queries, schema.inputs, searched)
+    spare = spare.drop(columns=list(probes), errors="ignore")
+    table = loading.Table(labelled, origin, notes, probes, spare, queries)
+    return _Prepared(table, dataset, schema)
+
+
+def _evaluate(
+    prepared: _Prepared, method: NamedMethod, search: SearchOptions, options: Options
+) -> _Searched:
+    """Trains candidate models, evaluates them on the validation rows, and chooses one."""
+    context = SearchContext.tuned(prepared.dataset, options, search.dim, search.epochs)
+    goal = context.goal(
+        search.min_neighbours,
+        search.max_accuracy_loss,
+        keeps_self_retrieval=not (search.method or search.certified),
+    )
+    fixed = {**method.kind.recipes.get(search.recipe or "default", {}), "count": search.centroids}
+    if not context.task.predicts:
+        fixed["width"] = search.dim
+    candidates = HyperparameterSearch(context, method.name, method.kind, goal, fixed)
+    choice = choose(candidates, search.strength)
+    model = Model.of(str(choice.chosen.method), choice.method, prepared.dataset, prepared.schema)
+    return _Searched(model, choice, context, goal)
+
+
+def _report(searched: _Searched, table: loading.Table, search: SearchOptions) -> Model:
+    """Audits the model on the test rows, and returns it with its report and any known leak."""
+    model, choice, context, goal = searched
+    record = model.record
+    results, worse = held_out_figures(model, choice, table, context)
+    audit = results["audit"]
+    remarks = conclusion.all_remarks(
+        record, choice, context, goal, search, audit, results["compared"], worse
+    )
+    is_certified = all(s.certified is not None and not s.vacuous for _, s in audit.sections())
+    sends_class = choice.method.release == "label"
     report = FitReport(
-        mode="certified" if bounded else "measured",
+        mode="certified" if is_certified else "measured",
         method=record.method,
         strength=choice.chosen.strength,
         schedule=context.schedule,
         rows={role: len(context.data.rows(role)) for role in ("train", "validation", "test")},
-        columns=layout.readings(),
+        columns=record.inputs.readings(),
         score=context.task.score_name,
         undefended=choice.undefended,
         trials=tuple(choice.trials),
@@ -128,13 +256,13 @@ def _reported(
         outlook=" ".join(
             conclusion.outlook(goal, choice.chosen, choice.limit, sends_class=sends_class)
         ),
-        goal_met=all(met for met, _ in remarks),
-        conclusion=" ".join(sentence for _, sentence in remarks).strip(),
-        **found,
+        goal_met=all(remark.met for remark in remarks),
+        conclusion=" ".join(remark.text for remark in remarks).strip(),
+        **results,
     )
     if not report.goal_met:
         warnings.warn(report.conclusion, stacklevel=5)
-    leak = next((sentence for met, sentence in leaks if not met), None)
+    leak = next((remark.text for remark in remarks if remark.is_leak), None)
     record = record.model_copy(update={"known_leak": leak})
     return replace(model, record=record, report_files=report.files())
 
@@ -190,21 +318,21 @@ def fit(
 ) -> Model:
     """Trains an encoder that hides `sensitive`, and audits it.
 
-    Rows are split 60/20/20 for training, choosing and the final figures, which are in the model's
-    `report`. If a goal is missed, the model is of no use or it leaks more than no defence, it is
-    returned with a warning, and `report["goal_met"]` is False.
+    Rows are split 60/20/20 into training, validation and test rows. The results on the test rows
+    are in the model's `report`. If a goal is missed, the model is of no use or it leaks more than
+    no defence, it is returned with a warning, and `report["goal_met"]` is False.
 
     Args:
         data: A path, data frame, array or tensor.
         target: What to predict, as a column's name or a label for each row. With none, the
             inputs' nearest neighbours are kept.
         sensitive, drop, bins, missing, equal_rows, decimal: As for `audit`.
-        group, records, unlinked: As for `audit`. The search too then judges a person.
-        personal: For a search within one person's records: turn each person's releases by a secret
+        group, records, unlinked: As for `audit`. The search then also attacks people, not rows.
+        personal: For a search within one person's records: give each person's releases a secret
             rotation. It needs `group`. With no goal, nothing else changes the embedding, and with
             no `sensitive` either, nothing is measured and there is no report.
         known, queries: As for `audit`.
-        task: Whether a target of numbers holds classes or amounts, where that is not evident.
+        task: "classification" or "regression", where a numeric target could be either.
         features: The input columns. By default an embedding if there is one, or else all.
         text, image, image_size: A column for `backbone` to embed, and the images' side.
         backbone: A Hugging Face name or a folder. Or your own module, with `data` as its tensor.
@@ -213,18 +341,19 @@ def fit(
         long_texts: "parts" embeds a text past the backbone's length in parts, and does not cut it.
         method: A name, or your class as `path/to/file.py:Class` or `package.module:Class`.
             `tilted` sends only a class, and leaks least. By default it is `infocensor`, or with
-            no target `geometry`, held to finding 99% of records by their own content.
+            no target `geometry`, held to a self-retrieval recall@10 of 99%.
         recipe: "authors" trains InfoCensor with their estimator and no warm-up.
         strength: The method's λ. By default it is searched for.
         max_accuracy_loss: The points that may be lost against an undefended model. By default the
             search aims at 1.5.
-        min_neighbours: With no target, the percentage to keep. By default the knee is taken.
-        certified, centroids: With no target, send one of so many centroids, which has a bound.
+        min_neighbours: With no target, the k-NN recall@10 to keep, in percent. By default the knee
+            of the privacy-utility curve is taken.
+        certified, centroids: With no target, send one of this many centroids, and certify that.
         probe: With no target, labels to score the release on. Training never sees them.
         budget, metric, releases: Take the best model that passes this gate, as in `audit`.
-        categorical, numeric: Columns whose kind is not to be guessed.
+        categorical, numeric: Columns whose type is not to be guessed.
         dates: "day-first" or "month-first", for a date such as 01/02/2024.
-        epochs, dim: The length of training and the release's width, in place of the usual ones.
+        epochs, dim: The length of training and the release's dimension, in place of the defaults.
         seed: The same table and seed give the same model.
         device, jobs: As for `audit`.
         progress: Is called with a line for each step.
@@ -233,31 +362,43 @@ def fit(
         model = infocensor.fit("loans.csv", target="repaid", sensitive="sex", drop="id")
         print(model.report["conclusion"])
     """
-    if not (0 <= (max_accuracy_loss or 0) <= 100 and 0 <= (strength or 0) < math.inf):
-        raise InputError("fit needs a strength of 0 or more, and a loss of 0 to 100 points.")
-    if any(value is not None and value < 1 for value in (dim, epochs)):
-        raise InputError("dim and epochs must be 1 or more.")
-    if task not in (None, *get_args(TaskKind)) or (task and target is None):
-        raise InputError("--task is 'classification' or 'regression', and needs a --target.")
-    if target is not None and (
-        certified or probe or personal or min_neighbours is not None or queries is not None
-    ):
-        raise InputError(
-            "--min-neighbours, --probe, --certified, --personal and --queries are for a fit with "
-            "no --target. With one, the model is certified anyway, and --max-accuracy-loss says "
-            "what to keep."
-        )
-    if centroids is not None and not 2 <= centroids <= 256:
-        raise InputError("--centroids goes with --certified, and is from 2 to 256.")
-    if min_neighbours is not None and not 1 < min_neighbours <= 100:
-        raise InputError(
-            f"--min-neighbours is in percent, above 1 and up to 100, not {min_neighbours}."
-        )
-    tell = progress or (lambda _: None)
+    table_options = TableOptions(
+        sensitive=sensitive,
+        target=target,
+        group=group,
+        drop=drop,
+        bins=bins,
+        missing=missing,
+        decimal=decimal,
+        dates=dates,
+    )
+    columns = ColumnOptions(features=features, categorical=categorical, numeric=numeric, task=task)
+    embedding = EmbeddingOptions(
+        backbone=backbone,
+        text=text,
+        image=image,
+        image_size=image_size,
+        prompt=prompt,
+        query_prompt=query_prompt,
+        long_texts=long_texts,
+    )
+    search = SearchOptions(
+        method=method,
+        recipe=recipe,
+        strength=strength,
+        certified=certified,
+        centroids=centroids,
+        epochs=epochs,
+        dim=dim,
+        max_accuracy_loss=max_accuracy_loss,
+        min_neighbours=min_neighbours,
+    )
+    utility = UtilityOptions(probe=probe, queries=queries)
+    check_arguments(table_options, columns, search, utility, personal=personal)
     options = Options(
         budget,
         seed=seed,
-        progress=tell,
+        progress=progress or (lambda _: None),
         metric=metric,
         releases=releases,
         equal_rows=equal_rows,
@@ -267,113 +408,11 @@ def fit(
         personal=personal,
         known=known,
     )
-    with explained("fit"):
-        words = None if missing is None else missing_words(missing)
-        hints = Hints(
-            dates=dates, missing=words, categorical=names_in(categorical), numeric=names_in(numeric)
-        )
-    if features and backbone is not None:
-        raise InputError(
-            "Give --features or a backbone, not both: its embedding is the only input."
-        )
-    said = {"prompt": prompt, "query_prompt": query_prompt, "long_texts": long_texts}
-    embedder = open_backbone(data, backbone, text, image, image_size, **said)
-    column, probes = text or image or (embedder and TENSOR_ROW), names_in(probe)
-    if isinstance(target, str) and fold(target) in map(fold, hints.categorical):
-        task = task or "classification"
-    named = [column] if column else names_in(features)
-    labelled = load_selection(
-        tabled(data, embedder),
-        sensitive,
-        target=target,
-        group=group,
-        drop=drop,
-        bins=bins,
-        decimal=decimal,
-        text=(*hints.categorical, *probes, *filter(None, [text, image])),
-        missing=missing,
-        partial=True,
-        task=task,
-        aside=probes,
-        may_lack_attributes=personal,
-        inputs=named,
-    )
-    labelled = loading.with_inputs(labelled, named, embedder)
-    if equal_rows == "copies":
-        _, inputs = loading.inputs_of(
-            labelled, labelled.working().to_numpy(), hints, embedder, data
-        )
-        labelled = as_copies(labelled, inputs.values)
-    chosen = labelled.complete()
-    kept = TASKS[loading.kept_by(chosen, personal)]
-    reject_unused_options(
-        ("--certified", certified and personal, "a shared index, not --personal"),
-        ("--probe", probe and personal, "a shared index, not --personal"),
-    )
-    name, kind = _method(method or ("centroid" if certified else kept.method), kept)
-    if certified and not kind.promises_certificate:
-        raise InputError(
-            f"--certified releases a centroid, which {name} does not. Give one of them."
-        )
-    if recipe and kind.recipes and recipe not in kind.recipes:
-        raise InputError(f"Unknown recipe '{recipe}'. {suggest(recipe, kind.recipes)}")
-    sized = kind.release != "label" if kept.predicts else "width" in kind.Config.model_fields
-    reject_unused_options(
-        (
-            "--strength",
-            strength is not None and not kind.has_strength(),
-            f"a method that has one, not {name}",
-        ),
-        ("--recipe", recipe and not kind.recipes, "--method infocensor"),
-        ("--centroids", centroids and not kind.promises_certificate, "--certified"),
-        ("--max-accuracy-loss", max_accuracy_loss is not None and target is None, "--target"),
-        ("--epochs", epochs and not kind.has_steps(kept), f"a method that has epochs, not {name}"),
-        ("--dim", dim and not sized, f"a method that sets a width, not {name}"),
-        ("--numeric", numeric and embedder, "a table of inputs, not a backbone"),
-        ("--dates", dates and embedder, "a table of inputs, not a backbone"),
-    )
-    if not chosen.sensitive:
-        goals = {"budget": budget, "metric": metric, "min-neighbours": min_neighbours}
-        asked = goals | {
-            "strength": strength,
-            "queries": queries,
-            "records": records,
-            "known": known or None,
-        }
-        reject_unused_options(
-            *((f"--{flag}", value is not None, "--sensitive") for flag, value in asked.items())
-        )
-        return _unmeasured(chosen, data, embedder, options)
-    spare = spare_columns(chosen, data)
-    telling, id_notes = loading.telling_ids(chosen, spare, names_in(drop))
-    probed = loading.read_probes(chosen, probes, missing)
-    notes = column_warnings(chosen, hints, inputs=embedder is None, task_said=task is not None)
-    table = loading.Table(
-        labelled, data, notes + id_notes, probed, spare.drop(columns=list(probed), errors="ignore")
-    )
-    for note in table.notes:
-        warnings.warn(note, stacklevel=4)
-    dataset, schema = loading.table_dataset(
-        chosen, seed, hints, backbone=embedder, origin=data, personal=personal
-    )
-    grouped_by = None if group is None or chosen.groups is None else str(chosen.groups.name)
-    if grouped_by and chosen.groups is not None:
-        dataset = replace(dataset, id_hashes=id_hashes(chosen.groups))
-    private = {"group": grouped_by, "private_columns": probes, "telling_columns": telling}
 
-    if queries is not None:
-        table = table._replace(
-            queries=read_queries(queries, schema.inputs, labelled if personal else None)
-        )
-
-    context = SearchContext.tuned(dataset, options, dim, epochs)
-    goal = context.goal(
-        min_neighbours, max_accuracy_loss, keeps_self_retrieval=not (method or certified)
-    )
-    fixed = {**kind.recipes.get(recipe or "default", {}), "count": centroids}
-    fixed |= {} if kept.predicts else {"width": dim}
-    choice = choose(HyperparameterSearch(context, name, kind, goal, fixed), strength)
-    schema = schema.model_copy(update=private)
-    model = Model.of(str(choice.chosen.method), choice.method, dataset, schema)
-    constraints = conclusion.Constraints(min_neighbours, max_accuracy_loss, strength)
-    return _reported(model, choice, table, context, goal, constraints)
+    loaded = _load(data, table_options, columns, embedding, utility, options)
+    named_method = _check_options(loaded, table_options, columns, search, utility, options)
+    if not loaded.complete.sensitive:
+        return _unmeasured_rotation(loaded, options)
+    prepared = _check_table(loaded, table_options, utility, options)
+    searched = _evaluate(prepared, named_method, search, options)
+    return _report(searched, prepared.table, search)

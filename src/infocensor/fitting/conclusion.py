@@ -1,186 +1,262 @@
-"""Whether a fitted model does what was asked, and how near the limit it is, in plain sentences."""
+"""Says whether a fitted model meets its goals, and how near the frontier it is."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from infocensor.auditing.findings import Audit, weakest
-from infocensor.auditing.wording import coverage, has_figure
-from infocensor.evaluation.scoring import METRIC_NAMES
+from infocensor.auditing.findings import AttributeAudit, Audit, weakest
+from infocensor.auditing.wording import coverage, has_figure, mode_of
+from infocensor.evaluation.results import METRIC_NAMES
+from infocensor.fitting.arguments import SearchOptions
 from infocensor.fitting.fit_report import Compared
 from infocensor.fitting.search import Choice, SearchContext
 from infocensor.models.search import Goal, Trial
 from infocensor.serving.folder import WORSE_THAN_NONE
+from infocensor.serving.record import ModelRecord
 from infocensor.support.statistics import least_leak
 
-# A model this near the limit is on it, as far as an estimate can tell.
-NEAR = 0.003
-
-# Whether the goal can still count as met, and a sentence.
-Remark = tuple[bool, str]
+# A leak this near the estimated frontier cannot be distinguished from one on it.
+FRONTIER_TOLERANCE = 0.003
 
 
-def budget_remark(goal: Goal, chosen: Trial, audit: Audit, *, promised: bool) -> Remark:
-    """`promised` says that only a certificate will do."""
+class Remark(NamedTuple):
+    """The result of one check on a fitted model."""
+
+    # Whether the goal can still count as met.
+    met: bool
+    text: str
+    # Whether it is a failure of privacy, for which `encode` refuses the model.
+    is_leak: bool = False
+
+
+def _leak(text: str) -> Remark:
+    """Returns a failed check that makes `encode` refuse the model."""
+    return Remark(False, text, is_leak=True)
+
+
+def all_remarks(
+    record: ModelRecord,
+    choice: Choice,
+    context: SearchContext,
+    goal: Goal,
+    search: SearchOptions,
+    audit: Audit,
+    compared: Mapping[str, Compared],
+    worse: Collection[tuple[str, str]],
+) -> list[Remark]:
+    """Returns the result of every check, in the order in which the conclusion states them.
+
+    `compared` holds the results on the test rows by method, and `worse` the attributes and metrics
+    in which the model leaks significantly more than no defence.
+    """
+    method = choice.method
+    ours, undefended = compared[record.method], compared[context.task.undefended_name]
+    remarks = [_leak(error) for error in audit.errors]
+    if goal.budget is not None:
+        promised = method.promises_certificate
+        remarks.append(_budget_remark(goal, choice.chosen, audit, needs_certificate=promised))
+    remarks += _score_remarks(search, goal, choice, context, ours.score, undefended.score)
+    if goal.min_found is not None and (ours.found or 0) < goal.min_found:
+        missed = f"It MISSES the goal of finding {goal.min_found:.0%} of records by their content."
+        remarks.append(Remark(False, missed))
+    if method is not context.standard or not context.task.predicts:
+        remarks += _leak_remarks(audit, undefended, worse, context)
+    if method.promises_certificate:
+        remarks += _certificate_remarks(audit)
+    else:
+        remarks.append(Remark(True, mode_of(record)))
+    return remarks
+
+
+def _allows_any_accuracy(section: AttributeAudit) -> bool:
+    """Returns whether the pass threshold is 100% in every accuracy that the budget applies to."""
+    return all(gate.verdict is None for gate in section.gates if gate.metric != "exposure")
+
+
+def _budget_remark(goal: Goal, chosen: Trial, audit: Audit, *, needs_certificate: bool) -> Remark:
+    """Returns whether the model stays within the budget, on the validation and the test rows."""
     strength, budget = f"strength {chosen.strength:g}", f"the budget of {audit.budget:g} points"
-    sections = [found for _, found in audit.sections()]
-    verdict = weakest([found.verdict for found in sections])
-    exceeded = f" An attack EXCEEDS {budget} on the held-out rows." * (verdict == "leaks")
+    sections = [section for _, section in audit.sections()]
+    verdict = weakest([section.verdict for section in sections])
+    exceeded = f" An attack EXCEEDS {budget} on the held-out rows." if verdict == "leaks" else ""
     if not goal.met_by(chosen):
-        return False, (
+        return _leak(
             f"NO MODEL met {budget} on the validation rows. This is the nearest, at {strength}, "
             f"which may leak {100 * (chosen.excess or 0):.1f} points in {chosen.excess_in}. That "
-            f"includes a margin for chance, which more people narrow.{exceeded}"
+            f"includes a margin for sampling error, which more people would narrow.{exceeded}"
         )
     if verdict == "certified":
-        return True, (
-            f"CERTIFIED within {budget} on held-out rows, for {coverage(audit)}, at {strength}."
+        return Remark(
+            True,
+            f"CERTIFIED within {budget} on held-out rows, for {coverage(audit)}, at {strength}.",
         )
-    # No bound is expected of several records at once, nor of exposure alone.
-    by_attack = all(found.certified is None or (found.pools and not promised) for found in sections)
-    if verdict == "no_leak_found" and (by_attack or audit.metrics == ("exposure",)):
-        return True, (
+    # No certificate is expected for several records at once, nor for exposure alone.
+    only_exposure = audit.metrics == ("exposure",)
+    by_attack = all(s.certified is None or (s.pools and not needs_certificate) for s in sections)
+    if verdict == "no_leak_found" and (by_attack or only_exposure):
+        return Remark(
+            True,
             f"On held-out rows no attack exceeded {budget}, for {coverage(audit)}, at {strength}. "
-            "That is no certificate."
+            "That is not a certificate.",
         )
-    if doubts := [doubt for found in sections for doubt in found.doubts]:
-        return False, f"NOT CERTIFIED at {strength}. {doubts[0]}"
-    idle = (all(g.verdict is None for g in f.gates if g.metric != "exposure") for f in sections)
-    if any(idle) and audit.metrics != ("exposure",):
-        return False, f"NOT CERTIFIED: {budget} would allow any leak. Lower it."
-    return False, (
+    if caveats := [caveat for section in sections for caveat in section.doubts]:
+        return _leak(f"NOT CERTIFIED at {strength}. {caveats[0]}")
+    if any(map(_allows_any_accuracy, sections)) and not only_exposure:
+        return _leak(f"NOT CERTIFIED: {budget} would allow any leak. Lower it.")
+    return _leak(
         f"NOT CERTIFIED: {strength} met {budget} on the validation rows, but failed on the "
         f"held-out rows.{exceeded}"
     )
 
 
-class Constraints(NamedTuple):
-    """What the user said of the score and the strength, in the user's own units."""
-
-    min_score: float | None
-    max_loss: float | None
-    strength: float | None
-
-
-def score_remarks(
-    constraints: Constraints,
+def _score_remarks(
+    search: SearchOptions,
     goal: Goal,
     choice: Choice,
     context: SearchContext,
     score: float,
     undefended: float,
 ) -> Iterator[Remark]:
+    """Yields how the strength was chosen, and whether the test score meets the user's goals."""
     strength, name = f"strength {choice.chosen.strength:g}", context.task.score_name
-    searched = constraints.strength is None and choice.method.has_strength()
-    if goal.budget is None and not searched:
-        has_one = choice.method.has_strength()
-        yield True, f"Trained at the given {strength}." if has_one else "It has no strength to set."
-    elif goal.budget is None and constraints.min_score is None and not goal.is_knee:
-        within = f"within the allowed loss of {name}"
-        if goal.met_by(choice.chosen):
-            yield True, f"Chose {strength}: the least leak {within}."
-        else:
-            yield False, f"NO MODEL stayed {within}. This is the nearest, at {strength}."
-    if (most := constraints.max_loss) is not None:
-        met = (loss := 100 * (undefended - score)) <= most + 1e-9
+    if goal.budget is None:
+        if not choice.method.has_strength():
+            yield Remark(True, "It has no strength to set.")
+        elif search.strength is not None:
+            yield Remark(True, f"Trained at the given {strength}.")
+        elif search.min_neighbours is None and not goal.is_knee:
+            within = f"within the allowed loss of {name}"
+            if goal.met_by(choice.chosen):
+                yield Remark(True, f"Chose {strength}: the least leak {within}.")
+            else:
+                yield Remark(
+                    False, f"NO MODEL stayed {within}. This is the nearest, at {strength}."
+                )
+    if search.max_accuracy_loss is not None:
+        loss = 100 * (undefended - score)
+        met = loss <= search.max_accuracy_loss + 1e-9
         verb = "meets" if met else "MISSES"
-        yield (
+        yield Remark(
             met,
-            f"On held-out rows it loses {loss:.1f} points, which {verb} the goal of {most:g}.",
+            f"On held-out rows it loses {loss:.1f} points, which {verb} the goal of "
+            f"{search.max_accuracy_loss:g}.",
         )
-    if (least := constraints.min_score) is not None:
-        verb = "meets" if (met := score >= least / 100) else "MISSES"
-        yield met, f"It keeps {score:.1%} of the {name}, which {verb} the goal of {least:.1f}%."
+    if search.min_neighbours is not None:
+        met = score >= search.min_neighbours / 100
+        verb = "meets" if met else "MISSES"
+        yield Remark(
+            met,
+            f"It keeps {score:.1%} of the {name}, which {verb} the goal of "
+            f"{search.min_neighbours:.1f}%.",
+        )
     truth = context.truth(context.data.rows("test"))
     if score <= context.task.useless_below(undefended, truth):
-        blind = context.task.baseline_score(truth)
-        hint = " Lower the strength, or allow more leak." * (undefended > blind)
-        useless = (
+        baseline = context.task.baseline_score(truth)
+        majority = f" and the majority class {baseline:.1%}" if baseline else ""
+        hint = " Lower the strength, or allow more leak." if undefended > baseline else ""
+        yield Remark(
+            False,
             f"This model is OF NO USE: it scores {score:.1%} in {name}, where an undefended model "
-            f"gets {undefended:.1%}{f' and a blind guess {blind:.1%}' if blind else ''}.{hint}"
+            f"gets {undefended:.1%}{majority}.{hint}",
         )
-        yield False, useless
 
 
-def certificate_remarks(audit: Audit) -> Iterator[Remark]:
-    for name, found in audit.attributes.items():
-        if found.certified is None or found.vacuous:
-            why = found.certificate_note or "the bound is vacuous"
-            yield False, f"NOT CERTIFIED for {name}: {why}."
+def _certificate_remarks(audit: Audit) -> Iterator[Remark]:
+    """Yields each attribute's certified bound, or the reason why it has none."""
+    for name, section in audit.attributes.items():
+        if section.certified is None or section.vacuous:
+            reason = section.certificate_note or "the bound is vacuous"
+            yield Remark(False, f"NOT CERTIFIED for {name}: {reason}.")
         else:
-            bound = f"{found.certified:.1%}"
-            yield (
+            yield Remark(
                 True,
-                f"No attacker can read {name} from {coverage(audit)} with more than {bound}.",
+                f"No attacker can infer {name} from {coverage(audit)} with more than "
+                f"{section.certified:.1%} accuracy.",
             )
 
 
-def leak_remarks(
+def _leak_remarks(
     audit: Audit, undefended: Compared, worse: Collection[tuple[str, str]], context: SearchContext
 ) -> Iterator[Remark]:
     """Yields how each attribute's leak compares with that of no defence.
 
-    The model fails in the attributes and metrics in which it is clearly `worse`. To leak as much
-    fails too, unless there is a prediction, which may itself give so much away.
+    The model fails in the attributes and metrics in which it is significantly `worse`. To leak as
+    much fails too, unless there is a prediction, which may itself give that much away.
     """
-    for name, found in audit.attributes.items():
-        if not has_figure(found):
-            yield True, f"There is no figure for {name}: {found.too_few_people}."
+    for name, section in audit.attributes.items():
+        if not has_figure(section):
+            yield Remark(True, f"There is no result for {name}: {section.too_few_people}.")
             continue
         theirs = {
             "accuracy": undefended.attacks[name],
             "balanced": undefended.balanced_attacks[name],
         }
-        yield (
+        yield Remark(
             True,
-            f"The best attack on {name} gets {found.best_attack.accuracy:.1%}, against "
-            f"{theirs['accuracy']:.1%} with no defence and {found.majority:.1%} blind.",
+            f"The best attack on {name} gets {section.best_attack.accuracy:.1%}, against "
+            f"{theirs['accuracy']:.1%} with no defence and a majority-class baseline of "
+            f"{section.majority:.1%}.",
         )
-        as_much = [
+        unimproved = [
             metric
             for metric in context.accuracies(context.options.metrics)
-            if found.attack(metric).accuracy >= theirs[metric]
-            and found.attack(metric).low > found.baseline(metric)
+            if section.attack(metric).accuracy >= theirs[metric]
+            and section.attack(metric).low > section.baseline(metric)
         ]
-        if as_much:
-            metric = max(
-                as_much, key=lambda m: ((name, m) in worse, found.attack(m).low - theirs[m])
-            )
-            failed = (name, metric) in worse
-            opening = WORSE_THAN_NONE if failed else "It LEAKS AS MUCH AS the undefended model"
-            fix = "--metric balanced, or " if metric == "balanced" else ""
-            yield (
-                context.task.predicts and not failed,
-                f"{opening}: {name} is read with {found.attack(metric).accuracy:.1%} "
-                f"{METRIC_NAMES[metric]}, against {theirs[metric]:.1%}. Try {fix}another strength "
-                "or method.",
-            )
+        if not unimproved:
+            continue
+        metric = max(
+            unimproved, key=lambda m: ((name, m) in worse, section.attack(m).low - theirs[m])
+        )
+        hint = "--metric balanced, or " if metric == "balanced" else ""
+        comparison = (
+            f"{name} is inferred with {section.attack(metric).accuracy:.1%} "
+            f"{METRIC_NAMES[metric]}, against {theirs[metric]:.1%}. Try {hint}another strength "
+            "or method."
+        )
+        if (name, metric) in worse:
+            yield _leak(f"{WORSE_THAN_NONE}: {comparison}")
+        else:
+            text = f"It LEAKS AS MUCH AS the undefended model: {comparison}"
+            yield Remark(context.task.predicts, text)
 
 
-def outlook(goal: Goal, chosen: Trial, limit: list[Trial], *, sends_class: bool) -> Iterator[str]:
-    """Where the model stands against the estimated limit, on the validation rows."""
-    if not limit:
+def outlook(
+    goal: Goal, chosen: Trial, frontier: list[Trial], *, sends_class: bool
+) -> Iterator[str]:
+    """Yields the model's gap to the estimated privacy-utility frontier, on the validation rows.
+
+    Further sentences say whether the budget is within reach, and what sending only the predicted
+    class would give, unless the model `sends_class` already.
+    """
+    if not frontier:
         return
     accuracy, leak = chosen.score or 0, chosen.leak or 0
-    least = least_leak([(trial.score or 0, trial.leak or 0) for trial in limit], accuracy)
+    least = least_leak([(trial.score or 0, trial.leak or 0) for trial in frontier], accuracy)
     if least is None:
-        yield "This model is more accurate than the limit's classifier, so the limit says little."
-    elif leak <= least + NEAR:
-        yield f"This model is at the estimated limit, leaking {leak:.1%} at {accuracy:.1%}."
+        yield (
+            "This model is more accurate than the classifier that estimates the privacy-utility "
+            "frontier, so that estimate says little."
+        )
+    elif leak <= least + FRONTIER_TOLERANCE:
+        yield (
+            f"This model is on the estimated privacy-utility frontier, leaking {leak:.1%} at an "
+            f"accuracy of {accuracy:.1%}."
+        )
     else:
         yield (
-            f"This model leaks {100 * (leak - least):.1f} points more than the estimated limit, "
-            f"which is {least:.1%} at its accuracy of {accuracy:.1%}."
+            f"This model leaks {100 * (leak - least):.1f} points more than the estimated "
+            f"privacy-utility frontier, which is {least:.1%} at its accuracy of {accuracy:.1%}."
         )
     if goal.budget is not None:
-        working = [trial for trial in (*limit, chosen) if trial.status == "ok"]
-        if met := [trial.score or 0 for trial in working if goal.met_by(trial)]:
-            yield f"The budget can be met, at an accuracy of up to about {max(met):.1%}."
+        working = [trial for trial in (*frontier, chosen) if trial.status == "ok"]
+        if scores := [trial.score or 0 for trial in working if goal.met_by(trial)]:
+            yield f"The budget can be met, at an accuracy of up to about {max(scores):.1%}."
         else:
             yield (
                 "No method is likely to meet the budget with this many rows: the least that could "
                 f"be certified is about {100 * min(t.excess or 0 for t in working):.1f} points."
             )
-    if not sends_class and (best := goal.choose(limit)):
+    if not sends_class and (best := goal.choose(frontier)):
         yield (
             f"If the server needs only the class, --method {best.method} would give about "
             f"{best.score:.1%} accuracy at a leak of {best.leak:.1%}, bounded by "

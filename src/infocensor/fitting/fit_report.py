@@ -23,10 +23,10 @@ _SCORE_KEYS = {task.score_name: task.score_key for task in TASKS.values()}
 
 
 class Compared(Spec):
-    """One way to release the inputs, on the test rows. Attacks and probes are by their column."""
+    """The test results of one way to release the inputs. Attacks and probes are by their column."""
 
     score: float
-    # As in `Neighbours`.
+    # The retrieval metrics, as in `Neighbours`.
     within_hundred: float | None = None
     found: float | None = None
     queries: float | None = None
@@ -36,24 +36,27 @@ class Compared(Spec):
 
     @staticmethod
     def attacks_in(audit: Audit, *, raw: bool = False) -> dict[str, dict[str, Any]]:
-        """On the release, or on the `raw` input."""
-        found = audit.attributes.items()
+        """Returns an audit's attacks on the release, or on the `raw` input, as these fields."""
+        sections = audit.attributes.items()
         return {
-            "attacks": {n: a.raw_input if raw else a.best_attack.accuracy for n, a in found},
+            "attacks": {n: a.raw_input if raw else a.best_attack.accuracy for n, a in sections},
             "balanced_attacks": {
-                n: a.raw_balanced if raw else a.balanced_accuracy for n, a in found
+                n: a.raw_balanced if raw else a.balanced_accuracy for n, a in sections
             },
         }
 
 
 def _scored(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The parts of a stored report that hold a score, which stands there under its own name."""
+    """Yields the parts of a stored report that hold a score, under a key such as "accuracy"."""
     yield from (document["undefended"], document["chosen"], *document["compared"].values())
     yield from (*document["trials"], *document.get("limit", ()))
 
 
 def _upgrade(document: dict[str, Any]) -> None:
-    """Before version 3, a fit with a target had another form, and every trial had an `accuracy`."""
+    """Converts a report from before version 3, in place.
+
+    A fit with a target then had another form, and every trial had an `accuracy`.
+    """
     if "compared" in document:
         document["score"] = "neighbours"
         return
@@ -72,8 +75,10 @@ def _upgrade(document: dict[str, Any]) -> None:
 
 
 class FitReport(Spec):
+    """The report of a fit: its search on the validation rows, and its results on the test rows."""
+
     format_version: int = REPORT_VERSION
-    # Whether a bound stands behind its figures, or only attacks.
+    # Whether a bound stands behind its results, or only attacks.
     mode: Literal["measured", "certified"] | None = None
     method: str
     strength: float
@@ -86,13 +91,14 @@ class FitReport(Spec):
     # On the test rows: no defence first, then any baselines, and under its own name the method.
     compared: dict[str, Compared]
     task_majority: float = 0.0
+    # The majority-class baseline of each probe.
     blind_probes: dict[str, float] = {}
     fairness: dict[str, dict[str, float]] = {}
     # On the validation rows.
     undefended: Trial
     trials: tuple[Trial, ...]
     chosen: Trial
-    # The estimated limit at each strength, and what that says of this model.
+    # The estimated privacy-utility frontier at each strength, and this model's gap to it.
     limit: tuple[Trial, ...] = ()
     outlook: str = ""
     goal_met: bool
@@ -100,11 +106,13 @@ class FitReport(Spec):
     audit: Audit
 
     @property
-    def bare(self) -> Compared:
+    def undefended_test(self) -> Compared:
+        """The results with no defence, on the test rows."""
         return next(iter(self.compared.values()))
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
+        """Parses a stored report, of this or an earlier version."""
         document, keys = copy.deepcopy(stored), _SCORE_KEYS.values()
         if document["format_version"] < 3:
             _upgrade(document)
@@ -114,39 +122,49 @@ class FitReport(Spec):
         return cls.model_validate({k: v for k, v in document.items() if k not in headline})
 
     def files(self) -> dict[str, bytes]:
+        """Returns the report's JSON, the audit's page and the plot, by their file names."""
         document, key = self.model_dump(mode="json"), _SCORE_KEYS[self.score]
         for part in _scored(document):
             part[key] = part.pop("score")
         document = {"summary": self.audit.summary} | document
-        document |= {key: self.compared[self.method].score, f"undefended_{key}": self.bare.score}
+        document[key] = self.compared[self.method].score
+        document[f"undefended_{key}"] = self.undefended_test.score
         contents = json_bytes(document), audit_html(self.audit).encode(), self._plot()
         return dict(zip(REPORT_FILES, contents, strict=True))
 
     def held_out_lines(self, *, attacks: bool = True) -> Iterator[str]:
-        blind = f", majority class {self.task_majority:.1%}" if self.task_majority else ""
+        """Yields sentences on the test rows: the score, undefended `attacks`, probes, fairness."""
+        ours, undefended = self.compared[self.method], self.undefended_test
+        majority = f", majority class {self.task_majority:.1%}" if self.task_majority else ""
         yield (
             f"{self.score.capitalize()} on {self.rows['test']:,} held-out rows: "
-            f"{self.compared[self.method].score:.1%} (undefended {self.bare.score:.1%}{blind})."
+            f"{ours.score:.1%} (undefended {undefended.score:.1%}{majority})."
         )
-        for name, accuracy in self.bare.attacks.items() if attacks else ():
-            balanced = self.bare.balanced_attacks.get(name)
-            also = "" if balanced is None else f", or {balanced:.1%} balanced"
-            yield f"With no defence, {printable(name)} is read with {accuracy:.1%} accuracy{also}."
-        for name, accuracy in self.compared[self.method].probes.items():
+        if attacks:
+            for name, accuracy in undefended.attacks.items():
+                balanced = undefended.balanced_attacks.get(name)
+                also = "" if balanced is None else f", or {balanced:.1%} balanced"
+                yield (
+                    f"With no defence, {printable(name)} is inferred with {accuracy:.1%} "
+                    f"accuracy{also}."
+                )
+        for name, accuracy in ours.probes.items():
             yield (
                 f"A linear probe learns {printable(name)} from it with {accuracy:.1%} accuracy "
-                f"(raw {self.bare.probes[name]:.1%}, blind {self.blind_probes[name]:.1%})."
+                f"(raw {undefended.probes[name]:.1%}, majority class "
+                f"{self.blind_probes[name]:.1%})."
             )
-        for name, found in self.fairness.items():
-            gap = (
-                f" over deciles, means {found['mean_gap']:.4g} apart" if "mean_gap" in found else ""
-            )
+        for name, metrics in self.fairness.items():
+            gap = ""
+            if "mean_gap" in metrics:
+                gap = f" over deciles, means {metrics['mean_gap']:.4g} apart"
             yield (
-                f"Fairness across {printable(name)}: I(ŷ;s) {found['mi_prediction']:.4f} nats, "
-                f"average SPD {found['avg_spd']:.3f}{gap}."
+                f"Fairness across {printable(name)}: I(ŷ;s) {metrics['mi_prediction']:.4f} nats, "
+                f"average SPD {metrics['avg_spd']:.3f}{gap}."
             )
 
     def _columns_text(self) -> str:
+        """Lists the input columns by the type that they were read as."""
         lines = ["The columns were read as below. --categorical and --numeric change that."]
         for kind in dict.fromkeys(self.columns.values()):
             names = [name for name, read_as in self.columns.items() if read_as == kind]
@@ -154,32 +172,35 @@ class FitReport(Spec):
         return "\n".join(lines) if self.columns else ""
 
     def _trials_table(self) -> str:
+        """Returns the table of every candidate on the validation rows."""
+
         def cells(trial: Trial) -> list[str]:
             name = trial.method or self.method
-            note = (
-                "chosen" if trial == self.chosen else "" if trial.status == "ok" else trial.status
-            )
+            if trial.centroids:
+                name += f", 1 of {trial.centroids}"
+            note = "" if trial.status == "ok" else trial.status
             return [
-                name + (f", 1 of {trial.centroids}" if trial.centroids else ""),
+                name,
                 *(
                     f"{n:g}" if n is not None else "–"
                     for n in (trial.strength, trial.width, trial.noise)
                 ),
                 *map(percent, (trial.score, trial.leak, trial.leak_bound)),
-                note,
+                "chosen" if trial == self.chosen else note,
             ]
 
-        figures = map(percent, (self.undefended.score, self.undefended.leak))
-        rows = [[next(iter(self.compared)), *"–––", *figures, "–", ""]]
+        undefended = map(percent, (self.undefended.score, self.undefended.leak))
+        rows = [[next(iter(self.compared)), "–", "–", "–", *undefended, "–", ""]]
         rows += map(cells, sorted(self.trials, key=lambda t: (t.method, t.strength, t.noise or 0)))
-        header = ["Method", "Strength", "Width", "Noise", self.score.capitalize(), "Leak"]
+        header = ["Method", "Strength", "Dimension", "Noise", self.score.capitalize(), "Leak"]
         return _table([*header, "Leak bound", ""], rows)
 
     def _comparison_table(self) -> str:
+        """Returns the table of the model and its baselines on the test rows."""
         attributes = self.audit.attributes
-        header = ["", self.score.capitalize(), "In 100", "Finds itself", "Queries"]
+        header = ["", self.score.capitalize(), "Within top 100", "Self-retrieval", "Queries"]
         header += [f"Attack on {name}" for name in attributes]
-        figures: dict[str, list[float | None]] = {
+        results: dict[str, list[float | None]] = {
             label: [
                 c.score,
                 c.within_hundred,
@@ -190,19 +211,20 @@ class FitReport(Spec):
             ]
             for label, c in self.compared.items()
         }
-        blind = *(found.majority for found in attributes.values()), *self.blind_probes.values()
-        figures["blind guess"] = [self.task_majority or None, None, None, None, *blind]
-        rows = [[label, *map(percent, values)] for label, values in figures.items()]
+        baselines = [*(a.majority for a in attributes.values()), *self.blind_probes.values()]
+        results["majority class"] = [self.task_majority or None, None, None, None, *baselines]
+        rows = [[label, *map(percent, values)] for label, values in results.items()]
         return _table([*header, *(f"Probe for {n}" for n in self.blind_probes)], rows)
 
     def text(self) -> str:
+        """Returns the report as text for the terminal."""
         parts = [
             printable(opening(self.audit)),
             self._columns_text(),
             f"On {self.rows['validation']:,} validation rows, in percent:",
             self._trials_table(),
             self.outlook,
-            audit_text(self.audit, opened=True),
+            audit_text(self.audit, with_summary=False),
             f"On {self.rows['test']:,} held-out rows, in percent. Ours faced every attacker, and "
             "the others only a few:",
             self._comparison_table(),
@@ -212,14 +234,15 @@ class FitReport(Spec):
         return "\n\n".join(filter(None, parts))
 
     def _plot(self) -> bytes:
+        """Plots each candidate's leak against its score, with the baselines and the frontier."""
         figure = Figure(figsize=(7.5, 4.8), layout="constrained")
         sentence = textwrap.fill(printable(opening(self.audit)), 115, max_lines=8)
         figure.suptitle(sentence, x=0.01, ha="left", size=8.5, parse_math=False)
         bounded = "with a certificate" if self.mode == "certified" else "measured, not certified"
         axes = figure.add_subplot(title=f"On the validation rows, by strength ({bounded})")
         tried = [trial for trial in self.trials if trial.status != "diverged"]
-        bare = next(iter(self.compared))
-        series = {bare: [self.undefended]}
+        undefended_name = next(iter(self.compared))
+        series = {undefended_name: [self.undefended]}
         series |= {str(t.method): [u for u in tried if u.method == t.method] for t in tried}
         for place, (label, trials) in enumerate([*series.items(), ("chosen", [self.chosen])]):
             points = [(100 * (trial.score or 0), 100 * (trial.leak or 0)) for trial in trials]
@@ -228,25 +251,28 @@ class FitReport(Spec):
                 *zip(*points, strict=True), marker, color=COLOURS[place], ms=size, label=label
             )
         for trial in tried:
-            label = f"{trial.strength:g}" + " collapsed" * (trial.status == "collapsed")
+            label = f"{trial.strength:g}"
+            if trial.status == "collapsed":
+                label += " collapsed"
             point = 100 * (trial.score or 0), 100 * (trial.leak or 0)
             axes.annotate(label, point, (6, 6), textcoords="offset points", size=8)
-        for place, (label, found) in enumerate(list(self.compared.items())[1:]):
-            leak = 100 * sum(found.attacks.values()) / len(found.attacks)
+        for place, (label, tested) in enumerate(list(self.compared.items())[1:]):
+            leak = 100 * sum(tested.attacks.values()) / len(tested.attacks)
             marker = MARKERS[-1 - place]
             axes.plot(
-                100 * found.score,
+                100 * tested.score,
                 leak,
                 marker,
                 color="#666666",
                 mfc="none",
                 label=f"{label} (test rows: {leak:.1f})",
             )
-        blind = [found.majority for found in self.audit.attributes.values()]
-        axes.axhline(100 * sum(blind) / len(blind), color="#666666", ls=":", label="blind guess")
+        majorities = [section.majority for section in self.audit.attributes.values()]
+        baseline = 100 * sum(majorities) / len(majorities)
+        axes.axhline(baseline, color="#666666", ls=":", label="majority class")
         axes.margins(0.12)
-        limit = [trial for trial in self.limit if trial.score is not None]
-        draw_limit(axes, [t.score or 0 for t in limit], [t.leak or 0 for t in limit])
+        frontier = [trial for trial in self.limit if trial.score is not None]
+        draw_limit(axes, [t.score or 0 for t in frontier], [t.leak or 0 for t in frontier])
         better = f"{self.score.capitalize()} (%), higher is better", "Leak (%), lower is better"
         finish_axes(axes, *better)
         figure.legend(loc="outside right center", frameon=False)
@@ -254,6 +280,6 @@ class FitReport(Spec):
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
-    """Without the columns that have no figure."""
+    """Formats a table, without the columns that are empty in every row."""
     kept = [at for at in range(len(header)) if any(row[at] != "–" for row in rows)]
     return text_table([header[at] for at in kept], [[row[at] for at in kept] for row in rows])

@@ -1,4 +1,4 @@
-"""From a user's table to what `fit` works on: a dataset with training, validation and test rows."""
+"""Turns a user's table into a dataset for `fit`, with training, validation and test rows."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from infocensor.tables.vector_checks import refuse_false_vectors
 
 MIN_ROWS, MIN_PROBE_LABELS = 250, 100
 MAX_INPUT_CELLS = 400_000_000
-# Equal, so that a certificate on the validation rows foretells the one on the test rows.
+# These are equal, so that a certificate on the validation rows predicts the one on the test rows.
 TEST_SHARE = VALIDATION_SHARE = 0.2
 
 
@@ -40,6 +40,7 @@ class Table(NamedTuple):
     labelled: Selection
     # The file or tensor that they came from.
     origin: Any
+    # The warnings of the column checks.
     notes: list[str]
     # Labels that training never sees. A row with none has the code -1.
     probes: dict[str, Labels]
@@ -49,7 +50,7 @@ class Table(NamedTuple):
 
 
 def with_inputs(labelled: Selection, named: Sequence[str], backbone: Backbone | None) -> Selection:
-    """The selection with only its input columns left: those `named`, or else the evident ones."""
+    """Returns the table with only its input columns left: those `named`, or the evident ones."""
     source, rest = labelled.source, labelled.rest
     wanted = dict.fromkeys(c for name in named for c in find_columns(labelled.whole, name, source))
     for name in wanted.keys() - set(rest.columns):
@@ -61,83 +62,95 @@ def with_inputs(labelled: Selection, named: Sequence[str], backbone: Backbone | 
     return with_failures(labelled.reading(list(wanted or rest.columns)), backbone)
 
 
-def read_probes(chosen: Selection, names: Sequence[str], missing: Missing) -> dict[str, Labels]:
-    found = {}
-    for name in (find_column(chosen.whole, name, chosen.source) for name in names):
-        if name in chosen.sensitive:
+def read_probes(table: Selection, names: Sequence[str], missing: Missing) -> dict[str, Labels]:
+    """Returns the labels of each named column, for linear probes to be scored on."""
+    probes = {}
+    for name in (find_column(table.whole, name, table.source) for name in names):
+        if name in table.sensitive:
             raise InputError(f"'{name}' is to be hidden, so it cannot be a probe.")
-        column = clean_labels(chosen.whole[name], missing)
-        check_classes(column.dropna(), chosen.source)
+        column = clean_labels(table.whole[name], missing)
+        check_classes(column.dropna(), table.source)
         if column.notna().sum() < MIN_PROBE_LABELS:
             raise InputError(f"The probe '{name}' needs {MIN_PROBE_LABELS} labelled rows.")
-        found[name] = encode_labels(column, sort_classes(column.dropna().unique()))
-    return found
+        probes[name] = encode_labels(column, sort_classes(column.dropna().unique()))
+    return probes
 
 
-def telling_ids(
-    chosen: Selection, others: pd.DataFrame, dropped: Sequence[str]
+def leaking_ids(
+    table: Selection, others: pd.DataFrame, dropped: Sequence[str]
 ) -> tuple[dict[str, str], list[str]]:
-    """The other columns that tell an attribute, and a note on each that may be taken for an id."""
-    telling, ids = proxy_columns(others, chosen), [*dropped, *chosen.group_columns]
-    return telling, [
-        f"'{name}' tells {attribute} as an id, so `encode` refuses it as one."
-        for name, attribute in telling.items()
-        if fold(name) in map(fold, ids) or looks_like_id(others[name].dropna())
+    """Finds the columns among `others` that predict an attribute.
+
+    Returns the attribute that each predicts, and a warning for each that may be used as an id.
+    """
+    proxies = proxy_columns(others, table)
+    ids = {fold(name) for name in (*dropped, *table.group_columns)}
+    return proxies, [
+        f"The values in column '{name}' reveal {attribute}. Sending them as ids would leak it, so "
+        "`encode` will not accept this column for `--id` or `--group`. Use random ids."
+        for name, attribute in proxies.items()
+        if fold(name) in ids or looks_like_id(others[name].dropna())
     ]
 
 
-def kept_by(chosen: Selection, personal: bool) -> Keeps:
-    if chosen.target is None:
+def task_key(table: Selection, personal: bool) -> Keeps:
+    """Returns what the release must preserve, which is the task's key in `TASKS`."""
+    if table.target is None:
         return "own_geometry" if personal else "geometry"
-    return "classes" if chosen.amounts is None else "number"
+    return "classes" if table.amounts is None else "number"
 
 
-def _target(chosen: Selection) -> Labels:
-    if chosen.amounts is not None:
-        return Labels(torch.tensor(chosen.amounts.to_numpy(np.float64)), ())
-    return no_target(len(chosen.rest)) if chosen.target is None else encode_labels(chosen.target)
+def _target(table: Selection) -> Labels:
+    """Returns the target's continuous values or its classes, or a placeholder if there is none."""
+    if table.amounts is not None:
+        return Labels(torch.tensor(table.amounts.to_numpy(np.float64)), ())
+    return no_target(len(table.rest)) if table.target is None else encode_labels(table.target)
 
 
 def _table_layout(
-    chosen: Selection, training: np.ndarray, hints: Hints | None, personal: bool
+    table: Selection, training: np.ndarray, hints: Hints | None, personal: bool
 ) -> InputFormat:
+    """Fits the transform from columns to input vectors, on the rows that `training` marks."""
     transform = TableTransform.fit(
-        chosen.rest[training],
-        chosen.source,
+        table.rest[training],
+        table.source,
         hints=hints,
-        keep_angles=chosen.target is None,
+        keep_angles=table.target is None,
         centred=not personal,
-        people=chosen.group_numbers()[training],
+        people=table.group_numbers()[training],
     )
     size = len(transform.features())
     if size * len(training) > MAX_INPUT_CELLS:
         raise InputError(
-            f"{chosen.source} expands to {size * len(training):,} values, and the limit is "
+            f"{table.source} expands to {size * len(training):,} values, and the limit is "
             f"{MAX_INPUT_CELLS:,}. Use a sample of it, or drop columns with many categories."
         )
     return InputFormat(kind="vector", size=size, table=transform)
 
 
 def inputs_of(
-    chosen: Selection,
+    table: Selection,
     training: np.ndarray,
     hints: Hints | None,
     backbone: Backbone | None,
     origin: Any,
     personal: bool = False,
 ) -> tuple[InputFormat, Inputs]:
-    """With a `backbone`, the one column left holds its records, or their place in `origin`."""
+    """Returns the input format, fitted on the rows that `training` marks, and all rows' inputs.
+
+    With a `backbone`, the one column left holds its records, or their place in `origin`.
+    """
     if backbone is None:
-        layout = _table_layout(chosen, training, hints, personal)
-        return layout, read_inputs(chosen.rest, layout, None, chosen.source)
-    inputs = embedded(chosen.rest.iloc[:, 0], backbone, origin, chosen.source)
-    size, name = inputs.values.shape[1], chosen.rest.columns[0]
-    cut = cut_share(chosen.rest.iloc[:, 0], backbone)
+        layout = _table_layout(table, training, hints, personal)
+        return layout, read_inputs(table.rest, layout, None, table.source)
+    inputs = embedded(table.rest.iloc[:, 0], backbone, origin, table.source)
+    size, name = inputs.values.shape[1], table.rest.columns[0]
+    cut = cut_share(table.rest.iloc[:, 0], backbone)
     return InputFormat(kind="vector", size=size, column=name, backbone=backbone, cut=cut), inputs
 
 
 def table_dataset(
-    chosen: Selection,
+    table: Selection,
     seed: int,
     hints: Hints | None = None,
     *,
@@ -146,23 +159,26 @@ def table_dataset(
     held_out: bool = True,
     personal: bool = False,
 ) -> tuple[Dataset, Schema]:
-    """Without `held_out`, every row is for training."""
-    groups = chosen.group_numbers()
+    """Returns the table as a dataset that is split by person, and the schema to store with a model.
+
+    Without `held_out`, every row is a training row.
+    """
+    groups = table.group_numbers()
     roles = np.full(len(groups), "train")
     if held_out:
         if (count := len(np.unique(groups))) < MIN_ROWS:
             raise InputError(
-                f"{chosen.source} has {count} labelled rows or groups; fit needs {MIN_ROWS}."
+                f"{table.source} has {count} labelled rows or groups; fit needs {MIN_ROWS}."
             )
         validation = VALIDATION_SHARE / (1 - TEST_SHARE)
         shares = SplitConfig(seed=seed, test=TEST_SHARE, validation=validation)
-        roles = draw_splits(groups, shares, pd.DataFrame(chosen.sensitive))["split"]
-    for column in (chosen.target, *chosen.sensitive.values()):
+        roles = draw_splits(groups, shares, pd.DataFrame(table.sensitive))["split"]
+    for column in (table.target, *table.sensitive.values()):
         if column is not None:
-            check_classes(column, chosen.source)
+            check_classes(column, table.source)
 
-    layout, inputs = inputs_of(chosen, roles == "train", hints, backbone, origin, personal)
-    if chosen.target is None and layout.size < 2:
+    layout, inputs = inputs_of(table, roles == "train", hints, backbone, origin, personal)
+    if table.target is None and layout.size < 2:
         raise InputError(
             "With no target, fit keeps the angles between rows, and needs two inputs or more."
         )
@@ -170,23 +186,23 @@ def table_dataset(
         "vector",
         inputs.values,
         layout.size,
-        Labels(torch.tensor(groups), ("",)) if personal else _target(chosen),
-        {name: encode_labels(column) for name, column in chosen.sensitive.items()},
-        chosen.rest.index.to_numpy(str),
+        Labels(torch.tensor(groups), ("",)) if personal else _target(table),
+        {name: encode_labels(column) for name, column in table.sensitive.items()},
+        table.rest.index.to_numpy(str),
         {"split": roles},
         groups,
-        kept_by(chosen, personal),
+        task_key(table, personal),
         inputs.contents if backbone else None,
         shape=layout.shape,
     )
     return data, Schema(
         inputs=layout,
-        target=None if chosen.target is None else str(chosen.target.name),
-        sensitive=tuple(chosen.sensitive),
-        bin_edges=chosen.bin_edges,
+        target=None if table.target is None else str(table.target.name),
+        sensitive=tuple(table.sensitive),
+        bin_edges=table.bin_edges,
         private_columns=(),
-        group_columns=chosen.joint_group(),
-        exact_ids=bool(chosen.group_columns),
-        text_target=chosen.has_text_target(),
+        group_columns=table.joint_group(),
+        exact_ids=bool(table.group_columns),
+        text_target=table.has_text_target(),
         min_people=MIN_PEOPLE,
     )

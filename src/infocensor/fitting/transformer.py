@@ -1,4 +1,4 @@
-"""`infocensor.CensorTransformer`."""
+"""`infocensor.CensorTransformer`: a censor for embeddings, as a scikit-learn transformer."""
 
 from typing import Any, Self
 
@@ -22,20 +22,21 @@ from infocensor.tables.reader import aligned
 from infocensor.tables.selection import load_selection
 
 
-def _attributes(given: Any, data: Any, rows: int) -> dict[str, Any]:
-    if given is None:
+def _attributes(features: Any, data: Any, rows: int) -> dict[str, Any]:
+    """Returns each column of `sensitive_features` by name, aligned with the rows of `data`."""
+    if features is None:
         raise InputError(
             "fit needs sensitive_features. Inside a Pipeline or a search, first call "
             "sklearn.set_config(enable_metadata_routing=True)."
         )
-    frame = given if isinstance(given, pd.DataFrame | pd.Series) else np.asarray(given)
-    named = isinstance(given, pd.DataFrame) or getattr(given, "name", None) is not None
-    return {
-        str(name) if named else f"sensitive_{name}": aligned(
-            column if frame is given else column.to_numpy(), "sensitive_features", data, rows
-        )[0]
-        for name, column in pd.DataFrame(frame).items()
-    }
+    has_index = isinstance(features, pd.DataFrame | pd.Series)
+    has_names = isinstance(features, pd.DataFrame) or getattr(features, "name", None) is not None
+    attributes = {}
+    for name, column in pd.DataFrame(features if has_index else np.asarray(features)).items():
+        labels = column if has_index else column.to_numpy()
+        key = str(name) if has_names else f"sensitive_{name}"
+        attributes[key] = aligned(labels, "sensitive_features", data, rows)[0]
+    return attributes
 
 
 class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -45,12 +46,13 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     `infocensor.fit`, which searches and audits.
 
     Args:
-        strength: The λ of `geometry`, or the share of rows that `selective` veils.
+        strength: The λ of `geometry`, or the share of rows that `selective` replaces with a
+            noisy centroid.
         method: "geometry" or "selective".
         noise: The standard deviation of `geometry`'s noise.
-        certified: Give one of a few centroids, whatever the `method`.
-        dim: The output's width.
-        epochs: Of `geometry`.
+        certified: Output one of a few centroids, whatever the `method`.
+        dim: The output's dimension.
+        epochs: How long `geometry` trains.
         random_state: Fixes the training only. Each `transform` draws fresh noise from the system.
 
     Example:
@@ -77,6 +79,7 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
 
     @flushed_denormals()
     def fit(self, X: Any, y: Any = None, *, sensitive_features: Any = None) -> Self:
+        """Trains the censor on all rows of `X`, to hide `sensitive_features`."""
         matrix = validate_data(
             self, X, dtype=np.float64, ensure_min_samples=MIN_PEOPLE, ensure_min_features=2
         )
@@ -85,16 +88,18 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
                 raise InputError(f"{name} must be above 0, not {value}.")
         if self.method not in ("geometry", "selective"):
             raise InputError(f"method is 'geometry' or 'selective', not {self.method!r}.")
-        kind = METHODS[name := "centroid" if self.certified else self.method]
+        name = "centroid" if self.certified else self.method
+        kind = METHODS[name]
         reject_unused_options(
             ("noise", self.noise and "noise" not in kind.late_keys, "geometry"),
             ("epochs", self.epochs and not kind.has_steps(Retrieval), "geometry"),
         )
         attributes = _attributes(sensitive_features, X, len(matrix))
-        unset: dict[str, Any] = dict.fromkeys(["target", "group", "bins", "decimal"])
-        chosen = load_selection(matrix, attributes, drop=(), **unset)
+        table = load_selection(
+            matrix, attributes, target=None, group=None, drop=(), bins=None, decimal=None
+        )
         options = Options(seed=int(check_random_state(self.random_state).randint(2**31)))
-        data, schema = table_dataset(chosen, options.seed, held_out=False)
+        data, schema = table_dataset(table, options.seed, held_out=False)
         context = SearchContext.tuned(data, options, self.dim, self.epochs)
         candidates = HyperparameterSearch(
             context, name, kind, fixed={"width": self.dim, "noise": self.noise}
@@ -106,6 +111,7 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         return self
 
     def transform(self, X: Any) -> NDArray[np.float32]:
+        """Returns the release of each row of `X`."""
         check_is_fitted(self)
         return self.model_.encode(validate_data(self, X, dtype=np.float64, reset=False))
 
