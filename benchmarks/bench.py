@@ -17,7 +17,7 @@ import torch
 from benchmarks import workloads as work
 from benchmarks.release import against_the_release
 from infocensor.support.files import json_bytes, write_json
-from infocensor.support.runtime import become_worker, cpu_cores, product_type
+from infocensor.support.runtime import become_worker, cpu_cores, matmul_dtype
 from infocensor.support.text import progress_bar
 
 ROUNDS, THREADS, PAPER_EPOCHS = 3, 1, 100
@@ -102,7 +102,7 @@ def main() -> None:
         "grid_share_of_matmul": share * seconds["matmul"] / seconds["float32_grid"],
         "grid_share_of_own_matmul": share * seconds["our_matmul"] / seconds["our_grid"],
         "grid_float32_speedup": seconds["plain_grid"] / seconds["float32_grid"],
-        "product_type": str(product_type(torch.device("cpu"))),
+        "product_type": str(matmul_dtype(torch.device("cpu"))),
         "grid_time_to_result_speedup": protocol / seconds["our_result"],
         "train_step_speedup": seconds["plain_training"] / seconds["our_training"],
         "baseline_protocol_seconds_extrapolated": protocol,

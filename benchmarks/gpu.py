@@ -22,7 +22,7 @@ from infocensor.attacks.stack import Stack
 from infocensor.data.dataset import Dataset
 from infocensor.data.datasets.health import Health
 from infocensor.data.storage import read_dataset
-from infocensor.evaluation.suites import FULL_SUITE
+from infocensor.evaluation.suites import SHIPPED
 from infocensor.jobs.ledger import read_ledger
 from infocensor.models.methods import METHODS
 from infocensor.models.release import Release
@@ -72,14 +72,14 @@ def training_epoch(project: Project, data: Dataset) -> Epoch:
 
 def attack_epoch(data: Dataset) -> Epoch:
     """Returns an epoch of all eight settings, on random releases of the usual dimension."""
-    schedule, labels, device = FULL_SUITE.schedule, data.sensitive["age"], data.inputs.device
+    schedule, labels, device = SHIPPED.schedule, data.sensitive["age"], data.inputs.device
     rows, objective = data.attack_rows("whole").train, Objective(labels.codes, len(labels.classes))
     draw = attacker_view(Release(torch.randn(len(data), 128, device=device)), rows, whiten=True)
     widths = [128, *schedule.hidden, objective.outputs]
     batches = shuffled_batches(rows, schedule.batch_size)
 
     def epoch() -> int:
-        stack = Stack(widths, FULL_SUITE.grid.settings(), device, schedule.average_steps)
+        stack = Stack(widths, SHIPPED.grid.settings(), device, schedule.average_steps)
         stack_epoch(stack, lambda chosen, _: draw(chosen)[None], objective, batches)
         return len(batches)
 

@@ -13,8 +13,8 @@ import pandas as pd
 
 from infocensor.report.figures import DRAWINGS
 from infocensor.report.figures.frontier import at_equal_accuracy
-from infocensor.report.page import judged_claims, main_tables, verdict_rows
-from infocensor.report.paper_tables import csv_bytes, figure_cell, row_name
+from infocensor.report.page import check_claims, main_tables, verdict_rows
+from infocensor.report.paper_tables import csv_bytes, metric_cell, row_name
 from infocensor.support.plots import render
 from infocensor.support.text import percent, text_table
 
@@ -41,7 +41,7 @@ def _by_method(table: pd.DataFrame, task: object) -> dict[str, dict[Any, Any]]:
 
 
 def _cell(row: dict[Any, Any], column: str) -> str:
-    return figure_cell(row, column) if row["status"] == "ok" or column == "accuracy" else "–"
+    return metric_cell(row, column) if row["status"] == "ok" or column == "accuracy" else "–"
 
 
 def _name(row: dict[Any, Any]) -> str:
@@ -76,8 +76,8 @@ def _methods(data: Data) -> str:
             rows.append(
                 ["… in the paper", *(_figures(t[method], "paper_") for t in tasks.values())]
             )
-    logits = {"blind guess": "majority", "task label": "label_only", "raw input": "raw_input"}
-    for label, column in logits.items():
+    baselines = {"blind guess": "majority", "task label": "label_only", "raw input": "raw_input"}
+    for label, column in baselines.items():
         rows.append([label, *(percent(found["standard"][column]) for found in tasks.values())])
     return text_table(["Method", *tasks], rows)
 
@@ -106,7 +106,7 @@ def _frontier(data: Data) -> str:
 
 def _claims(data: Data) -> str:
     rows = []
-    for verdict in (judged for judged in judged_claims(data) if judged.findings):
+    for verdict in (judged for judged in check_claims(data) if judged.findings):
         failed = [task for task, found in verdict.findings.items() if not found.holds]
         count = f"{len(verdict.findings) - len(failed)} of {len(verdict.findings)}"
         where = ", ".join(failed) if len(failed) < len(verdict.findings) else "all" * bool(failed)
@@ -133,7 +133,7 @@ def texts(root: Path) -> dict[str, bytes]:
 
     pages = {page: _BLOCK.sub(filled, (root / page).read_text("utf-8")).encode() for page in PAGES}
     derived = {name: data[name] for name in ("table1", "table4")}
-    derived["claims"] = verdict_rows(judged_claims(data))
+    derived["claims"] = verdict_rows(check_claims(data))
     return pages | {f"{FOLDER}/{name}.csv": csv_bytes(rows) for name, rows in derived.items()}
 
 

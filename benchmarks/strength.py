@@ -6,6 +6,7 @@ A project's own tasks and methods are attacked under both schedules. A table is 
 """
 
 import argparse
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,8 @@ from benchmarks.commands import Code
 from infocensor.attacks.grid import accuracy
 from infocensor.data.dataset import encode_labels
 from infocensor.data.splits import audit_rows
-from infocensor.evaluation import suites
-from infocensor.evaluation.scoring import Scorer
+from infocensor.evaluation.evaluator import Evaluator
+from infocensor.evaluation.suites import SUITES
 from infocensor.models.release import Release
 from infocensor.support.files import json_bytes, write_json
 from infocensor.support.runtime import flushed_denormals
@@ -53,10 +54,11 @@ def attacked(embeddings: pd.Series, attribute: pd.Series) -> dict[str, float]:
     unseen = np.zeros(len(people), bool)
     rows = audit_rows(labels.codes.numpy(), people, unseen, np.random.default_rng(0))
     releases = Release(torch.from_numpy(np.stack(embeddings.to_list())))
-    found = suites.Attackers(labels, rows, seed=0).everything(releases)
+    evaluator = Evaluator(labels, rows, people, seed=0)
+    found = evaluator.attack("full", releases)
     truth = labels.codes[rows.test]
     return {
-        "headline": Scorer(labels, rows, people, 0.95).best(found).accuracy,
+        "headline": evaluator.headline(found).accuracy,
         "basic": max(accuracy(found[name].test, truth) or 0 for name in found if "mlp" in name),
     }
 
@@ -64,7 +66,8 @@ def attacked(embeddings: pd.Series, attribute: pd.Series) -> dict[str, float]:
 def audit_attacks(tables: list[list[str]], side: str) -> pd.DataFrame:
     """Returns the attacks on each attribute of each table, whole and on its first rows."""
     found = {}
-    with patch.object(suites, "SCHEDULE", suites.SCHEDULE.model_copy(update=SCHEDULES[side])):
+    schedule = SUITES["full"].schedule.model_copy(update=SCHEDULES[side])
+    with patch.dict(SUITES, full=replace(SUITES["full"], schedule=schedule)):
         for path, *attributes in tables:
             table = pd.read_parquet(path)
             for name, size in product(attributes, (len(table), SMALL_TABLE_ROWS)):

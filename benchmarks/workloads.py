@@ -17,12 +17,12 @@ from infocensor.attacks.attacker import AttackSchedule, Decensoring, Grid, attac
 from infocensor.attacks.grid import Objective, attack_grid, fit_stack
 from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.storage import read_dataset
-from infocensor.evaluation.suites import train_auxiliary
+from infocensor.evaluation.auxiliary import train_auxiliary
 from infocensor.models.methods.base import Method
 from infocensor.models.methods.infocensor import InfoCensorConfig
 from infocensor.models.networks import Mlp
 from infocensor.models.release import encode_all
-from infocensor.support.runtime import FLOAT32_VARIABLE, product_type
+from infocensor.support.runtime import FLOAT32_VARIABLE, matmul_dtype
 from infocensor.support.settings import TEMPLATES, read_yaml
 from infocensor.training.trainer import Schedule, build_method, train_epochs
 
@@ -64,7 +64,7 @@ def matmul(dtype: torch.dtype = torch.float32) -> None:
 
 
 def our_matmul() -> None:
-    matmul(product_type(torch.device("cpu")))
+    matmul(matmul_dtype(torch.device("cpu")))
 
 
 def our_training(epochs: int = 1, copies: int = 1) -> Method[Any]:

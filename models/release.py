@@ -15,7 +15,7 @@ from infocensor.data.membership import number_runs, row_hashes
 from infocensor.leakage.certificate import (
     VACUOUS,
     Certificate,
-    Holdings,
+    PersonRecords,
     certify_classes,
     certify_codes,
 )
@@ -121,7 +121,7 @@ class Release:
         raise NotImplementedError
 
     def certify_people(
-        self, labels: Labels, rows: Tensor, people: Holdings, **options: Any
+        self, labels: Labels, rows: Tensor, people: PersonRecords, **options: Any
     ) -> Certificate:
         """Returns the bound of `certify` for an attacker who holds all of a person's `rows`."""
         raise NotImplementedError
@@ -163,7 +163,7 @@ class ClassRelease(Release):
         )
 
     def certify_people(
-        self, labels: Labels, rows: Tensor, people: Holdings, **options: Any
+        self, labels: Labels, rows: Tensor, people: PersonRecords, **options: Any
     ) -> Certificate:
         """Returns the bound for people, each of whom releases the count of each class."""
         classes, person = self.classes(rows), torch.repeat_interleave(people.sizes)
@@ -211,7 +211,7 @@ class GaussianRelease(Release):
         return certify_codes(*gaussians, len(labels.classes), **options)
 
     def certify_people(
-        self, labels: Labels, rows: Tensor, people: Holdings, **options: Any
+        self, labels: Labels, rows: Tensor, people: PersonRecords, **options: Any
     ) -> Certificate:
         """Returns the bound for people. If a short pilot run finds it vacuous, that one is kept."""
         gaussians = (

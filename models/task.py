@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import kl_div, normalize
 
 from infocensor.data.dataset import Dataset, Keeps, Labels
-from infocensor.leakage.information import amount_fairness, fairness_figures
+from infocensor.leakage.information import continuous_fairness, fairness_metrics
 from infocensor.leakage.neighbours import MAX_POOL, NEAREST, neighbours_kept, own_neighbours
 from infocensor.models.layers import Head, NoHead
 from infocensor.models.networks import Mlp, Residual
@@ -216,7 +216,7 @@ class Classification(Task):
         return useless and self.baseline_score(predictions) >= COLLAPSED_SHARE
 
     def fairness(self, predictions: Tensor, sensitive: Labels, rows: Tensor) -> dict[str, float]:
-        return fairness_figures(predictions, sensitive, rows, len(self.classes))
+        return fairness_metrics(predictions, sensitive, rows, len(self.classes))
 
 
 @dataclass(frozen=True)
@@ -254,7 +254,7 @@ class Regression(Task):
         return self.score(predictions, target) < 0.01
 
     def fairness(self, predictions: Tensor, sensitive: Labels, rows: Tensor) -> dict[str, float]:
-        return amount_fairness(predictions, sensitive.codes[rows])
+        return continuous_fairness(predictions, sensitive.codes[rows])
 
 
 @dataclass(frozen=True)

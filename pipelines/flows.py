@@ -14,7 +14,7 @@ from infocensor.jobs.ledger import OnResults
 from infocensor.jobs.store import Result
 from infocensor.pipelines import FAN_OUT_FLOW
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
-from infocensor.support.processes import FOR_EVER
+from infocensor.support.processes import NO_TIMEOUT
 from infocensor.support.text import progress_bar, say
 
 
@@ -65,7 +65,7 @@ def fan_out(
                     key, return_state=False, wait_for=needs
                 )
             for future in futures.values():
-                future.wait(FOR_EVER)
+                future.wait(NO_TIMEOUT)
         except BaseException:
             stop()
             raise

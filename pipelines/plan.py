@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from infocensor.attacks.attacker import PaperAttack
-from infocensor.attacks.counts import may_count
 from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.storage import DatasetRecord, read_record
+from infocensor.evaluation.tasks import plan
 from infocensor.jobs.attacks import AuxiliaryJob, ClassicalJob, GridJob
 from infocensor.jobs.base import DataRef, Job, with_needs
 from infocensor.jobs.encoding import EncodeJob
@@ -56,11 +56,12 @@ def model_job(
     seed: int,
     changes: Mapping[str, Any] = {},
 ) -> TrainJob:
+    """Returns the job that trains this model, with that of any model that it starts from."""
     config, plugin = params.recipe(method, task, changes).config, params.plugin(method)
     kind, (network, schedule) = method_class(method, plugin), params.training(method, task, changes)
     base = None
     if name := kind.base(config):
-        # A vector is passed on, so its width is the heir's. A class has none.
+        # A base model that passes on a vector takes the derived model's dimension.
         width = {} if kind.release == "label" else {"dim": network.dim}
         base = model_job(params, data, task, name, seed, width)
         network, schedule = base.network, schedule if kind.trains_further else base.schedule
@@ -87,6 +88,7 @@ def _attack_jobs(
     attacks: Sequence[PaperAttack],
     budget: float,
 ) -> tuple[AuxiliaryJob, list[Job]]:
+    """Returns the auxiliary model's job, and a job for each attack task under one split."""
     attack, training = params.attack, params.train[encoding.model.data.name]
     auxiliary = AuxiliaryJob(
         data=encoding.model.data,
@@ -98,35 +100,37 @@ def _attack_jobs(
         seed=encoding.model.seed,
         arithmetic=encoding.model.arithmetic,
     )
-    subject: dict[str, Any] = {"encoding": encoding, "attribute": attribute, "split": split}
-    subject["schedule"] = attack.schedule
-    counted = may_count(attack.schedule, encoding.model.release)
-    attack_tasks = attack.attack_tasks(
-        inverting=source.record.inputs.kind == "vector" and not counted
+    tasks = plan(
+        attack.suite(),
+        encoding.model.release,
+        has_input_vectors=source.record.inputs.kind == "vector",
+        settings_per_task=attack.settings_per_job,
     )
+    common: dict[str, Any] = {"encoding": encoding, "attribute": attribute, "split": split}
     jobs: list[Job] = [
         GridJob(
-            **subject,
-            settings=attack_task.settings,
-            races=attack_task.races,
-            auxiliary=helper,
-            transformer=training.transformer if helper else (),
+            **common,
+            schedule=task.schedule,
+            settings=task.settings,
+            races=task.races,
+            auxiliary=auxiliary if name == "decensor" else None,
+            transformer=training.transformer if name == "decensor" else (),
             budget=budget,
         )
-        for helper in [auxiliary if name == "decensor" else None for name in attacks]
-        for attack_task in attack_tasks
-        if attack_task.settings
+        for name in attacks
+        for task in tasks
+        if task.settings
     ]
-    others = (attack_task for attack_task in attack_tasks if not attack_task.settings)
     jobs += [
-        ClassicalJob(**subject, attackers=attack_task.named, plugin=attack_task.plugin)
-        for attack_task in others
+        ClassicalJob(**common, schedule=task.schedule, attackers=task.classical, plugin=task.plugin)
+        for task in tasks
+        if not task.settings
     ]
     return auxiliary, jobs
 
 
 def entry_of(params: Params, source: Source, task: str, method: str, encoding: EncodeJob) -> Entry:
-    """Of a model that nothing attacks yet."""
+    """Returns a model's ledger entry, with no attacks yet."""
     return Entry(
         task=task,
         method=method,
@@ -156,7 +160,7 @@ def plan_model(
     attacks: Sequence[PaperAttack] = get_args(PaperAttack),
     budget: float = 1.0,
 ) -> Planned:
-    """The jobs that measure one model, under each of the run's splits."""
+    """Returns the jobs that measure one model, under each of the run's splits."""
     attribute, encoding = params.known_tasks()[task][1], EncodeJob(model=model)
     jobs: list[Job] = []
     splits = {}
@@ -176,8 +180,8 @@ def plan_model(
         )
         jobs.append(certificate)
     limit = None
-    if committee := next((j for j in (model, model.base) if j and j.method == "prediction"), None):
-        jobs.append(limit := LimitJob(encoding=EncodeJob(model=committee), attribute=attribute))
+    if ensemble := next((j for j in (model, model.base) if j and j.method == "prediction"), None):
+        jobs.append(limit := LimitJob(encoding=EncodeJob(model=ensemble), attribute=attribute))
     keys = {"certificate": certificate and certificate.key, "measure": limit and limit.key}
     entry = entry_of(params, source, task, method, encoding)
     return Planned(entry.model_copy(update=keys | {"splits": splits}), jobs)
@@ -198,7 +202,7 @@ def assemble(profile: str, models: Iterable[Planned]) -> Plan:
 
 
 def project_sources(project: Project) -> dict[str, list[Source]]:
-    """Each processed dataset's folds. They are put in the store, where the jobs look for them."""
+    """Returns each processed dataset's folds, and puts them in the store for the jobs."""
     sources: dict[str, list[Source]] = {}
     for name in project.params.run.datasets:
         first, count = project.processed(name), project.params.preprocess[name].split.folds or 1
@@ -210,5 +214,5 @@ def project_sources(project: Project) -> dict[str, list[Source]]:
 
 
 def project_plan(project: Project) -> Plan:
-    """The plan of `dvc repro`, without its studies."""
+    """Returns the plan of `dvc repro`, without its studies."""
     return assemble(project.params.profile, plan_models(project.params, project_sources(project)))

@@ -12,7 +12,7 @@ from infocensor.jobs.store import Result, Store
 from infocensor.jobs.wire import parse_job
 from infocensor.project.params import Compute
 from infocensor.support.errors import CrashError
-from infocensor.support.processes import FOR_EVER, Processes, job_context
+from infocensor.support.processes import NO_TIMEOUT, Processes, job_context
 from infocensor.support.resources import Resource, Worker, plan_workers
 from infocensor.support.runtime import become_worker
 
@@ -120,7 +120,7 @@ class Slots:
                 self._queue.insert(0, self._queue.pop())
                 self._start_ready_jobs()
         try:
-            return request.outcome.result(FOR_EVER)
+            return request.outcome.result(NO_TIMEOUT)
         finally:
             with self._lock:
                 if request.outcome.done() and self._requests.get(key) is request:

@@ -36,5 +36,5 @@ def run(project: Project) -> Path:
         for file_name, content in part.files.items()
     }
     project.mirror.try_update(ledger, part_files | page, last=False)
-    write_files(project.reports, project.mirror.signposts())
+    write_files(project.reports, project.mirror.redirect_pages())
     return project.reports / "index.html"

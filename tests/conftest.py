@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -84,13 +85,14 @@ def seeded_torch():
 def narrow(monkeypatch):
     """Small tables need no large attackers, nor slow ones that would run to their last epoch."""
     from infocensor.attacks.attacker import AttackSchedule, Grid
-    from infocensor.evaluation import suites
+    from infocensor.evaluation.suites import SUITES
 
     schedule = AttackSchedule(hidden=(32, 32), epochs=12, batch_size=192, patience_steps=12)
     grid = Grid(lr=(5e-3,), weight_decay=(0.0,))
-    monkeypatch.setattr(suites, "SCHEDULE", schedule)
-    monkeypatch.setattr(suites, "ONE_SETTING", grid.settings()[-1:])
-    monkeypatch.setattr(suites, "FULL_SUITE", suites.FULL_SUITE.model_copy(update={"grid": grid}))
+    for name, suite in SUITES.items():
+        if name != "tuning":
+            settings = grid.settings()[-len(suite.settings) :] if suite.settings else ()
+            monkeypatch.setitem(SUITES, name, replace(suite, schedule=schedule, settings=settings))
     monkeypatch.setattr("infocensor.attacks.inversion.train_attribute_classifiers", quick_readers)
     monkeypatch.setattr("infocensor.models.networks.ensemble.PATIENCE", 3)
 

@@ -11,7 +11,7 @@ from infocensor.data.dataset import Dataset
 from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import CentroidCensor
 from infocensor.models.methods.base import ConfigT, Method
-from infocensor.models.networks.centroids import Place
+from infocensor.models.networks.centroids import CentroidFeatures
 from infocensor.models.networks.embeddings import (
     AttributeClassifiers,
     on_sphere,
@@ -125,7 +125,7 @@ class WithCentroids(NoTarget[CentroidConfigT]):
         from sklearn.cluster import KMeans  # Slow to import, and only this needs it.
 
         backbone = censor.backbone
-        assert isinstance(backbone, Place)
+        assert isinstance(backbone, CentroidFeatures)
         backbone.readers.load_state_dict(self.reading.readers.state_dict())
         backbone.axes.copy_(principal_axes(on_sphere(backbone.readers.scaled(inputs)), censor.dim))
         if len(self.people[rows].unique()) < MIN_PEOPLE:

@@ -76,9 +76,9 @@ class Selective(WithCentroids[SelectiveConfig]):
         quantiser.neutral.copy_(prior)
         quantiser.weights.copy_(prior.clamp_min(1e-6).rsqrt())
         for _ in range(BALANCING_STEPS):
-            rows = quantiser.telling(out_of_fold).topk(count).indices
+            rows = quantiser.leak_scores(out_of_fold).topk(count).indices
             quantiser.neutral.add_(out_of_fold[rows].mean(0) - prior, alpha=0.1)
-        leak_scores, rows = quantiser.telling(out_of_fold).topk(count)
+        leak_scores, rows = quantiser.leak_scores(out_of_fold).topk(count)
         # A new row may leak more or less than any of these, so shares of 0 and 1 need thresholds
         # that lie outside all scores.
         extreme_thresholds = {0.0: torch.finfo(leak_scores.dtype).max, 1.0: -1.0}

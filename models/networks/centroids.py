@@ -15,7 +15,7 @@ from infocensor.models.networks.embeddings import AttributeClassifiers, on_spher
 from infocensor.models.networks.mlp import Mlp
 
 
-class Place(nn.Module):
+class CentroidFeatures(nn.Module):
     """Maps a row to its unit direction along the principal axes, followed by each p(s|x)."""
 
     def __init__(self, size: int, axes: int, classes: tuple[int, ...]) -> None:
@@ -39,8 +39,8 @@ class Centroids(Architecture):
     # The number of classes of each attribute.
     outputs: tuple[PositiveInt, ...]
 
-    def backbone(self, size: int) -> Place:
-        return Place(size, self.dim, self.outputs)
+    def backbone(self, size: int) -> CentroidFeatures:
+        return CentroidFeatures(size, self.dim, self.outputs)
 
     def censor(self, size: int, release: ReleaseKind) -> CentroidCensor:
         return CentroidCensor(
@@ -67,14 +67,14 @@ class SelectiveQuantiser(nn.Module):
         self.weights = nn.Buffer(torch.ones(sum(centroids.outputs)))
         self.threshold = nn.Buffer(torch.zeros(()))
 
-    def telling(self, posteriors: Tensor) -> Tensor:
+    def leak_scores(self, posteriors: Tensor) -> Tensor:
         """Returns each row's leak score: the weighted L1 distance of its p(s|x) from `neutral`."""
         return (posteriors - self.neutral).abs() @ self.weights
 
     def forward(self, inputs: Tensor) -> Tensor:
         features, dim = self.coarse.backbone(inputs), self.coarse.dim
         centroid = self.coarse.centroids[self.coarse.mean(features).argmax(1)]
-        quantised = (self.telling(features[:, dim:]) > self.threshold)[:, None]
+        quantised = (self.leak_scores(features[:, dim:]) > self.threshold)[:, None]
         vector = torch.where(
             quantised, CENTROID_COSINE * on_sphere(centroid), on_sphere(features[:, :dim])
         )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from infocensor.models.layers import Dropout, dense_blocks
 from infocensor.models.networks.base import Architecture
-from infocensor.support.runtime import training_products
+from infocensor.support.runtime import training_autocast
 
 
 class Pixels(nn.Module):
@@ -28,7 +28,7 @@ class ImageLayers(nn.Sequential):
     """Layers that train in lower precision where that is faster, and always return float32."""
 
     def forward(self, input: Tensor) -> Tensor:
-        with training_products(self.training, input.device):
+        with training_autocast(self.training, input.device):
             features: Tensor = super().forward(input)  # type: ignore[no-untyped-call]
         return features.float()
 

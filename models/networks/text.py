@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from infocensor.data.dataset import PADDING, UNKNOWN
 from infocensor.models.layers import Dropout, dense_blocks
 from infocensor.models.networks.base import Architecture
-from infocensor.support.runtime import training_products
+from infocensor.support.runtime import training_autocast
 
 
 def _pool(states: Tensor, tokens: Tensor, pooling: str) -> Tensor:
@@ -41,7 +41,7 @@ class TextBackbone(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         words = self.embedding(tokens)
-        with training_products(self.training, tokens.device):
+        with training_autocast(self.training, tokens.device):
             states = self.lstm(words)[0].to(words.dtype)
         features: Tensor = self.top(_pool(states, tokens, self.pooling))
         return features
@@ -66,7 +66,7 @@ class TextDecoder(nn.Module):
         targets = tokens.masked_fill(tokens >= self.embedding.num_embeddings, UNKNOWN).long()
         previous = self.embedding(nn.functional.pad(targets[:, :-1], (1, 0), value=PADDING))
         context = self.project(code)[:, None].expand_as(previous)
-        with training_products(self.training, tokens.device):
+        with training_autocast(self.training, tokens.device):
             logits = self.top(self.lstm(torch.cat([previous, context], 2))[0]).to(code.dtype)
         total = nn.functional.cross_entropy(
             logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING, reduction="sum"

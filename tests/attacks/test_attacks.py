@@ -21,8 +21,8 @@ from infocensor.attacks.grid import Objective, accuracy, attack_grid
 from infocensor.attacks.stack import Stack, run_layers
 from infocensor.data.dataset import AttackRows
 from infocensor.data.splits import SplitConfig, draw_splits
+from infocensor.evaluation.auxiliary import train_auxiliary
 from infocensor.evaluation.scoring import Scorer
-from infocensor.evaluation.suites import train_auxiliary
 from infocensor.models.networks import Mlp
 from infocensor.models.release import GaussianRelease, Release
 from infocensor.training.trainer import Schedule

@@ -12,7 +12,7 @@ from infocensor.attacks.attacker import Case, Grid
 from infocensor.attacks.grid import Mlps, accuracy, attack_grid
 from infocensor.attacks.stopping import Curve, validation_steps
 from infocensor.data.dataset import AttackRows
-from infocensor.evaluation.suites import SCHEDULE
+from infocensor.evaluation.suites import SHIPPED
 from infocensor.jobs.base import run_job
 from infocensor.models.release import ClassRelease, Release
 from infocensor.pipelines.plan import project_plan
@@ -21,7 +21,7 @@ from infocensor.project.scaffold import create_project
 from infocensor.report.summary import attacks_frame
 from infocensor.stages import preprocess
 
-RACED = SCHEDULE.model_copy(update={"hidden": (64, 64)})
+RACED = SHIPPED.schedule.model_copy(update={"hidden": (64, 64)})
 FULL = RACED.model_copy(update={"race": False, "count_classes": False})
 SIZE = 4600
 ROWS = AttackRows(*torch.arange(SIZE).split([2800, 1000, 800]))
@@ -111,9 +111,9 @@ def test_the_paper_profile_stops_no_attacker_early(tmp_path):
 
 @given(strategies.integers(1, 5000))
 def test_the_validation_loss_is_measured_in_order_and_after_the_last_step(epoch):
-    steps = validation_steps(SCHEDULE, epoch)
+    steps = validation_steps(SHIPPED.schedule, epoch)
     assert all(0 < later - earlier <= epoch + 30 for earlier, later in pairwise([0, *steps]))
-    assert steps[-1] == SCHEDULE.epochs * epoch
+    assert steps[-1] == SHIPPED.schedule.epochs * epoch
 
 
 def test_a_setting_stays_in_the_race_while_its_last_gain_would_close_the_gap():

@@ -8,7 +8,7 @@ from infocensor.attacks.attacker import AttackSchedule, Setting
 from infocensor.attacks.grid import accuracy, attack_grid
 from infocensor.models.networks import Cnn, Lstm
 from infocensor.models.release import Release
-from infocensor.support.runtime import FLOAT32_VARIABLE, product_type
+from infocensor.support.runtime import FLOAT32_VARIABLE, matmul_dtype
 
 CPU = torch.device("cpu")
 
@@ -34,7 +34,7 @@ def test_an_attack_in_bfloat16_finds_a_small_leak_on_a_large_mean(monkeypatch, w
     [(Cnn(dropout=0), 24, (8, 24, 24, 3)), (Lstm(recurrent=16, dropout=0), 24, (8, 5))],
 )
 def test_only_training_is_in_bfloat16(monkeypatch, network, size, shape):
-    if product_type(CPU) != torch.bfloat16:
+    if matmul_dtype(CPU) != torch.bfloat16:
         pytest.skip("This processor has no bfloat16.")
     censor, inputs = network.censor(size, "mean"), torch.randint(2, size, shape)
     trained, sent = censor.train()(inputs), censor.eval()(inputs)

@@ -14,7 +14,7 @@ from infocensor.auditing.findings import verdict
 from infocensor.auditing.inputs import AuditInput, Encoder, Options
 from infocensor.auditing.render import audit_html, audit_text
 from infocensor.data.membership import recognise, row_hashes
-from infocensor.evaluation.scoring import Attack
+from infocensor.evaluation.results import Attack
 from infocensor.models.release import GaussianRelease
 from infocensor.tables.selection import load_selection
 

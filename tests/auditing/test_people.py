@@ -18,9 +18,10 @@ from infocensor.attacks.attacker import Case, Logits
 from infocensor.attacks.classical import run_attackers
 from infocensor.auditing.render import audit_html, audit_text
 from infocensor.data.dataset import AttackRows
-from infocensor.data.likeness import alike_sets
+from infocensor.data.likeness import duplicate_clusters
 from infocensor.data.splits import SplitConfig, draw_splits
 from infocensor.evaluation.aggregation import PersonAggregator
+from infocensor.evaluation.exposure import exposures
 from infocensor.evaluation.scoring import Scorer
 from infocensor.fitting.fit_report import FitReport
 from infocensor.jobs.base import run_job
@@ -138,7 +139,7 @@ def test_what_the_table_cannot_show_of_a_person_gets_no_pass(people, change, opt
     table = frame(*crowd(people, sizes=4)).assign(**change)
     audit = infocensor.audit(table, "s", group="who", budget=25, metric="accuracy", **options)
     assert (audit.exit_code, cause in " ".join(audit.warnings)) == (3, True)
-    assert ("no figure" in audit.summary) == ("class" in cause)
+    assert ("no result" in audit.summary) == ("class" in cause)
 
 
 def test_few_people_do_not_pass_on_the_strength_of_their_many_rows():
@@ -177,7 +178,7 @@ def test_the_majority_class_baseline_gains_nothing_from_unequal_record_counts(re
     linking = server(who, s, records)
     usual = linking.scorer.mix.log().float()
     blind = Logits(*(usual.expand(len(rows), 2) for rows in linking.plain.rows[1:]))
-    attack = linking.scorer.best({"blind": blind})
+    attack = linking.scorer.headline({"blind": blind})
     assert attack.accuracy == pytest.approx(linking.majority)
     assert attack.high < linking.majority + 0.06
 
@@ -229,7 +230,7 @@ def test_exposure_keeps_to_its_interval_and_its_bound():
         sent = ClassRelease(torch.eye(2)[s * (rng.random(2000) < 0.1)])
         scorer = server(np.arange(2000), s).scorer
         logits = Logits(*(sent.mean[rows] for rows in scorer.rows[1:]))
-        above += scorer.exposures({"a": logits})[1].high < 0.099
+        above += exposures(scorer, {"a": logits})[1].high < 0.099
         bound = sent.certify(scorer.labels, scorer.rows.test, metric="balanced", confidence=0.8)
         under_bound += exposure_bound(bound.upper_bound, 2) < 0.1
     assert max(above, under_bound) <= 0.2 * tables
@@ -283,7 +284,7 @@ def test_a_high_tpr_at_low_fpr_fails_a_gate_that_the_average_accuracy_passes():
     assert (audit.exit_code, found.exposure[1].wrongly_picked < 0.03) == (1, True)
     assert found.exposure[1].found == pytest.approx(1 / 6, abs=0.04)
     assert found.exposure[1].high < found.certified_exposure + 0.03
-    assert f"{found.certified_exposure:.1%} of one class to be named" in audit_text(audit)
+    assert f"{found.certified_exposure:.1%} exposure (TPR − FPR) of one class" in audit_text(audit)
 
 
 def test_only_exposure_with_certified_asks_for_a_bound_on_it():
@@ -319,7 +320,7 @@ def test_the_kernel_attacker_finds_a_leak_that_is_neither_linear_nor_quadratic()
     scorer = server(who, np.sin(3 * (z[:, 0] + z[:, 1])) > 0).scorer
     case = Case(Release(torch.tensor(z).float()), scorer.labels, scorer.rows, 0)
     found = run_attackers(case, ["kernel", "quadratic"])
-    kernel, quadratic = (scorer.cell(*pair)["accuracy"] for pair in found.items())
+    kernel, quadratic = (scorer.result(*pair)["accuracy"] for pair in found.items())
     assert quadratic < 0.6 < 0.85 < kernel
 
 
@@ -376,7 +377,7 @@ def test_similarity_that_chance_explains_is_not_taken_for_repeated_people(kind, 
     }[kind]
     # The attribute follows the inputs wherever it may, which is the harder case.
     s = rng.random(1500) < 0.05 if kind == "topics" else inputs[:, 0] > np.median(inputs[:, 0])
-    assert alike_sets(torch.tensor(inputs).float(), pd.DataFrame({"s": s})) is None
+    assert duplicate_clusters(torch.tensor(inputs).float(), pd.DataFrame({"s": s})) is None
 
 
 @pytest.mark.parametrize("form", ["frame", "csv", "model", "frame and model", "slips"])
@@ -435,9 +436,9 @@ def test_an_attacker_that_won_validation_by_luck_yields_to_a_significantly_bette
     stop, score = (5 * torch.eye(2)[scorer.labels.codes[rows]] for rows in scorer.rows[1:])
     tried = {"lucky": Logits(stop, torch.randn_like(score)), "good": Logits(0 * stop, score)}
     for metric in ("accuracy", "balanced", "exposure"):
-        assert scorer.best(tried, metric).name == "good"
+        assert scorer.headline(tried, metric).name == "good"
     near = {"lucky": Logits(stop, torch.cat([-score[:3], score[3:]])), "good": tried["good"]}
-    assert scorer.best(near).name == "lucky"
+    assert scorer.headline(near).name == "lucky"
 
 
 def test_the_continuous_value_that_an_attribute_was_binned_from_is_no_id():

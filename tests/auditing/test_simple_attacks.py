@@ -96,7 +96,7 @@ def test_the_output_names_the_audited_columns_and_one_that_explains_the_leak(tmp
     table = pd.DataFrame({"e": list(vectors), "page": rng.integers(9, size=600), "s": secret})
     table.assign(weight=np.where(secret, 0.8, 1.3)).to_parquet(tmp_path / "t.parquet")
     printed = cli("audit", tmp_path / "t.parquet", "--sensitive", "s").stdout
-    assert "Columns judged: e_0 to e_15, page, weight." in printed
+    assert "Columns audited: e_0 to e_15, page, weight." in printed
     assert "the column 'weight' alone predicts it with 100.0%" in printed
     assert "'page'" not in printed
     vectors[:, 0] += secret

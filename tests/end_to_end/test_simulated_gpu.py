@@ -1,6 +1,7 @@
 """Whole paths on a simulated CUDA device."""
 
 import runpy
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -34,10 +35,13 @@ TABLE = embeddings(260, width=8).drop(columns="id")
 @pytest.fixture
 def gpu(monkeypatch):
     """No test here checks a metric, so every loop is cut short."""
-    from infocensor.attacks import inversion, suites
+    from infocensor.attacks import inversion
+    from infocensor.evaluation.suites import SUITES
     from infocensor.models.networks import embeddings as readers
 
-    monkeypatch.setattr(suites, "SCHEDULE", suites.SCHEDULE.model_copy(update={"epochs": 1}))
+    for name, suite in SUITES.items():
+        one_epoch = suite.schedule.model_copy(update={"epochs": 1})
+        monkeypatch.setitem(SUITES, name, replace(suite, schedule=one_epoch))
     monkeypatch.setattr(
         inversion, "train_attribute_classifiers", readers.train_attribute_classifiers
     )

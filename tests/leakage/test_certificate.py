@@ -5,7 +5,11 @@ from scipy.stats import binom, chi2, norm
 
 from infocensor import InputError, certify
 from infocensor.leakage.certificate import Mixture, certify_classes, certify_codes, observe
-from infocensor.support.statistics import bounded_mean_limit, grouped_interval, wilson_interval
+from infocensor.support.statistics import (
+    bounded_mean_upper_bound,
+    grouped_interval,
+    wilson_interval,
+)
 
 
 def shifted(rng, rows, releases):
@@ -86,7 +90,7 @@ def test_over_1000_simulations_each_bound_fails_no_more_often_than_it_says(metri
 
 @pytest.mark.parametrize(("rows", "truth"), [(30, 0.5), (200, 0.2), (1000, 0.95)])
 def test_the_row_margin_is_exactly_safe_in_the_worst_case_and_beats_hoeffding(rows, truth):
-    limits = np.array([bounded_mean_limit(k / rows, rows, 0.05) for k in range(rows + 1)])
+    limits = np.array([bounded_mean_upper_bound(k / rows, rows, 0.05) for k in range(rows + 1)])
     assert 0.005 < binom.pmf(np.arange(rows + 1), rows, truth)[limits < truth].sum() <= 0.05
     assert limits[round(truth * rows)] < truth + np.sqrt(np.log(20) / (2 * rows))
 

@@ -16,7 +16,7 @@ from infocensor.attacks.classical import run_attackers
 from infocensor.attacks.grid import accuracy
 from infocensor.data.dataset import AttackRows
 from infocensor.data.splits import validating_on_unseen
-from infocensor.evaluation.suites import SCHEDULE
+from infocensor.evaluation.suites import SHIPPED
 from infocensor.leakage.neighbours import neighbours_kept, top_rows
 from infocensor.models.release import Release
 from infocensor.models.search import Trial, knee
@@ -236,7 +236,7 @@ def test_neighbours_ignore_rotation_scale_and_shift_and_a_sorted_file():
 
 def attacks(released, secret, raw, *names):
     rows = AttackRows(*torch.arange(len(secret)).split([len(secret) - 1500, 500, 1000]))
-    case = Case(Release(released), labels(secret), rows, 0, schedule=SCHEDULE, raw=raw)
+    case = Case(Release(released), labels(secret), rows, 0, schedule=SHIPPED.schedule, raw=raw)
     truth = case.labels.codes[rows.test]
     return [
         max(accuracy(found.test, truth) for found in run_attackers(case, [name]).values())

@@ -9,7 +9,7 @@ from generated import loans
 from harness import cli
 
 import infocensor
-from infocensor.leakage.information import amount_fairness
+from infocensor.leakage.information import continuous_fairness
 from infocensor.tables.selection import load_selection
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
@@ -83,10 +83,10 @@ def test_a_targets_kind_follows_its_values_unless_it_is_said(values, task, amoun
 
 def test_fairness_of_a_continuous_prediction():
     group = torch.arange(2000) % 2
-    apart = amount_fairness(torch.rand(2000) + 3 * group, group)
+    apart = continuous_fairness(torch.rand(2000) + 3 * group, group)
     assert apart["mean_gap"] == pytest.approx(3, abs=0.05)
     assert apart["mi_prediction"] == pytest.approx(np.log(2), abs=0.01)
-    assert amount_fairness(torch.rand(2000), group)["mi_prediction"] < 0.01
+    assert continuous_fairness(torch.rand(2000), group)["mi_prediction"] < 0.01
 
 
 def test_probabilities_and_signatures_and_the_inputs_that_the_head_always_took(fitted, tmp_path):

@@ -231,7 +231,11 @@ def trial(accuracy, leak):
     ("chosen", "budget", "phrases"),
     [
         (trial(0.85, 0.75), None, ["10.0 points more", "65.0% at its", "80.0% accuracy at a leak"]),
-        (trial(0.85, 0.65), 0.15, ["at the estimated limit", "up to about 80.0%"]),
+        (
+            trial(0.85, 0.65),
+            0.15,
+            ["on the estimated privacy-utility frontier", "up to about 80.0%"],
+        ),
         (trial(0.95, 0.8), 0.01, ["more accurate than", "No method is likely", "6.0 points"]),
     ],
 )

@@ -19,14 +19,14 @@ from infocensor.data.storage import read_dataset, read_record
 from infocensor.jobs.base import run_job
 from infocensor.jobs.ledger import read_ledger
 from infocensor.jobs.wire import parse_job
-from infocensor.leakage.information import fairness_figures
+from infocensor.leakage.information import fairness_metrics
 from infocensor.models.methods import METHODS
 from infocensor.models.task import Classification, Retrieval
 from infocensor.pipelines import sweep
 from infocensor.project.folder import Project
-from infocensor.report.comparison import LESS, TRADE, UNSHOWN, _best, _pairs
+from infocensor.report.comparison import LESS, NOT_SIGNIFICANT, TRADE, _best, _pairs
 from infocensor.report.page import Part, page_files
-from infocensor.report.paper_tables import figure_cell
+from infocensor.report.paper_tables import metric_cell
 from infocensor.support.estimates import estimate, tally
 from infocensor.support.settings import read_yaml, write_yaml
 from infocensor.tracking.connection import local_uri
@@ -219,10 +219,10 @@ def test_the_table_and_the_figure_fit_one_column(folded):
 
 def test_a_metric_from_too_few_people_is_shown_as_an_interval_or_left_out():
     row = {"attack": 0.478, "attack_low": 0.23, "attack_high": 0.74, "majority": 0.52}
-    assert figure_cell(row | {"raw_input": 0.7}, "attack") == "23–74?"
-    assert figure_cell(row | {"raw_input": 0.9}, "attack") == "47.8 ± 26.2"
+    assert metric_cell(row | {"raw_input": 0.7}, "attack") == "23–74?"
+    assert metric_cell(row | {"raw_input": 0.9}, "attack") == "47.8 ± 26.2"
     data = infocensor.data.dataset.encode_labels(pd.Series(["f", "f", "m"]))
-    assert fairness_figures(data.codes[:2], data, data.codes.new_tensor([0, 1]), 2) == {}
+    assert fairness_metrics(data.codes[:2], data, data.codes.new_tensor([0, 1]), 2) == {}
 
 
 def simulated(rng, people, folds, seeds, methods):
@@ -247,7 +247,7 @@ def simulated(rng, people, folds, seeds, methods):
 def test_two_equal_methods_differ_no_more_often_than_the_level(people, folds, seeds):
     rng, equal = np.random.default_rng(0), dict.fromkeys("ab", (0.8, 0.6))
     found = [_pairs(simulated(rng, people, folds, seeds, equal))["finding"][0] for _ in range(200)]
-    assert 1 - found.count(UNSHOWN) / len(found) <= 0.05
+    assert 1 - found.count(NOT_SIGNIFICANT) / len(found) <= 0.05
 
 
 def test_undeclared_people_get_no_comparison():
@@ -263,7 +263,7 @@ def test_a_real_difference_is_found_and_only_a_clear_best_is_marked():
         frozenset(pair[:2]): pair[2] for pair in pairs[["first", "second", "finding"]].to_numpy()
     }
     asked = [("a", "b"), ("hides", "a"), ("useless", "hides")]
-    assert [found[frozenset(pair)] for pair in asked] == [UNSHOWN, LESS, TRADE]
+    assert [found[frozenset(pair)] for pair in asked] == [NOT_SIGNIFICANT, LESS, TRADE]
     assert list(_best(list(methods), pairs)) == []
     assert list(_best(["a", "b", "hides"], pairs[pairs["first"] != "useless"])) == [(2, 2)]
     assert _pairs(simulated(np.random.default_rng(0), 60, 1, 1, methods)).empty

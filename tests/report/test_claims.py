@@ -5,7 +5,7 @@ import math
 import pandas as pd
 import pytest
 
-from infocensor.report.claims import TABLE_CLAIMS, scorer
+from infocensor.report.claims import TABLE_CLAIMS, check_claim
 from infocensor.report.figure_claims import FIGURE_CLAIMS
 from infocensor.report.figures.frontier import leak_at
 
@@ -68,7 +68,7 @@ def world(kind):
 
 @pytest.mark.parametrize("claim", CLAIMS, ids=lambda claim: claim.statement)
 def test_a_verdict_follows_the_data(claim):
-    outcomes = [scorer(claim, data).outcome for data in (world(1), world(-1), {})]
+    outcomes = [check_claim(claim, data).outcome for data in (world(1), world(-1), {})]
     assert outcomes == ["reproduced", "not reproduced", "not run"]
 
 
@@ -76,7 +76,7 @@ def test_a_verdict_follows_the_data(claim):
 def test_collapsed_models_reproduce_nothing(claim):
     rows = world(1)[claim.source].assign(status="collapsed")
     about_baselines = "baselines hide" in claim.statement or "De-censoring" in claim.statement
-    outcome = scorer(claim, {claim.source: rows}).outcome
+    outcome = check_claim(claim, {claim.source: rows}).outcome
     assert outcome == ("not run" if about_baselines else "not reproduced")
 
 
@@ -84,27 +84,29 @@ def test_a_baseline_that_broke_or_was_not_swept_far_enough_is_not_beaten():
     data = world(1)
     data["table1"].loc[data["table1"]["method"] == "vae", "status"] = "diverged"
     data["frontier"] = data["frontier"][:2]
-    assert scorer(TABLE_CLAIMS[0], data).outcome == "not run"
-    assert scorer(FIGURE_CLAIMS[0], data).outcome == "not run"
+    assert check_claim(TABLE_CLAIMS[0], data).outcome == "not run"
+    assert check_claim(FIGURE_CLAIMS[0], data).outcome == "not run"
 
 
 def test_a_joint_model_must_hide_something():
     rows = world(1)["table3"].assign(basic=0.8, decensor=0.8)
     (claim,) = (claim for claim in CLAIMS if claim.source == "table3")
-    assert scorer(claim, {"table3": rows}).outcome == "not reproduced"
+    assert check_claim(claim, {"table3": rows}).outcome == "not reproduced"
 
 
 def test_one_failing_task_fails_the_claim():
     good = world(1)["table1"]
     mixed = pd.concat([good, world(-1)["table1"].assign(task="other")])
-    verdict = scorer(TABLE_CLAIMS[0], {"table1": mixed})
+    verdict = check_claim(TABLE_CLAIMS[0], {"table1": mixed})
     assert [found.holds for found in verdict.findings.values()] == [True, False]
     assert verdict.outcome == "not reproduced"
 
 
 def test_a_claim_about_methods_that_did_not_run_is_reported_as_not_run():
     rows = world(1)["table1"]
-    assert scorer(TABLE_CLAIMS[0], {"table1": rows[rows["method"] != "vae"]}).outcome == "not run"
+    assert (
+        check_claim(TABLE_CLAIMS[0], {"table1": rows[rows["method"] != "vae"]}).outcome == "not run"
+    )
 
 
 def test_a_curve_is_read_between_its_working_models_and_never_beyond_them():

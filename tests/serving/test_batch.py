@@ -40,13 +40,13 @@ def encode(tmp_path, monkeypatch):
     """In this process, unless `jobs` are given."""
     monkeypatch.chdir(tmp_path)
     sharded(tmp_path)
-    run_here = shard_processes.run_here
+    run_locally = shard_processes.run_locally
 
     def quick(tasks, client, arguments, device, jobs):
         here = (shard_task.run_shard(task, *arguments) for task in tasks)
-        return run_here(tasks, client, arguments, device, jobs) if jobs else here
+        return run_locally(tasks, client, arguments, device, jobs) if jobs else here
 
-    monkeypatch.setattr(shard_processes, "run_here", quick)
+    monkeypatch.setattr(shard_processes, "run_locally", quick)
     shard_task._client.cache_clear()
     return lambda *more, source="in", out="out", key=KEY: cli(
         "encode", "model", source, "--id", "id", "--noise-key", key, "--out", out, *more

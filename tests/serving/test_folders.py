@@ -141,11 +141,11 @@ def test_a_folder_that_another_run_holds_is_refused_and_left_alone(tmp_path, pla
     sharded(tmp_path)
     out = place.format(tmp_path)
     options = ["--id", "id", "--noise-key", KEY, "--force", "--out", out]
-    with folder_lock.writing_alone(out, print):
+    with folder_lock.lock_output_folder(out, print):
         result = cli("encode", tmp_path / "model", tmp_path / "in", *options)
         assert (result.exit_code, "Another run of encode" in result.stderr) == (2, True)
         assert not fsspec.open_files(f"{out}/**/*.parquet")
-    with folder_lock.writing_alone(out, pytest.fail) as check:
+    with folder_lock.lock_output_folder(out, pytest.fail) as check:
         assert check() is None
 
 
@@ -155,7 +155,7 @@ def test_of_runs_that_start_together_on_a_store_no_two_hold_it_at_once(tmp_path)
 
     def attempt():
         start.wait()
-        with suppress(InputError), folder_lock.writing_alone(f"memory://{tmp_path}", print):
+        with suppress(InputError), folder_lock.lock_output_folder(f"memory://{tmp_path}", print):
             holders.append(1)
             threading.Event().wait(0.1)
             most.append(len(holders))
@@ -174,7 +174,7 @@ def test_a_killed_runs_lease_expires_and_a_run_that_lost_its_own_stops(tmp_path,
     monkeypatch.setattr(folder_lock, "EXPIRY_SECONDS", 0.1)
     store, out = fsspec.filesystem("memory"), f"memory://{tmp_path}"
     store.pipe_file(f"{out}/_shards/runs/killed", b"never renewed")
-    with folder_lock.writing_alone(out, print) as check:
+    with folder_lock.lock_output_folder(out, print) as check:
         (own,) = store.ls(f"{out}/_shards/runs", detail=False)
         store.rm_file(own)
         with pytest.raises(InputError, match="Another run of encode"):

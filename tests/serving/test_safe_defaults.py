@@ -255,7 +255,7 @@ def test_only_an_earlier_output_of_the_same_kind_is_replaced(here, suffix):
 
 def test_an_audits_page_replaces_only_such_a_page(here):
     command = ["audit", "new.csv", "--sensitive", "sex", "--model", "model", "--html"]
-    refused(cli(*command, "model/model.json"), "is no audit's page")
+    refused(cli(*command, "model/model.json"), "is not an audit report")
     assert cli(*command, "model/audit.html").exit_code == 0
 
 
@@ -374,14 +374,14 @@ def test_an_id_that_leaks_the_attribute_is_refused(here, form):
     table["token"] = np.random.default_rng(0).permutation(400)
     table.to_csv("new.csv", index=False)
     options = QUICK | {"drop": ["id", "token"], "method": "standard", "epochs": 1}
-    with pytest.warns(UserWarning, match="'id' tells sex"):
+    with pytest.warns(UserWarning, match="'id' reveal sex"):
         model = infocensor.fit("new.csv" if form == "file" else table, **options)
     model.save("model", force=True)
-    refused(encode("--id", "ID"), "'ID' tells sex")
+    refused(encode("--id", "ID"), "'ID' reveal sex")
     keyed = infocensor.audit(table, "sex", model=model, group="id", keyed=True)
-    assert any("'id' tells sex" in warning for warning in keyed.warnings)
+    assert any("'id' reveal sex" in warning for warning in keyed.warnings)
     for ids in ("id", table["id"]):
-        with pytest.raises(InputError, match="tells sex"):
+        with pytest.raises(InputError, match="reveal sex"):
             model.encode(table, ids=ids)
     assert encode("--id", "token").exit_code == encode("--id", "id", "--accept-leak").exit_code == 0
 
@@ -449,7 +449,7 @@ def test_a_declared_dataset_knows_its_proxy_columns_and_its_targets_type(tmp_pat
     table.to_parquet(source := tmp_path / "rows.parquet", index=False)
     recipe = DeclaredTable(target="repaid", sensitive={"sex": "sex"}, drop=("id",))
     record = preprocess(recipe, source, tmp_path / "out.parquet")
-    assert (record.proxy_columns, record.text_target) == ({"id": "sex", "row_id": "sex"}, True)
+    assert (record.telling_columns, record.text_target) == ({"id": "sex", "row_id": "sex"}, True)
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ def test_the_numpy_encoder_is_the_torch_one(network, release):
     censor.log_variance.bias.data[0] = 50
     if isinstance(network, SelectivelyQuantised):
         posteriors = (quantiser := censor.backbone).coarse.backbone(inputs)[:, 3:]
-        quantiser.threshold.fill_(quantiser.telling(posteriors).quantile(0.5).item())
+        quantiser.threshold.fill_(quantiser.leak_scores(posteriors).quantile(0.5).item())
     state = {name: values.numpy() for name, values in censor.state_dict().items()}
     wanted = list(encode_all(censor, inputs).tensors().values())
     found = DenseEncoder(state, network.model_dump()).distribution(inputs.numpy())

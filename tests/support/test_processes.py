@@ -11,7 +11,7 @@ from generated import embeddings, loans
 
 import infocensor
 from infocensor.auditing.inputs import Options
-from infocensor.fitting import context
+from infocensor.fitting import search
 from infocensor.fitting.loading import table_dataset
 from infocensor.models.methods import METHODS
 from infocensor.models.search import Goal
@@ -24,7 +24,7 @@ from infocensor.tables.selection import load_selection
 def two_cores(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("Nothing is forked beside a GPU.")
-    for module in (processes, context):
+    for module in (processes, search):
         monkeypatch.setattr(module, "usable_cores", lambda: 2)
 
 
@@ -74,11 +74,11 @@ def test_a_fit_and_its_audit_are_the_same_on_two_cores(request):
 def test_maps_that_are_trained_ahead_change_no_search(request):
     def searched():
         data, _ = table_dataset(load_selection(table, "s", **unset), 0)
-        tuned = context.SearchContext.tuned(data, Options(), None, 2)
-        search = context.HyperparameterSearch(
+        tuned = search.SearchContext.tuned(data, Options(), None, 2)
+        candidates = search.HyperparameterSearch(
             tuned, "geometry", METHODS["geometry"], Goal(0.999, None)
         )
-        choice = context.choose(search, None)
+        choice = search.choose(candidates, None)
         return choice.trials, choice.method.censor.mean.bias.tolist(), len(tuned._trained)
 
     table = embeddings(300)[["s", "e"]]

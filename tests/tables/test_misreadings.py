@@ -126,7 +126,7 @@ def test_failed_rows_do_not_dilute_a_leak_and_their_failing_is_attacked():
     telling = np.vstack([RNG.normal(size=(500, 16)), np.zeros((300, 16))])
     found = infocensor.audit(telling, np.append(SECRET, [2] * 300), budget=12, metric="accuracy")
     assert found.exit_code == 1
-    assert "The figures are for all rows" in " ".join(found.warnings)
+    assert "The results are for all rows" in " ".join(found.warnings)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

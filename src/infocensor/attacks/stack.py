@@ -18,7 +18,7 @@ from torch import Tensor
 from infocensor.attacks.attacker import Setting
 from infocensor.models.layers import adam_update, mask_offset, mask_pool
 from infocensor.support.cuda_graphs import StepGraph
-from infocensor.support.runtime import product_type
+from infocensor.support.runtime import matmul_dtype
 
 EPSILON = 1e-5
 AVERAGE_EVERY = 4
@@ -94,7 +94,7 @@ class Stack:
     ) -> None:
         initial = _initial_parameters(widths)
         self.settings, self._hidden_widths = settings, widths[1:-1]
-        self._type = product_type(device) if len(widths) > 2 else torch.float32
+        self._type = matmul_dtype(device) if len(widths) > 2 else torch.float32
         self._shapes = [parameter.shape for parameter in initial]
         flat = torch.cat([parameter.flatten() for parameter in initial])
         flat = torch.nn.functional.pad(flat, (0, -len(flat) % ALIGNMENT)).to(device)

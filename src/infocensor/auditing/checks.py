@@ -229,7 +229,7 @@ def check_model_inputs(
     assert encoder is not None
     working = audit_input.working()
     drift_check.count(working.chosen.whole, working.inputs)
-    drift_check.refuse_unlike()
+    drift_check.refuse_if_drifted()
 
     raw_rows = None if is_processed(data) else working.chosen.whole
     record = model.record.model_copy(update={"inputs": layout})

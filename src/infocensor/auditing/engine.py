@@ -7,16 +7,18 @@ import numpy as np
 import pandas as pd
 import torch
 
-from infocensor.auditing.attribute import AttributeAuditor
+from infocensor.auditing.attribute import AuditedAttribute, audit_attribute
 from infocensor.auditing.findings import AttributeAudit, Audit, Utility
 from infocensor.auditing.inputs import AuditInput, Options
 from infocensor.auditing.interpretations import MIN_UNLABELLED, View, settled, with_failed_rows
 from infocensor.auditing.proxies import proxy_warnings
+from infocensor.auditing.sample import AuditSample
 from infocensor.auditing.wording import opening
 from infocensor.data.dataset import encode_labels
 from infocensor.data.schema import raw_columns
 from infocensor.data.splits import MIN_GROUPS
-from infocensor.evaluation.scoring import Attack, auditable_joint
+from infocensor.evaluation.joint import auditable_joint
+from infocensor.evaluation.results import Attack
 from infocensor.leakage.certificate import ASSUMPTIONS, PERSON_ASSUMPTIONS
 from infocensor.leakage.neighbours import Neighbours
 from infocensor.models.task import majority_rate
@@ -32,55 +34,61 @@ FAILED = "{:,} rows have no text, or an embedding that is zero, missing or one p
 
 
 @torch.no_grad()
-def _head_accuracy(auditor: AttributeAuditor) -> Attack:
-    """Of the server's own head, on the bytes sent for rows that the model has not seen."""
-    encoder, target = auditor.encoder, auditor.chosen.target
+def _head_accuracy(sample: AuditSample) -> Attack:
+    """Returns the accuracy of the server's own head, on releases of rows that are new to it."""
+    encoder, target = sample.encoder, sample.table.target
     assert encoder and encoder.head and target is not None
     truth = encode_labels(target, encoder.record.classes).codes
     if (truth < 0).all():
         # The file may name the classes of which the model knows only the numbers.
-        coded = clean_labels(auditor.chosen.whole[target.name])
+        coded = clean_labels(sample.table.whole[target.name])
         truth = encode_labels(coded, encoder.record.classes).codes
     if (truth < 0).all():
         raise InputError(
             f"'{target.name}' holds none of the model's classes: "
             f"{', '.join(encoder.record.classes[:10])}."
         )
-    rows = torch.arange(len(truth)) if auditor.scored_on_seen else auditor.unseen
-    outputs = encoder.head.eval()(auditor.releases.once()[rows])
+    rows = torch.arange(len(truth)) if sample.tests_on_seen else sample.unseen
+    outputs = encoder.head.eval()(sample.releases.once()[rows])
     hits = (encoder.record.task.predictions(outputs) == truth[rows]).numpy()
-    low, high = grouped_interval(hits, auditor.groups[rows.numpy()], auditor.options.confidence)
+    low, high = grouped_interval(hits, sample.people[rows.numpy()], sample.options.confidence)
     return Attack(name="the model's head", accuracy=float(np.mean(hits)), low=low, high=high)
 
 
-def measure_utility(subject: AuditInput, options: Options, warnings: list[str]) -> Utility | None:
-    """Without a model, the attackers learn the task instead, and the best of them stands for it."""
+def measure_utility(audited: AuditInput, options: Options, warnings: list[str]) -> Utility | None:
+    """Compares the task's accuracy with --min-accuracy, if that was given.
+
+    Without a model, the attackers learn the task, and the best of them gives the accuracy.
+    """
     if options.min_accuracy is None:
         return None
-    if subject.encoder and not subject.encoder.record.classes:
+    if audited.encoder and not audited.encoder.record.classes:
         raise InputError(
             "--min-accuracy is for a model that predicts classes, and this one does not."
         )
-    if subject.chosen.target is None:
+    if audited.chosen.target is None:
         raise InputError("--min-accuracy needs the task's label. Name its column with --target.")
-    auditor = AttributeAuditor(subject, [subject.chosen.target], options)
+    sample = AuditSample(audited, [audited.chosen.target], options)
     options.progress("measuring the task's accuracy")
-    if auditor.encoder is None:
-        found = auditor.server.plain.best(auditor.attackers.everything(auditor.releases))
+    if sample.encoder is None:
+        predictions = sample.evaluator.attack("full", sample.releases)
+        accuracy = sample.aggregator.by_row.headline(predictions)
     else:
-        found = _head_accuracy(auditor)
-    minimum, majority = options.min_accuracy / 100, majority_rate(auditor.labels.codes)
+        accuracy = _head_accuracy(sample)
+    minimum, majority = options.min_accuracy / 100, majority_rate(sample.labels.codes)
     if minimum <= majority:
         warnings.append(
             f"Guessing the task's majority class, {majority:.1%}, meets --min-accuracy."
         )
-    if found.high < minimum:
-        return Utility(accuracy=found, minimum=minimum, verdict="too_inaccurate")
-    useful = found.low >= minimum and not auditor.maybe_memorised
-    return Utility(accuracy=found, minimum=minimum, verdict="useful" if useful else "inconclusive")
+    if accuracy.high < minimum:
+        return Utility(accuracy=accuracy, minimum=minimum, verdict="too_inaccurate")
+    if accuracy.low >= minimum and not sample.maybe_memorised:
+        return Utility(accuracy=accuracy, minimum=minimum, verdict="useful")
+    return Utility(accuracy=accuracy, minimum=minimum, verdict="inconclusive")
 
 
 def _warnings(name: str, found: AttributeAudit) -> list[str]:
+    """Returns warnings on classes with few rows, and on a leak that plain accuracy hides."""
     warnings = []
     if small := [group for group in found.groups if group.rows < SMALL_CLASS]:
         listed = ", ".join(f"'{group.label}' ({group.rows})" for group in small[:5])
@@ -115,13 +123,21 @@ def run_audit(
     spare: pd.DataFrame | None = None,
     neighbours: Neighbours | None = None,
 ) -> Audit:
-    """`view` gives the releases of other rows of the table. `doubts` hold for every attribute."""
+    """Audits each attribute, and then all of them as one.
+
+    Args:
+        warnings: Those from loading the table.
+        view: Gives the releases of other rows of the table, such as those with no label.
+        doubts: Caveats that hold for every attribute.
+        spare: The table's unused columns, which may hold an id that the user did not declare.
+    """
     every, warnings = subject, list(warnings)
     failed = int((~every.chosen.working()).sum())
     if failed and len(every.chosen.rest) - failed < MIN_GROUPS:
         raise InputError(f"{every.chosen.source}: {FAILED.format(failed)} Too few others are left.")
     chosen, releases, encoder, _ = subject = every.working()
-    warnings += [f"{FAILED.format(failed)} They are set aside."] * bool(failed)
+    if failed:
+        warnings.append(f"{FAILED.format(failed)} They are set aside.")
     warnings += [
         f"{name}: {count:,} rows have no label, and were given that of their person's other rows."
         for name, count in chosen.filled.items()
@@ -138,12 +154,15 @@ def run_audit(
             "form. Give more rows, or audit one attribute at a time.",
         )
 
-    auditors: list[AttributeAuditor] = []
+    # A table that can be interpreted in several ways is audited under each.
+    samples: list[AuditSample] = []
+    results: list[AuditedAttribute] = []
 
-    def audited(title: str, names: list[str], rows: AuditInput, reading: str) -> AttributeAudit:
+    def audited(title: str, names: list[str], rows: AuditInput, suffix: str) -> AttributeAudit:
         columns = [rows.chosen.sensitive[name] for name in names]
-        auditors.append(AttributeAuditor(rows, columns, options))
-        return auditors[-1].audit(title + reading)
+        samples.append(AuditSample(rows, columns, options))
+        results.append(audit_attribute(title + suffix, samples[-1]))
+        return results[-1].audit
 
     found, spare = [], chosen.whole[[]] if spare is None else spare
     for title, names in parts:
@@ -155,11 +174,13 @@ def run_audit(
             warnings.append(f"{title}: {note}")
         codes = [(name, chosen.likely_codes.get(name)) for name in names]
         for doubt in (*doubts, *(code_warning(name, found) for name, found in codes if found)):
-            section = section.doubted(doubt)
+            section = section.with_caveat(doubt)
         found.append(section)
-        warnings += auditors[-1].warnings + (_warnings(title, section) if len(names) == 1 else [])
+        warnings += results[-1].warnings
+        if len(names) == 1:
+            warnings += _warnings(title, section)
         if encoder is None and len(names) == 1:
-            warnings += proxy_warnings(title, section, auditors[-1])
+            warnings += proxy_warnings(title, section, samples[-1])
         warnings += [d if d in doubts else f"{title}: {d}" for d in section.doubts]
     pooled = any(section.pools for section in found)
     audit = Audit(
@@ -168,7 +189,7 @@ def run_audit(
         dropped_rows=every.chosen.unlabelled,
         failed_rows=failed,
         scored_rows=max(sum(group.scored_rows for group in section.groups) for section in found),
-        seen_rows=max(int(auditor.seen.sum()) for auditor in auditors) if encoder else None,
+        seen_rows=max(int(sample.seen.sum()) for sample in samples) if encoder else None,
         features=releases.mean.shape[1],
         confidence=options.confidence,
         budget=options.budget,
@@ -181,7 +202,7 @@ def run_audit(
         keyed=options.keyed,
         utility=utility,
         neighbours=neighbours,
-        errors=tuple(error for auditor in auditors for error in auditor.errors),
+        errors=tuple(error for result in results for error in result.errors),
         model_sha256=encoder.sha256 if encoder else None,
         columns=tuple(raw_columns(encoder.record.inputs) if encoder else chosen.rest.columns),
         version=VERSION,

@@ -16,6 +16,7 @@ from infocensor.evaluation.results import (
     Exposure,
     GroupRecall,
     ValidationScore,
+    chance_level,
     exposure_attack,
 )
 from infocensor.leakage.certificate import ASSUMPTIONS, VACUOUS
@@ -178,7 +179,7 @@ class AttributeAudit(Spec):
         """Whether the attacker combines several records of a person."""
         return self.people is not None and self.people.records > 1
 
-    def doubted(self, doubt: str, *, any_verdict: bool = False) -> "AttributeAudit":
+    def with_caveat(self, doubt: str, *, any_verdict: bool = False) -> "AttributeAudit":
         """Returns a copy with this caveat, which turns a pass into "inconclusive".
 
         A leak stands, unless `any_verdict` says that the caveat puts it in question too.
@@ -270,11 +271,6 @@ class Audit(Spec):
     def to_dict(self) -> dict[str, Any]:
         """Returns the audit as its JSON document."""
         return self.model_dump(mode="json")
-
-
-def chance_level(metric: BudgetMetric, majority: float, classes: int) -> float:
-    """Returns what an attacker gets with no representation at all."""
-    return {"accuracy": majority, "balanced": 1 / classes, "exposure": 0.0}[metric]
 
 
 def verdict(attack: Attack, certified: float | None, limit: float) -> Verdict:

@@ -11,10 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infocensor.data.dataset import AttackRows
-from infocensor.data.membership import row_hashes, shared_inputs
-from infocensor.evaluation.aggregation import PersonAggregator
-from infocensor.evaluation.scoring import BudgetMetric, Scorer
+from infocensor.data.membership import shared_inputs
+from infocensor.evaluation.results import BudgetMetric
+from infocensor.evaluation.threat_model import ALL_RECORDS, ThreatModel
 from infocensor.models.layers import Head
 from infocensor.models.release import Release, RescaledRelease
 from infocensor.serving.model import Model
@@ -22,7 +21,6 @@ from infocensor.serving.noise import keyed_noise, trial_noise
 from infocensor.serving.record import ModelRecord
 from infocensor.support.errors import InputError, reject_unused_options
 from infocensor.support.plugins import Plugin
-from infocensor.support.randomness import seeded
 from infocensor.tables.embeddings import embedding_among, packed_bits, vector_runs
 from infocensor.tables.rounding import table_rounding
 from infocensor.tables.selection import Selection
@@ -41,10 +39,12 @@ LARGEST = 1e18
 
 @dataclass(frozen=True)
 class Options:
+    """What an audit is asked, checked once. `fit` audits under the same options."""
+
     budget: float | None = None
     confidence: float = 0.95
     seed: int = 0
-    # Whether to measure fewer records of a person too than the verdict is for.
+    # Whether to also measure a server with fewer records of a person than the verdict is for.
     by_records: bool = True
     progress: Callable[[str], None] = lambda _: None
     metric: BudgetMetric | None = None
@@ -59,7 +59,7 @@ class Options:
     grouped: bool = False
     records: int | None = None
     unlinked: bool = False
-    # Whether each person's releases are turned, and how many texts of every account are known.
+    # Whether each person's releases are rotated, and how many texts of every account are known.
     personal: bool = False
     known: int = 0
 
@@ -77,7 +77,7 @@ class Options:
         if self.personal and not (self.linked and self.records != 1):
             raise InputError(
                 "A personal model needs each row's person as --group, and neither --unlinked nor "
-                "--records 1: one turned record tells nothing, but the cosines among several do."
+                "--records 1: one rotated record reveals nothing, but the cosines among several do."
             )
         if not (isinstance(self.known, Integral) and 0 <= int(self.known) <= MAX_FEATURES):
             raise InputError(f"known must be a whole number from 0 to {MAX_FEATURES:,}.")
@@ -100,10 +100,9 @@ class Options:
             raise InputError(
                 f"The least accuracy is in percent, above 1 and up to 100, not {self.min_accuracy}."
             )
-        for name in ("releases", *["records"] * (self.records is not None)):
-            if not (
-                isinstance(count := getattr(self, name), Integral) and 1 <= int(count) <= MAX_COUNT
-            ):
+        counts = {"releases": self.releases, "records": 1 if self.records is None else self.records}
+        for name, count in counts.items():
+            if not (isinstance(count, Integral) and 1 <= int(count) <= MAX_COUNT):
                 raise InputError(f"{name} must be a whole number from 1 to {MAX_COUNT:,}.")
         for name, kind in (("metric", BudgetMetric), ("equal_rows", EqualRows)):
             if (value := getattr(self, name)) not in (None, *get_args(kind)):
@@ -112,27 +111,19 @@ class Options:
 
     @property
     def metrics(self) -> tuple[BudgetMetric, ...]:
-        """Those that the budget applies to."""
+        """Returns the metrics that the budget applies to."""
         return (self.metric,) if self.metric else get_args(BudgetMetric)
 
     @property
     def linked(self) -> bool:
+        """Returns whether the server can tell which records are one person's."""
         return self.grouped and not self.unlinked
 
-    def known_rows(self, rows: AttackRows) -> Tensor:
-        """The texts that stand in every account. They are drawn from the attacker's own rows."""
-        if self.known > len(rows.train):
-            raise InputError(f"--known can be {len(rows.train):,} at most, for this table.")
-        with seeded("known texts", self.seed):
-            return rows.train[torch.randperm(len(rows.train))[: self.known]]
-
-    def linking(self, scorer: Scorer, among: Tensor, contents: Tensor | None) -> PersonAggregator:
-        """The server that was asked for. `contents` are the rows', if a model adds noise."""
-        hashes = row_hashes(contents) if contents is not None and self.linked else None
-        server = PersonAggregator.of_all(scorer, self.seed, among, hashes)
-        return server.holding(
-            min(self.records or MAX_COUNT, server.records or 1) if self.linked else None
-        )
+    @property
+    def threat_model(self) -> ThreatModel:
+        """Returns the adversary that the verdict is for."""
+        records = (self.records or ALL_RECORDS) if self.linked else None
+        return ThreatModel(records, self.releases, self.known)
 
 
 @dataclass(frozen=True)
@@ -150,7 +141,7 @@ class Encoder:
     sha256: str | None = None
     # Why no certificate would be true of these rows.
     void: str | None = None
-    # As in `Inputs`.
+    # What identifies each row's content, as in `Inputs`.
     contents: Tensor = field(default_factory=torch.Tensor)
     # Those of the seen rows that it trained on, where that is known. The others only tuned it.
     trained: NDArray[np.bool_] | None = None
@@ -163,6 +154,8 @@ class Encoder:
 
 
 class AuditInput(NamedTuple):
+    """A table's rows with their releases, and what else the audit knows of them."""
+
     chosen: Selection
     releases: Release
     encoder: Encoder | None = None
@@ -180,16 +173,17 @@ class AuditInput(NamedTuple):
         )
 
     def working(self) -> "AuditInput":
+        """Returns the rows that have a text and whose embedding did not fail."""
         return self.take(self.chosen.working())
 
     @property
     def inputs(self) -> Tensor:
-        """What two rows must share to be equal."""
+        """Returns what two rows must share to be equal."""
         return self.encoder.inputs if self.encoder else self.releases.mean
 
 
 def lost_as_zeros(frame: pd.DataFrame) -> pd.DataFrame:
-    """A lost vector tells as much as one of zeros."""
+    """Returns the frame with zeros for each missing vector, since both reveal the same."""
     for run in vector_runs(frame) or [embedding_among(frame) or list(frame.columns)]:
         if len(run) > 1 and (lost := frame[run].isna().all(axis=1)).any():
             frame = frame.mask(np.outer(lost, frame.columns.isin(run)), 0)
@@ -197,7 +191,10 @@ def lost_as_zeros(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def embeddings(chosen: Selection) -> AuditInput:
-    """Rescaled in float64, so that no column's size, offset or outlier hides it in float32."""
+    """Returns a table's feature columns as releases.
+
+    They are rescaled in float64, so that no column's size, offset or outlier hides in float32.
+    """
     chosen = replace(chosen, rest=dates_as_numbers(chosen.rest, chosen.source))
     rows, features = chosen.rest.shape
     if not 0 < features <= MAX_FEATURES:
@@ -237,7 +234,7 @@ def encoded(
     doubt: float = 0.0,
     contents: Tensor | None = None,
 ) -> AuditInput:
-    """The rows as they leave a client. Only the noise's secret is the audit's own."""
+    """Returns the rows as a client would send them. Only the noise's secret is the audit's own."""
     ids: Sequence[str] | None = None
     noise = trial_noise(options.seed)
     if options.keyed:

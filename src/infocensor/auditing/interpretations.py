@@ -15,7 +15,7 @@ from torch import Tensor
 from infocensor.auditing.findings import PASSES, AttributeAudit, weakest
 from infocensor.auditing.inputs import AuditInput, Options
 from infocensor.auditing.sample import AuditSample
-from infocensor.data.likeness import alike_sets, equal_sets, has_many_repeats
+from infocensor.data.likeness import duplicate_clusters, equal_sets, has_many_repeats
 from infocensor.data.splits import MIN_GROUPS
 from infocensor.evaluation.results import Attack
 from infocensor.leakage.certificate import Metric
@@ -36,7 +36,7 @@ UNLABELLED_CONFIDENCE = 0.999
 
 def as_copies(table: Selection, inputs: Tensor) -> Selection:
     """Returns the table with each set of equal or near-equal rows as one person."""
-    sets = alike_sets(inputs, pd.DataFrame(table.sensitive))
+    sets = duplicate_clusters(inputs, pd.DataFrame(table.sensitive))
     return replace(
         table, groups=pd.Series(equal_sets(inputs) if sets is None else sets, table.rest.index)
     )
@@ -126,7 +126,9 @@ def with_failed_rows(
     if all_rows.verdict == "leaks" and working.verdict != "leaks":
         return all_rows, f"{note} The results are for all rows."
     if all_rows.verdict == "inconclusive" and working.verdict in PASSES:
-        return working.doubted("With the failed rows, the budget cannot be shown to hold."), note
+        return working.with_caveat(
+            "With the failed rows, the budget cannot be shown to hold."
+        ), note
     return working, note
 
 
@@ -153,18 +155,18 @@ def _with_alike_rows(audit_input: AuditInput, sets: np.ndarray, audited: Audited
     )
     # So few sets may well be categories, and a leak through those is real.
     if many and (count < MIN_GROUPS or count**2 <= rows or people.verdict in PASSES):
-        return people.doubted(template.format("", ""))
+        return people.with_caveat(template.format("", ""))
     grouped = replace(audit_input.chosen, groups=pd.Series(sets, audit_input.chosen.rest.index))
     copies = audited(audit_input._replace(chosen=grouped), ", with alike rows as copies")
     caveat = template.format(f" (attack {_outcome(people)})", f" (attack {_outcome(copies)})")
     if people.verdict == "leaks" and copies.verdict == "leaks":
-        return people.doubted(caveat) if many else people
+        return people.with_caveat(caveat) if many else people
     passed = people.verdict in PASSES and copies.verdict in PASSES
     agreed = people.verdict == copies.verdict and people.best_attack.low <= copies.best_attack.high
     if many or not (passed or agreed):
         if not many and people.certified is not None:
             people = audited(_uncertified(audit_input), "")
-        return people.doubted(caveat, any_verdict=True)
+        return people.with_caveat(caveat, any_verdict=True)
     # Only the certificate that counts each set once is sound under both.
     section = people if copies.certified is None else copies
     verdict = weakest([people.verdict, copies.verdict]) if section.verdict else None
@@ -190,7 +192,7 @@ def settled(
         id_columns = (person_column(spare, labelled.chosen, name) for name in names)
         column = next(filter(None, id_columns), None)
         if audit_input.chosen.groups is None:
-            sets = alike_sets(labelled.inputs, labels.dropna())
+            sets = duplicate_clusters(labelled.inputs, labels.dropna())
     if column:
         labelled = _uncertified(labelled)
     section = audited(labelled, "") if sets is None else _with_alike_rows(labelled, sets, audited)
@@ -202,11 +204,11 @@ def settled(
                 otherwise = "every row is another person's, pass --equal-rows people and no --group"
             elif column.by == "lower case":
                 otherwise = "they are different people, give them numbers as ids"
-        section = section.doubted(
+        section = section.with_caveat(
             f"{column.describe()} looks like a person's id, and its values repeat. If it is one, "
             f"{column.remedy()}. If {otherwise}."
         )
     if view is not None:
         for caveat in _label_caveats(section, names, audit_input, options, view):
-            section = section.doubted(caveat)
+            section = section.with_caveat(caveat)
     return section

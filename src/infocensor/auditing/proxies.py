@@ -7,8 +7,8 @@ import pandas as pd
 import torch
 
 from infocensor.attacks.counts import label_only
-from infocensor.auditing.attribute import AttributeAuditor
 from infocensor.auditing.findings import AttributeAudit
+from infocensor.auditing.sample import AuditSample
 from infocensor.data.dataset import Labels
 from infocensor.tables.embeddings import embedding_among, vector_entries
 from infocensor.tables.rounding import may_be_rounded, roundness
@@ -35,20 +35,20 @@ def _single_columns(table: pd.DataFrame) -> list[str]:
     return [name for name in table.columns if name not in in_vectors][:MAX_COLUMNS]
 
 
-def proxy_warnings(name: str, audit: AttributeAudit, auditor: AttributeAuditor) -> list[str]:
+def proxy_warnings(name: str, audit: AttributeAudit, sample: AuditSample) -> list[str]:
     """Returns a warning for each column that alone predicts the attribute about as well as all."""
-    table, chance = auditor.chosen.rest, audit.baseline("balanced")
+    table, chance = sample.table.rest, audit.baseline("balanced")
     if audit.balanced_low <= chance or table.shape[1] < 2:
         return []
     proxies = {}
     for column in _single_columns(table):
-        values = numeric_values(table[column], auditor.chosen.source, missing=True)
+        values = numeric_values(table[column], sample.table.source, missing=True)
         for manner, codes in _coarse_views(np.nan_to_num(values)):
             binned = Labels(torch.from_numpy(codes), ("",) * (codes.max() + 1))
-            logits = auditor.server.pooled(
-                {column: label_only(binned, auditor.labels, auditor.rows)}
+            logits = sample.aggregator.pooled(
+                {column: label_only(binned, sample.labels, sample.rows)}
             )
-            attack = auditor.server.scorer.best(logits, "balanced")
+            attack = sample.evaluator.headline(logits, "balanced")
             explains = attack.accuracy - chance >= EXPLAINED * (audit.balanced_accuracy - chance)
             if explains and attack.low > chance:
                 proxies[attack.accuracy, column] = manner

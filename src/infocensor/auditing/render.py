@@ -162,7 +162,7 @@ def _details(section: AttributeAudit) -> Iterator[tuple[str, str]]:
 
 def _section_lines(name: str, section: AttributeAudit) -> list[str]:
     lines = wording.figures(section)
-    if wording.has_figure(section):
+    if wording.has_result(section):
         lines += _details(section)
     if section.verdict:
         lines.append(("Verdict", wording.explanation(section)))

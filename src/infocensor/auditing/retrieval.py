@@ -14,10 +14,10 @@ from infocensor.data.schema import InputFormat, raw_columns, text_columns
 from infocensor.data.splits import MIN_UNSEEN
 from infocensor.leakage.neighbours import (
     Neighbours,
-    found_again,
     own_neighbours,
-    queries_kept,
+    query_recall,
     rows_by_person,
+    self_retrieval_recall,
 )
 from infocensor.models.release import Release
 from infocensor.support.errors import InputError
@@ -97,7 +97,7 @@ def retrieval(
     if encoder.record.personal:
         metrics = own_neighbours(raw, released, torch.tensor(unseen.chosen.group_numbers()))
     else:
-        self_recall = found_again(raw, released, _fresh_draw(unseen.releases, "again"))
+        self_recall = self_retrieval_recall(raw, released, _fresh_draw(unseen.releases, "again"))
         metrics = neighbours_among(raw, released, unseen.chosen)
         metrics = metrics.model_copy(update={"found": self_recall})
     if queries is None:
@@ -108,12 +108,12 @@ def retrieval(
     raw_queries = queries.inputs - origin
     sent_queries = _fresh_draw(send(queries.inputs), "queries")
     if queries.people is None:
-        recalls = [queries_kept(raw - origin, released, raw_queries, sent_queries)]
+        recalls = [query_recall(raw - origin, released, raw_queries, sent_queries)]
     else:
         records = rows_by_person(torch.tensor(working.chosen.group_numbers()))
         raw, released = working.inputs - origin, working.releases.once()
         recalls = [
-            queries_kept(
+            query_recall(
                 raw[records[person]],
                 released[records[person]],
                 raw_queries[theirs],

@@ -153,7 +153,7 @@ def coverage(audit: Audit) -> str:
     return f"{count} of each of {_records(max(pooled, key=lambda p: p.records))} of a new person"
 
 
-def has_figure(section: AttributeAudit) -> bool:
+def has_result(section: AttributeAudit) -> bool:
     """Returns whether the attack's result is worth reporting.
 
     With too few people an attack may fail for that reason alone. If it succeeds, that stands.
@@ -191,7 +191,7 @@ def _deciding_clause(section: AttributeAudit) -> str:
 
 def _finding(name: str, section: AttributeAudit, audit: Audit) -> str:
     """Returns one attribute's part of the summary."""
-    if not has_figure(section):
+    if not has_result(section):
         return f"there is no result for {name}, since {section.too_few_people}"
     varies = section.people is not None and section.people.varying
     unit = "records" if varies or (audit.group and not section.people) else "people"
@@ -303,7 +303,7 @@ def _certificate_line(section: AttributeAudit) -> str:
 
 def figures(section: AttributeAudit) -> list[tuple[str, str]]:
     """Returns an attribute's main results with their labels, from the baselines to the bound."""
-    if not has_figure(section):
+    if not has_result(section):
         return [("Best attack", f"no result: {section.too_few_people}")]
     lines = []
     if section.people:

@@ -106,12 +106,12 @@ def encode(model: Path, file: str, out: str, trust_code: bool, force: bool, **op
     )
     if by_shard:
         from infocensor.serving.batch import encode_shards
-        from infocensor.serving.shard_processes import run_here
+        from infocensor.serving.shard_processes import run_locally
         from infocensor.serving.shard_task import ShardTask
 
         def run(tasks: list[ShardTask], key: str | None) -> Iterable[tuple[int, list[str]]]:
             if not pool:
-                return run_here(tasks, client, (model, trust_code, key), device, jobs)
+                return run_locally(tasks, client, (model, trust_code, key), device, jobs)
             from infocensor.pipelines.encoding import run_on_pool
 
             return run_on_pool(tasks, client, model, trust_code, pool, store)

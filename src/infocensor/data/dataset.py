@@ -31,6 +31,10 @@ SPECIALS = ["<pad>", "<unk>"]
 PADDING, UNKNOWN = 0, 1
 
 
+# How a processed dataset's file names the attacker's training, validation and test rows.
+ATTACK_ROLES = ("fit", "stop", "score")
+
+
 class AttackRows(NamedTuple):
     """The attacker's training, validation and test rows."""
 
@@ -101,7 +105,7 @@ class Dataset:
 
     def attack_rows(self, split: AuxiliarySplit) -> AttackRows:
         """Returns the attacker's rows under this auxiliary split."""
-        return AttackRows(*(self.rows(role, f"aux_{split}") for role in AttackRows._fields))
+        return AttackRows(*(self.rows(role, f"aux_{split}") for role in ATTACK_ROLES))
 
     def hiding(self, attributes: Sequence[str]) -> Dataset:
         """Returns a copy that has only these sensitive attributes."""

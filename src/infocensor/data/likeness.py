@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from infocensor.data.membership import RARE, row_hashes
 from infocensor.support.lazy import torch
-from infocensor.tables.column_checks import MANY_REPEATS, keep_to_one_class
+from infocensor.tables.column_checks import MANY_REPEATS, sets_look_like_people
 
 Floats = NDArray[np.float64]
 Sets = NDArray[np.intp]
@@ -138,7 +138,7 @@ def has_many_repeats(sets: Sets | None) -> bool:
     return sets is not None and len(np.unique(sets)) < (1 - MANY_REPEATS) * len(sets)
 
 
-def alike_sets(inputs: torch.Tensor, labels: pd.DataFrame) -> Sets | None:
+def duplicate_clusters(inputs: torch.Tensor, labels: pd.DataFrame) -> Sets | None:
     """Returns a number for each row, which rows that seem to be one person's share.
 
     Those are duplicates or near-duplicates that agree in their labels, and that chance does not
@@ -158,6 +158,6 @@ def alike_sets(inputs: torch.Tensor, labels: pd.DataFrame) -> Sets | None:
         yield equal, 0.0
 
     for sets, grain in candidate_clusterings():
-        if keep_to_one_class(sets, codes, RARE) and not _by_chance(values, sets, grain):
+        if sets_look_like_people(sets, codes, RARE) and not _by_chance(values, sets, grain):
             return sets
     return None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from infocensor.data.dataset import GROUP, GROUP_HASH, INDEPENDENT
 from infocensor.data.datasets.base import DatasetSpec, Features, Records
-from infocensor.data.likeness import alike_sets, has_many_repeats
+from infocensor.data.likeness import duplicate_clusters, has_many_repeats
 from infocensor.data.membership import id_hashes
 from infocensor.data.sources import files_in
 from infocensor.data.splits import ROLE_COLUMNS, draw_splits, mark_one_per_group, own_parts
@@ -33,7 +33,7 @@ def _undeclared(records: Records, attributes: pd.DataFrame, features: Features) 
         return f"{column.describe()} looks like a person's id. Declare it as the `group`, {hint}."
     inputs = stored_inputs(pa.table(features[1]).to_pandas(), features[0])
     for name in attributes:
-        if has_many_repeats(alike_sets(inputs, attributes[[name]])):
+        if has_many_repeats(duplicate_clusters(inputs, attributes[[name]])):
             return (
                 f"Many rows are equal or near-equal. Declare people's ids as the `group`, {hint}."
             )
@@ -123,7 +123,7 @@ def preprocess(
         group_columns=records.group_columns,
         exact_ids=records.groups is not None,
         bin_edges=records.bin_edges,
-        proxy_columns=records.proxy_columns,
+        telling_columns=records.proxy_columns,
         text_target=records.text_target,
         min_people=recipe.min_people,
         fold=fold if recipe.split.folds else None,

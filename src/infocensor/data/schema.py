@@ -146,7 +146,7 @@ class Schema(Spec):
     private_columns: tuple[str, ...] | None = None
     # Columns that are not inputs, but would leak an attribute if they were sent as ids. Each maps
     # to that attribute.
-    proxy_columns: dict[str, str] = {}
+    telling_columns: dict[str, str] = {}
     # The fewest people behind any stored category, fill value, word or centroid.
     min_people: int = 1
 
@@ -168,7 +168,7 @@ class Schema(Spec):
 
     def leaking_id_message(self, column: str) -> str | None:
         """Returns why this column must not be used as ids, or None if `fit` found no reason."""
-        leaks = {fold(name): attribute for name, attribute in self.proxy_columns.items()}
+        leaks = {fold(name): attribute for name, attribute in self.telling_columns.items()}
         if fold(column) not in leaks:
             return None
         return (

@@ -43,7 +43,7 @@ class Cut(NamedTuple):
         return Labels(self.upper[labels.codes].long(), (f"below {self.name}", self.name))
 
     def logits(self, logits: Logits) -> Logits:
-        """Returns an attacker's answers, from the sums of its probabilities on each side."""
+        """Returns an attacker's logits for the cut, by summing its probabilities on each side."""
 
         def summed(by_class: Tensor) -> Tensor:
             sides = (by_class[:, side].logsumexp(1) for side in (~self.upper, self.upper))

@@ -124,7 +124,7 @@ def _audit_paragraphs(audit: Audit | None) -> Iterator[str]:
             yield f"Verdict: {markdown_cell(wording.explanation(section))}"
         yield _bullet_list(wording.figures(section))
         listings = wording.pooled_listing, wording.exposure_listing, wording.repeated_listing
-        if wording.has_figure(section):
+        if wording.has_result(section):
             for listing in listings:
                 header, rows = listing(section)
                 if rows:
@@ -157,7 +157,7 @@ def _client_paragraphs(model: Model, ports: Sequence[Port]) -> Iterator[str]:
         if model.censor.stochastic
         else "This encoder is deterministic, so `random` is empty."
     )
-    if proxies := model.record.proxy_columns:
+    if proxies := model.record.telling_columns:
         listed = markdown_cell(wording.column_list(list(proxies)))
         yield f"**Send only random ids beside `z`.** These would leak an attribute: {listed}."
     yield "`client.py` is a complete client, with `requirements.txt`:"

@@ -186,7 +186,9 @@ def _check_table(
     spare, probe_names = spare_columns(complete, origin), names_in(utility.probe)
     proxies, id_notes = loading.leaking_ids(complete, spare, names_in(table_options.drop))
     probes = loading.read_probes(complete, probe_names, table_options.missing)
-    notes = column_warnings(complete, hints, inputs=backbone is None, task_said=task is not None)
+    notes = column_warnings(
+        complete, hints, inputs=backbone is None, task_is_stated=task is not None
+    )
     notes += id_notes
     for note in notes:
         warnings.warn(note, stacklevel=5)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from infocensor.auditing.findings import AttributeAudit, Audit, weakest
-from infocensor.auditing.wording import coverage, has_figure, mode_of
+from infocensor.auditing.wording import coverage, has_result, mode_of
 from infocensor.evaluation.results import METRIC_NAMES
 from infocensor.fitting.arguments import SearchOptions
 from infocensor.fitting.fit_report import Compared
@@ -183,7 +183,7 @@ def _leak_remarks(
     much fails too, unless there is a prediction, which may itself give that much away.
     """
     for name, section in audit.attributes.items():
-        if not has_figure(section):
+        if not has_result(section):
             yield Remark(True, f"There is no result for {name}: {section.too_few_people}.")
             continue
         theirs = {

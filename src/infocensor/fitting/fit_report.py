@@ -14,7 +14,7 @@ from infocensor.models.search import Trial
 from infocensor.models.task import TASKS
 from infocensor.serving.folder import REPORT_FILES, REPORT_VERSION
 from infocensor.support.files import json_bytes
-from infocensor.support.plots import COLOURS, MARKERS, draw_limit, finish_axes, render
+from infocensor.support.plots import COLOURS, MARKERS, draw_estimated_frontier, finish_axes, render
 from infocensor.support.spec import Spec
 from infocensor.support.text import percent, printable, text_table
 from infocensor.training.trainer import Schedule
@@ -272,7 +272,9 @@ class FitReport(Spec):
         axes.axhline(baseline, color="#666666", ls=":", label="majority class")
         axes.margins(0.12)
         frontier = [trial for trial in self.limit if trial.score is not None]
-        draw_limit(axes, [t.score or 0 for t in frontier], [t.leak or 0 for t in frontier])
+        draw_estimated_frontier(
+            axes, [t.score or 0 for t in frontier], [t.leak or 0 for t in frontier]
+        )
         better = f"{self.score.capitalize()} (%), higher is better", "Leak (%), lower is better"
         finish_axes(axes, *better)
         figure.legend(loc="outside right center", frameon=False)

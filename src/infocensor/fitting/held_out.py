@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from infocensor.auditing.attribute import AttributeAuditor
+from infocensor.auditing.attribute import audit_attribute
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.inputs import AuditInput, encoded
 from infocensor.auditing.retrieval import retrieval
+from infocensor.auditing.sample import AuditSample
 from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.raw import read_inputs
-from infocensor.evaluation.scoring import Attack
+from infocensor.evaluation.results import Attack
 from infocensor.fitting.fit_report import Compared
 from infocensor.fitting.loading import TEST_SHARE, Table
 from infocensor.fitting.search import Choice, HyperparameterSearch, SearchContext
@@ -41,6 +42,7 @@ Sender = tuple[Head, Callable[[Tensor], Release]]
 
 
 def _audit(model: Model, table: Table, context: SearchContext) -> tuple[Audit, AuditInput]:
+    """Audits the model on its test rows. Also returns the rows and releases that were audited."""
     chosen, options, layout = table.labelled, context.options, model.record.inputs
     roles = pd.Series(context.data.roles["split"], chosen.complete().rest.index)
     # Clients also send rows that lack a label for training, so the same share of those is tested.
@@ -69,7 +71,7 @@ def _labelled(data: Dataset, labels: Labels, role: str) -> Tensor:
 
 
 def _probe_accuracy(released: Tensor, data: Dataset, labels: Labels) -> float:
-    """Of a logistic regression on the training rows' directions, scored on the test rows."""
+    """Returns the test accuracy of a logistic regression on the releases' directions."""
     known, test = _labelled(data, labels, "train"), _labelled(data, labels, "test")
     known = known[:: 1 + len(known) // MAX_PROBE_ROWS]
     unit = normalize(released - released[known].mean(0), dim=1)
@@ -91,7 +93,7 @@ def _sent(method: Method[Any], seed: int, inputs: Tensor) -> Release:
 
 
 def _baselines(context: SearchContext, score: float) -> dict[str, Sender]:
-    """No defence, and each of the task's baselines at the strength that keeps this score."""
+    """Returns no defence, and the task's baselines at the strengths that keep this score."""
     found: dict[str, Sender] = {
         context.task.undefended_name: (context.standard.head, context.unprotected)
     }
@@ -105,19 +107,22 @@ def _baselines(context: SearchContext, score: float) -> dict[str, Sender]:
 def _attacks(
     senders: Mapping[str, Sender], subject: AuditInput, context: SearchContext
 ) -> dict[str, dict[str, dict[str, float]]]:
-    """On the rows that the audit scored, by the attackers that the search used."""
+    """Attacks each baseline on the audit's rows, with the attackers that the search used."""
+    if not senders:
+        return {}
     sent = {label: send(subject.inputs) for label, (_, send) in senders.items()}
-    found: dict[str, Any] = {label: {"attacks": {}, "balanced_attacks": {}} for label in sent}
-    for name, column in subject.chosen.sensitive.items() if sent else ():
+    attacks: dict[str, Any] = {label: {"attacks": {}, "balanced_attacks": {}} for label in sent}
+    for name, column in subject.chosen.sensitive.items():
         context.options.progress(f"{name}: attacking the baselines")
-        auditor = AttributeAuditor(subject, [column], context.options)
+        evaluator = AuditSample(subject, [column], context.options).evaluator
         labelled = torch.tensor(column.notna().to_numpy())
         for label, releases in sent.items():
-            attempts = auditor.attackers.screening(known := releases.take(labelled), context.task)
-            plain, balanced = auditor.best(attempts, known, "accuracy", "balanced")
-            found[label]["attacks"][name] = plain.accuracy
-            found[label]["balanced_attacks"][name] = balanced.accuracy
-    return found
+            plain, balanced = evaluator.evaluate(
+                context.screening_suite(), releases.take(labelled), ("accuracy", "balanced")
+            )
+            attacks[label]["attacks"][name] = plain.accuracy
+            attacks[label]["balanced_attacks"][name] = balanced.accuracy
+    return attacks
 
 
 def _is_clearly_above(attack: Attack, other: Attack) -> bool:
@@ -143,7 +148,8 @@ def _worse_than_no_defence(
         if all(ours.attack(metric).low <= attacks[keys[metric]][name] for metric in metrics):
             continue
         column = undefended.chosen.sensitive[name]
-        theirs = AttributeAuditor(undefended, [column], options).audit(f"{name}, with no defence")
+        sample = AuditSample(undefended, [column], options)
+        theirs = audit_attribute(f"{name}, with no defence", sample).audit
         for metric, key in keys.items():
             attacks[key][name] = theirs.attack(metric).accuracy
         worse |= {(name, m) for m in metrics if _is_clearly_above(ours.attack(m), theirs.attack(m))}

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infocensor.auditing.findings import chance_level
 from infocensor.auditing.inputs import Options
-from infocensor.data.dataset import AttackRows, Dataset, Labels
-from infocensor.data.splits import ATTACKER_VALIDATION_SHARE, stratified_parts
-from infocensor.evaluation.aggregation import PersonAggregator
+from infocensor.data.dataset import Dataset, Labels
 from infocensor.evaluation.cuts import cuts_of
-from infocensor.evaluation.scoring import METRIC_NAMES, BudgetMetric, Scorer, auditable_joint
-from infocensor.evaluation.suites import Attackers, Predictions
+from infocensor.evaluation.evaluator import Evaluator, search_rows
+from infocensor.evaluation.joint import auditable_joint
+from infocensor.evaluation.results import METRIC_NAMES, BudgetMetric, chance_level
+from infocensor.evaluation.scoring import Predictions
+from infocensor.evaluation.suites import SuiteName
 from infocensor.leakage.certificate import Metric
-from infocensor.leakage.neighbours import found_again
+from infocensor.leakage.neighbours import self_retrieval_recall
 from infocensor.models.methods import METHODS
 from infocensor.models.methods.base import Method
 from infocensor.models.networks import Conv1d
@@ -34,10 +34,11 @@ from infocensor.support.randomness import seeded
 from infocensor.support.spec import Spec, explained
 from infocensor.training.trainer import History, Schedule, diverged, train
 
-CONFIDENCE, LOSS_TIE = 0.95, 0.01
-# A score is aimed at with this much room, over the root of the rows, to hold on other rows.
+# Validation losses this close together count as tied.
+LOSS_TIE = 0.01
+# The search aims above the goal by this over the root of the rows, so that it holds on new rows.
 ROOM = 0.6
-# Likewise, only this share of the records that may be lost are lost on the validation rows.
+# Likewise, it allows only this share of the self-retrieval failures that the goal allows.
 LOST_SHARE = 0.2
 
 Kind = type[Method[Any]]
@@ -53,14 +54,12 @@ class SearchContext:
     schedule: Schedule
     options: Options
     _trained: dict[Any, Method[Any]] = field(default_factory=dict, init=False)
-    # By attribute. What they learn of the raw inputs serves every trial.
-    _opponents: dict[int, tuple[Attackers, PersonAggregator]] = field(
-        default_factory=dict, init=False
-    )
+    # By attribute. What their attackers learn of the raw inputs serves every trial.
+    _evaluators: dict[int, Evaluator] = field(default_factory=dict, init=False)
 
     @classmethod
     def tuned(cls, data: Dataset, options: Options, dim: int | None, epochs: int | None) -> Self:
-        """With the task's schedule that suits an undefended model best.
+        """Returns a context with the task's schedule that suits an undefended model best.
 
         An overfitted one would lower the score that a defence is held to.
         """
@@ -94,12 +93,13 @@ class SearchContext:
         )
 
     def trained(self, kind: Kind, config: Spec) -> Method[Any]:
-        """Each is trained once."""
+        """Returns the model with this config, and trains it the first time."""
         if (key := (kind, config.model_dump_json())) not in self._trained:
             self._trained[key], _ = self._train(kind, config, False)
         return self._trained[key]
 
     def base(self, kind: Kind, config: Spec) -> Method[Any] | None:
+        """Returns the trained model that this method starts from, if it has one."""
         name = kind.base(config)
         return self.trained(METHODS[name], METHODS[name].Config()) if name else None
 
@@ -108,6 +108,7 @@ class SearchContext:
         return self.trained(METHODS["standard"], METHODS["standard"].Config())
 
     def unprotected(self, inputs: Tensor) -> Release:
+        """Returns what a client with no defence would send."""
         return encode_all(self.standard.censor, inputs) if self.task.predicts else Release(inputs)
 
     @cached_property
@@ -117,12 +118,12 @@ class SearchContext:
 
     @property
     def metrics(self) -> tuple[BudgetMetric, ...]:
-        """The first is the one to minimise. A budget must hold in each."""
-        return self.options.metrics[: 1 if self.options.budget is None else None]
+        """Returns the metrics of a leak. The first is minimised, and a budget must hold in each."""
+        return self.options.metrics[:1] if self.options.budget is None else self.options.metrics
 
     @staticmethod
     def accuracies(metrics: Sequence[BudgetMetric]) -> tuple[Metric, ...]:
-        """What a method can aim at. Balanced accuracy stands for exposure, which it bounds."""
+        """Returns metrics that a method can aim at. Balanced accuracy stands in for exposure."""
         return tuple(dict.fromkeys("balanced" if m == "exposure" else m for m in metrics))
 
     def truth(self, rows: Tensor) -> Tensor:
@@ -133,6 +134,7 @@ class SearchContext:
         return self.task.mean_score(method.head, releases, rows, self.truth(rows))
 
     def trial(self, method: Method[Any], releases: Release, strength: float) -> Trial:
+        """Scores and attacks one candidate on the validation rows."""
         rows, task = self.data.rows("validation"), self.task
         status = task.status(
             releases, task.predict(method.head, releases, rows, 0), self.truth(rows)
@@ -147,11 +149,11 @@ class SearchContext:
         if self.options.budget is not None:
             for labels in self.data.sensitive.values():
                 attributes += [cut.labels(labels) for cut in cuts_of(labels)]
-        found = [
-            self._leaks(releases, method, *self._opponent(at, labels))
-            for at, labels in enumerate(attributes)
+        by_attribute = [
+            self._leaks(releases, method, self._evaluator(place, labels))
+            for place, labels in enumerate(attributes)
         ]
-        leaks, bounds, baselines = np.array(found).T
+        leaks, bounds, baselines = np.array(by_attribute).T
         return Trial(
             strength=strength,
             status=status,
@@ -163,68 +165,78 @@ class SearchContext:
             excess_in=METRIC_NAMES[self.metrics[(bounds - baselines).max(1).argmax()]],
         )
 
-    def _opponent(self, attribute: int, labels: Labels) -> tuple[Attackers, PersonAggregator]:
-        """It knows the training rows, and is scored on the validation rows."""
-        if attribute not in self._opponents:
-            data, seed, rows = self.data, self.options.seed, self.data.rows("validation")
-            known = data.rows("train").numpy(), labels.codes.numpy(), data.people()
-            stop, fit = stratified_parts(
-                *known, [ATTACKER_VALIDATION_SHARE], np.random.default_rng(seed)
+    def _evaluator(self, attribute: int, labels: Labels) -> Evaluator:
+        """Returns an evaluator that learns from the training rows and tests on validation rows."""
+        if attribute not in self._evaluators:
+            data, seed = self.data, self.options.seed
+            rng = np.random.default_rng(seed)
+            self._evaluators[attribute] = Evaluator(
+                labels,
+                search_rows(data, labels, data.rows("train").numpy(), rng),
+                data.people(),
+                seed,
+                self.options.threat_model,
+                inputs=data.inputs,
+                contents=data.row_contents(),
             )
-            scorer = Scorer(labels, split := AttackRows(fit, stop, rows), data.people(), CONFIDENCE)
-            server = self.options.linking(scorer, rows, data.row_contents())
-            self._opponents[attribute] = Attackers(labels, split, seed, raw=data.inputs), server
-        return self._opponents[attribute]
+        return self._evaluators[attribute]
+
+    def screening_suite(self, method: Method[Any] | None = None) -> SuiteName:
+        """Returns the suite that this candidate faces, or with None, that a baseline faces."""
+        if self.task.predicts:
+            return "screening"
+        if method and method.has_steps(self.task) and method.uses_sensitive:
+            return "non-linear screening" if method.trains_further else "embedding screening"
+        return "embedding screening"
 
     def _leaks(
-        self, releases: Release, method: Method[Any], attackers: Attackers, server: PersonAggregator
+        self, releases: Release, method: Method[Any], evaluator: Evaluator
     ) -> list[tuple[float, float, float]]:
-        """By metric: an estimate of the best attack, a bound above it, and a blind guess."""
-        rows, count, labels = self.data.rows("validation"), self.options.releases, attackers.labels
-        bounded = (
-            not server.no_certificate(releases)
-            and len(labels.codes[server.sample(rows)].unique()) > 1
+        """Returns for each metric an estimate of the best attack, a bound on it, and chance."""
+        aggregator, labels, rows = evaluator.aggregator, evaluator.labels, evaluator.rows.test
+        resends = evaluator.threat_model.releases
+        can_certify = (
+            not aggregator.no_certificate(releases)
+            and len(labels.codes[aggregator.sample(rows)].unique()) > 1
         )
         # A bound on several records is mostly vacuous, so there it only helps an attack's verdict.
-        relied_on = bounded and (method.promises_certificate or not server.pools)
+        certificate_decides = can_certify and (method.promises_certificate or not aggregator.pools)
 
         @cache
-        def contests() -> list[Predictions]:
-            sent = releases.averaged(count).seen_with(self.options.known_rows(attackers.rows))
-            if bounded and not server.pools:
-                attempts = attackers.classical(sent, "likelihood", "lookup")
+        def attack_groups() -> list[Predictions]:
+            """Returns groups of attackers. The strongest of the groups' headlines counts."""
+            held = releases.averaged(resends).seen_with(evaluator.known_rows())
+            if can_certify and not aggregator.pools:
+                predictions = evaluator.attack("bayes", held)
             else:
-                non_linear = (
-                    method.has_steps(self.task) and method.uses_sensitive and method.trains_further
-                )
-                attempts = attackers.screening(sent, self.task, non_linear=non_linear)
+                predictions = evaluator.attack(self.screening_suite(method), held)
             if not self.task.memorises:
-                return [server.pooled(attempts) | server.summaries(sent)]
-            # The stop rows trained the encoder. Where they would mislead, every attack counts.
-            apart = [server.pooled({name: logits}) for name, logits in attempts.items()]
-            return [*apart, *filter(None, [server.summaries(sent)])]
+                return [evaluator.by_person(predictions, held)]
+            # The encoder has memorised the attackers' validation rows, so those cannot choose.
+            groups = [aggregator.pooled({name: logits}) for name, logits in predictions.items()]
+            return [group for group in (*groups, aggregator.summaries(held)) if group]
 
         def leak(metric: BudgetMetric) -> tuple[float, float]:
             ceiling = 1.0
-            if bounded and metric != "exposure":
-                bound = server.certify(
-                    releases, rows, metric=metric, releases=count, max_rows=10_000
+            if can_certify and metric != "exposure":
+                certificate = aggregator.certify(
+                    releases, rows, metric=metric, releases=resends, max_rows=10_000
                 )
-                if relied_on:
-                    return bound.estimate, bound.upper_bound
-                ceiling = bound.upper_bound
-            attacks = (server.scorer.best(attempts, metric) for attempts in contests())
+                if certificate_decides:
+                    return certificate.estimate, certificate.upper_bound
+                ceiling = certificate.upper_bound
+            attacks = (evaluator.headline(group, metric) for group in attack_groups())
             attack = max(attacks, key=lambda attack: attack.accuracy)
             return attack.accuracy, max(attack.accuracy, min(attack.high, ceiling))
 
         # A certificate counts each person once.
-        majority = (server.holding(1) if relied_on else server).majority
+        majority = (aggregator.holding(1) if certificate_decides else aggregator).majority
         return [(*leak(m), chance_level(m, majority, len(labels.classes))) for m in self.metrics]
 
     def goal(
         self, min_score: float | None, max_loss: float | None, *, keeps_self_retrieval: bool
     ) -> Goal:
-        """From the user's figures, which are in percent."""
+        """Returns the search's goal from the user's constraints, which are in percent."""
         budget = self.options.budget and self.options.budget / 100
         if (loss := self.task.usual_loss if max_loss is None else max_loss) is None:
             return Goal(
@@ -238,7 +250,7 @@ class SearchContext:
 
 
 class HyperparameterSearch(Search):
-    """One method's models on the bench. A `fixed` key applies if the method has it."""
+    """Trains and measures one method's candidates. A `fixed` key applies if the method has it."""
 
     def __init__(
         self,
@@ -272,7 +284,7 @@ class HyperparameterSearch(Search):
         return config.model_copy(update={**usual, **self.fixed, **keys})
 
     def method(self, config: Spec) -> Method[Any]:
-        """Candidates that differ only in their late keys are one model, adjusted."""
+        """Returns a candidate's model. Those that differ only in `late_keys` share one training."""
         usual = {key: type(config).model_fields[key].default for key in self.kind.late_keys}
         method = self.context.trained(self.kind, config.model_copy(update=usual))
         if usual:
@@ -338,7 +350,7 @@ class HyperparameterSearch(Search):
         inputs = self.context.data.inputs[self.context.data.rows("validation")]
         releases = encode_all(self.method(self.config(strength, **keys)).censor, inputs)
         with seeded("findable"):
-            lost = 1 - found_again(inputs, releases.once(), releases.once())
+            lost = 1 - self_retrieval_recall(inputs, releases.once(), releases.once())
         return lost <= LOST_SHARE * (1 - self.goal.min_found)
 
     def keeping(self, score: float) -> float:
@@ -346,16 +358,18 @@ class HyperparameterSearch(Search):
 
 
 class Choice(NamedTuple):
+    """The model that a search chose, and the trials that it was chosen from."""
+
     method: Method[Any]
     chosen: Trial
     trials: list[Trial]
     undefended: Trial
-    # What the task's `limit_method` gives at each strength.
+    # The estimated privacy-utility frontier, from the task's `limit_method` at each strength.
     limit: list[Trial]
 
 
 def choose(candidates: HyperparameterSearch, strength: float | None) -> Choice:
-    """Searches, unless the `strength` is given."""
+    """Returns the best candidate of a search, or the one at `strength` if that is given."""
     context, goal, kind = candidates.context, candidates.goal, candidates.kind
     name = context.task.limit_method
     limit = HyperparameterSearch(context, name, METHODS[name]) if name else None

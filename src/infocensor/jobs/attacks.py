@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import PositiveInt
@@ -17,20 +17,22 @@ from infocensor.attacks.attacker import (
     Logits,
     Setting,
 )
-from infocensor.attacks.classical import ATTACKERS, Classical, run_attackers
+from infocensor.attacks.classical import ATTACKERS, Classical
 from infocensor.attacks.counts import label_only, may_count
-from infocensor.attacks.grid import Mlps, accuracy
+from infocensor.attacks.grid import accuracy
 from infocensor.attacks.stopping import Incumbent
 from infocensor.data.dataset import AttackRows, AuxiliarySplit, Dataset
-from infocensor.data.membership import row_hashes
 from infocensor.data.splits import missing_class, validating_on_unseen
-from infocensor.evaluation.aggregation import PersonAggregator
-from infocensor.evaluation.scoring import Scorer, ranked
-from infocensor.evaluation.suites import train_auxiliary
+from infocensor.evaluation import tasks
+from infocensor.evaluation.auxiliary import train_auxiliary
+from infocensor.evaluation.evaluator import Evaluator
+from infocensor.evaluation.exposure import exposures
+from infocensor.evaluation.selection import rank_by_validation
+from infocensor.evaluation.tasks import AttackTask
+from infocensor.evaluation.threat_model import ALL_RECORDS, ThreatModel
 from infocensor.jobs.base import Context, DataRef, Job, Output, network_resource
 from infocensor.jobs.encoding import EncodeJob
 from infocensor.models.networks import Network
-from infocensor.models.release import Release
 from infocensor.models.task import TASKS, majority_rate
 from infocensor.support.estimates import Tally, tally
 from infocensor.support.plugins import Plugin
@@ -42,23 +44,40 @@ from infocensor.training.trainer import Schedule, dump_tensors
 
 FEATURES_FILE = "features.safetensors"
 
-# An attacker's name, its predictions and its setting.
-Attempt = tuple[str, Logits, dict[str, Any]]
+
+class Trained(NamedTuple):
+    """One trained attacker: its name in the ledger, its logits, and its setting if it has one."""
+
+    attack: str
+    logits: Logits
+    setting: Setting | None = None
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.attack} {self.setting}" if self.setting else self.attack
 
 
-def linking_server(data: Dataset, attribute: str, rows: AttackRows, seed: int) -> PersonAggregator:
-    """It holds all of a person's records. With no group, that is one."""
-    scorer = Scorer(data.sensitive[attribute], rows, data.people(), 0.95)
-    hashes = None if data.groups is None else row_hashes(data.row_contents())
-    return PersonAggregator.of_all(scorer, seed, rows.test, hashes)
+def dataset_evaluator(data: Dataset, attribute: str, rows: AttackRows, seed: int) -> Evaluator:
+    """Returns the pipeline's evaluator. Its adversary holds all of a person's records."""
+    return Evaluator(
+        data.sensitive[attribute],
+        rows,
+        data.people(),
+        seed,
+        ThreatModel(records=ALL_RECORDS),
+        inputs=data.inputs if data.kind == "vector" else None,
+        contents=None if data.groups is None else data.row_contents(),
+    )
 
 
 def _tally(logits: Logits, data: Dataset, attribute: str, rows: AttackRows) -> Tally:
+    """Returns the attacker's hits on the test rows, by person."""
     hits = logits.test.argmax(1) == data.sensitive[attribute].codes[rows.test]
     return tally(hits.numpy(), data.people()[rows.test.numpy()])
 
 
 def _training_record(logits: Logits) -> dict[str, Any]:
+    """Returns the attacker's epochs and its finite validation losses."""
     finite = [at for at, loss in enumerate(logits.curve) if math.isfinite(loss)]
     record = {"epochs": logits.epochs, "curve": [logits.curve[at] for at in finite]}
     if logits.steps:
@@ -67,7 +86,7 @@ def _training_record(logits: Logits) -> dict[str, Any]:
 
 
 class AuxiliaryJob(Job):
-    """What no encoder affects: de-censoring's auxiliary model, the baselines and the ceiling."""
+    """Trains de-censoring's auxiliary model and measures the baselines, which need no encoder."""
 
     scratch = True
     kind: Literal["auxiliary"] = "auxiliary"
@@ -108,12 +127,16 @@ class AuxiliaryJob(Job):
             "raw_tally": _tally(logits, data, self.attribute, rows),
             "too_few_people": missing_class(labels, rows, data.people()),
         }
-        if (server := linking_server(data, self.attribute, rows, self.seed)).pools:
-            summary |= {"pooled_majority": server.majority, "pooled_records": server.records}
+        aggregator = dataset_evaluator(data, self.attribute, rows, self.seed).aggregator
+        if aggregator.pools:
+            summary["pooled_majority"] = aggregator.majority
+            summary["pooled_records"] = aggregator.records
         return Output(summary, {FEATURES_FILE: dump_tensors({"features": features})})
 
 
 class AttackJob(Job):
+    """Runs one attack task against a model's releases, and scores its attackers."""
+
     encoding: EncodeJob
     attribute: str
     split: AuxiliarySplit
@@ -123,8 +146,8 @@ class AttackJob(Job):
     def attack(self) -> str: ...
 
     @abstractmethod
-    def attempts(self, case: Case, context: Context) -> tuple[list[Attempt], dict[str, Any]]:
-        """Runs its attackers. Returns them, and any further keys for the job's summary."""
+    def train(self, case: Case, context: Context) -> tuple[list[Trained], dict[str, Any]]:
+        """Runs its task. Returns the attackers, and any further keys for the job's summary."""
 
     def rows(self, data: Dataset) -> AttackRows:
         rows = data.attack_rows(self.split)
@@ -137,30 +160,38 @@ class AttackJob(Job):
         if (releases := self.encoding.releases(context)) is None:
             return Output({"attack": self.attack, "cells": []})
         data, _ = context.dataset(self.encoding.model.data)
-        rows, seed = self.rows(data), self.encoding.model.seed
-        server = linking_server(data, self.attribute, rows, seed)
-        raw = data.inputs if data.kind == "vector" else None
-        tried, summary = self.attempts(
-            Case(releases, data.sensitive[self.attribute], rows, seed, raw=raw), context
-        )
-        cells: list[dict[str, Any]] = [
-            server.plain.cell(name, logits) | _training_record(logits) | setting
-            for name, logits, setting in tried
-        ]
-        # Whichever attack is the headline, it leads its job's.
-        for cell in ranked(cells)[:1] or sorted(cells, key=lambda c: -c["accuracy"])[:1]:
-            cell["tally"] = _tally(tried[cells.index(cell)][1], data, self.attribute, rows)
-        named = {f"{name} {Setting(**keys)}" if keys else name: g for name, g, keys in tried}
-        pooled = server.pooled(named) | self.summaries(server, releases)
-        summary |= {"attack": self.attack, "cells": cells}
-        if pooled and server.pools:
-            summary["pooled"] = server.scorer.contenders(pooled)
-        if pooled and len(rows.validation):
-            summary["exposure"] = [found.model_dump() for found in server.scorer.exposures(pooled)]
-        return Output(summary)
+        rows = self.rows(data)
+        evaluator = dataset_evaluator(data, self.attribute, rows, self.encoding.model.seed)
+        aggregator = evaluator.aggregator
+        attackers, summary = self.train(evaluator.case(releases), context)
 
-    def summaries(self, server: PersonAggregator, releases: Release) -> dict[str, Logits]:
-        return {}
+        results = []
+        for attack, logits, setting in attackers:
+            result = aggregator.by_row.result(attack, logits) | _training_record(logits)
+            results.append(result | (setting.model_dump() if setting else {}))
+        # Whichever attack is the headline, it leads its own job on validation or on test rows.
+        by_test = sorted(results, key=lambda result: -result["accuracy"])
+        for leader in (*rank_by_validation(results)[:1], *by_test[:1]):
+            logits = attackers[results.index(leader)].logits
+            leader["tally"] = _tally(logits, data, self.attribute, rows)
+        summary |= {"attack": self.attack, "cells": results}
+
+        on_records = {attacker.full_name: attacker.logits for attacker in attackers}
+        on_people = aggregator.pooled(on_records)
+        if self.attack == "classical":
+            on_people = on_people | aggregator.summaries(releases)
+        if on_people and aggregator.pools:
+            summary["pooled"] = aggregator.scorer.finalists(on_people)
+        if on_records and len(rows.validation):
+            # The balanced certificate is for one record of a person, so its attack must be too.
+            one_record = aggregator.holding(1)
+            summary["balanced"] = one_record.scorer.finalists(
+                one_record.pooled(on_records), "balanced"
+            )
+        if on_people and len(rows.validation):
+            by_class = exposures(aggregator.scorer, on_people)
+            summary["exposure"] = [exposure.model_dump() for exposure in by_class]
+        return Output(summary)
 
 
 class GridJob(AttackJob):
@@ -194,7 +225,7 @@ class GridJob(AttackJob):
         return "cpu" if may_count(self.schedule, self.encoding.model.release) else "small-gpu"
 
     def rows(self, data: Dataset) -> AttackRows:
-        """A smaller budget's rows are among a larger one's. The scored rows stay the same."""
+        """Returns the rows within the budget. A smaller budget's are among a larger one's."""
         rows = super().rows(data)
         with seeded("budget", self.encoding.model.seed):
             known = [
@@ -202,21 +233,22 @@ class GridJob(AttackJob):
             ]
         return AttackRows(known[0], known[1], rows.test) if self.budget < 1 else rows
 
-    def attempts(self, case: Case, context: Context) -> tuple[list[Attempt], dict[str, Any]]:
-        case = replace(case, settings=self.settings, schedule=self.schedule)
+    def train(self, case: Case, context: Context) -> tuple[list[Trained], dict[str, Any]]:
         if self.auxiliary is not None:
             features = context.tensors(self.auxiliary, FEATURES_FILE)["features"]
             case = replace(case, decensoring=Decensoring(features, self.transformer))
-        faster = [Incumbent(**context.summary(job)["incumbent"]) for job in self.faster_jobs()]
-        attacks, incumbent = Mlps().race(case, Incumbent.best_of(faster) if faster else None)
-        pairs = zip(attacks, self.settings, strict=True)
-        tried = [(self.attack, logits, setting.model_dump()) for logits, setting in pairs]
-        return tried, {"incumbent": incumbent.to_json()}
+        to_beat = [Incumbent(**context.summary(job)["incumbent"]) for job in self.faster_jobs()]
+        output = tasks.run(AttackTask(self.schedule, self.settings), case, to_beat)
+        assert output.incumbent is not None
+        attackers = [
+            Trained(self.attack, logits, setting) for setting, logits in output.by_setting.items()
+        ]
+        return attackers, {"incumbent": output.incumbent.to_json()}
 
 
 @lru_cache(maxsize=32)
 def _learnt_from_raw(*same_case: object) -> dict[str, Any]:
-    """It depends on no model, so a worker keeps it for the next job on these rows and labels."""
+    """Returns a worker's cache of what attackers learn of the inputs, which no model affects."""
     return {}
 
 
@@ -242,13 +274,10 @@ class ClassicalJob(AttackJob):
     def label(self) -> str:
         return f"{self.encoding.model.label()} {self.attack} on {self.attribute} ({self.split})"
 
-    def summaries(self, server: PersonAggregator, releases: Release) -> dict[str, Logits]:
-        return server.summaries(releases) if self.attack == "classical" else {}
-
-    def attempts(self, case: Case, context: Context) -> tuple[list[Attempt], dict[str, Any]]:
-        case = replace(case, schedule=self.schedule)
+    def train(self, case: Case, context: Context) -> tuple[list[Trained], dict[str, Any]]:
         if not self.plugin:
             same = self.encoding.model.data.sha256, self.attribute, self.split, case.seed
             case = replace(case, learnt=_learnt_from_raw(*same))
-        found = run_attackers(case, [self.plugin] if self.plugin else self.attackers)
-        return [(name, logits, {}) for name, logits in found.items()], {}
+        task = AttackTask(self.schedule, classical=self.attackers, plugin=self.plugin)
+        by_name = tasks.run(task, case).by_name
+        return [Trained(name, logits) for name, logits in by_name.items()], {}

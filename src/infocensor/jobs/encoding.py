@@ -1,22 +1,17 @@
 """The job that runs a trained encoder over its dataset, and scores it."""
 
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from infocensor.attacks.attacker import AttackSchedule, Case
-from infocensor.attacks.classical import run_attackers
-from infocensor.attacks.grid import Mlps
-from infocensor.data.dataset import AttackRows, Dataset
-from infocensor.data.splits import ATTACKER_VALIDATION_SHARE, stratified_parts
-from infocensor.evaluation.suites import ONE_SETTING
+from infocensor.data.dataset import Dataset
+from infocensor.evaluation.evaluator import Evaluator, search_rows
 from infocensor.jobs.base import Context, Job, Output, network_resource
 from infocensor.jobs.training import TrainJob
 from infocensor.models.networks import Mlp
 from infocensor.models.release import Release
-from infocensor.models.task import hit_rate, majority_rate
+from infocensor.models.task import majority_rate
 from infocensor.serving.model import Model
 from infocensor.serving.noise import trial_noise
 from infocensor.support.estimates import tally
@@ -25,23 +20,18 @@ from infocensor.support.resources import Resource
 from infocensor.training.trainer import dump_tensors
 
 RELEASES_FILE = "releases.safetensors"
-# Every model of a search is attacked, so that attack is a light one.
-KNOWN_ROWS, ATTACKERS = 6000, ("logistic", "quadratic", "lookup")
-SCHEDULE = AttackSchedule(hidden=(64, 64), epochs=10, patience=1, patience_steps=50)
+# The validation attack learns from at most this many training rows.
+KNOWN_ROWS = 6000
 
 
 def _validation_attack(releases: Release, data: Dataset, attribute: str, seed: int) -> float:
-    """The best of a few attackers that know training rows. None does worse than a blind guess."""
-    labels, train, rng = data.sensitive[attribute], data.rows("train"), np.random.default_rng(seed)
-    known = rng.permutation(train.numpy())[:KNOWN_ROWS]
-    stop, fit = stratified_parts(
-        known, labels.codes.numpy(), data.people(), [ATTACKER_VALIDATION_SHARE], rng
-    )
-    rows = AttackRows(fit, stop, data.rows("validation"))
-    case = Case(releases, labels, rows, seed, ONE_SETTING, SCHEDULE)
-    tried = [*Mlps().attack(case), *run_attackers(replace(case, settings=()), ATTACKERS).values()]
-    truth = labels.codes[rows.test]
-    return max(majority_rate(truth), *(hit_rate(found.test.argmax(1), truth) for found in tried))
+    """Returns a light attack's accuracy on the validation rows, and at least the baseline."""
+    labels, rng = data.sensitive[attribute], np.random.default_rng(seed)
+    known = rng.permutation(data.rows("train").numpy())[:KNOWN_ROWS]
+    rows = search_rows(data, labels, known, rng)
+    evaluator = Evaluator(labels, rows, data.people(), seed)
+    attack = evaluator.aggregator.by_row.headline(evaluator.attack("tuning", releases))
+    return max(majority_rate(labels.codes[rows.test]), attack.accuracy)
 
 
 class EncodeJob(Job):
@@ -65,6 +55,7 @@ class EncodeJob(Job):
     def _scored(
         self, model: Model, releases: Release, data: Dataset, role: str
     ) -> tuple[dict[str, Any], torch.Tensor]:
+        """Returns the status and task metrics on the rows of a role, and its predictions."""
         rows, task = data.rows(role), model.task
         predictions = task.predict(model.head, releases, rows, self.model.seed)
         truth = task.truth(data.inputs[rows], data.target.codes[rows])
@@ -108,7 +99,7 @@ class EncodeJob(Job):
         return Output(summary, {RELEASES_FILE: dump_tensors(releases.tensors())})
 
     def releases(self, context: Context) -> Release | None:
-        """For the jobs that need this one. A model that diverged has none."""
+        """Returns the stored releases of every row, or None if the model diverged."""
         if context.summary(self)["status"] == "diverged":
             return None
         return self.model.release(**context.tensors(self, RELEASES_FILE))

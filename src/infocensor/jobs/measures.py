@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from infocensor.data.dataset import Dataset
-from infocensor.jobs.attacks import linking_server
+from infocensor.jobs.attacks import dataset_evaluator
 from infocensor.jobs.base import Context, Job, Output
 from infocensor.jobs.encoding import EncodeJob
 from infocensor.leakage.certificate import Metric
@@ -22,6 +22,8 @@ NEIGHBOURS = 15
 
 
 class MeasureJob(Job):
+    """Measures something of a model's releases. A model that diverged gives nothing."""
+
     subject: ClassVar[str]
 
     encoding: EncodeJob
@@ -42,7 +44,7 @@ class MeasureJob(Job):
 
 
 class InformationJob(MeasureJob):
-    """On the rows that the `whole` split's attacks are scored on."""
+    """Estimates I(z;s), on the test rows of the `whole` split's attacks."""
 
     subject = "I(z;s)"
 
@@ -62,7 +64,7 @@ class InformationJob(MeasureJob):
 
 
 class DisparityJob(MeasureJob):
-    """On the same predictions as the model's accuracy and I(ŷ;s)."""
+    """Measures the largest disparity, on the predictions that give the accuracy and I(ŷ;s)."""
 
     subject = "disparity"
 
@@ -110,7 +112,7 @@ class ProjectionJob(MeasureJob):
 
 
 class HistogramJob(MeasureJob):
-    """Of the elements of one release of each test row, without the outer 0.05% on each side."""
+    """A histogram of the test rows' released values, without the outer 0.05% on each side."""
 
     subject = "histogram"
 
@@ -130,7 +132,7 @@ class HistogramJob(MeasureJob):
 
 
 class LimitJob(MeasureJob):
-    """From the classifier of a `prediction` model, on the test rows."""
+    """Estimates the privacy-utility frontier from a `prediction` model, on the test rows."""
 
     subject = "limit"
 
@@ -150,7 +152,7 @@ class LimitJob(MeasureJob):
 
 
 class CertifyJob(MeasureJob):
-    """On the test rows, which play no part in training or tuning."""
+    """Bounds any attack, from the test rows, which play no part in training or tuning."""
 
     subject = "certificate"
 
@@ -164,7 +166,8 @@ class CertifyJob(MeasureJob):
         asked: dict[str, Any] = {"confidence": self.confidence, "draws": self.draws, "seed": seed}
         plain, balanced = (releases.certify(*rows, metric=m, **asked) for m in get_args(Metric))
         summary = asdict(plain) | {"balanced": asdict(balanced)}
-        server = linking_server(data, self.attribute, data.attack_rows("train"), seed)
-        if server.pools and not server.no_certificate(releases):
-            summary["pooled"] = asdict(server.certify(releases, data.rows("test"), **asked))
+        attack_rows = data.attack_rows("train")
+        aggregator = dataset_evaluator(data, self.attribute, attack_rows, seed).aggregator
+        if aggregator.pools and not aggregator.no_certificate(releases):
+            summary["pooled"] = asdict(aggregator.certify(releases, data.rows("test"), **asked))
         return summary

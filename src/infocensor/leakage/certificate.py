@@ -12,7 +12,7 @@ import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
-from infocensor.support.statistics import bounded_mean_limit
+from infocensor.support.statistics import bounded_mean_upper_bound
 
 # The largest number of elements in a temporary matrix.
 CHUNK_CELLS = 1 << 21
@@ -48,7 +48,7 @@ PERSON_ASSUMPTIONS = (
 )
 
 
-class Holdings(NamedTuple):
+class PersonRecords(NamedTuple):
     """The layout of rows that are ordered by person, when people have several records."""
 
     # The number of records of each person.
@@ -191,12 +191,12 @@ def _population_bound(
     no row counts as revealed.
     """
     if metric == "accuracy":
-        return bounded_mean_limit(mean, int(counts.sum()), failure)
+        return bounded_mean_upper_bound(mean, int(counts.sum()), failure)
     weights = float((1 / counts.double()).sum()) / len(counts) ** 2
     # The balanced mean is an average of plain means over balanced subsamples, each with the
     # smallest class's count from every class, so their bound holds for it too. That bound and
     # Hoeffding's weighted one cover the same tail, so the smaller may be taken without splitting δ.
-    subsample_bound = bounded_mean_limit(mean, len(counts) * int(counts.min()), failure)
+    subsample_bound = bounded_mean_upper_bound(mean, len(counts) * int(counts.min()), failure)
     bound = min(subsample_bound, mean + math.sqrt(weights * math.log(1 / failure) / 2))
     return bound + (1 - bound) * (1 - len(counts) / classes)
 
@@ -216,7 +216,7 @@ def certify_codes(
     codes: Tensor,
     classes: int,
     *,
-    people: Holdings | None = None,
+    people: PersonRecords | None = None,
     metric: Metric = "accuracy",
     confidence: float = 0.95,
     releases: int = 1,

@@ -97,7 +97,7 @@ def average_spd(predictions: Tensor, sensitive: Tensor, classes: int) -> float:
     return float(torch.pdist(counts / counts.sum(1, keepdim=True), p=1).mean() / classes)
 
 
-def fairness_figures(
+def fairness_metrics(
     predictions: Tensor, sensitive: Labels, rows: Tensor, classes: int
 ) -> dict[str, float]:
     """Returns the fairness metrics of predicted classes: I(ŷ;s) and the average SPD.
@@ -113,7 +113,7 @@ def fairness_figures(
     }
 
 
-def amount_fairness(predictions: Tensor, sensitive: Tensor) -> dict[str, float]:
+def continuous_fairness(predictions: Tensor, sensitive: Tensor) -> dict[str, float]:
     """Returns the fairness metrics of continuous predictions.
 
     I(ŷ;s) and the average SPD are computed on the predictions' deciles. `mean_gap` is the largest

@@ -107,14 +107,14 @@ def neighbours_kept(
     )
 
 
-def found_again(raw: Tensor, released: Tensor, again: Tensor) -> float:
+def self_retrieval_recall(raw: Tensor, released: Tensor, again: Tensor) -> float:
     """Returns self-retrieval recall@10, where `again` is a second release of the same rows."""
     pool = _shuffled_pool(len(raw))
     itself = torch.arange(len(pool))[:, None]
     return float(returned(raw[pool], itself, top_rows(again[pool], released[pool])).mean())
 
 
-def queries_kept(
+def query_recall(
     raw: Tensor, released: Tensor, raw_queries: Tensor, released_queries: Tensor
 ) -> Tensor:
     """Returns each query's recall@10 on the released rows, against its results on the raw rows."""
@@ -145,7 +145,9 @@ def own_neighbours(raw: Tensor, released: Tensor, people: Tensor) -> Neighbours:
         count = min(OWN_NEAREST, len(rows) - 2)
         nearest = (nearest_rows(v[rows], count, centred=False) for v in (raw, released))
         recalls += returned(raw[rows], *nearest).tolist()
-        self_recalls += [found_again(raw[rows], released[rows], released[rows])] * len(rows)
+        self_recalls += [self_retrieval_recall(raw[rows], released[rows], released[rows])] * len(
+            rows
+        )
         if len(recalls) >= MAX_POOL:
             break
     shares = {"kept": np.mean(recalls or [1]), "found": np.mean(self_recalls or [1])}

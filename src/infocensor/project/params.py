@@ -21,7 +21,8 @@ from infocensor.data.dataset import AuxiliarySplit
 from infocensor.data.datasets import AnyDataset
 from infocensor.data.datasets.base import ImageDataset
 from infocensor.data.datasets.declared import Name
-from infocensor.evaluation.suites import AUXILIARY_SCHEDULE, TRANSFORMER, AttackSuite
+from infocensor.evaluation.auxiliary import AUXILIARY_SCHEDULE, TRANSFORMER
+from infocensor.evaluation.suites import AttackParams
 from infocensor.models.methods import METHODS, method_class, methods_only_for
 from infocensor.models.networks import Cnn, Network
 from infocensor.models.networks.plugin import PluginNetwork
@@ -144,7 +145,7 @@ class Params(Spec):
     train: dict[Name, Training]
     methods: dict[Name, dict[str, Any]]
     baselines: dict[Name, dict[str, Any]] = {}
-    attack: AttackSuite = AttackSuite()
+    attack: AttackParams = AttackParams()
     certificate: Certification = Certification()
     studies: Studies = Studies()
     compute: Compute = Compute()

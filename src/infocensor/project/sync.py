@@ -32,6 +32,6 @@ def sync_project(project: Project) -> int:
     if on_page <= set(ledgers) and all(path.is_file() for path in page):
         page_artifacts |= {path.name: path.read_bytes() for path in page}
         project.mirror.update(ledgers[project.ledger_file], page_artifacts)
-    write_files(project.reports, project.mirror.signposts())
+    write_files(project.reports, project.mirror.redirect_pages())
     done = (e for ledger in ledgers.values() for e in ledger.entries if e.model in ledger.results)
     return len({(entry.task, entry.model) for entry in done})

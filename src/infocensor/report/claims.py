@@ -76,7 +76,7 @@ def working_models(rows: pd.DataFrame, *methods: str) -> pd.DataFrame:
     return by_method.loc[list(methods)]
 
 
-def scorer(claim: Claim, data: Mapping[str, pd.DataFrame]) -> Verdict:
+def check_claim(claim: Claim, data: Mapping[str, pd.DataFrame]) -> Verdict:
     """Checks a claim on each task in `data`, which holds the tables and figures' data by name."""
     if claim.source not in data:
         return Verdict(claim, {})

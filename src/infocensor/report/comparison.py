@@ -10,8 +10,8 @@ import pandas as pd
 from infocensor.jobs.ledger import Ledger
 from infocensor.report.paper_tables import (
     csv_bytes,
-    figure_cell,
     latex_table,
+    metric_cell,
     no_leak_notice,
     row_name,
 )
@@ -34,7 +34,7 @@ _COLUMNS = {
 }
 _PAIR_COLUMNS = ["task", "first", "second", "finding"]
 _PAIR_COLUMNS += [f"{c}_{n}" for c in ("accuracy", "attack") for n in ("gap", "low", "high", "p")]
-LESS, TRADE, UNSHOWN = "leaks less", "leaks less, at lower accuracy", "no difference shown"
+LESS, TRADE, NOT_SIGNIFICANT = "leaks less", "leaks less, at lower accuracy", "no difference shown"
 
 
 class Comparison(NamedTuple):
@@ -89,7 +89,7 @@ def _pairs(runs: pd.DataFrame) -> pd.DataFrame:
     findings = []
     for attack_p, accuracy_gap in zip(frame["attack_p"], frame["accuracy_gap"], strict=True):
         if attack_p >= SIGNIFICANCE_LEVEL:
-            findings.append(UNSHOWN)
+            findings.append(NOT_SIGNIFICANT)
         elif accuracy_gap >= -EQUAL_ACCURACY:
             findings.append(LESS)
         else:
@@ -116,7 +116,7 @@ def _findings(pairs: pd.DataFrame) -> str:
             "rows, the dataset must also declare its `group`."
         )
     sentences = []
-    for pair in pairs[pairs["finding"] != UNSHOWN].to_dict("records"):
+    for pair in pairs[pairs["finding"] != NOT_SIGNIFICANT].to_dict("records"):
         cost = ", at lower accuracy" if pair["finding"] == TRADE else ""
         sentences.append(
             f"{pair['first']} leaks less than {pair['second']}{cost} "
@@ -185,15 +185,15 @@ def _comparison(ledger: Ledger, runs: pd.DataFrame, pairs: pd.DataFrame) -> Comp
     elif informative:
         columns.append("certified")
     rows = [
-        [name, figure_cell(row, "accuracy")]
-        + [figure_cell(row, c) if row["status"] == "ok" else row["status"] for c in columns[1:]]
+        [name, metric_cell(row, "accuracy")]
+        + [metric_cell(row, c) if row["status"] == "ok" else row["status"] for c in columns[1:]]
         for name, row in zip(names, models, strict=True)
     ]
     blank, first = ["–"] * (len(columns) - 2), models[0]
     baselines = ["task_majority", "majority"]
     if "pooled" in columns:
         baselines.append("pooled_majority")
-    rows.append(["raw input", "–", figure_cell(first, "raw_input"), *blank])
+    rows.append(["raw input", "–", metric_cell(first, "raw_input"), *blank])
     padding = blank[len(baselines) - 2 :]
     rows.append(["majority class", *map(percent, table[baselines].mean()), *padding])
     headings = ["Method", *(_COLUMNS[column] for column in columns)]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from infocensor.attacks.attacker import Setting
 from infocensor.jobs.ledger import Ledger
-from infocensor.report.claims import TABLE_CLAIMS, Verdict, scorer
+from infocensor.report.claims import TABLE_CLAIMS, Verdict, check_claim
 from infocensor.report.comparison import KEY, compare_methods
 from infocensor.report.figure_claims import FIGURE_CLAIMS
 from infocensor.report.figures import DRAWINGS
@@ -68,9 +68,9 @@ def main_tables(summary: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {f"table{number}": table_frame(runs, number) for number, runs in numbered}
 
 
-def judged_claims(data: Mapping[str, pd.DataFrame]) -> list[Verdict]:
+def check_claims(data: Mapping[str, pd.DataFrame]) -> list[Verdict]:
     """Checks each of the paper's claims against `data`, the tables and figures' data by name."""
-    return [scorer(claim, data) for claim in (*TABLE_CLAIMS, *FIGURE_CLAIMS)]
+    return [check_claim(claim, data) for claim in (*TABLE_CLAIMS, *FIGURE_CLAIMS)]
 
 
 def verdict_rows(verdicts: list[Verdict]) -> pd.DataFrame:
@@ -104,7 +104,7 @@ def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str
     data |= main_tables(summary)
     # The paper makes no claims about other datasets.
     paper_data = {name: rows[rows["task"].isin(paper_tasks())] for name, rows in data.items()}
-    verdicts = judged_claims(paper_data) if summary["task"].isin(paper_tasks()).any() else []
+    verdicts = check_claims(paper_data) if summary["task"].isin(paper_tasks()).any() else []
     parts = {"table1": main, "table4": main, **studies}
     frontier = studies.get("frontier")
     page = render_page(

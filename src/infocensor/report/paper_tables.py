@@ -144,7 +144,7 @@ def no_leak_notice(rows: pd.DataFrame) -> str:
     """Returns a warning if even one task's raw input shows no significant leak, and else ""."""
     if not rows["raw_input_low"].mean() <= rows["majority"].mean():
         return ""
-    raw = figure_cell(rows.iloc[0].to_dict(), "raw_input")
+    raw = metric_cell(rows.iloc[0].to_dict(), "raw_input")
     return (
         f"Even the raw input shows no clear leak ({raw} "
         f"against a majority-class baseline of {percent(rows['majority'].mean())}), so no method "
@@ -152,7 +152,7 @@ def no_leak_notice(rows: pd.DataFrame) -> str:
     )
 
 
-def figure_cell(row: dict[Any, Any], column: str) -> str:
+def metric_cell(row: dict[Any, Any], column: str) -> str:
     """Formats a metric as a table cell: its value ± its interval, and the paper's in brackets.
 
     An inconclusive attack is shown as a range with a question mark, and a certificate that an
@@ -179,7 +179,7 @@ def _row(row: dict[Any, Any], columns: tuple[str, ...]) -> list[str]:
     """Returns a model's cells. A collapsed or diverged model shows only its accuracy and status."""
     name = row_name(row)
     if row["status"] == "ok":
-        return [name, *(figure_cell(row, column) for column in columns)]
+        return [name, *(metric_cell(row, column) for column in columns)]
     runs = row["seeds"] * max(1, row["folds"])
     unit = "runs" if row["folds"] else "seeds"
     how_often = f" in {row['failed_seeds']} of {runs} {unit}" if runs > 1 else ""

@@ -7,14 +7,8 @@ from typing import Any
 import pandas as pd
 
 from infocensor.data.splits import MIN_UNSEEN
-from infocensor.evaluation.scoring import (
-    AttackResult,
-    Exposure,
-    exposure_attack,
-    most_exposed,
-    ranked,
-    unless_beaten,
-)
+from infocensor.evaluation import stored
+from infocensor.evaluation.results import AttackResult
 from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.models.methods import METHODS
 from infocensor.support.errors import InputError
@@ -25,7 +19,6 @@ from infocensor.support.statistics import mean_interval, wilson_interval
 _MINOR = ("kind", "hidden", "critic_hidden", "alternations", "temperature")
 
 FORMAT_VERSION = 1
-PAPER_ATTACKS = ("basic", "decensor")
 _CELL_COLUMNS = ["attack", "lr", "dropout", "weight_decay", "accuracy", "stop_accuracy", "epochs"]
 # In the order of summary.csv's columns.
 _FIGURES = [
@@ -65,7 +58,7 @@ def _pairs(keys: dict[str, Any]) -> str:
 
 
 def _training(ledger: Ledger, entry: Entry) -> dict[str, Any]:
-    """The model's training job. A baseline's is that of the standard model that it edits."""
+    """Returns the model's training job. A baseline's is that of the model that it edits."""
     result = ledger.results[entry.model]
     if "schedule" in result.job:
         return result.job
@@ -101,7 +94,7 @@ def _variant(entry: Entry) -> dict[str, Any]:
 
 
 def attack_cells(ledger: Ledger, entry: Entry, split: str) -> list[AttackResult]:
-    """Every planned cell, or an error: a maximum over fewer would flatter the defence."""
+    """Returns every attacker's result. If one is missing it raises, lest a defence look better."""
     diverged = (
         entry.encoding in ledger.results
         and ledger.results[entry.encoding].summary["status"] == "diverged"
@@ -122,80 +115,42 @@ def attack_cells(ledger: Ledger, entry: Entry, split: str) -> list[AttackResult]
     return cells
 
 
-def _chosen(cells: list[AttackResult], rows: int) -> AttackResult:
-    """The headline attack. A ledger of 0.2.0 stored no intervals, so its `rows` give one."""
-    for cell in ranked(cells):
-        return (
-            dict(zip(("low", "high"), wilson_interval(cell["accuracy"], rows), strict=True)) | cell
-        )
-    return {}
+def _attack_summaries(ledger: Ledger, entry: Entry, split: str) -> list[dict[str, Any]]:
+    return [ledger.results[job].summary for job in entry.splits[split].attacks]
 
 
-def _parts(ledger: Ledger, entry: Entry, split: str, key: str) -> list[dict[str, Any]]:
-    results = (ledger.results[job].summary for job in entry.splits[split].attacks)
-    return [part for result in results for part in result.get(key, ())]
-
-
-def _refuted(ledger: Ledger, entry: Entry, row: dict[str, Any]) -> float | None:
-    """A bound that an attack's interval lies above. Only `train` scores on new records."""
-    if "train" not in entry.splits:
-        return None
-    scored = ledger.results[entry.splits["train"].auxiliary].summary
-    bound, cells = row["certified"], attack_cells(ledger, entry, "train")
-    # Where people have several rows, only the pooled attack counts people, as certificates do.
-    if scored.get("scored_groups") != scored["scored_rows"]:
-        bound, cells = row["certified_pooled"], _parts(ledger, entry, "train", "pooled")
-    low = _chosen(cells, scored["scored_rows"]).get("low", 0)
-    return bound if bound is not None and low > bound else None
-
-
-def _of_people(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
-    row: dict[str, Any] = {}
-    if cells := _parts(ledger, entry, split, "pooled"):
-        best = unless_beaten(cells)
-        row |= {"pooled": best["accuracy"]}
-        row |= {f"pooled_{key}": best[key] for key in ("low", "high", "attack")}
-    # For each class, the job that does best on the validation rows stands last.
-    tried = sorted(_parts(ledger, entry, split, "exposure"), key=lambda part: part["validation"])
-    if by_class := list({part["label"]: Exposure(**part) for part in tried}.values()):
-        attack = exposure_attack(by_class)
-        row |= {"exposure": attack.accuracy, "exposure_class": most_exposed(by_class).label}
-        row |= {"exposure_low": attack.low, "exposure_high": attack.high}
-    return row
+def _certificate_columns(ledger: Ledger, entry: Entry) -> dict[str, Any]:
+    """Returns the model's certified bounds. If an attack refutes one, all are withdrawn."""
+    if not entry.certificate:
+        return {}
+    certificate = ledger.results[entry.certificate].summary
+    plain = certificate.get("upper_bound")
+    balanced = certificate.get("balanced", {}).get("upper_bound")
+    pooled = certificate.get("pooled", {}).get("upper_bound")
+    # Only the `train` split tests its attackers on records that are new to the model.
+    if "train" in entry.splits:
+        counts = ledger.results[entry.splits["train"].auxiliary].summary
+        # A certificate counts people. Where they have several rows, only the pooled attack does.
+        one_row_each = counts.get("scored_groups") == counts["scored_rows"]
+        bounds = ({"cells": plain} if one_row_each else {"pooled": pooled}) | {"balanced": balanced}
+        summaries = _attack_summaries(ledger, entry, "train")
+        if refuted := stored.refuted_bound(summaries, bounds, counts["scored_rows"]):
+            return {"refuted_certificate": refuted}
+    return {"certified": plain, "certified_balanced": balanced, "certified_pooled": pooled}
 
 
 def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
-    cells = attack_cells(ledger, entry, split)
+    """Returns one model's metrics under one auxiliary split. Those that it lacks are NaN."""
+    results = attack_cells(ledger, entry, split)
     model = dict(ledger.results[entry.encoding].summary)
     model.setdefault("keeps", "classes")
     model["validation_attack"] = model.get("validation_attacks", {}).get(entry.attribute)
     fairness = model.pop("fairness", {}).get(entry.attribute, {})
     row = model | fairness | ledger.results[entry.splits[split].auxiliary].summary
-    if entry.certificate:
-        certificate = ledger.results[entry.certificate].summary
-        row["certified"] = certificate.get("upper_bound")
-        row["certified_balanced"] = certificate.get("balanced", {}).get("upper_bound")
-        row["certified_pooled"] = certificate.get("pooled", {}).get("upper_bound")
-        if refuted := _refuted(ledger, entry, row):
-            row |= {"refuted_certificate": refuted}
-            row |= dict.fromkeys(["certified", "certified_balanced", "certified_pooled"])
-    rows = row.get("scored_groups", row["scored_rows"])
-    for attack in PAPER_ATTACKS:
-        matching = [cell for cell in cells if cell["attack"] == attack]
-        row[attack] = max((cell["accuracy"] for cell in matching), default=None)
-        row[f"{attack}_chosen"] = _chosen(matching, rows).get("accuracy")
-    if cells:
-        strongest = max(cells, key=lambda cell: cell["accuracy"])
-        row |= {"strongest": strongest["accuracy"], "strongest_attack": strongest["attack"]}
+    row |= _certificate_columns(ledger, entry) | stored.paper_columns(results)
     if not row.get("too_few_people"):
-        if chosen := _chosen(cells, rows):
-            row |= {"chosen": chosen["accuracy"], "chosen_attack": chosen["attack"]}
-            row |= {"chosen_low": chosen["low"], "chosen_high": chosen["high"]}
-        row["attack_tally"] = (chosen or strongest).get("tally") if cells else None
-        # Without validation rows, as in the paper, only the scored rows can choose.
-        row |= {"attack": row.get("chosen", row.get("strongest"))} | _of_people(
-            ledger, entry, split
-        )
+        row |= stored.headline_columns(results, row.get("scored_groups", row["scored_rows"]))
+        row |= stored.person_columns(_attack_summaries(ledger, entry, split))
     row["undeclared"] = entry.undeclared
     names = [*_FIGURES, *TALLIES.values()]
     return {name: math.nan if row.get(name) is None else row[name] for name in names}
@@ -244,12 +199,12 @@ def attacks_frame(ledger: Ledger) -> pd.DataFrame:
 
 
 def _by_run(runs: pd.DataFrame) -> Any:
-    """Folds are the runs if there are several, each the mean of its seeds. Otherwise seeds are."""
+    """Groups the rows by fold if there are several folds, and otherwise by seed."""
     return runs.groupby("fold" if runs["fold"].nunique() > 1 else "seed")
 
 
 def runs_of(runs: pd.DataFrame, column: str) -> Runs:
-    """The tallies behind a figure. There are none for one that was not measured so."""
+    """Returns the hits by person behind a metric, or nothing if they were not stored."""
     name = TALLIES.get(column, "")
     if name not in runs or runs[name].isna().any():
         return []
@@ -294,7 +249,7 @@ def _average(runs: pd.DataFrame, also: Sequence[str]) -> dict[str, Any]:
 
 
 def average_seeds(summary: pd.DataFrame, also: Sequence[str] = ()) -> pd.DataFrame:
-    """A row per model of one split. `also` names more columns to average.
+    """Returns a row per model of one split. `also` names more columns to average.
 
     With several seeds the interval is Student's, over the seeds. With one it is Wilson's, over
     the scored rows, which leaves out the variation of training. Where people have several rows, or
@@ -308,7 +263,7 @@ def average_seeds(summary: pd.DataFrame, also: Sequence[str] = ()) -> pd.DataFra
 
 
 def limit_frame(ledger: Ledger) -> pd.DataFrame:
-    """The mean over seeds. It is empty if the run has neither `prediction` nor `tilted`."""
+    """Returns the estimated frontier, averaged over seeds. It needs `prediction` or `tilted`."""
     # Several models share one classifier, and any of them holds it.
     holders = {entry.measure: entry for entry in ledger.entries if entry.measure}
     points = []

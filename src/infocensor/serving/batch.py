@@ -8,7 +8,7 @@ from typing import Any
 
 from infocensor.serving.client import Client
 from infocensor.serving.encoding import Encoding
-from infocensor.serving.folder_lock import writing_alone
+from infocensor.serving.folder_lock import lock_output_folder
 from infocensor.serving.ids import id_columns
 from infocensor.serving.noise import local_key
 from infocensor.serving.output_folder import find_leftovers, list_unfinished, remove_output
@@ -16,7 +16,7 @@ from infocensor.serving.preflight import scan_shards
 from infocensor.serving.shard_task import RunSettings, ShardTask, key_check, model_hash
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_writable
-from infocensor.tables.listing import NOTES, is_local
+from infocensor.tables.listing import MANIFESTS, is_local
 from infocensor.tables.shards import Source, holds, locate, shards_of
 
 
@@ -79,10 +79,10 @@ def encode_shards(
     """
     system, folder = locate(out)
     if is_local(system):
-        check_writable(Path(folder, NOTES))
+        check_writable(Path(folder, MANIFESTS))
     key = _key_in_use(client, source, options)
     tasks, empty = _plan_shards(client, source, out, options, key)
-    with writing_alone(out, notify) as check_lock:
+    with lock_output_folder(out, notify) as check_lock:
 
         def encode(shards: Sequence[ShardTask]) -> int:
             written = 0

@@ -166,6 +166,6 @@ class Encoding:
 
     def finish(self) -> None:
         """Runs the checks that need the whole table: input drift, missing values and row order."""
-        self.drift_check.refuse_unlike()
+        self.drift_check.refuse_if_drifted()
         self.drift_check.check_missing_values(self.client.record.variety, self.constant)
         self.order_check.refuse_if_ordered()

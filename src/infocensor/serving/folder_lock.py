@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from infocensor.support.errors import InputError
-from infocensor.tables.listing import NOTES, is_local
+from infocensor.tables.listing import MANIFESTS, is_local
 from infocensor.tables.shards import locate, source_name
 
 # On a remote store, a run renews its lease every RENEW_SECONDS. A lease that is unchanged for
@@ -100,7 +100,7 @@ class _Lease:
 
 
 @contextmanager
-def writing_alone(out: str, notify: Callable[[str], None]) -> Iterator[Callable[[], None]]:
+def lock_output_folder(out: str, notify: Callable[[str], None]) -> Iterator[Callable[[], None]]:
     """Locks the folder for this run, or raises an InputError if another run has it.
 
     Yields a function that raises if the lock was lost, as after a long pause of this machine.
@@ -108,7 +108,7 @@ def writing_alone(out: str, notify: Callable[[str], None]) -> Iterator[Callable[
     system, folder = locate(out)
     if is_local(system):
         # The operating system frees this lock when the process ends, even if it is killed.
-        lock = FileLock(Path(folder, NOTES, "lock"), blocking=False)
+        lock = FileLock(Path(folder, MANIFESTS, "lock"), blocking=False)
         try:
             lock.acquire()
         except Timeout:
@@ -118,7 +118,7 @@ def writing_alone(out: str, notify: Callable[[str], None]) -> Iterator[Callable[
         finally:
             lock.release()
         return
-    lease = _Lease(system, f"{folder}/{NOTES}/runs", out)
+    lease = _Lease(system, f"{folder}/{MANIFESTS}/runs", out)
     try:
         lease.acquire(notify)
         yield lease.check

@@ -84,7 +84,7 @@ class InputDriftCheck:
             self._count_drift(backbone.magnitude, row_lengths(tensor))
         return is_long
 
-    def refuse_unlike(self) -> None:
+    def refuse_if_drifted(self) -> None:
         """Raises an InputError if the inputs drifted, or far more texts are cut than in training.
 
         It warns of milder cases: vectors that were rescaled, and somewhat more texts that were cut.

@@ -24,7 +24,7 @@ from infocensor.models.censor import Censor
 from infocensor.models.dense import BATCH_ROWS, DenseEncoder, Floats, is_dense
 from infocensor.models.layers import Head, NoHead, are_dense_blocks
 from infocensor.models.methods.base import Method
-from infocensor.models.networks.centroids import Place, SelectiveQuantiser
+from infocensor.models.networks.centroids import CentroidFeatures, SelectiveQuantiser
 from infocensor.models.networks.embeddings import ResidualMlp
 from infocensor.models.networks.mlp import Bare
 from infocensor.models.release import RELEASES, Release, encode_all
@@ -67,7 +67,7 @@ def _is_built_as(network: Any, backbone: nn.Module) -> bool:
     classes = {
         "bare": nn.Identity,
         "residual": ResidualMlp,
-        "centroids": Place,
+        "centroids": CentroidFeatures,
         "veiled": SelectiveQuantiser,
     }
     return type(backbone) is classes.get(network.kind)

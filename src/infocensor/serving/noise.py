@@ -112,6 +112,8 @@ class Secrets:
         has_ids: bool,
         personal: bool,
     ) -> None:
+        if seed is not None and personal:
+            raise InputError("A personal model takes no seed: its rotations come from your key.")
         if seed is not None and key is not None:
             raise InputError(f"Give a seed or a noise key (or {KEY_VARIABLE}), not both.")
         if key is None and seed is None and (has_ids or personal):

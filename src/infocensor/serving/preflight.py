@@ -75,7 +75,7 @@ def _check_drift(
             for chunk in read_chunks(shard, **read_options):
                 tokens = client.read(chunk, layout, shard)[0] if layout.kind == "tokens" else None
                 drift_check.count(chunk, tokens)
-    drift_check.refuse_unlike()
+    drift_check.refuse_if_drifted()
     drift_check.check_missing_values(record.variety, options["constant"])
 
 

@@ -24,7 +24,7 @@ def _init_worker(gpu_queue: Any) -> None:
     threadpool_limits(1)
 
 
-def run_here(
+def run_locally(
     tasks: Sequence[ShardTask],
     client: Client,
     arguments: tuple[Path, bool, str | None],

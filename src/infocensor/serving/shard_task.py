@@ -23,7 +23,7 @@ from infocensor.support.fingerprints import content_hash
 from infocensor.support.keys import KEY_VARIABLE
 from infocensor.support.spec import Spec
 from infocensor.tables.frames import find_column
-from infocensor.tables.listing import NOTES, is_local
+from infocensor.tables.listing import MANIFESTS, is_local
 from infocensor.tables.reader import read_chunks
 from infocensor.tables.shards import Shard, locate, source_name
 
@@ -180,7 +180,7 @@ def path_hash(source: str) -> str:
 
 def manifest_path(folder: str, name: str) -> str:
     """Returns the path of the manifest of the output `name`."""
-    return f"{folder}/{NOTES}/{name}.json"
+    return f"{folder}/{MANIFESTS}/{name}.json"
 
 
 def write_file(system: Any, path: str, content: bytes) -> None:

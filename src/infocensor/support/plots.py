@@ -74,7 +74,7 @@ def draw_references(axes: Axes, runs: pd.DataFrame, columns: Iterable[str] = REF
         axes.axhline(100 * runs[column].mean(), color="#666666", ls=line, lw=1, label=label)
 
 
-def draw_limit(axes: Axes, accuracy: Iterable[float], leak: Iterable[float]) -> None:
+def draw_estimated_frontier(axes: Axes, accuracy: Iterable[float], leak: Iterable[float]) -> None:
     """Draws the estimated privacy-utility frontier behind the models' points.
 
     Call it after they are drawn: it keeps their left axis limit, and only extends the right one.

@@ -27,7 +27,7 @@ from infocensor.support.lazy import torch
 T = TypeVar("T")
 
 # Once MLflow has imported polars, Ctrl-C cannot break a wait that has no timeout.
-FOR_EVER = threading.TIMEOUT_MAX
+NO_TIMEOUT = threading.TIMEOUT_MAX
 
 
 def _start_worker(setup: Callable[..., None], *arguments: Any) -> None:
@@ -65,7 +65,7 @@ class Processes:
             _raising_crash_error(),
         ):
             future = self._pool.submit(function, *arguments)
-        return _raising_crash_error()(lambda: future.result(FOR_EVER))
+        return _raising_crash_error()(lambda: future.result(NO_TIMEOUT))
 
     def close(self) -> None:
         """Kills the workers, without waiting for running calls."""

@@ -231,7 +231,7 @@ class Arithmetic(Spec):
             _job_float32.reset(token)
 
 
-def product_type(device: torch.device) -> torch.dtype:
+def matmul_dtype(device: torch.device) -> torch.dtype:
     """Returns the dtype for matrix products: bfloat16 on a CPU that supports it, else float32.
 
     Without native instructions, bfloat16 would be slower.
@@ -240,10 +240,10 @@ def product_type(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if allowed and torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def training_products(training: bool, device: torch.device) -> AbstractContextManager[object]:
-    """Returns a context that autocasts to bfloat16 in training, if `product_type` allows it.
+def training_autocast(training: bool, device: torch.device) -> AbstractContextManager[object]:
+    """Returns a context that autocasts to bfloat16 in training, if `matmul_dtype` allows it.
 
     It is for convolutions and LSTMs. Small dense layers would lose in casts what they gain.
     """
-    use_bfloat16 = training and product_type(device) == torch.bfloat16
+    use_bfloat16 = training and matmul_dtype(device) == torch.bfloat16
     return torch.autocast("cpu", torch.bfloat16) if use_bfloat16 else nullcontext()

@@ -71,7 +71,7 @@ def weighted_sum(rates: Sequence[Rate], weights: Sequence[float]) -> Rate:
     return Rate(total, total - float(under), min(1.0, total + float(over)))
 
 
-def bounded_mean_limit(mean: float, rows: int, failure: float) -> float:
+def bounded_mean_upper_bound(mean: float, rows: int, failure: float) -> float:
     """Returns the Hoeffding–Bentkus upper bound on the expected mean of values in [0, 1].
 
     `mean` is the observed mean of `rows` independent values. The bound is wrong with probability at

@@ -12,7 +12,7 @@ import pandas as pd
 from infocensor.support.errors import InputError
 from infocensor.support.settings import MIN_PEOPLE
 from infocensor.tables.column_types import flatten, parse_printed_objects
-from infocensor.tables.embeddings import EMBEDDING_WIDTH, embedding_among, vector_entries
+from infocensor.tables.embeddings import MIN_EMBEDDING_DIMENSION, embedding_among, vector_entries
 from infocensor.tables.frames import (
     NAMELESS,
     every_column,
@@ -190,7 +190,7 @@ def _sample(selection: Selection) -> pd.Index:
 def _scalar_columns(columns: pd.DataFrame) -> list[str]:
     """Returns the names of the columns that are not entries of a long vector."""
     runs = gather(list(columns.columns))
-    return [name for _, run in runs if len(run) < EMBEDDING_WIDTH for name in run]
+    return [name for _, run in runs if len(run) < MIN_EMBEDDING_DIMENSION for name in run]
 
 
 def _id_like_cells(part: pd.DataFrame, wanted: set[str]) -> pd.DataFrame:
@@ -242,7 +242,7 @@ def _sets_repeat(sets: np.ndarray, share: float) -> bool:
     return MIN_SETS <= len(np.unique(sets)) < (1 - share) * len(sets)
 
 
-def keep_to_one_class(sets: np.ndarray, codes: np.ndarray, repeats: float) -> bool:
+def sets_look_like_people(sets: np.ndarray, codes: np.ndarray, repeats: float) -> bool:
     """Returns whether these sets of rows look like people: each has one class, and rows repeat.
 
     `sets` numbers each row's set, and `codes` its class. Over the share `repeats` of the rows must
@@ -329,7 +329,7 @@ def _pair_of_columns(
     ]
     for pair in combinations(mixed[:MAX_PAIRED_COLUMNS], 2):
         joint = np.unique(np.stack([sets[name] for name in pair]), axis=1, return_inverse=True)[1]
-        if keep_to_one_class(joint.ravel(), codes, repeats):
+        if sets_look_like_people(joint.ravel(), codes, repeats):
             return PersonColumn(pair)
     return None
 
@@ -368,19 +368,19 @@ def person_column(spare: pd.DataFrame, selection: Selection, attribute: str) -> 
         candidates[name] = sets = _set_numbers(cells)
         if named and _sets_repeat(sets, repeats) and by_name is None:
             by_name = PersonColumn((name,))
-        if selection.groups is None and keep_to_one_class(sets, codes, repeats):
+        if selection.groups is None and sets_look_like_people(sets, codes, repeats):
             if named or not _is_binned_into(cells[sets >= 0], labels[sets >= 0]):
                 return PersonColumn((name,))
         elif not (has_repeated_groups or by_stem) and column.dtype.kind not in "biufmM":
             stems = map(_set_numbers, _stems(cells))
-            if any(keep_to_one_class(numbers, codes, repeats) for numbers in stems):
+            if any(sets_look_like_people(numbers, codes, repeats) for numbers in stems):
                 by_stem = PersonColumn((name,), "stem")
     if selection.groups is None:
         # A stem comes last, since whole columns are easier to pass as the group.
         return _pair_of_columns(candidates, codes, repeats) or by_name or by_stem
     folded = _set_numbers(selection.groups[labels.index].astype(str).str.casefold())
     # Ids that are alike by chance, as short ones in base 64 are, do not share a class.
-    if keep_to_one_class(folded, codes, repeats):
+    if sets_look_like_people(folded, codes, repeats):
         return PersonColumn(tuple(selection.group_columns) or ("group",), "lower case")
     return by_name or by_stem
 
@@ -452,11 +452,11 @@ def column_warnings(
     hints: Hints | None = None,
     *,
     inputs: bool = True,
-    task_said: bool = False,
+    task_is_stated: bool = False,
 ) -> list[str]:
     """Returns warnings about label and input columns that the user may have misdeclared.
 
-    The input columns are checked only if `inputs` is set. `task_said` means that the user has
+    The input columns are checked only if `inputs` is set. `task_is_stated` means that the user has
     stated the kind of task, so a target with many numeric classes is intended.
     """
     hints, messages = hints or Hints(), []
@@ -466,7 +466,7 @@ def column_warnings(
     }
     for both in set(map(fold, hints.categorical)) & set(map(fold, hints.numeric)):
         raise InputError(f"'{both}' cannot be both --categorical and --numeric.")
-    target = [] if task_said or selection.target is None else [selection.target]
+    target = [] if task_is_stated or selection.target is None else [selection.target]
     for labels in (*target, *selection.sensitive.values()):
         classes = labels.unique()
         many = len(classes) > MANY_CLASSES

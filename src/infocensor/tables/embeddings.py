@@ -11,7 +11,7 @@ from infocensor.support.errors import InputError
 from infocensor.tables.frames import SHAPES, VECTORS, gather
 
 # This many columns of numbers count as an embedding, even if they did not come as a list.
-EMBEDDING_WIDTH = 16
+MIN_EMBEDDING_DIMENSION = 16
 # With fewer distinct rows than this, a common row is just a category, and not a placeholder.
 MIN_DISTINCT_ROWS = 32
 # A placeholder is at least this share of the rows, and this many times as common as the others.
@@ -33,7 +33,8 @@ def vector_runs(frame: pd.DataFrame) -> list[list[str]]:
     return [
         run
         for name, run in gather(list(frame.columns))
-        if len(run) > 1 and (len(run) >= EMBEDDING_WIDTH or name in frame.attrs.get(VECTORS, ()))
+        if len(run) > 1
+        and (len(run) >= MIN_EMBEDDING_DIMENSION or name in frame.attrs.get(VECTORS, ()))
         if all(kind.kind in "biuf" for kind in set(frame.dtypes[run]))
     ]
 
@@ -51,7 +52,9 @@ def is_embedding(frame: pd.DataFrame) -> bool:
     names = [name for name, _ in gather(list(frame.columns))]
     is_list = len(names) == 1 and names[0] in frame.attrs.get(VECTORS, ())
     dimension = frame.shape[1]
-    return is_list or (dimension >= EMBEDDING_WIDTH and len(_float_columns(frame)) == dimension)
+    return is_list or (
+        dimension >= MIN_EMBEDDING_DIMENSION and len(_float_columns(frame)) == dimension
+    )
 
 
 def embedding_among(frame: pd.DataFrame) -> list[str] | None:
@@ -90,7 +93,7 @@ def _failed(vectors: pd.DataFrame) -> NDArray[np.bool_]:
     failed = np.asarray(np.isnan(values).all(1))
     finite = np.isfinite(values).all(1)
     if finite.any():
-        zero = ~values.any(1) & (values.shape[1] >= EMBEDDING_WIDTH / 2)
+        zero = ~values.any(1) & (values.shape[1] >= MIN_EMBEDDING_DIMENSION / 2)
         rest = finite & ~zero
         if rest.any():
             failed[rest] = _placeholders(values[rest])

@@ -15,7 +15,7 @@ from infocensor.tables.lakes import LOG_FOLDERS
 # Files and folders that Spark, Excel and operating systems leave beside the data.
 HIDDEN = re.compile(r"(^|/)(\.|~\$|_[^/=]*(/|$)|Thumbs\.db$|desktop\.ini$)", re.I)
 # Where `encode` keeps a manifest of each shard in a folder of outputs.
-NOTES = "_shards"
+MANIFESTS = "_shards"
 
 
 def is_local(system: Any) -> bool:
@@ -62,6 +62,6 @@ def files_below(
             sizes |= files_below(system, path, pattern, hidden)
         elif not hidden.search(name) and len(pattern) > 1 and _matches(name, pattern):
             sizes |= files_below(system, path, pattern[1:], hidden)
-        elif name == NOTES or name in LOG_FOLDERS:
+        elif name == MANIFESTS or name in LOG_FOLDERS:
             sizes |= files_below(system, path, ["*"])
     return sizes

@@ -16,7 +16,7 @@ from fsspec.utils import glob_translate
 from infocensor.support.errors import InputError
 from infocensor.support.text import natural_order
 from infocensor.tables.lakes import log_files, refuse_lake
-from infocensor.tables.listing import HIDDEN, NOTES, files_below, is_local
+from infocensor.tables.listing import HIDDEN, MANIFESTS, files_below, is_local
 
 _TABLE = re.compile(r"\.(parquet|pq|[ct]sv|jsonl|ndjson|np[yz]|xls[xm])(\.(gz|bz2|xz|zip))?$", re.I)
 # Images, documents and metadata, which often lie beside a table's shards.
@@ -27,7 +27,7 @@ _NO_TABLE = re.compile(
 )
 _URL = re.compile(r"[\w+.:-]+://")
 # The list of the outputs that `encode` has yet to write.
-UNFINISHED = f"{NOTES}/unfinished"
+UNFINISHED = f"{MANIFESTS}/unfinished"
 
 
 class Shard(NamedTuple):

@@ -15,7 +15,12 @@ from numpy.typing import NDArray
 from infocensor.support.errors import InputError
 from infocensor.support.settings import MIN_PEOPLE
 from infocensor.support.spec import Spec, added_later
-from infocensor.tables.embeddings import EMBEDDING_WIDTH, is_embedding, refuse_packed, vector_runs
+from infocensor.tables.embeddings import (
+    MIN_EMBEDDING_DIMENSION,
+    is_embedding,
+    refuse_packed,
+    vector_runs,
+)
 from infocensor.tables.frames import (
     BARE,
     DECIMAL_MARKS,
@@ -374,7 +379,9 @@ class TableTransform(Spec):
             matrix, name = numeric_matrix(frame[run], source, missing=True), gather(run)[0][0]
             if is_one_vector or name in frame.attrs.get(VECTORS, ()):
                 refuse_packed(frame[run], name, source)
-            embedding = len(run) >= EMBEDDING_WIDTH and name not in frame.attrs.get(SHAPES, {})
+            embedding = len(run) >= MIN_EMBEDDING_DIMENSION and name not in frame.attrs.get(
+                SHAPES, {}
+            )
             magnitudes.append(
                 Magnitude.of(
                     name, matrix, people, run, cosines_only=not centred, embedding=embedding

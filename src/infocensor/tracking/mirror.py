@@ -168,7 +168,7 @@ class Mirror:
             )
         return content.name, _redirect_path(content.identity)
 
-    def signposts(self) -> dict[str, bytes]:
+    def redirect_pages(self) -> dict[str, bytes]:
         """Returns an HTML page that redirects to each report's run, by path.
 
         Run ids and the UI's port differ between machines, so a report that others pull cannot link

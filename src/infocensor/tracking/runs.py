@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from infocensor.attacks.attacker import Setting
-from infocensor.evaluation.scoring import ranked
+from infocensor.evaluation.selection import rank_by_validation, select_headline
+from infocensor.evaluation.stored import PAPER_ATTACKS
 from infocensor.jobs.ledger import Entry, Ledger
 from infocensor.jobs.store import Result
 from infocensor.models.task import TASKS
-from infocensor.report.summary import PAPER_ATTACKS, summary_row
+from infocensor.report.summary import summary_row
 from infocensor.support.fingerprints import content_hash
 
 _MODEL_METRICS = (
@@ -131,11 +132,12 @@ def attack_run(entry: Entry, split: str, result: Result, parent: str) -> RunCont
     tags = _tags(entry, result, "attack") | {"attack": attack, "split": split}
     if eliminated:
         tags["eliminated"] = ", ".join(eliminated)
-    # `best` is the setting with the highest test accuracy, and `chosen` the best on validation.
-    rankings = {"best": sorted(cells, key=lambda cell: -cell["accuracy"]), "chosen": ranked(cells)}
-    for tag, ranking in rankings.items():
-        if ranking:
-            tags[tag] = names[cells.index(ranking[0])]
+    # `best` is the attacker with the highest test accuracy, and `chosen` is the headline attack.
+    named = [cell | {"name": name} for cell, name in zip(cells, names, strict=True)]
+    if named:
+        tags["best"] = max(named, key=lambda cell: cell["accuracy"])["name"]
+    if rank_by_validation(named):
+        tags["chosen"] = select_headline(named)["name"]
     job = {
         name: value
         for name, value in result.job.items()

@@ -15,7 +15,7 @@ from infocensor.report.summary import average_seeds, limit_frame
 from infocensor.support.plots import (
     COLOURS,
     MARKERS,
-    draw_limit,
+    draw_estimated_frontier,
     draw_references,
     finish_axes,
     task_panels,
@@ -96,7 +96,7 @@ def draw_frontier(data: pd.DataFrame) -> Figure:
         for axes, title in ((whole, "All methods"), (corner, "Enlarged, with certificates")):
             draw_references(axes, rows)
             _draw_curves(axes, shown, order, certificates=axes is corner)
-            draw_limit(axes, limit["accuracy"], limit["attack"])
+            draw_estimated_frontier(axes, limit["accuracy"], limit["attack"])
             finish_axes(axes, "Task accuracy (%)", "Best attack (%)")
             axes.set_title(title)
         if len(shown):
@@ -143,7 +143,7 @@ def draw_tradeoff(summary: pd.DataFrame, limits: pd.DataFrame | None = None) -> 
         draw_references(axes, group)
         if limits is not None:
             limit = limits[limits["task"] == task].dropna(subset="attack")
-            draw_limit(axes, limit["accuracy"], limit["attack"])
+            draw_estimated_frontier(axes, limit["accuracy"], limit["attack"])
         legend |= {str(line.get_label()): line for line in axes.lines}
         score_name = TASKS[group["keeps"].iloc[0]].score_name.capitalize()
         finish_axes(axes, f"{score_name} (%), higher is better", "Attack (%), lower is better")
