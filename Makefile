@@ -50,9 +50,10 @@ studies: setup
 PYTEST := $(VENV)/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test: setup
-	$(PYTEST) -m "not (browser or drill or gpu or image)"
+	$(PYTEST) -m "not (slow or browser or drill or gpu or image)"
 
 test-all: test test-browser
+	$(PYTEST) -m slow
 
 test-cluster: setup
 	$(VENV)/bin/pytest -m cluster

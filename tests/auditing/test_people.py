@@ -177,7 +177,7 @@ def test_the_majority_class_baseline_gains_nothing_from_unequal_record_counts(re
     _, who, s = crowd(600, UNEQUAL[:600] ** 2)
     linking = server(who, s, records)
     usual = linking.scorer.mix.log().float()
-    blind = Logits(*(usual.expand(len(rows), 2) for rows in linking.plain.rows[1:]))
+    blind = Logits(*(usual.expand(len(rows), 2) for rows in linking.by_row.rows[1:]))
     attack = linking.scorer.headline({"blind": blind})
     assert attack.accuracy == pytest.approx(linking.majority)
     assert attack.high < linking.majority + 0.06

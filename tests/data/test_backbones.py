@@ -34,6 +34,7 @@ def cosines(first, second):
     return nn.functional.cosine_similarity(torch.tensor(first), torch.tensor(second))
 
 
+@pytest.mark.slow
 def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("INFOCENSOR_CACHE", str(tmp_path / "cache"))
@@ -344,6 +345,7 @@ def test_images_go_through_the_backbones_own_processor(tmp_path, settings):
 @pytest.mark.parametrize(
     "name", [MINI, "intfloat/e5-small-v2", "facebook/dinov2-small", "microsoft/resnet-50"]
 )
+@pytest.mark.slow
 def test_real_backbones_agree_with_their_libraries_and_so_do_exports(tmp_path, name):
     from sentence_transformers import SentenceTransformer
     from sklearn.datasets import load_sample_images

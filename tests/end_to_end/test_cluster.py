@@ -142,6 +142,7 @@ def test_two_warm_workers_take_the_jobs_and_a_second_sweep_computes_nothing(clus
     assert_complete(cluster, local_table, 0)
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_the_jobs(cluster, local):
     # A shell ignores it for background commands, and the driver would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -162,6 +163,7 @@ def test_a_killed_job_is_resubmitted(cluster, local, local_table):
     assert_complete(cluster, local_table, 1)
 
 
+@pytest.mark.slow
 def test_a_worker_killed_with_its_job_is_noticed(cluster, local, local_table):
     with held_attack(cluster, local, 2) as key:
         driver = start_sweep(cluster, 2)
@@ -171,6 +173,7 @@ def test_a_worker_killed_with_its_job_is_noticed(cluster, local, local_table):
     assert_complete(cluster, local_table, 2)
 
 
+@pytest.mark.slow
 def test_a_new_driver_waits_for_a_job_under_way_and_cancelling_ends_it(cluster, local, local_table):
     with held_attack(cluster, local, 5) as key:
         driver = start_sweep(cluster, 5)
@@ -195,6 +198,7 @@ def test_a_worker_that_ends_is_started_again(cluster):
     wait_for(lambda: log.read_text().count("started!") == 2, "the second start", seconds=120)
 
 
+@pytest.mark.slow
 def test_work_goes_on_without_mlflow_and_sync_catches_up(cluster, local, local_table):
     with held_attack(cluster, local, 3) as key:
         driver = start_sweep(cluster, 3)
@@ -326,6 +330,7 @@ def test_a_worker_of_another_version_refuses_the_job(cluster):
     assert "Refused: the worker has infocensor" in refused["state"]["message"]
 
 
+@pytest.mark.slow
 def test_deploy_can_be_repeated_and_its_schedule_fires_by_itself(cluster, local_table):
     (cluster.root / "nightly.yaml").write_text("seeds: [0]")
     for _ in range(2):

@@ -183,6 +183,7 @@ def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
     assert client.get_run(attacks[0].info.run_id).data.tags == attacks[0].data.tags
 
 
+@pytest.mark.slow
 def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
     def check(folder):
         run("infocensor", "sync", cwd=folder)
@@ -201,6 +202,7 @@ def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
 
 
 @pytest.mark.usefixtures("shared_prefect")
+@pytest.mark.slow
 def test_an_uninterrupted_sweep_from_nothing_gives_the_same_table(root, tmp_path):
     other = small_project(tmp_path / "other", {"compute.workers": 1})
     (other / "all.yaml").write_text("")
@@ -223,6 +225,7 @@ def test_a_pipeline_model_encodes_raw_and_processed_rows_alike(root):
 
 
 @pytest.mark.usefixtures("shared_prefect")
+@pytest.mark.slow
 def test_studies_are_stages_that_reuse_the_runs_models(root, tmp_path):
     copy = shutil.copytree(root, tmp_path / "copy")
     assert "Not run" in (copy / "reports/index.html").read_text()

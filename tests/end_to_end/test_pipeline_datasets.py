@@ -70,6 +70,7 @@ def test_faces_tweets_and_a_declared_table_run_end_to_end(tmp_path, monkeypatch)
 
 
 @pytest.mark.usefixtures("shared_prefect")
+@pytest.mark.slow
 def test_texts_with_a_backbone_and_no_target_are_trained_attacked_swept_and_tracked(tmp_path):
     declared = {"kind": "text", "sensitive": {"gender": "gender"}}
     declared["backbone"] = "sentence-transformers/all-MiniLM-L6-v2"

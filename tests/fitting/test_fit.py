@@ -7,6 +7,7 @@ from generated import loans
 from harness import cli
 
 import infocensor
+from infocensor.evaluation.suites import SHIPPED, SUITES, AttackSuite
 from infocensor.models.methods.adversarial import Adversarial, AdversarialConfig
 from infocensor.models.search import Goal, Trial
 from infocensor.tables.column_checks import copies, looks_like_id
@@ -196,10 +197,7 @@ def test_a_defence_that_leaks_more_than_none_misses_its_goal(monkeypatch):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_defence_is_not_called_worse_because_it_faced_more_attackers(monkeypatch):
     """The few attackers that screen the baseline are disabled, so only the full suite succeeds."""
-    monkeypatch.setattr(
-        "infocensor.evaluation.suites.Attackers.screening",
-        lambda self, releases, *_, **__: self.classical(releases, "lookup"),
-    )
+    monkeypatch.setitem(SUITES, "screening", AttackSuite(SHIPPED.schedule, classical=("lookup",)))
     model = infocensor.fit(
         loans(1200), sensitive="sex", **QUICK | {"method": "noise", "strength": 0.01, "dim": 16}
     )

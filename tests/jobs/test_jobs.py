@@ -204,6 +204,7 @@ def test_each_job_gets_a_worker_of_its_kind_once_its_needs_have_run(tmp_path, mo
 
 
 @pytest.mark.usefixtures("shared_prefect")
+@pytest.mark.slow
 def test_a_job_that_keeps_failing_is_named_and_stops_no_other(tmp_path, monkeypatch):
     root = small_project(tmp_path, ONE_MODEL)
     # No machine can allocate a layer this wide.
@@ -231,12 +232,13 @@ def test_a_dead_mlflow_is_a_warning_without_secrets(finished, capsys):
 def test_an_audit_and_the_attack_jobs_give_one_result_for_the_same_releases_and_rows(tmp_path):
     changes = {"attack": shipped()["attack"], "train.health.auxiliary": {"weight_decay": 0}}
     changes |= {"methods.infocensor.per_task.health_gender.lambda": 0.01}
+    changes |= {"certificate": shipped()["certificate"]}
     project, plan = planned(tmp_path, changes | {"train.health.network.dim": 8})
     ledger, (entry,) = computed(project, plan), plan.entries
     project.store.export(ledger.results[entry.model], tmp_path / "model")
     model, path = infocensor.load(tmp_path / "model"), project.processed("health")
     rows = read_dataset(path).attack_rows("whole")
-    with mock.patch("infocensor.auditing.attribute.audit_rows", return_value=rows):
+    with mock.patch("infocensor.auditing.sample.audit_rows", return_value=rows):
         found = infocensor.audit(path, "gender", model=model).attributes["gender"]
 
     (row,) = summary_frame(ledger).to_dict("records")
@@ -247,6 +249,7 @@ def test_an_audit_and_the_attack_jobs_give_one_result_for_the_same_releases_and_
         row["chosen_high"],
     )
     assert attack.accuracy > found.majority + 0.1
+    assert found.certified == row["certified"]
     by_jobs = attacks_frame(ledger)["stop_accuracy"]
     assert sorted(a.validation_accuracy for a in found.attackers) == sorted(by_jobs)
 

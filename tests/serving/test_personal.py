@@ -140,7 +140,7 @@ def test_a_device_has_a_key_for_its_owner_and_that_model_alone(folder, fitted):
     ("options", "said"),
     [
         (["--group", "who"], "needs your key"),
-        (["--group", "who", "--id", "note", "--seed", 1], "needs your key"),
+        (["--group", "who", "--id", "note", "--seed", 1], "takes no seed"),
         (["--noise-key", KEY, "--id", "note"], "Say whose each row is"),
         (["--noise-key", KEY, "--group", "gaps"], "does not say whose it is"),
         (["--noise-key", KEY, "--group", "s"], "never written out"),
