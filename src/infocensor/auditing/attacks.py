@@ -166,7 +166,7 @@ def _attack_resends(sample: AuditSample, releases: GaussianRelease, count: int) 
 
 
 def _attack_noiseless_mean(sample: AuditSample) -> Predictions:
-    """Attacks what endless resends would average to."""
+    """Attacks the release without its noise, which averaging many resends would approach."""
     mean = Release(sample.releases.mean)
     return sample.evaluator.attack("screening", mean) | _invert_encoder(sample, mean)
 

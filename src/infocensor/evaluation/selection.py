@@ -32,7 +32,7 @@ def select_headline(results: Sequence[AttackResult]) -> AttackResult:
     accuracy and the majority-class baseline. Its interval then starts at that bound.
     """
     winner = (rank_by_validation(results) or results)[0]
-    # A stored result may lack the bound, and then cannot challenge.
+    # "sure" is that bound and "blind" the baseline. A stored result may lack them.
     challengers = [result for result in results if "sure" in result]
     challenger = max(challengers, key=lambda result: result["sure"], default=None)
     if challenger and challenger["sure"] > max(winner["accuracy"], challenger["blind"]):

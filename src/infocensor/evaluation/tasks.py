@@ -73,7 +73,9 @@ def plan(
     """
     tasks = _grid_tasks(suite, settings_per_task or max(1, len(suite.settings)))
     inverting = tuple(name for name in suite.classical if ATTACKERS[name].uses_gpu)
-    if others := tuple(name for name in suite.classical if name not in inverting):
+    if suite.classical:
+        # Even with no attackers of its own, this task's job attacks summaries of people's records.
+        others = tuple(name for name in suite.classical if name not in inverting)
         tasks.append(AttackTask(suite.schedule, classical=others))
     if inverting and has_input_vectors and not may_count(suite.schedule, release):
         tasks.append(AttackTask(suite.schedule, classical=inverting))

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from dataclasses import replace
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -170,8 +171,10 @@ class AttackJob(Job):
             result = aggregator.by_row.result(attack, logits) | _training_record(logits)
             results.append(result | (setting.model_dump() if setting else {}))
         # Whichever attack is the headline, it leads its own job on validation or on test rows.
-        by_test = sorted(results, key=lambda result: -result["accuracy"])
-        for leader in (*rank_by_validation(results)[:1], *by_test[:1]):
+        leaders = rank_by_validation(results)[:1]
+        if results:
+            leaders += [max(results, key=itemgetter(key)) for key in ("accuracy", "sure")]
+        for leader in leaders:
             logits = attackers[results.index(leader)].logits
             leader["tally"] = _tally(logits, data, self.attribute, rows)
         summary |= {"attack": self.attack, "cells": results}
