@@ -52,8 +52,8 @@ PYTEST := $(VENV)/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reo
 test: setup
 	$(PYTEST) -m "not (slow or browser or drill or gpu or image)"
 
-test-all: test test-browser
-	$(PYTEST) -m slow
+test-all: setup
+	$(PYTEST) -m "not (browser or drill or gpu or image)"
 
 test-cluster: setup
 	$(VENV)/bin/pytest -m cluster

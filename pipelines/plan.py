@@ -190,7 +190,10 @@ def plan_model(
 def plan_models(params: Params, folds: Mapping[str, Sequence[Source]]) -> Iterator[Planned]:
     run = params.run
     for task, method, seed in product(run.tasks, run.methods + run.baselines, run.seeds):
-        for source in folds[params.known_tasks()[task][0]] if params.applies(method, task) else ():
+        if not params.applies(method, task):
+            continue
+        dataset, _ = params.known_tasks()[task]
+        for source in folds[dataset]:
             model = model_job(params, source.data, task, method, seed)
             yield plan_model(params, source, task, method, model)
 

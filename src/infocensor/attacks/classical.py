@@ -14,7 +14,7 @@ from pydantic import AfterValidator
 from torch import Tensor
 
 from infocensor.attacks.attacker import MAX_FIT_ROWS, Attacker, Case, Logits, attacker_view
-from infocensor.attacks.counts import Lookup, counts_suffice, may_count
+from infocensor.attacks.counts import Lookup, counts_suffice
 from infocensor.attacks.inversion import Distillation, Inversion
 from infocensor.attacks.linear import Linear
 from infocensor.leakage.certificate import Mixture, Observations, observe
@@ -276,9 +276,6 @@ def run_attackers(case: Case, named: Sequence[str | Plugin]) -> dict[str, Logits
     `lookup` replaces all the built-in attackers.
     """
     results: dict[str, Logits] = {}
-    if may_count(case.schedule, type(case.releases)):
-        # No network can recover an input from a class.
-        named = [name for name in named if isinstance(name, Plugin) or not ATTACKERS[name].uses_gpu]
     if counts_suffice(case):
         has_built_in = any(isinstance(name, str) for name in named)
         plugins = [entry for entry in named if isinstance(entry, Plugin)]

@@ -1,4 +1,4 @@
-"""Attacks that need more than one release of each row: on resends, and with the raw inputs."""
+"""Attacks by an adversary that also knows raw inputs, or holds several releases of a record."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infocensor.attacks.attacker import Decensoring
+from infocensor.attacks.attacker import CHUNK_ROWS, Decensoring
 from infocensor.attacks.classical import Likelihood
 from infocensor.data.dataset import Dataset, InputKind
 from infocensor.evaluation.auxiliary import (
@@ -21,8 +21,6 @@ from infocensor.evaluation.suites import SHIPPED
 from infocensor.leakage.certificate import observe
 from infocensor.models.networks.base import Architecture
 from infocensor.models.release import GaussianRelease, Release
-
-_CHUNK_ROWS = 8192
 
 
 class RawInputs(NamedTuple):
@@ -65,7 +63,7 @@ def attack_with_inputs(
 def attack_resends(evaluator: Evaluator, releases: GaussianRelease, count: int) -> Predictions:
     """Attacks `count` releases of each record by their likelihood, their average and spread."""
     rng, statistics = np.random.default_rng(evaluator.seed), []
-    chunks = zip(releases.mean.split(_CHUNK_ROWS), releases.scale.split(_CHUNK_ROWS), strict=True)
+    chunks = zip(releases.mean.split(CHUNK_ROWS), releases.scale.split(CHUNK_ROWS), strict=True)
     for mean, scale in chunks:
         observed = observe(mean, scale, count, rng)
         log_spread = observed.spread.clamp_min(1e-60).log()

@@ -77,6 +77,7 @@ def plan(
         # Even with no attackers of its own, this task's job attacks summaries of people's records.
         others = tuple(name for name in suite.classical if name not in inverting)
         tasks.append(AttackTask(suite.schedule, classical=others))
+    # No network can recover an input from a released class.
     if inverting and has_input_vectors and not may_count(suite.schedule, release):
         tasks.append(AttackTask(suite.schedule, classical=inverting))
     return tasks + [AttackTask(suite.schedule, plugin=plugin) for plugin in suite.plugins]
