@@ -197,7 +197,7 @@ class Search(ABC):
 
     @abstractmethod
     def attempt(self, strength: float) -> Trial:
-        """Returns the trial at this strength, made by the method's own `attempt`."""
+        """Returns the trial at this strength, made by the `attempt` of the method's strategy."""
 
     @abstractmethod
     def anticipate(self, *strengths: float) -> None:

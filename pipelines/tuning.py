@@ -146,8 +146,10 @@ class Tuning:
                 f"preprocess.{source.data.name}.split.validation above 0."
             )
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        declared = method_class(method, self.params.plugin(method)).searched(
-            TASKS[source.record.keeps]
+        declared = (
+            method_class(method, self.params.plugin(method))
+            .strategy()
+            .sweep_ranges(TASKS[source.record.keeps])
         )
         seed = derive_seed(self.search.seed, task, method, source.fold) % 2**32
         sampler = optuna.samplers.TPESampler(

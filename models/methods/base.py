@@ -1,19 +1,18 @@
 """What the trainer asks of a method: its networks, their optimisers and one step."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from infocensor.data.dataset import Dataset, Keeps
-from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import Censor, ReleaseKind
 from infocensor.models.layers import Adam, Head
 from infocensor.models.networks.base import Architecture
-from infocensor.models.release import Release
-from infocensor.models.search import Search, Trial, bisect
+from infocensor.models.search import Search
+from infocensor.models.strategy import SearchStrategy
 from infocensor.models.task import Classification, Task
 from infocensor.support.spec import Spec
 
@@ -64,20 +63,13 @@ class Method(nn.Module, Generic[ConfigT]):
     serves: ClassVar[tuple[Keeps, ...]] = ("classes", "number")
     # A method that ignores the attribute is trained once and serves every task of its dataset.
     uses_sensitive: ClassVar[bool] = True
-    # The key of `Config` that trades accuracy for privacy, and where `fit` starts its search.
+    Strategy: ClassVar[type[SearchStrategy]] = SearchStrategy
+    # The key of `Config` that trades accuracy for privacy.
     strength_key: ClassVar[str] = "lambda"
-    usual_strength: ClassVar[float] = 0.5
-    # The range that a sweep searches for each key. The default spans a factor of ten on each side
-    # of `usual_strength`.
+    # The range that a sweep searches for each key. By default only the strength is searched.
     ranges: ClassVar[Mapping[str, tuple[float, float]]] = {}
     # Whether it has epochs of its own after `start_from`, or goes straight to `finish`.
     trains_further: ClassVar[bool] = True
-    # Keys that `adjust` can change in a trained model.
-    late_keys: ClassVar[tuple[str, ...]] = ()
-    # Sets of keys that `fit --recipe` picks from.
-    recipes: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    # `fit` multiplies the batch size by this.
-    batch_factor: ClassVar[float] = 1
     # Whether a model without a certificate counts as a failure.
     promises_certificate: ClassVar[bool] = False
     # Whether a GPU may replay `step` as a CUDA graph. See `StepGraph` for what the step must then
@@ -93,62 +85,19 @@ class Method(nn.Module, Generic[ConfigT]):
         return None
 
     @classmethod
-    def has_strength(cls) -> bool:
-        """Returns whether `Config` has the key that `strength_key` names."""
-        return cls.strength_key in [f.alias or n for n, f in cls.Config.model_fields.items()]
-
-    @classmethod
-    def at_strength(cls, strength: float) -> Spec:
-        """Returns the config for this strength."""
-        config: Spec = cls.Config(**({cls.strength_key: strength} if cls.has_strength() else {}))
-        return config
-
-    @classmethod
     def has_steps(cls, task: Task | type[Task]) -> bool:
         """Returns whether the trainer must run epochs of `step` for this task."""
         return True
 
     @classmethod
-    def searched(cls, task: type[Task]) -> dict[str, tuple[float, float]]:
-        """Returns what a sweep searches: `ranges`, and the learning rate if the method trains."""
-        default_ranges = {cls.strength_key: (cls.usual_strength / 10, cls.usual_strength * 10)}
-        key_ranges = dict(cls.ranges) or (default_ranges if cls.has_strength() else {})
-        rate_range = (
-            {"schedule.lr": (5e-4, 1e-2)} if cls.trains_further and cls.has_steps(task) else {}
-        )
-        return rate_range | key_ranges
-
-    @classmethod
-    def usual_keys(cls, rows: int, metrics: Sequence[Metric]) -> dict[str, Any]:
-        """Returns the config keys that `fit` sets for this many rows and the goal's metrics."""
-        return {}
+    def strategy(cls) -> SearchStrategy:
+        """Returns the object that searches this method's hyperparameters."""
+        return cls.Strategy(cls)
 
     @classmethod
     def propose(cls, search: Search) -> None:
-        """Tries candidates for the search's goal. `fit` then takes the best of them."""
-        search.strengths(cls.usual_strength)
-
-    @classmethod
-    def attempt(cls, search: Search, strength: float) -> Trial:
-        """Returns the trial at this strength. A method may tune its other keys here."""
-        return search.measure(strength)
-
-    @classmethod
-    def strength_keeping(cls, search: Search, score: float) -> float:
-        """Returns the greatest strength that keeps this score, to compare with another method."""
-        if not cls.has_strength():
-            return 0.0
-        return bisect(lambda strength: search.score(strength) >= score, 0.01, 30, 8)
-
-    @classmethod
-    def shortcut(
-        cls, base: "Method[Any]", data: Dataset, seed: int, metrics: Sequence[Metric]
-    ) -> Callable[[float], Release] | None:
-        """Returns a function from a strength to every row's release, or None.
-
-        A method has one if those releases follow from its trained `base` with no further training.
-        """
-        return None
+        """Tries candidates for the goal of `fit`, which then takes the best of them."""
+        cls.strategy().propose(search)
 
     def __init__(self, config: ConfigT, problem: Problem) -> None:
         super().__init__()
@@ -163,7 +112,7 @@ class Method(nn.Module, Generic[ConfigT]):
         return 0.9, 0.999
 
     def adjust(self, config: ConfigT) -> None:
-        """Applies `config` to a trained model. Only its `late_keys` may have changed."""
+        """Applies `config` to a trained model. Only the strategy's `late_keys` may differ."""
         self.config = config
 
     def start_from(self, censor: Censor, head: Head) -> None:

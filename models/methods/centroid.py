@@ -14,6 +14,7 @@ from infocensor.models.methods.base import Batch, Problem
 from infocensor.models.methods.no_target import FEWEST_CENTROIDS, CentroidConfig, WithCentroids
 from infocensor.models.networks.centroids import Centroids
 from infocensor.models.search import Search
+from infocensor.models.strategy import TiltSearch
 
 # With fewer rows, the tilt would overfit the training rows, and the certificate would be loose.
 ROWS_PER_CENTROID = 300
@@ -22,34 +23,38 @@ KEPT_SHARE = 0.7
 MIN_COUNT = 4
 
 
-class Centroid(WithCentroids[CentroidConfig]):
-    """Quantises every row to a centroid. It has no gradient steps of its own."""
+class CentroidSearch(TiltSearch):
+    """Sets the number of centroids from the rows, and lowers it to meet a budget."""
 
-    Config = CentroidConfig
-    release = "centroid"
     usual_strength = 2.0
-    promises_certificate = True
 
-    @classmethod
-    def usual_keys(cls, rows: int, metrics: Sequence[Metric]) -> dict[str, Any]:
+    def usual_keys(self, rows: int, metrics: Sequence[Metric]) -> dict[str, Any]:
         count = min(max(rows // ROWS_PER_CENTROID, FEWEST_CENTROIDS), CentroidConfig().count)
         return super().usual_keys(rows, metrics) | {"count": count}
 
-    @classmethod
-    def propose(cls, search: Search) -> None:
+    def propose(self, search: Search) -> None:
         """Tries the default strength, and then fewer centroids if that misses the budget.
 
         The default tilt already balances the attribute within every centroid, so a stronger one
         would not help.
         """
-        goal, trial = search.goal, search.attempt(cls.usual_strength)
+        goal, trial = search.goal, search.attempt(self.usual_strength)
         if goal.budget is None or goal.safely_met_by(trial):
             super().propose(search)
             return
         count = 0 if "count" in search.fixed else trial.centroids or 0
         while count > MIN_COUNT and not goal.safely_met_by(trial):
             count = max(MIN_COUNT, int(KEPT_SHARE * count))
-            trial = search.measure(cls.usual_strength, count=count)
+            trial = search.measure(self.usual_strength, count=count)
+
+
+class Centroid(WithCentroids[CentroidConfig]):
+    """Quantises every row to a centroid. It has no gradient steps of its own."""
+
+    Strategy = CentroidSearch
+    Config = CentroidConfig
+    release = "centroid"
+    promises_certificate = True
 
     def __init__(self, config: CentroidConfig, problem: Problem) -> None:
         dim = min(config.width, problem.input_size)

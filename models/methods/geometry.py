@@ -21,6 +21,7 @@ from infocensor.models.methods.no_target import MAX_COVARIANCES, NoTarget
 from infocensor.models.networks.embeddings import Residual
 from infocensor.models.release import encode_all
 from infocensor.models.search import Search, Trial, bisect
+from infocensor.models.strategy import SearchStrategy
 from infocensor.support.spec import Spec
 
 # The weights of the network critic and of the moment critic at λ = 1.
@@ -51,24 +52,20 @@ class GeometryConfig(Spec):
     width: PositiveInt = 96
 
 
-class Geometry(NoTarget[GeometryConfig]):
-    """Trains a residual MLP to keep neighbours, against a network critic and a moment critic."""
+class GeometrySearch(SearchStrategy):
+    """Trains a few maps, and tunes the noise of each without retraining it."""
 
-    Config = GeometryConfig
-    release = "measured"
     usual_strength = 1.0
     late_keys = ("noise",)
 
-    @classmethod
-    def at_strength(cls, strength: float) -> Spec:
+    def at_strength(self, strength: float) -> Spec:
         width = min(256, max(16, 8 * round(12 / max(strength, 1e-3))))
         return GeometryConfig.model_validate({"lambda": strength, "width": width})
 
-    @classmethod
-    def propose(cls, search: Search) -> None:
+    def propose(self, search: Search) -> None:
         """Searches over a few strengths. If the goal is only a budget, it then tunes the noise."""
-        search.anticipate(*search.first_steps(cls.usual_strength))
-        goal, best = search.goal, search.strengths(cls.usual_strength, MAX_MAPS)
+        search.anticipate(*search.first_steps(self.usual_strength))
+        goal, best = search.goal, search.strengths(self.usual_strength, MAX_MAPS)
         if best is None or goal.budget is None or goal.min_score is not None:
             return
         # A map that misses its budget gets more noise, and one that meets it gets less.
@@ -78,8 +75,7 @@ class Geometry(NoTarget[GeometryConfig]):
             if goal.safely_met_by(search.measure(best.strength, noise=noise)) != met:
                 return
 
-    @classmethod
-    def attempt(cls, search: Search, strength: float) -> Trial:
+    def attempt(self, search: Search, strength: float) -> Trial:
         """Returns the trial at this strength, with its noise tuned.
 
         If the goal requires a k-NN recall, the noise is the most that keeps it. The noise is then
@@ -100,6 +96,14 @@ class Geometry(NoTarget[GeometryConfig]):
                 7,
             )
         return search.measure(strength, noise=noise)
+
+
+class Geometry(NoTarget[GeometryConfig]):
+    """Trains a residual MLP to keep neighbours, against a network critic and a moment critic."""
+
+    Strategy = GeometrySearch
+    Config = GeometryConfig
+    release = "measured"
 
     def __init__(self, config: GeometryConfig, problem: Problem) -> None:
         network = Residual(dim=min(config.width, problem.input_size), hidden=problem.network.hidden)

@@ -7,6 +7,7 @@ from infocensor.models.censor import Censor
 from infocensor.models.layers import Head
 from infocensor.models.loss import Estimator, InfoCensorLoss
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
+from infocensor.models.strategy import SearchStrategy
 from infocensor.support.settings import shipped
 from infocensor.support.spec import Spec
 
@@ -28,23 +29,28 @@ class InfoCensorConfig(Spec):
     from_standard: bool = False
 
 
-class InfoCensor(Method[InfoCensorConfig]):
-    """Minimises the task loss + λ · I(z;s) + κ · I(ŷ;s): the paper's Eq. 4 and Algorithm 3."""
+class InfoCensorSearch(SearchStrategy):
+    """Varies λ and κ together."""
 
-    Config = InfoCensorConfig
-    capturable = True
-    ranges = {"lambda": (0.03, 3.0), "kappa": (0.03, 1.0)}
-    release = "sample"
     # "default" trains as the shipped profile does, and "authors" as the paper's authors did.
     recipes = {
         "default": {key: shipped()["methods"]["infocensor"][key] for key in _RECIPE_KEYS},
         "authors": {},
     }
 
-    @classmethod
-    def at_strength(cls, strength: float) -> Spec:
+    def at_strength(self, strength: float) -> Spec:
         # κ falls with λ, since it alone could cost more accuracy than the user allows.
         return InfoCensorConfig.model_validate({"lambda": strength, "kappa": min(strength, 0.5)})
+
+
+class InfoCensor(Method[InfoCensorConfig]):
+    """Minimises the task loss + λ · I(z;s) + κ · I(ŷ;s): the paper's Eq. 4 and Algorithm 3."""
+
+    Strategy = InfoCensorSearch
+    Config = InfoCensorConfig
+    capturable = True
+    ranges = {"lambda": (0.03, 3.0), "kappa": (0.03, 1.0)}
+    release = "sample"
 
     @classmethod
     def base(cls, config: Spec) -> str | None:

@@ -1,14 +1,12 @@
 """What the methods with no target share: attribute classifiers, and fitting tilted centroids."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from infocensor.data.dataset import Dataset
-from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import CentroidCensor
 from infocensor.models.methods.base import ConfigT, Method
 from infocensor.models.networks.centroids import CentroidFeatures
@@ -104,10 +102,6 @@ class WithCentroids(NoTarget[CentroidConfigT]):
     @classmethod
     def has_steps(cls, task: Task | type[Task]) -> bool:
         return False
-
-    @classmethod
-    def usual_keys(cls, rows: int, metrics: Sequence[Metric]) -> dict[str, Any]:
-        return TiltConfig.keys_for(metrics)
 
     def prepare(self, data: Dataset, seed: int) -> None:
         super().prepare(data, seed)

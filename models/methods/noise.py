@@ -8,6 +8,7 @@ from torch import Tensor
 
 from infocensor.models.methods.base import Batch
 from infocensor.models.methods.edit import Edit
+from infocensor.models.strategy import SearchStrategy
 from infocensor.support.spec import Spec
 
 
@@ -16,13 +17,20 @@ class NoiseConfig(Spec):
     scale: PositiveFloat = 2.0
 
 
+class NoiseSearch(SearchStrategy):
+    """Starts with as much noise as the representation has spread."""
+
+    usual_strength = 1.0
+
+
 class Noise(Edit[NoiseConfig]):
     """Adds isotropic Gaussian noise to a standard model's release."""
 
+    Strategy = NoiseSearch
     Config = NoiseConfig
     capturable = True
     release = "sample"
-    strength_key, usual_strength = "scale", 1.0
+    strength_key = "scale"
 
     @torch.no_grad()
     def edit(self, released: Tensor, training: Batch) -> None:

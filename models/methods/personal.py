@@ -14,6 +14,7 @@ from infocensor.models.methods.base import Batch, Method, Problem
 from infocensor.models.methods.no_target import MAX_COVARIANCES
 from infocensor.models.networks.mlp import Bare
 from infocensor.models.search import Search, bisect
+from infocensor.models.strategy import SearchStrategy
 from infocensor.models.task import Task
 from infocensor.support.randomness import seeded
 from infocensor.support.spec import Spec
@@ -48,30 +49,34 @@ def _class_differences(units: Tensor, codes: Tensor) -> Tensor:
     return torch.add(means, covariances, alpha=COVARIANCE_WEIGHT)
 
 
+class EraserSearch(SearchStrategy):
+    """Uses no eraser unless a goal calls for one."""
+
+    usual_strength = 10.0
+
+    def propose(self, search: Search) -> None:
+        goal = search.goal
+        if goal.budget is None:
+            search.attempt(0 if goal.is_knee else self.strength_keeping(search, search.aim))
+        elif not goal.safely_met_by(search.attempt(0)):
+            super().propose(search)
+
+    def strength_keeping(self, search: Search, score: float) -> float:
+        strength = bisect(lambda tried: search.score(tried) >= score, WEAKEST, STRONGEST, 9)
+        return 0 if strength == WEAKEST else strength
+
+
 class Personal(Method[PersonalConfig]):
     """Fits the linear eraser in closed form. `encode` applies the rotation."""
 
+    Strategy = EraserSearch
     Config = PersonalConfig
     release = "turned"
     serves = ("own_geometry",)
-    usual_strength = 10.0
 
     @classmethod
     def has_steps(cls, task: Task | type[Task]) -> bool:
         return False
-
-    @classmethod
-    def propose(cls, search: Search) -> None:
-        goal = search.goal
-        if goal.budget is None:
-            search.attempt(0 if goal.is_knee else cls.strength_keeping(search, search.aim))
-        elif not goal.safely_met_by(search.attempt(0)):
-            super().propose(search)
-
-    @classmethod
-    def strength_keeping(cls, search: Search, score: float) -> float:
-        strength = bisect(lambda tried: search.score(tried) >= score, WEAKEST, STRONGEST, 9)
-        return 0 if strength == WEAKEST else strength
 
     def __init__(self, config: PersonalConfig, problem: Problem) -> None:
         network = Bare(dim=problem.input_size, hidden=(problem.input_size,))

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from infocensor.data.dataset import Dataset
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
 from infocensor.models.networks.ensemble import CrossFittedEnsemble, Member, Posteriors
+from infocensor.models.strategy import SearchStrategy
 from infocensor.models.tilt import Tilts
 from infocensor.support.errors import InputError
 from infocensor.support.spec import Spec
@@ -25,6 +26,13 @@ class PredictionConfig(Spec):
     mirror: bool = False
 
 
+class EnsembleSearch(SearchStrategy):
+    """The search for a method that trains a cross-fitted ensemble."""
+
+    # Each member learns from two thirds of a batch.
+    batch_factor = 1.5
+
+
 class ClassMethod(Method[ConfigT], Generic[ConfigT]):
     """A method that trains a cross-fitted ensemble, and releases a class.
 
@@ -32,10 +40,9 @@ class ClassMethod(Method[ConfigT], Generic[ConfigT]):
     frontier need.
     """
 
+    Strategy = EnsembleSearch
     release = "label"
     serves = ("classes",)
-    # Each member learns from two thirds of a batch.
-    batch_factor = 1.5
 
     def __init__(self, config: ConfigT, problem: Problem) -> None:
         keys = config if isinstance(config, PredictionConfig) else PredictionConfig()

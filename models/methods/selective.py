@@ -14,6 +14,7 @@ from infocensor.models.methods.base import Batch, Problem
 from infocensor.models.methods.no_target import FEWEST_CENTROIDS, CentroidConfig, WithCentroids
 from infocensor.models.networks.centroids import SelectivelyQuantised, SelectiveQuantiser
 from infocensor.models.search import Search, bisect
+from infocensor.models.strategy import TiltSearch
 
 BALANCING_STEPS = 40
 # With fewer quantised rows for each centroid, the tilt would not generalise to new rows.
@@ -30,17 +31,12 @@ class SelectiveConfig(CentroidConfig):
     count: int = Field(default=64, ge=2, le=256)
 
 
-class Selective(WithCentroids[SelectiveConfig]):
-    """Quantises a share of the rows, and sends the others with a little noise."""
+class ShareSearch(TiltSearch):
+    """Searches the share of rows to quantise, which lies between 0 and 1."""
 
-    Config = SelectiveConfig
-    ranges = {"share": (0.05, 0.9)}
-    release = "measured"
-    strength_key = "share"
     usual_strength = 0.3
 
-    @classmethod
-    def propose(cls, search: Search) -> None:
+    def propose(self, search: Search) -> None:
         goal = search.goal
         if goal.is_knee:
             for share in KNEE_SHARES:
@@ -48,15 +44,24 @@ class Selective(WithCentroids[SelectiveConfig]):
         elif goal.min_score is None:
             bisect(lambda kept: goal.safely_met_by(search.attempt(round(1 - kept, 3))), 0, 1, 5)
         else:
-            search.attempt(cls.strength_keeping(search, search.aim))
+            search.attempt(self.strength_keeping(search, search.aim))
 
-    @classmethod
-    def strength_keeping(cls, search: Search, score: float) -> float:
+    def strength_keeping(self, search: Search, score: float) -> float:
         # The tilt is slow to solve and costs little recall, so the first search leaves it out.
         share = bisect(lambda quantised: search.score(quantised, lambda_=0) >= score, 0, 1, 7)
         while share and search.score(share) < score:
             share = max(0, round(share - SHARE_STEP, 3))
         return share
+
+
+class Selective(WithCentroids[SelectiveConfig]):
+    """Quantises a share of the rows, and sends the others with a little noise."""
+
+    Strategy = ShareSearch
+    Config = SelectiveConfig
+    ranges = {"share": (0.05, 0.9)}
+    release = "measured"
+    strength_key = "share"
 
     def __init__(self, config: SelectiveConfig, problem: Problem) -> None:
         dim = min(config.width, problem.input_size)

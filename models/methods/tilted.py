@@ -10,8 +10,9 @@ from infocensor.leakage.certificate import Metric
 from infocensor.models.censor import Censor
 from infocensor.models.layers import Head
 from infocensor.models.methods.base import Batch, Method
-from infocensor.models.methods.prediction import ClassMethod
+from infocensor.models.methods.prediction import ClassMethod, EnsembleSearch
 from infocensor.models.release import Release
+from infocensor.models.strategy import TiltSearch
 from infocensor.models.tilt import TiltConfig, Tilts, tilted_releases
 from infocensor.support.spec import Spec
 
@@ -20,12 +21,23 @@ class TiltedConfig(TiltConfig):
     pass
 
 
+class TiltedSearch(TiltSearch, EnsembleSearch):
+    """Tries every strength on one trained ensemble."""
+
+    usual_strength = 1.0
+
+    def shortcut(
+        self, base: Method[Any], data: Dataset, seed: int, metrics: Sequence[Metric]
+    ) -> Callable[[float], Release]:
+        return tilted_releases(base.censor.backbone, data, seed, metrics)
+
+
 class Tilted(ClassMethod[TiltedConfig]):
     """Applies the tilted rule to the ensemble that `prediction` trains."""
 
+    Strategy = TiltedSearch
     Config = TiltedConfig
     capturable = True
-    usual_strength = 1.0
     trains_further = False
     # Whether the ensemble comes from a base model, and so already has its trees and calibration.
     borrowed = False
@@ -33,16 +45,6 @@ class Tilted(ClassMethod[TiltedConfig]):
     @classmethod
     def base(cls, config: Spec) -> str | None:
         return "prediction"
-
-    @classmethod
-    def usual_keys(cls, rows: int, metrics: Sequence[Metric]) -> dict[str, Any]:
-        return TiltConfig.keys_for(metrics)
-
-    @classmethod
-    def shortcut(
-        cls, base: Method[Any], data: Dataset, seed: int, metrics: Sequence[Metric]
-    ) -> Callable[[float], Release]:
-        return tilted_releases(base.censor.backbone, data, seed, metrics)
 
     def start_from(self, censor: Censor, head: Head) -> None:
         super().start_from(censor, head)

@@ -5,6 +5,7 @@ from pydantic import Field, NonNegativeFloat
 
 from infocensor.models.loss import input_information
 from infocensor.models.methods.base import Batch, Losses, Method, Problem
+from infocensor.models.strategy import SearchStrategy
 from infocensor.support.spec import Spec
 
 
@@ -13,18 +14,23 @@ class VaeConfig(Spec):
     beta: NonNegativeFloat = 1e-3
 
 
+class VaeSearch(SearchStrategy):
+    """Varies both weights together."""
+
+    usual_strength = 0.01
+
+    def at_strength(self, strength: float) -> Spec:
+        # This keeps the paper's ratio between the two weights.
+        return VaeConfig.model_validate({"beta": strength, "lambda": strength / 100})
+
+
 class Vae(Method[VaeConfig]):
     """Minimises the task loss + (β + λ) · I(x;z) + λ · the loss of reconstructing x from (z, s)."""
 
+    Strategy = VaeSearch
     Config = VaeConfig
     capturable = True
     ranges = {"beta": (1e-4, 0.3), "lambda": (1e-6, 1e-2)}
-    usual_strength = 0.01
-
-    @classmethod
-    def at_strength(cls, strength: float) -> Spec:
-        # This keeps the paper's ratio between the two weights.
-        return VaeConfig.model_validate({"beta": strength, "lambda": strength / 100})
 
     def __init__(self, config: VaeConfig, problem: Problem) -> None:
         super().__init__(config, problem)

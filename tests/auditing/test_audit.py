@@ -223,7 +223,7 @@ def test_with_a_group_the_certificate_takes_one_row_of_each_unseen_person(fitted
 def test_recognising_rows_when_people_can_have_equal_inputs(training, table, seen, doubt):
     training, table = (torch.tensor(values).float()[:, None] for values in (training, table))
     found = recognise(table, row_hashes(training), np.random.default_rng(0))
-    assert (found.seen.sum(), found.doubt) == (seen, doubt)
+    assert (found.seen.sum(), found.ambiguous_share) == (seen, doubt)
 
 
 def audit_gaussians(fitted, mean, secret, seen, doubt=0.0, group=None, budget=8):

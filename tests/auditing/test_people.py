@@ -31,7 +31,7 @@ from infocensor.pipelines.plan import project_plan
 from infocensor.project.folder import Project
 from infocensor.report.outputs import report_files
 from infocensor.stages import preprocess
-from infocensor.tables.column_checks import person_column
+from infocensor.tables.people import person_column
 from infocensor.tables.selection import load_selection
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")

@@ -91,7 +91,7 @@ def fitted(gpu, data, **options):
 @pytest.mark.parametrize("name", METHODS)
 def test_every_method_is_fitted(gpu, name):
     kind, table = METHODS[name], TABLE
-    options = {"strength": kind.usual_strength} if kind.has_strength() else {}
+    options = {"strength": kind.strategy().usual_strength} if kind.strategy().has_strength else {}
     if "classes" in kind.serves:
         options |= {"target": "topic", "epochs": 1}
     elif name == "personal":

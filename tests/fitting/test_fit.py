@@ -10,7 +10,7 @@ import infocensor
 from infocensor.evaluation.suites import SHIPPED, SUITES, AttackSuite
 from infocensor.models.methods.adversarial import Adversarial, AdversarialConfig
 from infocensor.models.search import Goal, Trial
-from infocensor.tables.column_checks import copies, looks_like_id
+from infocensor.tables.input_columns import copies, looks_like_id
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 QUICK = {"target": "repaid", "drop": "id", "epochs": 20, "dim": 4}
@@ -183,7 +183,7 @@ def test_a_defence_that_leaks_more_than_none_misses_its_goal(monkeypatch):
     """This one helps its discriminator."""
     steps = []
     helpful = AdversarialConfig.model_construct(lambda_=-5.0)
-    monkeypatch.setattr(Adversarial, "at_strength", lambda _: helpful)
+    monkeypatch.setattr(Adversarial.Strategy, "at_strength", lambda *_: helpful)
     options = QUICK | {"dim": 2, "method": "adversarial", "strength": 1}
     with pytest.warns(UserWarning, match="LEAKS MORE THAN the undefended"):
         model = infocensor.fit(loans(1200), sensitive="sex", progress=steps.append, **options)

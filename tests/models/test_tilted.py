@@ -122,7 +122,7 @@ def test_with_each_network_the_tilt_lowers_the_leak_of_an_accurate_classifier(ki
     base = committee(data, network, mirror=kind == "image")
     curve, found = tilted_releases(base.censor.backbone, data, 0, ["accuracy"]), {}
     for strength in (0, 5):
-        config, start = METHODS["tilted"].at_strength(strength), (base.censor, base.head)
+        config, start = METHODS["tilted"].strategy().at_strength(strength), (base.censor, base.head)
         method = finish(
             build_method("tilted", config, network, Schedule(), data, 0, start), data, 0
         )

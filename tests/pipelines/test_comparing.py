@@ -105,8 +105,8 @@ def test_fit_keeps_a_series_shape_as_far_as_the_export(tmp_path):
 
 @pytest.mark.parametrize("kind", METHODS.values())
 def test_every_methods_ranges_are_valid_at_both_ends(kind):
-    ranges = kind.searched(Classification if "classes" in kind.serves else Retrieval)
-    assert (kind.strength_key in ranges) == kind.has_strength()
+    ranges = kind.strategy().sweep_ranges(Classification if "classes" in kind.serves else Retrieval)
+    assert (kind.strength_key in ranges) == kind.strategy().has_strength
     for end in (0, 1):
         kind.Config(**{key: span[end] for key, span in ranges.items() if "." not in key})
 

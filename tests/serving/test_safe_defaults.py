@@ -31,7 +31,7 @@ from infocensor.project.folder import Project
 from infocensor.stages import plugins
 from infocensor.stages import preprocess as preprocess_stage
 from infocensor.support.runtime import wants_float32
-from infocensor.tables.column_checks import proxy_columns
+from infocensor.tables.proxies import proxy_columns
 from infocensor.tables.selection import load_selection
 from infocensor.tables.transform import TableTransform
 
@@ -119,7 +119,7 @@ def test_no_seed_repeats_a_deployed_censor_and_it_cannot_be_traced():
 def test_the_plain_loss_has_the_estimator_of_fit():
     assert (
         infocensor.InfoCensorLoss().estimator
-        == METHODS["infocensor"].recipes["default"]["estimator"]
+        == METHODS["infocensor"].strategy().recipes["default"]["estimator"]
     )
 
 

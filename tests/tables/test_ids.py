@@ -16,8 +16,9 @@ import infocensor
 from infocensor import InputError
 from infocensor.data.datasets import DeclaredTable
 from infocensor.data.preprocess import preprocess
-from infocensor.tables.column_checks import person_column, spare_columns
+from infocensor.tables.people import person_column
 from infocensor.tables.selection import load_selection
+from infocensor.tables.spare_columns import spare_columns
 
 pytestmark = [pytest.mark.usefixtures("narrow_attackers"), pytest.mark.filterwarnings("ignore")]
 KEY = "a key that is long enough"

@@ -26,10 +26,11 @@ import infocensor
 from infocensor import InputError
 from infocensor.exporting.package import export_model
 from infocensor.tables import reader
+from infocensor.tables.column_transforms import Hints
 from infocensor.tables.frames import fold
 from infocensor.tables.reader import as_table, read_table
 from infocensor.tables.selection import load_selection
-from infocensor.tables.transform import Hints, TableTransform
+from infocensor.tables.transform import TableTransform
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 

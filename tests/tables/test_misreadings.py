@@ -15,11 +15,12 @@ import infocensor
 from infocensor import InputError
 from infocensor.data.schema import InputFormat
 from infocensor.models.networks import Mlp
-from infocensor.tables.column_checks import code_warnings
+from infocensor.tables.column_transforms import Hints
 from infocensor.tables.embeddings import failed_inputs, failed_rows, packed_bits
+from infocensor.tables.input_columns import undeclared_codes
 from infocensor.tables.labels import likely_codes
 from infocensor.tables.reader import as_table, read_table
-from infocensor.tables.transform import Hints, TableTransform
+from infocensor.tables.transform import TableTransform
 
 pytestmark = pytest.mark.usefixtures("narrow_attackers")
 RNG = np.random.default_rng(0)
@@ -227,9 +228,9 @@ def test_a_far_code_does_not_flatten_its_column_and_is_named(codes, share):
         {"wage": np.where(coded, RNG.choice(codes, 500), 300 + 60 * VECTORS[:, 1])}
     )
     assert TableTransform.fit(table, "t").apply(table, "t")[~coded].std() == pytest.approx(1, 0.01)
-    assert f"--missing={codes[-1]}" in code_warnings(table, Hints())[0]
+    assert float(codes[-1]) in undeclared_codes(table, Hints())["wage"]
     hints = Hints(missing=codes)
-    assert not code_warnings(table, hints)
+    assert not any(undeclared_codes(table, hints).values())
     np.testing.assert_array_equal(
         TableTransform.fit(table, "t", hints=hints).apply(table, "t")[:, 1], coded
     )

@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 
 import infocensor
 from infocensor import InputError
+from infocensor.checks.issue import enforce
+from infocensor.checks.row_order import OrderCheck
 from infocensor.data.backbone import Backbone
 from infocensor.data.schema import InputFormat
 from infocensor.models.networks import Bag, Cnn, Mlp
 from infocensor.serving import id_order
-from infocensor.serving.order_check import OrderCheck
 from infocensor.tables.reader import read_table
 
 pytestmark = [pytest.mark.usefixtures("narrow_attackers"), pytest.mark.filterwarnings("ignore")]
@@ -220,14 +221,14 @@ def test_where_the_order_stays_a_table_that_is_sorted_by_an_attribute_is_refused
 
 
 def test_the_order_check_samples_a_long_table_and_counts_each_person_once(monkeypatch):
-    monkeypatch.setattr("infocensor.serving.order_check.SAMPLE_ROWS", 500)
+    monkeypatch.setattr("infocensor.checks.row_order.SAMPLE_ROWS", 500)
 
     def is_refused(labels, people=None):
         check = OrderCheck(["s"], "t")
         for rows in np.array_split(np.arange(len(labels)), 7):
             check.add(pd.DataFrame({"s": labels[rows]}), people and pd.Series(rows // people))
         try:
-            check.refuse_if_ordered()
+            enforce(check.issues())
         except InputError:
             return True
         return False

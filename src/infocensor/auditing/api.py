@@ -1,7 +1,6 @@
 """`infocensor.audit`: loads a table, checks it, attacks it and reports the result."""
 
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +9,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from infocensor.auditing.arguments import EmbeddingOptions, ModelOptions, TableOptions
-from infocensor.auditing.checks import CheckedInput, check_embeddings, check_model_inputs
 from infocensor.auditing.engine import run_audit
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.inputs import EqualRows, Options
+from infocensor.auditing.preparation import CheckedInput, check_embeddings, check_model_inputs
 from infocensor.auditing.reference import read_reference
 from infocensor.data.backbone import Backbone, LongTexts
 from infocensor.data.raw import tabled, with_failures
@@ -23,9 +22,9 @@ from infocensor.evaluation.results import BudgetMetric
 from infocensor.models.censor import Censor
 from infocensor.serving.folder import record_refutation
 from infocensor.serving.model import Model, load, wrap
-from infocensor.support.errors import InputError, reject_unused_options
+from infocensor.support.errors import InputError, reject_unused_options, warn
 from infocensor.support.plugins import Plugin
-from infocensor.support.runtime import DeviceChoice, flushed_denormals, placed
+from infocensor.support.runtime import DeviceChoice, flushed_denormals, with_device_and_jobs
 from infocensor.support.text import names_in
 from infocensor.tables.frames import BARE
 from infocensor.tables.labels import Bins, Missing
@@ -150,9 +149,8 @@ def _evaluate(checked: CheckedInput, options: Options) -> Audit:
     return run_audit(
         checked.audit_input,
         options,
-        checked.warnings,
+        checked.issues,
         view=checked.view,
-        doubts=tuple(checked.caveats),
         spare=checked.spare,
         neighbours=checked.neighbours,
     )
@@ -164,12 +162,12 @@ def _report_refutation(result: Audit, model: Model, location: Any) -> None:
     `location` is the user's `model` argument. Nothing is written unless it is a path.
     """
     for error in result.errors:
-        warnings.warn(error, stacklevel=3)
+        warn(error)
     if result.errors and isinstance(location, str | os.PathLike):
         record_refutation(Path(location), model.encoder_hash, result.errors[0])
 
 
-@placed
+@with_device_and_jobs
 def audit(
     data: Any,
     sensitive: Any,

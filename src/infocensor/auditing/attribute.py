@@ -11,6 +11,7 @@ from infocensor.auditing.certificates import refutation, why_no_certificate
 from infocensor.auditing.findings import AttributeAudit, People, Pooled, Repeated
 from infocensor.auditing.gates import with_cuts, with_verdict
 from infocensor.auditing.sample import AuditSample
+from infocensor.checks.issue import Issue, warning
 from infocensor.data.dataset import encode_labels
 from infocensor.data.splits import missing_class
 from infocensor.evaluation.exposure import exposures
@@ -23,15 +24,15 @@ class AuditedAttribute(NamedTuple):
     """An attribute's audit, with the messages that go to the audit as a whole."""
 
     audit: AttributeAudit
-    warnings: list[str]
+    warnings: list[Issue]
     # Each is an attack that beat a certificate.
     errors: list[str]
 
 
 def audit_attribute(name: str, sample: AuditSample) -> AuditedAttribute:
-    """Audits one attribute. `name` heads its messages."""
+    """Audits one attribute. `name` heads its errors."""
     sample.options.progress(f"{name}: attacking")
-    adversary, warnings = sample.evaluator.adversary, list[str]()
+    adversary, warnings = sample.evaluator.adversary, list[Issue]()
     outcome = attack_and_certify(sample)
 
     note = why_no_certificate(sample, adversary)
@@ -43,15 +44,19 @@ def audit_attribute(name: str, sample: AuditSample) -> AuditedAttribute:
     audit = _scored(sample, outcome, note)
     if audit.majority != sample.aggregator.scorer.shares(torch.arange(len(sample.people))).max():
         warnings.append(
-            "the unseen rows have another mix of classes than the rest, which "
-            "misleads the attackers. Audit them in a file of their own."
+            warning(
+                "class_shift",
+                "The unseen rows have another mix of classes than the rest, which misleads the "
+                "attackers.",
+                "Audit them in a file of their own.",
+            )
         )
     audit = with_verdict(audit, sample, outcome.on_records, warnings)
     audit = with_cuts(audit, sample, outcome.predictions[adversary])
     for caveat in list(caveats(audit, sample, is_refuted=refuted is not None)):
         audit = audit.with_caveat(caveat)
     errors = [f"{name}: {refuted}"] if refuted else []
-    return AuditedAttribute(audit, [f"{name}: {warning}" for warning in warnings], errors)
+    return AuditedAttribute(audit, warnings, errors)
 
 
 def _scored(sample: AuditSample, outcome: Outcome, certificate_note: str | None) -> AttributeAudit:

@@ -29,7 +29,7 @@ def why_no_certificate(sample: AuditSample, threat_model: ThreatModel) -> str | 
         return NO_TRAINING_ROWS
     if len(sample.labels.codes[aggregator.sample(sample.unseen)].unique()) < 2:
         return "the model has seen these rows, so give rows that it has not"
-    return sample.encoder.void
+    return sample.encoder.no_certificate
 
 
 def certify(sample: AuditSample, threat_model: ThreatModel, metric: Metric) -> Certificate | None:
@@ -45,7 +45,7 @@ def certify(sample: AuditSample, threat_model: ThreatModel, metric: Metric) -> C
         seed=sample.options.seed,
     )
     # New records that look like seen ones were left out, so the bound counts them as revealed.
-    left_out, ambiguous = np.array([sample.ambiguous_share]), sample.encoder.doubtful
+    left_out, ambiguous = np.array([sample.ambiguous_share]), sample.encoder.ambiguous
     if metric == "balanced" and ambiguous is not None and ambiguous.any():
         codes = sample.labels.codes.numpy()
         by_class = np.bincount(codes, ambiguous) / np.bincount(codes)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from infocensor.checks.issue import Issue
 from infocensor.evaluation.results import (
     Attack,
     BudgetMetric,
@@ -129,7 +130,8 @@ class AttributeAudit(Spec):
     gates: tuple[Gate, ...] = ()
     # If the classes are ordered. The verdict is the weakest of these and that of the gates.
     cuts: tuple[CutAudit, ...] = ()
-    # The caveats that rule out a pass, each with its fix.
+    # What rules out a pass, and the same as sentences. Before version 4 there were only those.
+    caveats: tuple[Issue, ...] = ()
     doubts: tuple[str, ...] = ()
     # Why there are too few people to report the attack, if there are.
     too_few_people: str | None = None
@@ -179,13 +181,16 @@ class AttributeAudit(Spec):
         """Whether the attacker combines several records of a person."""
         return self.people is not None and self.people.records > 1
 
-    def with_caveat(self, doubt: str, *, any_verdict: bool = False) -> "AttributeAudit":
+    def with_caveat(self, caveat: Issue, *, any_verdict: bool = False) -> "AttributeAudit":
         """Returns a copy with this caveat, which turns a pass into "inconclusive".
 
         A leak stands, unless `any_verdict` says that the caveat puts it in question too.
         """
         overturned = self.verdict in PASSES or (any_verdict and self.verdict is not None)
-        changes: dict[str, Any] = {"doubts": (*self.doubts, doubt)}
+        changes: dict[str, Any] = {
+            "caveats": (*self.caveats, caveat),
+            "doubts": (*self.doubts, str(caveat)),
+        }
         if overturned:
             changes["verdict"] = "inconclusive"
         return self.model_copy(update=changes)
@@ -206,7 +211,8 @@ class Audit(Spec):
         summary: What can be inferred, from how many records, and under which threat model.
         attributes: By name: the best attack, the certificate, the baselines and any verdict.
         joint: The same for all attributes at once, if there are several.
-        warnings: What to read before trusting the results.
+        issues: What the checks found, each with a `code`, `severity`, `message` and `fix`.
+        warnings: The same as sentences. Read them before you trust the results.
         exit_code: As the command's: 1 if a gate fails, 3 if one is inconclusive, else 0.
 
     Example:
@@ -252,6 +258,7 @@ class Audit(Spec):
     backbone: str | None = None
     # Rows with no text, or a failed embedding. `rows` does not count them.
     failed_rows: int = 0
+    issues: tuple[Issue, ...] = ()
 
     def sections(self) -> list[tuple[str, AttributeAudit]]:
         """Returns each attribute's audit with its title, and then any joint one."""

@@ -7,6 +7,7 @@ from typing import get_args
 from infocensor.auditing.certificates import certify
 from infocensor.auditing.findings import AttributeAudit, CutAudit, Gate, overall, verdict, weakest
 from infocensor.auditing.sample import AuditSample
+from infocensor.checks.issue import Issue, warning
 from infocensor.evaluation.cuts import Cut, cuts_of
 from infocensor.evaluation.evaluator import score
 from infocensor.evaluation.results import METRIC_NAMES, Attack, BudgetMetric, chance_level
@@ -21,7 +22,7 @@ def _gate(
     baseline: float,
     attack: Attack,
     bound: float | None,
-    warnings: list[str],
+    warnings: list[Issue],
 ) -> Gate:
     """Compares an attack and its bound with the pass threshold, which is baseline plus budget."""
     options = sample.options
@@ -29,8 +30,12 @@ def _gate(
     threshold = baseline + options.budget / 100
     if threshold > 1 - 1e-9:
         warnings.append(
-            f"no attack can exceed a limit of 100% {METRIC_NAMES[metric]}, so that "
-            f"metric decides nothing. It needs a budget under {100 - 100 * baseline:.1f}."
+            warning(
+                "vacuous_budget",
+                f"No attack can exceed a threshold of 100% {METRIC_NAMES[metric]}, so that "
+                "metric decides nothing.",
+                f"It needs a budget under {100 - 100 * baseline:.1f}.",
+            )
         )
         return Gate(metric=metric, limit=1.0, verdict=None)
     if metric == "exposure" and not (options.metric and options.certified):
@@ -41,8 +46,11 @@ def _gate(
         if by_person < baseline - 1e-9:
             bound += baseline - by_person
             warnings.append(
-                "the certificate counts each person once, and by that count the "
-                f"majority class is {by_person:.1%}. The budget is applied from there."
+                warning(
+                    "baseline_by_person",
+                    "The certificate counts each person once, and by that count the "
+                    f"majority class is {by_person:.1%}. The budget is applied from there.",
+                )
             )
     return Gate(metric=metric, limit=threshold, verdict=verdict(attack, bound, threshold))
 
@@ -63,7 +71,7 @@ def _leaks_by_record(sample: AuditSample, on_records: Predictions, budget: float
 
 
 def with_verdict(
-    audit: AttributeAudit, sample: AuditSample, on_records: Predictions, warnings: list[str]
+    audit: AttributeAudit, sample: AuditSample, on_records: Predictions, warnings: list[Issue]
 ) -> AttributeAudit:
     """Adds a gate for each metric and their joint verdict, if there is a budget."""
     if (budget := sample.options.budget) is None:

@@ -135,12 +135,12 @@ class Encoder:
     # None if the model does not list the rows that it has seen.
     seen: NDArray[np.bool_] | None
     # The share of rows that may be new, but were taken for seen ones, and the likeliest of them.
-    doubt: float = 0.0
-    doubtful: NDArray[np.bool_] | None = None
+    ambiguous_share: float = 0.0
+    ambiguous: NDArray[np.bool_] | None = None
     head: Head | None = None
     sha256: str | None = None
     # Why no certificate would be true of these rows.
-    void: str | None = None
+    no_certificate: str | None = None
     # What identifies each row's content, as in `Inputs`.
     contents: Tensor = field(default_factory=torch.Tensor)
     # Those of the seen rows that it trained on, where that is known. The others only tuned it.
@@ -156,7 +156,7 @@ class Encoder:
 class AuditInput(NamedTuple):
     """A table's rows with their releases, and what else the audit knows of them."""
 
-    chosen: Selection
+    table: Selection
     releases: Release
     encoder: Encoder | None = None
     # The vectors before they were censored, if the audit has them.
@@ -169,12 +169,12 @@ class AuditInput(NamedTuple):
         releases = self.releases.take(torch.from_numpy(mask))
         encoder, raw = self.encoder and self.encoder.take(mask), self.raw
         return AuditInput(
-            self.chosen.take(kept), releases, encoder, None if raw is None else raw[mask]
+            self.table.take(kept), releases, encoder, None if raw is None else raw[mask]
         )
 
-    def working(self) -> "AuditInput":
+    def usable(self) -> "AuditInput":
         """Returns the rows that have a text and whose embedding did not fail."""
-        return self.take(self.chosen.working())
+        return self.take(self.table.usable())
 
     @property
     def inputs(self) -> Tensor:
@@ -190,27 +190,27 @@ def lost_as_zeros(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
-def embeddings(chosen: Selection) -> AuditInput:
+def embeddings(table: Selection) -> AuditInput:
     """Returns a table's feature columns as releases.
 
     They are rescaled in float64, so that no column's size, offset or outlier hides in float32.
     """
-    chosen = replace(chosen, rest=dates_as_numbers(chosen.rest, chosen.source))
-    rows, features = chosen.rest.shape
+    table = replace(table, rest=dates_as_numbers(table.rest, table.source))
+    rows, features = table.rest.shape
     if not 0 < features <= MAX_FEATURES:
         raise InputError(
-            f"{chosen.source} has {features:,} feature columns; an audit takes 1 to "
+            f"{table.source} has {features:,} feature columns; an audit takes 1 to "
             f"{MAX_FEATURES:,}."
         )
-    table = lost_as_zeros(chosen.rest)
-    rounding = table_rounding(table, chosen.source)
-    if (bits := packed_bits(table)) is not None:
+    frame = lost_as_zeros(table.rest)
+    rounding = table_rounding(frame, table.source)
+    if (bits := packed_bits(frame)) is not None:
         # The numbers stay beside them, but must not outweigh them in a cosine.
-        numbers = numeric_matrix(table, chosen.source, missing=False)
-        table = pd.DataFrame(np.hstack([numbers / np.abs(numbers).max(0).clip(1), bits]))
-    matrix, original = np.empty((2, rows, table.shape[1]), np.float32)
-    for position, (_, column) in enumerate(table.items()):
-        values = numeric_values(column, chosen.source, missing=False)
+        numbers = numeric_matrix(frame, table.source, missing=False)
+        frame = pd.DataFrame(np.hstack([numbers / np.abs(numbers).max(0).clip(1), bits]))
+    matrix, original = np.empty((2, rows, frame.shape[1]), np.float32)
+    for position, (_, column) in enumerate(frame.items()):
+        values = numeric_values(column, table.source, missing=False)
         original[:, position] = values.clip(-LARGEST, LARGEST)
         values = values / 2 - np.median(values / 2)
         sizes = np.abs(values)
@@ -221,17 +221,17 @@ def embeddings(chosen: Selection) -> AuditInput:
         matrix[:, position] = values / (values.std() or 1)
     digits = None if rounding is None else torch.from_numpy(rounding)
     return AuditInput(
-        chosen, RescaledRelease(torch.from_numpy(matrix), torch.from_numpy(original), digits)
+        table, RescaledRelease(torch.from_numpy(matrix), torch.from_numpy(original), digits)
     )
 
 
 def encoded(
-    chosen: Selection,
+    table: Selection,
     model: Model,
     inputs: Tensor,
     seen: NDArray[np.bool_] | None,
     options: Options,
-    doubt: float = 0.0,
+    ambiguous_share: float = 0.0,
     contents: Tensor | None = None,
 ) -> AuditInput:
     """Returns the rows as a client would send them. Only the noise's secret is the audit's own."""
@@ -241,20 +241,20 @@ def encoded(
         noise = keyed_noise(
             [f"the audit's own key {options.seed}".encode()] * len(inputs), model.encoder_hash
         )
-        ids = chosen.group_numbers().astype(str).tolist()
+        ids = table.group_numbers().astype(str).tolist()
     known, releases = model.training_rows, model.sent(inputs, noise, ids, contents)
     contents = inputs if contents is None else contents
     encoder = Encoder(
         model.record,
         inputs,
         seen,
-        doubt,
-        shared_inputs(contents, known) if doubt and known is not None else None,
+        ambiguous_share,
+        shared_inputs(contents, known) if ambiguous_share and known is not None else None,
         model.head,
         model.encoder_hash,
         contents=contents,
     )
     if not releases.once().isfinite().all():
-        raise InputError(f"The model's releases of {chosen.source} are not finite. Train it again.")
+        raise InputError(f"The model's releases of {table.source} are not finite. Train it again.")
     vectors = model.record.inputs.kind == "vector"
-    return AuditInput(chosen, releases, encoder, inputs if vectors else None)
+    return AuditInput(table, releases, encoder, inputs if vectors else None)

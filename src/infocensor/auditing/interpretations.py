@@ -15,12 +15,13 @@ from torch import Tensor
 from infocensor.auditing.findings import PASSES, AttributeAudit, weakest
 from infocensor.auditing.inputs import AuditInput, Options
 from infocensor.auditing.sample import AuditSample
+from infocensor.checks.issue import Issue, caveat
 from infocensor.data.likeness import duplicate_clusters, equal_sets, has_many_repeats
 from infocensor.data.splits import MIN_GROUPS
 from infocensor.evaluation.results import Attack
 from infocensor.leakage.certificate import Metric
 from infocensor.support.errors import InputError
-from infocensor.tables.column_checks import person_column
+from infocensor.tables.people import person_column
 from infocensor.tables.selection import Selection
 
 # Returns the audit input for any rows of the table.
@@ -51,7 +52,7 @@ def _best_attacks(
     return dict(zip(get_args(Metric), attacks, strict=True))
 
 
-def _unlabelled_caveat(table: Selection, name: str, view: View, options: Options) -> str | None:
+def _unlabelled_caveat(table: Selection, name: str, view: View, options: Options) -> Issue | None:
     """Returns a caveat if the representation shows which rows lack a label.
 
     Those rows may then be a class of their own, which leaks.
@@ -76,7 +77,7 @@ def _unlabelled_caveat(table: Selection, name: str, view: View, options: Options
     try:
         audit_input = view(table)
     except InputError as error:
-        return f"{cause}, but cannot be attacked: {error} {hint}"
+        return caveat("unlabelled_rows", f"{cause}, but cannot be attacked: {error}", hint)
     if audit_input.encoder is not None:
         audit_input = audit_input._replace(encoder=replace(audit_input.encoder, seen=None))
     marks = pd.Series(np.where(unlabelled, "gap", "label"), unlabelled.index)
@@ -84,18 +85,19 @@ def _unlabelled_caveat(table: Selection, name: str, view: View, options: Options
     attack = _best_attacks(audit_input, [marks], strict)["balanced"]
     if attack.low <= 0.5:
         return None
-    return f"{cause}, but an attacker picks them out ({attack.accuracy:.1%} balanced). {hint}"
+    message = f"{cause}, but an attacker picks them out ({attack.accuracy:.1%} balanced)."
+    return caveat("unlabelled_rows", message, hint)
 
 
 def _label_caveats(
     section: AttributeAudit, names: list[str], audit_input: AuditInput, options: Options, view: View
-) -> Iterator[str]:
+) -> Iterator[Issue]:
     """Yields a caveat if the missing labels leak, or if the labels do in their other order."""
-    table = audit_input.chosen
+    table = audit_input.table
     if table.with_gaps is not None and len(names) == 1:
-        caveat = _unlabelled_caveat(table.with_gaps, names[0], view, options)
-        if caveat:
-            yield caveat
+        issue = _unlabelled_caveat(table.with_gaps, names[0], view, options)
+        if issue:
+            yield issue
     if table.reordered is not None:
         other, reason = table.reordered
         options.progress("attacking the labels in their other order")
@@ -103,7 +105,7 @@ def _label_caveats(
         limits: dict[str, float] = {metric: section.attack(metric).high for metric in attacks}
         limits |= {gate.metric: gate.limit for gate in section.gates}
         if any(a.low > section.baseline(m) and a.high > limits[m] for m, a in attacks.items()):
-            yield reason
+            yield caveat("label_order", reason)
 
 
 def _outcome(section: AttributeAudit) -> str:
@@ -113,23 +115,22 @@ def _outcome(section: AttributeAudit) -> str:
 
 
 def with_failed_rows(
-    working: AttributeAudit, all_rows: AttributeAudit
+    usable: AttributeAudit, all_rows: AttributeAudit
 ) -> tuple[AttributeAudit, str]:
     """Returns which of two audits to report, and a note on the rows whose embedding failed.
 
-    The audit of the working rows decides, unless the failures themselves leak the attribute.
+    The audit of the usable rows decides, unless the failures themselves leak the attribute.
     """
     note = (
-        f"with the failed rows, which a server can recognise, the attack is {_outcome(all_rows)}, "
+        f"With the failed rows, which a server can recognise, the attack is {_outcome(all_rows)}, "
         f"against a majority-class baseline of {all_rows.majority:.1%}."
     )
-    if all_rows.verdict == "leaks" and working.verdict != "leaks":
+    if all_rows.verdict == "leaks" and usable.verdict != "leaks":
         return all_rows, f"{note} The results are for all rows."
-    if all_rows.verdict == "inconclusive" and working.verdict in PASSES:
-        return working.with_caveat(
-            "With the failed rows, the budget cannot be shown to hold."
-        ), note
-    return working, note
+    if all_rows.verdict == "inconclusive" and usable.verdict in PASSES:
+        message = "With the failed rows, the budget cannot be shown to hold."
+        return usable.with_caveat(caveat("failed_rows", message)), note
+    return usable, note
 
 
 def _uncertified(audit_input: AuditInput) -> AuditInput:
@@ -137,7 +138,7 @@ def _uncertified(audit_input: AuditInput) -> AuditInput:
     if audit_input.encoder is None:
         return audit_input
     reason = "a person may have several rows; see the warnings"
-    return audit_input._replace(encoder=replace(audit_input.encoder, void=reason))
+    return audit_input._replace(encoder=replace(audit_input.encoder, no_certificate=reason))
 
 
 def _with_alike_rows(audit_input: AuditInput, sets: np.ndarray, audited: Audited) -> AttributeAudit:
@@ -148,32 +149,37 @@ def _with_alike_rows(audit_input: AuditInput, sets: np.ndarray, audited: Audited
     """
     count, rows, many = len(np.unique(sets)), len(sets), has_many_repeats(sets)
     people = audited(_uncertified(audit_input) if many else audit_input, "")
-    template = (
-        f"{rows:,} rows fall into {count:,} sets of equal or near-equal ones, and the table cannot "
-        "tell why. Give each person's id as --group. Or, if they are different people{}, pass "
-        "--equal-rows people, and if they are copies of one{}, --equal-rows copies."
-    )
+
+    def ambiguity(as_people: str = "", as_copies: str = "") -> Issue:
+        return caveat(
+            "equal_rows",
+            f"{rows:,} rows fall into {count:,} sets of equal or near-equal ones, and the table "
+            "cannot tell why.",
+            f"Give each person's id as --group. Or, if they are different people{as_people}, pass "
+            f"--equal-rows people, and if they are copies of one{as_copies}, --equal-rows copies.",
+        )
+
     # So few sets may well be categories, and a leak through those is real.
     if many and (count < MIN_GROUPS or count**2 <= rows or people.verdict in PASSES):
-        return people.with_caveat(template.format("", ""))
-    grouped = replace(audit_input.chosen, groups=pd.Series(sets, audit_input.chosen.rest.index))
-    copies = audited(audit_input._replace(chosen=grouped), ", with alike rows as copies")
-    caveat = template.format(f" (attack {_outcome(people)})", f" (attack {_outcome(copies)})")
+        return people.with_caveat(ambiguity())
+    grouped = replace(audit_input.table, groups=pd.Series(sets, audit_input.table.rest.index))
+    copies = audited(audit_input._replace(table=grouped), ", with alike rows as copies")
+    issue = ambiguity(f" (attack {_outcome(people)})", f" (attack {_outcome(copies)})")
     if people.verdict == "leaks" and copies.verdict == "leaks":
-        return people.with_caveat(caveat) if many else people
+        return people.with_caveat(issue) if many else people
     passed = people.verdict in PASSES and copies.verdict in PASSES
     agreed = people.verdict == copies.verdict and people.best_attack.low <= copies.best_attack.high
     if many or not (passed or agreed):
         if not many and people.certified is not None:
             people = audited(_uncertified(audit_input), "")
-        return people.with_caveat(caveat, any_verdict=True)
+        return people.with_caveat(issue, any_verdict=True)
     # Only the certificate that counts each set once is sound under both.
     section = people if copies.certified is None else copies
     verdict = weakest([people.verdict, copies.verdict]) if section.verdict else None
     return section.model_copy(update={"verdict": verdict})
 
 
-def settled(
+def audit_interpretations(
     audited: Audited,
     names: list[str],
     audit_input: AuditInput,
@@ -185,13 +191,13 @@ def settled(
 
     `spare` holds the table's columns that are neither inputs nor labels.
     """
-    labels = pd.DataFrame({name: audit_input.chosen.sensitive[name] for name in names})
+    labels = pd.DataFrame({name: audit_input.table.sensitive[name] for name in names})
     labelled = audit_input.take(labels.notna().all(axis=1))
     column, sets = None, None
     if options.equal_rows is None:
-        id_columns = (person_column(spare, labelled.chosen, name) for name in names)
+        id_columns = (person_column(spare, labelled.table, name) for name in names)
         column = next(filter(None, id_columns), None)
-        if audit_input.chosen.groups is None:
+        if audit_input.table.groups is None:
             sets = duplicate_clusters(labelled.inputs, labels.dropna())
     if column:
         labelled = _uncertified(labelled)
@@ -205,10 +211,13 @@ def settled(
             elif column.by == "lower case":
                 otherwise = "they are different people, give them numbers as ids"
         section = section.with_caveat(
-            f"{column.describe()} looks like a person's id, and its values repeat. If it is one, "
-            f"{column.remedy()}. If {otherwise}."
+            caveat(
+                "undeclared_people",
+                f"{column.describe()} looks like a person's id, and its values repeat.",
+                f"If it is one, {column.remedy()}. If {otherwise}.",
+            )
         )
     if view is not None:
-        for caveat in _label_caveats(section, names, audit_input, options, view):
-            section = section.with_caveat(caveat)
+        for issue in _label_caveats(section, names, audit_input, options, view):
+            section = section.with_caveat(issue)
     return section

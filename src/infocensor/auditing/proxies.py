@@ -9,6 +9,7 @@ import torch
 from infocensor.attacks.counts import label_only
 from infocensor.auditing.findings import AttributeAudit
 from infocensor.auditing.sample import AuditSample
+from infocensor.checks.issue import Issue, warning
 from infocensor.data.dataset import Labels
 from infocensor.tables.embeddings import embedding_among, vector_entries
 from infocensor.tables.rounding import may_be_rounded, roundness
@@ -35,7 +36,7 @@ def _single_columns(table: pd.DataFrame) -> list[str]:
     return [name for name in table.columns if name not in in_vectors][:MAX_COLUMNS]
 
 
-def proxy_warnings(name: str, audit: AttributeAudit, sample: AuditSample) -> list[str]:
+def proxy_warnings(audit: AttributeAudit, sample: AuditSample) -> list[Issue]:
     """Returns a warning for each column that alone predicts the attribute about as well as all."""
     table, chance = sample.table.rest, audit.baseline("balanced")
     if audit.balanced_low <= chance or table.shape[1] < 2:
@@ -54,8 +55,11 @@ def proxy_warnings(name: str, audit: AttributeAudit, sample: AuditSample) -> lis
                 proxies[attack.accuracy, column] = manner
                 break
     return [
-        f"{name}: the column '{column}' alone{manner} predicts it with {accuracy:.1%} balanced "
-        f"accuracy, where all columns together give {audit.balanced_accuracy:.1%}. If the server "
-        "does not get that column, leave it out with --drop."
+        warning(
+            "proxy_column",
+            f"The column '{column}' alone{manner} predicts it with {accuracy:.1%} balanced "
+            f"accuracy, where all columns together give {audit.balanced_accuracy:.1%}.",
+            "If the server does not get that column, leave it out with --drop.",
+        )
         for (accuracy, column), manner in sorted(proxies.items(), reverse=True)[:MAX_NAMED]
     ]

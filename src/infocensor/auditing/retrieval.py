@@ -85,20 +85,20 @@ def retrieval(
     `send` gives the releases of any inputs. The result is None unless there is a model with no
     target, and enough rows that it has not seen.
     """
-    working = audit_input.working()
+    working = audit_input.usable()
     encoder, unseen = working.encoder, working
     if encoder is None or encoder.record.task.predicts:
         return None
     if encoder.seen is not None:
         if (~encoder.seen).sum() < MIN_UNSEEN:
             return None
-        unseen = working.take(pd.Series(~encoder.seen, working.chosen.rest.index))
+        unseen = working.take(pd.Series(~encoder.seen, working.table.rest.index))
     raw, released = unseen.inputs, unseen.releases.once()
     if encoder.record.personal:
-        metrics = own_neighbours(raw, released, torch.tensor(unseen.chosen.group_numbers()))
+        metrics = own_neighbours(raw, released, torch.tensor(unseen.table.group_numbers()))
     else:
         self_recall = self_retrieval_recall(raw, released, _fresh_draw(unseen.releases, "again"))
-        metrics = neighbours_among(raw, released, unseen.chosen)
+        metrics = neighbours_among(raw, released, unseen.table)
         metrics = metrics.model_copy(update={"found": self_recall})
     if queries is None:
         return metrics
@@ -110,7 +110,7 @@ def retrieval(
     if queries.people is None:
         recalls = [query_recall(raw - origin, released, raw_queries, sent_queries)]
     else:
-        records = rows_by_person(torch.tensor(working.chosen.group_numbers()))
+        records = rows_by_person(torch.tensor(working.table.group_numbers()))
         raw, released = working.inputs - origin, working.releases.once()
         recalls = [
             query_recall(

@@ -67,7 +67,7 @@ class AuditSample:
 
     def _ambiguous_share(self) -> float:
         """Returns the share of people who may be new, but were taken for seen ones."""
-        of_rows = self.encoder.doubt if self.encoder else 0.0
+        of_rows = self.encoder.ambiguous_share if self.encoder else 0.0
         seen_by_person = pd.Series(self.seen).groupby(self.people).first()
         # A person with several rows has as many chances to be taken for a seen one.
         of_people = of_rows * len(self.people) / len(seen_by_person)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from infocensor.data.membership import RARE, row_hashes
 from infocensor.support.lazy import torch
-from infocensor.tables.column_checks import MANY_REPEATS, sets_look_like_people
+from infocensor.tables.people import MANY_REPEATS, sets_look_like_people
 
 Floats = NDArray[np.float64]
 Sets = NDArray[np.intp]

@@ -18,9 +18,10 @@ from infocensor.exporting.texts import category_pattern
 from infocensor.models.censor import Censor, add_noise
 from infocensor.support.errors import InputError
 from infocensor.support.randomness import BYTES_PER_VALUE, standard_normal
+from infocensor.tables.column_transforms import CategoricalColumn, NumericColumn, codes_in
 from infocensor.tables.frames import gather
 from infocensor.tables.magnitudes import SAME_LENGTH
-from infocensor.tables.transform import CLIP, CategoricalColumn, NumericColumn, codes_in
+from infocensor.tables.transform import CLIP
 
 # The first opset that has RegexFullMatch.
 OPSET = 20

@@ -21,7 +21,7 @@ from infocensor.support.errors import InputError
 from infocensor.support.keys import person_text, row_keys, turned
 from infocensor.support.pictures import framed
 from infocensor.support.randomness import normal_rows
-from infocensor.tables.transform import CategoricalColumn, NumericColumn
+from infocensor.tables.column_transforms import CategoricalColumn, NumericColumn
 
 ROWS, KEY = 4, "a key for the port check alone"
 # Pillow's codes for bilinear and bicubic resampling.

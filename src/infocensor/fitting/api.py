@@ -1,6 +1,5 @@
 """`infocensor.fit`: loads a table, checks it, searches for a model, and audits and reports it."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +12,8 @@ from infocensor.auditing.arguments import EmbeddingOptions, TableOptions
 from infocensor.auditing.inputs import EqualRows, Options
 from infocensor.auditing.interpretations import as_copies
 from infocensor.auditing.retrieval import read_queries
+from infocensor.checks.columns import input_issues, label_issues, leaking_ids
+from infocensor.checks.issue import enforce
 from infocensor.data.backbone import Backbone, LongTexts
 from infocensor.data.dataset import Dataset
 from infocensor.data.membership import id_hashes
@@ -37,15 +38,16 @@ from infocensor.models.methods import METHODS
 from infocensor.models.search import Goal
 from infocensor.models.task import TASKS
 from infocensor.serving.model import Model
-from infocensor.support.errors import InputError, reject_unused_options
-from infocensor.support.runtime import DeviceChoice, flushed_denormals, placed
+from infocensor.support.errors import InputError, reject_unused_options, warn
+from infocensor.support.runtime import DeviceChoice, flushed_denormals, with_device_and_jobs
 from infocensor.support.spec import explained
 from infocensor.support.text import names_in, say
-from infocensor.tables.column_checks import column_warnings, spare_columns
+from infocensor.tables.column_transforms import Hints
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import Bins, Missing, missing_words
+from infocensor.tables.proxies import proxy_columns
 from infocensor.tables.selection import Selection, TaskKind
-from infocensor.tables.transform import Hints
+from infocensor.tables.spare_columns import spare_columns
 from infocensor.tables.values import DateOrder, DecimalMark
 
 # How many rows a fit with no attribute reads. A backbone only has to show its dimension, but
@@ -122,7 +124,7 @@ def _load(
     )
     labelled = loading.with_inputs(labelled, input_names, backbone)
     if options.equal_rows == "copies":
-        working = labelled.working().to_numpy()
+        working = labelled.usable().to_numpy()
         _, inputs = loading.inputs_of(labelled, working, hints, backbone, data)
         labelled = as_copies(labelled, inputs.values)
     return _Loaded(data, labelled, labelled.complete(), backbone, hints, task)
@@ -170,10 +172,9 @@ def _unmeasured_rotation(loaded: _Loaded, options: Options) -> Model:
     candidates = HyperparameterSearch(
         SearchContext.tuned(dataset, options, None, None), "personal", METHODS["personal"]
     )
-    warnings.warn(
+    warn(
         "No sensitive attribute was given, so what a person's cosines give away is NOT MEASURED, "
-        "nor whether their ids leak anything. Audit the model once you have labels.",
-        stacklevel=5,
+        "nor whether their ids leak anything. Audit the model once you have labels."
     )
     return Model.of("personal", candidates.method(candidates.config(0)), dataset, schema)
 
@@ -184,14 +185,13 @@ def _check_table(
     """Warns of suspicious columns, splits the rows into a dataset, and reads any queries."""
     origin, labelled, complete, backbone, hints, task = loaded
     spare, probe_names = spare_columns(complete, origin), names_in(utility.probe)
-    proxies, id_notes = loading.leaking_ids(complete, spare, names_in(table_options.drop))
+    proxies = proxy_columns(spare, complete)
     probes = loading.read_probes(complete, probe_names, table_options.missing)
-    notes = column_warnings(
-        complete, hints, inputs=backbone is None, task_is_stated=task is not None
-    )
-    notes += id_notes
-    for note in notes:
-        warnings.warn(note, stacklevel=5)
+    issues = list(label_issues(complete, hints, task_is_stated=task is not None))
+    if backbone is None:
+        issues += input_issues(complete, hints)
+    issues += leaking_ids(proxies, spare, (*names_in(table_options.drop), *complete.group_columns))
+    enforce(issues)
 
     dataset, schema = loading.table_dataset(
         complete, options.seed, hints, backbone=backbone, origin=origin, personal=options.personal
@@ -209,7 +209,7 @@ def _check_table(
         searched = labelled if options.personal else None
         queries = read_queries(utility.queries, schema.inputs, searched)
     spare = spare.drop(columns=list(probes), errors="ignore")
-    table = loading.Table(labelled, origin, notes, probes, spare, queries)
+    table = loading.Table(labelled, origin, issues, probes, spare, queries)
     return _Prepared(table, dataset, schema)
 
 
@@ -223,7 +223,10 @@ def _evaluate(
         search.max_accuracy_loss,
         keeps_self_retrieval=not (search.method or search.certified),
     )
-    fixed = {**method.kind.recipes.get(search.recipe or "default", {}), "count": search.centroids}
+    fixed = {
+        **method.kind.strategy().recipes.get(search.recipe or "default", {}),
+        "count": search.centroids,
+    }
     if not context.task.predicts:
         fixed["width"] = search.dim
     candidates = HyperparameterSearch(context, method.name, method.kind, goal, fixed)
@@ -263,13 +266,13 @@ def _report(searched: _Searched, table: loading.Table, search: SearchOptions) ->
         **results,
     )
     if not report.goal_met:
-        warnings.warn(report.conclusion, stacklevel=5)
+        warn(report.conclusion)
     leak = next((remark.text for remark in remarks if remark.is_leak), None)
     record = record.model_copy(update={"known_leak": leak})
     return replace(model, record=record, report_files=report.files())
 
 
-@placed
+@with_device_and_jobs
 @flushed_denormals()
 @keeping_embeddings(say)
 def fit(

@@ -121,18 +121,18 @@ def check_method(search: SearchOptions, task: type[Task], *, has_target: bool) -
             f"--certified releases a centroid, which {name} does not. Leave out --certified or "
             "--method."
         )
-    if search.recipe and kind.recipes and search.recipe not in kind.recipes:
+    if search.recipe and kind.strategy().recipes and search.recipe not in kind.strategy().recipes:
         raise InputError(
-            f"Unknown recipe '{search.recipe}'. {suggest(search.recipe, kind.recipes)}"
+            f"Unknown recipe '{search.recipe}'. {suggest(search.recipe, kind.strategy().recipes)}"
         )
     has_dim = kind.release != "label" if task.predicts else "width" in kind.Config.model_fields
     reject_unused_options(
         (
             "--strength",
-            search.strength is not None and not kind.has_strength(),
+            search.strength is not None and not kind.strategy().has_strength,
             f"a method that has one, not {name}",
         ),
-        ("--recipe", search.recipe and not kind.recipes, "--method infocensor"),
+        ("--recipe", search.recipe and not kind.strategy().recipes, "--method infocensor"),
         ("--centroids", search.centroids and not kind.promises_certificate, "--certified"),
         (
             "--max-accuracy-loss",

@@ -119,7 +119,7 @@ def _score_remarks(
     """Yields how the strength was chosen, and whether the test score meets the user's goals."""
     strength, name = f"strength {choice.chosen.strength:g}", context.task.score_name
     if goal.budget is None:
-        if not choice.method.has_strength():
+        if not choice.method.strategy().has_strength:
             yield Remark(True, "It has no strength to set.")
         elif search.strength is not None:
             yield Remark(True, f"Trained at the given {strength}.")

@@ -43,12 +43,12 @@ Sender = tuple[Head, Callable[[Tensor], Release]]
 
 def _audit(model: Model, table: Table, context: SearchContext) -> tuple[Audit, AuditInput]:
     """Audits the model on its test rows. Also returns the rows and releases that were audited."""
-    chosen, options, layout = table.labelled, context.options, model.record.inputs
-    roles = pd.Series(context.data.roles["split"], chosen.complete().rest.index)
+    labelled, options, layout = table.labelled, context.options, model.record.inputs
+    roles = pd.Series(context.data.roles["split"], labelled.complete().rest.index)
     # Clients also send rows that lack a label for training, so the same share of those is tested.
-    people = chosen.group_numbers()
+    people = labelled.group_numbers()
     drawn = np.random.default_rng(derive_seed("untrained", options.seed)).random(people.max() + 1)
-    roles = roles.reindex(chosen.rest.index).groupby(people).transform("first")
+    roles = roles.reindex(labelled.rest.index).groupby(people).transform("first")
     seen = roles.index[np.where(roles.isna(), drawn[people] >= TEST_SHARE, roles != "test")]
 
     def view(rows: Selection) -> AuditInput:
@@ -58,11 +58,12 @@ def _audit(model: Model, table: Table, context: SearchContext) -> tuple[Audit, A
         trained = rows.rest.index.isin(roles.index[roles == "train"])
         return found._replace(encoder=found.encoder and replace(found.encoder, trained=trained))
 
-    subject = view(chosen)
-    neighbours = retrieval(subject, model.distribution, table.queries)
-    notes, spare = list(table.notes), table.spare
-    audit = run_audit(subject, options, notes, view=view, spare=spare, neighbours=neighbours)
-    return audit, subject.working()
+    audit_input = view(labelled)
+    neighbours = retrieval(audit_input, model.distribution, table.queries)
+    audit = run_audit(
+        audit_input, options, table.issues, view=view, spare=table.spare, neighbours=neighbours
+    )
+    return audit, audit_input.usable()
 
 
 def _labelled(data: Dataset, labels: Labels, role: str) -> Tensor:
@@ -105,16 +106,16 @@ def _baselines(context: SearchContext, score: float) -> dict[str, Sender]:
 
 
 def _attacks(
-    senders: Mapping[str, Sender], subject: AuditInput, context: SearchContext
+    senders: Mapping[str, Sender], audit_input: AuditInput, context: SearchContext
 ) -> dict[str, dict[str, dict[str, float]]]:
     """Attacks each baseline on the audit's rows, with the attackers that the search used."""
     if not senders:
         return {}
-    sent = {label: send(subject.inputs) for label, (_, send) in senders.items()}
+    sent = {label: send(audit_input.inputs) for label, (_, send) in senders.items()}
     attacks: dict[str, Any] = {label: {"attacks": {}, "balanced_attacks": {}} for label in sent}
-    for name, column in subject.chosen.sensitive.items():
+    for name, column in audit_input.table.sensitive.items():
         context.options.progress(f"{name}: attacking the baselines")
-        evaluator = AuditSample(subject, [column], context.options).evaluator
+        evaluator = AuditSample(audit_input, [column], context.options).evaluator
         labelled = torch.tensor(column.notna().to_numpy())
         for label, releases in sent.items():
             plain, balanced = evaluator.evaluate(
@@ -147,7 +148,7 @@ def _worse_than_no_defence(
     for name, ours in audit.attributes.items():
         if all(ours.attack(metric).low <= attacks[keys[metric]][name] for metric in metrics):
             continue
-        column = undefended.chosen.sensitive[name]
+        column = undefended.table.sensitive[name]
         sample = AuditSample(undefended, [column], options)
         theirs = audit_attribute(f"{name}, with no defence", sample).audit
         for metric, key in keys.items():
@@ -160,7 +161,7 @@ def held_out_figures(
     model: Model, choice: Choice, table: Table, context: SearchContext
 ) -> tuple[dict[str, Any], set[tuple[str, Metric]]]:
     """Returns the report's fields from the test rows, and where the model is worse than none."""
-    (audit, subject), data, task = _audit(model, table, context), context.data, context.task
+    (audit, audit_input), data, task = _audit(model, table, context), context.data, context.task
     name, seed, test = model.record.method, context.options.seed, data.rows("test")
     senders, truth = _baselines(context, choice.chosen.score or 0), context.truth(test)
     if not task.predicts:
@@ -169,10 +170,14 @@ def held_out_figures(
         senders[task.undefended_name] = model.head, lambda inputs: Release(inputs - origin)
     # With no target the undefended release is the raw input, which the audit has attacked.
     raw = {} if task.predicts else {task.undefended_name: Compared.attacks_in(audit, raw=True)}
-    attacks = raw | _attacks({n: s for n, s in senders.items() if n not in raw}, subject, context)
+    attacks = raw | _attacks(
+        {n: s for n, s in senders.items() if n not in raw}, audit_input, context
+    )
     worse = set[tuple[str, Metric]]()
     if choice.method is not context.standard or not task.predicts:
-        undefended = subject._replace(releases=senders[task.undefended_name][1](subject.inputs))
+        undefended = audit_input._replace(
+            releases=senders[task.undefended_name][1](audit_input.inputs)
+        )
         worse = _worse_than_no_defence(audit, undefended, attacks[task.undefended_name], context)
     senders[name] = (model.head, partial(_sent, choice.method, seed))
     attacks[name] = Compared.attacks_in(audit)
@@ -190,7 +195,9 @@ def held_out_figures(
         else:
             # Attributes are left out, since only the model's own audit searches within a class.
             theirs = AuditInput(
-                replace(subject.chosen, sensitive={}), send(subject.inputs), subject.encoder
+                replace(audit_input.table, sensitive={}),
+                send(audit_input.inputs),
+                audit_input.encoder,
             )
             found = audit.neighbours if label == name else retrieval(theirs, send, table.queries)
             assert found is not None

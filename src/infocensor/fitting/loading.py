@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from infocensor.auditing.retrieval import Queries
+from infocensor.checks.issue import Issue
 from infocensor.data.backbone import Backbone, Inputs
 from infocensor.data.dataset import Dataset, Keeps, Labels, encode_labels, no_target
 from infocensor.data.raw import cut_share, embedded, read_inputs, with_failures
@@ -15,16 +16,12 @@ from infocensor.data.schema import InputFormat, Schema
 from infocensor.data.splits import SplitConfig, draw_splits
 from infocensor.support.errors import InputError
 from infocensor.support.settings import MIN_PEOPLE
-from infocensor.tables.column_checks import (
-    geometry_columns,
-    looks_like_id,
-    named_columns,
-    proxy_columns,
-)
-from infocensor.tables.frames import find_column, find_columns, fold
+from infocensor.tables.column_transforms import Hints
+from infocensor.tables.frames import find_column, find_columns
+from infocensor.tables.input_columns import geometry_columns, named_columns
 from infocensor.tables.labels import Missing, check_classes, clean_labels, sort_classes
 from infocensor.tables.selection import Selection
-from infocensor.tables.transform import Hints, TableTransform
+from infocensor.tables.transform import TableTransform
 from infocensor.tables.vector_checks import refuse_false_vectors
 
 MIN_ROWS, MIN_PROBE_LABELS = 250, 100
@@ -40,8 +37,8 @@ class Table(NamedTuple):
     labelled: Selection
     # The file or tensor that they came from.
     origin: Any
-    # The warnings of the column checks.
-    notes: list[str]
+    # What the column checks found.
+    issues: list[Issue]
     # Labels that training never sees. A row with none has the code -1.
     probes: dict[str, Labels]
     # The columns that are neither inputs nor labels.
@@ -74,23 +71,6 @@ def read_probes(table: Selection, names: Sequence[str], missing: Missing) -> dic
             raise InputError(f"The probe '{name}' needs {MIN_PROBE_LABELS} labelled rows.")
         probes[name] = encode_labels(column, sort_classes(column.dropna().unique()))
     return probes
-
-
-def leaking_ids(
-    table: Selection, others: pd.DataFrame, dropped: Sequence[str]
-) -> tuple[dict[str, str], list[str]]:
-    """Finds the columns among `others` that predict an attribute.
-
-    Returns the attribute that each predicts, and a warning for each that may be used as an id.
-    """
-    proxies = proxy_columns(others, table)
-    ids = {fold(name) for name in (*dropped, *table.group_columns)}
-    return proxies, [
-        f"The values in column '{name}' reveal {attribute}. Sending them as ids would leak it, so "
-        "`encode` will not accept this column for `--id` or `--group`. Use random ids."
-        for name, attribute in proxies.items()
-        if fold(name) in ids or looks_like_id(others[name].dropna())
-    ]
 
 
 def task_key(table: Selection, personal: bool) -> Keeps:

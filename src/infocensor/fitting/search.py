@@ -84,7 +84,7 @@ class SearchContext:
         return contexts[best]
 
     def _train(self, kind: Kind, config: Spec, validate: bool) -> tuple[Method[Any], History]:
-        size = int(self.schedule.batch_size * kind.batch_factor)
+        size = int(self.schedule.batch_size * kind.strategy().batch_factor)
         schedule = self.schedule.model_copy(update={"batch_size": size})
         base = self.base(kind, config)
         start, seed = (base.censor, base.head) if base else None, self.options.seed
@@ -261,6 +261,7 @@ class HyperparameterSearch(Search):
         fixed: Mapping[str, Any] = {},
     ) -> None:
         self.context, self.name, self.kind, self.goal = context, name, kind, goal
+        self.strategy = kind.strategy()
         self.fixed = {
             k: v for k, v in fixed.items() if v is not None and k in kind.Config.model_fields
         }
@@ -279,13 +280,13 @@ class HyperparameterSearch(Search):
 
     def config(self, strength: float, **keys: Any) -> Spec:
         with explained(f"{self.name} at strength {strength:g}"):
-            config = self.kind.at_strength(strength)
-        usual = self.kind.usual_keys(len(self.context.data.rows("train")), self.aimed_at)
+            config = self.strategy.at_strength(strength)
+        usual = self.strategy.usual_keys(len(self.context.data.rows("train")), self.aimed_at)
         return config.model_copy(update={**usual, **self.fixed, **keys})
 
     def method(self, config: Spec) -> Method[Any]:
         """Returns a candidate's model. Those that differ only in `late_keys` share one training."""
-        usual = {key: type(config).model_fields[key].default for key in self.kind.late_keys}
+        usual = {key: type(config).model_fields[key].default for key in self.strategy.late_keys}
         method = self.context.trained(self.kind, config.model_copy(update=usual))
         if usual:
             method.adjust(config)
@@ -298,12 +299,14 @@ class HyperparameterSearch(Search):
         context = self.context
         if (base := context.base(self.kind, config)) is None:
             return None
-        make = partial(self.kind.shortcut, base, context.data, context.options.seed, self.aimed_at)
+        make = partial(
+            self.strategy.shortcut, base, context.data, context.options.seed, self.aimed_at
+        )
         release = context.data.remembered(("shortcut", self.kind), make)
         return (base, release) if release else None
 
     def attempt(self, strength: float) -> Trial:
-        return self.kind.attempt(self, strength)
+        return self.strategy.attempt(self, strength)
 
     def anticipate(self, *strengths: float) -> None:
         def ahead(strength: float) -> tuple[Any, Any]:
@@ -354,7 +357,7 @@ class HyperparameterSearch(Search):
         return lost <= LOST_SHARE * (1 - self.goal.min_found)
 
     def keeping(self, score: float) -> float:
-        return self.kind.strength_keeping(self, score)
+        return self.strategy.strength_keeping(self, score)
 
 
 class Choice(NamedTuple):
@@ -375,7 +378,7 @@ def choose(candidates: HyperparameterSearch, strength: float | None) -> Choice:
     limit = HyperparameterSearch(context, name, METHODS[name]) if name else None
 
     def search() -> list[Trial]:
-        if strength is None and kind.has_strength():
+        if strength is None and kind.strategy().has_strength:
             kind.propose(candidates)
         else:
             candidates.attempt(strength or 0)

@@ -91,7 +91,7 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         name = "centroid" if self.certified else self.method
         kind = METHODS[name]
         reject_unused_options(
-            ("noise", self.noise and "noise" not in kind.late_keys, "geometry"),
+            ("noise", self.noise and "noise" not in kind.strategy().late_keys, "geometry"),
             ("epochs", self.epochs and not kind.has_steps(Retrieval), "geometry"),
         )
         attributes = _attributes(sensitive_features, X, len(matrix))
@@ -104,7 +104,7 @@ class CensorTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         candidates = HyperparameterSearch(
             context, name, kind, fixed={"width": self.dim, "noise": self.noise}
         )
-        strength = kind.usual_strength if self.strength is None else self.strength
+        strength = kind.strategy().usual_strength if self.strength is None else self.strength
         method = candidates.method(candidates.config(strength))
         self.model_ = Model.of(name, method, data, schema)
         self._n_features_out = method.censor.dim

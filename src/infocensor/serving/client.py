@@ -32,7 +32,7 @@ from infocensor.serving.folder import (
 )
 from infocensor.serving.noise import Ids, NoiseSource
 from infocensor.support.keys import key_for
-from infocensor.support.runtime import DeviceChoice, placed
+from infocensor.support.runtime import DeviceChoice, with_device_and_jobs
 from infocensor.tables.frames import find_column, fold
 from infocensor.tables.ids import MAX_GROUP_COLUMNS
 from infocensor.tables.reader import aligned, as_pandas, as_table
@@ -69,7 +69,7 @@ class Client(ABC):
         """
         return read_inputs(frame, layout, origin, source_name(origin))
 
-    @placed
+    @with_device_and_jobs
     def encode(
         self,
         data: Any,

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from infocensor.checks.input_drift import InputDriftCheck
+from infocensor.checks.issue import enforce
+from infocensor.checks.row_order import OrderCheck
 from infocensor.data.backbone import LongTexts
 from infocensor.data.raw import blank_texts
 from infocensor.data.schema import InputFormat, text_columns
 from infocensor.models.dense import Floats
 from infocensor.serving.folder import ClientRecord, refuse_leak
-from infocensor.serving.input_drift import InputDriftCheck
 from infocensor.serving.noise import Ids, Secrets
-from infocensor.serving.order_check import OrderCheck
 from infocensor.support.errors import InputError
 from infocensor.support.keys import QUERY, person_text, turned
 from infocensor.tables.frames import fold, with_parents
@@ -166,6 +167,6 @@ class Encoding:
 
     def finish(self) -> None:
         """Runs the checks that need the whole table: input drift, missing values and row order."""
-        self.drift_check.refuse_if_drifted()
-        self.drift_check.check_missing_values(self.client.record.variety, self.constant)
-        self.order_check.refuse_if_ordered()
+        enforce(self.drift_check.issues())
+        enforce(self.drift_check.missing_values(self.client.record.variety, self.constant))
+        enforce(self.order_check.issues())

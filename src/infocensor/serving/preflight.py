@@ -7,11 +7,12 @@ from urllib.parse import unquote
 
 import pandas as pd
 
+from infocensor.checks.input_drift import InputDriftCheck
+from infocensor.checks.issue import enforce
+from infocensor.checks.row_order import attribute_columns, class_codes, parts_differ
 from infocensor.serving.client import Client
 from infocensor.serving.encoding import reader_options
 from infocensor.serving.ids import id_columns, typed_ids
-from infocensor.serving.input_drift import InputDriftCheck
-from infocensor.serving.order_check import attribute_columns, class_codes, parts_differ
 from infocensor.support.errors import InputError
 from infocensor.tables.frames import find_column, fold, with_parents
 from infocensor.tables.reader import read_chunks
@@ -75,8 +76,8 @@ def _check_drift(
             for chunk in read_chunks(shard, **read_options):
                 tokens = client.read(chunk, layout, shard)[0] if layout.kind == "tokens" else None
                 drift_check.count(chunk, tokens)
-    drift_check.refuse_if_drifted()
-    drift_check.check_missing_values(record.variety, options["constant"])
+    enforce(drift_check.issues())
+    enforce(drift_check.missing_values(record.variety, options["constant"]))
 
 
 def scan_shards(

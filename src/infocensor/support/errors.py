@@ -1,5 +1,10 @@
 """Errors that a user can fix. Commands show them as one message, without a traceback."""
 
+import sys
+import traceback
+import warnings
+from itertools import takewhile
+
 
 class InputError(ValueError):
     """Bad input, for which a command exits with 2.
@@ -29,3 +34,13 @@ def reject_unused_options(*flags: tuple[str, object, str]) -> None:
     for flag, is_unused, goes_with in flags:
         if is_unused:
             raise InputError(f"{flag} would have no effect here: it goes with {goes_with}.")
+
+
+def warn(message: str) -> None:
+    """Gives a warning that points at the user's call, however deep in the package it arises."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    # Decorators put frames of contextlib between ours.
+    ours = takewhile(lambda name: name.startswith(("infocensor", "contextlib")), modules)
+    warnings.warn(message, stacklevel=len(list(ours)) + 1)

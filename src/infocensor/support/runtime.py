@@ -154,7 +154,7 @@ def computing(device: DeviceChoice | None = None, jobs: int | None = None) -> It
         yield
 
 
-def placed(function: Callable[P, T]) -> Callable[P, T]:
+def with_device_and_jobs(function: Callable[P, T]) -> Callable[P, T]:
     """Decorates a function to run under `computing`, with its keywords `device` and `jobs`."""
 
     @wraps(function)

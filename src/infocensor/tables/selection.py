@@ -110,10 +110,10 @@ class Selection:
     def complete(self) -> "Selection":
         """Returns the rows that have their inputs, every label, and their group."""
         columns = [c for c in (self.target, self.groups, *self.sensitive.values()) if c is not None]
-        usable = self.working() | self.partly_failed
+        usable = self.usable() | self.partly_failed
         return self.take(pd.concat(columns, axis=1).notna().all(axis=1) & usable)
 
-    def working(self) -> pd.Series:
+    def usable(self) -> pd.Series:
         """Returns a mask of the rows that are not in `failed`."""
         return pd.Series(~self.rest.index.isin(self.failed), self.rest.index)
 

@@ -17,7 +17,7 @@ from infocensor.data.tokens import build_vocabulary, token_ids
 from infocensor.support.errors import InputError
 from infocensor.support.settings import MIN_PEOPLE
 from infocensor.support.spec import Spec
-from infocensor.tables.column_checks import PersonColumn
+from infocensor.tables.people import PersonColumn
 from infocensor.tables.transform import TableTransform
 
 # The input format, and the processed file's input columns by name.

@@ -1,6 +1,5 @@
 """Users' own datasets, declared in params.yaml: a table, a text table, or labelled images."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -26,19 +25,15 @@ from infocensor.data.schema import CONTENT, InputFormat, input_columns
 from infocensor.data.sources import read_source_table, source_files
 from infocensor.data.storage import stack_images
 from infocensor.data.tokens import tokenize_tweet
+from infocensor.support.errors import warn
 from infocensor.support.text import names_in, say
-from infocensor.tables.column_checks import (
-    code_warning,
-    code_warnings,
-    geometry_columns,
-    named_columns,
-    person_column,
-    proxy_columns,
-)
+from infocensor.tables.column_transforms import Hints
 from infocensor.tables.embeddings import failed_inputs, is_embedding
 from infocensor.tables.frames import find_column, fold, is_within, with_parents
+from infocensor.tables.input_columns import geometry_columns, named_columns, undeclared_codes
+from infocensor.tables.people import person_column
+from infocensor.tables.proxies import proxy_columns
 from infocensor.tables.selection import Selection, select_columns
-from infocensor.tables.transform import Hints
 from infocensor.tables.vector_checks import refuse_false_vectors
 
 # Such a name is safe in a DVC stage's name, a path and a shell command.
@@ -165,11 +160,12 @@ class DeclaredTable(Declared, Hints):
         refuse_false_vectors(raw, selection.source)
         if not self.target:
             raw = geometry_columns(raw, selection.source)
-        code_notes = [
-            code_warning(name, values) for name, values in selection.likely_codes.items() if values
-        ]
-        for note in (*code_notes, *code_warnings(raw, self)):
-            warnings.warn(f"{note} In params.yaml, that is `missing`.", stacklevel=2)
+        for name, codes in (selection.likely_codes | undeclared_codes(raw, self)).items():
+            if listed := " and ".join(f"{code:.12g}" for code in codes):
+                warn(
+                    f"In '{name}', {listed} may stand for a missing value. If so, list that under "
+                    "the dataset's `missing` in params.yaml. If not, set `missing: ['']`."
+                )
         if is_embedding(raw):
             raw = raw.drop(failed_inputs(raw))
         return self._records(source, selection, raw, "failed_embedding")

@@ -1,20 +1,19 @@
 """Detects inputs that are unlike a model's training rows, and would silently cost accuracy."""
 
-import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from infocensor.checks.issue import Issue, error, warning
 from infocensor.data.backbone import row_lengths
 from infocensor.data.dataset import PADDING, UNKNOWN
 from infocensor.data.raw import texts
 from infocensor.data.schema import InputFormat, raw_columns
 from infocensor.data.storage import is_processed
 from infocensor.support.drift import drift_counts, drift_problem, is_lost
-from infocensor.support.errors import InputError
 from infocensor.support.statistics import wilson_interval
 from infocensor.support.text import names_in
 from infocensor.tables.frames import find_column, find_columns, gather
@@ -84,25 +83,32 @@ class InputDriftCheck:
             self._count_drift(backbone.magnitude, row_lengths(tensor))
         return is_long
 
-    def refuse_if_drifted(self) -> None:
-        """Raises an InputError if the inputs drifted, or far more texts are cut than in training.
+    def issues(self) -> Iterator[Issue]:
+        """Yields the issues of drifted values and of cut texts."""
+        yield from self._drifted_values()
+        yield from self._cut_texts()
 
-        It warns of milder cases: vectors that were rescaled, and somewhat more texts that were cut.
-        """
+    def _drifted_values(self) -> Iterator[Issue]:
+        """Yields an error for each input that drifted, and a warning for rescaled vectors."""
         for magnitude, counts in self.drift_totals.items():
             if problem := drift_problem(magnitude.profile(), counts):
                 name = magnitude.name if self.layout.table else self.layout.column
-                raise InputError(
-                    f"{self.source}: {problem} Give it as in training, or if these values are "
-                    f"meant, pass --unusual '{name}'."
+                yield error(
+                    "input_drift",
+                    f"{self.source}: {problem}",
+                    "Give it as in training, or if these values are meant, pass "
+                    f"--unusual '{name}'.",
                 )
             rescaled = counts[2]
             if magnitude.length and rescaled:
-                warnings.warn(
+                yield warning(
+                    "rescaled_vectors",
                     f"{rescaled:,} vectors of '{magnitude.name}' were brought to the length that "
                     f"they had in training, {magnitude.length:g}.",
-                    stacklevel=4,
                 )
+
+    def _cut_texts(self) -> Iterator[Issue]:
+        """Yields a warning if more texts are cut than in training, or an error if far more are."""
         if not self.cut or self.exempt & {self.layout.column}:
             return
         training_share, backbone = self.layout.cut, self.layout.backbone
@@ -117,16 +123,15 @@ class InputDriftCheck:
         if training_share is not None and lower_bound > min(
             2 * training_share + 0.1, training_share + 0.25
         ):
-            raise InputError(
-                f"{self.source}: {summary}, against {training_share:.0%} in training. {hint}"
-            )
-        if backbone and self.cut > (training_share or 0) * self.rows:
-            warnings.warn(f"{summary}. {hint}", stacklevel=4)
+            message = f"{self.source}: {summary}, against {training_share:.0%} in training."
+            yield error("cut_texts", message, hint)
+        elif backbone and self.cut > (training_share or 0) * self.rows:
+            yield warning("cut_texts", f"{summary}.", hint)
 
-    def check_missing_values(
+    def missing_values(
         self, variety: dict[str, float], constant: str | Sequence[str]
-    ) -> None:
-        """Refuses a column that is blank or unknown in every row, and warns of partly blank ones.
+    ) -> Iterator[Issue]:
+        """Yields an error for a column that is blank or unknown in all rows, and warns of others.
 
         A numeric column that had missing values in training may be up to half blank without a
         warning. Columns named in `constant` are exempt. `variety` is that of `ClientRecord`.
@@ -145,17 +150,18 @@ class InputDriftCheck:
             ):
                 count = 0 if name in meant_constant else self.missing[name]
                 if is_lost(count, self.rows, variety.get(name, 1)):
-                    raise InputError(
+                    yield error(
+                        "lost_column",
                         f"{self.source}: '{shown}' is blank or unknown to the model in all "
-                        f"{count:,} rows, which would cost accuracy. Fix it, or if that is meant, "
-                        f"pass --constant '{shown}'."
+                        f"{count:,} rows, which would cost accuracy.",
+                        f"Fix it, or if that is meant, pass --constant '{shown}'.",
                     )
                 if count > tolerated.get(name, 0):
                     notices.append(f"'{shown}' in {count:,}")
         if notices:
             more = f" and {len(notices) - 20:,} more columns" if len(notices) > 20 else ""
             listed = ", ".join(notices[:20]) + more
-            warnings.warn(
+            yield warning(
+                "missing_values",
                 f"Of {self.rows:,} rows, some values are blank or unknown to the model: {listed}.",
-                stacklevel=4,
             )

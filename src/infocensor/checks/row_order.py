@@ -1,15 +1,15 @@
 """Detects when a row's position in a table, or the shard that it is in, leaks an attribute."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 
-from infocensor.support.errors import InputError
-from infocensor.tables.column_checks import FALSE_ALARM
+from infocensor.checks.issue import Issue, error
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import MANY_CLASSES, label_keys
+from infocensor.tables.proxies import FALSE_ALARM
 
 SAMPLE_ROWS = 100_000
 # A part of the rows leaks an attribute if the total variation distance between its class
@@ -111,8 +111,8 @@ class OrderCheck:
             self._sample = [part[part.index % self._step == 0] for part in self._sample]
             self._people = [part[part.index % self._step == 0] for part in self._people]
 
-    def refuse_if_ordered(self) -> None:
-        """Raises an InputError if a row's position predicts one of the attributes."""
+    def issues(self) -> Iterator[Issue]:
+        """Yields an error for each attribute that a row's position predicts."""
         if not self._sample:
             return
         sample = pd.concat(self._sample)
@@ -121,9 +121,10 @@ class OrderCheck:
             sample = sample[~pd.concat(self._people).duplicated()]
         for name, values in sample.items():
             if _is_ordered(class_codes(values).to_numpy()):
-                raise InputError(
+                yield error(
+                    "row_order",
                     f"The rows of {self._source} are ordered by '{name}', and the output keeps "
-                    "their order, so a row's position would leak that attribute. Shuffle the rows, "
-                    "or write a file with --id, which orders them by their ids. To keep this "
-                    "order, pass --accept-leak, or accept_leak=True in Python."
+                    "their order, so a row's position would leak that attribute.",
+                    "Shuffle the rows, or write a file with --id, which orders them by their ids. "
+                    "To keep this order, pass --accept-leak, or accept_leak=True in Python.",
                 )

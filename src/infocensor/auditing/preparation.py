@@ -1,9 +1,6 @@
-"""The checks that come before an audit's attacks, for a table of embeddings and for a model.
+"""Prepares a table of embeddings, or a model's raw inputs, for the attacks, and checks it."""
 
-A check refuses the input, adds a warning, or adds a caveat, which turns a pass into "inconclusive".
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,9 +11,12 @@ import torch
 from infocensor.auditing.arguments import ModelOptions
 from infocensor.auditing.inputs import AuditInput, Options, embeddings, encoded
 from infocensor.auditing.interpretations import View, as_copies
-from infocensor.auditing.lost_columns import lost_columns
 from infocensor.auditing.reference import centred_vectors, neighbours_among
 from infocensor.auditing.retrieval import read_queries, retrieval
+from infocensor.checks.columns import ids_as_features
+from infocensor.checks.input_drift import InputDriftCheck
+from infocensor.checks.issue import Issue, caveat, enforce, warning
+from infocensor.checks.lost_columns import lost_columns
 from infocensor.data.backbone import Backbone
 from infocensor.data.membership import RARE, id_hashes, recognise, surely_seen
 from infocensor.data.raw import blank_texts, cut_share, embedded, read_inputs, texts, with_failures
@@ -25,16 +25,15 @@ from infocensor.data.splits import MIN_UNSEEN
 from infocensor.data.storage import is_processed
 from infocensor.leakage.neighbours import Neighbours
 from infocensor.serving.id_order import is_in_id_order
-from infocensor.serving.input_drift import InputDriftCheck
 from infocensor.serving.model import Model
 from infocensor.support.errors import InputError
 from infocensor.support.text import names_in
-from infocensor.tables.column_checks import is_saved_index, looks_like_id, spare_columns
-from infocensor.tables.embeddings import failed_rows, vector_entries
+from infocensor.tables.embeddings import failed_rows
 from infocensor.tables.frames import ENCODER_HASH, spread
+from infocensor.tables.input_columns import is_saved_index
 from infocensor.tables.labels import label_keys
 from infocensor.tables.selection import Selection
-from infocensor.tables.values import holds_dates
+from infocensor.tables.spare_columns import spare_columns
 from infocensor.tables.vector_checks import refuse_false_vectors
 
 # With --all-new, a larger share of matches with training rows than this cannot be chance.
@@ -49,8 +48,7 @@ class CheckedInput(NamedTuple):
     audit_input: AuditInput
     # Returns the same for other rows of the table.
     view: View
-    warnings: list[str]
-    caveats: list[str]
+    issues: list[Issue]
     # The columns that are neither inputs nor labels, if they are to be searched for ids.
     spare: pd.DataFrame | None
     # The retrieval metrics, if the vectors from before censoring are known.
@@ -83,47 +81,38 @@ def _embed_column(
 
 def _check_features(
     table: Selection, reference: pd.DataFrame | None
-) -> tuple[Selection, list[str]]:
-    """Drops saved indexes and marks failed embeddings. Returns the table and the warnings."""
+) -> tuple[Selection, list[Issue]]:
+    """Drops saved indexes and marks failed embeddings. Returns the table and its issues."""
     indexes = [str(name) for name, cells in table.rest.items() if is_saved_index(cells)]
-    warnings = [f"'{name}' is taken for a saved index. To audit it, name it." for name in indexes]
+    issues = [
+        warning("saved_index", f"'{name}' is taken for a saved index.", "To audit it, name it.")
+        for name in indexes
+    ]
     table = table.reading(list(table.rest.columns.drop(indexes)))
     refuse_false_vectors(table.rest, table.source)
     failed_in_reference = table.rest.index[:0] if reference is None else failed_rows(reference)
-    return replace(table, failed=failed_rows(table.rest).union(failed_in_reference)), warnings
+    return replace(table, failed=failed_rows(table.rest).union(failed_in_reference)), issues
 
 
-def _id_warnings(table: Selection) -> list[str]:
-    """Returns a warning for each feature column that looks like an id."""
-    entries = vector_entries(table.rest)
-    return [
-        f"'{name}' looks like an id, but is audited as a feature. If the server does not get it, "
-        "leave it out with --drop."
-        for name, column in table.rest.items()
-        if name not in entries and looks_like_id(column) and not holds_dates(column)
-    ]
-
-
-def _check_label_order(table: Selection, spare: pd.DataFrame | None) -> tuple[list[str], list[str]]:
-    """Returns the warnings and the caveats for a table that `encode` has reordered.
+def _label_order_issues(table: Selection, spare: pd.DataFrame | None) -> Iterator[Issue]:
+    """Yields an issue for a table that `encode` has reordered.
 
     Labels that are added to it by position are those of other rows, and then nothing seems to leak.
     """
     columns = table.other_columns() if spare is None else spare
     ordered = [name for name in columns.columns[:MAX_ID_COLUMNS] if is_in_id_order(columns[name])]
     if not ordered:
-        return [], []
+        return
     message = (
         f"`encode` has ordered these rows by '{ordered[0]}', so labels in the order of its input "
-        f"do not belong to them. Join the labels to the table on '{ordered[0]}', and name their "
-        "column as sensitive."
+        "do not belong to them."
     )
+    fix = f"Join the labels to the table on '{ordered[0]}', and name their column as sensitive."
     if table.has_outside_labels:
-        return [], [message]
+        yield caveat("label_order", message, fix)
     # pandas keeps this mark when a column is assigned, and drops it in a join.
-    if ENCODER_HASH in table.whole.attrs:
-        return [message], []
-    return [], []
+    elif ENCODER_HASH in table.whole.attrs:
+        yield warning("label_order", message, fix)
 
 
 def check_embeddings(
@@ -141,9 +130,9 @@ def check_embeddings(
         raise InputError(
             "--releases and --keyed need the encoder's noise, so give --model and raw inputs."
         )
-    warnings: list[str] = []
+    issues: list[Issue] = []
     if backbone is None:
-        table, warnings = _check_features(table, reference)
+        table, issues = _check_features(table, reference)
     spare = _spare_columns(table, data, options)
     with_embeddings = None if backbone is None else _embed_column(table, data, backbone)
 
@@ -152,25 +141,36 @@ def check_embeddings(
             rows = with_embeddings(rows)
         audit_input = embeddings(rows)
         if options.equal_rows == "copies":
-            audit_input = audit_input._replace(chosen=as_copies(rows, audit_input.inputs))
+            audit_input = audit_input._replace(table=as_copies(rows, audit_input.inputs))
         if reference is None:
             return audit_input
         positions = reference.index.get_indexer(rows.rest.index)
         return audit_input._replace(raw=centred_vectors(reference, "the reference")[positions])
 
     if backbone is None:
-        warnings += _id_warnings(table)
+        issues += ids_as_features(table.rest)
     audit_input = view(table)
-    table, releases, _, raw = audit_input.working()
+    table, releases, _, raw = audit_input.usable()
     if backbone is None and releases.mean.shape[1] > table.rest.shape[1]:
-        warnings.append("The features may be packed bits, and were attacked as their bits too.")
+        issues.append(
+            warning(
+                "packed_bits",
+                "The features may be packed bits, and were attacked as their bits too.",
+            )
+        )
     if not releases.mean.any():
-        warnings.append("All rows have the same features. Is this the file that you meant?")
+        issues.append(
+            warning(
+                "constant_features",
+                "All rows have the same features.",
+                "Is this the file that you meant?",
+            )
+        )
     neighbours = None
     if raw is not None:
         neighbours = neighbours_among(raw, centred_vectors(table.rest, table.source), table)
-    order_warnings, caveats = _check_label_order(table, spare)
-    return CheckedInput(audit_input, view, warnings + order_warnings, caveats, spare, neighbours)
+    issues += _label_order_issues(table, spare)
+    return CheckedInput(audit_input, view, issues, spare, neighbours)
 
 
 def _model_view(
@@ -196,7 +196,7 @@ def _model_view(
             releases = audit_input.releases.withholding(torch.tensor(blank))
             audit_input = audit_input._replace(releases=releases)
         if options.equal_rows == "copies":
-            return audit_input._replace(chosen=as_copies(rows, inputs))
+            return audit_input._replace(table=as_copies(rows, inputs))
         return audit_input
 
     return view
@@ -227,30 +227,31 @@ def check_model_inputs(
     audit_input = view(table)
     table, _, encoder, _ = audit_input
     assert encoder is not None
-    working = audit_input.working()
-    drift_check.count(working.chosen.whole, working.inputs)
-    drift_check.refuse_if_drifted()
+    usable = audit_input.usable()
+    drift_check.count(usable.table.whole, usable.inputs)
+    enforce(drift_check.issues())
 
-    raw_rows = None if is_processed(data) else working.chosen.whole
-    record = model.record.model_copy(update={"inputs": layout})
-    lost = list(lost_columns(record, working.inputs, raw_rows, constant))
-    warnings = [column.message for column in lost if not column.severe]
-    caveats = [column.message for column in lost if column.severe]
+    raw_rows = None if is_processed(data) else usable.table.whole
+    issues = list(lost_columns(layout, model.record.variety, usable.inputs, raw_rows, constant))
     if options.keyed and table.groups is not None:
-        caveats += filter(None, map(model.record.leaking_id_message, table.group_columns))
+        messages = map(model.record.leaking_id_message, table.group_columns)
+        issues += [caveat("leaking_id", message) for message in messages if message]
     if model_options.all_new and model.training_rows is not None:
         share = surely_seen(encoder.contents, model.training_rows)
         if share > SURELY_SEEN:
-            caveats.append(
-                f"At least {share:.0%} of the rows are training rows. Leave out --all-new."
+            message = f"At least {share:.0%} of the rows are training rows."
+            issues.append(caveat("seen_rows", message, "Leave out --all-new."))
+    if any(issue.severity == "caveat" for issue in issues):
+        reason = "these rows are not like new records; see the warnings"
+        encoder = replace(encoder, no_certificate=reason)
+    if encoder.ambiguous_share > RARE:
+        issues.append(
+            warning(
+                "shared_inputs",
+                f"{encoder.ambiguous_share:.0%} of the rows may be new, but have the inputs of a "
+                "training row. The certificate is loosened for them.",
+                "If the model has seen none of these people, say so with --all-new.",
             )
-    if caveats:
-        encoder = replace(encoder, void="these rows are not like new records; see the warnings")
-    if encoder.doubt > RARE:
-        warnings.append(
-            f"{encoder.doubt:.0%} of the rows may be new, but have the inputs of a training "
-            "row. The certificate is loosened for them. If the model has seen none of these "
-            "people, say so with --all-new."
         )
     audit_input = audit_input._replace(encoder=encoder)
 
@@ -261,4 +262,4 @@ def check_model_inputs(
             f"--queries needs at least {MIN_UNSEEN} rows that the model has not seen, to search "
             "among. Give more new rows."
         )
-    return CheckedInput(audit_input, view, warnings, caveats, spare, neighbours)
+    return CheckedInput(audit_input, view, issues, spare, neighbours)

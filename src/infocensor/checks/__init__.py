@@ -1,0 +1,1 @@
+"""Checks of a user's input. Each returns what it finds as `Issue`s."""
