@@ -165,7 +165,7 @@ attack:
     count_classes: true  # Attack a released class from its table of counts, with no training.
   auxiliary_patience: 3
   settings_per_job: 8  # From all 8 stacked in one job to 1 each.
-  classical: [logistic, linear, trees, neighbours, likelihood, lookup, quadratic, statistics, rounding, kernel, inversion, reading]
+  classical: [logistic, linear, trees, shallow_trees, neighbours, likelihood, lookup, quadratic, statistics, rounding, kernel, combined, inversion, reading]
   extra: []  # Your own attackers, each as path/to/file.py:Class.
 
 certificate: {enabled: true, confidence: 0.95, draws: 10000}

@@ -97,7 +97,7 @@ def test_the_output_names_the_audited_columns_and_one_that_explains_the_leak(tmp
     table.assign(weight=np.where(secret, 0.8, 1.3)).to_parquet(tmp_path / "t.parquet")
     printed = cli("audit", tmp_path / "t.parquet", "--sensitive", "s").stdout
     assert "Columns audited: e_0 to e_15, page, weight." in printed
-    assert "the column 'weight' alone predicts it with 100.0%" in printed
+    assert "The column 'weight' alone predicts it with 100.0%" in printed
     assert "'page'" not in printed
     vectors[:, 0] += secret
     assert not infocensor.audit(table.assign(e=list(vectors)), "s").warnings

@@ -44,7 +44,7 @@ def test_a_pass_threshold_of_100_percent_passes_nothing(tmp_path):
     assert gate(tmp_path, table, "--budget", 15)[:2] == (1, "leaks")
     status, verdict, warnings = gate(tmp_path, table, "--budget", 15, "--metric", "accuracy")
     assert (status, verdict) == (3, "inconclusive")
-    assert "no attack can exceed a limit of 100%" in warnings
+    assert "No attack can exceed a threshold of 100%" in warnings
     assert gate(tmp_path, table, "--budget", 100)[:2] == (3, "inconclusive")
     assert gate(tmp_path, leaky(share=0.14, gap=0), "--budget", 20)[:2] == (0, "no_leak_found")
 

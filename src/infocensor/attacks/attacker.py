@@ -163,6 +163,8 @@ class Case:
     raw: Tensor | None = None
     # A cache of the models that were trained on `raw`. They serve any release of the same rows.
     learnt: dict[str, Any] = field(default_factory=dict)
+    # The logits of the attackers that ran before this one, in the same task.
+    earlier: Sequence[Logits] = ()
 
     @property
     def evaluation_rows(self) -> Tensor:

@@ -14,6 +14,7 @@ from pydantic import AfterValidator
 from torch import Tensor
 
 from infocensor.attacks.attacker import MAX_FIT_ROWS, Attacker, Case, Logits, attacker_view
+from infocensor.attacks.combined import Combined
 from infocensor.attacks.counts import Lookup, counts_suffice
 from infocensor.attacks.inversion import Distillation, Inversion
 from infocensor.attacks.linear import Linear
@@ -32,6 +33,8 @@ MAX_WORK = 1e11
 # These attackers compare every test row with every training row, so the training rows are capped.
 MAX_NEIGHBOURS = 20_000
 MAX_COMPONENTS = 8_000
+
+SMALL_TABLE_ROWS = 5_000
 
 KERNEL_ROWS, LANDMARKS = 10_000, 384
 # The kernel's bandwidths, as multiples of the mean squared distance, and the ridge penalties.
@@ -135,6 +138,8 @@ class BoostedTrees(Attacker):
     # Trees split on single columns, and whitening would blend those.
     whiten = False
     bins: ClassVar[int] = 63
+    leaves: ClassVar[int] = 31
+    patience: ClassVar[int] = 6
 
     def fit(self, released: np.ndarray, codes: np.ndarray, seed: int) -> Any:
         from sklearn.ensemble import HistGradientBoostingClassifier
@@ -149,10 +154,21 @@ class BoostedTrees(Attacker):
             max_bins=self.bins,
             l2_regularization=1.0,
             early_stopping=bool(stopping),
-            n_iter_no_change=6,
+            n_iter_no_change=self.patience,
+            max_leaf_nodes=self.leaves,
             random_state=seed,
         )
         return trees.fit(released[~held_out], codes[~held_out], **stopping)
+
+
+class ShallowTrees(BoostedTrees):
+    """Trees with few leaves, for small tables, on which larger ones overfit at once."""
+
+    leaves = 6
+    patience = 10
+
+    def attack(self, case: Case) -> list[Logits]:
+        return super().attack(case) if len(case.rows.train) <= SMALL_TABLE_ROWS else []
 
 
 def _row_statistics(rows: Tensor, centre: Tensor) -> Tensor:
@@ -247,6 +263,7 @@ ATTACKERS: dict[str, type[Attacker]] = {
     "logistic": Logistic,
     "linear": Linear,
     "trees": BoostedTrees,
+    "shallow_trees": ShallowTrees,
     "neighbours": NearestNeighbours,
     "likelihood": Likelihood,
     "lookup": Lookup,
@@ -256,6 +273,7 @@ ATTACKERS: dict[str, type[Attacker]] = {
     "kernel": Kernel,
     "inversion": Inversion,
     "reading": Distillation,
+    "combined": Combined,
 }
 
 
@@ -280,10 +298,10 @@ def run_attackers(case: Case, named: Sequence[str | Plugin]) -> dict[str, Logits
         has_built_in = any(isinstance(name, str) for name in named)
         plugins = [entry for entry in named if isinstance(entry, Plugin)]
         named = ["lookup", *plugins] if has_built_in else plugins
-    for entry in named:
+    for entry in sorted(named, key=lambda entry: entry == "combined"):
         attacker = ATTACKERS[entry]() if isinstance(entry, str) else entry.build(Attacker)
         name = entry if isinstance(entry, str) else entry.name
-        for logits in attacker.attack(case):
+        for logits in attacker.attack(replace(case, earlier=tuple(results.values()))):
             number = 1 + sum(other.split()[0] == name for other in results)
             results[f"{name} {number}" if number > 1 else name] = logits
     return results

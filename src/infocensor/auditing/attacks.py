@@ -64,8 +64,9 @@ def attack_and_certify(sample: AuditSample) -> Outcome:
         return merged(done["releases", 1] + done["releases", releases])
 
     def on_people(threat_model: ThreatModel) -> Predictions:
-        pooled = aggregator.holding(threat_model.records).pooled(on_records(threat_model.releases))
-        return pooled | merged(done["summaries", threat_model])
+        holding = aggregator.holding(threat_model.records)
+        pooled = holding.pooled(on_records(threat_model.releases))
+        return holding.with_summaries(pooled, merged(done["summaries", threat_model]))
 
     one_record = aggregator.holding(by_releases[0].records)
     return Outcome(
@@ -74,7 +75,9 @@ def attack_and_certify(sample: AuditSample) -> Outcome:
         predictions={each: on_people(each) for each in threat_models},
         certificates=dict(zip(wanted, done["certificates"], strict=True)),
         on_records=on_records(adversary.releases),
-        on_raw_input=aggregator.pooled(merged(done["raw input"])) | merged(done["raw summaries"]),
+        on_raw_input=aggregator.with_summaries(
+            aggregator.pooled(merged(done["raw input"])), merged(done["raw summaries"])
+        ),
         on_noiseless_mean=one_record.pooled(merged(done["noiseless mean"])),
     )
 

@@ -42,7 +42,7 @@ class Recognised(NamedTuple):
 
     seen: NDArray[np.bool_]
     # The share of all rows that may be new, though they match a seen one.
-    doubt: float
+    ambiguous_share: float
 
 
 def _duplicate_share(counts: pd.Series) -> float:

@@ -16,10 +16,12 @@ from torch import Tensor
 
 from infocensor.attacks.attacker import Case, Logits
 from infocensor.attacks.classical import run_attackers
+from infocensor.attacks.combined import combine
 from infocensor.attacks.summaries import summarise
 from infocensor.data.dataset import AttackRows
 from infocensor.data.membership import number_runs
 from infocensor.evaluation.scoring import Predictions, Scorer
+from infocensor.evaluation.selection import COMBINED, COMBINED_ON_PEOPLE
 from infocensor.leakage.certificate import Certificate, PersonRecords
 from infocensor.models.release import Release
 from infocensor.support.randomness import derive_seed
@@ -213,7 +215,7 @@ class PersonAggregator:
             **{f"{name}, summed": logits for name, logits in summed.items()},
             f"{together}, summed": self._calibrated(mean),
             f"{together}, summed as they are": self._logits(mean * sizes),
-            f"{together}, on the most telling record": self._calibrated(most),
+            f"{together}, on the most revealing record": self._calibrated(most),
         }
 
     def summaries(self, releases: Release, *, few: bool = False) -> Predictions:
@@ -247,6 +249,20 @@ class PersonAggregator:
                 else:
                     found[f"{name} on {view}"] = self._calibrated(evidence)
         return found
+
+    def with_summaries(self, pooled: Predictions, summaries: Predictions) -> Predictions:
+        """Returns the results of `pooled` and of `summaries`, with an attack that combines them."""
+        on_records = pooled.get(f"{COMBINED}, summed")
+        if on_records is None or not (summaries and self._can_calibrate):
+            return pooled | summaries
+        scorer, validation = self.scorer, self.by_row.rows.validation
+        together = combine(
+            [on_records, *summaries.values()],
+            scorer.shares(scorer.rows.train),
+            scorer.labels.codes[validation],
+            scorer.row_weights[validation],
+        )
+        return pooled | summaries | {COMBINED_ON_PEOPLE: together}
 
     def _in_context(self, releases: Release) -> Iterator[tuple[str, Logits]]:
         """Attacks each release less its person's mean, which may uncover the record's class."""

@@ -120,7 +120,10 @@ class Evaluator:
 
     def by_person(self, predictions: Predictions, releases: Release) -> Predictions:
         """Returns attacks on single records as attacks on people, and adds those on summaries."""
-        return self.aggregator.pooled(predictions) | self.aggregator.summaries(releases)
+        aggregator = self.aggregator
+        return aggregator.with_summaries(
+            aggregator.pooled(predictions), aggregator.summaries(releases)
+        )
 
     def headline(self, predictions: Predictions, metric: BudgetMetric = "accuracy") -> Attack:
         """Returns the headline attack among predictions that `by_person` gave."""

@@ -15,6 +15,7 @@ METRIC_NAMES = {"accuracy": "accuracy", "balanced": "balanced accuracy", "exposu
 #   accuracy, low, high       Its test accuracy, with the interval.
 #   stop_accuracy, stop_loss  Its validation accuracy and loss. With no such rows the first is None.
 #   stop_tie                  Validation accuracies this close together count as tied.
+#   stop_error                The largest standard error that a validation accuracy can have.
 #   sure                      Its Bonferroni-adjusted lower bound.
 #   blind                     The majority-class baseline.
 AttackResult = dict[str, Any]

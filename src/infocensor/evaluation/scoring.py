@@ -109,6 +109,7 @@ class Scorer:
         loss = float((losses.double() @ weights / weights.sum()).nan_to_num(1e30, 1e30))
         accuracy = float(weights[scores.argmax(1) == truth].sum() / weights.sum())
         result = {"stop_accuracy": accuracy if len(truth) else None, "stop_loss": loss}
+        result["stop_error"] = 0.5 / max(1, len(truth)) ** 0.5
         if self.tie:
             result["stop_tie"] = self.tie
         return result

@@ -6,20 +6,29 @@ from infocensor.evaluation.results import AttackResult
 
 # An attacker that is picked by its test score gets a bound that allows for this many comparisons.
 COMPARISONS = 50
+# The attackers that combine others, on people and on single records.
+COMBINED_ON_PEOPLE, COMBINED = "combined, with summaries", "combined"
 
 
 def rank_by_validation(results: Iterable[AttackResult]) -> list[AttackResult]:
     """Returns the results with the best validation accuracy first. Test rows play no part.
 
-    Ties go to the lower validation loss. Results with no validation rows are left out.
+    Ties go to the lower validation loss. The best of many attackers is partly the luckiest, so one
+    that combines the others comes first if it ties, or is within a standard error of the best.
+    Results with no validation rows are left out.
     """
     validated = [result for result in results if result["stop_accuracy"] is not None]
     tied_from = max(
         (result["stop_accuracy"] - result.get("stop_tie", 0) for result in validated), default=0
     )
 
-    def rank(result: AttackResult) -> tuple[float, float]:
-        return -min(result["stop_accuracy"], tied_from), result.get("stop_loss") or 0
+    best = max((result["stop_accuracy"] for result in validated), default=0)
+
+    def rank(result: AttackResult) -> tuple[bool, float, float]:
+        accuracy = result["stop_accuracy"]
+        is_near = accuracy >= min(tied_from, best - result.get("stop_error", 0))
+        is_preferred = is_near and result["attack"] in (COMBINED_ON_PEOPLE, COMBINED)
+        return not is_preferred, -min(accuracy, tied_from), result.get("stop_loss") or 0
 
     return sorted(validated, key=rank)
 

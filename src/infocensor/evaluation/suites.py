@@ -53,7 +53,7 @@ SuiteName = Literal[
 SHIPPED = AttackParams.model_validate(shipped()["attack"])
 _SCHEDULE = SHIPPED.schedule
 _ONE_SETTING = (Setting(dropout=0.1),)
-_FAST = ("logistic", "linear", "trees", "lookup", "quadratic", "statistics")
+_FAST = ("logistic", "linear", "trees", "lookup", "quadratic", "statistics", "combined")
 _ON_EMBEDDINGS = ("quadratic", "statistics", "inversion")
 
 SUITES: dict[SuiteName, AttackSuite] = {

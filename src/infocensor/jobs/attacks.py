@@ -182,7 +182,7 @@ class AttackJob(Job):
         on_records = {attacker.full_name: attacker.logits for attacker in attackers}
         on_people = aggregator.pooled(on_records)
         if self.attack == "classical":
-            on_people = on_people | aggregator.summaries(releases)
+            on_people = aggregator.with_summaries(on_people, aggregator.summaries(releases))
         if on_people and aggregator.pools:
             summary["pooled"] = aggregator.scorer.finalists(on_people)
         if on_records and len(rows.validation):
