@@ -21,6 +21,8 @@ LEAK_TIE = 0.002
 SCORE_TIE = 0.005
 # The search ends when less than this is left to gain: about the error of a rate on 10,000 rows.
 MIN_GAIN = 0.005
+# Further from the goal than this, a flat score may only mean that the defence is far too strong.
+NEAR_GOAL = 0.03
 
 
 class Trial(Spec):
@@ -29,7 +31,12 @@ class Trial(Spec):
     strength: float
     status: Status
     score: float | None = None
+    # What the search minimises: an attack's result, or if `is_estimate`, the certificate's estimate
+    # of the best possible attack. The estimate errs high where there is little noise.
     leak: float | None = None
+    is_estimate: bool = False
+    # An attack's result beside an estimate, for the candidates that `auto` compares.
+    attack: float | None = None
     # The certified bound or, if there is none, the upper end of the attack's confidence interval.
     leak_bound: float | None = None
     # The largest excess of that bound over the majority-class baseline, among the attributes and
@@ -42,6 +49,12 @@ class Trial(Spec):
     noise: float | None = None
     width: int | None = None
     centroids: int | None = None
+
+    def leak_by_kind(self) -> tuple[float | None, ...]:
+        """Returns the attack, its interval's upper end, the estimate and the certified bound."""
+        if self.is_estimate:
+            return self.attack, None, self.leak, self.leak_bound
+        return self.leak, self.leak_bound, None, None
 
 
 def knee(trials: Sequence[Trial], undefended: Trial) -> Trial | None:
@@ -125,6 +138,13 @@ class Goal(NamedTuple):
         least_leak = strong.leak if strong and strong.status == "ok" else weak.blind
         return least_leak is not None and weak.leak - least_leak < MIN_GAIN
 
+    def _has_stalled(self, trials: Sequence[Trial]) -> bool:
+        """Returns whether weaker defences have stopped gaining score, just short of the goal."""
+        scores = [trial.score or 0 for trial in trials[-3:] if trial.status == "ok"]
+        if self.budget is not None or self.min_score is None or len(scores) < 3:
+            return False
+        return scores[-1] - scores[0] < MIN_GAIN and self.min_score - scores[-1] < NEAR_GOAL
+
     def seek(self, attempt: Callable[[float], Trial], start: float, count: int) -> list[Trial]:
         """Tries up to `count` strengths, beginning at `start`, and returns their trials.
 
@@ -147,7 +167,7 @@ class Goal(NamedTuple):
                 weak = trial
             else:
                 strong = trial
-            if self._is_settled(weak, strong):
+            if self._is_settled(weak, strong) or (weak is None and self._has_stalled(trials)):
                 break
             if weak and strong:
                 strength = _rounded(math.sqrt(weak.strength * strong.strength))

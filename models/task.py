@@ -67,6 +67,8 @@ class Task(ABC):
     # The default method of `fit`, and the baselines that it compares the result with.
     method: ClassVar[str] = "infocensor"
     baselines: ClassVar[Mapping[str, str]] = {}
+    # The two methods that `auto` compares, of which the second sends less. It is then the default.
+    automatic: ClassVar[tuple[str, ...]] = ()
     undefended_name: ClassVar[str] = "undefended"
     # The method whose curve estimates the privacy-utility frontier.
     limit_method: ClassVar[str | None] = None
@@ -180,6 +182,7 @@ class Classification(Task):
     keeps, purpose = "classes", "a target of classes"
     score_name = score_key = "accuracy"
     limit_method = "tilted"
+    automatic = ("infocensor", "tilted")
 
     @classmethod
     def of(cls, data: Dataset) -> Self:

@@ -5,6 +5,7 @@ import torch
 from generated import labels
 
 from infocensor.attacks.attacker import Logits
+from infocensor.attacks.combined import combine
 from infocensor.data.dataset import AttackRows
 from infocensor.evaluation import stored
 from infocensor.evaluation.evaluator import Evaluator
@@ -40,3 +41,22 @@ def test_the_validation_winner_stands_unless_another_is_significantly_better(oth
 def test_a_balanced_certificate_is_tested_against_the_balanced_attack(bound, refuted):
     finalists = EVALUATOR.aggregator.scorer.finalists({"a": attacker(0.8, 0.8)}, "balanced")
     assert stored.refuted_bound([{"balanced": finalists}], {"balanced": bound}, 1000) == refuted
+
+
+@pytest.mark.parametrize(("combined", "headline"), [(0.8, "combined"), (0.7, "lucky")])
+def test_the_combined_attacker_wins_within_a_standard_error(combined, headline):
+    predictions = {"lucky": attacker(0.9, 0.6), "combined": attacker(combined, 0.61)}
+    assert EVALUATOR.headline(predictions).name == headline
+
+
+def test_combining_beats_each_of_several_independent_attackers():
+    generator, truth = torch.Generator().manual_seed(0), torch.arange(3000) % 2
+    scores = [
+        torch.eye(2)[truth] * s + torch.randn(3000, 2, generator=generator) for s in (1, 1, 1, 0)
+    ]
+    attackers = [Logits(*score.split([300, 2700])) for score in scores]
+    together = combine(attackers, torch.tensor([0.5, 0.5]), truth[:300], torch.ones(300))
+    best, *others = (
+        (a.test.argmax(1) == truth[300:]).float().mean() for a in (together, *attackers)
+    )
+    assert best > max(others) + 0.08

@@ -15,18 +15,21 @@ from infocensor.auditing.inputs import EqualRows, Options
 from infocensor.auditing.preparation import CheckedInput, check_embeddings, check_model_inputs
 from infocensor.auditing.reference import read_reference
 from infocensor.data.backbone import Backbone, LongTexts
+from infocensor.data.pretrained import keeping_embeddings
 from infocensor.data.raw import tabled, with_failures
 from infocensor.data.schema import InputFormat, text_columns
 from infocensor.data.storage import is_processed
 from infocensor.evaluation.results import BudgetMetric
 from infocensor.models.censor import Censor
+from infocensor.risks.results import RiskName
 from infocensor.serving.folder import record_refutation
 from infocensor.serving.model import Model, load, wrap
 from infocensor.support.errors import InputError, reject_unused_options, warn
 from infocensor.support.plugins import Plugin
+from infocensor.support.progress import step_reporter
 from infocensor.support.runtime import DeviceChoice, flushed_denormals, with_device_and_jobs
-from infocensor.support.text import names_in
-from infocensor.tables.frames import BARE
+from infocensor.support.text import names_in, say
+from infocensor.tables.frames import BARE, fold
 from infocensor.tables.labels import Bins, Missing
 from infocensor.tables.selection import Selection
 from infocensor.tables.values import DateOrder, DecimalMark
@@ -129,12 +132,14 @@ def _load_model_inputs(
     rows = tabled(data, record.inputs.backbone)
     stored_bins = _stored_bins(model, data, table_options.sensitive, target)
     bins = {**stored_bins, **(table_options.bins or {})}
+    # The membership attack needs the model's target, if the table has it.
+    reads, own_target = record.reads(), [record.target] if record.target else []
     table = replace(table_options, target=target, bins=bins).load(
         rows,
         text=text_columns(record.inputs),
         inputs=embedding.columns,
         aside=(),
-        use=record.reads(),
+        use=lambda name: reads(name) or fold(name) in map(fold, own_target),
     )
     if not table.rest.attrs.get(BARE):
         table = table.reading(list(filter(record.reads(), table.rest.columns)))
@@ -144,16 +149,63 @@ def _load_model_inputs(
     return table, layout
 
 
-def _evaluate(checked: CheckedInput, options: Options) -> Audit:
+def _check_questions(table: Selection, texts: pd.Series | None, options: Options) -> None:
+    """Refuses the options that need an attribute or a text, if there is none."""
+    reject_unused_options(
+        ("--budget", options.budget is not None and not table.sensitive, "--sensitive"),
+        ("--attacker", options.attackers and not table.sensitive, "--sensitive"),
+        ("--show-words", options.show_words and texts is None, "--source-text or --text"),
+    )
+
+
+def _evaluate(checked: CheckedInput, texts: pd.Series | None, options: Options) -> Audit:
     """Runs the attacks, and computes the certificates and verdicts."""
     return run_audit(
-        checked.audit_input,
+        checked.audit_input.with_texts(texts),
         options,
         checked.issues,
         view=checked.view,
         spare=checked.spare,
         neighbours=checked.neighbours,
     )
+
+
+def _audit_embeddings(
+    data: Any,
+    reference: Any,
+    table_options: TableOptions,
+    embedding: EmbeddingOptions,
+    options: Options,
+) -> Audit:
+    table, uncensored, embedder = _load_embeddings(data, reference, table_options, embedding)
+    texts = table_options.texts(table, data, embedding.text)
+    _check_questions(table, texts, options)
+    if not (table.sensitive or embedder or options.grouped) and texts is None:
+        raise InputError(
+            "There is nothing to attack. Name a sensitive column with --sensitive, the embedded "
+            "texts with --source-text or each row's person with --group, or give --model."
+        )
+    with flushed_denormals():
+        checked = check_embeddings(table, data, options, uncensored, embedder)
+        result = _evaluate(checked, texts, options)
+    return result.model_copy(update={"backbone": embedder.describe() if embedder else None})
+
+
+def _audit_model(
+    data: Any,
+    model: Model,
+    table_options: TableOptions,
+    embedding: EmbeddingOptions,
+    model_options: ModelOptions,
+    options: Options,
+) -> Audit:
+    table, layout = _load_model_inputs(data, model, table_options, embedding, options)
+    has_texts = layout.reads_texts and not is_processed(data)
+    texts = table_options.texts(table, data, layout.column if has_texts else None)
+    _check_questions(table, texts, options)
+    with flushed_denormals():
+        checked = check_model_inputs(table, data, options, model, layout, model_options)
+        return _evaluate(checked, texts, options)
 
 
 def _report_refutation(result: Audit, model: Model, location: Any) -> None:
@@ -168,9 +220,10 @@ def _report_refutation(result: Audit, model: Model, location: Any) -> None:
 
 
 @with_device_and_jobs
+@keeping_embeddings(say)
 def audit(
     data: Any,
-    sensitive: Any,
+    sensitive: Any = None,
     *,
     target: Any = None,
     drop: str | Sequence[str] = (),
@@ -189,7 +242,13 @@ def audit(
     queries: Any = None,
     certified: bool = False,
     all_new: bool = False,
+    source_text: Any = None,
+    show_words: bool = False,
     budget: float | None = None,
+    max_text_recovery: float | None = None,
+    max_matching: float | None = None,
+    max_linking: float | None = None,
+    max_membership: float | None = None,
     metric: BudgetMetric | None = None,
     releases: int = 1,
     min_accuracy: float | None = None,
@@ -208,12 +267,15 @@ def audit(
     jobs: int | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Audit:
-    """Measures how well `sensitive` can be inferred from a representation.
+    """Measures what a server can learn from a representation.
+
+    It infers `sensitive`, recovers words, matches records, links people and infers membership, as
+    far as the input allows each.
 
     Args:
         data: A path, data frame, array or tensor of embeddings. With `model`, of its raw inputs.
         sensitive: A column's name, a list of them, an array of labels or a dict of such arrays. A
-            series is matched to a frame by index.
+            series is matched to a frame by index. With none, only the other risks are measured.
         target: The task's label, as a name or an array.
         group: Each row's person, as a name or an array. A person's records are then attacked
             together, and the verdict is for people. A list of columns' names, or a data frame,
@@ -233,6 +295,11 @@ def audit(
             share of each one's raw top ten that the release returns (recall@10).
         budget: The percentage points that an attacker may gain over chance. With it, each
             attribute gets a verdict.
+        max_text_recovery, max_matching, max_linking, max_membership: The same for each of the other
+            risks, in points above its baseline.
+        source_text: The text that each ready embedding was made from, as a column's name or a text
+            for each row. With `text`, or a text model, it is implied.
+        show_words: Keep a few examples of recovered words in the result.
         metric: "accuracy", "balanced" or "exposure" (TPR − FPR at 1% FPR), to apply the budget to
             that metric alone. By default it must hold in all three.
         releases: How many releases of one record the verdict is for.
@@ -252,18 +319,24 @@ def audit(
         seed: The same table and seed give the same results.
         device: "cpu" or "cuda". By default a GPU, if there is one.
         jobs: How many cores to use, as processes or threads. By default torch's number of threads.
-        progress: Is called with a line for each step.
+        progress: Is called with a line for each step. By default a terminal or a notebook shows
+            a progress bar.
 
     Example:
         result = infocensor.audit("z.parquet", "gender", drop="id", budget=5)
         sys.exit(result.exit_code)
     """
     opened = _open_model(model, data)
+    limits: dict[RiskName, float | None] = {
+        "text": max_text_recovery,
+        "matching": max_matching,
+        "linking": max_linking,
+        "membership": max_membership,
+    }
     options = Options(
         budget,
         confidence,
         seed,
-        progress=progress or (lambda _: None),
         metric=metric,
         releases=releases,
         min_accuracy=min_accuracy,
@@ -276,6 +349,8 @@ def audit(
         unlinked=unlinked,
         personal=opened is not None and opened.record.personal,
         known=known,
+        risk_limits={name: points for name, points in limits.items() if points is not None},
+        show_words=show_words,
     )
     table_options = TableOptions(
         sensitive=sensitive,
@@ -286,6 +361,7 @@ def audit(
         missing=missing,
         decimal=decimal,
         dates=dates,
+        source_text=source_text,
     )
     embedding = EmbeddingOptions(
         backbone=backbone,
@@ -300,16 +376,10 @@ def audit(
     )
     _check_arguments(opened, reference, table_options, embedding, model_options, options)
 
-    if opened is None:
-        table, uncensored, embedder = _load_embeddings(data, reference, table_options, embedding)
-        with flushed_denormals():
-            checked = check_embeddings(table, data, options, uncensored, embedder)
-            result = _evaluate(checked, options)
-        return result.model_copy(update={"backbone": embedder.describe() if embedder else None})
-
-    table, layout = _load_model_inputs(data, opened, table_options, embedding, options)
-    with flushed_denormals():
-        checked = check_model_inputs(table, data, options, opened, layout, model_options)
-        result = _evaluate(checked, options)
+    with step_reporter("Auditing", progress) as report_step:
+        options = replace(options, progress=report_step)
+        if opened is None:
+            return _audit_embeddings(data, reference, table_options, embedding, options)
+        result = _audit_model(data, opened, table_options, embedding, model_options, options)
     _report_refutation(result, opened, model)
     return result

@@ -5,15 +5,18 @@ and for which threat model, is in `inputs.Options`.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
 from torch import nn
 
 from infocensor.data.backbone import Backbone, LongTexts
 from infocensor.data.raw import open_backbone
-from infocensor.tables.frames import Use
+from infocensor.support.errors import InputError
+from infocensor.tables.frames import Use, find_column
 from infocensor.tables.labels import Bins, Missing
+from infocensor.tables.reader import aligned, order_warning
 from infocensor.tables.selection import Selection, TaskKind, load_selection
 from infocensor.tables.values import DateOrder, DecimalMark
 
@@ -31,6 +34,8 @@ class TableOptions:
     missing: Missing
     decimal: DecimalMark | None
     dates: DateOrder | None
+    # The text that each ready embedding was made from: a column's name, or a text for each row.
+    source_text: Any = None
 
     def load(
         self,
@@ -41,10 +46,13 @@ class TableOptions:
         aside: Sequence[str],
         use: Use | None = None,
         task: TaskKind | None = "classification",
-        may_lack_attributes: bool = False,
+        may_lack_attributes: bool = True,
     ) -> Selection:
         """Loads the rows that have at least one attribute. The keywords are `load_selection`'s."""
-        return load_selection(
+        # The source text is no feature, unless it is the very column that a backbone embeds.
+        is_aside = isinstance(self.source_text, str) and self.source_text not in text
+        text_column = [self.source_text] if is_aside else []
+        table = load_selection(
             data,
             self.sensitive,
             target=self.target,
@@ -54,13 +62,27 @@ class TableOptions:
             decimal=self.decimal,
             missing=self.missing,
             partial=True,
-            text=text,
+            text=[*text, *text_column],
             inputs=inputs,
-            aside=aside,
+            aside=[*aside, *text_column],
             use=use,
             task=task,
             may_lack_attributes=may_lack_attributes,
         )
+        has_outside_texts = not (self.source_text is None or isinstance(self.source_text, str))
+        return replace(table, has_outside_labels=True) if has_outside_texts else table
+
+    def texts(self, table: Selection, data: Any, embedded: str | None) -> pd.Series | None:
+        """Returns each row's text: `source_text`, or else the column that is `embedded`, if any."""
+        given = embedded if self.source_text is None else self.source_text
+        if given is None:
+            return None
+        if isinstance(given, str):
+            return table.whole[find_column(table.whole, given, table.source)]
+        values, other_order = aligned(given, "source_text", data, len(table.all_rows))
+        if other_order is not None:
+            raise InputError(order_warning("source_text"))
+        return pd.Series(values, table.all_rows, name=getattr(given, "name", None))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,12 +1,14 @@
 """The audit of one attribute: attack and certify, score, and give a verdict."""
 
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from infocensor.attacks.counts import label_only
 from infocensor.auditing.attacks import Outcome, attack_and_certify
-from infocensor.auditing.caveats import caveats
+from infocensor.auditing.caveats import MIN_SHARE_WITH_RECORDS, caveats
 from infocensor.auditing.certificates import refutation, why_no_certificate
 from infocensor.auditing.findings import AttributeAudit, People, Pooled, Repeated
 from infocensor.auditing.gates import with_cuts, with_verdict
@@ -18,6 +20,9 @@ from infocensor.evaluation.exposure import exposures
 from infocensor.evaluation.results import Attack
 from infocensor.evaluation.threat_model import ThreatModel
 from infocensor.leakage.certificate import Metric, exposure_bound
+
+# A verdict covers a number of records if this many scored people have so many.
+ENOUGH_PEOPLE = 30
 
 
 class AuditedAttribute(NamedTuple):
@@ -129,11 +134,16 @@ def _people(sample: AuditSample) -> People | None:
     if aggregator.records is None:
         return None
     records_held = aggregator.sizes.clamp_max(aggregator.records)
+    people = sample.people[sample.rows.test.numpy()]
+    scored = np.sort(np.unique(people, return_counts=True)[1])[::-1]
+    enough = max(min(ENOUGH_PEOPLE, len(scored) / 2), MIN_SHARE_WITH_RECORDS * len(scored))
     return People(
         count=len(records_held),
         records=aggregator.records,
         median_records=int(records_held.median()),
         varying=aggregator.varying,
+        scored=len(scored),
+        covered_records=min(aggregator.records, int(scored[math.ceil(enough) - 1])),
     )
 
 

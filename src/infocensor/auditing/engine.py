@@ -16,12 +16,14 @@ from infocensor.auditing.interpretations import (
     with_failed_rows,
 )
 from infocensor.auditing.proxies import proxy_warnings
+from infocensor.auditing.risks import audit_risks, linking_issues
 from infocensor.auditing.sample import AuditSample
-from infocensor.auditing.utility import measure_utility
+from infocensor.auditing.utility import measure_utility, task_accuracy
 from infocensor.auditing.wording import opening
 from infocensor.checks.columns import missing_value_codes
 from infocensor.checks.issue import Issue, caveat, warning
 from infocensor.data.dataset import encode_labels
+from infocensor.data.raw import TENSOR_ROW
 from infocensor.data.schema import raw_columns
 from infocensor.data.splits import MIN_GROUPS
 from infocensor.evaluation.joint import auditable_joint
@@ -29,7 +31,9 @@ from infocensor.leakage.certificate import ASSUMPTIONS, PERSON_ASSUMPTIONS
 from infocensor.leakage.neighbours import Neighbours
 from infocensor.support import VERSION
 from infocensor.support.errors import InputError
+from infocensor.tables.frames import fold
 from infocensor.tables.selection import Selection
+from infocensor.tables.spare_columns import scalar_columns
 
 SMALL_CLASS = 30
 HIDDEN_LEAK = 0.05
@@ -77,10 +81,27 @@ def _row_issues(table: Selection) -> Iterator[Issue]:
 
 
 def _jointly_auditable(attributes: list[pd.Series]) -> bool:
+    if len(attributes) < 2:
+        return False
     complete = pd.concat(attributes, axis=1).dropna()
     if len(complete) < MIN_GROUPS:
         return False
     return auditable_joint([encode_labels(column) for _, column in complete.items()]) is not None
+
+
+def _other_columns(audited: AuditInput) -> tuple[str, ...]:
+    """Returns the columns that are not sent, and that no attack tried to infer."""
+    table = audited.table
+    covered = [*table.sensitive, *table.group_columns]
+    covered += [str(column.name) for column in (table.target, audited.texts) if column is not None]
+    if audited.encoder is None:
+        covered += table.rest.columns.tolist()
+    elif audited.encoder.record.target is not None:
+        covered.append(audited.encoder.record.target)
+    names = list(dict.fromkeys([*table.whole.columns, *table.unread]))
+    known = {fold(str(name)) for name in (*covered, TENSOR_ROW)}
+    single = scalar_columns(pd.DataFrame(columns=names))
+    return tuple(name for name in single if fold(name) not in known)
 
 
 def _audit_section(
@@ -139,11 +160,14 @@ def run_audit(
         spare: The table's unused columns, which may hold an id that the user did not declare.
     """
     issues = [*input_issues, *_row_issues(all_rows.table)]
-    table, releases, encoder, _ = usable = all_rows.usable()
+    usable = all_rows.usable()
+    table, releases, encoder = usable.table, usable.releases, usable.encoder
     utility = measure_utility(usable, options, issues)
     has_caveats = any(issue.severity == "caveat" for issue in issues)
     if utility and has_caveats and utility.verdict == "useful":
         utility = utility.model_copy(update={"verdict": "inconclusive"})
+    risks = audit_risks(usable, options, has_caveats=has_caveats)
+    issues += linking_issues(risks["linking"], options)
     parts = [(name, [name]) for name in table.sensitive]
     if _jointly_auditable(list(table.sensitive.values())):
         parts.append(("jointly", list(table.sensitive)))
@@ -170,8 +194,14 @@ def run_audit(
         rows=len(table.rest),
         dropped_rows=all_rows.table.unlabelled,
         failed_rows=_failed_rows(all_rows.table),
-        scored_rows=max(sum(group.scored_rows for group in section.groups) for section in audits),
-        seen_rows=max(section.seen_rows for section in sections) if encoder else None,
+        scored_rows=max(
+            (sum(group.scored_rows for group in section.groups) for section in audits), default=0
+        ),
+        seen_rows=max(
+            (section.seen_rows for section in sections), default=int(usable.seen_people().sum())
+        )
+        if encoder
+        else None,
         features=releases.mean.shape[1],
         confidence=options.confidence,
         budget=options.budget,
@@ -193,6 +223,9 @@ def run_audit(
         group=str(table.groups.name) if options.grouped and table.groups is not None else None,
         personal=options.personal,
         known=options.known,
+        risks=risks,
+        task_accuracy=task_accuracy(usable, options.confidence),
+        other_columns=_other_columns(usable),
         assumptions=PERSON_ASSUMPTIONS if pooled else ASSUMPTIONS,
     )
     return audit.model_copy(update={"summary": opening(audit)})

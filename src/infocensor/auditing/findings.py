@@ -4,32 +4,41 @@ The classes are its JSON, field by field. A `limit` is a pass threshold: chance 
 `exposure` is TPR − FPR at 1% FPR.
 """
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+import pandas as pd
 from pydantic import ValidationError
 
 from infocensor.checks.issue import Issue
 from infocensor.evaluation.results import (
+    PASSES,
     Attack,
     BudgetMetric,
     Exposure,
     GroupRecall,
     ValidationScore,
+    Verdict,
     chance_level,
     exposure_attack,
+    most_exposed,
 )
 from infocensor.leakage.certificate import ASSUMPTIONS, VACUOUS
 from infocensor.leakage.neighbours import Neighbours
+from infocensor.risks.results import RiskName, RiskResult
 from infocensor.support.errors import InputError
-from infocensor.support.files import parse_versioned
+from infocensor.support.files import parse_versioned, write_text
 from infocensor.support.spec import Spec
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 4
 
-Verdict = Literal["leaks", "certified", "no_leak_found", "inconclusive"]
-PASSES = ("certified", "no_leak_found")
+# No share is stated for a class with fewer scored people than this.
+MIN_SCORED_PEOPLE = 20
 
 
 class Repeated(Spec):
@@ -60,6 +69,10 @@ class People(Spec):
     median_records: int
     # The number of people whose records differ in the attribute.
     varying: int
+    # How many people were scored, and the most records that enough of them have for a verdict to
+    # cover that number. Before version 4 neither was recorded.
+    scored: int | None = None
+    covered_records: int | None = None
 
 
 class Gate(Spec):
@@ -87,6 +100,12 @@ class CutAudit(Spec):
     certified_balanced: float | None = None
     gates: tuple[Gate, ...] = ()
     verdict: Verdict | None = None
+
+    def attack_in(self, metric: BudgetMetric) -> Attack:
+        """Returns the best attack in this metric."""
+        return {"accuracy": self.attack, "balanced": self.balanced, "exposure": self.exposure}[
+            metric
+        ]
 
 
 class AttributeAudit(Spec):
@@ -141,6 +160,32 @@ class AttributeAudit(Spec):
     def resends(self) -> tuple[Repeated, ...]:
         """Returns `repeated`, if more than a single release of a record was measured."""
         return self.repeated if len(self.repeated) > 1 else ()
+
+    def scored_people(self, label: str) -> int:
+        """Returns how many people of this class were scored."""
+        group = next(group for group in self.groups if group.label == label)
+        return group.scored_rows if group.scored_people is None else group.scored_people
+
+    def is_too_small(self, label: str) -> bool:
+        """Returns whether too few people of this class were scored to state a share of them."""
+        return self.scored_people(label) < MIN_SCORED_PEOPLE
+
+    def deciding_exposure(self) -> Exposure:
+        """Returns the class whose interval decides the gate on exposure."""
+        if self.verdict == "leaks":
+            return max(self.exposure, key=lambda exposure: exposure.low)
+        return max(self.exposure, key=lambda exposure: exposure.high)
+
+    def most_exposed(self) -> Exposure | None:
+        """Returns the most exposed of the classes with enough scored people, if there is one."""
+        large = [exposure for exposure in self.exposure if not self.is_too_small(exposure.label)]
+        return most_exposed(large) if large else None
+
+    def __repr__(self) -> str:
+        return (
+            f"AttributeAudit(verdict={self.verdict!r}, best_attack={self.best_attack!r}, "
+            f"majority={self.majority:.3f}, certified={self.certified!r}, …)"
+        )
 
     def attack(self, metric: BudgetMetric) -> Attack:
         """Returns the best attack in this metric."""
@@ -211,13 +256,16 @@ class Audit(Spec):
         summary: What can be inferred, from how many records, and under which threat model.
         attributes: By name: the best attack, the certificate, the baselines and any verdict.
         joint: The same for all attributes at once, if there are several.
+        risks: For "text", "matching", "linking" and "membership": the attack with its baseline and
+            any verdict, or else `not_tested` and the reason.
+        verdict, passed: The weakest verdict of all gates, and whether that is a pass.
         issues: What the checks found, each with a `code`, `severity`, `message` and `fix`.
         warnings: The same as sentences. Read them before you trust the results.
         exit_code: As the command's: 1 if a gate fails, 3 if one is inconclusive, else 0.
 
     Example:
         result = infocensor.audit(embeddings, {"gender": gender}, budget=5)
-        print(result.attributes["gender"].verdict)
+        assert result.passed, result
     """
 
     summary: str = ""
@@ -259,6 +307,11 @@ class Audit(Spec):
     # Rows with no text, or a failed embedding. `rows` does not count them.
     failed_rows: int = 0
     issues: tuple[Issue, ...] = ()
+    # The accuracy of a model's head on new rows, if the table has its target.
+    task_accuracy: Attack | None = None
+    risks: dict[RiskName, RiskResult] = {}
+    # The table's columns that no attack tried to infer.
+    other_columns: tuple[str, ...] = ()
 
     def sections(self) -> list[tuple[str, AttributeAudit]]:
         """Returns each attribute's audit with its title, and then any joint one."""
@@ -266,14 +319,67 @@ class Audit(Spec):
         return [*self.attributes.items(), *joint]
 
     @property
+    def verdict(self) -> Verdict | Literal["too_inaccurate"] | None:
+        """The weakest verdict of all gates, or None if no gate was set."""
+        parts = [*(section for _, section in self.sections()), *self.risks.values()]
+        verdicts = [part.verdict for part in parts if part.verdict is not None]
+        utility = self.utility.verdict if self.utility else None
+        if utility == "too_inaccurate" and "leaks" not in verdicts:
+            return "too_inaccurate"
+        if utility == "inconclusive" or self.errors:
+            verdicts.append("inconclusive")
+        return weakest(verdicts) if verdicts else None
+
+    @property
+    def passed(self) -> bool:
+        """Whether a gate on a leak was set, and every gate passed."""
+        return self.verdict in PASSES
+
+    @property
     def exit_code(self) -> int:
         """The status for a CI gate: 1 if anything fails, 3 if anything is inconclusive, else 0."""
-        verdicts: set[str | None] = {section.verdict for _, section in self.sections()}
-        if self.utility:
-            verdicts.add(self.utility.verdict)
-        if verdicts & {"leaks", "too_inaccurate"}:
+        if self.verdict in ("leaks", "too_inaccurate"):
             return 1
-        return 3 if "inconclusive" in verdicts or self.errors else 0
+        return 3 if self.verdict == "inconclusive" else 0
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("An audit is neither true nor false. Use `.passed`, or `.verdict`.")
+
+    # The modules that present an audit import this one, so these methods import them when called.
+
+    def __repr__(self) -> str:
+        from infocensor.auditing.first_screen import first_screen
+
+        return first_screen(self).text()
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        from infocensor.auditing.first_screen import first_screen
+
+        return first_screen(self).html()
+
+    def to_frame(self) -> pd.DataFrame:
+        """Returns a row for each risk, with its attack, interval, baseline and verdict.
+
+        An attribute's row is in the metric that decided its verdict. The results are fractions.
+        """
+        from infocensor.auditing.risk_rows import risk_frame
+
+        return risk_frame(self)
+
+    def plot(self) -> "Figure":
+        """Returns a Matplotlib figure of each tested risk, beside chance and the raw input."""
+        from infocensor.auditing.plots import risks_figure
+
+        return risks_figure(self)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the audit as one self-contained page. It replaces only an earlier such page."""
+        from infocensor.auditing.render import audit_html, check_page_path
+
+        check_page_path(Path(path))
+        write_text(Path(path), audit_html(self))
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the audit as its JSON document."""

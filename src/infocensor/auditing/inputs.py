@@ -1,6 +1,6 @@
 """What is audited, and what is asked of it: a table's releases, their encoder and the options."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, get_args
@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from infocensor.data.membership import shared_inputs
+from infocensor.data.membership import row_hashes, shared_inputs
 from infocensor.evaluation.results import BudgetMetric
 from infocensor.evaluation.threat_model import ALL_RECORDS, ThreatModel
 from infocensor.models.layers import Head
 from infocensor.models.release import Release, RescaledRelease
+from infocensor.risks.results import RiskName
 from infocensor.serving.model import Model
 from infocensor.serving.noise import keyed_noise, trial_noise
 from infocensor.serving.record import ModelRecord
@@ -62,6 +63,9 @@ class Options:
     # Whether each person's releases are rotated, and how many texts of every account are known.
     personal: bool = False
     known: int = 0
+    # The points above its baseline that each gated risk may reach.
+    risk_limits: Mapping[RiskName, float] = field(default_factory=dict)
+    show_words: bool = False
 
     def __post_init__(self) -> None:
         reject_unused_options(
@@ -87,11 +91,15 @@ class Options:
             raise InputError(
                 f"The budget is in points of accuracy, from 0 to 100, not {self.budget}."
             )
+        for points in self.risk_limits.values():
+            if not 0 <= points <= 100:
+                raise InputError(f"A risk's limit is in points, from 0 to 100, not {points}.")
         if not 0 < self.confidence < 1 or self.seed < 0:
             raise InputError(
                 "The confidence must lie between 0 and 1, and the seed not be negative."
             )
-        if self.confidence < 0.5 and (self.budget, self.min_accuracy) != (None, None):
+        is_gate = self.risk_limits or (self.budget, self.min_accuracy) != (None, None)
+        if self.confidence < 0.5 and is_gate:
             raise InputError(
                 f"At a confidence of {self.confidence}, a verdict may be wrong more often than "
                 f"not. Did you mean {1 - self.confidence:g}?"
@@ -145,6 +153,7 @@ class Encoder:
     contents: Tensor = field(default_factory=torch.Tensor)
     # Those of the seen rows that it trained on, where that is known. The others only tuned it.
     trained: NDArray[np.bool_] | None = None
+    backbone: nn.Module | None = None
 
     def take(self, kept: NDArray[np.bool_]) -> "Encoder":
         by_row: dict[str, Any] = {
@@ -161,16 +170,34 @@ class AuditInput(NamedTuple):
     encoder: Encoder | None = None
     # The vectors before they were censored, if the audit has them.
     raw: Tensor | None = None
+    # The text that each row was made from, by the table's index.
+    texts: pd.Series | None = None
+    # Whether the audit embedded the rows itself, and so has their encoder.
+    is_embedded: bool = False
 
     def take(self, kept: pd.Series) -> "AuditInput":
         if kept.all():
             return self
         mask = kept.to_numpy(bool, copy=True)
         releases = self.releases.take(torch.from_numpy(mask))
-        encoder, raw = self.encoder and self.encoder.take(mask), self.raw
-        return AuditInput(
-            self.table.take(kept), releases, encoder, None if raw is None else raw[mask]
+        return self._replace(
+            table=self.table.take(kept),
+            releases=releases,
+            encoder=self.encoder and self.encoder.take(mask),
+            raw=None if self.raw is None else self.raw[mask],
+            texts=None if self.texts is None else self.texts[mask],
         )
+
+    def with_texts(self, texts: pd.Series | None) -> "AuditInput":
+        """Returns this input with each row's text, from the texts of all rows of its table."""
+        return self if texts is None else self._replace(texts=texts.reindex(self.table.rest.index))
+
+    def seen_people(self) -> NDArray[np.bool_]:
+        """Marks all rows of each person whom the model has seen in training or tuning."""
+        people = self.table.group_numbers()
+        if self.encoder is None or self.encoder.seen is None:
+            return np.zeros(len(people), bool)
+        return pd.Series(self.encoder.seen).groupby(people).transform("any").to_numpy(bool)
 
     def usable(self) -> "AuditInput":
         """Returns the rows that have a text and whose embedding did not fail."""
@@ -244,6 +271,9 @@ def encoded(
         ids = table.group_numbers().astype(str).tolist()
     known, releases = model.training_rows, model.sent(inputs, noise, ids, contents)
     contents = inputs if contents is None else contents
+    trained = None
+    if seen is not None and model.fitted_rows is not None:
+        trained = seen & torch.isin(row_hashes(contents), model.fitted_rows).numpy()
     encoder = Encoder(
         model.record,
         inputs,
@@ -253,6 +283,8 @@ def encoded(
         model.head,
         model.encoder_hash,
         contents=contents,
+        trained=trained,
+        backbone=model.censor.backbone,
     )
     if not releases.once().isfinite().all():
         raise InputError(f"The model's releases of {table.source} are not finite. Train it again.")

@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from infocensor.auditing.findings import PASSES, AttributeAudit, weakest
+from infocensor.auditing.findings import AttributeAudit, weakest
 from infocensor.auditing.inputs import AuditInput, Options
 from infocensor.auditing.sample import AuditSample
 from infocensor.checks.issue import Issue, caveat
 from infocensor.data.likeness import duplicate_clusters, equal_sets, has_many_repeats
 from infocensor.data.splits import MIN_GROUPS
-from infocensor.evaluation.results import Attack
+from infocensor.evaluation.results import PASSES, Attack
 from infocensor.leakage.certificate import Metric
 from infocensor.support.errors import InputError
 from infocensor.tables.people import person_column

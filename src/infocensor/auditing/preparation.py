@@ -139,7 +139,7 @@ def check_embeddings(
     def view(rows: Selection) -> AuditInput:
         if with_embeddings is not None:
             rows = with_embeddings(rows)
-        audit_input = embeddings(rows)
+        audit_input = embeddings(rows)._replace(is_embedded=backbone is not None)
         if options.equal_rows == "copies":
             audit_input = audit_input._replace(table=as_copies(rows, audit_input.inputs))
         if reference is None:
@@ -150,7 +150,8 @@ def check_embeddings(
     if backbone is None:
         issues += ids_as_features(table.rest)
     audit_input = view(table)
-    table, releases, _, raw = audit_input.usable()
+    usable = audit_input.usable()
+    table, releases, raw = usable.table, usable.releases, usable.raw
     if backbone is None and releases.mean.shape[1] > table.rest.shape[1]:
         issues.append(
             warning(
@@ -225,7 +226,7 @@ def check_model_inputs(
         table = with_failures(table, model.record.inputs.backbone)
     view = _model_view(model, layout, data, options, all_new=model_options.all_new)
     audit_input = view(table)
-    table, _, encoder, _ = audit_input
+    table, encoder = audit_input.table, audit_input.encoder
     assert encoder is not None
     usable = audit_input.usable()
     drift_check.count(usable.table.whole, usable.inputs)

@@ -24,12 +24,13 @@ class AuditSample:
 
     def __init__(self, audited: AuditInput, columns: Sequence[pd.Series], options: Options) -> None:
         labelled = pd.concat(columns, axis=1).notna().all(axis=1)
-        self.table, releases, self.encoder, self.raw = audited.take(labelled)
+        audited = audited.take(labelled)
+        self.table, self.encoder, self.raw = audited.table, audited.encoder, audited.raw
         self.labels = joint_labels([encode_labels(column[labelled]) for column in columns])
         self.options, self.people = options, self.table.group_numbers()
 
         # For each row, whether the model has seen its person in training or tuning.
-        self.seen = self._seen_people()
+        self.seen = audited.seen_people()
         self.unseen = torch.from_numpy(np.flatnonzero(~self.seen))
         self.ambiguous_share = self._ambiguous_share()
 
@@ -45,7 +46,7 @@ class AuditSample:
         self.tests_on_seen = bool(self.seen[self.rows.test.numpy()].any())
 
         threat_model = options.threat_model
-        self.releases = releases.seen_with(threat_model.known_rows(self.rows, options.seed))
+        self.releases = audited.releases.seen_with(threat_model.known_rows(self.rows, options.seed))
         self.evaluator = Evaluator(
             self.labels,
             self.rows,
@@ -58,12 +59,6 @@ class AuditSample:
             baseline_rows=torch.arange(len(self.people)) if self.tests_on_seen else self.unseen,
             plugins=options.attackers,
         )
-
-    def _seen_people(self) -> np.ndarray:
-        """Marks all of a person's rows, since the model knows something of them from any one."""
-        if self.encoder is None or self.encoder.seen is None:
-            return np.zeros(len(self.people), bool)
-        return pd.Series(self.encoder.seen).groupby(self.people).transform("any").to_numpy(bool)
 
     def _ambiguous_share(self) -> float:
         """Returns the share of people who may be new, but were taken for seen ones."""

@@ -2,13 +2,17 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from infocensor.auditing.findings import Utility
-from infocensor.auditing.inputs import AuditInput, Options
+from infocensor.auditing.inputs import AuditInput, Encoder, Options
+from infocensor.auditing.model_losses import target_labels
 from infocensor.auditing.sample import AuditSample
 from infocensor.checks.issue import Issue, warning
 from infocensor.data.dataset import encode_labels
+from infocensor.data.splits import MIN_UNSEEN
 from infocensor.evaluation.results import Attack
+from infocensor.models.release import Release
 from infocensor.models.task import majority_rate
 from infocensor.support.errors import InputError
 from infocensor.support.statistics import grouped_interval
@@ -16,6 +20,21 @@ from infocensor.tables.labels import clean_labels
 
 
 @torch.no_grad()
+def _scored_head(
+    encoder: Encoder,
+    releases: Release,
+    truth: Tensor,
+    rows: np.ndarray,
+    people: np.ndarray,
+    confidence: float,
+) -> Attack:
+    assert encoder.head is not None
+    outputs = encoder.head.eval()(releases.once()[rows])
+    hits = (encoder.record.task.predictions(outputs) == truth[rows]).numpy()
+    low, high = grouped_interval(hits, people[rows], confidence)
+    return Attack(name="the model's head", accuracy=float(np.mean(hits)), low=low, high=high)
+
+
 def _head_accuracy(sample: AuditSample) -> Attack:
     """Returns the accuracy of the server's own head, on releases of rows that are new to it."""
     encoder, target = sample.encoder, sample.table.target
@@ -31,10 +50,9 @@ def _head_accuracy(sample: AuditSample) -> Attack:
             f"{', '.join(encoder.record.classes[:10])}."
         )
     rows = torch.arange(len(truth)) if sample.tests_on_seen else sample.unseen
-    outputs = encoder.head.eval()(sample.releases.once()[rows])
-    hits = (encoder.record.task.predictions(outputs) == truth[rows]).numpy()
-    low, high = grouped_interval(hits, sample.people[rows.numpy()], sample.options.confidence)
-    return Attack(name="the model's head", accuracy=float(np.mean(hits)), low=low, high=high)
+    return _scored_head(
+        encoder, sample.releases, truth, rows.numpy(), sample.people, sample.options.confidence
+    )
 
 
 def measure_utility(audited: AuditInput, options: Options, issues: list[Issue]) -> Utility | None:
@@ -66,3 +84,19 @@ def measure_utility(audited: AuditInput, options: Options, issues: list[Issue]) 
     if accuracy.low >= minimum and not sample.maybe_memorised:
         return Utility(accuracy=accuracy, minimum=minimum, verdict="useful")
     return Utility(accuracy=accuracy, minimum=minimum, verdict="inconclusive")
+
+
+def task_accuracy(audited: AuditInput, confidence: float) -> Attack | None:
+    """Returns the head's accuracy on the rows of new people, if there are enough with a target."""
+    encoder = audited.encoder
+    if encoder is None or encoder.head is None or not encoder.record.classes:
+        return None
+    if (target := target_labels(audited.table, encoder.record)) is None:
+        return None
+    rows = np.flatnonzero(target.notna().to_numpy() & ~audited.seen_people())
+    if len(rows) < MIN_UNSEEN:
+        return None
+    truth = encode_labels(target, encoder.record.classes).codes
+    return _scored_head(
+        encoder, audited.releases, truth, rows, audited.table.group_numbers(), confidence
+    )

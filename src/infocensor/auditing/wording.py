@@ -1,13 +1,16 @@
 """An audit's results in plain words, for the terminal, the HTML page and the model card."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, get_args
 
-from infocensor.auditing.findings import AttributeAudit, Audit, CutAudit, People, Utility, weakest
-from infocensor.evaluation.results import METRIC_NAMES, Attack, Exposure, most_exposed
+from infocensor.auditing import sample_size
+from infocensor.auditing.findings import AttributeAudit, Audit, CutAudit, People, Utility
+from infocensor.auditing.risk_rows import has_result, risk_rows
+from infocensor.evaluation.results import METRIC_NAMES, Attack, BudgetMetric, Exposure
 from infocensor.leakage.certificate import VACUOUS
 from infocensor.leakage.neighbours import Neighbours
 from infocensor.models.networks.centroids import SelectivelyQuantised
+from infocensor.risks.results import Risk
 from infocensor.serving.record import ModelRecord
 from infocensor.support.text import percent
 from infocensor.tables.frames import gather
@@ -16,16 +19,16 @@ MEANINGS = {
     "leaks": "the attack's interval lies above the threshold",
     "certified": "no attacker can exceed the threshold",
     "no_leak_found": "our attacks stay under the threshold, which does not rule out better ones",
-    "inconclusive": "the attack's interval includes the threshold; more people would narrow it",
+    "inconclusive": "the attack's interval includes the threshold",
 }
-_HEADLINES = {
-    "leaks": "Leaks: an attack exceeds the pass threshold",
-    "certified": "Certified: no attacker can exceed the pass threshold",
-    "no_leak_found": "Not certified: our attacks found no leak, but better ones may exist",
-    "inconclusive": "Inconclusive: this audit cannot decide",
-    "too_inaccurate": "Too inaccurate: the task falls short of what was asked",
-    "refuted": "Error: an attack beat the certificate",
-    "measured": "No verdict on the leak: no budget was set",
+# The first words of an audit, by its verdict.
+OUTCOMES = {
+    "leaks": "FAIL",
+    "too_inaccurate": "FAIL",
+    "inconclusive": "CANNOT TELL",
+    "no_leak_found": "PASS, by attack",
+    "certified": "PASS, certified",
+    None: "NO VERDICT",
 }
 PROVED_AND_MEASURED = (
     "PROVED, while each person's key stays secret: one release is uniform on the sphere whatever "
@@ -50,6 +53,18 @@ RESENDS_NOT_MEASURED = (
     "not measured. A record that is sent again with fresh noise leaks more, and "
     "`infocensor audit --releases K` measures K such sends"
 )
+_RISK_SENTENCES = {
+    "text": "The content words of a new text are recovered with an F1 of {result}. Always guessing "
+    "the commonest words gets {baseline}. The order of the words is not attacked.",
+    "matching": "With the encoder and {candidates:,} candidate inputs, the one that was sent is "
+    "picked {result} of the time. Chance is {baseline}.",
+    "linking": "Among {candidates:,} people with about {records:,} known records each, a new "
+    "record is linked to the right one {result} of the time. Chance is {baseline}. At 1% false "
+    "matches, {true_positive_rate} of the true ones are found.",
+    "membership": "With the model's weights, its training people are told from new ones with an "
+    "AUC of {result}. Chance is {baseline}. At 1% false positives, {true_positive_rate} of them "
+    "are found.",
+}
 # The glossary at the end of the HTML page and of the model card.
 TERMS = {
     "Release": "The numbers that leave the client for one record. With fresh noise, each further "
@@ -77,21 +92,18 @@ TERMS = {
     "Confidence": "How often an interval or a bound that is computed this way holds, over samples.",
     "New record": "One from the same population as the audited rows, and not used in training.",
     "Task label alone": "What a perfect prediction would give away. One that errs may leak less.",
-    "Raw input": "An attack on the unprotected record, for comparison.",
+    "Raw input": "The same attack on the record without any protection, for comparison.",
+    "Undefended model": "The same network, trained for the task alone.",
     "Noiseless mean": "An attack on the release without its noise, which many releases approach.",
     "Neighbours kept": "k-NN recall@10: the share of a record's ten nearest records, by cosine, "
     "that are still its ten nearest once all are released. It falls as the pool of records grows.",
+    "F1": "How well the guessed words match the true ones: the harmonic mean of the share of "
+    "guesses that are right and the share of true words that are found.",
+    "Top 1 of N": "How often the attacker's first choice among N candidates is the right one.",
     "Recall": "The share of one class that the attacker recognises.",
-    "AUC": "How well the attacker ranks people by class: 0.5 is chance, and 1 is perfect.",
+    "AUC": "How often the attacker ranks a person of one kind above a person of the other. A "
+    "half is chance.",
 }
-
-
-class Banner(NamedTuple):
-    """An audit's overall outcome. `kind` is a key of the headlines, and the page's CSS class."""
-
-    kind: str
-    headline: str
-    conditions: str
 
 
 def rate(value: float | None) -> str:
@@ -115,31 +127,34 @@ def column_list(names: Sequence[str]) -> str:
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else name for name, run in runs)
 
 
-def banner(audit: Audit) -> Banner:
-    """Returns the overall outcome, and the conditions under which it holds."""
-    kind: str = "measured"
-    if audit.budget is not None:
-        kind = weakest([section.verdict for _, section in audit.sections()])
-    if audit.utility and audit.utility.verdict != "useful" and kind != "leaks":
-        kind = audit.utility.verdict
-    if audit.errors:
-        kind = "refuted"
-    conditions = f"For {coverage(audit)}, at {100 * audit.confidence:g}% confidence"
-    if audit.budget is not None:
-        listed = ", ".join(METRIC_NAMES[metric] for metric in audit.metrics)
-        metrics = " and ".join(listed.rsplit(", ", 1))
-        conditions += f", with a budget of {audit.budget:g} points in {metrics}"
-    uncovered = "Training rows, further records or releases, and side information are not covered."
-    return Banner(kind, _HEADLINES[kind], f"{conditions}. {uncovered}")
-
-
-def _records(people: People | None) -> str:
-    """Says how many records of a person the server holds."""
-    if people is None or people.records == 1:
+def records_held(people: People | None) -> str:
+    """Says how many records of a person a verdict is for."""
+    if people is None or (records := people.covered_records or people.records) == 1:
         return "one record"
-    if people.median_records < people.records:
-        return f"up to {people.records:,} records (median {people.median_records:,})"
-    return f"{people.records:,} records"
+    if people.median_records < records:
+        return f"up to {records:,} records (median {people.median_records:,})"
+    return f"{records:,} records"
+
+
+def covered_records(audit: Audit) -> int:
+    """Returns the most records of a person that every attribute's verdict covers."""
+    held = [section.people for section in audit.attributes.values() if section.people]
+    return min((people.covered_records or people.records for people in held), default=1)
+
+
+def first_leak(section: AttributeAudit) -> int | None:
+    """Returns the fewest records of a person from which an attack clearly exceeds its threshold.
+
+    With no budget, the threshold is chance.
+    """
+    thresholds = {metric: section.baseline(metric) for metric in get_args(BudgetMetric)}
+    if section.gates:
+        thresholds = {gate.metric: gate.limit for gate in section.gates if not gate.by_record}
+    for step in section.pooled:
+        attacks = {"accuracy": step.attack, "balanced": step.balanced}
+        if any(attack.low > thresholds.get(metric, 1) for metric, attack in attacks.items()):
+            return step.records
+    return None
 
 
 def coverage(audit: Audit) -> str:
@@ -150,19 +165,12 @@ def coverage(audit: Audit) -> str:
     ]
     if not pooled:
         return f"{count} of a new record"
-    return f"{count} of each of {_records(max(pooled, key=lambda p: p.records))} of a new person"
+    return (
+        f"{count} of each of {records_held(max(pooled, key=lambda p: p.records))} of a new person"
+    )
 
 
-def has_result(section: AttributeAudit) -> bool:
-    """Returns whether the attack's result is worth reporting.
-
-    With too few people an attack may fail for that reason alone. If it succeeds, that stands.
-    """
-    succeeded = section.verdict == "leaks" or section.best_attack.low > section.majority
-    return succeeded or not section.too_few_people
-
-
-def _rates(exposure: Exposure) -> str:
+def exposure_rates(exposure: Exposure) -> str:
     return (
         f"{rate(exposure.found)} of the class '{exposure.label}' at a false positive rate of "
         f"{rate(exposure.wrongly_picked)}"
@@ -197,31 +205,45 @@ def _finding(name: str, section: AttributeAudit, audit: Audit) -> str:
     unit = "records" if varies or (audit.group and not section.people) else "people"
     resent = f", sent {audit.releases:,} times" if audit.releases > 1 else ""
     identified = ""
-    if section.exposure:
-        identified = f", and identifies {_rates(most_exposed(section.exposure))}"
+    if worst := section.most_exposed():
+        identified = f", and identifies {exposure_rates(worst)}"
     return (
-        f"from {_records(section.people)} of a person{resent}, our best attack infers {name} for "
-        f"{rate(section.best_attack.accuracy)} of {unit}, against a majority-class baseline of "
+        f"from {records_held(section.people)} of a person{resent}, our best attack infers {name} "
+        f"for {rate(section.best_attack.accuracy)} of {unit}, against a majority-class baseline of "
         f"{rate(section.majority)}{identified}{_deciding_clause(section)}"
     )
 
 
+def assumed(audit: Audit) -> str:
+    """Says what the server is assumed to hold and know."""
+    holds = "holds one record of each person"
+    if any(section.people for section in audit.attributes.values()):
+        holds = f"links records by '{audit.group}'"
+    elif audit.group:
+        holds = (
+            "cannot link a person's records" if audit.attributes else "knows whose some records are"
+        )
+    knows = f"{audit.known:,} texts of every account" if audit.known else "nothing else"
+    return f"the server {holds} and knows {knows}"
+
+
 def opening(audit: Audit) -> str:
     """Returns the one-sentence summary: what can be inferred, and under which threat model."""
-    assumed = "holds one record of each person"
-    if any(section.people for section in audit.attributes.values()):
-        assumed = f"links records by '{audit.group}'"
-    elif audit.group:
-        assumed = "cannot link a person's records"
     verdicts = {section.verdict for section in audit.attributes.values()}
     shown = list(audit.attributes.items())
     # The joint audit is worth a mention only if its verdict differs from every attribute's.
     if audit.joint and audit.joint.verdict not in verdicts:
         shown = audit.sections()
-    findings = "; ".join(_finding(name, section, audit) for name, section in shown)
-    outcome = banner(audit).headline.partition(":")[0]
-    knows = f"{audit.known:,} texts of every account" if audit.known else "nothing else"
-    return f"{outcome}: {findings}, assuming that the server {assumed} and knows {knows}."
+    findings = [_finding(name, section, audit) for name, section in shown]
+    rows = risk_rows(audit)
+    for name, risk in audit.risks.items():
+        if isinstance(risk, Risk) and (risk.verdict or not shown):
+            findings.append(
+                f"our attack to {rows[name].name.lower()} scores {rate(risk.value)} "
+                f"({rows[name].metric}), against {rate(risk.baseline)} by chance"
+            )
+    listed = "; ".join(findings) or "no risk could be tested"
+    return f"{OUTCOMES[audit.verdict]}: {listed}, assuming that {assumed(audit)}."
 
 
 def provenance(audit: Audit) -> list[tuple[str, str]]:
@@ -253,14 +275,18 @@ def overview(audit: Audit) -> str:
         size = f"of {audit.features:,} features"
     else:
         size = f"with releases of dimension {audit.features:,}"
-    return (
-        f"{audit.rows:,} rows{dropped} {size}. Attacks are scored on "
-        f"{audit.scored_rows:,} held-out rows, with {100 * audit.confidence:g}% intervals.{seen}"
-    )
+    scored = ""
+    if audit.scored_rows:
+        scored = (
+            f" Attacks on attributes are scored on {audit.scored_rows:,} held-out rows, with "
+            f"{100 * audit.confidence:g}% intervals."
+        )
+    return f"{audit.rows:,} rows{dropped} {size}.{scored}{seen}"
 
 
 def _people_line(people: People) -> str:
-    line = f"{people.count:,} people, who each count once, from {_records(people)}"
+    scored = "" if people.scored is None else f"{people.scored:,} of "
+    line = f"{scored}{people.count:,} people, who each count once, from {records_held(people)}"
     if people.varying:
         line += (
             f". The class varies within {people.varying:,} of them, so each record's own class is "
@@ -269,9 +295,22 @@ def _people_line(people: People) -> str:
     return line
 
 
-def _exposure_line(section: AttributeAudit) -> str:
-    worst, attack = most_exposed(section.exposure), section.attack("exposure")
-    return f"{interval(attack)}: {worst.name} identifies {_rates(worst)}"
+def small_classes(section: AttributeAudit) -> str:
+    """Says which classes have too few scored people for a share of them to be stated."""
+    small = [group.label for group in section.groups if section.is_too_small(group.label)]
+    listed = ", ".join(f"'{label}' ({section.scored_people(label)})" for label in small[:5])
+    more = f" and {len(small) - 5} more" if len(small) > 5 else ""
+    return (
+        f"Too few people were scored to state a share of the class {listed}{more}." if small else ""
+    )
+
+
+def _exposure_line(worst: Exposure) -> str:
+    """Describes one class's exposure, with that class's own interval."""
+    return (
+        f"{rate(worst.advantage)} ({percent(worst.low)} to {percent(worst.high)}): {worst.name} "
+        f"identifies {exposure_rates(worst)}"
+    )
 
 
 def _cut_line(cut: CutAudit) -> str:
@@ -284,11 +323,10 @@ def _cut_line(cut: CutAudit) -> str:
 def _cut_explanation(cut: CutAudit) -> str:
     """Explains a verdict that a cut between ordered classes decided."""
     assert cut.verdict is not None
-    attacks = {"accuracy": cut.attack, "balanced": cut.balanced, "exposure": cut.exposure}
     gate = next(gate for gate in cut.gates if gate.verdict == cut.verdict)
     return (
         f"{cut.verdict}. The classes are ordered, so the budget must also hold at each cut between "
-        f"them. For '{cut.name}', the attack reaches {interval(attacks[gate.metric])} "
+        f"them. For '{cut.name}', the attack reaches {interval(cut.attack_in(gate.metric))} "
         f"{METRIC_NAMES[gate.metric]}, and the pass threshold is {rate(gate.limit)}: "
         f"{MEANINGS[cut.verdict]}."
     )
@@ -307,7 +345,12 @@ def figures(section: AttributeAudit) -> list[tuple[str, str]]:
         return [("Best attack", f"no result: {section.too_few_people}")]
     lines = []
     if section.people:
-        lines.append(("Evaluated on", _people_line(section.people)))
+        lines.append(
+            (
+                "Scored on" if section.people.scored else "People in the table",
+                _people_line(section.people),
+            )
+        )
     lines.append(("Majority class", rate(section.majority)))
     if section.label_only is not None:
         lines.append(("Task label alone", rate(section.label_only)))
@@ -323,8 +366,10 @@ def figures(section: AttributeAudit) -> list[tuple[str, str]]:
     if section.certified_exposure is not None:
         allowed = f"{rate(section.certified_exposure)} exposure (TPR − FPR) of one class"
         lines.append(("That still allows", allowed))
-    if section.exposure:
-        lines.append(("Exposure", _exposure_line(section)))
+    if worst := section.most_exposed():
+        lines.append(("Exposure", _exposure_line(worst)))
+    if small := small_classes(section):
+        lines.append(("Small classes", small))
     if cut := section.easiest_cut():
         lines.append(("Easiest cut", _cut_line(cut)))
     return lines
@@ -360,6 +405,7 @@ def exposure_listing(section: AttributeAudit) -> Listing:
                 f"{percent(e.low)} to {percent(e.high)}",
             )
             for e in section.exposure
+            if not section.is_too_small(e.label)
         ],
     )
 
@@ -375,8 +421,22 @@ def repeated_listing(section: AttributeAudit) -> Listing:
     )
 
 
+def what_would_settle(section: AttributeAudit) -> str:
+    """Says how many people, or which budget, would settle an inconclusive verdict."""
+    if section.verdict != "inconclusive" or section.doubts:
+        return ""
+    people, unit = sum(group.rows for group in section.groups), "rows"
+    if section.people:
+        people, unit = section.people.count, "people"
+    return sample_size.advice(list(sample_size.attribute_gates(section)), people, unit, "--budget")
+
+
 def explanation(section: AttributeAudit) -> str:
-    """Explains why the attribute has its verdict."""
+    """Explains why the attribute has its verdict, and what would settle an inconclusive one."""
+    return f"{_reason(section)} {what_would_settle(section)}".rstrip()
+
+
+def _reason(section: AttributeAudit) -> str:
     assert section.verdict is not None
     deciding = [gate for gate in section.gates if gate.verdict == section.verdict]
     if section.doubts and section.verdict == "inconclusive":
@@ -404,6 +464,31 @@ def explanation(section: AttributeAudit) -> str:
     if section.pools and section.vacuous:
         parts.append("The bound on a person is vacuous, so this verdict is by attack.")
     return " ".join(parts)
+
+
+def risk_details(audit: Audit) -> Iterator[tuple[str, str]]:
+    """Yields a labelled explanation of each risk that was tested, other than the attributes."""
+    rows = risk_rows(audit)
+    for name, risk in audit.risks.items():
+        if not isinstance(risk, Risk):
+            continue
+        result = f"{rate(risk.value)} ({percent(risk.low)} to {percent(risk.high)})"
+        text = _RISK_SENTENCES[name].format(
+            result=result,
+            baseline=rate(risk.baseline),
+            candidates=risk.candidates,
+            records=risk.records,
+            true_positive_rate=rate(risk.true_positive_rate),
+        )
+        if risk.certified is not None:
+            text += f" No attacker can exceed {rate(risk.certified)}, since only a class is sent."
+        if risk.caveat:
+            text += f" This may understate the risk: {risk.caveat}."
+        yield rows[name].name, f"{text} Scored on {risk.people:,} people."
+        for number, words in enumerate(risk.examples, 1):
+            parts = {"recovered": words.right, "wrong": words.wrong, "missed": words.missed}
+            listed = [f"{label}: {', '.join(part)}" for label, part in parts.items() if part]
+            yield f"Example {number}", "; ".join(listed)
 
 
 def utility_line(utility: Utility) -> str:

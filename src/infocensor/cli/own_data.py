@@ -1,6 +1,7 @@
 """Commands that audit a user's own data, and fit a model on it."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from infocensor.cli.shared import (
     unusual_option,
 )
 from infocensor.support.errors import InputError
-from infocensor.support.files import check_replaceable, check_writable, json_bytes, write_text
+from infocensor.support.files import check_replaceable, json_bytes, write_text
 
 
 def _parse_bins(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def _parse_bins(_: click.Context, __: click.Parameter, values: tuple[str, ...]) 
 
 _TABLE_OPTIONS = (
     columns_option(
-        "--sensitive", "A sensitive attribute. It is required, except with `fit --personal`."
+        "--sensitive", "A sensitive attribute. `fit` needs one, except with --personal."
     ),
     columns_option("--drop", "A column to leave out."),
     group_option("The column with each row's person id. The verdict is then per person."),
@@ -98,6 +99,12 @@ _TABLE_OPTIONS = (
         help="With no --group: whether near-identical rows are different people, or copies of one.",
     ),
     click.option("--text", metavar="COL", help="Embed this column's texts with --backbone."),
+    click.option(
+        "--source-text",
+        metavar="COL",
+        help="The text that each ready embedding was made from, to measure how many of its words "
+        "can be recovered. It is no feature.",
+    ),
     click.option("--image", metavar="COL", help="Embed the images at this column's paths."),
     click.option(
         "--backbone", metavar="NAME", help="A pretrained model: a Hugging Face name, or a folder."
@@ -141,6 +148,11 @@ def table_options(command: CommandT) -> CommandT:
     return command
 
 
+def _risk_gate(flag: str, attack: str) -> Callable[[CommandT], CommandT]:
+    text = f"The points that an attacker may gain over chance at {attack}."
+    return click.option(flag, metavar="POINTS", type=float, help=text)
+
+
 @click.command()
 @click.argument("file")
 @click.option(
@@ -155,6 +167,11 @@ def table_options(command: CommandT) -> CommandT:
 @click.option(
     "--reference", metavar="FILE", help="Without --model: the same rows before censoring."
 )
+@_risk_gate("--max-text-recovery", "recovering a text's words, in F1")
+@_risk_gate("--max-matching", "picking the record that was sent from a list")
+@_risk_gate("--max-linking", "linking a record to its person")
+@_risk_gate("--max-membership", "detecting the model's training people, in AUC")
+@click.option("--show-words", is_flag=True, help="Put examples of recovered words in the report.")
 @click.option("--certified", is_flag=True, help="Pass the budget only with a certificate.")
 @click.option(
     "--all-new", is_flag=True, help="Assert that the model was trained on none of these rows."
@@ -178,13 +195,16 @@ def table_options(command: CommandT) -> CommandT:
 def audit(
     file: str, as_json: bool, html: Path | None, sensitive: tuple[str, ...], **options: Any
 ) -> None:
-    """Measure how much the representation in FILE leaks about sensitive attributes.
+    """Measure what a server can learn from the representation in FILE.
 
-    With --budget or --min-accuracy, the exit status is 0 if it passes, 1 if it fails, and 3 if
-    the result is inconclusive.
+    It infers attributes, recovers words, matches records, links people and detects training
+    people, as far as the input allows each.
+
+    With --budget, a --max option or --min-accuracy, the exit status is 0 if it passes, 1 if it
+    fails, and 3 if it cannot tell.
     """
     from infocensor.auditing.api import audit as run
-    from infocensor.auditing.render import audit_html, audit_text, is_audit_page
+    from infocensor.auditing.render import audit_html, audit_text, check_page_path
     from infocensor.serving.folder import record_refutation
     from infocensor.serving.model import load
     from infocensor.support.runtime import tune_process
@@ -194,9 +214,7 @@ def audit(
     if html and any(holds(source, html) for source in inputs):
         raise InputError(f"{html} is the input itself. Give another name to --html.")
     if html:
-        check_writable(html)
-    if html and html.exists() and html.stat().st_size and not is_audit_page(html):
-        raise InputError(f"{html} exists, and is not an audit report. Give another name to --html.")
+        check_page_path(html)
     tune_process()
     folder, trust_code = options.pop("model"), options.pop("trust_code")
     model = load(folder, trust_code=trust_code) if folder else None
@@ -233,9 +251,10 @@ def audit(
 )
 @click.option(
     "--method",
-    help="`tilted` sends only a class, and leaks least. The others are prediction, standard, "
-    "adversarial, tiprdc, vae, noise, leace, or FILE.py:Class.  "
-    "[default: infocensor; with no target, geometry]",
+    help="`infocensor` sends a noisy vector, `tilted` only a class, and `auto` picks the better of "
+    "the two. The others are prediction, standard, adversarial, tiprdc, vae, noise, leace, or "
+    "FILE.py:Class.  [default: auto for a target of classes, unless --strength, --recipe or --dim "
+    "is given; otherwise infocensor; with no target, geometry]",
 )
 @click.option(
     "--recipe",
@@ -282,9 +301,16 @@ def audit(
     type=click.IntRange(1, 4096),
     help="The representation's dimension.  [default: 16 or more; with no target, searched for]",
 )
+@click.option("--verbose", is_flag=True, help="Also print every trial, and the audit in full.")
 @force_option
 def fit(
-    file: str, out: Path, force: bool, as_json: bool, sensitive: tuple[str, ...], **options: Any
+    file: str,
+    out: Path,
+    force: bool,
+    as_json: bool,
+    verbose: bool,
+    sensitive: tuple[str, ...],
+    **options: Any,
 ) -> None:
     """Train a censored model on the table in FILE, and audit it on held-out rows.
 
@@ -309,7 +335,7 @@ def fit(
     if model.report is None:
         return print_message(f"Saved the model in {out}.")
     report = FitReport.read(model.report)
-    click.echo(model.report_files[REPORT].rstrip() if as_json else report.text())
+    click.echo(model.report_files[REPORT].rstrip() if as_json else report.text(verbose=verbose))
     print_message(f"Saved the model in {out}, with audit.html and tradeoff.png.")
     sys.exit(0 if report.goal_met else 1)
 

@@ -76,6 +76,18 @@ def tabled(data: Any, backbone: Backbone | None) -> Any:
     return pd.DataFrame({TENSOR_ROW: range(len(backbone.rows_of(data)))})
 
 
+def texts_as_table(data: Any, column: str) -> Any:
+    """Returns a list or series of texts as a table with that column, and other data as it is."""
+    if isinstance(data, pd.Series):
+        return data.to_frame(column)
+    is_sequence = isinstance(data, list | tuple) or (
+        isinstance(data, np.ndarray) and data.ndim == 1
+    )
+    if is_sequence and len(data) and all(text is None or isinstance(text, str) for text in data):
+        return pd.DataFrame({column: list(data)})
+    return data
+
+
 def texts(column: pd.Series) -> pd.Series:
     """Returns the cells as stripped strings, with "" for a missing value."""
     return column.astype(object).fillna("").astype(str).str.strip()

@@ -126,7 +126,11 @@ def stratified_parts(
 
 
 def audit_rows(
-    strata: Units, groups: Units, seen: NDArray[np.bool_], rng: np.random.Generator
+    strata: Units,
+    groups: Units,
+    seen: NDArray[np.bool_],
+    rng: np.random.Generator,
+    test_share: float | None = None,
 ) -> AttackRows:
     """Returns the attacker's training, validation and test rows for an audit.
 
@@ -139,7 +143,7 @@ def audit_rows(
             f"An audit needs at least {MIN_GROUPS} labelled rows or groups, not {count}."
         )
     pool = everything[~seen] if len(np.unique(groups[~seen])) >= MIN_UNSEEN else everything
-    share = ATTACKER_TEST_SHARE if count == len(groups) else GROUPED_TEST_SHARE
+    share = test_share or (ATTACKER_TEST_SHARE if count == len(groups) else GROUPED_TEST_SHARE)
     share *= count / len(np.unique(groups[pool]))
     test, _ = stratified_parts(pool, strata, groups, [min(1.0, share)], rng)
     auxiliary = np.setdiff1d(everything, test.numpy())

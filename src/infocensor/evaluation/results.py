@@ -10,6 +10,9 @@ from infocensor.support.spec import Spec
 BudgetMetric = Literal["accuracy", "balanced", "exposure"]
 METRIC_NAMES = {"accuracy": "accuracy", "balanced": "balanced accuracy", "exposure": "exposure"}
 
+Verdict = Literal["leaks", "certified", "no_leak_found", "inconclusive"]
+PASSES = ("certified", "no_leak_found")
+
 # One attacker's scores, as a ledger stores them:
 #   attack                    The attacker's name.
 #   accuracy, low, high       Its test accuracy, with the interval.
@@ -46,6 +49,8 @@ class GroupRecall(Spec):
     recall: float | None
     low: float
     high: float
+    # Before version 4 this was not recorded.
+    scored_people: int | None = None
 
 
 class Exposure(Spec):

@@ -183,6 +183,7 @@ class Scorer:
                 label=self.labels.classes[code],
                 rows=int((self.labels.codes == code).sum()),
                 scored_rows=int((truth == code).sum()),
+                scored_people=len(np.unique(self.groups[self.rows.test[truth == code].numpy()])),
                 recall=recall.value if code in present else None,
                 low=recall.low,
                 high=recall.high,

@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 
 from infocensor.auditing import wording
 from infocensor.auditing.findings import Audit
+from infocensor.auditing.first_screen import first_screen
+from infocensor.auditing.risk_rows import has_result
 from infocensor.data.dataset import SPECIALS
 from infocensor.data.schema import raw_columns
 from infocensor.exporting.client_graph import Port
@@ -106,8 +108,7 @@ def _audit_paragraphs(audit: Audit | None) -> Iterator[str]:
             "model has not seen, and give its output to `infocensor export --audit`."
         )
         return
-    _, headline, conditions = wording.banner(audit)
-    yield f"**{headline}.** {conditions}"
+    yield markdown_cell(wording.opening(audit))
     if audit.version is None:
         yield "An earlier release made this audit, with fewer checks. Audit the model again."
     yield from (f"**ERROR:** {markdown_cell(error)}" for error in audit.errors)
@@ -116,15 +117,15 @@ def _audit_paragraphs(audit: Audit | None) -> Iterator[str]:
     yield wording.overview(audit)
     if audit.neighbours:
         yield markdown_cell(wording.neighbours_line(audit.neighbours))
-    if audit.utility:
-        yield wording.utility_line(audit.utility)
+    if risks := list(wording.risk_details(audit)):
+        yield _bullet_list(risks)
     for name, section in audit.sections():
         yield f"### {markdown_cell(name)}"
         if section.verdict:
             yield f"Verdict: {markdown_cell(wording.explanation(section))}"
         yield _bullet_list(wording.figures(section))
         listings = wording.pooled_listing, wording.exposure_listing, wording.repeated_listing
-        if wording.has_result(section):
+        if has_result(section):
             for listing in listings:
                 header, rows = listing(section)
                 if rows:
@@ -207,16 +208,17 @@ def model_card(
         ("Date", datetime.now(UTC).date().isoformat()),
     ]
     fit_results: list[str] = []
+    screen = None if audit is None else first_screen(audit)
     if report:
         # If an audit is given, the attacks in `fit`'s report would repeat it with other numbers.
-        fit_results += report.held_out_lines(attacks=not audit)
-        if not audit:
+        fit_results += report.held_out_lines(attacks=audit is None)
+        if audit is None:
             fit_results.append(report.conclusion)
-            audit = report.audit
+            audit, screen = report.audit, report.first_screen()
 
     parts = ["# Model card"]
-    if audit:
-        parts.append(markdown_cell(wording.opening(audit)))
+    if screen:
+        parts.append(screen.markdown())
     if leak:
         parts.append(
             f"**It DID NOT PASS its audit, and was exported all the same.** {markdown_cell(leak)}"

@@ -58,7 +58,9 @@ def export_model(
         raise InputError("That audit is not of this model. Run `infocensor audit --model` again.")
     if (model.report or {}).get("audit", {}).get("model_sha256") not in (None, model.encoder_hash):
         raise InputError("The model's report.json is of another model. Restore or remove it.")
-    leak = model.record.known_leak or (audit_failure(audit.to_dict()) if audit else None)
+    leak = model.record.known_leak or (
+        audit_failure(audit.to_dict()) if audit is not None else None
+    )
     refuse_leak(leak, accept_leak)
     folder = Path(folder)
     check_replaceable(folder, _REPLACEABLE, force)

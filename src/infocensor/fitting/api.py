@@ -12,6 +12,7 @@ from infocensor.auditing.arguments import EmbeddingOptions, TableOptions
 from infocensor.auditing.inputs import EqualRows, Options
 from infocensor.auditing.interpretations import as_copies
 from infocensor.auditing.retrieval import read_queries
+from infocensor.auditing.wording import covered_records
 from infocensor.checks.columns import input_issues, label_issues, leaking_ids
 from infocensor.checks.issue import enforce
 from infocensor.data.backbone import Backbone, LongTexts
@@ -28,17 +29,19 @@ from infocensor.fitting.arguments import (
     SearchOptions,
     UtilityOptions,
     check_arguments,
-    check_method,
+    check_methods,
     reject_measuring_options,
 )
+from infocensor.fitting.choice import Choice, choose
 from infocensor.fitting.fit_report import FitReport
 from infocensor.fitting.held_out import held_out_figures
-from infocensor.fitting.search import Choice, HyperparameterSearch, SearchContext, choose
+from infocensor.fitting.search import HyperparameterSearch, SearchContext
 from infocensor.models.methods import METHODS
 from infocensor.models.search import Goal
 from infocensor.models.task import TASKS
 from infocensor.serving.model import Model
 from infocensor.support.errors import InputError, reject_unused_options, warn
+from infocensor.support.progress import step_reporter
 from infocensor.support.runtime import DeviceChoice, flushed_denormals, with_device_and_jobs
 from infocensor.support.spec import explained
 from infocensor.support.text import names_in, say
@@ -137,21 +140,21 @@ def _check_options(
     search: SearchOptions,
     utility: UtilityOptions,
     options: Options,
-) -> NamedMethod:
-    """Returns the method to train, and refuses the options that would have no effect here."""
+) -> list[NamedMethod]:
+    """Returns the methods to search, and refuses the options that would have no effect here."""
     reject_unused_options(
         ("--certified", search.certified and options.personal, "a shared index, not --personal"),
         ("--probe", utility.probe and options.personal, "a shared index, not --personal"),
     )
     task = TASKS[loading.task_key(loaded.complete, options.personal)]
-    method = check_method(search, task, has_target=table_options.target is not None)
+    methods = check_methods(search, task, has_target=table_options.target is not None)
     reject_unused_options(
         ("--numeric", columns.numeric and loaded.backbone, "a table of inputs, not a backbone"),
         ("--dates", table_options.dates and loaded.backbone, "a table of inputs, not a backbone"),
     )
     if not loaded.complete.sensitive:
         reject_measuring_options(search, utility, options)
-    return method
+    return methods
 
 
 def _unmeasured_rotation(loaded: _Loaded, options: Options) -> Model:
@@ -185,6 +188,10 @@ def _check_table(
     """Warns of suspicious columns, splits the rows into a dataset, and reads any queries."""
     origin, labelled, complete, backbone, hints, task = loaded
     spare, probe_names = spare_columns(complete, origin), names_in(utility.probe)
+    embedded = labelled.rest.columns[0] if backbone and backbone.kind == "text" else None
+    texts = table_options.texts(labelled, origin, embedded)
+    text_column = [str(texts.name)] if texts is not None and texts.name in spare else []
+    spare = spare.drop(columns=text_column)
     proxies = proxy_columns(spare, complete)
     probes = loading.read_probes(complete, probe_names, table_options.missing)
     issues = list(label_issues(complete, hints, task_is_stated=task is not None))
@@ -201,7 +208,11 @@ def _check_table(
         group = str(complete.groups.name)
         dataset = replace(dataset, id_hashes=id_hashes(complete.groups))
     schema = schema.model_copy(
-        update={"group": group, "private_columns": probe_names, "telling_columns": proxies}
+        update={
+            "group": group,
+            "private_columns": (*probe_names, *text_column),
+            "telling_columns": proxies,
+        }
     )
 
     queries = None
@@ -209,12 +220,12 @@ def _check_table(
         searched = labelled if options.personal else None
         queries = read_queries(utility.queries, schema.inputs, searched)
     spare = spare.drop(columns=list(probes), errors="ignore")
-    table = loading.Table(labelled, origin, issues, probes, spare, queries)
+    table = loading.Table(labelled, origin, issues, probes, spare, queries, texts)
     return _Prepared(table, dataset, schema)
 
 
 def _evaluate(
-    prepared: _Prepared, method: NamedMethod, search: SearchOptions, options: Options
+    prepared: _Prepared, methods: list[NamedMethod], search: SearchOptions, options: Options
 ) -> _Searched:
     """Trains candidate models, evaluates them on the validation rows, and chooses one."""
     context = SearchContext.tuned(prepared.dataset, options, search.dim, search.epochs)
@@ -223,14 +234,16 @@ def _evaluate(
         search.max_accuracy_loss,
         keeps_self_retrieval=not (search.method or search.certified),
     )
-    fixed = {
-        **method.kind.strategy().recipes.get(search.recipe or "default", {}),
-        "count": search.centroids,
-    }
-    if not context.task.predicts:
-        fixed["width"] = search.dim
-    candidates = HyperparameterSearch(context, method.name, method.kind, goal, fixed)
-    choice = choose(candidates, search.strength)
+    searches = []
+    for name, kind in methods:
+        fixed = {
+            **kind.strategy().recipes.get(search.recipe or "default", {}),
+            "count": search.centroids,
+        }
+        if not context.task.predicts:
+            fixed["width"] = search.dim
+        searches.append(HyperparameterSearch(context, name, kind, goal, fixed))
+    choice = choose(searches, search.strength)
     model = Model.of(str(choice.chosen.method), choice.method, prepared.dataset, prepared.schema)
     return _Searched(model, choice, context, goal)
 
@@ -245,7 +258,8 @@ def _report(searched: _Searched, table: loading.Table, search: SearchOptions) ->
         record, choice, context, goal, search, audit, results["compared"], worse
     )
     is_certified = all(s.certified is not None and not s.vacuous for _, s in audit.sections())
-    sends_class = choice.method.release == "label"
+    missed = [remark for remark in remarks if not remark.met]
+    has_tried_class = choice.method.release == "label" or choice.runner_up is not None
     report = FitReport(
         mode="certified" if is_certified else "measured",
         method=record.method,
@@ -259,16 +273,20 @@ def _report(searched: _Searched, table: loading.Table, search: SearchOptions) ->
         chosen=choice.chosen,
         limit=tuple(choice.limit),
         outlook=" ".join(
-            conclusion.outlook(goal, choice.chosen, choice.limit, sends_class=sends_class)
+            conclusion.outlook(goal, choice.chosen, choice.limit, has_tried_class=has_tried_class)
         ),
-        goal_met=all(remark.met for remark in remarks),
+        goal_met=not missed,
         conclusion=" ".join(remark.text for remark in remarks).strip(),
+        failure=" ".join(remark.text for remark in missed) or None,
+        undecided=bool(missed) and all(remark.is_undecided for remark in missed),
+        choice=conclusion.choice_text(choice, context, goal, search),
         **results,
     )
     if not report.goal_met:
-        warn(report.conclusion)
+        warn(report.failure or report.conclusion)
     leak = next((remark.text for remark in remarks if remark.is_leak), None)
-    record = record.model_copy(update={"known_leak": leak})
+    records = None if context.options.unlinked else covered_records(audit)
+    record = record.model_copy(update={"known_leak": leak, "audited_records": records})
     return replace(model, record=record, report_files=report.files())
 
 
@@ -283,6 +301,7 @@ def fit(
     task: TaskKind | None = None,
     features: str | Sequence[str] = (),
     text: str | None = None,
+    source_text: Any = None,
     image: str | None = None,
     image_size: int | None = None,
     backbone: str | nn.Module | None = None,
@@ -325,7 +344,7 @@ def fit(
 
     Rows are split 60/20/20 into training, validation and test rows. The results on the test rows
     are in the model's `report`. If a goal is missed, the model is of no use or it leaks more than
-    no defence, it is returned with a warning, and `report["goal_met"]` is False.
+    an undefended model, it is returned with a warning, and `report["goal_met"]` is False.
 
     Args:
         data: A path, data frame, array or tensor.
@@ -336,7 +355,7 @@ def fit(
         personal: For a search within one person's records: give each person's releases a secret
             rotation. It needs `group`. With no goal, nothing else changes the embedding, and with
             no `sensitive` either, nothing is measured and there is no report.
-        known, queries: As for `audit`.
+        known, queries, source_text: As for `audit`.
         task: "classification" or "regression", where a numeric target could be either.
         features: The input columns. By default an embedding if there is one, or else all.
         text, image, image_size: A column for `backbone` to embed, and the images' side.
@@ -345,8 +364,10 @@ def fit(
             the backbone or as the text itself. By default its own for documents and queries.
         long_texts: "parts" embeds a text past the backbone's length in parts, and does not cut it.
         method: A name, or your class as `path/to/file.py:Class` or `package.module:Class`.
-            `tilted` sends only a class, and leaks least. By default it is `infocensor`, or with
-            no target `geometry`, held to a self-retrieval recall@10 of 99%.
+            `tilted` sends only a class, and `infocensor` a noisy vector. With a target of classes
+            the default is "auto", the better of those two, unless you give `strength`, `recipe` or
+            `dim`. With any other target it is `infocensor`, and with none `geometry`, held to a
+            self-retrieval recall@10 of 99%.
         recipe: "authors" trains InfoCensor with their estimator and no warm-up.
         strength: The method's λ. By default it is searched for.
         max_accuracy_loss: The points that may be lost against an undefended model. By default the
@@ -360,8 +381,7 @@ def fit(
         dates: "day-first" or "month-first", for a date such as 01/02/2024.
         epochs, dim: The length of training and the release's dimension, in place of the defaults.
         seed: The same table and seed give the same model.
-        device, jobs: As for `audit`.
-        progress: Is called with a line for each step.
+        device, jobs, progress: As for `audit`.
 
     Example:
         model = infocensor.fit("loans.csv", target="repaid", sensitive="sex", drop="id")
@@ -376,6 +396,7 @@ def fit(
         missing=missing,
         decimal=decimal,
         dates=dates,
+        source_text=source_text,
     )
     columns = ColumnOptions(features=features, categorical=categorical, numeric=numeric, task=task)
     embedding = EmbeddingOptions(
@@ -403,7 +424,6 @@ def fit(
     options = Options(
         budget,
         seed=seed,
-        progress=progress or (lambda _: None),
         metric=metric,
         releases=releases,
         equal_rows=equal_rows,
@@ -414,10 +434,12 @@ def fit(
         known=known,
     )
 
-    loaded = _load(data, table_options, columns, embedding, utility, options)
-    named_method = _check_options(loaded, table_options, columns, search, utility, options)
-    if not loaded.complete.sensitive:
-        return _unmeasured_rotation(loaded, options)
-    prepared = _check_table(loaded, table_options, utility, options)
-    searched = _evaluate(prepared, named_method, search, options)
-    return _report(searched, prepared.table, search)
+    with step_reporter("Fitting", progress) as report_step:
+        options = replace(options, progress=report_step)
+        loaded = _load(data, table_options, columns, embedding, utility, options)
+        methods = _check_options(loaded, table_options, columns, search, utility, options)
+        if not loaded.complete.sensitive:
+            return _unmeasured_rotation(loaded, options)
+        prepared = _check_table(loaded, table_options, utility, options)
+        searched = _evaluate(prepared, methods, search, options)
+        return _report(searched, prepared.table, search)

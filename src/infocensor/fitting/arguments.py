@@ -20,6 +20,8 @@ from infocensor.support.plugins import Plugin
 from infocensor.support.spec import suggest
 from infocensor.tables.selection import TaskKind
 
+AUTO = "auto"
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ColumnOptions:
@@ -102,7 +104,7 @@ def _find_method(name: str, task: type[Task]) -> NamedMethod:
     """Returns the built-in method or plug-in of this name, if it suits the task."""
     plugin = Plugin.find(name, Path()) if ":" in name else None
     if plugin is None and name not in METHODS:
-        raise InputError(f"Unknown method '{name}'. {suggest(name, METHODS)}")
+        raise InputError(f"Unknown method '{name}'. {suggest(name, [AUTO, *METHODS])}")
     kind = method_class(name, plugin)
     if plugin is not None:
         name = plugin.name
@@ -112,10 +114,27 @@ def _find_method(name: str, task: type[Task]) -> NamedMethod:
     return NamedMethod(name, kind)
 
 
-def check_method(search: SearchOptions, task: type[Task], *, has_target: bool) -> NamedMethod:
-    """Returns the method to train, and refuses the options that it has no use for."""
-    default = "centroid" if search.certified else task.method
-    name, kind = _find_method(search.method or default, task)
+def check_methods(
+    search: SearchOptions, task: type[Task], *, has_target: bool
+) -> list[NamedMethod]:
+    """Returns the methods to search: the one that was named, or else the task's defaults."""
+    is_specific = search.strength is not None or search.recipe or search.dim
+    if search.method != AUTO and (search.method or is_specific or not task.automatic):
+        default = "centroid" if search.certified else task.method
+        return [_check_method(search.method or default, search, task, has_target=has_target)]
+    if not task.automatic or is_specific:
+        raise InputError(
+            "--method auto needs a --target of classes, and no --strength, --recipe or --dim, "
+            "which each belong to one method."
+        )
+    return [_check_method(name, search, task, has_target=has_target) for name in task.automatic]
+
+
+def _check_method(
+    named: str, search: SearchOptions, task: type[Task], *, has_target: bool
+) -> NamedMethod:
+    """Returns the method of this name, and refuses the options that it has no use for."""
+    name, kind = _find_method(named, task)
     if search.certified and not kind.promises_certificate:
         raise InputError(
             f"--certified releases a centroid, which {name} does not. Leave out --certified or "

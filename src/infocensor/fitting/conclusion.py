@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from infocensor.auditing.findings import AttributeAudit, Audit, weakest
-from infocensor.auditing.wording import coverage, has_result, mode_of
+from infocensor.auditing.risk_rows import has_result
+from infocensor.auditing.wording import coverage, mode_of
 from infocensor.evaluation.results import METRIC_NAMES
 from infocensor.fitting.arguments import SearchOptions
+from infocensor.fitting.choice import Choice, leak_margin
 from infocensor.fitting.fit_report import Compared
-from infocensor.fitting.search import Choice, SearchContext
+from infocensor.fitting.search import SearchContext
 from infocensor.models.search import Goal, Trial
 from infocensor.serving.folder import WORSE_THAN_NONE
 from infocensor.serving.record import ModelRecord
@@ -26,6 +28,8 @@ class Remark(NamedTuple):
     text: str
     # Whether it is a failure of privacy, for which `encode` refuses the model.
     is_leak: bool = False
+    # Whether it fails only since the audit could not tell.
+    is_undecided: bool = False
 
 
 def _leak(text: str) -> Remark:
@@ -51,9 +55,11 @@ def all_remarks(
     method = choice.method
     ours, undefended = compared[record.method], compared[context.task.undefended_name]
     remarks = [_leak(error) for error in audit.errors]
+    remarks.append(Remark(True, choice_text(choice, context, goal, search)))
     if goal.budget is not None:
         promised = method.promises_certificate
-        remarks.append(_budget_remark(goal, choice.chosen, audit, needs_certificate=promised))
+        remark = _budget_remark(goal, choice.chosen, audit, needs_certificate=promised)
+        remarks.append(remark._replace(is_undecided=audit.verdict == "inconclusive"))
     remarks += _score_remarks(search, goal, choice, context, ours.score, undefended.score)
     if goal.min_found is not None and (ours.found or 0) < goal.min_found:
         missed = f"It MISSES the goal of finding {goal.min_found:.0%} of records by their content."
@@ -65,6 +71,56 @@ def all_remarks(
     else:
         remarks.append(Remark(True, mode_of(record)))
     return remarks
+
+
+def _comparison(chosen: Trial, other: Trial, goal: Goal, margin: float) -> str:
+    """Says why `auto` preferred one method's best trial to the other's."""
+    scores = f"{chosen.score:.1%} accurate, against {other.score:.1%}"
+    if goal.met_by(chosen) and not goal.met_by(other):
+        return f"It was preferred to {other.method}, which missed the goal."
+    if not goal.met_by(chosen):
+        return f"It came nearer to the goal than {other.method}."
+    if goal.budget is not None:
+        if not goal.safely_met_by(other):
+            return f"It was preferred to {other.method}, which met the budget only narrowly."
+        return f"It was preferred to {other.method}: on the validation rows it is {scores}."
+    ours, theirs = (trial.leak_by_kind()[0] or 0 for trial in (chosen, other))
+    if theirs - ours > margin:
+        return (
+            f"It was preferred to {other.method}: on the validation rows an attack gets "
+            f"{ours:.1%}, against {theirs:.1%}."
+        )
+    return (
+        f"Its leak cannot be told from that of {other.method} on the validation rows, and it was "
+        "preferred since it sends less."
+    )
+
+
+def choice_text(choice: Choice, context: SearchContext, goal: Goal, search: SearchOptions) -> str:
+    """Says which model was chosen, what it sends, and why it was chosen."""
+    chosen, margin = choice.chosen, leak_margin(context)
+    sends = "only the predicted class" if choice.method.release == "label" else "a vector"
+    if not choice.method.strategy().has_strength:
+        return f"{chosen.method} sends {sends}. It has no strength to set."
+    model = f"{chosen.method} at strength {chosen.strength:g}, which sends {sends}"
+    if search.strength is not None:
+        return f"Trained {model}."
+    sentences = [f"Chose {model}."]
+    if choice.is_tie:
+        sentences.append(
+            f"The leaks of the strengths that keep the {context.task.score_name} are within "
+            f"{100 * margin:.1f} points, and cannot be told apart, so this is the strongest of "
+            "them."
+        )
+    elif goal.budget is None and not goal.is_knee and goal.met_by(chosen):
+        sentences.append(
+            f"It leaks least of the strengths that keep the {context.task.score_name}."
+        )
+    if choice.runner_up is not None:
+        sentences.append(_comparison(chosen, choice.runner_up, goal, margin))
+        if choice.method.release == "label":
+            sentences.append("If the server needs a vector, pass --method infocensor.")
+    return " ".join(sentences)
 
 
 def _allows_any_accuracy(section: AttributeAudit) -> bool:
@@ -116,21 +172,16 @@ def _score_remarks(
     score: float,
     undefended: float,
 ) -> Iterator[Remark]:
-    """Yields how the strength was chosen, and whether the test score meets the user's goals."""
+    """Yields whether the model's score meets the user's goals."""
     strength, name = f"strength {choice.chosen.strength:g}", context.task.score_name
-    if goal.budget is None:
-        if not choice.method.strategy().has_strength:
-            yield Remark(True, "It has no strength to set.")
-        elif search.strength is not None:
-            yield Remark(True, f"Trained at the given {strength}.")
-        elif search.min_neighbours is None and not goal.is_knee:
-            within = f"within the allowed loss of {name}"
-            if goal.met_by(choice.chosen):
-                yield Remark(True, f"Chose {strength}: the least leak {within}.")
-            else:
-                yield Remark(
-                    False, f"NO MODEL stayed {within}. This is the nearest, at {strength}."
-                )
+    if goal.budget is None and not (goal.is_knee or goal.met_by(choice.chosen)):
+        was_searched = choice.method.strategy().has_strength and search.strength is None
+        if was_searched and search.min_neighbours is None:
+            yield Remark(
+                False,
+                f"NO MODEL stayed within the allowed loss of {name}. This is the nearest, at "
+                f"{strength}.",
+            )
     if search.max_accuracy_loss is not None:
         loss = 100 * (undefended - score)
         met = loss <= search.max_accuracy_loss + 1e-9
@@ -182,6 +233,7 @@ def _leak_remarks(
     The model fails in the attributes and metrics in which it is significantly `worse`. To leak as
     much fails too, unless there is a prediction, which may itself give that much away.
     """
+    source = "an undefended model" if context.task.predicts else "the raw input"
     for name, section in audit.attributes.items():
         if not has_result(section):
             yield Remark(True, f"There is no result for {name}: {section.too_few_people}.")
@@ -193,7 +245,7 @@ def _leak_remarks(
         yield Remark(
             True,
             f"The best attack on {name} gets {section.best_attack.accuracy:.1%}, against "
-            f"{theirs['accuracy']:.1%} with no defence and a majority-class baseline of "
+            f"{theirs['accuracy']:.1%} from {source} and a majority-class baseline of "
             f"{section.majority:.1%}.",
         )
         unimproved = [
@@ -216,21 +268,22 @@ def _leak_remarks(
         if (name, metric) in worse:
             yield _leak(f"{WORSE_THAN_NONE}: {comparison}")
         else:
-            text = f"It LEAKS AS MUCH AS the undefended model: {comparison}"
+            text = f"It LEAKS AS MUCH AS {source}: {comparison}"
             yield Remark(context.task.predicts, text)
 
 
 def outlook(
-    goal: Goal, chosen: Trial, frontier: list[Trial], *, sends_class: bool
+    goal: Goal, chosen: Trial, frontier: list[Trial], *, has_tried_class: bool
 ) -> Iterator[str]:
     """Yields the model's gap to the estimated privacy-utility frontier, on the validation rows.
 
     Further sentences say whether the budget is within reach, and what sending only the predicted
-    class would give, unless the model `sends_class` already.
+    class would give, unless the search `has_tried_class`.
     """
     if not frontier:
         return
     accuracy, leak = chosen.score or 0, chosen.leak or 0
+    basis = "its certificate's estimate" if chosen.is_estimate else "attack"
     least = least_leak([(trial.score or 0, trial.leak or 0) for trial in frontier], accuracy)
     if least is None:
         yield (
@@ -244,8 +297,9 @@ def outlook(
         )
     else:
         yield (
-            f"This model leaks {100 * (leak - least):.1f} points more than the estimated "
-            f"privacy-utility frontier, which is {least:.1%} at its accuracy of {accuracy:.1%}."
+            f"By {basis}, this model leaks {100 * (leak - least):.1f} points more than the "
+            f"estimated privacy-utility frontier, which is {least:.1%} at its accuracy of "
+            f"{accuracy:.1%}."
         )
     if goal.budget is not None:
         working = [trial for trial in (*frontier, chosen) if trial.status == "ok"]
@@ -256,7 +310,7 @@ def outlook(
                 "No method is likely to meet the budget with this many rows: the least that could "
                 f"be certified is about {100 * min(t.excess or 0 for t in working):.1f} points."
             )
-    if not sends_class and (best := goal.choose(frontier)):
+    if not has_tried_class and (best := goal.choose(frontier)):
         yield (
             f"If the server needs only the class, --method {best.method} would give about "
             f"{best.score:.1%} accuracy at a leak of {best.leak:.1%}, bounded by "

@@ -8,8 +8,9 @@ from typing import Any, Literal, Self
 from matplotlib.figure import Figure
 
 from infocensor.auditing.findings import Audit
-from infocensor.auditing.render import audit_html, audit_text
-from infocensor.auditing.wording import column_list, opening
+from infocensor.auditing.first_screen import FirstScreen, FitOutcome, first_screen
+from infocensor.auditing.render import audit_html, details_text, warnings_text
+from infocensor.auditing.wording import column_list, neighbours_line
 from infocensor.models.search import Trial
 from infocensor.models.task import TASKS
 from infocensor.serving.folder import REPORT_FILES, REPORT_VERSION
@@ -74,6 +75,14 @@ def _upgrade(document: dict[str, Any]) -> None:
     document["chosen"] = dict(next(chosen))
 
 
+def _was_estimated(audit: dict[str, Any]) -> bool:
+    """Returns whether a search before version 4 went by certificates, which it did not record."""
+    return all(
+        section["certified"] is not None and not section.get("pooled")
+        for section in audit["attributes"].values()
+    )
+
+
 class FitReport(Spec):
     """The report of a fit: its search on the validation rows, and its results on the test rows."""
 
@@ -103,12 +112,22 @@ class FitReport(Spec):
     outlook: str = ""
     goal_met: bool
     conclusion: str
+    # The parts of the conclusion that say why the goal was missed, and how the model was chosen.
+    failure: str | None = None
+    choice: str = ""
+    # Whether the goal was missed only since the audit could not tell.
+    undecided: bool = False
     audit: Audit
 
     @property
     def undefended_test(self) -> Compared:
-        """The results with no defence, on the test rows."""
+        """The test results of the undefended model, or with no target of the raw input."""
         return next(iter(self.compared.values()))
+
+    @property
+    def undefended_source(self) -> str:
+        """What the first of `compared` is, in words."""
+        return "the raw input" if self.score == "neighbours" else "an undefended model"
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
@@ -118,8 +137,23 @@ class FitReport(Spec):
             _upgrade(document)
         for part in _scored(document):
             part["score"] = next(part.pop(key) for key in keys if key in part)
+        if document["format_version"] < 4 and document.get("mode") != "measured":
+            for trial in (document["chosen"], *document["trials"], *document.get("limit", ())):
+                trial["is_estimate"] = _was_estimated(document["audit"])
         headline = {"summary", *keys, *(f"undefended_{key}" for key in keys)}
         return cls.model_validate({k: v for k, v in document.items() if k not in headline})
+
+    def first_screen(self) -> FirstScreen:
+        """Returns the audit's first screen, with the model's score and the outcome of the fit."""
+        ours, undefended = self.compared[self.method], self.undefended_test
+        if self.audit.neighbours:
+            notes = [("Search", neighbours_line(self.audit.neighbours))]
+        else:
+            task = f"{self.score.capitalize()} is {ours.score:.1%}"
+            notes = [("Task", f"{task}, and {undefended.score:.1%} for an undefended model.")]
+        notes.append(("Model", self.choice or f"{self.method} at strength {self.strength:g}."))
+        failure = None if self.goal_met else self.failure or self.conclusion
+        return first_screen(self.audit, FitOutcome(failure, self.undecided, notes))
 
     def files(self) -> dict[str, bytes]:
         """Returns the report's JSON, the audit's page and the plot, by their file names."""
@@ -129,7 +163,8 @@ class FitReport(Spec):
         document = {"summary": self.audit.summary} | document
         document[key] = self.compared[self.method].score
         document[f"undefended_{key}"] = self.undefended_test.score
-        contents = json_bytes(document), audit_html(self.audit).encode(), self._plot()
+        page = audit_html(self.audit, self.first_screen(), self.conclusion)
+        contents = json_bytes(document), page.encode(), self._plot()
         return dict(zip(REPORT_FILES, contents, strict=True))
 
     def held_out_lines(self, *, attacks: bool = True) -> Iterator[str]:
@@ -145,8 +180,8 @@ class FitReport(Spec):
                 balanced = undefended.balanced_attacks.get(name)
                 also = "" if balanced is None else f", or {balanced:.1%} balanced"
                 yield (
-                    f"With no defence, {printable(name)} is inferred with {accuracy:.1%} "
-                    f"accuracy{also}."
+                    f"From {self.undefended_source}, {printable(name)} is inferred with "
+                    f"{accuracy:.1%} accuracy{also}."
                 )
         for name, accuracy in ours.probes.items():
             yield (
@@ -185,15 +220,16 @@ class FitReport(Spec):
                     f"{n:g}" if n is not None else "–"
                     for n in (trial.strength, trial.width, trial.noise)
                 ),
-                *map(percent, (trial.score, trial.leak, trial.leak_bound)),
+                *map(percent, (trial.score, *trial.leak_by_kind())),
                 "chosen" if trial == self.chosen else note,
             ]
 
-        undefended = map(percent, (self.undefended.score, self.undefended.leak))
-        rows = [[next(iter(self.compared)), "–", "–", "–", *undefended, "–", ""]]
+        undefended = map(percent, (self.undefended.score, *self.undefended.leak_by_kind()))
+        rows = [[next(iter(self.compared)), "–", "–", "–", *undefended, ""]]
         rows += map(cells, sorted(self.trials, key=lambda t: (t.method, t.strength, t.noise or 0)))
-        header = ["Method", "Strength", "Dimension", "Noise", self.score.capitalize(), "Leak"]
-        return _table([*header, "Leak bound", ""], rows)
+        header = ["Method", "Strength", "Dimension", "Noise", self.score.capitalize()]
+        leaks = ["Attack", "Attack at most", "Certificate's estimate", "Certified at most"]
+        return _table([*header, *leaks, ""], rows)
 
     def _comparison_table(self) -> str:
         """Returns the table of the model and its baselines on the test rows."""
@@ -216,27 +252,29 @@ class FitReport(Spec):
         rows = [[label, *map(percent, values)] for label, values in results.items()]
         return _table([*header, *(f"Probe for {n}" for n in self.blind_probes)], rows)
 
-    def text(self) -> str:
-        """Returns the report as text for the terminal."""
-        parts = [
-            printable(opening(self.audit)),
-            self._columns_text(),
+    def text(self, *, verbose: bool = False) -> str:
+        """Returns the report for the terminal: its first screen, and if `verbose` all results."""
+        parts = [self.first_screen().text(), self._columns_text(), warnings_text(self.audit)]
+        return "\n\n".join(filter(None, parts + (self._details() if verbose else [])))
+
+    def _details(self) -> list[str]:
+        return [
             f"On {self.rows['validation']:,} validation rows, in percent:",
             self._trials_table(),
             self.outlook,
-            audit_text(self.audit, with_summary=False),
+            details_text(self.audit),
             f"On {self.rows['test']:,} held-out rows, in percent. Ours faced every attacker, and "
             "the others only a few:",
             self._comparison_table(),
             "\n".join(self.held_out_lines()),
             printable(self.conclusion),
         ]
-        return "\n\n".join(filter(None, parts))
 
     def _plot(self) -> bytes:
         """Plots each candidate's leak against its score, with the baselines and the frontier."""
         figure = Figure(figsize=(7.5, 4.8), layout="constrained")
-        sentence = textwrap.fill(printable(opening(self.audit)), 115, max_lines=8)
+        screen = self.first_screen()
+        sentence = textwrap.fill(printable(f"{screen.outcome}: {screen.reason}"), 115, max_lines=8)
         figure.suptitle(sentence, x=0.01, ha="left", size=8.5, parse_math=False)
         bounded = "with a certificate" if self.mode == "certified" else "measured, not certified"
         axes = figure.add_subplot(title=f"On the validation rows, by strength ({bounded})")
@@ -247,6 +285,8 @@ class FitReport(Spec):
         for place, (label, trials) in enumerate([*series.items(), ("chosen", [self.chosen])]):
             points = [(100 * (trial.score or 0), 100 * (trial.leak or 0)) for trial in trials]
             marker, size = ("*", 16) if label == "chosen" else (MARKERS[place], 7)
+            if label != "chosen":
+                label += " (estimate)" if trials[0].is_estimate else " (attack)"
             axes.plot(
                 *zip(*points, strict=True), marker, color=COLOURS[place], ms=size, label=label
             )
@@ -265,7 +305,7 @@ class FitReport(Spec):
                 marker,
                 color="#666666",
                 mfc="none",
-                label=f"{label} (test rows: {leak:.1f})",
+                label=f"{label} (attack on test rows)",
             )
         majorities = [section.majority for section in self.audit.attributes.values()]
         baseline = 100 * sum(majorities) / len(majorities)

@@ -20,9 +20,10 @@ from infocensor.auditing.sample import AuditSample
 from infocensor.data.dataset import Dataset, Labels
 from infocensor.data.raw import read_inputs
 from infocensor.evaluation.results import Attack
+from infocensor.fitting.choice import Choice
 from infocensor.fitting.fit_report import Compared
 from infocensor.fitting.loading import TEST_SHARE, Table
-from infocensor.fitting.search import Choice, HyperparameterSearch, SearchContext
+from infocensor.fitting.search import HyperparameterSearch, SearchContext
 from infocensor.leakage.certificate import Metric
 from infocensor.models.layers import Head, minimise
 from infocensor.models.methods import METHODS
@@ -58,7 +59,7 @@ def _audit(model: Model, table: Table, context: SearchContext) -> tuple[Audit, A
         trained = rows.rest.index.isin(roles.index[roles == "train"])
         return found._replace(encoder=found.encoder and replace(found.encoder, trained=trained))
 
-    audit_input = view(labelled)
+    audit_input = view(labelled).with_texts(table.texts)
     neighbours = retrieval(audit_input, model.distribution, table.queries)
     audit = run_audit(
         audit_input, options, table.issues, view=view, spare=table.spare, neighbours=neighbours
@@ -150,7 +151,7 @@ def _worse_than_no_defence(
             continue
         column = undefended.table.sensitive[name]
         sample = AuditSample(undefended, [column], options)
-        theirs = audit_attribute(f"{name}, with no defence", sample).audit
+        theirs = audit_attribute(f"{name}, undefended", sample).audit
         for metric, key in keys.items():
             attacks[key][name] = theirs.attack(metric).accuracy
         worse |= {(name, m) for m in metrics if _is_clearly_above(ours.attack(m), theirs.attack(m))}

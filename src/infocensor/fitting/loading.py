@@ -44,6 +44,8 @@ class Table(NamedTuple):
     # The columns that are neither inputs nor labels.
     spare: pd.DataFrame
     queries: Queries | None = None
+    # The text that each row was made from, if that is known.
+    texts: pd.Series | None = None
 
 
 def with_inputs(labelled: Selection, named: Sequence[str], backbone: Backbone | None) -> Selection:

@@ -1,10 +1,10 @@
-"""Training candidate models, measuring them and choosing one, without touching the test rows."""
+"""Training candidate models and measuring them, without touching the test rows."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -25,10 +25,8 @@ from infocensor.models.methods.base import Method
 from infocensor.models.networks import Conv1d
 from infocensor.models.networks.base import Architecture
 from infocensor.models.release import Release, encode_all
-from infocensor.models.search import Goal, Search, Trial, knee
+from infocensor.models.search import Goal, Search, Trial
 from infocensor.models.task import TASKS, Task
-from infocensor.models.tilt import LIMIT_STRENGTHS
-from infocensor.support.errors import InputError
 from infocensor.support.processes import parallel_map, usable_cores
 from infocensor.support.randomness import seeded
 from infocensor.support.spec import Spec, explained
@@ -113,7 +111,7 @@ class SearchContext:
 
     @cached_property
     def undefended(self) -> Trial:
-        self.options.progress("attacking with no defence")
+        self.options.progress("attacking the undefended release")
         return self.trial(self.standard, self.unprotected(self.data.inputs), 0)
 
     @property
@@ -133,8 +131,13 @@ class SearchContext:
         rows = self.data.rows("validation")
         return self.task.mean_score(method.head, releases, rows, self.truth(rows))
 
-    def trial(self, method: Method[Any], releases: Release, strength: float) -> Trial:
-        """Scores and attacks one candidate on the validation rows."""
+    def trial(
+        self, method: Method[Any], releases: Release, strength: float, *, by_attack: bool = False
+    ) -> Trial:
+        """Scores one candidate on the validation rows, and measures its leak.
+
+        Where there is a certificate, that estimates the leak, unless `by_attack` is set.
+        """
         rows, task = self.data.rows("validation"), self.task
         status = task.status(
             releases, task.predict(method.head, releases, rows, 0), self.truth(rows)
@@ -150,15 +153,16 @@ class SearchContext:
             for labels in self.data.sensitive.values():
                 attributes += [cut.labels(labels) for cut in cuts_of(labels)]
         by_attribute = [
-            self._leaks(releases, method, self._evaluator(place, labels))
+            self._leaks(releases, method, self._evaluator(place, labels), by_attack=by_attack)
             for place, labels in enumerate(attributes)
         ]
-        leaks, bounds, baselines = np.array(by_attribute).T
+        leaks, bounds, baselines, are_estimates = np.array(by_attribute).T
         return Trial(
             strength=strength,
             status=status,
             score=self.score(method, releases),
             leak=leaks[0, :averaged].mean(),
+            is_estimate=bool(are_estimates[0, :averaged].all()),
             leak_bound=bounds[0, :averaged].mean(),
             blind=baselines[0, :averaged].mean(),
             excess=(bounds - baselines).max(),
@@ -190,13 +194,13 @@ class SearchContext:
         return "embedding screening"
 
     def _leaks(
-        self, releases: Release, method: Method[Any], evaluator: Evaluator
-    ) -> list[tuple[float, float, float]]:
-        """Returns for each metric an estimate of the best attack, a bound on it, and chance."""
+        self, releases: Release, method: Method[Any], evaluator: Evaluator, *, by_attack: bool
+    ) -> list[tuple[float, float, float, bool]]:
+        """Returns for each metric the leak, a bound on it, chance, and whether it is estimated."""
         aggregator, labels, rows = evaluator.aggregator, evaluator.labels, evaluator.rows.test
         resends = evaluator.threat_model.releases
         can_certify = (
-            not aggregator.no_certificate(releases)
+            not (by_attack or aggregator.no_certificate(releases))
             and len(labels.codes[aggregator.sample(rows)].unique()) > 1
         )
         # A bound on several records is mostly vacuous, so there it only helps an attack's verdict.
@@ -231,7 +235,14 @@ class SearchContext:
 
         # A certificate counts each person once.
         majority = (aggregator.holding(1) if certificate_decides else aggregator).majority
-        return [(*leak(m), chance_level(m, majority, len(labels.classes))) for m in self.metrics]
+        return [
+            (
+                *leak(m),
+                chance_level(m, majority, len(labels.classes)),
+                certificate_decides and m != "exposure",
+            )
+            for m in self.metrics
+        ]
 
     def goal(
         self, min_score: float | None, max_loss: float | None, *, keeps_self_retrieval: bool
@@ -358,50 +369,3 @@ class HyperparameterSearch(Search):
 
     def keeping(self, score: float) -> float:
         return self.strategy.strength_keeping(self, score)
-
-
-class Choice(NamedTuple):
-    """The model that a search chose, and the trials that it was chosen from."""
-
-    method: Method[Any]
-    chosen: Trial
-    trials: list[Trial]
-    undefended: Trial
-    # The estimated privacy-utility frontier, from the task's `limit_method` at each strength.
-    limit: list[Trial]
-
-
-def choose(candidates: HyperparameterSearch, strength: float | None) -> Choice:
-    """Returns the best candidate of a search, or the one at `strength` if that is given."""
-    context, goal, kind = candidates.context, candidates.goal, candidates.kind
-    name = context.task.limit_method
-    limit = HyperparameterSearch(context, name, METHODS[name]) if name else None
-
-    def search() -> list[Trial]:
-        if strength is None and kind.strategy().has_strength:
-            kind.propose(candidates)
-        else:
-            candidates.attempt(strength or 0)
-        return candidates.trials
-
-    def estimate_limit() -> list[Trial]:
-        return [limit.measure(value) for value in LIMIT_STRENGTHS] if limit else []
-
-    if limit and limit.kind.release == kind.release:
-        # Both start from one model, which two processes would train twice.
-        context.options.progress("training the classifier")
-        limit.shortcut(limit.config(0))
-    if context.task.predicts:
-        # The search comes first, so that its models stay in this process.
-        trials, curve, (undefended,) = parallel_map(
-            [search, estimate_limit, lambda: [context.undefended]]
-        )
-    else:
-        # What the attackers learn of the raw inputs serves every trial, and a fork would lose it.
-        undefended, trials, curve = context.undefended, search(), estimate_limit()
-    if (best := knee(trials, undefended) if goal.is_knee else goal.choose(trials)) is None:
-        hopeless = "Even an undefended model cannot predict the target."
-        hint = "Lower the strength." if undefended.status == "ok" else hopeless
-        status = trials[-1].status.replace("unfindable", "lost its own records")
-        raise InputError(f"Every model {status}, so none is kept. {hint}")
-    return Choice(candidates.method_of(best), best, trials, undefended, curve)

@@ -25,7 +25,7 @@ from infocensor.report.paper_tables import (
     table_key,
 )
 from infocensor.report.summary import summary_frame
-from infocensor.support.plots import render_page
+from infocensor.support.pages import render_page
 from infocensor.support.text import percent
 
 PAGE_FILES = ("index.html", "claims.csv")

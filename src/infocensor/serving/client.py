@@ -14,7 +14,7 @@ import pandas as pd
 import safetensors.numpy
 
 from infocensor.data.backbone import LongTexts
-from infocensor.data.raw import read_inputs, tabled
+from infocensor.data.raw import read_inputs, tabled, texts_as_table
 from infocensor.data.schema import InputFormat
 from infocensor.models.dense import DenseEncoder, Floats, is_dense
 from infocensor.serving.encoding import Encoding, reader_options
@@ -93,7 +93,8 @@ class Client(ABC):
         If the model has a target, a blank text gets a row of NaN, and so no prediction.
 
         Args:
-            data: A path, data frame, array or tensor, with the columns that the model reads.
+            data: A path, data frame, array or tensor, with the columns that the model reads. A
+                text model also takes a list or series of texts.
             ids: A column's name, or an id for each row. With ids the noise is derived from a key,
                 so a record that is sent again gets the same vector. Without them the noise is
                 fresh, and each resend leaks more.
@@ -119,6 +120,8 @@ class Client(ABC):
         layout = self.record.inputs.reading(
             query=query, long_texts=long_texts, decimal=decimal, dates=dates
         )
+        if layout.reads_texts:
+            data = texts_as_table(data, str(layout.column))
         id_columns = _group_column_names(group, self.record)
         if isinstance(ids, str):
             id_columns.append(ids)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from infocensor.checks.input_drift import InputDriftCheck
 from infocensor.checks.issue import enforce
+from infocensor.checks.record_counts import RecordCountCheck
 from infocensor.checks.row_order import OrderCheck
 from infocensor.data.backbone import LongTexts
 from infocensor.data.raw import blank_texts
@@ -111,6 +112,7 @@ class Encoding:
         )
         self.constant = constant
         self.drift_check = InputDriftCheck(self.layout, origin, unusual)
+        self.record_counts = RecordCountCheck(record.audited_records)
         self.checks_order = keeps_order and not accept_leak
         attributes = record.sensitive if self.checks_order else ()
         self.order_check = OrderCheck(attributes, self.drift_check.source)
@@ -125,6 +127,7 @@ class Encoding:
         row_ids = None if ids is None else id_texts(ids.set_axis(frame.index), source)
         people = None if group is None else self._people(group.set_axis(frame.index))
         self.order_check.add(frame, people)
+        self.record_counts.add(people)
         if row_ids and self.client.stochastic and not self.secrets.unkeyed:
             if None in row_ids:
                 row = frame.index[row_ids.index(None)]
@@ -166,7 +169,8 @@ class Encoding:
         ]
 
     def finish(self) -> None:
-        """Runs the checks that need the whole table: input drift, missing values and row order."""
+        """Runs the checks that need the whole table, such as input drift and row order."""
         enforce(self.drift_check.issues())
         enforce(self.drift_check.missing_values(self.client.record.variety, self.constant))
         enforce(self.order_check.issues())
+        enforce(self.record_counts.issues())

@@ -12,6 +12,7 @@ from infocensor.data.schema import Schema
 from infocensor.support.errors import InputError
 from infocensor.support.files import json_bytes, parse_versioned, recover, write_bytes
 from infocensor.support.fingerprints import content_hash
+from infocensor.support.spec import added_later
 
 FORMAT_VERSION = 4
 RECORD, ENCODER, HEAD = "model.json", "encoder.safetensors", "head.safetensors"
@@ -37,6 +38,8 @@ class ClientRecord(Schema):
     # Says how the model missed its budget, leaked more than no defence, or had its certificate
     # refuted.
     known_leak: str | None = None
+    # How many records of one person the audit in `fit` covered, if it assumed a limit.
+    audited_records: int | None = added_later(None)
 
 
 def model_folder(path: Path) -> Path:
@@ -100,6 +103,9 @@ def audit_failure(audit: dict[str, Any]) -> str | None:
     for name, section in sections.items():
         if section["verdict"] in ("leaks", "inconclusive"):
             return f"Its verdict on {name} is `{section['verdict']}`, at a budget of {budget:g}."
+    for name, risk in audit.get("risks", {}).items():
+        if risk["verdict"] in ("leaks", "inconclusive"):
+            return f"Its verdict on the risk `{name}` is `{risk['verdict']}`."
     return None
 
 

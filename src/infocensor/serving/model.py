@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from html import escape
 from pathlib import Path
 from typing import Any, Self
 
@@ -126,6 +127,8 @@ class Model(Client):
     report_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     # Hashes of the ids of the people in `training_rows`, if the data had a group column.
     training_people: Tensor | None = None
+    # Those of `training_rows` that the weights were fitted to. The others only tuned the model.
+    fitted_rows: Tensor | None = None
 
     @classmethod
     def of(cls, name: str, method: Method[Any], data: Dataset, schema: Schema) -> Self:
@@ -139,7 +142,15 @@ class Model(Client):
         )
         people = None if data.id_hashes is None else data.id_hashes[used].unique()
         record = ModelRecord.of(name, method, data, schema)
-        return cls(record, method.censor, method.head, training_hashes, training_people=people)
+        fitted = torch.tensor(rows["hash"][data.roles["split"] == "train"].to_numpy()).unique()
+        return cls(
+            record,
+            method.censor,
+            method.head,
+            training_hashes,
+            training_people=people,
+            fitted_rows=fitted,
+        )
 
     @classmethod
     def from_files(
@@ -149,20 +160,62 @@ class Model(Client):
         record = load_record(read, source)
         censor = load_censor(read, record, source, trust_code=trust_code, backbone=backbone)
         head, hashes = load_head(read, record, source), load_training_rows(read, record)
-        return cls(record, censor, head, hashes.get("hashes"), training_people=hashes.get("people"))
+        return cls(
+            record,
+            censor,
+            head,
+            hashes.get("hashes"),
+            training_people=hashes.get("people"),
+            fitted_rows=hashes.get("fitted"),
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the state to pickle, without the hashes of the training rows and people.
 
         A pickle may be shared, and the hashes would allow membership inference by anyone.
         """
-        return vars(self) | {"training_rows": None, "training_people": None}
+        return vars(self) | {"training_rows": None, "training_people": None, "fitted_rows": None}
 
     def __copy__(self) -> Self:
         return replace(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(*(copy.deepcopy(getattr(self, f.name), memo) for f in fields(self)))
+
+    def _facts(self) -> dict[str, str]:
+        """Returns what the model is and how its fit ended, by label."""
+        record, report = self.record, self.report or {}
+        sends = "a class" if record.release == "label" else f"{self.censor.dim} numbers"
+        facts = {
+            "method": record.method,
+            "sends": sends,
+            "predicts": record.target or "nothing",
+            "hides": ", ".join(record.sensitive) or "nothing",
+        }
+        if "goal_met" in report:
+            facts["goal of its fit"] = "met" if report["goal_met"] else "MISSED"
+        return facts
+
+    def __repr__(self) -> str:
+        return f"Model({'; '.join(f'{label}: {text}' for label, text in self._facts().items())})"
+
+    def _repr_html_(self) -> str:
+        facts = self._facts()
+        if conclusion := (self.report or {}).get("conclusion"):
+            facts["conclusion"] = conclusion
+        cell = 'style="text-align: left"'
+        rows = (
+            f"<tr><th {cell}>{label}</th><td {cell}>{escape(text)}</td></tr>"
+            for label, text in facts.items()
+        )
+        return f"<table>{''.join(rows)}</table>"
+
+    @property
+    def classes_(self) -> NDArray[Any]:
+        """The classes in the order of `predict_proba`'s columns, as `predict` returns them."""
+        if not self.record.classes:
+            raise AttributeError("This model predicts no classes, so it has no classes_.")
+        return np.array(self.record.typed(pd.Series(self.record.classes)).tolist())
 
     @property
     def report(self) -> dict[str, Any] | None:
@@ -252,7 +305,7 @@ class Model(Client):
         return np.array(predictions.tolist())
 
     def predict_proba(self, released: Any) -> NDArray[np.float32]:
-        """Returns each released row's class probabilities, in the order of `record.classes`.
+        """Returns each released row's class probabilities, in the order of `classes_`.
 
         Args:
             released: The array that `encode` returned, or the file that it wrote.
@@ -267,7 +320,11 @@ class Model(Client):
 
     def files(self) -> dict[str, bytes]:
         """Returns the content of the model's files by name, without the report."""
-        hashes = {"hashes": self.training_rows, "people": self.training_people}
+        hashes = {
+            "hashes": self.training_rows,
+            "people": self.training_people,
+            "fitted": self.fitted_rows,
+        }
         return dump_model(self.record, self.censor, self.head, hashes)
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:

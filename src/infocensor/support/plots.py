@@ -1,15 +1,12 @@
 """The style that all plots share, and the rendering of plots and HTML pages."""
 
-import base64
 import io
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from importlib.resources import files
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 import pandas as pd
-from jinja2 import Environment, StrictUndefined
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
@@ -82,17 +79,5 @@ def draw_estimated_frontier(axes: Axes, accuracy: Iterable[float], leak: Iterabl
     if points := sorted(zip(accuracy, leak, strict=True)):
         low, high = axes.get_xlim()
         x, y = 100 * np.array(points).T
-        axes.plot(x, y, color=COLOURS[7], lw=4, alpha=0.6, zorder=1, label="estimated limit")
+        axes.plot(x, y, color=COLOURS[7], lw=4, alpha=0.6, zorder=1, label="estimated frontier")
         axes.set_xlim(low, max(high, x[-1] + 0.03 * (high - low)))
-
-
-def _inline(png: bytes) -> str:
-    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
-
-
-def render_page(package: str, filters: Mapping[str, Callable[..., Any]], **values: Any) -> str:
-    """Renders the Jinja template page.html of `package` with these filters and values."""
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters |= {"inline": _inline, **filters}
-    template = environment.from_string((files(package) / "page.html").read_text("utf-8"))
-    return template.render(**values)

@@ -37,18 +37,11 @@ def grouped_interval(
     It uses the effective sample size, which comes from the cluster-robust variance and never
     exceeds the number of rows.
     """
-    _, member, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    rate, rows = float(hits.mean()), float(len(hits))
-    if len(sizes) < len(hits):
-        residuals = np.bincount(member, hits) - rate * sizes
-        variance = (residuals**2).sum() / rows**2 * len(sizes) / max(len(sizes) - 1, 1)
-        if variance > 1e-12:
-            effective_rows = rate * (1 - rate) / variance
-        else:
-            # With no variance to estimate from, assume that a group's rows are fully correlated.
-            effective_rows = rows**2 / (sizes**2).sum()
-        rows = min(rows, float(effective_rows))
-    return wilson_interval(rate, rows, confidence)
+    if len(np.unique(groups)) == len(hits):
+        return wilson_interval(float(hits.mean()), len(hits), confidence)
+    return ratio_interval(hits.astype(np.int64), np.ones(len(hits), np.int64), groups, confidence)[
+        1:
+    ]
 
 
 class Rate(NamedTuple):
@@ -57,6 +50,28 @@ class Rate(NamedTuple):
     value: float
     low: float
     high: float
+
+
+def ratio_interval(
+    successes: NDArray[np.int64],
+    trials: NDArray[np.int64],
+    groups: NDArray[np.intp],
+    confidence: float,
+) -> Rate:
+    """Returns the share of all trials that succeeded, from each row's counts of both.
+
+    Its interval is Wilson's at the effective sample size, when a group's trials are correlated.
+    """
+    member, total = np.unique(groups, return_inverse=True)[1], float(trials.sum())
+    rate, count = float(successes.sum()) / total, int(member.max()) + 1
+    residuals = np.bincount(member, successes - rate * trials)
+    variance = (residuals**2).sum() / total**2 * count / max(count - 1, 1)
+    if variance > 1e-12:
+        effective = rate * (1 - rate) / variance
+    else:
+        # With no variance to estimate from, assume that a group's trials are fully correlated.
+        effective = total**2 / (np.bincount(member, trials) ** 2).sum()
+    return Rate(rate, *wilson_interval(rate, min(total, float(effective)), confidence))
 
 
 def weighted_sum(rates: Sequence[Rate], weights: Sequence[float]) -> Rate:
