@@ -69,11 +69,11 @@ def test_other_columns_are_named_as_not_tested():
 
 
 def test_what_an_inconclusive_audit_suggests_does_settle_it():
-    advice = dict(first_screen(audited(4)).notes)["Next"]
+    advice = dict(first_screen(audited(3)).notes)["Next"]
     rows, budget = re.search(r"About ([\d,]+) rows.* --budget ([\d.]+)\.", advice).groups()
     assert audited(float(budget)).passed
     assert not audited(float(budget) - 1).passed
-    assert audited(4, rows=int(rows.replace(",", ""))).passed
+    assert audited(3, rows=int(rows.replace(",", ""))).passed
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from harness import invoke
+from harness import cli
 
 import infocensor
 from infocensor.data.splits import audit_rows
@@ -47,8 +47,9 @@ def tensor(column):
 def test_text_recovery_gates_the_command_with_no_attribute(tmp_path, leaky, status, outcome):
     notes(2000, np.random.default_rng(0), leaky=leaky).to_parquet(path := tmp_path / "t.parquet")
     words = ["audit", path, "--source-text", "text", "--max-text-recovery", 5]
-    assert invoke(*words, status=status).stdout.startswith(outcome)
-    risks = json.loads(invoke(*words, "--json", status=status).stdout)["risks"]
+    done = cli(*words)
+    assert (done.exit_code, done.stdout[:4]) == (status, outcome)
+    risks = json.loads(cli(*words, "--json").stdout)["risks"]
     assert (risks["text"]["value"] > 0.9) == leaky
     assert risks["text"]["low"] <= risks["text"]["value"] <= risks["text"]["high"]
     assert "--group" in risks["linking"]["not_tested"]
