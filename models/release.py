@@ -20,6 +20,7 @@ from infocensor.leakage.certificate import (
     certify_codes,
 )
 from infocensor.models.censor import Censor, add_noise
+from infocensor.support.randomness import seeded
 
 # A bound over several records of a person is usually vacuous. This many draws suffice to show it.
 PILOT_DRAWS = 200
@@ -105,8 +106,12 @@ class Release:
             marked[name] = torch.where(rows[:, None], far, values)
         return replace(self, **marked)
 
-    def averaged(self, count: int) -> Self:
-        """Returns the distribution of the mean of `count` fresh releases of each row."""
+    def averaged(self, count: int, seed: int) -> Self:
+        """Returns the mean of `count` releases of each row, of which the first is the sent one.
+
+        Its values are fixed. If each attacker drew its own, one that combines them would hold more
+        releases than the threat model allows.
+        """
         return self
 
     def pin(self, rows: Tensor) -> Self:
@@ -193,8 +198,14 @@ class GaussianRelease(Release):
     def variance(self, rows: Tensor) -> Tensor:
         return self.scale[rows].double().square()
 
-    def averaged(self, count: int) -> Self:
-        return self if count == 1 else type(self)(self.mean, self.scale / count**0.5)
+    def averaged(self, count: int, seed: int) -> Self:
+        with seeded("resends", seed):
+            first = self.once()
+            if count == 1:
+                return replace(self, sent=first)
+            later_noise = self.scale * torch.randn_like(self.mean) * (count - 1) ** 0.5
+        sent = self.mean + (first - self.mean + later_noise) / count
+        return type(self)(self.mean, self.scale / count**0.5, sent)
 
     def send(self, normal: Callable[[], Tensor]) -> Self:
         return replace(self, sent=add_noise(self.mean, self.scale, normal()))

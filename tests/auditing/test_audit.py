@@ -234,7 +234,7 @@ def audit_gaussians(fitted, mean, secret, seen, doubt=0.0, group=None, budget=8)
     inputs = torch.from_numpy(mean).float().expand(-1, record.inputs.size)
     releases = GaussianRelease(inputs[:, :1].clone(), torch.ones(len(mean), 1))
     audit = run_audit(
-        AuditInput(chosen, releases, Encoder(record, inputs, seen, doubt)),
+        AuditInput(chosen, releases, Encoder(record, inputs, seen, doubt, contents=inputs)),
         Options(budget),
         [],
     )

@@ -16,7 +16,7 @@ import infocensor
 from infocensor import InputError
 from infocensor.attacks.attacker import Case, Logits
 from infocensor.attacks.classical import run_attackers
-from infocensor.auditing.render import audit_html, audit_text
+from infocensor.auditing.render import audit_text
 from infocensor.data.dataset import AttackRows
 from infocensor.data.likeness import duplicate_clusters
 from infocensor.data.splits import SplitConfig, draw_splits
@@ -469,10 +469,10 @@ def senders(people=300):
     return frame(np.c_[z[:, 0] + 6 * y, z[:, 1]], who, s).assign(y=y)
 
 
-def test_fit_follows_the_person_and_every_output_opens_with_the_same_sentence(tmp_path):
+def test_fit_follows_the_person_and_every_output_opens_with_its_failure(tmp_path):
     senders().to_csv(file := tmp_path / "sent.csv", index=False)
     fit = ["fit", file, "--target", "y", "--sensitive", "s", "--group", "who", "--budget", 25]
-    fit += ["--method", "prediction", "--epochs", 4, "--out"]
+    fit += ["--method", "prediction", "--epochs", 4, "--verbose", "--out"]
     result = cli(*fit, folder := tmp_path / "model")
     stored = json.loads((folder / "report.json").read_text())
     report = FitReport.read(stored)
@@ -483,11 +483,11 @@ def test_fit_follows_the_person_and_every_output_opens_with_the_same_sentence(tm
     for fact in ("from 16 records", f"{found.best_attack.accuracy:.1%} of people", "by 'who'"):
         assert fact in sentence
     assert cli("export", folder, "--out", tmp_path / "out", "--accept-leak").exit_code == 0
-    card, page = (tmp_path / "out/MODEL_CARD.md").read_text(), audit_html(report.audit)
-    assert result.stdout.startswith(sentence)
+    card, page = (tmp_path / "out/MODEL_CARD.md").read_text(), (folder / "audit.html").read_text()
+    assert result.stdout.startswith("FAIL: the fit missed its goal.")
     assert next(iter(stored.values())) == next(iter(stored["audit"].values())) == sentence
-    assert card.startswith(f"# Model card\n\n{sentence}")
-    assert f"</h1>\n<p>{sentence}" in page.replace("&#39;", "'")
+    assert card.startswith("# Model card\n\n**FAIL:** the fit missed its goal.")
+    assert "the fit missed its goal." in page.split("<table")[0]
     for text in (result.stdout, card, page):
         assert all(f"{step.attack.accuracy:.1%}" in text for step in found.pooled)
         assert all(f"{exposure.found:.1%}" in text for exposure in found.exposure)

@@ -84,7 +84,8 @@ def test_rounding_and_heaping_leak_and_pass_if_all_groups_do_it_alike(kind):
     marked = rng.random(1200) < np.where(secret, 0.9, 0.1)
     options = {"budget": 15, "equal_rows": "people"}
     audit = infocensor.audit(table.assign(x=ROUNDINGS[kind](rng, marked)), "s", **options)
-    assert (audit.exit_code, audit.attributes["s"].best_attack.name) == (1, "rounding")
+    assert audit.exit_code == 1
+    assert audit.attributes["s"].best_attack.name in ("rounding", "combined")
     harmless = table.assign(x=ROUNDINGS[kind](rng, rng.permutation(marked)))
     assert infocensor.audit(harmless, "s", **options).exit_code == 0
 

@@ -218,7 +218,10 @@ def test_the_verdict_is_for_the_number_of_releases():
     )
     assert [a.attributes["s"].verdict for a in (once, often)] == ["certified", "leaks"]
     assert [row.releases for row in often.attributes["s"].repeated] == [1, 4, 16, 64, 200]
-    assert "For 200 releases of a new record" in audit_text(often)
+    assert "200 releases of a new record" in " ".join(audit_text(often).split())
+    # No attacker may hold more releases than were asked for, not even one that combines the others.
+    assert not often.errors
+    assert often.attributes["s"].best_attack.accuracy < 0.98
     with pytest.raises(InputError, match="give --model"):
         infocensor.audit(table, "s", releases=2)
 
@@ -278,8 +281,9 @@ def test_the_page_states_its_conditions_and_what_it_is_of(fitted, tmp_path):
     card = (tmp_path / "out/MODEL_CARD.md").read_text()
     for text in (audit_html(audit), card):
         for fact in (
-            "Certified: no attacker",
-            "For one release of a new record, at 95% confidence",
+            "PASS, certified",
+            "one release of a new record",
+            "95% confidence",
             sha256(fitted[1] / "encoder.safetensors"),
             f"infocensor {infocensor.__version__}",
             audit.date,
@@ -290,7 +294,7 @@ def test_the_page_states_its_conditions_and_what_it_is_of(fitted, tmp_path):
         ):
             assert fact in text
     by_attack = audit_html(infocensor.audit(leaky(gap=0), "s", budget=20))
-    assert 'class="banner no_leak_found"><strong>Not certified' in by_attack
+    assert "PASS, by attack" in by_attack and "Not certified" not in by_attack.split("<table")[0]
     other = audit.model_copy(update={"model_sha256": "0" * 64})
     with pytest.raises(InputError, match="not of this model"):
         export_model(infocensor.load(fitted[1]), tmp_path / "other", audit=other)

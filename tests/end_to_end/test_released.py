@@ -155,7 +155,7 @@ def test_the_other_documents_of_later_releases_open_whole(release):
     pd.testing.assert_frame_equal(now[before.columns], before)
     for name in ("fitted", "amount", "selective"):
         stored = infocensor.load(release / name).report
-        assert stored["conclusion"] in FitReport.read(stored).text()
+        assert stored["conclusion"] in FitReport.read(stored).text(verbose=True)
 
 
 @later_releases

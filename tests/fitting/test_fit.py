@@ -73,7 +73,7 @@ def test_by_default_fit_hides_the_attribute_at_a_small_cost():
 
 
 @pytest.mark.parametrize(
-    ("budget", "status", "phrase"), [(20, 0, "CERTIFIED within"), (1, 1, "NO MODEL met")]
+    ("budget", "status", "phrase"), [(20, 0, "PASS, certified"), (1, 1, "CANNOT TELL")]
 )
 def test_a_budget_is_certified_or_reported_as_missed(tmp_path, budget, status, phrase):
     loans(1200).to_parquet(tmp_path / "loans.parquet")
@@ -188,7 +188,7 @@ def test_a_defence_that_leaks_more_than_none_misses_its_goal(monkeypatch):
     with pytest.warns(UserWarning, match="LEAKS MORE THAN the undefended"):
         model = infocensor.fit(loans(1200), sensitive="sex", progress=steps.append, **options)
     assert not model.report["goal_met"]
-    assert "sex, with no defence: attacking" in steps
+    assert "sex, undefended: attacking" in steps
     with pytest.raises(infocensor.InputError, match="LEAKS MORE THAN the undefended"):
         model.encode(loans(5))
     assert len(model.encode(loans(5), accept_leak=True)) == 5

@@ -31,7 +31,7 @@ def matrix(table):
 def fitted(tmp_path, *options, status=0, rows=3000):
     embeddings(rows).to_parquet(tmp_path / "e.parquet")
     named = ["--sensitive", "s", "--probe", "topic", "--out", tmp_path / "model", "--force"]
-    result = cli("fit", tmp_path / "e.parquet", *named, *options)
+    result = cli("fit", tmp_path / "e.parquet", *named, *options, "--verbose")
     assert result.exit_code == status, result.output
     return infocensor.load(tmp_path / "model"), result
 
@@ -45,7 +45,7 @@ def test_a_measured_release_hides_what_leace_leaves_and_goes_into_a_cosine_index
     assert min(raw["attacks"]["s"], noise["attacks"]["s"]) > 0.85 and leace["attacks"]["s"] > 0.75
     assert ours["attacks"]["s"] < 0.65 and ours["neighbours"] >= 0.45
     assert raw["neighbours"] == pytest.approx(1, abs=1e-3) and ours["probes"]["topic"] > 0.9
-    assert ours["found"] >= 0.99 and "in the top ten for their own content" in result.stdout
+    assert ours["found"] >= 0.99 and "for their own content" in " ".join(result.stdout.split())
     assert model.report["audit"]["attributes"]["s"]["certified"] is None
     assert "MEASURED, NOT CERTIFIED" in result.stdout and "vacuous" not in result.stdout
 

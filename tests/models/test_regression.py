@@ -34,11 +34,12 @@ def test_a_number_is_predicted_in_its_own_units_by_all_three_heads(tmp_path):
         "--epochs",
         25,
     ]
-    result = cli("fit", tmp_path / "t.csv", *options, "--out", tmp_path / "m")
+    result = cli("fit", tmp_path / "t.csv", *options, "--out", tmp_path / "m", "--verbose")
     assert (result.exit_code, "R² on 300 held-out rows" in result.stdout) == (0, True), (
         result.output
     )
     model, new = infocensor.load(tmp_path / "m"), priced(300, seed=1)
+    assert 0.4 < model.report["audit"]["risks"]["membership"]["value"] < 0.6
     found = model.report["audit"]["attributes"]["sex"]
     assert found["raw_input"] > 0.9 and found["certified"] < 0.7
     assert model.report["fairness"]["sex"]["mean_gap"] < 6000

@@ -188,7 +188,8 @@ def test_it_meets_a_budget_then_encodes_predicts_and_exports(tmp_path):
     unfair_loans(4000).to_csv(table := tmp_path / "loans.csv", index=False)
     options = ["--target", "repaid", "--sensitive", "sex", "--drop", "id", "--epochs", 5]
     folder = tmp_path / "model"
-    result = cli("fit", table, *options, "--method", "tilted", "--budget", 12, "--out", folder)
+    options += ["--method", "tilted", "--budget", 12, "--verbose"]
+    result = cli("fit", table, *options, "--out", folder)
     assert result.exit_code == 0, result.stdout
     assert "CERTIFIED within" in result.stdout
     assert "The budget can be met" in result.stdout
@@ -241,9 +242,9 @@ def trial(accuracy, leak):
 )
 def test_fit_says_where_a_model_stands(chosen, budget, phrases):
     limit, goal = [trial(0.9, 0.7), trial(0.8, 0.6), trial(0.6, 0.55)], Goal(0.79, budget)
-    text = " ".join(outlook(goal, chosen, limit, sends_class=False))
+    text = " ".join(outlook(goal, chosen, limit, has_tried_class=False))
     assert [phrase for phrase in phrases if phrase not in text] == []
-    assert "--method" not in " ".join(outlook(goal, chosen, limit, sends_class=True))
+    assert "--method" not in " ".join(outlook(goal, chosen, limit, has_tried_class=True))
 
 
 def test_a_budget_keeps_a_margin_for_the_rows_that_will_certify_it():

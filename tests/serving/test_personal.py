@@ -237,7 +237,7 @@ def test_with_no_labels_a_few_notes_give_a_model_that_says_it_is_not_measured(tm
     np.testing.assert_allclose(
         released @ released.T, units(table[:8]) @ units(table[:8]).T, atol=1e-5
     )
-    assert "Name at least one" in cli("audit", file).stderr
+    assert "There is nothing to attack" in cli("audit", file).stderr
 
 
 def test_the_exported_client_rotates_as_encode_does(folder, tmp_path, monkeypatch):

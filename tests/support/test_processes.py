@@ -12,6 +12,7 @@ from generated import embeddings, loans
 import infocensor
 from infocensor.auditing.inputs import Options
 from infocensor.fitting import search
+from infocensor.fitting.choice import choose
 from infocensor.fitting.loading import table_dataset
 from infocensor.models.methods import METHODS
 from infocensor.models.search import Goal
@@ -78,7 +79,7 @@ def test_maps_that_are_trained_ahead_change_no_search(request):
         candidates = search.HyperparameterSearch(
             tuned, "geometry", METHODS["geometry"], Goal(0.999, None)
         )
-        choice = search.choose(candidates, None)
+        choice = choose([candidates], None)
         return choice.trials, choice.method.censor.mean.bias.tolist(), len(tuned._trained)
 
     table = embeddings(300)[["s", "e"]]

@@ -133,7 +133,7 @@ def _attacks_on_records(sample: AuditSample, release_counts: list[int]) -> Work:
 def _attacks_on_people(sample: AuditSample, threat_models: list[ThreatModel]) -> Work:
     """Returns the attacks on summaries of a person's records, such as their mean."""
     adversary, work = sample.evaluator.adversary, Work()
-    averaged = sample.releases.averaged(adversary.releases)
+    averaged = sample.releases.averaged(adversary.releases, sample.options.seed)
     for threat_model in reversed(threat_models):
         aggregator = sample.aggregator.holding(threat_model.records)
         if aggregator.pools:
@@ -159,7 +159,7 @@ def _attack_without_training_rows(sample: AuditSample) -> Predictions:
 
 def _attack_resends(sample: AuditSample, releases: GaussianRelease, count: int) -> Predictions:
     predictions = attack_resends(sample.evaluator, releases, count)
-    average = releases.averaged(count)
+    average = releases.averaged(count, sample.options.seed)
     # A verdict rests on the count that was asked for, so that one faces every attacker.
     if count == sample.options.releases:
         on_average = sample.evaluator.attack("full", average)

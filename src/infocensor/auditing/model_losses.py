@@ -13,6 +13,19 @@ from infocensor.serving.record import ModelRecord
 from infocensor.tables.frames import fold
 from infocensor.tables.labels import bin_values, clean_labels
 from infocensor.tables.selection import CONTINUOUS_TARGET_BINS, Selection
+from infocensor.tables.values import column_mark, is_number, to_numbers
+
+
+def _as_numbers(column: pd.Series, table: Selection) -> pd.Series:
+    """Returns the column as numbers, whatever its decimal mark. Other cells count as missing."""
+    if table.amounts is not None and table.amounts.name == column.name:
+        return table.amounts
+    if pd.api.types.is_numeric_dtype(column):
+        return column.astype("float64")
+    cells = column.dropna().astype(str)
+    cells = cells[cells.map(is_number).astype(bool)]
+    numbers = to_numbers(cells, column_mark(cells) or ".", table.source)
+    return pd.Series(numbers, column.index, "float64", column.name)
 
 
 def target_labels(table: Selection, record: ModelRecord) -> pd.Series | None:
@@ -25,12 +38,12 @@ def target_labels(table: Selection, record: ModelRecord) -> pd.Series | None:
         return None
     column = table.whole[name]
     if not record.classes:
-        return pd.to_numeric(column, errors="coerce")
+        return _as_numbers(column, table)
     readings = [clean_labels(column)]
     if table.target is not None and table.target.name == name:
         readings.append(table.target)
     if edges := record.bin_edges.get(str(record.target)):
-        numbers = pd.to_numeric(column, errors="coerce").to_numpy(float)
+        numbers = _as_numbers(column, table).to_numpy(float)
         readings.append(bin_values(column, numbers, edges, table.source)[0])
     known = [
         labels.where(encode_labels(labels, record.classes).codes.numpy() >= 0)

@@ -23,7 +23,6 @@ from infocensor.risks.results import NotTested, Risk, RiskName, RiskResult
 from infocensor.risks.text_recovery import text_recovery
 from infocensor.support.keys import turned
 from infocensor.support.processes import parallel_map
-from infocensor.support.randomness import seeded
 
 # Each test text holds several words, so this attack needs fewer test rows than the others.
 TEXT_TEST_SHARE = 0.2
@@ -48,11 +47,7 @@ class _Risks:
     @cached_property
     def releases(self) -> Release:
         """What the server holds of each record, after averaging any resends."""
-        with seeded("resends", self.options.seed):
-            averaged = self.audited.releases.averaged(self.options.releases)
-            if self.options.releases == 1:
-                return averaged
-            return averaged.send(lambda: torch.randn_like(averaged.mean))
+        return self.audited.releases.averaged(self.options.releases, self.options.seed)
 
     def _rows(self, test_share: float | None = None) -> AttackRows:
         strata, rng = np.zeros_like(self.people), np.random.default_rng(self.options.seed)

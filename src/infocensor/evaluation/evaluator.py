@@ -89,9 +89,14 @@ class Evaluator:
         return replace(self.threat_model, records=self.aggregator.records)
 
     def case(self, releases: Release) -> Case:
-        """Returns what an attacker on these releases is given."""
+        """Returns what an attacker is given. All attackers see one sample of a noisy release."""
         return Case(
-            releases, self.labels, self.rows, self.seed, raw=self.inputs, learnt=self._learnt
+            releases.averaged(1, self.seed),
+            self.labels,
+            self.rows,
+            self.seed,
+            raw=self.inputs,
+            learnt=self._learnt,
         )
 
     def planned(

@@ -71,7 +71,7 @@ def attack_resends(evaluator: Evaluator, releases: GaussianRelease, count: int) 
     single = GaussianRelease(releases.mean, releases.scale)
     predictions = {"likelihood": Likelihood(repeats=count).attack(evaluator.case(single))[0]}
     views = {
-        "mlp on the average": single.averaged(count),
+        "mlp on the average": releases.averaged(count, evaluator.seed),
         "mlp on average and spread": Release(torch.cat(statistics)),
     }
     for view, features in views.items():

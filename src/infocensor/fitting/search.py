@@ -209,7 +209,7 @@ class SearchContext:
         @cache
         def attack_groups() -> list[Predictions]:
             """Returns groups of attackers. The strongest of the groups' headlines counts."""
-            held = releases.averaged(resends).seen_with(evaluator.known_rows())
+            held = releases.averaged(resends, evaluator.seed).seen_with(evaluator.known_rows())
             if can_certify and not aggregator.pools:
                 predictions = evaluator.attack("bayes", held)
             else:
