@@ -6,26 +6,21 @@ vars:
 stages:
   fetch:
     cmd: sh run_stage.sh fetch
-    deps: [src/infocensor, models, stages, pipelines]
-    params: [run.datasets, run.tasks]
+    params: [run.datasets]
     outs: [data/downloads]
 
-  # Its output is links, so an edit of a linked file makes the stages that use it due.
-  # It also fills the job cache from pulled outputs, so it runs first after any change.
-  plugins:
-    cmd: sh run_stage.sh plugins
+  # It hashes the code without its comments and docstrings, in a file for each group of stages.
+  fingerprint:
+    cmd: sh run_stage.sh fingerprint
     deps: [src/infocensor, models, stages, pipelines]
-    params:
-      - params.yaml:
     outs:
-      - artifacts/plugins:
-          cache: false
+      - artifacts/code: {cache: false, persist: true}
 
   preprocess:
     foreach: ${run.datasets}
     do:
       cmd: sh run_stage.sh preprocess ${key}
-      deps: ["${item}", data/downloads/README.txt, src/infocensor, models, stages, pipelines]
+      deps: ["${item}", data/downloads/README.txt, artifacts/code/preprocess.txt]
       params:
         - preprocess.${key}
       outs:
@@ -33,34 +28,51 @@ stages:
         - data/processed/${key}.json
         - data/processed/${key}.folds
 
+  # It writes a file for each later stage, with the parameters, data and code of that stage's jobs.
+  plan:
+    cmd: sh run_stage.sh plan
+    deps: [data/processed, artifacts/code/jobs.txt]
+    params:
+      - params.yaml:
+    outs:
+      - artifacts/plan: {cache: false, persist: true}
+
   train:
     matrix:
       task: ${run.tasks}
       method: ${run.methods}
     cmd: sh run_stage.sh train ${item.task} ${item.method}
-    deps: [data/processed, "artifacts/plugins/${item.method}", src/infocensor, models, stages, pipelines]
-    params:
-      - run.seeds
-      - train
-      - methods.${item.method}
+    deps:
+      - artifacts/plan/train/${item.task}-${item.method}.json
     outs:
       - artifacts/models/${item.task}-${item.method}
-    plots:
-      - artifacts/curves/${item.task}-${item.method}.csv:
-          x: epoch
-          y: task_loss
-          title: ${item.task}-${item.method}
+      - artifacts/curves/${item.task}-${item.method}.csv
+
+  train_baseline:
+    matrix:
+      task: ${run.tasks}
+      method: ${run.baselines}
+    cmd: sh run_stage.sh train ${item.task} ${item.method}
+    deps:
+      - artifacts/plan/train/${item.task}-${item.method}.json
+    outs:
+      - artifacts/baselines/${item.task}-${item.method}
+      - artifacts/curves/${item.task}-${item.method}.csv
 
   attack:
-    cmd: sh run_stage.sh attack
-    deps: [data/processed, artifacts/models, artifacts/plugins, src/infocensor, models, stages, pipelines]
-    params: [profile, run, train, methods, baselines, attack, certificate]
-    outs: [artifacts/results.json, artifacts/baselines]
+    foreach: ${run.splits}
+    do:
+      cmd: sh run_stage.sh attack ${item}
+      deps: [artifacts/models, artifacts/baselines, "artifacts/plan/attack/${item}.json"]
+      outs:
+        - artifacts/attacks/${item}.json
 
   aggregate:
     cmd: sh run_stage.sh aggregate
-    deps: [artifacts/results.json, src/infocensor, models, stages, pipelines]
+    deps: [artifacts/attacks, artifacts/code/report.txt]
+    params: [run.splits]
     outs:
+      - artifacts/results.json
       - reports/summary.csv
       - reports/attacks.parquet
       - reports/limit.csv
@@ -75,15 +87,14 @@ stages:
       - reports/comparison.tex
       - reports/protocol.txt
       - reports/tradeoff.pdf
-    metrics: [reports/metrics]
+    metrics: [metrics]
     plots: [reports/tradeoff.png]
 
   table:
     foreach: ${studies.tables}
     do:
       cmd: sh run_stage.sh study ${key}
-      deps: [data/processed, artifacts/results.json, artifacts/plugins, src/infocensor, models, stages, pipelines]
-      params: [profile, run, train, methods, attack, certificate, "studies.tables.${key}"]
+      deps: ["artifacts/plan/studies/${key}.json", artifacts/code/report.txt]
       outs:
         - artifacts/studies/${key}.json
         - reports/${key}.csv
@@ -94,8 +105,7 @@ stages:
     foreach: ${studies.figures}
     do:
       cmd: sh run_stage.sh study ${key}
-      deps: [data/processed, artifacts/results.json, artifacts/plugins, src/infocensor, models, stages, pipelines]
-      params: [profile, run, train, methods, baselines, attack, certificate, "studies.figures.${key}"]
+      deps: ["artifacts/plan/studies/${key}.json", artifacts/code/report.txt]
       outs:
         - artifacts/studies/${key}.json
         - reports/${key}.csv
@@ -105,7 +115,15 @@ stages:
 
   report:
     cmd: sh run_stage.sh report
-    deps: [artifacts, src/infocensor, models, stages, pipelines]
+    deps: [artifacts/results.json, artifacts/studies, artifacts/code/report.txt]
     params:
       - params.yaml:
-    outs: [reports/index.html, reports/claims.csv]
+    outs:
+      - reports/index.html
+      - reports/claims.csv
+      - artifacts/mirrored.txt: {cache: false, persist: true}
+
+plots:
+  - artifacts/curves:
+      x: epoch
+      y: [validation_accuracy, task_loss]

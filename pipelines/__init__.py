@@ -8,6 +8,8 @@ SWEEP_FLOW = "infocensor-sweep"
 FAN_OUT_FLOW = "infocensor-jobs"
 # This is the shortest interval between heartbeats that Prefect allows.
 HEARTBEAT_SECONDS = 30
+# Prefect shows this many unfinished jobs at a time. Each costs the driver a thread.
+OPEN_TASKS = 256
 DEFAULT_POOL = "infocensor"
 # A pool has a work queue for each resource that a job may need. Prefect makes the first itself.
 WORK_QUEUES = {"gpu": "default", "small-gpu": "small-gpu", "cpu": "cpu"}

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from infocensor.jobs.shards import ShardJob
 from infocensor.jobs.store import Result, Store
-from infocensor.pipelines.execute import POOL_CONCURRENCY
 from infocensor.pipelines.server import prefect_server
 from infocensor.project.folder import Project
 from infocensor.project.params import Compute
@@ -31,7 +30,7 @@ def run_on_pool(
     """
     # This is set before Prefect is imported. Otherwise it shows a traceback for each refused shard.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    from infocensor.pipelines.flows import fan_out
+    from infocensor.pipelines.flows import fan_out, run_in_flow
     from infocensor.pipelines.remote import Pool
 
     for address in (tasks[0].source, tasks[0].out):
@@ -41,10 +40,15 @@ def run_on_pool(
                 "them in environment variables."
             )
     try:
-        store = Store(store_url) if store_url else Project.find(Path.cwd()).store
+        project = Project.find(Path.cwd())
+        compute, store = project.params.compute, Store(store_url) if store_url else project.store
     except InputError as error:
-        raise InputError(f"{error} Or name a store that the workers share, with --store.") from None
-    folder, defaults = model_folder(model), Compute()
+        if not store_url:
+            raise InputError(
+                f"{error} Or name a store that the workers share, with --store."
+            ) from None
+        compute, store = Compute(), Store(store_url)
+    folder = model_folder(model)
     results: dict[str, Result] = {}
     files = tuple((n, store.put_blob((folder / n).read_bytes())) for n in (RECORD, ENCODER, HEAD))
     has_backbone = not isinstance(client, DenseClient)
@@ -57,14 +61,12 @@ def run_on_pool(
     for job in jobs:
         store.remove(f"results/{job.key}.json")
     with prefect_server(required=True):
-        runner = Pool(pool, store, threads=1)
-        fan_out(
-            list(jobs),
-            runner.run,
-            results.update,
-            concurrency=POOL_CONCURRENCY,
-            resubmissions=defaults.resubmissions,
-            stop=runner.close,
+        runner = Pool(pool, store, threads=1, start_minutes=compute.start_minutes)
+        run_in_flow(
+            f"encode {tasks[0].source}",
+            lambda: fan_out(
+                list(jobs), runner, results.update, resubmissions=compute.resubmissions
+            ),
         )
     for task in tasks:
         if not task.is_done():

@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from prefect import flow
+from prefect import flow, get_run_logger
+from prefect.runtime import flow_run
 from prefect.states import Failed
+from prefect.task_runners import ThreadPoolTaskRunner
 
 import infocensor
-from infocensor.pipelines import JOB_FLOW, SWEEP_FLOW
+from infocensor.pipelines import JOB_FLOW, OPEN_TASKS, SWEEP_FLOW
 
 
 @flow(name=JOB_FLOW)
@@ -23,6 +25,7 @@ def job_flow(job: dict[str, Any], key: str, store: str, version: str, threads: i
     from infocensor.jobs.base import run_job
     from infocensor.jobs.store import Store
     from infocensor.jobs.wire import parse_job
+    from infocensor.pipelines.job_descriptions import describe_progress, describe_result
     from infocensor.support.runtime import become_worker
 
     parsed = parse_job(job)
@@ -32,11 +35,24 @@ def job_flow(job: dict[str, Any], key: str, store: str, version: str, threads: i
             f"machine that sent the job. {hint}"
         )
     become_worker(threads)
-    run_job(parsed, Store(store), progress=True)
+    log = get_run_logger().info
+    result = run_job(parsed, Store(store), lambda now: log(describe_progress(parsed, now.history)))
+    log(describe_result(result))
     return None
 
 
-@flow(name=SWEEP_FLOW, log_prints=True)
+def _scheduled_name() -> str:
+    """Returns the name of a sweep's run: its file's name and its time."""
+    name = Path(flow_run.parameters["spec"]).stem
+    return f"{name} {flow_run.scheduled_start_time:%Y-%m-%d %H:%M} UTC"
+
+
+@flow(
+    name=SWEEP_FLOW,
+    flow_run_name=_scheduled_name,
+    task_runner=ThreadPoolTaskRunner(max_workers=OPEN_TASKS),
+    log_prints=True,
+)
 def sweep_flow(project: str, spec: str, pool: str | None) -> None:
     """Runs the sweep file `spec` of the folder `project`, as both stand at this moment."""
     from infocensor.pipelines.sweep import compute_sweep

@@ -6,17 +6,18 @@ from contextvars import ContextVar
 from functools import cache
 
 from infocensor.jobs.base import Job, cached_results, with_needs
-from infocensor.jobs.ledger import Execute, OnResults, Plan
+from infocensor.jobs.ledger import OnResults, Plan
+from infocensor.jobs.progress import History
 from infocensor.jobs.store import Result, Store
 from infocensor.jobs.training import TrainJob
+from infocensor.pipelines.job_descriptions import describe_result, latest_metrics
+from infocensor.pipelines.monitor import TrainingMonitor
 from infocensor.pipelines.server import prefect_server, use_local_settings
 from infocensor.pipelines.slots import Slots
 from infocensor.project.folder import Project
 from infocensor.support.errors import CrashError, JobsFailedError
-from infocensor.support.text import say
+from infocensor.support.text import progress_bar, say
 
-# This many jobs may be submitted to a pool at once. Each costs the driver a thread.
-POOL_CONCURRENCY = 256
 # Starting workers and MLflow costs a stage some seconds. A stage that has paid that cost keeps
 # training the models of later stages for up to this long.
 WORK_AHEAD_SECONDS = 10
@@ -72,14 +73,17 @@ def local_workers(project: Project) -> Iterator[Slots]:
 def execute(
     project: Project,
     pool: str | None,
+    name: str,
+    plan: Plan,
     jobs: list[Job],
     on_results: OnResults,
     later: Sequence[Job] = (),
 ) -> None:
-    """Computes the jobs, on `pool` or else on this machine, and passes results to `on_results`.
+    """Computes these jobs of a plan, on `pool` or else on this machine, and passes on the results.
 
-    Jobs that are stored already cost nothing, and if all are, Prefect is not even started. A pool
-    is also sent the jobs in `later`, but this call does not wait for them.
+    `name` is that of the Prefect flow run. Jobs that are stored already cost nothing, and if all
+    are, Prefect is not even started. A pool is also sent the jobs in `later`, but this call does
+    not wait for them.
     """
     cached = reusable_results(jobs, project.store)
     if slots := _open_slots.get():
@@ -88,67 +92,85 @@ def execute(
     say(f"{len(jobs)} jobs: {len(cached)} cached, {len(pending)} to compute")
     if not pending:
         return on_results(cached)
-    compute = project.params.compute
+    compute, monitor = project.params.compute, TrainingMonitor(project, plan, on_pool=bool(pool))
     with ExitStack() as stack:
         slots = None if pool else stack.enter_context(local_workers(project))
         if slots:
             # Prefect and MLflow take a while to start, and the workers need not wait for them.
             slots.work_ahead(pending)
         on_results(cached)
+        stack.enter_context(monitor)
         stack.enter_context(orchestration(project, pool))
-        from infocensor.pipelines.flows import fan_out
+        from infocensor.pipelines.flows import fan_out, run_in_flow
         from infocensor.pipelines.remote import Pool
 
-        runner: Slots | Pool
-        if slots:
-            # Spare threads wait for the next jobs while a finished job's thread writes to MLflow.
-            runner, concurrency = slots, 2 * len(slots) + 2
-        else:
-            runner = Pool(str(pool), project.store, compute.threads, compute.start_minutes)
+        runner = slots or Pool(str(pool), project.store, compute.threads, compute.start_minutes)
+
+        def run_jobs() -> None:
             runner.work_ahead(later)
-            concurrency = POOL_CONCURRENCY
-        fan_out(
-            pending,
-            runner.run,
-            on_results,
-            concurrency=concurrency,
-            resubmissions=compute.resubmissions,
-            stop=runner.close,
-        )
+            fan_out(
+                pending,
+                runner,
+                on_results,
+                resubmissions=compute.resubmissions,
+                monitor=monitor,
+                link_of=project.mirror.job_link,
+            )
+
+        run_in_flow(name, run_jobs)
 
 
-@contextmanager
-def training(project: Project, plan: Plan) -> Iterator[Execute]:
-    """Yields the function that runs the jobs of one `train` stage.
+def _train_here(slots: Slots, monitor: TrainingMonitor, job: TrainJob) -> None:
+    """Waits for a training on this machine, and shows its epochs."""
+    with progress_bar(job.label(), job.schedule.epochs, "epoch") as bar:
+
+        def show(history: History) -> None:
+            bar.set_postfix_str(latest_metrics(history), refresh=False)
+            bar.update(len(history) - bar.n)
+
+        try:
+            with monitor.watching(job, lambda progress: show(progress.history)):
+                history = slots.run(job).summary["history"]
+        except CrashError as error:
+            raise JobsFailedError(f"{job.label()}: {error}. Run again to resume.") from None
+        bar.total = len(history)
+        show(history)
+
+
+def train(project: Project, name: str, plan: Plan, jobs: list[Job], on_results: OnResults) -> None:
+    """Runs the jobs of the `train` stage with this name.
 
     DVC runs one stage at a time, so idle devices start on the models of later stages. This
-    machine's workers stop when the block ends, and the stage that owns an interrupted job resumes
+    machine's workers stop when it returns, and the stage that owns an interrupted job resumes
     it from its last epoch. Without a pool the stage does not use Prefect, which would take longer
     to start than most stages take to run.
     """
     store, compute = project.store, project.params.compute
     trainings = [job for job in plan.jobs.values() if isinstance(job, TrainJob)]
-
-    def train(jobs: list[Job], on_results: OnResults) -> None:
-        stored, required = cached_results(trainings, store), with_needs(jobs)
-        missing = {job.key: job for job in [*required, *trainings] if job.key not in stored}
-        if compute.pool:
-            # Only jobs that can start now are sent ahead, so that no worker waits for a base model.
-            ready = [job for job in missing.values() if all(n.key in stored for n in job.needs())]
-            for key in missing:
-                store.forget_if_files_missing(key)
-            execute(project, compute.pool, required, on_results, later=ready)
-        elif any(job.key in missing for job in jobs):
+    stored, required = cached_results(trainings, store), with_needs(jobs)
+    missing = {job.key: job for job in [*required, *trainings] if job.key not in stored}
+    own = [job for job in required if job.key in missing and isinstance(job, TrainJob)]
+    if compute.pool:
+        # Only jobs that can start now are sent ahead, so that no worker waits for a base model.
+        ready = [job for job in missing.values() if all(n.key in stored for n in job.needs())]
+        for key in missing:
+            store.forget_if_files_missing(key)
+        execute(project, compute.pool, name, plan, required, on_results, later=ready)
+    elif own:
+        monitor = TrainingMonitor(project, plan, on_pool=False)
+        with ExitStack() as stack:
             slots = stack.enter_context(Slots(compute, store))
             later = [job for job in with_needs(missing.values()) if job.key in missing]
-            slots.work_ahead([*required, *later], progress=True)
-            for job in required:
-                try:
-                    slots.run(job, progress=True)
-                except CrashError as error:
-                    raise JobsFailedError(f"{job.label()}: {error}. Run again to resume.") from None
-            slots.wait(WORK_AHEAD_SECONDS)
-        on_results(cached_results(trainings, store))
-
-    with ExitStack() as stack:
-        yield train
+            slots.work_ahead([*own, *later])
+            stack.enter_context(monitor)
+            # The workers must have stopped before the monitor takes its last look.
+            stack.callback(slots.close)
+            for job in own:
+                _train_here(slots, monitor, job)
+            if len(later) > len(own):
+                say(f"Working ahead on later stages' models, for up to {WORK_AHEAD_SECONDS} s.")
+                slots.wait(WORK_AHEAD_SECONDS)
+    else:
+        for done in jobs:
+            say(f"{done.label()} was trained earlier. {describe_result(stored[done.key])}")
+    on_results(cached_results(trainings, store))

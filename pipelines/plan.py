@@ -1,6 +1,7 @@
 """From params.yaml to jobs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -129,6 +130,11 @@ def _attack_jobs(
     return auxiliary, jobs
 
 
+def _bases(model: TrainJob) -> list[TrainJob]:
+    """Returns the models that this one starts from, the nearest first."""
+    return [model.base, *_bases(model.base)] if model.base else []
+
+
 def entry_of(params: Params, source: Source, task: str, method: str, encoding: EncodeJob) -> Entry:
     """Returns a model's ledger entry, with no attacks yet."""
     return Entry(
@@ -147,6 +153,7 @@ def entry_of(params: Params, source: Source, task: str, method: str, encoding: E
         grouped=source.record.group is not None,
         protocol=source.record.protocol,
         fold=source.fold,
+        bases={job.key: job.method for job in _bases(encoding.model)},
     )
 
 
@@ -218,4 +225,5 @@ def project_sources(project: Project) -> dict[str, list[Source]]:
 
 def project_plan(project: Project) -> Plan:
     """Returns the plan of `dvc repro`, without its studies."""
-    return assemble(project.params.profile, plan_models(project.params, project_sources(project)))
+    plan = assemble(project.params.profile, plan_models(project.params, project_sources(project)))
+    return replace(plan, origin=project.origin)

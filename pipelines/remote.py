@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 from uuid import UUID, uuid4
 
 import httpx
+from prefect import Task
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, State, WorkerStatus
+from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling, Scheduled
 
@@ -20,6 +22,7 @@ import infocensor
 from infocensor.jobs.base import Job, cached_results
 from infocensor.jobs.store import Result, Store
 from infocensor.pipelines import JOB_FLOW, WORK_QUEUES
+from infocensor.pipelines.job_descriptions import job_tags
 from infocensor.pipelines.server import check_server, no_long_waits
 from infocensor.pipelines.watchdog import Watchdog
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
@@ -94,10 +97,26 @@ class Pool:
         self._sent_ahead: dict[str, UUID] = {}
         # The keys of the jobs that have had a run, so that another one is a resubmission.
         self._tried: set[str] = set()
+        # What `start` came to, by the jobs' keys: a run that has begun, or an error.
+        self._begun: dict[str, UUID | Exception] = {}
+        # The state in which `start` left each run.
+        self._last_states: dict[UUID, State] = {}
+        # The runs that other drivers submitted, and that we wait for.
+        self._adopted: set[UUID] = set()
+        # When a job was last seen to run on the pool.
+        self._last_busy = 0.0
         with get_client(sync_client=True) as client:
             self._deployment = self._with_retries(lambda: _deployment(client, name))
             self._watchdog = self._with_retries(lambda: Watchdog(client, name))
             self._in_progress = self._with_retries(lambda: self._unfinished_runs(client))
+
+    def _runs_in(self, client: SyncPrefectClient, states: list[str], **page: Any) -> list[FlowRun]:
+        """Returns a page of the pool's job runs that are in these states."""
+        return client.read_flow_runs(
+            deployment_filter=DeploymentFilter.model_validate({"id": {"any_": [self._deployment]}}),
+            flow_run_filter=FlowRunFilter.model_validate({"state": {"type": {"any_": states}}}),
+            **page,
+        )
 
     def _unfinished_runs(self, client: SyncPrefectClient) -> dict[str, UUID]:
         """Returns the ids of the pool's unfinished runs, by their jobs' keys.
@@ -105,14 +124,8 @@ class Pool:
         An earlier stage, a killed driver or a colleague may have submitted them. Only runs with our
         store, version and number of threads count.
         """
-        ours = DeploymentFilter.model_validate({"id": {"any_": [self._deployment]}})
-        unfinished = FlowRunFilter.model_validate(
-            {"state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}}}
-        )
         runs: list[FlowRun] = []
-        while page := client.read_flow_runs(
-            deployment_filter=ours, flow_run_filter=unfinished, offset=len(runs)
-        ):
+        while page := self._runs_in(client, ["SCHEDULED", "PENDING", "RUNNING"], offset=len(runs)):
             runs += page
         return {
             run.parameters["key"]: run.id
@@ -168,12 +181,16 @@ class Pool:
         for run in runs:
             if run in self._states:
                 self._states[run] = states.get(run, Cancelled(message="its run was deleted"))
+        if any(state and state.is_running() for state in states.values()):
+            self._last_busy = time.monotonic()
 
     def _health_check(self, client: SyncPrefectClient) -> None:
-        """Warns if the pool has no live worker, once for each such period."""
+        """Notes whether any driver's job runs. Warns, once each time, if no worker is alive."""
         if time.monotonic() < self._next_health_check:
             return
         self._next_health_check = time.monotonic() + HEALTH_CHECK_SECONDS
+        if self._runs_in(client, ["RUNNING"], limit=1):
+            self._last_busy = time.monotonic()
         no_workers = not _live_workers(client, self._name)
         if no_workers and not self._warned:
             say(f"Warning: {_no_worker(self._name)} The jobs wait for it.")
@@ -200,6 +217,7 @@ class Pool:
         options: dict[str, Any] = {
             "parameters": parameters,
             "name": job.label(),
+            "tags": job_tags(job),
             "work_queue_name": WORK_QUEUES[job.resource()],
             "idempotency_key": uuid4().hex,
         }
@@ -209,8 +227,36 @@ class Pool:
             options["state"] = Scheduled(scheduled_time=datetime.now(UTC) - timedelta(days=1))
         self._tried.add(job.key)
         with get_client(sync_client=True) as client:
+            if (context := FlowRunContext.get()) and context.flow_run:
+                # Prefect links a subflow to its parent through a task run that stands in for it.
+                stand_in = partial(
+                    client.create_task_run,
+                    Task(name=job.label(), fn=lambda: None),
+                    context.flow_run.id,
+                    dynamic_key=options["idempotency_key"],
+                    name=job.label(),
+                )
+                options["parent_task_run_id"] = self._with_retries(stand_in).id
             create = client.create_flow_run_from_deployment
             return self._with_retries(lambda: create(self._deployment, **options)).id
+
+    def _run_of(self, job: Job) -> UUID:
+        """Returns the job's unfinished run, and submits one if there is none."""
+        if self._stopped.is_set():
+            raise InterruptedError("the run was stopped")
+        run = self._in_progress.pop(job.key, None)
+        if run and job.key not in self._sent_ahead:
+            self._adopted.add(run)
+            self._tried.add(job.key)
+        return run or self._submit(job)
+
+    def start(self, job: Job) -> None:
+        """Returns when the job runs or has ended. Any error is left for `run` to raise."""
+        try:
+            run = self._begun[job.key] = self._run_of(job)
+            self._wait(run, until_running=True)
+        except Exception as error:
+            self._begun[job.key] = error
 
     def run(self, job: Job) -> Result:
         """Returns the job's result, after waiting for it on the pool.
@@ -218,17 +264,13 @@ class Pool:
         It waits for an unfinished run of the same job, if there is one, and otherwise submits one.
         It raises a CrashError if the worker died, and a JobsFailedError for any other failure.
         """
-        if self._stopped.is_set():
-            raise InterruptedError("the run was stopped")
-        earlier_run = self._in_progress.pop(job.key, None)
-        if earlier_run and job.key not in self._sent_ahead:
-            # Another driver submitted this run. If it gives no result, we submit our own.
-            self._tried.add(job.key)
-            self._wait(earlier_run)
-            if result := cached_results([job], self._store).get(job.key):
-                return result
-            earlier_run = None
-        state = self._wait(earlier_run or self._submit(job))
+        run = self._begun.pop(job.key, None) or self._run_of(job)
+        if isinstance(run, Exception):
+            raise run
+        state = self._wait(run)
+        if run in self._adopted and job.key not in cached_results([job], self._store):
+            # Another driver's run gave no result, so we submit our own.
+            state = self._wait(self._submit(job))
         # The store is checked before the state, since a worker may die after storing its result.
         if result := cached_results([job], self._store).get(job.key):
             return result
@@ -240,27 +282,39 @@ class Pool:
             )
         raise JobsFailedError(state.message or state.name or "it failed")
 
-    def _wait(self, run: UUID) -> State:
+    def _wait(self, run: UUID, *, until_running: bool = False) -> State:
         """Waits until the run ends or is being cancelled, and returns its state.
 
-        If we are stopped, or the run is pending for longer than `start_minutes`, it is cancelled.
+        The run is cancelled if we are stopped. So it is if a worker has taken it, and for
+        `start_minutes` neither it nor any other job runs: a queue that moves is simply waited for.
         """
-        state, pending_since = None, None
+        state, pending_since = self._last_states.pop(run, None), None
+        if state and state.is_final():
+            return state
         self._states[run] = None
         with get_client(sync_client=True) as client:
             try:
                 while not self._stopped.wait(POLL_SECONDS):
                     self._poll(client)
-                    state = self._states[run]
-                    if state and (state.is_final() or state.is_cancelling()):
+                    state = self._states[run] or state
+                    if state is None:
+                        continue
+                    has_ended = state.is_final() or state.is_cancelling()
+                    if until_running and (has_ended or state.is_running()):
+                        self._last_states[run] = state
                         return state
-                    if state and state.is_pending():
-                        if pending_since is None:
-                            pending_since = time.monotonic()
-                        if time.monotonic() - pending_since > 60 * self._start_minutes:
+                    if has_ended:
+                        return state
+                    pending_since = (
+                        (pending_since or time.monotonic()) if state.is_pending() else None
+                    )
+                    if pending_since:
+                        idle_seconds = time.monotonic() - max(pending_since, self._last_busy)
+                        if idle_seconds > 60 * self._start_minutes:
                             raise JobsFailedError(
-                                f"it did not start within {self._start_minutes:g} minutes. See "
-                                "why its pod is pending, or raise compute.start_minutes."
+                                f"it did not start within {self._start_minutes:g} minutes, in "
+                                "which the pool ran no other job. See why its pod is pending, or "
+                                "raise compute.start_minutes."
                             )
                 raise InterruptedError("the run was stopped")
             except (JobsFailedError, InterruptedError):

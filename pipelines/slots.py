@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -24,9 +25,9 @@ def _start(gpu: str, threads: int) -> None:
     become_worker(threads)
 
 
-def _run(description: dict[str, Any], store_url: str, progress: bool) -> str:
+def _run(description: dict[str, Any], store_url: str) -> str:
     """Runs a job in a worker process, and returns its result as JSON."""
-    return run_job(parse_job(description), Store(store_url), progress=progress).model_dump_json()
+    return run_job(parse_job(description), Store(store_url)).model_dump_json()
 
 
 @dataclass(eq=False)
@@ -50,7 +51,9 @@ class _Request:
     job: Job
     needs: list[str]
     resource: Resource
-    progress: bool
+    # Whether a caller waits for it, rather than it having been queued ahead.
+    is_awaited: bool = False
+    begun: threading.Event = field(default_factory=threading.Event)
     outcome: Future[Result] = field(default_factory=Future)
 
 
@@ -85,16 +88,18 @@ class Slots:
         with self._lock:
             self._closed = True
             while self._queue:
-                self._queue.pop().outcome.set_exception(InterruptedError("the run was stopped"))
+                request = self._queue.pop()
+                request.outcome.set_exception(InterruptedError("the run was stopped"))
+                request.begun.set()
             for slot in self._slots:
                 slot.close()
 
-    def work_ahead(self, jobs: Iterable[Job], progress: bool = False) -> None:
+    def work_ahead(self, jobs: Iterable[Job]) -> None:
         """Queues these jobs, which must come after those that they need. `run` collects them."""
         with self._lock:
             for job in jobs:
                 if job.key not in self._requests:
-                    self._enqueue(job, progress)
+                    self._enqueue(job)
             self._start_ready_jobs()
 
     def wait(self, seconds: float) -> None:
@@ -107,18 +112,28 @@ class Slots:
         """Returns whether `work_ahead` queued this job, and `run` has not collected it yet."""
         return key in self._requests
 
-    def run(self, job: Job, progress: bool = False) -> Result:
-        """Returns the job's result, after waiting for it. The jobs that it needs must have run."""
-        key = job.key
+    def _await(self, job: Job) -> _Request:
+        """Returns the job's request, and makes one if there is none."""
         with self._lock:
-            request = self._requests.get(key)
+            request = self._requests.get(job.key)
             # A job that was queued ahead may have failed only because a dependency had crashed,
             # so it gets another try.
-            if request is None or self._failed(request):
-                request = self._enqueue(job, progress)
+            if request is None or (self._failed(request) and not request.is_awaited):
+                request = self._enqueue(job)
                 # A caller is waiting for it now, so it goes before the jobs that were queued ahead.
                 self._queue.insert(0, self._queue.pop())
                 self._start_ready_jobs()
+            request.is_awaited = True
+            return request
+
+    def start(self, job: Job) -> None:
+        """Returns when a worker has begun the job, or the run was stopped."""
+        with suppress(InterruptedError):
+            self._await(job).begun.wait(NO_TIMEOUT)
+
+    def run(self, job: Job) -> Result:
+        """Returns the job's result, after waiting for it. The jobs that it needs must have run."""
+        key, request = job.key, self._await(job)
         try:
             return request.outcome.result(NO_TIMEOUT)
         finally:
@@ -130,11 +145,11 @@ class Slots:
     def _failed(request: _Request) -> bool:
         return request.outcome.done() and request.outcome.exception() is not None
 
-    def _enqueue(self, job: Job, progress: bool) -> _Request:
+    def _enqueue(self, job: Job) -> _Request:
         """Adds a request for this job to the end of the queue. The lock must be held."""
         if self._closed:
             raise InterruptedError("the run was stopped")
-        request = _Request(job, [need.key for need in job.needs()], job.resource(), progress)
+        request = _Request(job, [need.key for need in job.needs()], job.resource())
         self._requests[job.key] = request
         self._queue.append(request)
         return request
@@ -153,6 +168,7 @@ class Slots:
 
     def _serve(self, slot: _Slot, request: _Request) -> None:
         """Sets a request's outcome, from the store or by computing it, and frees the slot."""
+        request.begun.set()
         try:
             stored = cached_results([request.job], self._store).get(request.job.key)
             request.outcome.set_result(stored or self._compute(slot, request))
@@ -164,7 +180,7 @@ class Slots:
 
     def _compute(self, slot: _Slot, request: _Request) -> Result:
         """Runs a job in the slot's process, which is started if needed and closed on a crash."""
-        arguments = request.job.model_dump(mode="json"), self._store.url, request.progress
+        arguments = request.job.model_dump(mode="json"), self._store.url
         try:
             with self._lock:
                 if self._closed:

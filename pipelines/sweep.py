@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 from pathlib import Path
@@ -20,6 +21,7 @@ from infocensor.pipelines.execute import execute, local_workers, orchestration, 
 from infocensor.pipelines.plan import Planned, Source, assemble, plan_models
 from infocensor.pipelines.tuning import Search, Tuning
 from infocensor.project.folder import Project
+from infocensor.project.migration import migrate
 from infocensor.project.params import BASELINES, Params, parse_params
 from infocensor.report.outputs import headline_table, write_report
 from infocensor.report.summary import summary_row
@@ -72,25 +74,32 @@ def read_spec(path: Path) -> SweepSpec:
 
 
 def _override(document: dict[str, Any], key: str, value: Any, params: Params) -> None:
-    """Sets a dotted key in a params document, also where a more specific key would override it."""
+    """Sets a dotted key in a params document, as `dvc exp run -S` would."""
     set_key(document, key, copy.deepcopy(value))
-    # A task's own value, or a method's own dimension, would silently override the swept one.
     match key.split("."):
-        case ["methods" | "baselines" as section, method, name, *rest] if name != "per_task":
-            per_task = document[section][method].get("per_task")
-            if isinstance(per_task, dict):
-                for task_keys in per_task.values():
-                    if isinstance(task_keys, dict) and name in task_keys:
-                        set_key(task_keys, ".".join([name, *rest]), copy.deepcopy(value))
         case ["train", dataset, "network", "dim"]:
+            # A method's own dimension would make every model of such a sweep the same.
             for method, task in product(params.methods, params.run.tasks):
                 if params.known_tasks()[task][0] == dataset and params.recipe(method, task).dim:
-                    set_key(document, f"methods.{method}.per_task.{task}.dim", None)
+                    set_key(document, f"methods.{method}.per_task.{task}.dim", value)
+
+
+def _check_keys_are_read(keys: Collection[str], params: Params, sweep: str) -> None:
+    """Refuses a swept key that `per_task` overrides, since the rows would be labelled falsely."""
+    for method, task in product(params.run.methods + params.run.baselines, params.run.tasks):
+        for name in params.overridden(method, task):
+            key = f"{params.section(method)}.{name}"
+            if any(f"{swept}.".startswith(f"{key}.") for swept in keys):
+                raise InputError(
+                    f"The sweep {sweep} sets {key}, but {task} has its own {name} under that "
+                    "method's `per_task`, which wins. Set that to null, or sweep it instead."
+                )
 
 
 def _variants(project: Project, spec: SweepSpec) -> Iterator[tuple[dict[str, Any], Params]]:
     """Yields each combination of the grid's values, with the params that it gives."""
     base = read_yaml(project.params_file)
+    migrate(base)
     lists = spec.model_dump(include={"tasks", "methods", "seeds", "splits"}, exclude_none=True)
     base["run"] |= lists
     base.pop("studies", None)
@@ -111,7 +120,9 @@ def _variants(project: Project, spec: SweepSpec) -> Iterator[tuple[dict[str, Any
         document, variant = copy.deepcopy(base), dict(zip(spec.grid, values, strict=True))
         for key, value in (spec.set | variant).items():
             _override(document, key, value, params)
-        yield variant, parse_params(document, f"the sweep {spec.name}", project.root)
+        varied = parse_params(document, f"the sweep {spec.name}", project.root)
+        _check_keys_are_read([*spec.set, *variant], varied, spec.name)
+        yield variant, varied
 
 
 def _affects(key: str, methods: Collection[str], task: str, dataset: str) -> bool:
@@ -120,7 +131,7 @@ def _affects(key: str, methods: Collection[str], task: str, dataset: str) -> boo
     `methods` are the model's own method, and those of the models that it starts from.
     """
     # A short key is padded, and an empty part matches everything.
-    section, block, inner, name, *_ = [*key.split("."), "", "", ""]
+    section, block, inner, name, *_ = [*key.replace(".defaults.", ".").split("."), "", "", ""]
     if section in ("methods", "baselines"):
         return block in ("", *methods) and (inner != "per_task" or name in ("", task, dataset))
     return section not in ("train", "preprocess") or block in ("", dataset)
@@ -237,7 +248,8 @@ def compute_sweep(project: Project, spec_file: Path, pool: str | None) -> str:
 
     def run_plan(current: Plan) -> Ledger:
         claims.add(current.claim(project.store))
-        return measure(project, current, partial(execute, project, pool))
+        current = replace(current, origin=project.origin | {"sweep": name})
+        return measure(project, current, partial(execute, project, pool, name))
 
     if spec.search:
         make_plan = partial(assemble, plan.profile)
@@ -251,6 +263,7 @@ def compute_sweep(project: Project, spec_file: Path, pool: str | None) -> str:
     folder = project.reports / "sweeps" / name
     files = write_report(ledger, folder)
     project.mirror.try_update(ledger, files)
+    project.mark_current()
     description = f"Results of the sweep {name}, in percent."
     create_table_artifact(_table_rows(project, ledger), f"infocensor-{slug(name)}", description)
     say(f"The report is in {folder}")

@@ -1,11 +1,10 @@
-"""Attacks and certifies every model under every split, after deriving the extra baselines."""
+"""Attacks and certifies every model under one auxiliary split."""
 
 from infocensor.jobs.ledger import Execute, Ledger, Plan
 from infocensor.jobs.store import Result
 from infocensor.project.folder import Project
-from infocensor.project.model_files import check_kept_out_of_dvc
 from infocensor.support.errors import InputError
-from infocensor.support.files import atomic, write_bytes
+from infocensor.support.files import write_bytes
 from infocensor.support.runtime import FLOAT32_VARIABLE
 
 
@@ -17,16 +16,16 @@ def measure(project: Project, plan: Plan, execute: Execute) -> Ledger:
         results.update(new_results)
         project.mirror.try_update(plan.ledger(results), last=False)
 
-    execute(list(plan.jobs.values()), on_results)
+    execute(plan, list(plan.jobs.values()), on_results)
     return plan.ledger(results)
 
 
-def run(project: Project, plan: Plan, execute: Execute) -> None:
-    """Measures the trained models, and writes the ledger and the extra baselines' folders."""
-    check_kept_out_of_dvc(project.root)
+def run(project: Project, plan: Plan, split: str, execute: Execute) -> None:
+    """Measures the trained models, and writes the ledger of this split."""
+    if split not in project.params.run.splits:
+        raise InputError(f"'{split}' is not among run.splits in params.yaml.")
     claim = plan.claim(project.store)
-    trained = [entry for entry in plan.entries if entry.method in project.params.run.methods]
-    for entry in trained:
+    for entry in plan.entries:
         folder = project.model_folder(entry.task, entry.method) / entry.folder
         # DVC does not notice a changed library, and the results must describe the models that
         # DVC holds.
@@ -36,15 +35,7 @@ def run(project: Project, plan: Plan, execute: Execute) -> None:
                 f"another {FLOAT32_VARIABLE}. Run `dvc repro --force`, which computes only the "
                 "jobs that changed."
             )
-    # The baselines' files are exported below, so a model that has lost its files is made again.
-    for entry in plan.entries:
-        project.store.forget_if_files_missing(entry.model)
-    ledger = measure(project, plan, execute)
-    with atomic(project.root / "artifacts" / "baselines", folder=True) as folder:
-        for entry in plan.entries:
-            if entry not in trained:
-                name = f"{entry.task}-{entry.method}/{entry.folder}"
-                project.store.export(ledger.results[entry.model], folder / name)
-    write_bytes(project.ledger_file, ledger.dump())
+    ledger = measure(project, plan.under_split(split), execute)
+    write_bytes(project.split_ledger(split), ledger.dump())
     project.record_refutations()
     project.store.remove(claim)

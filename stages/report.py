@@ -6,7 +6,7 @@ from infocensor.jobs.ledger import Ledger, read_ledger
 from infocensor.project.folder import Project
 from infocensor.report.outputs import report_files, study_files
 from infocensor.report.page import Part, page_files
-from infocensor.support.files import write_files
+from infocensor.support.files import sha256, write_files, write_text
 from infocensor.support.settings import yaml_text
 
 
@@ -36,5 +36,9 @@ def run(project: Project) -> Path:
         for file_name, content in part.files.items()
     }
     project.mirror.try_update(ledger, part_files | page, last=False)
+    project.mark_current()
     write_files(project.reports, project.mirror.redirect_pages())
+    # DVC does not cache this output. So it runs this stage also when it has restored all others,
+    # as after a change is reverted, and MLflow learns which runs are current.
+    write_text(project.root / "artifacts" / "mirrored.txt", f"{sha256(project.ledger_file)}\n")
     return project.reports / "index.html"

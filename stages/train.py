@@ -11,6 +11,9 @@ from infocensor.support.errors import InputError
 from infocensor.support.files import atomic, write_text
 from infocensor.support.text import say
 
+# `dvc plots` needs these in every file.
+_CURVE_COLUMNS = ["seed", "epoch", "task_loss", "validation_accuracy"]
+
 
 def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) -> None:
     """Trains the models of this task and method, and writes their folders and learning curves."""
@@ -25,7 +28,7 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
         # DVC pairs every task with every method, and needs each pair's outputs.
         with atomic(project.model_folder(task, method), folder=True) as folder:
             write_text(folder / "SKIPPED.txt", f"{method} does not apply to {task}.\n")
-        write_text(curves_file, "seed,epoch,task_loss\n")
+        write_text(curves_file, ",".join(_CURVE_COLUMNS) + "\n")
         return
     check_kept_out_of_dvc(project.root)
     results: dict[str, Result] = {}
@@ -33,7 +36,7 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
     plan.claim(project.store)
     jobs = [plan.jobs[entry.model] for entry in entries]
     stored = cached_results(jobs, project.store)
-    execute(jobs, results.update)
+    execute(plan, jobs, results.update)
 
     curves = []
     with atomic(project.model_folder(task, method), folder=True) as folder:
@@ -47,7 +50,7 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
                 labels = {"seed": entry.seed}
                 if entry.fold is not None:
                     labels["fold"] = entry.fold
-                curves.append({**labels, "epoch": epoch, "task_loss": None, **metrics})
+                curves.append({**labels, "epoch": epoch, **metrics})
             if result.summary["diverged"]:
                 say(
                     f"Warning: {entry.name} diverged: its loss is not finite. "
@@ -56,7 +59,8 @@ def run(project: Project, plan: Plan, task: str, method: str, execute: Execute) 
     # If these equal the last run's models, DVC skips the `attack` stage. So any certificate that
     # the last run refuted is recorded in their new folders here.
     project.record_refutations()
-    table = pd.DataFrame(curves) if curves else pd.DataFrame(columns=["seed", "epoch", "task_loss"])
+    table = pd.DataFrame(curves)
+    table = table.reindex(columns=list(dict.fromkeys([*_CURVE_COLUMNS, *table])))
     write_text(curves_file, table.to_csv(index=False))
     # MLflow is slow to import, so only a stage that had to train logs to it. That stage also logs
     # the models that it trained ahead for later stages.

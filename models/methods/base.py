@@ -21,7 +21,14 @@ Losses = dict[str, Tensor]
 
 
 class Batch(NamedTuple):
-    """The inputs x, the target y and the class codes of each sensitive attribute s."""
+    """The rows of one training step.
+
+    Attributes:
+        inputs: The inputs x, which `self.censor` takes. The first axis counts the rows.
+        target: The class codes of the target y, of shape (rows,). `self.task_loss` reads them.
+        sensitive: The class codes of each sensitive attribute s, each of shape (rows,). The codes
+            of attribute i are below `self.problem.sensitive_classes[i]`.
+    """
 
     inputs: Tensor
     target: Tensor

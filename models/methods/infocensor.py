@@ -13,6 +13,7 @@ from infocensor.support.spec import Spec
 
 # The keys in which the default recipe departs from the authors'.
 _RECIPE_KEYS = ("estimator", "warm_up", "compression")
+_SHIPPED = shipped()["methods"]["infocensor"] | shipped()["methods"]["infocensor"]["defaults"]
 
 
 class InfoCensorConfig(Spec):
@@ -34,7 +35,7 @@ class InfoCensorSearch(SearchStrategy):
 
     # "default" trains as the shipped profile does, and "authors" as the paper's authors did.
     recipes = {
-        "default": {key: shipped()["methods"]["infocensor"][key] for key in _RECIPE_KEYS},
+        "default": {key: _SHIPPED[key] for key in _RECIPE_KEYS},
         "authors": {},
     }
 

@@ -93,9 +93,14 @@ class _Commands(click.Group):
             advice = _FULL_DISK_ADVICE.get(str(ctx.invoked_subcommand), "")
             hint = f" Free some space and run again{advice}." if full else ""
             raise _Failure(f"{where}{error.strerror or error}.{hint}", BAD_INPUT) from None
-        except Exception:
+        except Exception as error:
+            from infocensor.support.plugins import plugin_location
+
             traceback.print_exc()
-            raise _Failure("infocensor crashed, so there is no result or verdict.", CRASH) from None
+            message = "infocensor crashed, so there is no result or verdict."
+            if location := plugin_location(error):
+                message = f"Your class raised {type(error).__name__}: {error}{location}"
+            raise _Failure(message, CRASH) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

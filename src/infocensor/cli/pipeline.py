@@ -1,5 +1,6 @@
 """Commands that run jobs: the stages of dvc.yaml, and sweeps, here or on a cluster."""
 
+import signal
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,11 +20,17 @@ _pool_option = click.option(
 )
 
 
+def _interrupt_on_termination() -> None:
+    """Treats SIGTERM as Ctrl-C, so that the jobs are stopped and MLflow is told."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
 @click.group(hidden=True)
 @click.pass_context
 def stage(context: click.Context) -> None:
     """Run one stage of dvc.yaml. Use `dvc repro`, which runs those that are out of date."""
     context.obj = Project.find(Path.cwd())
+    _interrupt_on_termination()
     # Most `train` stages find their model trained already, and start no worker.
     if context.invoked_subcommand in ("attack", "study"):
         from infocensor.support.processes import preloading
@@ -42,11 +49,24 @@ def fetch(project: Project) -> None:
 
 @stage.command()
 @click.pass_obj
-def plugins(project: Project) -> None:
-    """Link the files of your own classes, so that DVC notices when one is edited."""
-    from infocensor.stages.plugins import run
+def fingerprint(project: Project) -> None:
+    """Hash the code that the stages run."""
+    from infocensor.stages.fingerprint import run
 
     run(project)
+
+
+@stage.command()
+@click.pass_obj
+def plan(project: Project) -> None:
+    """Work out the jobs of every later stage."""
+    from infocensor.pipelines.plan import project_plan, project_sources
+    from infocensor.pipelines.study_plan import study_plan
+    from infocensor.stages.plan import run
+
+    params, sources = project.params, project_sources(project)
+    studies = {name: study_plan(params, sources, name) for name in params.studies.listed()}
+    click.echo(run(project, project_plan(project), studies))
 
 
 @stage.command()
@@ -65,24 +85,25 @@ def preprocess(project: Project, dataset: str) -> None:
 @click.pass_obj
 def train(project: Project, task: str, method: str) -> None:
     """Train METHOD on TASK, for every seed."""
-    from infocensor.pipelines.execute import training
+    from infocensor.pipelines import execute
     from infocensor.pipelines.plan import project_plan
     from infocensor.stages.train import run
 
-    plan = project_plan(project)
-    with training(project, plan) as execute:
-        run(project, plan, task, method, execute)
+    run_jobs = partial(execute.train, project, f"train@{task}-{method}")
+    run(project, project_plan(project), task, method, run_jobs)
 
 
 @stage.command()
+@click.argument("split")
 @click.pass_obj
-def attack(project: Project) -> None:
-    """Attack and certify every model."""
+def attack(project: Project, split: str) -> None:
+    """Attack and certify every model under the auxiliary split SPLIT."""
     from infocensor.pipelines.execute import execute
     from infocensor.pipelines.plan import project_plan
     from infocensor.stages.attack import run
 
-    run(project, project_plan(project), partial(execute, project, project.params.compute.pool))
+    run_jobs = partial(execute, project, project.params.compute.pool, f"attack@{split}")
+    run(project, project_plan(project), split, run_jobs)
 
 
 @stage.command()
@@ -104,8 +125,8 @@ def study(project: Project, name: str) -> None:
     from infocensor.pipelines.study_plan import study_plan
     from infocensor.stages.study import run
 
-    plan = study_plan(project.params, project_sources(project), name)
-    run(project, name, plan, partial(execute, project, project.params.compute.pool))
+    run_jobs = partial(execute, project, project.params.compute.pool, name)
+    run(project, name, study_plan(project.params, project_sources(project), name), run_jobs)
 
 
 @stage.command()
@@ -125,6 +146,7 @@ def sweep(spec: Path, dry_run: bool, pool: str | None) -> None:
     """Run a grid over tasks, methods, seeds and any key of params.yaml."""
     from infocensor.support.processes import preloading
 
+    _interrupt_on_termination()
     with preloading():
         from infocensor.pipelines.sweep import list_jobs, run_sweep
 

@@ -1,8 +1,6 @@
 """Commands that set up and maintain a project."""
 
-import os
 import shlex
-import sys
 from pathlib import Path
 
 import click
@@ -30,11 +28,10 @@ def init(directory: Path, profile: str) -> None:
 @click.command()
 def upgrade() -> None:
     """Bring a project made by `init` up to the installed version."""
-    backup = upgrade_project(Project.find(Path.cwd()))
-    message = "The pipeline files are current."
-    if backup:
-        message += f" Your dvc.yaml is kept as {backup.name}."
-    click.echo(message)
+    backups = upgrade_project(Project.find(Path.cwd()))
+    click.echo("The pipeline files are current.")
+    for backup in backups:
+        click.echo(f"The file as it was before is kept as {backup.name}.")
 
 
 @click.command()
@@ -86,24 +83,39 @@ def add(name: str, paths: tuple[str, ...]) -> None:
 @click.command()
 @click.option("--port", type=click.IntRange(1, 65535), default=5000, show_default=True)
 def ui(port: int) -> None:
-    """Serve the project's MLflow UI on loopback."""
-    from infocensor.project.sync import sync_project
-    from infocensor.tracking.connection import open_client, server_command, view_links
-    from infocensor.tracking.mirror import UI_ADDRESS
+    """Serve the project's MLflow UI on loopback, and print links to its comparisons.
 
-    project, address = Project.find(Path.cwd()), f"http://127.0.0.1:{port}"
-    home = project.home
-    write_text(home / UI_ADDRESS, address)
-    # Results that `dvc pull` brought are not in MLflow yet.
+    If the project uses an MLflow server, this only prints the links to that server.
+    """
+    from infocensor.project.sync import end_abandoned_runs, sync_project
+    from infocensor.tracking.mirror import UI_ADDRESS
+    from infocensor.tracking.ui import HOST, check_port_is_free, serve
+    from infocensor.tracking.views import view_links
+
+    project = Project.find(Path.cwd())
+    mirror = project.mirror
+    if not mirror.is_served:
+        check_port_is_free(port)
+        write_text(project.home / UI_ADDRESS, f"http://{HOST}:{port}")
+    mirror.describe()
     try:
-        if project.ledgers() and project.mirror.uri is None:
+        # Results that `dvc pull` brought are not in MLflow yet.
+        if project.ledgers():
             sync_project(project)
+        else:
+            end_abandoned_runs(project)
     except InputError as error:
         click.echo(f"Warning: {error}", err=True)
-    click.echo(f"The MLflow UI is starting at {address}. Stop it with Ctrl-C.")
-    for name, link in view_links(open_client(None, home), address).items():
-        click.echo(f"  {name}: {link}")
-    os.execv(sys.executable, server_command(home, port))
+
+    def show_links() -> None:
+        ending = "" if mirror.is_served else " Stop it with Ctrl-C."
+        click.echo(f"The MLflow UI is at {mirror.address()}.{ending}")
+        for name, link in view_links(mirror.client, mirror.address()).items():
+            click.echo(f"  {name}: {link}")
+
+    if mirror.is_served:
+        return show_links()
+    raise SystemExit(serve(mirror.uri, project.home, port, show_links))
 
 
 @click.command()
@@ -141,7 +153,8 @@ def prune(dry_run: bool, keep_days: float) -> None:
     # A run drops its claim on its jobs after it writes its ledger. So the ledgers must be read
     # after pruning has begun, or the jobs of a run that finishes in between would be deleted.
     def keys_in_use() -> set[str]:
-        keys = {key for path in project.ledgers() for key in read_ledger(path).results}
+        paths = [*project.ledgers(), *project.split_ledgers()]
+        keys = {key for path in paths for key in read_ledger(path).results}
         return keys | set(map(sha256, project.processed("*").parent.rglob("*.parquet")))
 
     pruned = prune_store(project.store, keys_in_use, keep_days=keep_days, dry_run=dry_run)

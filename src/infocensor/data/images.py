@@ -3,7 +3,7 @@
 import hashlib
 import io
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
@@ -25,7 +25,7 @@ class Decoded(NamedTuple):
 
     name: str
     digest: bytes
-    # RGB bytes, row by row; None if the file is not a whole image.
+    # RGB bytes, row by row. It is None if the file is not a whole image, and empty if skipped.
     pixels: bytes | None
 
 
@@ -40,9 +40,11 @@ def squashed(side: int) -> Framer:
     )
 
 
-def _decode(file: tuple[str, bytes], frame: Framer) -> Decoded:
+def _decode(file: tuple[str, bytes], frame: Framer, only: Container[str] | None) -> Decoded:
     name, content = file
     digest = hashlib.sha256(content).digest()
+    if only is not None and name not in only:
+        return Decoded(name, digest, b"")
     try:
         with Image.open(io.BytesIO(content), formats=("JPEG", "PNG", "BMP", "WEBP")) as image:
             # A long, thin image would become huge when its shorter edge is scaled up.
@@ -60,13 +62,16 @@ def _decode(file: tuple[str, bytes], frame: Framer) -> Decoded:
     return Decoded(name, digest, frame(upright).tobytes())
 
 
-def decode_images(files: Iterable[tuple[str, bytes]], frame: Framer) -> Iterator[Decoded]:
+def decode_images(
+    files: Iterable[tuple[str, bytes]], frame: Framer, only: Container[str] | None = None
+) -> Iterator[Decoded]:
     """Decodes and resizes (name, bytes) pairs in parallel, and yields them in order.
 
+    With `only`, images of other names are hashed but not decoded.
     Threads suffice, since Pillow releases the interpreter lock while it decodes.
     """
     pending = iter(files)
     with ThreadPoolExecutor() as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         while batch := list(islice(pending, 256)):
-            yield from pool.map(partial(_decode, frame=frame), batch)
+            yield from pool.map(partial(_decode, frame=frame, only=only), batch)

@@ -69,11 +69,8 @@ def preprocess(
     `records` if the source has been read already.
     """
     records = records or recipe.read(source)
-    rows = np.arange(len(records.raw))
-    dropped = Counter(records.dropped)
-    if recipe.sample is not None and recipe.sample < len(rows):
-        dropped["not_sampled"] = len(rows) - recipe.sample
-        rows = np.sort(np.random.default_rng(recipe.split.seed).permutation(rows)[: recipe.sample])
+    rows = recipe.sampled_rows(len(records.raw))
+    dropped = Counter(records.dropped) + Counter(not_sampled=len(records.raw) - len(rows))
     raw, labels = records.raw.iloc[rows], records.labels.iloc[rows]
     for _, column in labels.items():
         check_classes(column, str(source))

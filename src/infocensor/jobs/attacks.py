@@ -221,7 +221,9 @@ class GridJob(AttackJob):
         return "basic" if self.auxiliary is None else "decensor"
 
     def label(self) -> str:
-        extent = f"{self.split}, {len(self.settings)} settings from {self.settings[0]}"
+        extent = f"{self.split}, {self.settings[0]}"
+        if len(self.settings) > 1:
+            extent += f" and {len(self.settings) - 1} more"
         return f"{self.encoding.model.label()} {self.attack} on {self.attribute} ({extent})"
 
     def resource(self) -> Resource:

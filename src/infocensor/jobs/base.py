@@ -13,13 +13,14 @@ from torch import Tensor
 
 from infocensor.data.dataset import Dataset
 from infocensor.data.storage import DatasetRecord, parse_dataset
+from infocensor.jobs.progress import Progress, ProgressWriter
 from infocensor.jobs.pruning import wait_for_pruning
 from infocensor.jobs.store import Result, Store
 from infocensor.models.networks.base import Architecture
 from infocensor.models.networks.plugin import PluginNetwork
 from infocensor.support.errors import InputError
 from infocensor.support.fingerprints import NOT_IN_JOBS, code_hash, content_hash
-from infocensor.support.plugins import Plugin
+from infocensor.support.plugins import Plugin, locating_plugin_errors
 from infocensor.support.resources import Resource
 from infocensor.support.runtime import Arithmetic, computing, on_device
 from infocensor.support.spec import Spec
@@ -52,7 +53,7 @@ class Context:
     store: Store
     device: torch.device
     inputs: dict[str, Result]
-    progress: bool
+    progress: ProgressWriter
     # The state that an interrupted run of this job saved, and the function that saves a new one.
     checkpoint: bytes | None
     save_checkpoint: Callable[[bytes], None]
@@ -175,7 +176,9 @@ def cached_results(
     return results
 
 
-def run_job(job: Job, store: Store, *, progress: bool = False) -> Result:
+def run_job(
+    job: Job, store: Store, on_progress: Callable[[Progress], None] | None = None
+) -> Result:
     """Returns the job's result, which it computes and stores unless it is stored already.
 
     The jobs that it needs must have run. An interrupted job resumes from its checkpoint.
@@ -197,7 +200,12 @@ def run_job(job: Job, store: Store, *, progress: bool = False) -> Result:
 
     device_choice = computing("cpu" if job.resource() == "cpu" else None)
     with job.arithmetic_settings().applied(), device_choice, on_device() as device:
-        output = job.run(Context(store, device, inputs, progress, checkpoint, save_checkpoint))
+        device_name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+        progress = ProgressWriter(
+            store, job.key, device_name, on_progress, resumes=bool(checkpoint)
+        )
+        with locating_plugin_errors():
+            output = job.run(Context(store, device, inputs, progress, checkpoint, save_checkpoint))
     digests = tuple(inputs[need.key].digest for need in job.needs())
     replaced = store.record(job.key) if job.scratch else None
     result = Result(
@@ -207,9 +215,10 @@ def run_job(job: Job, store: Store, *, progress: bool = False) -> Result:
         files={name: store.put_blob(content) for name, content in output.files.items()},
         inputs=digests,
         stands_for=replaced.digest if replaced and replaced.inputs == digests else None,
-        started=started,
+        started=min(started, progress.latest.started),
         seconds=time.time() - started,
-        device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        device=device_name,
+        epoch_times=progress.latest.epoch_times,
     )
     store.put_result(result)
     # A pruning that began before the result was written may delete its files as unreferenced.
@@ -219,4 +228,5 @@ def run_job(job: Job, store: Store, *, progress: bool = False) -> Result:
         if not store.has_blob(digest):
             store.put_blob(output.files[name])
     store.remove(f"checkpoints/{job.key}")
+    progress.remove()
     return result

@@ -3,19 +3,19 @@
 Reports and MLflow runs are built from the ledger alone.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from infocensor.jobs.base import Job
+from infocensor.jobs.base import Job, with_needs
 from infocensor.jobs.pruning import claim
 from infocensor.jobs.store import Result, Store
 from infocensor.support.errors import InputError
 from infocensor.support.files import json_bytes, parse_versioned
-from infocensor.support.spec import Spec, explained
+from infocensor.support.spec import Spec, added_later, explained
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class SplitKeys(Spec):
@@ -51,6 +51,8 @@ class Entry(Spec):
     fold: int | None = None
     # The hyperparameters that a search chose.
     tuned: dict[str, Any] = {}
+    # The methods of the models that this one starts from, by their jobs' keys, nearest first.
+    bases: dict[str, str] = added_later({})
 
     @property
     def folder(self) -> str:
@@ -92,6 +94,8 @@ class Ledger(Spec):
     results: dict[str, Result]
     # How the models were tuned, in words. An entry with no splits is a trial of that search.
     search: str | None = None
+    # Where the results came from, such as the git commit. See `project.provenance`.
+    origin: dict[str, str] = added_later({})
 
     def is_complete(self, entry: Entry) -> bool:
         """Returns whether every job of this model has a result."""
@@ -100,6 +104,23 @@ class Ledger(Spec):
     def dump(self) -> bytes:
         """Returns the content of the ledger's JSON file."""
         return json_bytes(self.model_dump(mode="json"))
+
+
+def join_splits(ledgers: Sequence[Ledger]) -> Ledger:
+    """Returns one ledger from those of the same models under different auxiliary splits."""
+    models = {tuple((entry.name, entry.model) for entry in ledger.entries) for ledger in ledgers}
+    results: dict[str, Result] = {}
+    for ledger in ledgers:
+        for key, result in ledger.results.items():
+            if len(models) > 1 or results.setdefault(key, result).digest != result.digest:
+                raise InputError(
+                    "The splits were attacked on different models. Run `dvc repro --force attack`."
+                )
+    entries = tuple(
+        same[0].model_copy(update={"splits": {k: v for e in same for k, v in e.splits.items()}})
+        for same in zip(*(ledger.entries for ledger in ledgers), strict=True)
+    )
+    return ledgers[-1].model_copy(update={"entries": entries, "results": results})
 
 
 def parse_ledger(content: bytes, source: object) -> Ledger:
@@ -123,6 +144,7 @@ class Plan:
     entries: tuple[Entry, ...]
     # The jobs by key, each after the jobs that it needs.
     jobs: dict[str, Job]
+    origin: dict[str, str] = field(default_factory=dict)
 
     def claim(self, store: Store) -> str:
         """Protects the plan's jobs and data from pruning, and returns the claim's name.
@@ -131,13 +153,27 @@ class Plan:
         """
         return claim(store, self.jobs, {entry.data_sha256 for entry in self.entries})
 
+    def under_split(self, split: str) -> "Plan":
+        """Returns the plan without the attacks under other auxiliary splits."""
+        entries = tuple(
+            entry.model_copy(update={"splits": {split: entry.splits[split]}})
+            for entry in self.entries
+        )
+        jobs = with_needs(self.jobs[key] for entry in entries for key in entry.job_keys())
+        kept = {job.key for job in jobs}
+        return replace(
+            self, entries=entries, jobs={k: j for k, j in self.jobs.items() if k in kept}
+        )
+
     def ledger(self, results: dict[str, Result]) -> Ledger:
         """Returns the plan's ledger, with those of these results that belong to its jobs."""
         planned = {key: results[key] for key in self.jobs if key in results}
-        return Ledger(profile=self.profile, entries=self.entries, results=planned)
+        return Ledger(
+            profile=self.profile, entries=self.entries, results=planned, origin=self.origin
+        )
 
 
 # A callback that receives new results, by their jobs' keys.
 OnResults = Callable[[dict[str, Result]], None]
-# A function that computes the given jobs into the store, and calls back as results arrive.
-Execute = Callable[[list[Job], OnResults], None]
+# A function that computes some of a plan's jobs into the store, and calls back as results arrive.
+Execute = Callable[[Plan, list[Job], OnResults], None]

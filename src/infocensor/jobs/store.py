@@ -2,7 +2,7 @@
 
 blobs/<sha256>       file contents, checked against their name on every read
 results/<key>.json   written last; one that `dvc pull` brought may lack its files
-checkpoints/<key>    the state of an unfinished training
+checkpoints/<key>    the state of an unfinished training, with its progress in <key>.json
 claims/, pruning/    the claims of runs and the locks of prunings; see pruning.py
 """
 
@@ -23,9 +23,9 @@ from infocensor.serving.folder import TRAINING_ROWS
 from infocensor.support.errors import InputError
 from infocensor.support.files import json_bytes, parse_versioned, write_bytes, write_folder
 from infocensor.support.fingerprints import content_hash
-from infocensor.support.spec import Spec, explained
+from infocensor.support.spec import Spec, added_later, explained
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 RESULT_FILE = "result.json"
 # The names that we give to files in the store: a key or a SHA-256 hash.
@@ -50,6 +50,8 @@ class Result(Spec):
     device: str
     # The digest of a result whose files were lost, and which this one was made to replace.
     stands_for: str | None = None
+    # When each epoch of a training ended.
+    epoch_times: tuple[float, ...] = added_later(())
 
     @property
     def digest(self) -> str:

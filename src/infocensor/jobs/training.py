@@ -1,7 +1,7 @@
 """The job that trains an encoder."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -14,7 +14,6 @@ from infocensor.serving.model import Model
 from infocensor.support.plugins import Plugin
 from infocensor.support.resources import Resource
 from infocensor.support.runtime import Arithmetic
-from infocensor.support.text import progress_bar
 from infocensor.training.trainer import (
     History,
     Schedule,
@@ -22,6 +21,17 @@ from infocensor.training.trainer import (
     dump_state,
     train,
 )
+
+
+def strength_label(method: str, config: Mapping[str, Any]) -> str:
+    """Returns the method's strength as in `lambda=0.5`, or "" if it has none."""
+    key = METHODS[method].strength_key if method in METHODS else Method.strength_key
+    return f"{key}={config[key]:g}" if isinstance(config.get(key), int | float) else ""
+
+
+def _finite(history: History) -> History:
+    """Returns the history without the values that JSON cannot hold."""
+    return [{k: v for k, v in metrics.items() if math.isfinite(v)} for metrics in history]
 
 
 class TrainJob(Job):
@@ -62,7 +72,9 @@ class TrainJob(Job):
         return [*super().modules(), METHODS[self.method].__module__]
 
     def label(self) -> str:
-        return f"{'_'.join([self.data.name, *self.sensitive])}-{self.method} seed {self.seed}"
+        name = f"{'_'.join([self.data.name, *self.sensitive])}-{self.method}"
+        parts = name, strength_label(self.method, self.config), f"seed {self.seed}"
+        return " ".join(filter(None, parts))
 
     def model(self, context: Context) -> Model:
         """Loads the trained model, for a job that needs this one.
@@ -76,40 +88,29 @@ class TrainJob(Job):
 
         The summary holds each epoch's finite metrics, and whether this model or its base diverged.
         """
+        context.progress.write()
         dataset, schema = context.dataset(self.data)
         data, method_type = dataset.hiding(self.sensitive), method_class(self.method, self.plugin)
         base = self.base.model(context) if self.base else None
 
-        bars: list[Any] = []
-
         def after_epoch(method: Method[Any], history: History) -> None:
             if not diverged(history):
                 context.save_checkpoint(dump_state(method, method.optimisers, history))
-            # The bar is made after the first epoch. Only then do we know where a resumed run
-            # stands, and that the method trains in epochs at all.
-            if not bars and context.progress:
-                bar = progress_bar(self.label(), self.schedule.epochs, "epoch", done=len(history))
-                bars.append(stack.enter_context(bar))
-            for bar in bars:
-                bar.update(len(history) - bar.n)
+            context.progress.write(_finite(history))
 
-        with ExitStack() as stack:
-            method, history = train(
-                method_type,
-                method_type.Config.model_validate(self.config),
-                self.network,
-                self.schedule,
-                data,
-                self.seed,
-                base=(base.censor, base.head) if base else None,
-                checkpoint=context.checkpoint,
-                after_epoch=after_epoch,
-            )
+        method, history = train(
+            method_type,
+            method_type.Config.model_validate(self.config),
+            self.network,
+            self.schedule,
+            data,
+            self.seed,
+            base=(base.censor, base.head) if base else None,
+            checkpoint=context.checkpoint,
+            after_epoch=after_epoch,
+        )
         has_diverged = diverged(history) or bool(
             self.base and context.summary(self.base)["diverged"]
         )
         model = Model.of(self.method, method, data, schema)
-        finite_history = [
-            {k: v for k, v in metrics.items() if math.isfinite(v)} for metrics in history
-        ]
-        return Output({"history": finite_history, "diverged": has_diverged}, model.files())
+        return Output({"history": _finite(history), "diverged": has_diverged}, model.files())

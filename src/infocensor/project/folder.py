@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from infocensor.project.provenance import origin
 from infocensor.support.errors import InputError
 from infocensor.support.settings import read_yaml
 
@@ -75,7 +76,26 @@ class Project:
         from infocensor.tracking.mirror import Mirror  # Imports MLflow.
 
         uri = self.params.compute.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or None
-        return Mirror(uri, self.home, self.store)
+        return Mirror(uri, self.home, self.store, is_workspace=self.root == self.home)
+
+    @cached_property
+    def origin(self) -> dict[str, str]:
+        """The git commit, our version and any DVC experiment that this run comes from."""
+        return origin(self.root)
+
+    def mark_current(self) -> None:
+        """Tells MLflow which runs to compare: those of the results that the project holds now.
+
+        A sweep counts until `dvc repro` next writes its results.
+        """
+        from infocensor.jobs.ledger import read_ledger
+
+        if self.root != self.home:
+            return
+        last_run = self.ledger_file.stat().st_mtime if self.ledger_file.is_file() else 0
+        sweeps = (p for p in self.sweep_ledgers.glob("*.json") if p.stat().st_mtime >= last_run)
+        paths = [self.ledger_file, *map(self.study_ledger, self.params.studies.listed()), *sweeps]
+        self.mirror.try_mark_current([read_ledger(path) for path in paths if path.is_file()])
 
     def processed(self, dataset: str) -> Path:
         """Returns the path of the preprocessed dataset."""
@@ -83,7 +103,16 @@ class Project:
 
     def model_folder(self, task: str, method: str) -> Path:
         """Returns the folder that holds a method's trained models for a task."""
-        return self.root / "artifacts" / "models" / f"{task}-{method}"
+        group = "baselines" if method in self.params.run.baselines else "models"
+        return self.root / "artifacts" / group / f"{task}-{method}"
+
+    def split_ledger(self, split: str) -> Path:
+        """Returns the path of the attacks' results under one auxiliary split."""
+        return self.root / "artifacts" / "attacks" / f"{split}.json"
+
+    def split_ledgers(self) -> list[Path]:
+        """Returns the result files of all `attack` stages that have run."""
+        return sorted(self.split_ledger("*").parent.glob("*.json"))
 
     @property
     def ledger_file(self) -> Path:
@@ -107,7 +136,7 @@ class Project:
 
         with suppress(InputError, FileNotFoundError):
             self.adopt_models()
-        for path in (self.ledger_file, *self.study_ledgers()):
+        for path in (self.ledger_file, *self.split_ledgers(), *self.study_ledgers()):
             with suppress(InputError):
                 for key, result in read_ledger(path).results.items():
                     if (stored := self.store.record(key)) is None or stored.digest != result.digest:
@@ -119,15 +148,15 @@ class Project:
         from infocensor.report.summary import refutation_of
         from infocensor.serving.folder import ENCODER, record_refutation
 
-        with suppress(InputError):
-            ledger = read_ledger(self.ledger_file)
-            for entry in ledger.entries:
-                if reason := refutation_of(ledger, entry):
-                    place = f"artifacts/*/{entry.task}-{entry.method}/{entry.folder}"
-                    for folder in self.root.glob(place):
-                        record_refutation(
-                            folder, ledger.results[entry.model].files[ENCODER], reason
-                        )
+        for path in (self.ledger_file, *self.split_ledgers()):
+            with suppress(InputError):
+                ledger = read_ledger(path)
+                for entry in ledger.entries:
+                    if reason := refutation_of(ledger, entry):
+                        encoder = ledger.results[entry.model].files[ENCODER]
+                        place = f"artifacts/*/{entry.task}-{entry.method}/{entry.folder}"
+                        for folder in self.root.glob(place):
+                            record_refutation(folder, encoder, reason)
 
     def study_ledgers(self) -> list[Path]:
         """Returns the result files of all studies that have run."""

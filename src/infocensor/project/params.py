@@ -27,6 +27,8 @@ from infocensor.models.methods import METHODS, method_class, methods_only_for
 from infocensor.models.networks import Cnn, Network
 from infocensor.models.networks.plugin import PluginNetwork
 from infocensor.models.task import TASKS
+from infocensor.project.migration import FORMAT_VERSION
+from infocensor.project.overrides import merged, overridden_keys, per_task_sections, resolve
 from infocensor.project.studies import Frontier, Studies
 from infocensor.support.files import check_format
 from infocensor.support.plugins import Plugin
@@ -35,7 +37,6 @@ from infocensor.support.settings import shipped
 from infocensor.support.spec import Spec, explained, suggest
 from infocensor.training.trainer import Schedule
 
-FORMAT_VERSION = 1
 _NETWORKS_FOR = {
     "vector": ["mlp", "conv1d"],
     "image": ["cnn"],
@@ -181,27 +182,37 @@ class Params(Spec):
     ) -> tuple[dict[str, Any], Overrides]:
         """Returns a method's own settings for a task, and its overrides of the `train` block.
 
-        Later sources win: the method's block, `per_task` for the dataset, `per_task` for the task,
-        then `changes`.
+        `changes`, which come from a study or a search, win over all of params.yaml.
         """
-        # Version 0.2.0 allowed a baseline to repeat its name as its `kind`.
-        keys = {k: v for k, v in self.blocks[method].items() if (k, v) != ("kind", method)}
-        per_task = keys.pop("per_task", {})
         dataset, _ = self.known_tasks().get(task, ("", ""))
-        keys |= per_task.get(dataset, {}) | per_task.get(task, {})
-        for name, value in changes.items():
-            if isinstance(value, dict) and "kind" not in value:
-                # A search may change one key of a nested block, and the others must stay.
-                keys[name] = keys.get(name, {}) | value
-            else:
-                keys[name] = value
+        keys = merged(resolve(self.blocks[method], dataset, task), changes)
+        # Version 0.2.0 allowed a baseline to repeat its name as its `kind`.
+        if keys.get("kind") == method:
+            del keys["kind"]
         if method not in self.methods and "dim" not in keys:
             keys["dim"] = None
             if method != "standard":
                 # A baseline post-processes the standard model, so it has the same dimension.
                 keys["dim"] = self._method_settings("standard", task, {})[1].dim
-        keys.pop("class", None)
         return keys, Overrides(**{k: keys.pop(k) for k in Overrides.model_fields if k in keys})
+
+    def section(self, method: str) -> str:
+        """Returns the dotted key of the method's block."""
+        return f"{'methods' if method in self.methods else 'baselines'}.{method}"
+
+    def overridden(self, method: str, task: str) -> set[str]:
+        """Returns the method's own keys that `per_task` overrides for this task."""
+        return overridden_keys(self.blocks[method], self.known_tasks()[task][0], task)
+
+    def unread_keys(self) -> list[str]:
+        """Returns the dotted keys of the run's methods that `per_task` overrides for every task."""
+        unread = []
+        for method in self.run.methods + self.run.baselines:
+            tasks = [task for task in self.run.tasks if self.applies(method, task)]
+            if tasks:
+                names = set.intersection(*(self.overridden(method, task) for task in tasks))
+                unread += [f"{self.section(method)}.{name}" for name in sorted(names)]
+        return unread
 
     def recipe(self, method: str, task: str, changes: Mapping[str, Any] = {}) -> Recipe:
         """Returns a method's validated settings for this task, with `changes` applied.
@@ -285,20 +296,24 @@ class Params(Spec):
 
     def _check_method(self, method: str) -> None:
         """Validates a method's block: alone, with each `per_task` entry, and on each task."""
-        section = "methods" if method in self.methods else "baselines"
-        per_task = self.blocks[method].get("per_task", {})
-        if not isinstance(per_task, dict) or not all(
-            isinstance(v, dict) for v in per_task.values()
-        ):
-            raise ValueError(f"{section}.{method}.per_task: give a mapping of keys for each task.")
+        section, block, places = self.section(method), self.blocks[method], dict[str, str]()
+        if not isinstance(block.get("defaults") or {}, dict):
+            raise ValueError(f"{section}.defaults: give a mapping of keys.")
         # The shipped entries may outlive a dataset that the user has deleted.
-        shipped_entries = shipped()[section].get(method, {}).get("per_task", {})
-        known = {*self.known_tasks(), *self.preprocess}
-        _check_names(
-            f"{section}.{method}.per_task", per_task.keys() - shipped_entries.keys(), sorted(known)
-        )
-        for task in ("", *per_task, *self.run.tasks):
-            where = f"{section}.{method}" + (f".per_task.{task}" if task in per_task else "")
+        shipped_block = shipped()[section.partition(".")[0]].get(method, {})
+        shipped_entries = {name for _, found in per_task_sections(shipped_block) for name in found}
+        known = sorted({*self.known_tasks(), *self.preprocess})
+        for name, per_task in per_task_sections(block):
+            if not isinstance(per_task, dict) or not all(
+                isinstance(entry, dict) for entry in per_task.values()
+            ):
+                raise ValueError(f"{section}.{name}: give a mapping of keys for each task.")
+            _check_names(f"{section}.{name}", per_task.keys() - shipped_entries, known)
+            for task, entry in per_task.items():
+                if any(value is not None for value in entry.values()):
+                    places.setdefault(task, f"{section}.{name}.{task}")
+        for task in ("", *places, *self.run.tasks):
+            where = places.get(task, section)
             with explained(where):
                 self.recipe(method, task)
                 if task in self.run.tasks and self.applies(method, task):

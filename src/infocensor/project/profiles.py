@@ -7,6 +7,7 @@ from typing import Any
 
 from ruamel.yaml.comments import CommentedMap
 
+from infocensor.project.migration import migrate
 from infocensor.support.errors import InputError
 from infocensor.support.settings import (
     TEMPLATES,
@@ -83,8 +84,10 @@ def switch_on_studies(params_file: Path, names: Sequence[str]) -> list[str]:
 def _deleted(document: Any, key: str) -> bool:
     """Returns whether the key belongs to a dataset or method that the user has deleted."""
     section, block, *rest = key.split(".")
-    if rest[:1] == ["per_task"] and rest[1].split("_")[0] not in document.get("preprocess", {}):
-        return True
+    if rest[:2] == ["defaults", "per_task"]:
+        dataset = rest[2].split("_")[0]
+        if dataset not in document.get("preprocess", {}):
+            return True
     return block not in document.get(section, {})
 
 
@@ -99,6 +102,8 @@ def apply_profile(params_file: Path, profile: str) -> dict[str, Any]:
     values = {key: get_key(template, key) for touched in changes.values() for key in touched}
     document = editable_mapping(params_file)
     before, replaced = read_yaml(params_file), dict[str, Any]()
+    migrate(document)
+    migrate(before)
     current = values | changes.get(str(before.get("profile")), {})
 
     def still_defined(key: str, value: Any) -> Any:

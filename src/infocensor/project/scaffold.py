@@ -1,33 +1,32 @@
 """Making a project folder outside the checkout, and keeping its generated files current."""
 
-import shutil
-import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 
 from infocensor.project.folder import Project
+from infocensor.project.migration import migrate
 from infocensor.project.model_files import keep_out_of_dvc
 from infocensor.project.profiles import apply_profile
+from infocensor.project.provenance import git
 from infocensor.support import VERSION
 from infocensor.support.errors import InputError
 from infocensor.support.files import write_bytes, write_text
-from infocensor.support.settings import TEMPLATES, read_yaml, write_yaml
+from infocensor.support.settings import TEMPLATES, editable_mapping, read_yaml, write_yaml
 
 VERSION_FILE = "infocensor.version"
-_SOURCE_FOLDERS = ("src/infocensor", "models", "stages", "pipelines")
+EXAMPLE_SWEEP = "sweep.yaml"
 _PROJECT_FILES = ("params.yaml", "dvc.yaml", "run_stage.sh", ".dvc", VERSION_FILE)
 
 
 def _write_pipeline(root: Path) -> None:
     """Writes dvc.yaml and the other generated files that the stages need.
 
-    Such a project has no source code for the stages to depend on, so they depend on a file with the
-    installed version instead.
+    Such a project has no source code to depend on, so it depends on a file with the installed
+    version instead.
     """
     pipeline = read_yaml(TEMPLATES / "dvc.yaml", editable=True)
-    for stage in pipeline["stages"].values():
-        dependencies = stage.get("do", stage)["deps"]
-        dependencies[:] = [d for d in dependencies if d not in _SOURCE_FOLDERS] + [VERSION_FILE]
+    pipeline["stages"]["fingerprint"]["deps"][:] = [VERSION_FILE]
     write_yaml(root / "dvc.yaml", pipeline)
     write_text(root / VERSION_FILE, f"{VERSION}\n")
     keep_out_of_dvc(root)
@@ -35,16 +34,20 @@ def _write_pipeline(root: Path) -> None:
     write_text(root / ".infocensor" / "python", f"{sys.executable}\n")
 
 
-def _ensure_git(root: Path) -> bool:
-    """Runs `git init` unless git already covers `root`. Returns whether DVC can use git."""
-    if shutil.which("git") is None:
-        return False
+def _is_in_repository(root: Path) -> bool:
+    """Returns whether the folder is inside a git repository that does not ignore it."""
+    is_inside = git(root, "rev-parse", "--show-toplevel") is not None
+    return is_inside and git(root, "check-ignore", "dvc.yaml") is None
 
-    def git(*arguments: str) -> int:
-        return subprocess.run(["git", *arguments], cwd=root, capture_output=True).returncode
 
-    # Status 1 means inside a repository and not ignored by it, which is where DVC can work.
-    return git("check-ignore", "dvc.yaml") == 1 or git("init") == 0
+def _commit(root: Path) -> None:
+    """Commits the generated files to a new repository, since `dvc exp run` needs a commit."""
+    git(root, "add", *_PROJECT_FILES, ".gitignore", ".dvcignore", EXAMPLE_SWEEP)
+    # DVC needs an author too, and a fresh machine has none.
+    for key, fallback in (("user.name", "infocensor"), ("user.email", "infocensor@localhost")):
+        if not git(root, "config", key):
+            git(root, "config", key, fallback)
+    git(root, "commit", "--message", "Start an InfoCensor project")
 
 
 def create_project(root: Path, profile: str) -> None:
@@ -56,25 +59,43 @@ def create_project(root: Path, profile: str) -> None:
                 "to bring a project up to this version, run `infocensor upgrade` in it."
             )
     _write_pipeline(root)
-    no_scm = "" if _ensure_git(root) else "    no_scm = true\n"
+    had_repository = _is_in_repository(root)
+    made_repository = not had_repository and git(root, "init") is not None
+    no_scm = "" if had_repository or made_repository else "    no_scm = true\n"
     write_text(root / ".dvc" / "config", (TEMPLATES / "dvc-config").read_text() + no_scm)
     write_text(root / ".dvc" / ".gitignore", "/config.local\n/tmp\n/cache\n")
     with (root / ".gitignore").open("a") as ignored:
         ignored.write("\n" + (TEMPLATES / "gitignore").read_text())
     write_bytes(root / "params.yaml", (TEMPLATES / "params.yaml").read_bytes())
     apply_profile(root / "params.yaml", profile)
+    if not (root / EXAMPLE_SWEEP).exists():
+        write_bytes(root / EXAMPLE_SWEEP, (TEMPLATES / EXAMPLE_SWEEP).read_bytes())
+    if made_repository:
+        _commit(root)
 
 
-def upgrade_project(project: Project) -> Path | None:
-    """Rewrites the generated files, and returns the backup's path if dvc.yaml changed."""
-    if not (project.root / VERSION_FILE).is_file():
-        raise InputError(f"{project.root} was not made by `infocensor init`. Update it with git.")
-    pipeline = project.root / "dvc.yaml"
+def _keep_copy(path: Path, content: bytes) -> Path:
+    """Saves a file's earlier content beside it, and returns the copy's path."""
+    copies = (path.with_name(f"{path.name}.{number}.old") for number in count(1))
+    copy = next(copy for copy in copies if not copy.exists())
+    write_bytes(copy, content)
+    return copy
+
+
+def upgrade_project(project: Project) -> list[Path]:
+    """Rewrites the generated files and migrates params.yaml. Returns the backups that it made."""
+    root, backups = project.root, []
+    params = editable_mapping(project.params_file)
+    if migrate(params):
+        backups.append(_keep_copy(project.params_file, project.params_file.read_bytes()))
+        write_yaml(project.params_file, params)
+    if not (root / VERSION_FILE).is_file():
+        if backups:
+            return backups
+        raise InputError(f"{root} was not made by `infocensor init`. Update it with git.")
+    pipeline = root / "dvc.yaml"
     before = pipeline.read_bytes() if pipeline.is_file() else None
-    _write_pipeline(project.root)
-    if before in (None, pipeline.read_bytes()):
-        return None
-    number = len(list(project.root.glob("dvc.yaml.*.old"))) + 1
-    backup = pipeline.with_name(f"dvc.yaml.{number}.old")
-    write_bytes(backup, before or b"")
-    return backup
+    _write_pipeline(root)
+    if before and before != pipeline.read_bytes():
+        backups.append(_keep_copy(pipeline, before))
+    return backups

@@ -20,15 +20,13 @@ from infocensor.report.summary import attacks_frame, limit_frame, summary_frame
 from infocensor.support.files import json_bytes, write_files
 from infocensor.support.plots import figure_files
 
-_METRICS = [
-    *("accuracy", "attack", "basic", "decensor", "strongest", "certified", "majority", "pooled"),
-    *("chosen_low", "chosen_high"),
-]
+# What `dvc metrics` shows of a model besides its attacks, which have a column for each split.
+_METRICS = ["accuracy", "certified", "mi_prediction", "avg_spd"]
 TABLE_NUMBERS = {"table2": 2, "table3": 3}
 
 
 def report_files(ledger: Ledger) -> dict[str, bytes]:
-    """Returns the tables, metrics and trade-off plot of a run or sweep, by file name."""
+    """Returns the tables and the trade-off plot of a run or sweep, by file name."""
     summary, limits = summary_frame(ledger), limit_frame(ledger)
     files = {
         "summary.csv": csv_bytes(summary),
@@ -45,16 +43,27 @@ def report_files(ledger: Ledger) -> dict[str, bytes]:
             files |= absent_table_files(split, number)
         else:
             files |= table_files(table_frame(runs, number), number)
-    # A file per model gives `dvc metrics show` a row per model.
-    first_split = summary[summary["split"] == summary["split"].iloc[0]]
-    for (task, method), runs in first_split[first_split["variant"] == ""].groupby(
-        ["task", "method"]
-    ):
+    return files
+
+
+def metrics_files(ledger: Ledger) -> dict[str, bytes]:
+    """Returns each model's main metrics for DVC, as JSON, averaged over seeds.
+
+    A file per model gives `dvc metrics show` a row per model. `dvc exp show` puts a file's name in
+    each of its columns' headings, so the names have no suffix.
+    """
+    files = {}
+    for (task, method), runs in summary_frame(ledger).groupby(["task", "method"]):
         failures = runs.loc[runs["status"] != "ok", "status"]
-        # A collapsed or diverged model leaks little, so only its accuracy is reported.
-        metrics = runs[["accuracy"] if len(failures) else _METRICS].mean().dropna().round(4)
-        status = {"status": failures.iloc[0] if len(failures) else "ok"}
-        files[f"metrics/{task}-{method}.json"] = json_bytes(status | metrics.to_dict())
+        # A useless model leaks little, so only its accuracy is reported.
+        metrics = runs[_METRICS[:1] if len(failures) else _METRICS].mean().to_dict()
+        if failures.empty:
+            for split, rows in runs.groupby("split", sort=False):
+                metrics[f"attack_{split}"] = rows["attack"].mean()
+                metrics[f"pooled_{split}"] = rows["pooled"].mean()
+        known = {name: round(value, 4) for name, value in metrics.items() if pd.notna(value)}
+        status = failures.iloc[0] if len(failures) else "ok"
+        files[f"{task}-{method}"] = json_bytes({"status": status} | known)
     return files
 
 
@@ -73,8 +82,14 @@ def headline_table(ledger: Ledger, files: dict[str, bytes]) -> str:
     """
     if not any(entry.task in paper_tasks() for entry in ledger.entries):
         return files["comparison.md"].decode()
-    number = min(TABLE_OF_SPLIT[split] for entry in ledger.entries for split in entry.splits)
-    return files[f"table{number}.md"].decode()
+    numbers = {TABLE_OF_SPLIT[split] for entry in ledger.entries for split in entry.splits}
+    table = files[f"table{min(numbers)}.md"].decode()
+    if len(numbers) > 1:
+        table += (
+            "\nFor attacks on records that the encoder has never seen, read Table 4 in table4.md. "
+            "Those are the attacks that a certificate bounds.\n"
+        )
+    return table
 
 
 def study_data(name: str, ledger: Ledger) -> pd.DataFrame:

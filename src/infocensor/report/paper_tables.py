@@ -33,6 +33,8 @@ METHOD_KEY = {
 }
 METRIC_KEY = {
     "accuracy": "of the task, on the test rows",
+    "attack": "the higher of `attack_whole` and `attack_train`. Lower is better, and `majority` is "
+    "what an attacker gets with no release",
     "attack_…": "the headline attack, chosen on validation rows and scored once. Lower is better",
     "pooled_…, certified_pooled": "from all of a person's records, if the dataset has a group",
     "exposure_…": "the attack's true minus false positive rate on one class, at 1% false positives",
@@ -41,6 +43,12 @@ METRIC_KEY = {
     "…_whole, …_train": "the attacker knows part of all rows, or only of the training rows",
     "certified": "a bound on any attack on a new record. It is empty where no bound applies, as "
     "for a vector without noise, and that does not mean safe",
+}
+
+STATUS_KEY = {
+    "collapsed": "the model gives nearly all rows the same answer",
+    "diverged": "the model's loss is not finite",
+    "uninformative": "within its 95% interval, the model is no better than the majority class",
 }
 
 TABLE_OF_SPLIT = {"whole": 1, "train": 4}
@@ -176,7 +184,7 @@ def row_name(row: dict[Any, Any]) -> str:
 
 
 def _row(row: dict[Any, Any], columns: tuple[str, ...]) -> list[str]:
-    """Returns a model's cells. A collapsed or diverged model shows only its accuracy and status."""
+    """Returns a model's cells. A model that is not `ok` shows only its accuracy and status."""
     name = row_name(row)
     if row["status"] == "ok":
         return [name, *(metric_cell(row, column) for column in columns)]
@@ -255,13 +263,38 @@ def preamble(table: pd.DataFrame) -> str:
     return "".join(f"{task}: {notice}\n" for task, notice in notices if notice) + (
         f"Profile {table['profile'].iloc[0]}, {repeats} ± its 95% interval. "
         f"Accuracies are in percent{paper_note}.\n"
-        "A range with a ? is inconclusive: it covers both the majority-class baseline and the "
-        "attack on the raw input.\n"
-        "Basic and De-censoring are the paper's: the best of its settings on the scored rows.\n"
-        "Best attack is chosen among all attackers on validation rows, if any, and scored once.\n"
-        "The certificate covers new records only, not the training rows. Where it is empty, no "
-        "bound applies, which does not mean safe."
+        "For Accuracy, higher is better. For every other column, lower is better."
     )
+
+
+def column_key(table: pd.DataFrame) -> dict[str, str]:
+    """Returns an explanation of each column, and of the marks that appear in this table."""
+    key = {
+        "Accuracy": "how often the server gets the task right, on the test rows.",
+        "Basic, De-censoring": "how often the paper's two attacks get the attribute right. As in "
+        "the paper, each is the best of its settings on the very rows that score it.",
+        "Best attack": "the one attacker, of all that we run, that does best on validation rows. "
+        "It is then scored once, so it can be a little below Basic, which is picked with hindsight.",
+        "Certified": "a bound on any attack on a new record, which does not cover the training "
+        "rows. Where it is empty or vacuous, no bound applies, and that does not mean safe.",
+        "I(ŷ;s), Avg SPD": "how much the predictions depend on the attribute, as mutual "
+        "information and as the mean statistical parity difference. Zero is fair.",
+    }
+    if any(
+        is_unclear(row, column)
+        for row in table.to_dict("records")
+        for column in (*FIGURES, "pooled")
+    ):
+        key["A range with a ?"] = (
+            "inconclusive, as it covers both the majority-class baseline and the attack on the "
+            "raw input."
+        )
+    for status in table["status"].unique():
+        if status in STATUS_KEY:
+            key[status.upper()] = (
+                f"{STATUS_KEY[status]}. Its attacks are left out, since a useless model leaks little."
+            )
+    return key
 
 
 def csv_bytes(frame: pd.DataFrame) -> bytes:
@@ -281,6 +314,7 @@ def _markdown(table: pd.DataFrame, number: int) -> str:
     parts = [f"# Table {number}: {TITLES[number]}", preamble(table)]
     for title, headings, rows, note in sections(table):
         parts += [f"## {title}", text_table(headings, rows), markdown_cell(note)]
+    parts.append("\n".join(f"- {name}: {text}" for name, text in column_key(table).items()))
     return "\n\n".join(filter(None, [*parts, table_key(table)])) + "\n"
 
 

@@ -1,11 +1,12 @@
 """A ledger as frames: a row for each attack, each model, each mean over seeds, and the limit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
+from infocensor.attacks.attacker import Setting
 from infocensor.data.splits import MIN_UNSEEN
 from infocensor.evaluation import stored
 from infocensor.evaluation.results import AttackResult
@@ -93,6 +94,13 @@ def _variant(entry: Entry) -> dict[str, Any]:
     }
 
 
+def attacker_name(result: Mapping[str, Any]) -> str:
+    """Returns the name of one attacker within its job: its setting, if it has one."""
+    if "lr" not in result:
+        return str(result["attack"])
+    return str(Setting(**{name: result[name] for name in Setting.model_fields}))
+
+
 def attack_cells(ledger: Ledger, entry: Entry, split: str) -> list[AttackResult]:
     """Returns every attacker's result. If one is missing it raises, lest a defence look better."""
     diverged = (
@@ -139,11 +147,24 @@ def _certificate_columns(ledger: Ledger, entry: Entry) -> dict[str, Any]:
     return {"certified": plain, "certified_balanced": balanced, "certified_pooled": pooled}
 
 
+def _is_uninformative(model: dict[str, Any], entry: Entry) -> bool:
+    """Returns whether a classifier's 95% interval reaches down to the majority-class baseline."""
+    if model["keeps"] != "classes" or "test_groups" not in model:
+        return False
+    if entry.grouped and "tally" in model:
+        low, _ = estimate([[model["tally"]]]).interval()
+    else:
+        low, _ = wilson_interval(model["accuracy"], model["test_groups"])
+    return bool(low <= model["task_majority"])
+
+
 def summary_row(ledger: Ledger, entry: Entry, split: str) -> dict[str, Any]:
     """Returns one model's metrics under one auxiliary split. Those that it lacks are NaN."""
     results = attack_cells(ledger, entry, split)
     model = dict(ledger.results[entry.encoding].summary)
     model.setdefault("keeps", "classes")
+    if model["status"] == "ok" and _is_uninformative(model, entry):
+        model["status"] = "uninformative"
     model["validation_attack"] = model.get("validation_attacks", {}).get(entry.attribute)
     fairness = model.pop("fairness", {}).get(entry.attribute, {})
     row = model | fairness | ledger.results[entry.splits[split].auxiliary].summary

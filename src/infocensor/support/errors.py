@@ -44,3 +44,10 @@ def warn(message: str) -> None:
     # Decorators put frames of contextlib between ours.
     ours = takewhile(lambda name: name.startswith(("infocensor", "contextlib")), modules)
     warnings.warn(message, stacklevel=len(list(ours)) + 1)
+
+
+def explain_error(error: BaseException) -> str:
+    """Returns an error's message, with its type unless it is one of ours, which need none."""
+    if isinstance(error, InputError | CrashError | JobsFailedError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

@@ -2,7 +2,9 @@
 
 import re
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import decode_source
@@ -12,7 +14,7 @@ from typing import Any, Self, TypeVar, cast
 
 from pydantic import SerializationInfo, field_serializer
 
-from infocensor.support.errors import InputError
+from infocensor.support.errors import InputError, JobsFailedError
 from infocensor.support.fingerprints import content_hash
 from infocensor.support.spec import Spec, explained
 
@@ -20,13 +22,39 @@ T = TypeVar("T")
 # A file's source is sent with each job that uses it, and Prefect limits a job's size.
 MAX_SOURCE_BYTES = 100_000
 
+# The names of the modules that plug-ins were loaded from.
+_users_modules = set[str]()
+
+
+def plugin_location(error: BaseException) -> str:
+    """Returns the last line of a plug-in that the error passed through, or "" if there is none."""
+    places = [
+        f"{frame.f_code.co_filename}, line {line}, in {frame.f_code.co_name}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") in _users_modules
+    ]
+    return f" (at {places[-1]})" if places else ""
+
+
+@contextmanager
+def locating_plugin_errors() -> Iterator[None]:
+    """Turns an error in a user's class into one message that ends with their file and line."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or not (location := plugin_location(error)):
+            raise
+        raise JobsFailedError(f"{type(error).__name__}: {error}{location}") from error
+
 
 @cache
 def _module(place: str, source: str | None) -> ModuleType:
     """Imports the module `place`, or runs `source` as a new module if that is given."""
     if source is None:
+        _users_modules.add(place)
         return import_module(place)
     module = ModuleType(f"infocensor_plugin_{content_hash([place, source])[:16]}")
+    _users_modules.add(module.__name__)
     sys.modules[module.__name__] = module
     exec(compile(source, place, "exec"), vars(module))
     return module
@@ -84,6 +112,7 @@ class Plugin(Spec):
         except Exception as error:
             raise InputError(
                 f"{self.reference} cannot be loaded: {type(error).__name__}: {error}"
+                f"{plugin_location(error)}"
             ) from error
         if not (isinstance(loaded, type) and issubclass(loaded, base)):
             raise InputError(f"{self.reference} must extend {base.__module__}.{base.__name__}.")

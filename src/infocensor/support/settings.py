@@ -73,7 +73,9 @@ def set_key(document: MutableMapping[str, Any], dotted: str, value: Any) -> None
     """Sets the value at a dotted key, and creates any mappings that are missing above it."""
     *parents, last = dotted.split(".")
     for part in parents:
-        document = document.setdefault(part, {})
+        if document.get(part) is None:
+            document[part] = {}
+        document = document[part]
         if not isinstance(document, MutableMapping):
             raise InputError(f"'{dotted}' is not a key: '{part}' holds a value, not more keys.")
     if isinstance(value, list) and isinstance(document.get(last), list):

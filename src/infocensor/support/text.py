@@ -64,7 +64,7 @@ def progress_bar(
 ) -> "tqdm[Any]":
     """Returns a progress bar. Outside a terminal, it prints a line every half minute instead."""
     terminal = sys.stderr.isatty()
-    line = "{desc}: {n_fmt}/{total_fmt} {unit}s, {elapsed} gone, {remaining} left\n"
+    line = "{desc}: {n_fmt}/{total_fmt} {unit}s, {elapsed} gone, {remaining} left{postfix}\n"
     return tqdm(
         desc=label,
         total=total,

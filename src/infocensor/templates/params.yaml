@@ -1,5 +1,5 @@
 # Every hyperparameter of `dvc repro`. A misspelt key is an error that suggests the right one.
-format_version: 1
+format_version: 2
 profile: cpu  # Switch with `infocensor profile quick|cpu|paper`.
 
 run:
@@ -7,7 +7,7 @@ run:
     health: data/downloads/health.csv.zip
   tasks: [health_age, health_gender]  # <dataset>_<attribute>
   methods: [standard, adversarial, tiprdc, vae, infocensor, tilted]
-  baselines: [noise, leace, prediction]  # Methods made in the attack stage; not in the paper.
+  baselines: [noise, leace, prediction]  # Extra methods that are not in the paper.
   splits: [whole, train]  # Tables 1 and 4.
   seeds: [0]
 
@@ -68,58 +68,77 @@ train:
     auxiliary_network: {kind: bag, hidden: [128], dropout: 0.3}  # An LSTM learns little from so few rows.
     transformer: [256, 256]
 
-# A key under `per_task` overrides the one above it, for that task or dataset. Any method may have
-# `dim`, `network` and `schedule`, which change those under `train`. For a method of your own, add
-# a block with `class: path/to/file.py:Class`.
+# A key that you set under a method applies to every task: `dvc exp run -S methods.infocensor.lambda=5`.
+# To set it for one task or dataset, use `per_task`. While both are null, the value comes from
+# `defaults`, which holds what we tuned for each task.
+# Any method may have `dim`, `network` and `schedule`, which change those under `train`. For a method
+# of your own, add a block with `class: path/to/file.py:Class`.
 methods:
   standard: {}
   adversarial:
-    lambda: 0.1
+    lambda: null  # The weight of the adversary's loss.
     hidden: [256, 256]
-    per_task:
-      health_gender: {lambda: 1.0}
+    defaults:
+      lambda: 0.1
+      per_task:
+        health_gender: {lambda: 1.0}
   tiprdc:
-    gamma: 0.1
+    gamma: null  # The weight of the privacy terms.
     lambda: 0.9  # The discriminator's share; the rest goes to the Jensen-Shannon term.
     hidden: [256, 256]
     critic_hidden: [128, 128]
-    per_task:
-      health_gender: {gamma: 1.0}
+    defaults:
+      gamma: 0.1
+      per_task:
+        health_gender: {gamma: 1.0}
   vae:
     lambda: 0.00001
-    beta: 0.001
-    per_task:
-      twitter_identity: {beta: 0.0005}
-      twitter_gender: {beta: 0.0005}
+    beta: null  # The weight of the KL term.
+    defaults:
+      beta: 0.001
+      per_task:
+        twitter_identity: {beta: 0.0005}
+        twitter_gender: {beta: 0.0005}
   infocensor:
     estimator: sampled  # Or `released`, the authors', or `exact`. Each needs its own lambda.
-    dim: 64
-    lambda: 0.35  # The weight of I(z;s).
-    kappa: 0.5  # The weight of I(ŷ;s).
-    warm_up: 0.8  # The share of the epochs over which lambda and kappa rise to their values.
-    compression: 0.0002  # The weight of I(x;z). A warm-up needs a little, or the noise vanishes.
+    dim: null  # The dimension of the release.
+    lambda: null  # The weight of I(z;s).
+    kappa: null  # The weight of I(ŷ;s).
+    warm_up: null  # The share of the epochs over which lambda and kappa rise to their values.
+    compression: null  # The weight of I(x;z). A warm-up needs a little, or the noise vanishes.
     alternations: 10
     temperature: 0.1
     per_task:
-      health_age: {lambda: 0.25, kappa: 0.1, dim: 16}
-      health_gender: {lambda: 0.5, dim: 16}
-      utkface:  # Faces are slow to learn, so it goes on from the trained `standard`.
-        from_standard: true
-        warm_up: 0.5
-        schedule: {epochs: 24, lr: 0.002, shift: 2, flip: true}
-      utkface_gender: {lambda: 0.25}
-      utkface_race: {lambda: 0.15, kappa: 0.15}
-      twitter_identity: {lambda: 0.1, compression: 0.0002}
-      twitter_gender: {lambda: 0.2}
+      health_age: {lambda: null, kappa: null, dim: null}
+      health_gender: {lambda: null, kappa: null, dim: null}
+    defaults:
+      dim: 64
+      lambda: 0.35
+      kappa: 0.5
+      warm_up: 0.8
+      compression: 0.0002
+      per_task:
+        health_age: {lambda: 0.25, kappa: 0.1, dim: 16}
+        health_gender: {lambda: 0.5, dim: 16}
+        utkface:  # Faces are slow to learn, so it goes on from the trained `standard`.
+          from_standard: true
+          warm_up: 0.5
+          schedule: {epochs: 24, lr: 0.002, shift: 2, flip: true}
+        utkface_gender: {lambda: 0.25}
+        utkface_race: {lambda: 0.15, kappa: 0.15}
+        twitter_identity: {lambda: 0.1, compression: 0.0002}
+        twitter_gender: {lambda: 0.2}
   tilted:  # The class from `prediction`'s classifier, tilted away from the attribute.
-    lambda: 1.0  # The points of accuracy that one point of leak is worth.
+    lambda: null  # The points of accuracy that one point of leak is worth.
     metric: accuracy  # Or `balanced`, or `both`.
-    per_task:
-      health_age: {lambda: 1.1}
-      utkface_gender: {lambda: 0.2}
-      utkface_race: {lambda: 0.5}
-      twitter_identity: {lambda: 0.5}
-      twitter_gender: {lambda: 0.75}
+    defaults:
+      lambda: 1.0
+      per_task:
+        health_age: {lambda: 1.1}
+        utkface_gender: {lambda: 0.2}
+        utkface_race: {lambda: 0.5}
+        twitter_identity: {lambda: 0.5}
+        twitter_gender: {lambda: 0.75}
 
 baselines:
   noise: {scale: 2.0}  # As a multiple of the representation's standard deviation.
@@ -127,15 +146,16 @@ baselines:
   prediction:
     folds: 3  # A classifier for each, which learns from the others.
     trees: 100  # The most rounds of boosting beside an `mlp`.
-    per_task:
-      health:
-        schedule: {epochs: 12, batch_size: 192}
-      utkface:
-        mirror: true
-        schedule: {epochs: 24, batch_size: 192, lr: 0.002, shift: 2, flip: true}
-      twitter:
-        network: {kind: bag, hidden: [32], dropout: 0.3}
-        schedule: {epochs: 14, batch_size: 192}
+    defaults:
+      per_task:
+        health:
+          schedule: {epochs: 12, batch_size: 192}
+        utkface:
+          mirror: true
+          schedule: {epochs: 24, batch_size: 192, lr: 0.002, shift: 2, flip: true}
+        twitter:
+          network: {kind: bag, hidden: [32], dropout: 0.3}
+          schedule: {epochs: 14, batch_size: 192}
   # For a dataset with no target. The first two keep neighbours; `centroid` has a certificate.
   geometry:
     lambda: 1.0
@@ -164,7 +184,9 @@ attack:
     race: true  # Also stop a setting that cannot catch up with those of the highest `lr`.
     count_classes: true  # Attack a released class from its table of counts, with no training.
   auxiliary_patience: 3
-  settings_per_job: 8  # From all 8 stacked in one job to 1 each.
+  # By default one job trains all eight settings. With 1, they are eight Prefect tasks, which can run
+  # on different GPUs.
+  settings_per_job: 8
   classical: [logistic, linear, trees, shallow_trees, neighbours, likelihood, lookup, quadratic, statistics, rounding, kernel, combined, inversion, reading]
   extra: []  # Your own attackers, each as path/to/file.py:Class.
 

@@ -11,8 +11,8 @@ quick:
   train.utkface.auxiliary.epochs: 6
   train.twitter.schedule.epochs: 8
   train.twitter.auxiliary.epochs: 6
-  methods.infocensor.per_task.utkface.schedule: {epochs: 8, lr: 0.002, shift: 2, flip: true}
-  baselines.prediction.per_task.utkface.schedule.epochs: 8
+  methods.infocensor.defaults.per_task.utkface.schedule: {epochs: 8, lr: 0.002, shift: 2, flip: true}
+  baselines.prediction.defaults.per_task.utkface.schedule.epochs: 8
   attack.schedule.epochs: 6
   attack.schedule.patience_steps: 0
 
@@ -43,23 +43,27 @@ paper:
   train.twitter.auxiliary.lr_cuts: [0.5, 0.75]
   methods.infocensor.estimator: released
   methods.infocensor.dim: null
-  methods.infocensor.lambda: 0.5
-  methods.infocensor.warm_up: 0.0
-  methods.infocensor.compression: 0.0
-  methods.infocensor.per_task.health_age.lambda: 0.5
-  methods.infocensor.per_task.health_age.kappa: 0.5
-  methods.infocensor.per_task.health_age.dim: null
-  methods.infocensor.per_task.health_gender.lambda: 0.5
-  methods.infocensor.per_task.health_gender.dim: null
-  methods.infocensor.per_task.utkface.from_standard: false
-  methods.infocensor.per_task.utkface.warm_up: 0.0
-  methods.infocensor.per_task.utkface.schedule: {}
-  methods.infocensor.per_task.utkface_gender.lambda: 0.25
-  methods.infocensor.per_task.utkface_race.lambda: 0.25
-  methods.infocensor.per_task.utkface_race.kappa: 0.5
-  methods.infocensor.per_task.twitter_identity.lambda: 0.1
-  methods.infocensor.per_task.twitter_identity.compression: 0.001
-  methods.infocensor.per_task.twitter_gender.lambda: 0.1
+  methods.infocensor.defaults.dim: null
+  methods.infocensor.lambda: null
+  methods.infocensor.defaults.lambda: 0.5
+  methods.infocensor.warm_up: null
+  methods.infocensor.defaults.warm_up: 0.0
+  methods.infocensor.compression: null
+  methods.infocensor.defaults.compression: 0.0
+  methods.infocensor.defaults.per_task.health_age.lambda: 0.5
+  methods.infocensor.defaults.per_task.health_age.kappa: 0.5
+  methods.infocensor.defaults.per_task.health_age.dim: null
+  methods.infocensor.defaults.per_task.health_gender.lambda: 0.5
+  methods.infocensor.defaults.per_task.health_gender.dim: null
+  methods.infocensor.defaults.per_task.utkface.from_standard: false
+  methods.infocensor.defaults.per_task.utkface.warm_up: 0.0
+  methods.infocensor.defaults.per_task.utkface.schedule: {}
+  methods.infocensor.defaults.per_task.utkface_gender.lambda: 0.25
+  methods.infocensor.defaults.per_task.utkface_race.lambda: 0.25
+  methods.infocensor.defaults.per_task.utkface_race.kappa: 0.5
+  methods.infocensor.defaults.per_task.twitter_identity.lambda: 0.1
+  methods.infocensor.defaults.per_task.twitter_identity.compression: 0.001
+  methods.infocensor.defaults.per_task.twitter_gender.lambda: 0.1
   attack.schedule.whiten: false
   attack.schedule.patience: null
   attack.schedule.average_steps: 0

@@ -1,44 +1,48 @@
-"""Copying a ledger into MLflow. Copying it again makes no duplicates."""
+"""Copying ledgers and the progress of trainings into MLflow."""
 
 import html
-import re
-import tempfile
+import os
+import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
+import psutil
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Metric, Run
 
 from infocensor.jobs.ledger import Entry, Ledger
-from infocensor.jobs.store import Store
+from infocensor.jobs.store import Result, Store
 from infocensor.report.summary import refutation_of
 from infocensor.serving.folder import ENCODER, REFUTATION, TRAINING_ROWS, refutation_file
 from infocensor.support.errors import InputError
-from infocensor.support.files import write_files
 from infocensor.support.text import say
 from infocensor.tracking.connection import (
     DATABASE,
-    REPORTS,
-    experiment_tags,
     local_artifacts,
-    missing_tags,
     open_client,
-    run_link,
+    without_credentials,
 )
+from infocensor.tracking.experiment import MODEL_TAG, Experiment
 from infocensor.tracking.runs import (
     RunContent,
-    attack_run,
+    attack_runs,
     experiment_name,
     headline,
+    is_base,
     model_run,
+    report_identity,
     report_run,
+    with_bases,
 )
+from infocensor.tracking.views import PREFIX, REPORTS, run_link
 
-IDENTITY_TAG = "infocensor.id"
+# The host and the id of the process that follows an unfinished training.
+WATCHER_TAG = "infocensor.watcher"
+MAX_ERROR_LENGTH = 2000
 RETRY_SECONDS = 30
 # The file that holds the address at which `infocensor ui` last listened.
 UI_ADDRESS = ".infocensor/ui.txt"
@@ -52,26 +56,32 @@ def _redirect_path(identity: str) -> str:
     return f"mlflow/{identity[:16]}.html"
 
 
-def without_credentials(text: str) -> str:
-    """Returns the text with the user name and password removed from any URL in it."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
-
-
 def _reason(error: Exception) -> str:
     """Returns an error's message as one short line, without credentials."""
     return without_credentials(" ".join(str(error).split()))[:200]
 
 
+def _has_died(watcher: str) -> bool:
+    """Returns whether this value of `WATCHER_TAG` names a process of this machine that is gone."""
+    host, _, pid = watcher.rpartition(":")
+    return host == socket.gethostname() and pid.isdecimal() and not psutil.pid_exists(int(pid))
+
+
 class Mirror:
-    """A copy of the results in MLflow.
+    """A copy of the results in MLflow. It is safe to use from many threads.
 
     It has an experiment per task, a run per model, and under each model a run per attack job.
+    Unless `is_workspace` is False, as for `dvc exp run --temp`, new runs count as current.
     """
 
-    def __init__(self, uri: str | None, home: Path, store: Store) -> None:
+    def __init__(
+        self, uri: str | None, home: Path, store: Store, *, is_workspace: bool = True
+    ) -> None:
         self.uri, self.home, self.store = uri, home, store
-        self._experiments: dict[str, tuple[str, dict[str, Run]]] = {}
-        # Runs (by identity) and ledger entries (as JSON) that this process has fully mirrored.
+        self._current_tag = {"current": "yes" if is_workspace else "no"}
+        self._experiments: dict[str, Experiment] = {}
+        # What this process has fully mirrored: ledger entries as JSON, the ids and jobs of models'
+        # runs, and the identities of attacks' runs.
         self._finished: set[str] = set()
         self._lock = threading.Lock()
         self._failed_at: float | None = None
@@ -90,6 +100,7 @@ class Mirror:
             raise
         except Exception as error:
             self._experiments.clear()
+            self._finished.clear()
             reason = _reason(error)
             message = (
                 f"MLflow at {self.uri or self.home} could not be updated ({reason}). The results "
@@ -109,10 +120,8 @@ class Mirror:
                 "them, and, after a 403, that this host name is among the server's allowed hosts."
             ) from None
 
-    def try_update(
-        self, ledger: Ledger, report: dict[str, bytes] | None = None, *, last: bool = True
-    ) -> None:
-        """Calls `update`, and prints a warning instead of raising if MLflow fails.
+    def _attempt(self, action: Callable[[], None], *, last: bool) -> None:
+        """Calls `action`, and prints a warning instead of raising if MLflow fails.
 
         For `RETRY_SECONDS` after a failure, calls are skipped unless `last` is set.
         """
@@ -120,40 +129,115 @@ class Mirror:
             if not last and self._failed_at and time.monotonic() - self._failed_at < RETRY_SECONDS:
                 return
             try:
-                self.update(ledger, report)
+                with self._wrapping_errors():
+                    action()
             except InputError as error:
                 if last or self._failed_at is None:
                     say(f"Warning: {error}")
                 self._failed_at = time.monotonic()
 
+    def try_update(
+        self, ledger: Ledger, report: dict[str, bytes] | None = None, *, last: bool = True
+    ) -> None:
+        """Calls `update`, but only warns if MLflow fails."""
+        self._attempt(lambda: self.update(ledger, report), last=last)
+
     def update(self, ledger: Ledger, report: dict[str, bytes] | None = None) -> None:
         """Logs the ledger's trained models, their attacks, and any report's files."""
         with self._wrapping_errors():
-            for entry in ledger.entries:
+            for entry in with_bases(ledger.entries):
                 if entry.model in ledger.results and entry.model_dump_json() not in self._finished:
                     self._mirror_entry(ledger, entry)
             if report is not None:
                 self._mirror_report(ledger, report)
+
+    def try_log_unfinished(
+        self, ledger: Ledger, so_far: Result, status: str = "RUNNING", error: str = ""
+    ) -> None:
+        """Logs the finished epochs of a training, with its status: RUNNING, FAILED or KILLED."""
+        ledger = ledger.model_copy(update={"results": {so_far.key: so_far}})
+        error = without_credentials(error)[-MAX_ERROR_LENGTH:]
+
+        def log() -> None:
+            for entry in with_bases(ledger.entries):
+                # The result may have arrived since the progress was read.
+                if entry.model == so_far.key and so_far.key not in self._finished:
+                    experiment = self._experiment(experiment_name(entry))
+                    content = model_run(ledger, entry).with_tags(self._current_tag)
+                    run = experiment.log_unfinished(content, status, error)
+                    experiment.tag(run, {WATCHER_TAG: f"{socket.gethostname()}:{os.getpid()}"})
+
+        self._attempt(log, last=False)
+
+    def mark_current(self, ledgers: Sequence[Ledger]) -> None:
+        """Tags these ledgers' runs as current, and all others in their experiments as not."""
+        current: dict[str, set[str]] = {REPORTS: set(map(report_identity, ledgers))}
+        for ledger in ledgers:
+            for entry in with_bases(ledger.entries):
+                if entry.model in ledger.results:
+                    model = model_run(ledger, entry)
+                    runs = [model, *attack_runs(ledger, entry, model)]
+                    identities = current.setdefault(experiment_name(entry), set())
+                    identities.update(content.identity for content in runs)
+        with self._wrapping_errors():
+            for name, identities in current.items():
+                self._mark(self._experiment(name), identities)
+
+    def try_mark_current(self, ledgers: Sequence[Ledger]) -> None:
+        """Calls `mark_current`, but only warns if MLflow fails."""
+        self._attempt(lambda: self.mark_current(ledgers), last=False)
+
+    def _mark(self, experiment: Experiment, current: Collection[str]) -> None:
+        for identity, run in experiment.runs.items():
+            if experiment.status(run) not in ("RUNNING", "DELETED"):
+                experiment.tag(run, {"current": "yes" if identity in current else "no"})
+
+    def try_end_abandoned(self, resumed: Collection[str] = ()) -> None:
+        """Marks as KILLED the trainings whose process was killed, but for the `resumed` jobs."""
+
+        def end() -> None:
+            experiments = self.client.search_experiments(filter_string=f"name LIKE '{PREFIX}%'")
+            names = {e.experiment_id: e.name.removeprefix(PREFIX) for e in experiments}
+            for run in self.client.search_runs(list(names), "attributes.status = 'RUNNING'"):
+                tags = run.data.tags
+                if _has_died(tags.get(WATCHER_TAG, "")) and tags["job"] not in resumed:
+                    experiment = self._experiment(names[run.info.experiment_id])
+                    experiment.stop(run, "The process that ran or followed it was killed.")
+
+        self._attempt(end, last=False)
 
     @property
     def is_served(self) -> bool:
         """Whether MLflow is an HTTP server, which everybody reaches at the same address."""
         return str(self.uri).startswith("http")
 
-    def _address(self) -> str:
+    def address(self) -> str:
         """Returns the base URL of the MLflow UI."""
         address_file = self.home / UI_ADDRESS
         local = address_file.read_text() if address_file.is_file() else "http://127.0.0.1:5000"
         return without_credentials(str(self.uri).rstrip("/") if self.is_served else local)
+
+    def _link(self, name: str, identity: str, *, artifacts: bool = False) -> str | None:
+        experiment = self._experiments.get(name)
+        if experiment is None or (run := experiment.runs.get(identity)) is None:
+            return None
+        return run_link(self.address(), experiment.id, run.info.run_id, artifacts=artifacts)
 
     def link(self, ledger: Ledger, entry: Entry) -> str | None:
         """Returns the URL of the model's run, or None if it has not been mirrored.
 
         With the project's own database, the URL works only while `infocensor ui` runs.
         """
-        experiment, runs = self._experiments.get(experiment_name(entry), ("", {}))
-        run = runs.get(model_run(ledger, entry).identity)
-        return run_link(self._address(), experiment, run.info.run_id) if run else None
+        return self._link(experiment_name(entry), model_run(ledger, entry).identity)
+
+    def job_link(self, key: str) -> str | None:
+        """Returns the URL of a run that this job was logged to, if there is one."""
+        with self._lock:
+            for name, experiment in self._experiments.items():
+                for identity, run in experiment.runs.items():
+                    if run.data.tags.get("job") == key and experiment.status(run) != "DELETED":
+                        return self._link(name, identity)
+        return None
 
     def report_link(self, ledger: Ledger, report: dict[str, bytes]) -> tuple[str, str]:
         """Returns the name and link of the report's run.
@@ -161,12 +245,8 @@ class Mirror:
         With the project's own database, the link is the relative path of a redirect page.
         """
         content = report_run(ledger, report)
-        experiment, runs = self._experiments.get(REPORTS, ("", {}))
-        if self.is_served and (run := runs.get(content.identity)):
-            return content.name, run_link(
-                self._address(), experiment, run.info.run_id, artifacts=True
-            )
-        return content.name, _redirect_path(content.identity)
+        link = self._link(REPORTS, content.identity, artifacts=True) if self.is_served else None
+        return content.name, link or _redirect_path(content.identity)
 
     def redirect_pages(self) -> dict[str, bytes]:
         """Returns an HTML page that redirects to each report's run, by path.
@@ -174,122 +254,70 @@ class Mirror:
         Run ids and the UI's port differ between machines, so a report that others pull cannot link
         to its run directly.
         """
-        experiment, runs = self._experiments.get(REPORTS, ("", {}))
+        reports = self._experiments.get(REPORTS)
         return {
             _redirect_path(identity): _REDIRECT_PAGE.format(
-                html.escape(run_link(self._address(), experiment, run.info.run_id, artifacts=True))
+                html.escape(str(self._link(REPORTS, identity, artifacts=True)))
             ).encode()
-            for identity, run in runs.items()
+            for identity in (reports.runs if reports else ())
         }
+
+    def _experiment(self, name: str) -> Experiment:
+        if name not in self._experiments:
+            artifacts = None if self.uri else f"{local_artifacts(self.home)}/{name}"
+            self._experiments[name] = Experiment(self.client, name, artifacts)
+        return self._experiments[name]
+
+    def _mirror_model(self, ledger: Ledger, entry: Entry, content: RunContent) -> Run:
+        """Logs a finished training, and its model."""
+        experiment, tags = self._experiment(experiment_name(entry)), dict(self._current_tag)
+        if base_key := next(iter(entry.bases), None):
+            bases = (e for e in with_bases(ledger.entries) if e.task == entry.task)
+            base = next(other for other in bases if other.model == base_key)
+            base_run = experiment.runs[model_run(ledger, base).identity].info.run_id
+            link = run_link("", experiment.id, base_run).removeprefix("/")
+            tags["base_run"] = base_run
+            tags["mlflow.note.content"] = f"It starts from [this {base.method} model]({link})."
+        run = experiment.log_finished(content.with_tags(tags))
+        # The list of training rows is private, and MLflow shows its files to all who can reach it.
+        stored = {n: d for n, d in ledger.results[entry.model].files.items() if n != TRAINING_ROWS}
+        # A study's weights stay in the job cache: there are many, and `dvc pull` lacks them.
+        is_wanted = not entry.study and MODEL_TAG not in run.data.tags
+        if is_wanted and all(map(self.store.has_blob, stored.values())):
+            files = {name: self.store.blob(digest) for name, digest in stored.items()}
+            experiment.log_model(run, content, files)
+        self._finished |= {run.info.run_id, entry.model}
+        return run
 
     def _mirror_entry(self, ledger: Ledger, entry: Entry) -> None:
         """Logs a model's run and its attacks, and its headline metrics once all are finished."""
-        # A study's weights stay in the job cache: there are many, and `dvc pull` lacks them.
-        stored = {} if entry.study else dict(ledger.results[entry.model].files)
-        # The list of training rows is private, and MLflow shows its files to all who can reach it.
-        stored.pop(TRAINING_ROWS, None)
-        content, has_blob = model_run(ledger, entry), self.store.has_blob
-        model = self._ensure_run(
-            experiment_name(entry),
-            content,
-            lambda: {f"model/{n}": self.store.blob(d) for n, d in stored.items() if has_blob(d)},
-        )
-        for split, keys in entry.splits.items():
-            for key in keys.attacks:
-                if key in ledger.results:
-                    child = attack_run(entry, split, ledger.results[key], content.identity)
-                    child.tags["mlflow.parentRunId"] = model.info.run_id
-                    self._ensure_run(experiment_name(entry), child, dict)
-        if not ledger.is_complete(entry):
+        experiment, content = self._experiment(experiment_name(entry)), model_run(ledger, entry)
+        run = experiment.runs.get(content.identity)
+        if run is None or run.info.run_id not in self._finished or run.data.tags["kind"] == "base":
+            run = self._mirror_model(ledger, entry, content)
+        parent = {"mlflow.parentRunId": run.info.run_id}
+        for attack in attack_runs(ledger, entry, content, skipped=self._finished):
+            experiment.log_finished(attack.with_tags(parent | self._current_tag))
+            self._finished.add(attack.identity)
+        if is_base(entry) or not ledger.is_complete(entry):
             return
-        if stored and (reason := refutation_of(ledger, entry)):
-            self._log_files(
-                model, {f"model/{REFUTATION}": refutation_file(stored[ENCODER], reason)}
-            )
+        model_id = run.data.tags.get(MODEL_TAG)
+        if model_id and (reason := refutation_of(ledger, entry)):
+            refutation = refutation_file(ledger.results[entry.model].files[ENCODER], reason)
+            experiment.add_to_model(run, {REFUTATION: refutation})
         status, metrics = headline(ledger, entry)
         now = int(time.time() * 1000)
-        changed = [
-            Metric(n, v, now, 0) for n, v in metrics.items() if model.data.metrics.get(n) != v
-        ]
-        if changed or model.data.tags.get("status") != status:
-            self.client.log_batch(model.info.run_id, changed, tags=[RunTag("status", status)])
+        changed = {n: value for n, value in metrics.items() if run.data.metrics.get(n) != value}
+        points = [Metric(name, value, now, 0, model_id) for name, value in changed.items()]
+        self.client.log_batch(run.info.run_id, points)
+        run.data.metrics.update(changed)
+        experiment.tag(run, {"status": status})
         self._finished.add(entry.model_dump_json())
 
     def _mirror_report(self, ledger: Ledger, report: dict[str, bytes]) -> None:
         """Uploads a report's files. index.html is built later, and joins the same run."""
-        content = report_run(ledger, report)
-        run = self._ensure_run(REPORTS, content, dict)
+        experiment, content = self._experiment(REPORTS), report_run(ledger, report)
+        run = experiment.log_finished(content.with_tags(self._current_tag))
         if not content.uploaded.items() <= run.data.tags.items():
-            self._log_files(run, report | {"results.json": ledger.dump()})
-            self._tag(run, content.uploaded)
-
-    def _tag(self, run: Run, tags: dict[str, str]) -> None:
-        self.client.log_batch(run.info.run_id, tags=[RunTag(*pair) for pair in tags.items()])
-        run.data.tags.update(tags)
-
-    def _log_files(self, run: Run, files: dict[str, bytes]) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            write_files(Path(folder), files)
-            self.client.log_artifacts(run.info.run_id, folder)
-
-    def _experiment(self, name: str) -> tuple[str, dict[str, Run]]:
-        """Returns an experiment's id and its runs by identity, creating it if necessary."""
-        if name not in self._experiments:
-            existing = self.client.get_experiment_by_name(f"infocensor/{name}")
-            tags = experiment_tags(with_view=name != REPORTS)
-            if existing is None:
-                location = None if self.uri else f"{local_artifacts(self.home)}/{name}"
-                experiment = self.client.create_experiment(f"infocensor/{name}", location, tags)
-            else:
-                experiment = existing.experiment_id
-                if existing.lifecycle_stage == "deleted":
-                    self.client.restore_experiment(experiment)
-                for pair in missing_tags(tags, existing.tags).items():
-                    self.client.set_experiment_tag(experiment, *pair)
-            page = self.client.search_runs([experiment])
-            runs = list(page)
-            while page.token:
-                page = self.client.search_runs([experiment], page_token=page.token)
-                runs += page
-            self._experiments[name] = (
-                experiment,
-                {r.data.tags.get(IDENTITY_TAG, ""): r for r in runs},
-            )
-        return self._experiments[name]
-
-    def _ensure_run(
-        self, name: str, content: RunContent, artifacts: Callable[[], dict[str, bytes]]
-    ) -> Run:
-        """Returns the run with this content in the experiment `name`, logging it if necessary.
-
-        A run is marked finished last, so one that was interrupted is completed next time.
-        """
-        experiment, runs = self._experiment(name)
-        run = runs.get(content.identity)
-        if run is not None and (
-            run.info.status == "FINISHED" or content.identity in self._finished
-        ):
-            # A run that an earlier version logged may lack some tags.
-            if new := {k: value for k, value in content.tags.items() if k not in run.data.tags}:
-                self._tag(run, new | {"mlflow.runName": content.name})
-            return run
-        started = int(content.started * 1000)
-        if run is None:
-            tags = content.tags | {IDENTITY_TAG: content.identity}
-            run = runs[content.identity] = self.client.create_run(
-                experiment, started, tags, content.name
-            )
-        # Fixed timestamps make logging a point again a no-op.
-        points = [
-            Metric(metric, value, started, step)
-            for metric in content.metrics
-            for step, value in content.points(metric)
-        ]
-        self.client.log_batch(
-            run.info.run_id, points, [Param(*pair) for pair in content.params.items()]
-        )
-        if files := artifacts():
-            self._log_files(run, files)
-        self.client.set_terminated(run.info.run_id, end_time=started + int(content.seconds * 1000))
-        self._finished.add(content.identity)
-        return run
+            experiment.log_files(run, report | {"results.json": ledger.dump()})
+            experiment.tag(run, content.uploaded)

@@ -2,12 +2,15 @@
 
 from abc import abstractmethod
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
 
 from infocensor.data.dataset import InputKind, Keeps
@@ -88,6 +91,12 @@ class DatasetSpec(Spec):
         The index of `training` holds those rows' positions, and its values number their people.
         """
 
+    def sampled_rows(self, count: int) -> NDArray[np.int64]:
+        """Returns the positions, among `count` usable rows, of those that `sample` keeps."""
+        if self.sample is None or self.sample >= count:
+            return np.arange(count)
+        return np.sort(np.random.default_rng(self.split.seed).permutation(count)[: self.sample])
+
     def table_features(
         self, raw: pd.DataFrame, training: pd.Series, source: str, **options: Any
     ) -> Features:
@@ -124,6 +133,23 @@ class ImageDataset(DatasetSpec):
 
     input_kind = "image"
     side: int = Field(default=50, ge=8, le=512)
+
+    @abstractmethod
+    def read_images(self, source: Path, only: Container[str] | None) -> Records:
+        """Reads the source, with each image's name in the raw column `image`.
+
+        With `only`, images of other names are taken as readable, and get empty pixels.
+        """
+
+    def read(self, source: Path) -> Records:
+        """Reads the source. With `sample`, only the images of the sampled rows are decoded."""
+        if self.sample is not None:
+            listed = self.read_images(source, ()).raw["image"]
+            records = self.read_images(source, set(listed.iloc[self.sampled_rows(len(listed))]))
+            # If a sampled image is unreadable, other rows are sampled in its place.
+            if len(records.raw) == len(listed):
+                return records
+        return self.read_images(source, None)
 
     def featurise(self, raw: pd.DataFrame, training: pd.Series, source: str) -> Features:
         pixels = pa.array(raw["pixels"], pa.large_binary())

@@ -1,7 +1,7 @@
 """Users' own datasets, declared in params.yaml: a table, a text table, or labelled images."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
@@ -18,7 +18,7 @@ from infocensor.data.datasets.base import (
     Records,
     TextDataset,
 )
-from infocensor.data.images import IMAGE_SUFFIXES, decode_images, squashed
+from infocensor.data.images import IMAGE_SUFFIXES, Decoded, decode_images, squashed
 from infocensor.data.pretrained import keeping_embeddings, library_versions, revision_of
 from infocensor.data.raw import cut_share, texts
 from infocensor.data.schema import CONTENT, InputFormat, input_columns
@@ -250,24 +250,20 @@ class DeclaredImages(Embeddable, ImageDataset):
         images = (stack_images([pixels], backbone.shape[0])[0] for pixels in raw["pixels"])
         return _embedded(backbone, self.file, images, len(raw))
 
-    def read(self, source: Path) -> Records:
+    def read_images(self, source: Path, only: Container[str] | None) -> Records:
         selection = self._select(source, (self.file,))
         files = (f for f in source_files(source) if f.has_suffix(*IMAGE_SUFFIXES))
         # The table may name an image by any trailing part of its path that no other image shares.
-        pixels_by_path: dict[tuple[str, ...], bytes | None] = {}
+        by_path: dict[tuple[str, ...], Decoded | None] = {}
         resize = self._sized().framer() if self.backbone else squashed(self.side)
-        for image in decode_images(((str(f.path), f.read()) for f in files), resize):
+        for image in decode_images(((str(f.path), f.read()) for f in files), resize, only):
             parts = PurePosixPath(image.name).parts
             for start in range(len(parts)):
-                pixels_by_path[parts[start:]] = (
-                    None if parts[start:] in pixels_by_path else image.pixels
-                )
+                by_path[parts[start:]] = None if parts[start:] in by_path else image
         names = (
             selection.column(self.file).fillna("").astype(str).str.strip().str.replace("\\", "/")
         )
-        raw = (
-            names.map(lambda name: pixels_by_path.get(PurePosixPath(name).parts))
-            .dropna()
-            .to_frame("pixels")
-        )
+        unknown = Decoded("", b"", None)
+        images = [by_path.get(PurePosixPath(name).parts) or unknown for name in names]
+        raw = pd.DataFrame(images, names.index, ["image", "digest", "pixels"]).dropna()
         return self._records(source, selection, raw, "missing_or_unreadable_image")

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -36,7 +36,7 @@ class UtkFace(ImageDataset):
     def attributes(self) -> tuple[str, ...]:
         return ("gender", "race")
 
-    def read(self, source: Path) -> Records:
+    def read_images(self, source: Path, only: Container[str] | None) -> Records:
         dropped, unusable, names = Counter[str](), Counter[str](), set[str]()
 
         def labelled_files() -> Iterator[tuple[str, bytes]]:
@@ -56,13 +56,14 @@ class UtkFace(ImageDataset):
                     else:
                         yield name, file.read()
 
-        decoded = sorted(decode_images(labelled_files(), squashed(self.side)))
+        decoded = sorted(decode_images(labelled_files(), squashed(self.side), only))
         images = [image for image in decoded if image.pixels is not None]
         unusable["unreadable_image"] = len(decoded) - len(images)
         self.check_unusable(source, unusable, len(names), "images")
         dropped.update(unusable)
 
         raw = pd.DataFrame(images, columns=["name", "digest", "pixels"]).set_index("name")
+        raw["image"] = raw.index
         if not self.keep_repeats:
             raw = raw.drop_duplicates("digest")
             dropped["repeated_image"] = len(images) - len(raw)
