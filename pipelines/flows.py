@@ -50,7 +50,7 @@ class _WorkerIsFree(PrefectTaskRunFuture[None]):
 
     def __init__(self, runner: Runner, job: Job) -> None:
         super().__init__(uuid4())
-        self._runner, self._job, self._final_state = runner, job, Completed()
+        self._runner, self._job, self._final_state = runner, job, Completed(data=True)
 
     def wait(self, timeout: float | None = None) -> None:
         self._runner.start(self._job)

@@ -14,7 +14,7 @@ from infocensor.jobs.ledger import Plan
 from infocensor.models.networks.plugin import PluginNetwork
 from infocensor.project.folder import Project
 from infocensor.project.params import Params
-from infocensor.support.files import json_bytes, write_files
+from infocensor.support.files import json_bytes, write_files, write_text
 from infocensor.support.fingerprints import code_closure
 from infocensor.support.plugins import Plugin
 from infocensor.support.text import say
@@ -73,7 +73,7 @@ def run(project: Project, plan: Plan, studies: Mapping[str, Plan]) -> str:
     write_files(folder, {f"{name}.json": json_bytes(value) for name, value in files.items()})
     # An edit of a linked file changes this stage's output, so DVC runs the stage again.
     _link(project, folder / "plugins", _plugins(params))
-    # Later stages depend on these folders, also where nothing is written to them.
+    # Later stages depend on these folders, and DVC warns of one that is empty.
     for name in ("models", "baselines", "studies"):
-        (artifacts / name).mkdir(exist_ok=True)
+        write_text(artifacts / name / "README.txt", f"`dvc repro` writes any {name} here.\n")
     return f"Planned {len(plan.entries)} models and {len(plan.jobs)} jobs."

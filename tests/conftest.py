@@ -35,7 +35,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH")
 
 
 LONGEST = (
-    "cluster pipeline backbones pipeline_datasets plugins javascript simulated_gpu people "
+    "cluster pipeline dvc_graph live_runs backbones pipeline_datasets plugins javascript simulated_gpu people "
     "no_target fit inputs tilted comparing jobs training split_learning client_graph verdicts "
     "safe_defaults certificate studies serving transformer"
 )
@@ -132,12 +132,9 @@ def fitted(tmp_path_factory):
 @pytest.fixture(scope="session")
 def wheel(tmp_path_factory):
     """Built through an sdist, as a release is, and from a copy, since two workers may ask."""
-    folder, root = tmp_path_factory.mktemp("wheel"), Path(__file__).parents[1]
-    listed = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
-    for name in subprocess.check_output(listed, cwd=root, text=True).splitlines():
-        if (root / name).exists():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(root / name, folder / name, follow_symlinks=False)
+    from harness import copy_checkout
+
+    folder = copy_checkout(tmp_path_factory.mktemp("wheel"))
     build = [sys.executable, "-m", "build", "--no-isolation", folder]
     subprocess.run(build, capture_output=True, check=True)
     return next((folder / "dist").glob("*.whl"))

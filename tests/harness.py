@@ -1,6 +1,8 @@
 """Running the real programs, and ending the ones that a test started."""
 
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -23,6 +25,13 @@ BIN = Path(sys.executable).parent
 # Another name for loopback, in the browser.
 HOST = "team.test"
 
+# One setting of the paper's two attacks, under one split.
+LIGHT = {
+    "run.baselines": [],
+    "run.splits": ["whole"],
+    "attack.classical": [],
+    "attack.grid": {"lr": [0.001], "dropout": [0.0], "weight_decay": [0.0]},
+}
 SMALL = {
     "run.datasets.health": "health.csv",
     "run.tasks": ["health_gender"],
@@ -155,3 +164,29 @@ def mlflow_runs(uri):
     return client.search_runs(
         [experiment.experiment_id for experiment in client.search_experiments()]
     )
+
+
+def stages_run(output):
+    """Returns the stages that DVC ran, as opposed to those that it skipped or restored."""
+    return [line.split("'")[1] for line in output.splitlines() if line.startswith("Running stage")]
+
+
+def copy_checkout(folder):
+    """Copies the working tree without what git ignores."""
+    listed = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listed, cwd=ROOT, text=True).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    return folder
+
+
+def compared_runs(uri, task="health_gender"):
+    """Returns the runs that the view "Methods side by side" lists, in its order."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    experiment = client.get_experiment_by_name(f"infocensor/{task}")
+    view = json.loads(json.loads(experiment.tags["mlflow.sharedViewState.methods"])["state"])
+    order = [f"{view['orderByKey']} {'ASC' if view['orderByAsc'] else 'DESC'}"]
+    return client.search_runs([experiment.experiment_id], view["searchFilter"], order_by=order)

@@ -1,5 +1,6 @@
 """Sweeps on a real Prefect server with two workers. The tests share one cluster, in order."""
 
+import json
 import os
 import signal
 import subprocess
@@ -12,9 +13,19 @@ import pandas as pd
 import psutil
 import pytest
 from cluster import Cluster
-from harness import BIN, edit_params, mlflow_runs, run, shared_settings, small_project, wait_for
+from harness import (
+    BIN,
+    compared_runs,
+    edit_params,
+    mlflow_runs,
+    run,
+    shared_settings,
+    small_project,
+    wait_for,
+)
 from prefect.client.orchestration import get_client
 from prefect.settings import PREFECT_API_URL, temporary_settings
+from watching import STAGE, add_watched_method, assert_finished_and_usable, wait_until_it_waits
 
 from infocensor.jobs.ledger import read_ledger
 from infocensor.jobs.store import Store
@@ -27,6 +38,7 @@ from infocensor.project.folder import Project
 from infocensor.stages import preprocess
 from infocensor.support.errors import CrashError, InputError, JobsFailedError
 from infocensor.support.resources import Worker
+from infocensor.support.settings import read_yaml
 from tests.serving.test_batch import KEY, OTHER, outputs, sharded
 
 pytestmark = pytest.mark.cluster
@@ -117,7 +129,11 @@ def assert_complete(cluster, local_table, seed, folder=None):
     pd.testing.assert_frame_equal(
         table.set_index("seed"), local_table.loc[[seed]], check_exact=True
     )
-    runs = [r for r in mlflow_runs(cluster.mlflow_uri) if r.data.tags.get("seed") == str(seed)]
+    runs = [
+        r
+        for r in mlflow_runs(cluster.mlflow_uri)
+        if r.data.tags.get("seed") == str(seed) and r.data.tags["method"] == "infocensor"
+    ]
     assert sorted(r.data.tags["kind"] for r in runs) == ["attack", "attack", "model"]
     assert len({r.data.tags["job"] for r in runs}) == 3
     assert {r.info.status for r in runs} == {"FINISHED"}
@@ -130,11 +146,29 @@ def test_two_warm_workers_take_the_jobs_and_a_second_sweep_computes_nothing(clus
     for worker in ("worker0", "worker1"):
         assert "submitting flow run" in (cluster.folder / f"{worker}.log").read_text()
     assert len({job["infrastructure_pid"] for job in cluster.flow_runs()}) == 2
-    (artifact,) = cluster.post("artifacts/filter")
+    (artifact,) = (a for a in cluster.post("artifacts/filter") if a["key"])
     model = next(r for r in runs if r.data.tags["kind"] == "model")
     assert (
         f"{cluster.mlflow_uri}/#/experiments/{model.info.experiment_id}/runs/{model.info.run_id}"
         in artifact["data"]
+    )
+
+    (sweep,) = cluster.flow_runs("infocensor-sweep")
+    for job in cluster.flow_runs():
+        (parent,) = cluster.post(
+            "task_runs/filter", task_runs={"id": {"any_": [job["parent_task_run_id"]]}}
+        )
+        assert parent["flow_run_id"] == sweep["id"] and "task:health_gender" in job["tags"]
+    basic = {"task:health_gender", "method:infocensor", "attack:basic", "split:whole"}
+    assert sum(basic <= set(job["tags"]) for job in cluster.flow_runs()) == 1
+    tables = [json.loads(a["data"]) for a in cluster.post("artifacts/filter") if not a["key"]]
+    assert [len(table) for table in tables] == [8, 8]
+    logs = "\n".join(entry["message"] for entry in cluster.post("logs/filter"))
+    assert "Epoch 6 of 6" in logs and "highest attack accuracy" in logs
+    assert all(f"/runs/{r.info.run_id}" in logs for r in runs)
+    assert [r.info.run_id for r in compared_runs(cluster.mlflow_uri)] == [model.info.run_id]
+    assert f"{cluster.mlflow_uri}/#/experiments/" in cluster.run(
+        "infocensor", "ui", cwd=cluster.root
     )
 
     assert "5 cached, 0 to compute" in finish_sweep(cluster, 0, start_sweep(cluster, 0))
@@ -180,8 +214,8 @@ def test_a_new_driver_waits_for_a_job_under_way_and_cancelling_ends_it(cluster, 
         process = cluster.running_job(key)[1]
         cluster.kill(driver)
         driver = start_sweep(cluster, 5)
-        wait_for(lambda: len(cluster.flow_runs("infocensor-jobs", "RUNNING")) == 2, "its fan-out")
-        time.sleep(5)
+        wait_for(lambda: len(cluster.flow_runs("infocensor-sweep", "RUNNING")) == 2, "its flow")
+        time.sleep(15)
         (only,) = cluster.runs_of(key)
         cluster.post(f"flow_runs/{only['id']}/set_state", state={"type": "CANCELLING"})
     finish_sweep(cluster, 5, driver)
@@ -216,7 +250,7 @@ def test_dvc_repro_sends_its_training_and_its_attacks_to_the_pool(cluster, local
     cluster.run("dvc", "repro", "train@health_gender-infocensor", cwd=cluster.root)
     # The later stage's model was sent ahead.
     sent = {job["name"] for job in cluster.flow_runs() if "seed 4" in job["name"]}
-    assert sent == {"health_gender-infocensor seed 4", "health-standard seed 4"}
+    assert sent == {"health_gender-infocensor lambda=0.5 seed 4", "health-standard seed 4"}
     edit_params(cluster.root, {"run.methods": ["infocensor"]})
     cluster.run("dvc", "repro", cwd=cluster.root)
 
@@ -225,6 +259,31 @@ def test_dvc_repro_sends_its_training_and_its_attacks_to_the_pool(cluster, local
     for key in read_ledger(cluster.root / "artifacts/results.json").results:
         (flow_run,) = cluster.runs_of(key)
         assert flow_run["state_type"] == "COMPLETED" and flow_run["infrastructure_pid"]
+
+
+def test_a_training_on_the_pool_is_live_in_mlflow_and_a_queued_one_is_not_running(cluster):
+    compute = read_yaml(cluster.root / "params.yaml")["compute"]
+    root = small_project(cluster.folder / "watched", ONE_MODEL | {"compute": compute})
+    go_on = add_watched_method(root)
+    driver = cluster.start("watching", "dvc", "repro", STAGE, cwd=root)
+    run_id, waited_at = wait_until_it_waits(cluster.mlflow_uri).info.run_id, time.time()
+    go_on.write_text("go")
+    assert driver.wait(timeout=300) == 0, (cluster.folder / "watching.log").read_text()
+    assert_finished_and_usable(cluster.mlflow_uri, root, run_id, waited_at)
+
+    # Three trainings, of which the two workers can begin only two.
+    go_on.unlink()
+    edit_params(root, {"run.seeds": [11, 12, 13]})
+    driver = cluster.start("watching", "dvc", "repro", STAGE, cwd=root)
+
+    def states():
+        tagged = {"tags": {"all_": ["method:watched"]}}
+        tasks = cluster.post("task_runs/filter", task_runs=tagged)
+        return sorted(task["state_type"] for task in tasks if " seed 1" in task["name"])
+
+    wait_for(lambda: states() == ["PENDING", "RUNNING", "RUNNING"], "two of three", seconds=300)
+    go_on.write_text("go")
+    assert driver.wait(timeout=300) == 0
 
 
 def test_a_pool_rides_out_a_proxy_says_it_has_no_worker_and_gives_a_stuck_job_up(

@@ -15,6 +15,7 @@ from harness import (
     mlflow_runs,
     run,
     small_project,
+    stages_run,
     wait_for,
     wait_for_server,
 )
@@ -61,7 +62,7 @@ def interrupted(tmp_path_factory):
         )
         assert dvc.poll() is None, (root.parent / "log").read_text()
         descendants = psutil.Process(dvc.pid).children(recursive=True)
-        next(p for p in descendants if p.cmdline()[-2:] == ["stage", "attack"]).kill()
+        next(p for p in descendants if p.cmdline()[-3:-1] == ["stage", "attack"]).kill()
         assert dvc.wait() != 0
     orphans = [p for p in psutil.wait_procs(descendants, timeout=60)[1] if p.status() != "zombie"]
     for orphan in orphans:
@@ -119,7 +120,7 @@ def test_the_reports_hold_every_attack_result(interrupted):
     best = cells.pivot_table("accuracy", ["method", "split"], "attack", aggfunc="max")
     ours = table.set_index(["method", "split"]).sort_index()[["basic", "decensor"]]
     assert ours.to_numpy() == pytest.approx(best.to_numpy(), abs=1e-5)
-    assert "# Table 1" in output
+    assert "# Table 1" in output and "Table 4" in output and "lower is better" in output
     assert "NOT the published dataset" in output
     assert "(83.1)" not in output
 
@@ -131,14 +132,19 @@ def test_the_frontier_passes_through_the_class_releases_and_the_table_names_thei
         for column in ("accuracy", "certified"):
             assert limit.loc[strength, column] == pytest.approx(table.loc[method, column], abs=1e-5)
     assert "tilted and prediction: the class comes from" in (root / "reports/table1.md").read_text()
-    assert (root / "artifacts/plugins/tilted/prediction.txt").is_file()
 
 
 def test_a_second_run_does_nothing_and_dvc_shows_the_results(root):
     assert "Running stage" not in run("dvc", "repro", cwd=root)
-    assert "health_gender-infocensor" in run("dvc", "metrics", "show", cwd=root)
+    shown = json.loads(run("dvc", "metrics", "show", "--json", cwd=root))[""]["data"]
+    metrics = shown["metrics/health_gender-infocensor"]["data"]
+    rows = summary(root).query("method == 'infocensor'").set_index("split")
+    for split in ("whole", "train"):
+        assert metrics[f"attack_{split}"] == pytest.approx(rows["attack"][split], abs=1e-4)
+    assert metrics["avg_spd"] == pytest.approx(rows["avg_spd"]["whole"], abs=1e-4)
     run("dvc", "plots", "show", cwd=root)
-    assert "task_loss" in (root / "dvc_plots/index.html").read_text()
+    plots = (root / "dvc_plots/index.html").read_text()
+    assert "task_loss" in plots and "validation_accuracy" in plots
 
 
 def test_mlflow_holds_one_run_per_job_with_attacks_under_their_model(root):
@@ -191,7 +197,8 @@ def test_sync_repairs_a_moved_folder_and_rebuilds_a_lost_mirror(root, tmp_path):
         model = next(r for r in runs if r.data.tags["kind"] == "model")
         assert len(runs) == RUNS
         assert model.info.artifact_uri.startswith(folder.as_uri())
-        assert len(MlflowClient(local_uri(folder)).list_artifacts(model.info.run_id, "model")) == 3
+        logged = MlflowClient(local_uri(folder)).get_logged_model(model.data.tags["model_id"])
+        assert logged.artifact_location.startswith(folder.as_uri())
 
     check(shutil.copytree(root, tmp_path / "moved"))
     check(
@@ -231,8 +238,8 @@ def test_studies_are_stages_that_reuse_the_runs_models(root, tmp_path):
     assert "Not run" in (copy / "reports/index.html").read_text()
     run("infocensor", "studies", "table3", "figure4", cwd=copy)
     before, output = stored_results(copy), run("dvc", "repro", cwd=copy)
-    ran = [line.split("'")[1] for line in output.splitlines() if line.startswith("Running stage")]
-    assert ran == ["plugins", "table@table3", "figure@figure4", "report"]
+    ran = stages_run(output)
+    assert ran == ["plan", "table@table3", "figure@figure4", "report"]
     fresh = [r["job"] for name, r in stored_results(copy).items() if name not in before]
     assert [len(job["sensitive"]) for job in fresh if job["kind"] == "train"] == [2]
     claims = pd.read_csv(copy / "reports/claims.csv")
@@ -290,7 +297,7 @@ def test_editing_one_weight_recomputes_that_method_alone(root, tmp_path):
     commit(copy := shutil.copytree(root, tmp_path / "copy"))
     before = stored_results(copy)
     output = run("dvc", "exp", "run", "--temp", "-S", "methods.vae.beta=0.05", cwd=copy)
-    ran = [line.split("'")[1] for line in output.splitlines() if line.startswith("Running stage")]
+    ran = stages_run(output)
     assert [stage for stage in ran if stage.startswith("train")] == ["train@health_gender-vae"]
     kinds = sorted(
         result["job"]["kind"] for name, result in stored_results(copy).items() if name not in before

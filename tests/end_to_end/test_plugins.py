@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from generated import health_table, loans
-from harness import ROOT, SMALL, cli, edit_params, run, small_project
+from harness import LIGHT, ROOT, SMALL, cli, edit_params, run, small_project
 
 import infocensor
 from infocensor.jobs.base import run_job
@@ -48,12 +48,6 @@ class Shallow(Architecture):
     def backbone(self, size):
         return nn.Sequential(nn.Linear(size, self.hidden[-1]), nn.LeakyReLU(self.slope))
 """
-LIGHT = {
-    "run.baselines": [],
-    "run.splits": ["whole"],
-    "attack.classical": [],
-    "attack.grid": {"lr": [0.001], "dropout": [0.0], "weight_decay": [0.0]},
-}
 
 
 def write_own(folder):
@@ -152,7 +146,7 @@ def test_a_sweep_may_bring_its_own_method(root):
 def test_a_wrong_class_is_explained(root, monkeypatch, key, value, message):
     monkeypatch.chdir(root)
     edit_params(root, {key: value})
-    result = cli("stage", "plugins")
+    result = cli("stage", "fetch")
     assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
 
 

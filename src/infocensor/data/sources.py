@@ -24,7 +24,7 @@ import pandas as pd
 from infocensor.data.images import IMAGE_SUFFIXES
 from infocensor.support.errors import InputError
 from infocensor.support.files import sha256, write_bytes
-from infocensor.support.text import say
+from infocensor.support.text import counted, say
 from infocensor.tables.frames import Use, check_size
 from infocensor.tables.lakes import log_files, refuse_lake
 from infocensor.tables.listing import files_below
@@ -131,7 +131,7 @@ def source_files(source: Path) -> Iterator[SourceFile]:
     if not source.exists():
         raise InputError(f"{source} does not exist.")
     total = 0
-    for file in _files(source, source.parent):
+    for file in counted(_files(source, source.parent), f"Reading {source.name}", "file"):
         total += file.size
         if file.size > MAX_FILE_BYTES or total > MAX_TOTAL_BYTES:
             raise InputError(

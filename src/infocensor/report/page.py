@@ -17,9 +17,12 @@ from infocensor.report.outputs import study_data
 from infocensor.report.paper_tables import (
     TABLE_OF_SPLIT,
     TITLES,
+    column_key,
     csv_bytes,
+    no_leak_notice,
     paper_tasks,
     preamble,
+    row_name,
     sections,
     table_frame,
     table_key,
@@ -68,6 +71,24 @@ def main_tables(summary: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {f"table{number}": table_frame(runs, number) for number, runs in numbered}
 
 
+def least_leak(rows: pd.DataFrame) -> str:
+    """Returns a sentence on which method leaks least, from one task's rows of a table."""
+    task, usable = rows["task"].iloc[0], rows.dropna(subset="attack").sort_values("attack")
+    if notice := no_leak_notice(rows):
+        return f"{task}: {notice}"
+    if usable.empty:
+        return f"On {task}, no model could be judged. The table says why."
+    best, *others = usable.to_dict("records")
+    sentence = (
+        f"On {task}, {row_name(best)} leaks least: the best attack gets the attribute right "
+        f"{percent(best['attack'])}% of the time, against {percent(best['majority'])}% from "
+        f"guessing the majority class, and the task accuracy is {percent(best['accuracy'])}%."
+    )
+    if close := [row_name(row) for row in others if row["attack_low"] <= best["attack_high"]]:
+        sentence += f" Its 95% interval overlaps with that of {', '.join(close)}."
+    return sentence
+
+
 def check_claims(data: Mapping[str, pd.DataFrame]) -> list[Verdict]:
     """Checks each of the paper's claims against `data`, the tables and figures' data by name."""
     return [check_claim(claim, data) for claim in (*TABLE_CLAIMS, *FIGURE_CLAIMS)]
@@ -107,6 +128,7 @@ def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str
     verdicts = check_claims(paper_data) if summary["task"].isin(paper_tasks()).any() else []
     parts = {"table1": main, "table4": main, **studies}
     frontier = studies.get("frontier")
+    first_table = 1 if "table1" in data else 4
     page = render_page(
         "infocensor.report",
         {
@@ -115,7 +137,13 @@ def page_files(main: Part, studies: Mapping[str, Part], params: str) -> dict[str
             "preamble": preamble,
             "provenance": _provenance,
             "key": table_key,
+            "columns": column_key,
         },
+        first_table=first_table,
+        later_tables=[n for n in TITLES if n != first_table and (verdicts or f"table{n}" in data)],
+        findings=[
+            least_leak(rows) for _, rows in data[f"table{first_table}"].groupby("task", sort=False)
+        ],
         comparisons=compare_methods(main.ledger, summary)[0],
         comparison_key=KEY,
         profile=main.ledger.profile,

@@ -274,7 +274,7 @@ def column_key(table: pd.DataFrame) -> dict[str, str]:
         "Basic, De-censoring": "how often the paper's two attacks get the attribute right. As in "
         "the paper, each is the best of its settings on the very rows that score it.",
         "Best attack": "the one attacker, of all that we run, that does best on validation rows. "
-        "It is then scored once, so it can be a little below Basic, which is picked with hindsight.",
+        "It is then scored once, so it can be below Basic, which is picked with hindsight.",
         "Certified": "a bound on any attack on a new record, which does not cover the training "
         "rows. Where it is empty or vacuous, no bound applies, and that does not mean safe.",
         "I(ŷ;s), Avg SPD": "how much the predictions depend on the attribute, as mutual "
@@ -291,9 +291,8 @@ def column_key(table: pd.DataFrame) -> dict[str, str]:
         )
     for status in table["status"].unique():
         if status in STATUS_KEY:
-            key[status.upper()] = (
-                f"{STATUS_KEY[status]}. Its attacks are left out, since a useless model leaks little."
-            )
+            reason = "Its attacks are left out, since a useless model leaks little."
+            key[status.upper()] = f"{STATUS_KEY[status]}. {reason}"
     return key
 
 

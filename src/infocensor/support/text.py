@@ -4,10 +4,12 @@ import math
 import re
 import sys
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+T = TypeVar("T")
 
 # The default lock is a named semaphore, which a killed worker would leave behind.
 tqdm.set_lock(threading.RLock())
@@ -75,4 +77,17 @@ def progress_bar(
         miniters=1,
         mininterval=0.2 if terminal else 30,
         bar_format=None if terminal else line,
+    )
+
+
+def counted(items: Iterable[T], label: str, unit: str) -> Iterable[T]:
+    """Yields the items, and shows how many have passed once that has taken two seconds."""
+    terminal = sys.stderr.isatty()
+    return tqdm(
+        items,
+        desc=label,
+        unit=unit,
+        delay=2,
+        mininterval=0.2 if terminal else 10,
+        bar_format=None if terminal else "{desc}: {n_fmt} {unit}s, {elapsed} gone\n",
     )

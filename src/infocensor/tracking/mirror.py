@@ -64,7 +64,12 @@ def _reason(error: Exception) -> str:
 def _has_died(watcher: str) -> bool:
     """Returns whether this value of `WATCHER_TAG` names a process of this machine that is gone."""
     host, _, pid = watcher.rpartition(":")
-    return host == socket.gethostname() and pid.isdecimal() and not psutil.pid_exists(int(pid))
+    if host != socket.gethostname() or not pid.isdecimal():
+        return False
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Mirror:

@@ -13,6 +13,7 @@ from infocensor.data.datasets.base import Records, TextDataset
 from infocensor.data.sources import TABLE_SUFFIXES, read_source_table, source_files
 from infocensor.data.tokens import tokenize_tweet
 from infocensor.support.errors import InputError
+from infocensor.support.text import counted
 from infocensor.tables.delimited import detect_encoding
 from infocensor.tables.frames import find_column
 from infocensor.tables.labels import clean_labels, label_keys
@@ -65,7 +66,8 @@ class Twitter(TextDataset):
         tweets = keep("empty_document", tweets, tweets["text"].str.strip() != "")
         if not self.keep_repeats:
             tweets = keep("repeated_tweet", tweets, ~tweets.duplicated(["author", "id"]))
-        tweets = tweets.assign(tokens=tweets["text"].map(tokenize_tweet))
+        texts = counted(tweets["text"], "Tokenising", "tweet")
+        tweets = tweets.assign(tokens=pd.Series(map(tokenize_tweet, texts), tweets.index, object))
         tweets = keep("short_tweet", tweets, tweets["tokens"].map(len) >= self.min_tokens)
         tweets_by_author = tweets.groupby("author")["author"].transform("size")
         tweets = keep("author_with_few_tweets", tweets, tweets_by_author >= self.min_tweets)
