@@ -35,6 +35,8 @@ ENV PATH=/opt/infocensor/bin:$PATH \
     PREFECT_SERVER_ANALYTICS_ENABLED=false \
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY=false \
     TORCH_DISABLE_NATIVE_JIT=1
+# GKE mounts the GPU's driver here, and sets no path to it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 1000
 WORKDIR /home/infocensor
 ENTRYPOINT ["tini", "--"]

@@ -5,7 +5,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: defaults setup repro studies test test-all test-cluster test-browser test-gpu test-image drill lint bench bench-gpu results
+.PHONY: defaults setup repro studies test test-all test-cluster test-kubernetes test-servers test-browser test-gpu test-image drill lint bench bench-gpu results
 
 setup: $(VENV)/installed
 
@@ -48,15 +48,23 @@ studies: setup
 
 # Three at a time, since the cluster's tests mostly wait.
 PYTEST := $(VENV)/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+# These need programs or hardware that CI lacks, and each has a target of its own.
+APART := browser or drill or gpu or image or kubernetes or servers
 
 test: setup
-	$(PYTEST) -m "not (slow or browser or drill or gpu or image)"
+	$(PYTEST) -m "not (slow or $(APART))"
 
 test-all: setup
-	$(PYTEST) -m "not (browser or drill or gpu or image)"
+	$(PYTEST) -m "not ($(APART))"
 
 test-cluster: setup
 	$(VENV)/bin/pytest -m cluster
+
+test-kubernetes: setup
+	$(VENV)/bin/pytest -m kubernetes --capture no
+
+test-servers: setup
+	$(VENV)/bin/pytest -m servers
 
 test-browser: setup
 	$(VENV)/bin/python -m pip install playwright==1.66.1

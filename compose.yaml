@@ -16,6 +16,8 @@ x-worker: &worker
     AWS_ACCESS_KEY_ID: ${AWS_ACCESS_KEY_ID:?}
     AWS_SECRET_ACCESS_KEY: ${AWS_SECRET_ACCESS_KEY:?}
     AWS_EC2_METADATA_DISABLED: "true"
+    # Passed on only if you have set it. `encode --pool` needs it.
+    INFOCENSOR_NOISE_KEY:
   depends_on:
     pools: {condition: service_completed_successfully}
     store-gate: {condition: service_started}
@@ -45,12 +47,14 @@ services:
       - -dir=/data
       - -ip=127.0.0.1
       - -volume.max=0
-      - -master.volumeSizeLimitMB=1024
+      - -master.volumeSizeLimitMB=256
       - -master.telemetry=false
       - -s3
       - -s3.port=8334
       - -s3.port.iceberg=0
     environment:
+      # By default each bucket would reserve seven volumes at once.
+      WEED_MASTER_VOLUME_GROWTH_COPY_1: "1"
       AWS_ACCESS_KEY_ID: ${AWS_ACCESS_KEY_ID:?}
       AWS_SECRET_ACCESS_KEY: ${AWS_SECRET_ACCESS_KEY:?}
     volumes: ["store:/data"]

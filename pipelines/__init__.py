@@ -10,6 +10,10 @@ FAN_OUT_FLOW = "infocensor-jobs"
 HEARTBEAT_SECONDS = 30
 # Prefect shows this many unfinished jobs at a time. Each costs the driver a thread.
 OPEN_TASKS = 256
+# A Kubernetes job template sets this to the number of GPUs that the pod was given.
+GPUS_VARIABLE = "INFOCENSOR_GPUS"
+# How many pods a Kubernetes pool has at a time, unless the user says otherwise.
+DEFAULT_PODS = 8
 DEFAULT_POOL = "infocensor"
 # A pool has a work queue for each resource that a job may need. Prefect makes the first itself.
 WORK_QUEUES = {"gpu": "default", "small-gpu": "small-gpu", "cpu": "cpu"}

@@ -1,20 +1,22 @@
 """Creating our pools, deployments, schedule and automation on a Prefect server. Safe to repeat."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from prefect import Flow
 from prefect.client.orchestration import SyncPrefectClient, get_client
-from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate, WorkPoolUpdate
+from prefect.client.schemas.objects import WorkPool
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
 import infocensor
-from infocensor.pipelines import HEARTBEAT_SECONDS, driver_pool, entrypoints
+from infocensor.pipelines import DEFAULT_PODS, HEARTBEAT_SECONDS, driver_pool, entrypoints
 from infocensor.pipelines.server import check_server, ensure_queues
 from infocensor.pipelines.sweep import read_spec
 from infocensor.pipelines.watchdog import watch_for_dead_drivers, watch_for_dead_workers
@@ -59,35 +61,52 @@ def _schedules(sweep: Sweep) -> list[DeploymentScheduleCreate]:
 
 
 def _ensure_pool(
-    client: SyncPrefectClient, name: str, kubernetes_template: dict[str, Any] | None
-) -> str:
-    """Creates the work pool if it is missing, and returns its type.
+    client: SyncPrefectClient,
+    name: str,
+    kubernetes_template: dict[str, Any] | None = None,
+    limit: int | None = None,
+) -> WorkPool:
+    """Creates the work pool if it is missing, and returns it.
 
-    An existing pool keeps its settings unless a template is given.
+    An existing pool keeps its settings, such as a pause, except for a template or limit given here.
     """
-    try:
-        existing_kind = client.read_work_pool(name).type
-    except ObjectNotFound:
-        existing_kind = None
-    if existing_kind and kubernetes_template is None:
-        return existing_kind
     kind = "process" if kubernetes_template is None else "kubernetes"
-    if existing_kind not in (None, kind):
-        raise InputError(
-            f"The pool '{name}' is of type {existing_kind}. Choose another name with --pool."
+    try:
+        pool = client.read_work_pool(name)
+    except ObjectNotFound:
+        # We use the client, because `prefect work-pool create` would make the server call GitHub.
+        template = kubernetes_template or ProcessWorker.get_default_base_job_template()
+        pool = client.create_work_pool(
+            WorkPoolCreate(name=name, type=kind, base_job_template=template)
         )
-    # We use the client, because `prefect work-pool create` would make the server call GitHub.
-    template = kubernetes_template or ProcessWorker.get_default_base_job_template()
-    client.create_work_pool(
-        WorkPoolCreate(name=name, type=kind, base_job_template=template), overwrite=True
-    )
-    return kind
+    if kubernetes_template and pool.type != kind:
+        raise InputError(
+            f"The pool '{name}' is of type {pool.type}. Choose another name with --pool."
+        )
+    changes: dict[str, Any] = {}
+    if kubernetes_template:
+        changes["base_job_template"] = kubernetes_template
+    if limit or (kubernetes_template and pool.concurrency_limit is None):
+        # Prefect's Kubernetes worker would otherwise create a pod for every queued job at once.
+        changes["concurrency_limit"] = limit or DEFAULT_PODS
+    client.update_work_pool(name, WorkPoolUpdate(**changes))
+    return client.read_work_pool(name)
 
 
 def _deploy(
     client: SyncPrefectClient, flow: Flow[..., Any], name: str, pool: str, **options: Any
 ) -> UUID:
-    """Creates or updates a deployment of this flow on a pool, and returns its id."""
+    """Creates or updates a deployment of this flow on a pool, and returns its id.
+
+    A deployment or a schedule that the user has paused stays paused.
+    """
+    with suppress(ObjectNotFound):
+        existing = client.read_deployment_by_name(f"{flow.name}/{name}")
+        options["paused"] = existing.paused
+        if existing.global_concurrency_limit:
+            options["concurrency_limit"] = existing.global_concurrency_limit.limit
+        for schedule in options.get("schedules", ()):
+            schedule.active = all(earlier.active for earlier in existing.schedules)
     return client.create_deployment(
         flow_id=client.create_flow_from_name(flow.name),
         name=name,
@@ -103,8 +122,22 @@ def _deploy(
     )
 
 
+def _describe(pool: WorkPool) -> str:
+    notes = [pool.type]
+    if pool.concurrency_limit is not None:
+        notes.append(f"concurrency limit {pool.concurrency_limit}")
+    if pool.is_paused:
+        notes.append("paused")
+    return f"pool        {pool.name} ({', '.join(notes)})"
+
+
 def deploy(
-    pool: str, sweep: Sweep | None, *, dead_after: int, kubernetes_template: Path | None
+    pool: str,
+    sweep: Sweep | None,
+    *,
+    dead_after: int,
+    kubernetes_template: Path | None,
+    concurrency_limit: int | None = None,
 ) -> list[str]:
     """Sets up the pools, automations and deployments, and returns a line that describes each.
 
@@ -114,16 +147,16 @@ def deploy(
     name, schedules = (read_spec(sweep.spec).name, _schedules(sweep)) if sweep else ("", [])
     check_server()
     with get_client(sync_client=True) as client:
-        kinds = {
-            pool: _ensure_pool(client, pool, template),
-            driver_pool(pool): _ensure_pool(client, driver_pool(pool), None),
-        }
+        pools = [
+            _ensure_pool(client, pool, template, concurrency_limit),
+            _ensure_pool(client, driver_pool(pool)),
+        ]
         ensure_queues(pool)
-        for pool_name, kind in kinds.items():
-            watch_for_dead_workers(client, pool_name, kind, dead_after)
+        for each in pools:
+            watch_for_dead_workers(client, each.name, each.type, dead_after)
         watch_for_dead_drivers(client, dead_after)
         _deploy(client, entrypoints.job_flow, pool, pool)
-        lines = [f"pool        {pool_name} ({kind})" for pool_name, kind in kinds.items()]
+        lines = [_describe(each) for each in pools]
         lines.append(f"automation  crashes runs that are silent for {dead_after} s")
         lines.append(f"deployment  {entrypoints.job_flow.name}/{pool}")
         if sweep is not None:

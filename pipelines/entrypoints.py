@@ -1,5 +1,6 @@
 """The flows that deployments point at. Workers import them by module path."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ from prefect.states import Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
 import infocensor
-from infocensor.pipelines import JOB_FLOW, OPEN_TASKS, SWEEP_FLOW
+from infocensor.pipelines import GPUS_VARIABLE, JOB_FLOW, OPEN_TASKS, SWEEP_FLOW
+from infocensor.support.errors import InputError
 
 
 @flow(name=JOB_FLOW)
@@ -26,7 +28,7 @@ def job_flow(job: dict[str, Any], key: str, store: str, version: str, threads: i
     from infocensor.jobs.store import Store
     from infocensor.jobs.wire import parse_job
     from infocensor.pipelines.job_descriptions import describe_progress, describe_result
-    from infocensor.support.runtime import become_worker
+    from infocensor.support.runtime import become_worker, visible_gpus
 
     parsed = parse_job(job)
     if parsed.key != key:
@@ -34,6 +36,11 @@ def job_flow(job: dict[str, Any], key: str, store: str, version: str, threads: i
             message=f"Refused: the worker's source code or libraries differ from those of the "
             f"machine that sent the job. {hint}"
         )
+    if os.environ.get(GPUS_VARIABLE, "0") != "0":
+        try:
+            visible_gpus("cuda")
+        except InputError as error:
+            return Failed(message=f"This job's pod holds a GPU that it cannot use. {error}")
     become_worker(threads)
     log = get_run_logger().info
     result = run_job(parsed, Store(store), lambda now: log(describe_progress(parsed, now.history)))

@@ -107,6 +107,8 @@ class Pool:
         self._last_busy = 0.0
         with get_client(sync_client=True) as client:
             self._deployment = self._with_retries(lambda: _deployment(client, name))
+            template = self._with_retries(lambda: client.read_work_pool(name)).base_job_template
+            self._has_gpu_variable = "gpus" in template.get("variables", {}).get("properties", {})
             self._watchdog = self._with_retries(lambda: Watchdog(client, name))
             self._in_progress = self._with_retries(lambda: self._unfinished_runs(client))
 
@@ -221,6 +223,8 @@ class Pool:
             "work_queue_name": WORK_QUEUES[job.resource()],
             "idempotency_key": uuid4().hex,
         }
+        if self._has_gpu_variable and job.resource() == "cpu":
+            options["job_variables"] = {"gpus": "0"}
         if job.key in self._tried:
             # A resubmitted job has queued once already, and others may wait for it. Workers take
             # the earliest run first, so backdating moves it to the front.

@@ -1,12 +1,16 @@
 """A Prefect server, an MLflow server and workers, each in its own folder, all on loopback."""
 
+import os
 import threading
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import psutil
-from harness import background, free_port, kill_tree, run, wait_for, wait_for_server
+from harness import background, free_port, kill_tree, program, run, wait_for, wait_for_server
+
+STORE_OPTIONS = ["-dir=.", "-ip=127.0.0.1", "-volume.max=0", "-master.volumeSizeLimitMB=64"]
+STORE_OPTIONS += ["-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]
 
 
 class Cluster(ExitStack):
@@ -45,6 +49,22 @@ class Cluster(ExitStack):
         idle = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         self.mlflow = self.start("mlflow", "mlflow", "server", *options, env=idle)
         wait_for_server(f"{self.mlflow_uri}/health", self.mlflow)
+
+    def start_store(self):
+        """Starts SeaweedFS as an S3 server, and gives its credentials to all later commands."""
+        ports = {
+            f"-{service}.port{kind}": free_port()
+            for service in ("master", "volume", "filer", "s3")
+            for kind in ("", ".grpc")
+        }
+        self.settings |= {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['-s3.port']}",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": os.urandom(16).hex(),
+        }
+        options = [*STORE_OPTIONS, *(f"{name}={port}" for name, port in ports.items())]
+        store = self.start("store", program("weed"), "server", *options)
+        wait_for_server(f"{self.settings['AWS_ENDPOINT_URL']}/status", store)
 
     def start_worker(self):
         self.workers.append(

@@ -35,7 +35,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH")
 
 
 LONGEST = (
-    "cluster pipeline dvc_graph live_runs backbones pipeline_datasets plugins javascript simulated_gpu people "
+    "cluster pipeline dvc_graph live_runs backbones pipeline_datasets plugins "
+    "javascript simulated_gpu people "
     "no_target fit inputs tilted comparing jobs training split_learning client_graph verdicts "
     "safe_defaults certificate studies serving transformer"
 )

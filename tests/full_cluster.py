@@ -17,8 +17,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
-from cluster import Cluster
-from harness import BIN, free_port, wait_for, wait_for_server
+from cluster import STORE_OPTIONS, Cluster
+from harness import BIN, free_port, program, wait_for, wait_for_server
 
 # The test itself runs among the servers.
 HOSTS = ["servers", "store", "driver", "first", "second"]
@@ -45,12 +45,6 @@ def inside(namespace):
             yield
         finally:
             setns(ours.fileno(), 0)
-
-
-def program(name):
-    path = shutil.which(name)
-    assert path, f"{name} is not on the PATH: see docs/development.md"
-    return path
 
 
 class Relay(socketserver.BaseRequestHandler):
@@ -210,9 +204,7 @@ class FullCluster(Cluster):
         return wait_for(connect, "PostgreSQL", seconds=120)
 
     def start_store(self):
-        options = ["-dir=.", "-ip=127.0.0.1", "-volume.max=0", "-master.volumeSizeLimitMB=64"]
-        options += ["-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]
-        options += [f"-s3.ip.bind={ADDRESSES['store']}"]
+        options = [*STORE_OPTIONS, f"-s3.ip.bind={ADDRESSES['store']}"]
         options += [f"{name}={port}" for name, port in self.store_ports.items()]
         self.store = self.start("store", *self.on("store", program("weed"), "server", *options))
         wait_for_server(f"{self.settings['AWS_ENDPOINT_URL']}/status", self.store)

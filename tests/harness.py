@@ -93,6 +93,12 @@ def run(program, *arguments, cwd=None, env=None, status=0):
     return output
 
 
+def program(name):
+    path = shutil.which(name)
+    assert path, f"{name} is not on the PATH: see docs/development.md"
+    return path
+
+
 def kill_tree(pid):
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)

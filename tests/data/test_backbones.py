@@ -368,3 +368,28 @@ def test_real_backbones_agree_with_their_libraries_and_so_do_exports(tmp_path, n
     client = runpy.run_path(str(tmp_path / "out/client.py"))
     sent = client["encode_texts" if is_text else "encode_images"](raw)
     np.testing.assert_allclose(sent, model.distribution(torch.tensor(wanted)).mean, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_routed", [False, True])
+def test_a_static_or_routed_model_opens_by_its_hub_name(tmp_path, monkeypatch, is_routed):
+    """Neither has a config.json. The hub's cache is laid out by hand, and read offline."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Router, StaticEmbedding
+    from transformers import AutoTokenizer
+
+    module = StaticEmbedding(AutoTokenizer.from_pretrained(MINI), embedding_dim=8)
+    if is_routed:
+        module = Router.for_query_document([module], [module])
+    repository, commit = tmp_path / "models--owner--static", "a" * 40
+    SentenceTransformer(modules=[module]).save(str(repository / "snapshots" / commit))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    assert not list(repository.glob("snapshots/*/config.json"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    table = moments(300)
+    model = infocensor.fit(
+        table, "topic", "gender", text="text", backbone="owner/static", strength=1, epochs=2
+    )
+    assert model.record.inputs.backbone.revision == commit
+    assert len(model.encode(table.head(3))) == 3

@@ -15,6 +15,7 @@ import pytest
 from cluster import Cluster
 from harness import (
     BIN,
+    ROOT,
     compared_runs,
     edit_params,
     mlflow_runs,
@@ -24,6 +25,7 @@ from harness import (
     wait_for,
 )
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import WorkPoolUpdate
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from watching import STAGE, add_watched_method, assert_finished_and_usable, wait_until_it_waits
 
@@ -360,6 +362,7 @@ def test_the_driver_crashes_a_silent_run_that_the_automation_missed(cluster, loc
 
 def test_workers_encode_shards_with_their_own_key_and_refuse_another(cluster):
     sharded(folder := cluster.folder / "encoding")
+    (folder / "in/b.parquet").rename(folder / "in/{b}.parquet")
     command = ["infocensor", "encode", folder / "model", folder / "in", "--id", "id", "--out"]
     cluster.run(*command, folder / "here", cwd=cluster.root)
     told = cluster.run(*command, folder / "there", "--pool", "infocensor", cwd=cluster.root)
@@ -376,6 +379,21 @@ def test_workers_encode_shards_with_their_own_key_and_refuse_another(cluster):
     assert b"Traceback" not in refused.stderr
     kept = [p for p in cluster.folder.rglob("*") if p.is_file()]
     assert not any(key.encode() in path.read_bytes() for path in kept for key in (KEY, OTHER))
+
+
+def test_deploy_keeps_a_pools_pause_and_limit(cluster):
+    template = [
+        "--pool",
+        "pods",
+        "--kubernetes-template",
+        ROOT / "deploy/kubernetes-job-template.json",
+    ]
+    assert "pods (kubernetes, concurrency limit 8)" in cluster.run(
+        *DEPLOY, *template, cwd=cluster.root
+    )
+    with temporary_settings({PREFECT_API_URL: cluster.api}), get_client(sync_client=True) as client:
+        client.update_work_pool("pods", WorkPoolUpdate(is_paused=True, concurrency_limit=3))
+    assert "concurrency limit 3, paused" in cluster.run(*DEPLOY, *template, cwd=cluster.root)
 
 
 def test_a_worker_of_another_version_refuses_the_job(cluster):
@@ -395,7 +413,9 @@ def test_deploy_can_be_repeated_and_its_schedule_fires_by_itself(cluster, local_
     for _ in range(2):
         cluster.run(*DEPLOY, "nightly.yaml", "--cron", "* * * * *", cwd=cluster.root)
     deployments = cluster.post("deployments/filter")
-    assert sorted(len(d["schedules"]) for d in deployments if d["name"] != "empty") == [0, 1]
+    assert sorted(
+        len(d["schedules"]) for d in deployments if d["name"] not in ("empty", "pods")
+    ) == [0, 1]
     # An automation watches each pool, and one more the drivers that were started by hand.
     for kind, count in (("automations", 3), ("work_pools", 2)):
         names = [found["name"] for found in cluster.post(f"{kind}/filter")]

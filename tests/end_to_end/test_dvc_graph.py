@@ -39,7 +39,8 @@ def git(root, *arguments):
 
 
 def replace_in(path, old, new):
-    assert old in (text := path.read_text())
+    text = path.read_text()
+    assert old in text
     path.write_text(text.replace(old, new, 1))
 
 

@@ -58,8 +58,7 @@ def test_a_run_is_live_through_a_stop_a_kill_and_a_failure_and_ends_as_a_model(t
     assert failed.info.status == "FAILED" and "as asked" in failed.data.tags["error"]
     source = (root / "watched_method.py").read_text().splitlines()
     line = next(number for number, text in enumerate(source, 1) if "as asked" in text)
-    (last_error,) = (text for text in log.read_text().splitlines() if "Your class raised" in text)
-    assert last_error.endswith(f"watched_method.py, line {line}.")
+    assert f"watched_method.py, line {line}, in begin_epoch)\n" in log.read_text()
 
     signal.write_text("go")
     assert "validation accuracy" in run("dvc", "repro", STAGE, cwd=root)

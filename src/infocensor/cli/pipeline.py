@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from infocensor.pipelines import DEFAULT_POOL, driver_pool
+from infocensor.pipelines import DEFAULT_PODS, DEFAULT_POOL, driver_pool
 from infocensor.project.folder import Project
 from infocensor.support.errors import reject_unused_options
 
@@ -174,6 +174,12 @@ def sweep(spec: Path, dry_run: bool, pool: str | None) -> None:
     type=_EXISTING_FILE,
     help="Make the pool a Kubernetes one, from this job template.",
 )
+@click.option(
+    "--concurrency-limit",
+    type=click.IntRange(min=1),
+    help="The most jobs that the pool starts at a time. The others wait in its queue.  "
+    f"[default: as it is, or {DEFAULT_PODS} for Kubernetes]",
+)
 def deploy(
     spec: Path | None,
     pool: str,
@@ -181,6 +187,7 @@ def deploy(
     timezone: str | None,
     dead_after: int,
     kubernetes_template: Path | None,
+    concurrency_limit: int | None,
 ) -> None:
     """Set up the server in PREFECT_API_URL: pools, deployments, schedule and automation."""
     if cron and spec is None:
@@ -192,7 +199,11 @@ def deploy(
     if spec:
         scheduled = deployment.Sweep(Project.find(Path.cwd()).root, spec, cron, timezone or "UTC")
     lines = deployment.deploy(
-        pool, scheduled, dead_after=dead_after, kubernetes_template=kubernetes_template
+        pool,
+        scheduled,
+        dead_after=dead_after,
+        kubernetes_template=kubernetes_template,
+        concurrency_limit=concurrency_limit,
     )
     click.echo("\n".join(lines))
 

@@ -64,8 +64,13 @@ def revision_of(name: str, wanted: str | None = None) -> str:
         return content_hash({n: sha256(path) for n, path in visible.items()})
     with _opening(name):
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
 
-        return Path(hf_hub_download(name, "config.json", revision=wanted)).parent.name
+        try:
+            return Path(hf_hub_download(name, "config.json", revision=wanted)).parent.name
+        except EntryNotFoundError:
+            # Static and routed sentence-transformers models list only their modules.
+            return Path(hf_hub_download(name, "modules.json", revision=wanted)).parent.name
 
 
 def _pinned(name: str, revision: str) -> dict[str, Any]:

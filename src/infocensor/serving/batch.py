@@ -17,7 +17,14 @@ from infocensor.serving.shard_task import RunSettings, ShardTask, key_check, mod
 from infocensor.support.errors import InputError
 from infocensor.support.files import check_writable
 from infocensor.tables.listing import MANIFESTS, is_local
-from infocensor.tables.shards import Source, holds, locate, shards_of
+from infocensor.tables.shards import (
+    Source,
+    explaining_store_errors,
+    holds,
+    locate,
+    shards_of,
+    url_of,
+)
 
 
 def _key_in_use(client: Client, source: Source, options: dict[str, Any]) -> str | None:
@@ -40,7 +47,7 @@ def _plan_shards(
     """Scans the input, and returns the tasks of the shards with rows and of the empty ones."""
     if options["seed"] is not None:
         raise InputError("With --seed, every shard would get the same noise. Use a key.")
-    system, folder = locate(out)
+    folder = locate(out)[1]
     shards, model = shards_of(source), model_hash(client)
     # Each shard gives its own warnings when it is encoded.
     with warnings.catch_warnings(action="ignore"):
@@ -49,7 +56,7 @@ def _plan_shards(
         terms = RunSettings(
             model=model, key_check=key_check(key, model), id_types=types, options=without_key
         )
-        url = system.unstrip_protocol(folder)
+        url = url_of(out, folder)
         tasks = [ShardTask.of(terms, source, shard, url, client) for shard in shards]
     names = {task.name for task in tasks}
     if len(names) < len(tasks) or any(holds(source, f"{out}/{name}") for name in names):
@@ -93,7 +100,8 @@ def encode_shards(
                     warnings.warn(message, stacklevel=1)
             return written
 
-        outdated, orphaned = find_leftovers([*tasks, *empty], out, force)
+        with explaining_store_errors(out):
+            outdated, orphaned = find_leftovers([*tasks, *empty], out, force)
         missing = []
         for task in tasks:
             if task.is_done():

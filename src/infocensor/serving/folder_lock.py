@@ -11,8 +11,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from infocensor.support.errors import InputError
-from infocensor.tables.listing import MANIFESTS, is_local
-from infocensor.tables.shards import locate, source_name
+from infocensor.tables.listing import MANIFESTS, is_local, make_folder
+from infocensor.tables.shards import explaining_store_errors, locate, source_name
 
 # On a remote store, a run renews its lease every RENEW_SECONDS. A lease that is unchanged for
 # EXPIRY_SECONDS belongs to a run that was killed.
@@ -66,6 +66,7 @@ class _Lease:
 
     def acquire(self, notify: Callable[[str], None]) -> None:
         """Takes the lease once all others have ended or expired, or raises if another run wins."""
+        make_folder(self._system, self._folder)
         self._write()
         self._renewing.start()
         self._system.invalidate_cache()
@@ -96,7 +97,9 @@ class _Lease:
         self._ended.set()
         if self._renewing.is_alive():
             self._renewing.join()
-        self._remove(self._name)
+        # If the store is unreachable, the lease expires by itself.
+        with suppress(Exception):
+            self._remove(self._name)
 
 
 @contextmanager
@@ -120,7 +123,8 @@ def lock_output_folder(out: str, notify: Callable[[str], None]) -> Iterator[Call
         return
     lease = _Lease(system, f"{folder}/{MANIFESTS}/runs", out)
     try:
-        lease.acquire(notify)
+        with explaining_store_errors(out):
+            lease.acquire(notify)
         yield lease.check
     finally:
         lease.release()

@@ -18,12 +18,12 @@ from infocensor.serving.client import Client
 from infocensor.serving.ids import TEXT
 from infocensor.serving.streaming import encode_file, open_client
 from infocensor.support.errors import InputError
-from infocensor.support.files import check_format, json_bytes, write_bytes
+from infocensor.support.files import check_format, json_bytes, sha256, write_bytes
 from infocensor.support.fingerprints import content_hash
 from infocensor.support.keys import KEY_VARIABLE
 from infocensor.support.spec import Spec
 from infocensor.tables.frames import find_column
-from infocensor.tables.listing import MANIFESTS, is_local
+from infocensor.tables.listing import MANIFESTS, is_local, make_folder
 from infocensor.tables.reader import read_chunks
 from infocensor.tables.shards import Shard, locate, source_name
 
@@ -161,6 +161,9 @@ class ShardTask(Spec):
         shard = Shard(name, self.relative, store.size(path), opened, self.source)
         manifest, target = manifest_path(folder, self.name), f"{folder}/{self.name}"
         local = is_local(system)
+        if not local and "/" in self.name:
+            for path in (manifest, target):
+                make_folder(system, posixpath.dirname(path))
         # The manifest is written first. If the run is killed, an earlier output is then not taken
         # for this one, and this one is not taken for an unrelated file.
         write_file(system, manifest, json_bytes(self.manifest(None)))
@@ -195,11 +198,15 @@ def _version(system: Any, path: str) -> str:
     """Returns a text that changes whenever the file does, or "" if the file is missing."""
     system.invalidate_cache(path)
     try:
+        # A local file's times will not do: an archive may give every file one modification time,
+        # and the other time also moves with a chmod.
+        if is_local(system):
+            return sha256(Path(path))
         info = system.info(path)
     except FileNotFoundError:
         return ""
-    # An archive may give every file one `mtime`. `created` is when it was unpacked.
-    return " ".join(str(info[k]) for k in ("size", "ETag", "etag", "mtime", "created") if k in info)
+    keys = ("size", "ETag", "etag", "mtime", "modify", "created")
+    return " ".join(str(info[key]) for key in keys if key in info)
 
 
 def _images_version(client: Client, shard: Shard) -> str:

@@ -18,7 +18,7 @@ from multiprocessing.context import BaseContext
 from typing import Any, TypeVar
 
 import psutil
-from loky import BrokenProcessPool, ProcessPoolExecutor
+from loky import BrokenProcessPool, ProcessPoolExecutor, cpu_count
 from threadpoolctl import threadpool_limits
 
 from infocensor.support.errors import CrashError
@@ -113,13 +113,13 @@ def preloading() -> Iterator[None]:
 def usable_cores() -> int:
     """Returns how many processes `parallel_map` may use, which is 1 where forking is unsafe.
 
-    It is at most torch's number of threads, and at most what the free memory allows.
+    It is at most torch's number of threads, and what the CPU quota and the free memory allow.
     """
     # Autograd starts a thread for each GPU, also an unused one, and then refuses to run in a fork.
     if sys.platform != "linux" or multiprocessing.parent_process() or torch.cuda.is_available():
         return 1
     copies = psutil.virtual_memory().available // (2 * psutil.Process().memory_info().rss)
-    return max(1, min(torch.get_num_threads(), int(copies)))
+    return max(1, min(torch.get_num_threads(), cpu_count(), int(copies)))
 
 
 # In a forked worker, this holds the function that claims and runs the tasks of `parallel_map`.

@@ -67,8 +67,10 @@ def gpu_fault() -> str | None:
 
 
 def cpu_cores() -> int:
-    """Returns the number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """Returns the number of cores that this process may use, within any container's CPU quota."""
+    import loky
+
+    return int(loky.cpu_count())
 
 
 def visible_gpus(choice: DeviceChoice) -> list[str]:
@@ -83,7 +85,13 @@ def visible_gpus(choice: DeviceChoice) -> list[str]:
         say(f"Warning: {fault} Until then, the CPU's cores are used.")
         return []
     if choice == "cuda" and not count:
-        raise InputError("The device is set to 'cuda', but torch sees no GPU. Use 'auto' or 'cpu'.")
+        reason = "This is torch's build for the CPU: install one for CUDA."
+        if torch.version.cuda:
+            reason = (
+                "Check that the machine has one, and that the driver's libcuda.so.1 is on "
+                "LD_LIBRARY_PATH. On GKE, it is in /usr/local/nvidia/lib64."
+            )
+        raise InputError(f"A GPU was asked for, but torch sees no GPU. {reason}")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (listed.split(",") if listed else [str(index) for index in range(count)])[:count]
 

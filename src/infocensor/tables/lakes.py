@@ -1,8 +1,8 @@
 """Recognises data lake tables, whose folders also hold deleted rows and superseded files."""
 
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from infocensor.support.errors import InputError
@@ -46,12 +46,22 @@ def refuse_lake(paths: Iterable[str], source: str) -> None:
             )
 
 
+@contextmanager
+def unless_denied() -> Iterator[None]:
+    """Skips the rest of the block if a store denies access, as it may to parent folders."""
+    try:
+        yield
+    except OSError as error:
+        # gcsfs raises a plain OSError for the status 403.
+        if not (isinstance(error, PermissionError) or str(error).startswith("Forbidden")):
+            raise
+
+
 def log_files(system: Any, folders: Iterable[str]) -> list[str]:
     """Returns the files of any transaction log that lies directly in one of these folders."""
     files: list[str] = []
     for folder in folders:
         for name in LOG_FOLDERS:
-            # Most of these do not exist, and a store may deny access to folders above the source.
-            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            with suppress(FileNotFoundError, NotADirectoryError), unless_denied():
                 files += system.ls(f"{folder}/{name}", detail=False)
     return files

@@ -10,7 +10,7 @@ from typing import Any
 
 from fsspec.utils import glob_translate
 
-from infocensor.tables.lakes import LOG_FOLDERS
+from infocensor.tables.lakes import LOG_FOLDERS, unless_denied
 
 # Files and folders that Spark, Excel and operating systems leave beside the data.
 HIDDEN = re.compile(r"(^|/)(\.|~\$|_[^/=]*(/|$)|Thumbs\.db$|desktop\.ini$)", re.I)
@@ -21,6 +21,13 @@ MANIFESTS = "_shards"
 def is_local(system: Any) -> bool:
     """Returns whether this fsspec file system is the local one."""
     return "file" in system.protocol
+
+
+def make_folder(system: Any, folder: str) -> None:
+    """Creates a folder on a remote store, and on S3 its bucket, unless it exists."""
+    # Whoever may write under a prefix need not be allowed to see or create the bucket.
+    with unless_denied():
+        system.makedirs(folder, exist_ok=True)
 
 
 def _matches(name: str, pattern: Sequence[str]) -> bool:

@@ -3,8 +3,8 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -15,7 +15,7 @@ from fsspec.utils import glob_translate
 
 from infocensor.support.errors import InputError
 from infocensor.support.text import natural_order
-from infocensor.tables.lakes import log_files, refuse_lake
+from infocensor.tables.lakes import log_files, refuse_lake, unless_denied
 from infocensor.tables.listing import HIDDEN, MANIFESTS, files_below, is_local
 
 _TABLE = re.compile(r"\.(parquet|pq|[ct]sv|jsonl|ndjson|np[yz]|xls[xm])(\.(gz|bz2|xz|zip))?$", re.I)
@@ -114,6 +114,32 @@ def locate(source: Source) -> tuple[Any, str]:
     return system, path
 
 
+def url_of(source: Source, path: str) -> str:
+    """Returns the URL of a path on the source's file system."""
+    system, url = locate(source)[0], source.url if isinstance(source, Shard) else os.fspath(source)
+    # fsspec leaves the host of FTP and SFTP out of a path, and cannot put it back.
+    origin = re.match(r"[\w+.-]+://[^/]+", url)
+    if origin and path.startswith("/") and system._strip_protocol(origin[0] + path) == path:
+        return origin[0] + path
+    return str(system.unstrip_protocol(path))
+
+
+@contextmanager
+def explaining_store_errors(url: str) -> Iterator[None]:
+    """Turns an error of a remote store's library into an InputError that names the store."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if is_local(locate(url)[0]):
+            raise
+        raise InputError(
+            f"{source_name(url)} cannot be used ({error}). Check its address, and this machine's "
+            "credentials for it. For S3, they are the AWS_* variables."
+        ) from None
+
+
 def folder_of(source: Source) -> tuple[Any, str]:
     """Returns a source's file system and its deepest existing folder without a wildcard.
 
@@ -182,8 +208,7 @@ def _refuse_unfinished(system: Any, folder: str, below: Iterable[str], wanted: s
     above = [f"{parent}/{UNFINISHED}" for parent in folder_and_above(folder)]
     lists = {path for path in below if path.endswith(f"/{UNFINISHED}")}
     for path in above:
-        # A store may deny access to the folders above.
-        with suppress(PermissionError):
+        with unless_denied():
             if system.exists(path):
                 lists.add(path)
     for path in sorted(lists):
@@ -226,7 +251,7 @@ def shards_of(source: Source) -> list[Shard]:
     shown = name.rstrip("/").removesuffix(pattern).rstrip("/") or "."
     _refuse_unfinished(system, folder, sizes, re.escape(f"{folder}/") + wanted)
     files = [
-        Shard(f"{shown}/{tail}", tail, size, partial(system.open, at), system.unstrip_protocol(at))
+        Shard(f"{shown}/{tail}", tail, size, partial(system.open, at), url_of(source, at))
         for at, size in sizes.items()
         if re.fullmatch(wanted, tail := at[len(folder) + 1 :])
     ]
