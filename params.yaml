@@ -204,7 +204,7 @@ compute:
   workers: null  # By default one per core. Up to four of them share each GPU.
   threads: 1  # Per worker.
   resubmissions: 2  # Of a job whose process died.
-  start_minutes: 60  # How long a job that a worker has taken may wait to start, as a pod for a GPU.
+  start_minutes: 60  # How long a job that a worker has taken may wait to start while no other job runs.
   pool: null  # A Prefect work pool for training, attacks and sweeps.
   store: null  # The job cache: a folder or an s3:// URL. By default .infocensor/store.
   tracking_uri: null  # An MLflow server. By default MLFLOW_TRACKING_URI, or else mlflow.db.

@@ -169,11 +169,21 @@ class Goal(NamedTuple):
                 strong = trial
             if self._is_settled(weak, strong) or (weak is None and self._has_stalled(trials)):
                 break
+            if strong is None and _has_saturated(trials):
+                break
             if weak and strong:
                 strength = _rounded(math.sqrt(weak.strength * strong.strength))
             else:
                 strength = _rounded(strength * STEP_FACTOR if weak else strength / STEP_FACTOR)
         return trials
+
+
+def _has_saturated(trials: Sequence[Trial]) -> bool:
+    """Returns whether the last two increases of the strength changed neither score nor leak."""
+    last = [(trial.score or 0, trial.leak or 0) for trial in trials[-3:]]
+    return len(last) == 3 and all(
+        max(values) - min(values) < LEAK_TIE for values in zip(*last, strict=True)
+    )
 
 
 def _rounded(value: float) -> float:

@@ -40,6 +40,7 @@ class TiltConfig(Spec):
 
     # The points of gain, such as accuracy, that one point of leak is worth.
     lambda_: NonNegativeFloat = Field(default=1.0, alias="lambda")
+    # Whether the leak is counted in accuracy, in balanced accuracy, or in both.
     metric: Metric | Literal["both"] = "accuracy"
 
     @staticmethod

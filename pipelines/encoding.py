@@ -1,6 +1,5 @@
 """Sending shards to a work pool, whose workers read and write them by themselves."""
 
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -28,11 +27,6 @@ def run_on_pool(
 
     The model reaches the workers through the store at `store_url`, or else the project's store.
     """
-    # This is set before Prefect is imported. Otherwise it shows a traceback for each refused shard.
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    from infocensor.pipelines.flows import fan_out, run_in_flow
-    from infocensor.pipelines.remote import Pool
-
     for address in (tasks[0].source, tasks[0].out):
         if address != source_name(address):
             raise InputError(
@@ -61,6 +55,9 @@ def run_on_pool(
     for job in jobs:
         store.remove(f"results/{job.key}.json")
     with prefect_server(required=True):
+        from infocensor.pipelines.flows import fan_out, run_in_flow
+        from infocensor.pipelines.remote import Pool
+
         runner = Pool(pool, store, threads=1, start_minutes=compute.start_minutes)
         run_in_flow(
             f"encode {tasks[0].source}",

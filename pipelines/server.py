@@ -18,8 +18,6 @@ _LOCAL_SETTINGS = {
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",
     # We use no blocks, and registering their types slows every start.
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-    # The jobs' logs still go to the server.
-    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
     # The temporary server and its SQLAlchemy log a harmless traceback if stopped during a write.
     "PREFECT_LOGGING_ROOT_LEVEL": "CRITICAL",
     "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
@@ -106,6 +104,9 @@ def prefect_server(*, required: bool) -> Iterator[None]:
 
     With `required`, it is an error if the user has named no server.
     """
+    # Prefect reads this when it is imported. The jobs' logs still go to the server, and we print
+    # our own progress and errors.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from prefect.settings import (
         PREFECT_API_URL,
         PREFECT_CLIENT_MAX_RETRIES,

@@ -39,16 +39,23 @@ MAX_MODELS = 10_000
 class SweepSpec(Spec):
     """The content of a sweep's file. Whatever is left out is as in params.yaml."""
 
+    # The version of this file's format.
     format_version: int = FORMAT_VERSION
+    # The name of the sweep's report folder. By default it is the file's name.
     name: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")
+    # It replaces `run.tasks`.
     tasks: tuple[str, ...] | None = None
-    # This lists both methods and extra baselines.
+    # It replaces `run.methods` and `run.baselines`, and may list both kinds.
     methods: tuple[str, ...] | None = None
+    # It replaces `run.seeds`.
     seeds: tuple[int, ...] | None = None
+    # It replaces `run.splits`.
     splits: tuple[str, ...] | None = None
-    # Dotted keys of params.yaml: one value for the whole sweep, or a list to sweep over.
+    # Dotted keys of params.yaml, each with one value for the whole sweep.
     set: dict[str, Any] = {}
+    # Dotted keys of params.yaml, each with a list of values. Every combination runs.
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    # A search of each method's hyperparameters, in place of a grid.
     search: Search | None = None
 
 

@@ -42,10 +42,13 @@ class TrialMetrics(NamedTuple):
 class Search(Spec):
     """The `search` section of a sweep's file."""
 
+    # The number of trials for each method, task and fold.
     trials: int = Field(default=8, ge=1, le=1000)
+    # The winner leaks least within `within`, or has the best gap between accuracy and attack.
     select: Literal["least_leak", "best_gap"] = "least_leak"
     # The accuracy that `least_leak` may give up, in points below the undefended model's best.
     within: NonNegativeFloat = 2.0
+    # The seed of the sampler.
     seed: NonNegativeInt = 0
     # Ranges by method and key. They replace those that the method declares for the same keys.
     ranges: dict[str, dict[str, Range]] = {}

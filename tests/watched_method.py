@@ -19,7 +19,7 @@ class Watched(Method[WatchedConfig]):
 
     def begin_epoch(self, progress):
         signal = Path(self.config.signal)
-        while progress > 1.5 / EPOCHS and not signal.exists():
+        while progress > 2.5 / EPOCHS and not signal.exists():
             time.sleep(0.05)
         if signal.exists() and signal.read_text() == "fail":
             raise ArithmeticError("as asked")

@@ -9,7 +9,9 @@ from infocensor.support.spec import Spec
 
 
 class AdversarialConfig(Spec):
+    # The weight of the adversary's loss.
     lambda_: NonNegativeFloat = Field(default=0.1, alias="lambda")
+    # The sizes of the adversary's hidden layers.
     hidden: tuple[PositiveInt, ...] = (256, 256)
 
 

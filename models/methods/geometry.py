@@ -45,6 +45,7 @@ MIN_NOISE_FOR_SELF_RETRIEVAL = 1e-4
 
 
 class GeometryConfig(Spec):
+    # The weight of hiding the attribute, against keeping the neighbours.
     lambda_: NonNegativeFloat = Field(default=1.0, alias="lambda")
     # The noise's standard deviation, on a scale where that of the release's entries is 1.
     noise: PositiveFloat = 0.25

@@ -17,12 +17,17 @@ _SHIPPED = shipped()["methods"]["infocensor"] | shipped()["methods"]["infocensor
 
 
 class InfoCensorConfig(Spec):
+    # The weight of I(z;s), which hides the attribute in the release.
     lambda_: NonNegativeFloat = Field(default=0.5, alias="lambda")
+    # The weight of I(ŷ;s), which makes the predictions fairer.
     kappa: NonNegativeFloat = 0.5
-    # This default applies to a params.yaml without the key. The shipped file sets `sampled`.
+    # The estimator of I(z;s). The shipped file sets `sampled`, and the authors use `released`.
     estimator: Estimator = "released"
+    # The weight of I(x;z). A warm-up needs a little, or the noise vanishes.
     compression: NonNegativeFloat = 0.0
+    # The number of alternating updates in the variational bound on I(z;s).
     alternations: PositiveInt = 10
+    # The temperature of the Gumbel-softmax sample of ŷ.
     temperature: PositiveFloat = 0.1
     # The share of the epochs over which λ and κ rise to their values, so the task is learnt first.
     warm_up: float = Field(default=0.0, ge=0, le=1)

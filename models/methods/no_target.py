@@ -64,6 +64,7 @@ class NoTarget(Method[ConfigT]):
 
 
 class CentroidConfig(TiltConfig):
+    # The most centroids that there may be.
     count: int = Field(default=32, ge=2, le=256)
     # The release's dimension, if the input's is larger.
     width: PositiveInt = 128

@@ -26,6 +26,7 @@ WEAKEST, STRONGEST = 0.01, 3000
 
 
 class PersonalConfig(Spec):
+    # The strength of the linear eraser that comes before the rotation. With 0, there is none.
     lambda_: NonNegativeFloat = Field(default=0.0, alias="lambda")
 
 

@@ -19,6 +19,7 @@ ConfigT = TypeVar("ConfigT", bound=Spec)
 
 
 class PredictionConfig(Spec):
+    # The number of classifiers. Each learns from the other folds' rows.
     folds: int = Field(default=3, ge=2, le=20)
     # The most rounds of gradient boosting. Trees are blended in only if the network is an `mlp`.
     trees: NonNegativeInt = 100

@@ -25,7 +25,7 @@ KNEE_SHARES, SHARE_STEP = (0.1, 0.25, 0.45, 0.7), 0.015
 class SelectiveConfig(CentroidConfig):
     # The share of rows to replace with a noisy centroid.
     share: float = Field(default=0.3, ge=0, le=1)
-    # The noise's standard deviation on the other rows, whose entries have one of 1.
+    # The noise's standard deviation on the other rows, on a scale where their entries have 1.
     noise: PositiveFloat = 0.05
     width: PositiveInt = 512
     count: int = Field(default=64, ge=2, le=256)

@@ -11,9 +11,13 @@ from infocensor.support.spec import Spec
 
 
 class TiprdcConfig(Spec):
+    # The weight of the privacy terms.
     gamma: NonNegativeFloat = 0.1
+    # The discriminator's share of that weight. The rest goes to the Jensen-Shannon term.
     lambda_: float = Field(default=0.9, ge=0, le=1, alias="lambda")
+    # The sizes of the discriminator's hidden layers.
     hidden: tuple[PositiveInt, ...] = (256, 256)
+    # The sizes of the critic's hidden layers.
     critic_hidden: tuple[PositiveInt, ...] = (128, 128)
 
 

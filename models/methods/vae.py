@@ -10,7 +10,9 @@ from infocensor.support.spec import Spec
 
 
 class VaeConfig(Spec):
+    # The weight of the reconstruction error. It also adds to the weight of I(x;z).
     lambda_: NonNegativeFloat = Field(default=1e-5, alias="lambda")
+    # The weight of I(x;z).
     beta: NonNegativeFloat = 1e-3
 
 

@@ -28,8 +28,11 @@ class Architecture(Spec):
                 return nn.Sequential(nn.Linear(size, self.hidden[-1]), nn.ReLU())
     """
 
+    # The dimension of the release.
     dim: PositiveInt = 128
+    # The sizes of the hidden dense layers.
     hidden: tuple[PositiveInt, ...] = Field(default=(256, 128), min_length=1)
+    # The dropout rate of those layers.
     dropout: float = Field(default=0.1, ge=0, lt=1)
     # As for a `Method`: whether a GPU may replay its forward pass as part of a CUDA graph.
     capturable: ClassVar[bool] = False

@@ -67,7 +67,9 @@ class Cnn(Architecture):
 
     kind: Literal["cnn"] = "cnn"
     hidden: tuple[PositiveInt, ...] = Field(default=(128,), min_length=1)
+    # The output channels of each convolution.
     channels: tuple[PositiveInt, ...] = Field(default=(16, 32, 64), min_length=1)
+    # Whether pixels are centred around zero.
     centre_pixels: bool = True
 
     def output_side(self, side: int) -> int:

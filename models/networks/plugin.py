@@ -12,6 +12,7 @@ class PluginNetwork(Architecture):
     """An architecture that delegates to the one that a plug-in defines."""
 
     kind: Literal["own"] = "own"
+    # Your class. In params.yaml, write `class: path/to/file.py:Class` and its keys instead.
     plugin: Plugin
 
     @classmethod

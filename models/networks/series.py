@@ -45,6 +45,7 @@ class Conv1d(Architecture):
 
     kind: Literal["conv1d"] = "conv1d"
     hidden: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
+    # The output channels of each convolution.
     channels: tuple[PositiveInt, ...] = Field(default=(32, 32, 64), min_length=1)
     # The number of input channels, which `suited` takes from the data.
     signals: PositiveInt = 1

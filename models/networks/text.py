@@ -91,10 +91,15 @@ class Lstm(Architecture):
     capturable = True
 
     kind: Literal["lstm"] = "lstm"
+    # The dimension of the word embeddings.
     embedding: PositiveInt = 32
+    # The standard deviation with which they start.
     embedding_scale: PositiveFloat = 0.1
+    # The size of the LSTM's state.
     recurrent: PositiveInt = 512
+    # Whether a text is its last state, or the mean of its states.
     pooling: Literal["last", "mean"] = "last"
+    # The number of words that the decoder of `vae` predicts.
     decoder_vocabulary: PositiveInt = 1000
 
     def backbone(self, size: int) -> nn.Module:

@@ -389,7 +389,13 @@ def test_a_static_or_routed_model_opens_by_its_hub_name(tmp_path, monkeypatch, i
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     table = moments(300)
     model = infocensor.fit(
-        table, "topic", "gender", text="text", backbone="owner/static", strength=1, epochs=2
+        table,
+        target="topic",
+        sensitive="gender",
+        text="text",
+        backbone="owner/static",
+        strength=1,
+        epochs=2,
     )
     assert model.record.inputs.backbone.revision == commit
     assert len(model.encode(table.head(3))) == 3

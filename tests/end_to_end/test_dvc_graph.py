@@ -116,7 +116,7 @@ def test_an_edit_of_one_method_reruns_that_methods_training(root):
 
 def test_a_new_dataset_reruns_no_stage_of_health(root):
     loans(600).to_csv(root / "loans.csv", index=False)
-    declared = {"kind": "table", "target": "repaid", "sensitive": ["sex"], "drop": ["id"]}
+    declared = {"kind": "table", "target": "repaid", "sensitive": {"sex": "sex"}, "drop": ["id"]}
     training = {"network": {"kind": "mlp", "dim": 8}, "schedule": {"epochs": 2}}
     edit_params(root, {"preprocess.loans": declared, "train.loans": training})
     run("infocensor", "data", "add", "loans", "loans.csv", cwd=root)

@@ -68,8 +68,8 @@ def test_jobs_and_ledgers_survive_json(finished):
     _, plan, ledger = finished
     assert all(parse_job(job.model_dump(mode="json")).key == key for key, job in plan.jobs.items())
     assert parse_ledger(ledger.dump(), "test") == ledger
-    with pytest.raises(InputError, match="format version 2"):
-        parse_ledger(ledger.model_copy(update={"format_version": 2}).dump(), "test")
+    with pytest.raises(InputError, match="format version 3"):
+        parse_ledger(ledger.model_copy(update={"format_version": 3}).dump(), "test")
 
 
 def test_a_missing_job_or_attack_result_is_an_error(finished):
@@ -211,7 +211,7 @@ def test_a_job_that_keeps_failing_is_named_and_stops_no_other(tmp_path, monkeypa
     (root / "spec.yaml").write_text("grid: {train.health.network.dim: [4, 1000000000000000]}")
     output = run("infocensor", "sweep", "spec.yaml", cwd=root, status=1)
     assert "2 failed, and 4 more could not start" in output
-    assert "health_gender-infocensor seed 0: RuntimeError" in output
+    assert "health_gender-infocensor lambda=0.5 seed 0: RuntimeError" in output
     assert "6 cached, 6 to run" in run("infocensor", "sweep", "spec.yaml", "--dry-run", cwd=root)
     assert not (root / "reports").exists()
     edit_params(root, {"compute.pool": "gpus"})
@@ -294,7 +294,7 @@ def test_the_table_withdraws_a_certificate_that_an_attack_beats(tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     assert "refuted its certificate of 40.0%" in infocensor.load(copy).record.known_leak
     project.mirror.update(ledger, None)
-    assert len(list(tmp_path.glob("mlartifacts/**/model/refuted.json"))) == 1
+    assert len(list(tmp_path.glob("mlartifacts/*/models/**/refuted.json"))) == 1
 
 
 def test_a_project_that_would_give_dvc_the_training_rows_trains_nothing(tmp_path):
@@ -314,7 +314,7 @@ def test_a_model_from_other_code_is_not_attacked_in_the_stored_ones_name(finishe
     stale = ledger.results[entry.model].model_copy(update={"key": "0" * 32})
     project.store.export(stale, project.model_folder(entry.task, entry.method) / "seed-0")
     with pytest.raises(InputError, match="other code or libraries"):
-        attack.run(project, plan, None)
+        attack.run(project, plan, project.params.run.splits[0], None)
 
 
 @pytest.mark.parametrize("change", ["edited", "replaced by an older file", "removed"])

@@ -129,7 +129,7 @@ def swept(project, *, dies_after=None, mirrored=False):
     """In this process. Returns the jobs that were computed."""
     computed = []
 
-    def execute(project, _, jobs, arrived):
+    def execute(project, _pool, _name, _plan, jobs, arrived):
         for job in jobs:
             if project.store.result(job.key) is None:
                 if len(computed) == dies_after:

@@ -18,6 +18,7 @@ from infocensor.report.outputs import study_files
 from infocensor.report.paper_tables import csv_bytes
 from infocensor.stages import aggregate, preprocess, report, study
 from infocensor.stages.attack import measure
+from infocensor.support.files import write_bytes
 from infocensor.tracking.connection import local_uri
 
 FIGURES = [*(f"figure{number}" for number in range(3, 10)), "frontier"]
@@ -56,7 +57,7 @@ def studied_project(root, changes=()):
 
 
 def in_process(project):
-    def execute(jobs, arrived):
+    def execute(_plan, jobs, arrived):
         # Through JSON, as a job reaches a worker.
         sent = [parse_job(job.model_dump(mode="json")) for job in jobs]
         arrived({job.key: run_job(job, project.store) for job in sent})
@@ -67,9 +68,9 @@ def in_process(project):
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     project = studied_project(tmp_path_factory.mktemp("studies"))
-    ledger = measure(project, project_plan(project), in_process(project))
-    project.ledger_file.parent.mkdir()
-    project.ledger_file.write_bytes(ledger.dump())
+    for split in project.params.run.splits:
+        ledger = measure(project, project_plan(project).under_split(split), in_process(project))
+        write_bytes(project.split_ledger(split), ledger.dump())
     aggregate.run(project)
     for name in project.params.studies.listed():
         plan = study_plan(project.params, project_sources(project), name)
@@ -173,7 +174,7 @@ def test_diverged_models_leave_every_study_drawable(tmp_path):
     project = studied_project(tmp_path, {"train.health.schedule.lr": 1e30, "run.seeds": [0]})
     for name in project.params.studies.listed():
         plan, results = study_plan(project.params, project_sources(project), name), {}
-        in_process(project)(plan.jobs.values(), results.update)
+        in_process(project)(plan, plan.jobs.values(), results.update)
         rows = pd.read_csv(io.BytesIO(study_files(name, plan.ledger(results))[f"{name}.csv"]))
         assert len(rows)
         assert rows.filter(["strongest", "x", "density"]).isna().all(axis=None)

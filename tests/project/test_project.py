@@ -127,7 +127,7 @@ def test_a_profile_respects_deletions_and_names_what_it_replaces(root):
     document = read_yaml(root / "params.yaml")
     del document["preprocess"]["twitter"], document["train"]["twitter"], document["methods"]["vae"]
     for task in ("twitter_identity", "twitter_gender"):
-        del document["methods"]["infocensor"]["per_task"][task]
+        del document["methods"]["infocensor"]["defaults"]["per_task"][task]
     document["run"]["methods"].remove("vae")
     document["methods"]["infocensor"]["lambda"] = 0.77
     write_yaml(root / "params.yaml", document)
@@ -167,7 +167,7 @@ def test_init_and_upgrade_lose_nothing(root):
     (root / "dvc.yaml").write_text("stages: {mine: {cmd: 'true'}}")
     assert cli("upgrade").exit_code == 0
     assert "mine" in (root / "dvc.yaml.1.old").read_text()
-    assert "infocensor.version" in read_yaml(root / "dvc.yaml")["stages"]["attack"]["deps"]
+    assert "infocensor.version" in read_yaml(root / "dvc.yaml")["stages"]["fingerprint"]["deps"]
     assert (root / "params.yaml").read_text() == params
 
 

@@ -75,7 +75,7 @@ def s3(tmp_path_factory):
     with Cluster(folder := tmp_path_factory.mktemp("s3")) as cluster:
         cluster.start_store()
         sharded(folder)
-        upload = "import s3fs; s3fs.S3FileSystem().put('in', 'notes/', recursive=True)"
+        upload = "import s3fs; s3fs.S3FileSystem().put('in/', 'notes/', recursive=True)"
         cluster.run("python", "-c", upload, cwd=folder)
         yield cluster
 

@@ -43,8 +43,11 @@ class Setting(Spec):
 class Grid(Spec):
     """The values of each hyperparameter that the MLP attacks try."""
 
+    # The learning rates.
     lr: tuple[PositiveFloat, ...] = Field(default=(1e-3, 1e-4), min_length=1)
+    # The dropout rates.
     dropout: tuple[Rate, ...] = Field(default=(0.0, 0.1), min_length=1)
+    # The weight decays.
     weight_decay: tuple[NonNegativeFloat, ...] = Field(default=(0.0, 2e-4), min_length=1)
 
     def settings(self) -> tuple[Setting, ...]:
@@ -61,14 +64,20 @@ class Grid(Spec):
 class AttackSchedule(Spec):
     """How the MLP attackers are built and trained, and when they stop."""
 
+    # The most epochs that a setting trains for.
     epochs: PositiveInt = 40
+    # The number of rows in a step.
     batch_size: int = Field(default=128, ge=2)
+    # The sizes of the attacker's hidden layers.
     hidden: tuple[PositiveInt, ...] = Field(default=(256, 256), min_length=1)
+    # Whether the releases are whitened first, which makes the attack stronger.
     whiten: bool = True
+    # Shares of the epochs after which the learning rate is cut tenfold.
     lr_cuts: tuple[Share, ...] = (0.5, 0.75)
     # A setting stops when its validation loss has not fallen by the share `min_gain` for
     # `patience` epochs. Without patience, or without validation rows, all epochs run.
     patience: PositiveInt | None = 2
+    # The share by which the validation loss must fall to count as a gain.
     min_gain: Rate = 0.001
     # Small datasets have few steps in an epoch, so patience also waits for this many steps.
     patience_steps: int = Field(default=150, ge=0)

@@ -340,4 +340,17 @@ def fit(
     sys.exit(0 if report.goal_met else 1)
 
 
-COMMANDS = (audit, fit)
+@click.command()
+@click.argument("name", type=click.Choice(["adult", "speeches"]))
+def example(name: str) -> None:
+    """Download real sample data, and write it into this folder as NAME.csv.
+
+    `adult` is a census table, with income as a task and sex or race to hide. `speeches` has
+    sentences from political speeches, with the party to hide.
+    """
+    from infocensor.data.examples import write_example
+
+    click.echo(write_example(name, Path()))
+
+
+COMMANDS = (example, audit, fit)

@@ -81,9 +81,11 @@ def row_lengths(rows: torch.Tensor) -> np.ndarray:
 class TextOptions(Spec):
     """The user's options for a text backbone."""
 
-    # Each is the name of one of the model's prompts, or the prompt's text.
+    # The prefix of each record: the name of one of the backbone's prompts, or the text itself.
     prompt: str | None = None
+    # The same for queries.
     query_prompt: str | None = None
+    # Whether a text that is too long is cut, or embedded in parts that are averaged.
     long_texts: LongTexts | None = None
 
 

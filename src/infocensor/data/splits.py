@@ -38,7 +38,9 @@ Units = NDArray[np.intp]
 class SplitConfig(Spec):
     """How a dataset is split, for training the encoder and for the attacks."""
 
+    # The seed of the splits and of `sample`.
     seed: int = Field(default=0, ge=0)
+    # The share of the people who are kept for testing.
     test: float = Field(default=0.2, gt=0, lt=1)
     # A share of the training part, kept for tuning.
     validation: float = Field(default=0.1, ge=0, lt=1)
@@ -46,8 +48,9 @@ class SplitConfig(Spec):
     auxiliary: float = Field(default=0.5, gt=0, lt=1)
     # A share of the attacker's rows, kept for early stopping and for choosing a setting.
     stop: float = Field(default=0.1, ge=0, lt=1)
-    # Either replaces `test`: a column that holds each row's part, or a number of folds of people.
+    # A column that says each row's part: train, validation or test. It replaces `test`.
     column: str | None = None
+    # The number of folds of people, each of which is the test set in turn. It replaces `test`.
     folds: int | None = Field(default=None, ge=2, le=100)
 
     @model_validator(mode="after")

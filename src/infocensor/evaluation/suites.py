@@ -25,11 +25,17 @@ class AttackSuite:
 class AttackParams(Spec):
     """The `attack` section of params.yaml. Audits use its shipped values."""
 
+    # The settings of the paper's two attacks. Every combination runs.
     grid: Grid = Grid()
+    # How those attackers are trained.
     schedule: AttackSchedule = AttackSchedule()
+    # The auxiliary model stops after this many epochs with no gain.
     auxiliary_patience: PositiveInt | None = 3
+    # How many settings share a job. With 1, each is a Prefect task of its own.
     settings_per_job: PositiveInt = 8
+    # The other attackers to run.
     classical: tuple[Classical, ...] = ()
+    # Your own attackers, each as path/to/file.py:Class.
     extra: tuple[Plugin, ...] = ()
 
     def suite(self) -> AttackSuite:

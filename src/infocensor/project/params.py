@@ -52,10 +52,15 @@ class Run(Spec):
 
     # The datasets that are switched on, and where each one's source lies.
     datasets: dict[Name, str]
+    # The tasks, each named `<dataset>_<attribute>`.
     tasks: tuple[Name, ...] = Field(min_length=1)
+    # The methods to train, from those under `methods`.
     methods: tuple[Name, ...]
+    # The extra baselines to train.
     baselines: tuple[Name, ...] = ()
+    # Which rows the attacker knows: part of all rows (`whole`), or of the training rows (`train`).
     splits: tuple[AuxiliarySplit, ...] = Field(default=("whole", "train"), min_length=1)
+    # Every model is trained once with each seed.
     seeds: tuple[NonNegativeInt, ...] = Field(default=(0,), min_length=1)
 
     @field_validator("tasks", "methods", "baselines", "splits", "seeds")
@@ -70,20 +75,26 @@ class Run(Spec):
 class Training(Spec):
     """A dataset's block under `train`: the networks and schedules of its models and attacks."""
 
+    # The encoder's network. Its `kind` says which keys it has.
     network: Network
+    # How the encoder is trained.
     schedule: Schedule = Schedule()
+    # How the de-censoring attack's auxiliary model is trained.
     auxiliary: Schedule = AUXILIARY_SCHEDULE
     # By default the auxiliary model is built as `network` is.
     auxiliary_network: Network | None = None
+    # The hidden layers of the de-censoring attack's transformer.
     transformer: tuple[PositiveInt, ...] = Field(default=TRANSFORMER, min_length=1)
 
 
 class Overrides(Spec):
     """The keys under a method that change its dataset's `train` block."""
 
+    # The dimension of this method's release.
     dim: PositiveInt | None = None
     # With a `kind`, this replaces the network. Without one, it changes single keys.
     network: dict[str, Any] = {}
+    # Keys of the dataset's `schedule` that are changed for this method.
     schedule: dict[str, Any] = {}
 
     def apply(self, training: Training) -> Training:
@@ -107,21 +118,32 @@ class Recipe(NamedTuple):
 class Certification(Spec):
     """The `certificate` section: whether and how precisely certificates are computed."""
 
+    # Whether to certify the models that allow it.
     enabled: bool = True
+    # The probability with which a certificate holds.
     confidence: float = Field(default=0.95, gt=0, lt=1)
+    # The number of Monte Carlo draws. More of them tighten the bound a little.
     draws: int = Field(default=10_000, ge=2)
 
 
 class Compute(Spec):
     """The `compute` section: where jobs run, and where their results are stored and tracked."""
 
+    # Where networks run. `auto` takes a GPU if there is one.
     device: DeviceChoice = "auto"
+    # The number of worker processes. By default there is one for each core.
     workers: PositiveInt | None = None
+    # The threads of each worker. Changing it changes the rounding, so all jobs run again.
     threads: PositiveInt = 1
+    # How often a job is tried again after its process has died.
     resubmissions: NonNegativeInt = 2
+    # How long a job that a worker has taken may wait to start while no other job runs.
     start_minutes: PositiveFloat = 60
+    # The Prefect work pool that runs the jobs. By default they run on this machine.
     pool: str | None = None
+    # The job cache: a folder or an s3:// URL. By default it is .infocensor/store.
     store: str | None = None
+    # An MLflow server. By default it is MLFLOW_TRACKING_URI, or else the project's mlflow.db.
     tracking_uri: str | None = None
 
     @field_validator("store", "tracking_uri")
@@ -139,16 +161,28 @@ class Compute(Spec):
 class Params(Spec):
     """The whole of params.yaml, validated."""
 
+    # The version of this file's format. `infocensor upgrade` migrates an older file.
     format_version: int = FORMAT_VERSION
+    # The profile that was last applied. To change it, run `infocensor profile`.
     profile: Literal["quick", "cpu", "paper"] = "cpu"
+    # What the pipeline runs.
     run: Run
+    # A block for each dataset, by its name. Its `kind` says which keys it has.
     preprocess: dict[Name, AnyDataset]
+    # A block for each dataset, by its name.
     train: dict[Name, Training]
+    # A block for each method, by its name. It holds that method's keys (see Methods), any
+    # Overrides, `per_task` and `defaults`, and for a plug-in `class`.
     methods: dict[Name, dict[str, Any]]
+    # The same for the extra baselines.
     baselines: dict[Name, dict[str, Any]] = {}
+    # The attacks on every model.
     attack: AttackParams = AttackParams()
+    # The bound on any attack.
     certificate: Certification = Certification()
+    # The paper's other tables, and its figures.
     studies: Studies = Studies()
+    # Where the work runs.
     compute: Compute = Compute()
 
     def known_tasks(self) -> dict[str, tuple[str, str]]:

@@ -29,7 +29,9 @@ class Study(Spec):
     A table's tasks and seeds default to all of those under `run`.
     """
 
+    # The study's tasks. By default they come from `run`.
     tasks: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
+    # The study's seeds. By default they come from `run`.
     seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
 
 
@@ -39,7 +41,9 @@ class FigureStudy(Study):
     By default it uses each dataset's first task, the first seed and the paper's one attack setting.
     """
 
+    # Which of the paper's attacks to run.
     attacks: tuple[PaperAttack, ...] = Field(default=("basic",), min_length=1)
+    # The attacks' settings. By default there is one.
     grid: Grid = Grid(lr=(1e-3,), dropout=(0.0,), weight_decay=(0.0,))
 
 
@@ -50,12 +54,14 @@ class SweepStudy(FigureStudy):
 class Projection(FigureStudy):
     """Figure 3: a t-SNE plot of this many `points`."""
 
+    # The number of rows to draw.
     points: int = Field(default=_DEFAULTS["figure3"]["points"], ge=20, le=20_000)
 
 
 class Histogram(FigureStudy):
     """Figure 4: a histogram of the representation's elements."""
 
+    # The number of bins.
     bins: int = Field(default=_DEFAULTS["figure4"]["bins"], ge=2, le=10_000)
 
 
@@ -65,25 +71,30 @@ class WeightSweep(SweepStudy):
     The values are multiples of the task's configured weight.
     """
 
+    # Multiples of the task's own λ.
     lambda_factors: Weights = tuple(map(float, _DEFAULTS["figure5"]["lambda_factors"]))
+    # Multiples of the task's own κ.
     kappa_factors: Weights = tuple(map(float, _DEFAULTS["figure5"]["kappa_factors"]))
 
 
 class InformationSweep(WeightSweep):
     """Figure 5: a sweep of the weights, with I(z;s) estimated from Monte Carlo `draws`."""
 
+    # The number of Monte Carlo draws.
     draws: int = Field(default=_DEFAULTS["figure5"]["draws"], ge=2, le=1_000_000)
 
 
 class Dimensions(SweepStudy):
     """Figure 8: a sweep of the representation's dimension."""
 
+    # The dimensions to try.
     dims: Annotated[tuple[PositiveInt, ...], _LENGTH] = tuple(_DEFAULTS["figure8"]["dims"])
 
 
 class Budgets(SweepStudy):
     """Figure 9: a sweep of the share of its training rows that the attacker gets."""
 
+    # The shares to try.
     shares: Annotated[tuple[Share, ...], _LENGTH] = tuple(_DEFAULTS["figure9"]["shares"])
 
 
@@ -94,9 +105,13 @@ class Curve(Spec):
     `factors`.
     """
 
+    # The method to train.
     method: Name
+    # The key that is varied.
     vary: str
+    # The multiples of that key's configured value.
     factors: Weights = Field(min_length=1)
+    # Keys of the method that are changed for the whole curve.
     set: dict[str, Any] = {}
 
 
@@ -105,6 +120,7 @@ class Frontier(FigureStudy):
 
     attacks: tuple[PaperAttack, ...] = Field(default=("basic", "decensor"), min_length=1)
     grid: Grid = Grid(lr=(1e-3,), dropout=(0.1,), weight_decay=(0.0,))
+    # The curves, by name.
     curves: dict[Name, Curve] = {
         "infocensor": Curve(**_DEFAULTS["frontier"]["curves"]["infocensor"])
     }
@@ -132,14 +148,14 @@ class _Group(Spec):
 
 
 class Tables(_Group):
-    """The studies that produce a table. Those that are None are switched off."""
+    """The studies that produce a table. Those that are left out are switched off."""
 
     table2: Study | None = None
     table3: Study | None = None
 
 
 class Figures(_Group):
-    """The studies that produce a figure. Those that are None are switched off."""
+    """The studies that produce a figure. Those that are left out are switched off."""
 
     figure3: Projection | None = None
     figure4: Histogram | None = None

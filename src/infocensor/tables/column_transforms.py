@@ -42,8 +42,11 @@ FAR_VALUES, FAR = 3, 3
 class Hints(Spec):
     """What the user declares about the columns, which overrides the detected types."""
 
+    # Columns to read as categories, even if they hold numbers.
     categorical: tuple[str, ...] = ()
+    # Columns to read as numbers, even if they have leading zeros.
     numeric: tuple[str, ...] = ()
+    # The order of day and month in an ambiguous date.
     dates: DateOrder | None = None
     # The words and numbers that mean "no value", if not only the usual ones.
     missing: tuple[str | float, ...] | None = None

@@ -71,14 +71,19 @@ def restore_state(
 class Schedule(Spec):
     """The settings of training: its length, batch size, optimiser and image augmentation."""
 
+    # The number of passes over the training rows.
     epochs: PositiveInt = 20
+    # The number of rows in a step.
     batch_size: int = Field(default=128, ge=2)
+    # Adam's learning rate.
     lr: PositiveFloat = 1e-3
+    # Adam's weight decay.
     weight_decay: NonNegativeFloat = 5e-4
     # Shares of the epochs after which the rate is cut tenfold.
     lr_cuts: tuple[Share, ...] = (0.5, 0.75)
-    # Images are moved by up to this many pixels, and with `flip` half of them are mirrored.
+    # Each training image is moved by up to this many pixels.
     shift: NonNegativeInt = 0
+    # Whether half of the training images are mirrored.
     flip: bool = False
 
 

@@ -63,8 +63,11 @@ class DatasetSpec(Spec):
     # The fewest people behind any value that the model stores. The paper's preprocessing uses 1.
     min_people: ClassVar[int] = MIN_PEOPLE
 
+    # How the rows are split.
     split: SplitConfig = SplitConfig()
+    # Keep only this many random rows.
     sample: PositiveInt | None = None
+    # The share of the source that may be damaged or unlabelled before it is refused.
     max_unusable: float = Field(default=0.05, ge=0, le=1)
 
     @property
@@ -132,6 +135,7 @@ class ImageDataset(DatasetSpec):
     """A dataset of images. Its raw column `pixels` is already decoded and resized."""
 
     input_kind = "image"
+    # Images are resized to a square of this many pixels a side.
     side: int = Field(default=50, ge=8, le=512)
 
     @abstractmethod
@@ -160,7 +164,9 @@ class TextDataset(DatasetSpec):
     """A dataset of texts. Its raw column `tokens` holds lists of words."""
 
     input_kind = "tokens"
+    # A word that occurs less often in the training rows counts as unknown.
     min_count: PositiveInt = 2
+    # A text is cut after this many tokens.
     max_tokens: PositiveInt = 64
 
     def text_column(self) -> str:

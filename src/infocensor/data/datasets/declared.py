@@ -47,6 +47,7 @@ class Declared(DatasetSpec):
     target: str | None = None
     # The attribute's name in tasks and reports, and its column in the table.
     sensitive: dict[Name, str] = Field(min_length=1)
+    # For a numeric label, by its column: a number of equally full bins, or their edges.
     bins: dict[str, Annotated[int, Field(ge=2)]] = {}
     # The column of people's ids, or the columns that together identify a person.
     group: str | tuple[str, ...] | None = None
@@ -150,6 +151,7 @@ class DeclaredTable(Declared, Hints):
     input_kind = "vector"
 
     kind: Literal["table"] = "table"
+    # Columns that are no inputs.
     drop: tuple[str, ...] = ()
 
     def read(self, source: Path) -> Records:
@@ -177,8 +179,9 @@ class DeclaredTable(Declared, Hints):
 class Embeddable(Declared):
     """A dataset of texts or images, which a pretrained backbone may embed first."""
 
-    # A Hugging Face name or a folder, and the revision that it must have.
+    # A pretrained model that embeds the inputs: a Hugging Face name, or a folder.
     backbone: str | None = None
+    # The commit that the backbone must have.
     revision: str | None = None
 
     @model_validator(mode="after")
@@ -213,6 +216,7 @@ class DeclaredText(Embeddable, TextDataset, TextOptions):
     """A table with one column of texts as the input."""
 
     kind: Literal["text"] = "text"
+    # The column of texts.
     text: str = "text"
 
     def text_column(self) -> str:
@@ -237,6 +241,7 @@ class DeclaredImages(Embeddable, ImageDataset):
     """A folder or archive of images, with one CSV or TSV file that names and labels them."""
 
     kind: Literal["images"] = "images"
+    # The column with the images' paths.
     file: str = "file"
 
     def _sized(self) -> Backbone:

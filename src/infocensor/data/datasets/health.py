@@ -45,6 +45,7 @@ class Health(DatasetSpec):
     min_people = 1
 
     kind: Literal["health"] = "health"
+    # The year of claims to keep.
     year: str = "Y3"
     # A column is kept if more than this share of the rows exceed its median.
     min_varying: float = Field(default=0.05, ge=0, lt=0.5)

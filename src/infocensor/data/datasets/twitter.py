@@ -44,7 +44,9 @@ class Twitter(TextDataset):
     min_people = 1
 
     kind: Literal["twitter"] = "twitter"
+    # Shorter tweets are dropped.
     min_tokens: PositiveInt = 20
+    # Authors with fewer remaining tweets are dropped.
     min_tweets: PositiveInt = 500
     # Downloads list many tweets twice. Keeping them puts test tweets among the training rows.
     keep_repeats: bool = False

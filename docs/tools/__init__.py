@@ -1,0 +1,1 @@
+"""The scripts that generate the manual's reference, output and screenshots."""
