@@ -2,10 +2,11 @@ PYTHON ?= python3
 # The build of torch on Linux: auto (the one that fits the driver, or the CPU's), cpu, cu126, cu130.
 TORCH ?= auto
 VENV := .venv
+PLAYWRIGHT := playwright==1.66.1
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: defaults setup repro studies test test-all test-cluster test-kubernetes test-servers test-browser test-gpu test-image drill lint bench bench-gpu results
+.PHONY: defaults setup repro studies test test-all test-cluster test-kubernetes test-servers test-browser test-gpu test-image drill lint docs docs-refresh bench bench-gpu results
 
 setup: $(VENV)/installed
 
@@ -67,7 +68,7 @@ test-servers: setup
 	$(VENV)/bin/pytest -m servers
 
 test-browser: setup
-	$(VENV)/bin/python -m pip install playwright==1.66.1
+	$(VENV)/bin/python -m pip install $(PLAYWRIGHT)
 	$(VENV)/bin/pytest -m browser
 
 test-gpu: setup
@@ -85,6 +86,17 @@ lint: setup
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
+
+docs: setup
+	$(VENV)/bin/python -m docs.tools.reference
+	$(VENV)/bin/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+	@echo "The site is at build/docs/index.html"
+
+# Runs the tutorials, and takes their output and screenshots anew. It needs Chromium.
+docs-refresh: setup
+	$(VENV)/bin/python -m pip install $(PLAYWRIGHT)
+	$(VENV)/bin/python -m docs.tools.examples README.md
+	$(VENV)/bin/python -m docs.tools.screenshots
 
 bench: setup
 	$(VENV)/bin/dvc repro preprocess@health

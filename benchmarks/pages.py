@@ -63,7 +63,7 @@ def _headline(data: Data) -> str:
         by_method = _by_method(data["table1"], task)
         pairs = [_figures(by_method[method]) for method in ("standard", "infocensor", "tilted")]
         rows.append([task, *pairs, percent(by_method["standard"]["majority"])])
-    header = ["Task", "Undefended", "InfoCensor's vector", "The tilted class", "Blind guess"]
+    header = ["Task", "Undefended", "InfoCensor's vector", "The tilted class", "Majority class"]
     return text_table(header, rows)
 
 
@@ -76,7 +76,7 @@ def _methods(data: Data) -> str:
             rows.append(
                 ["… in the paper", *(_figures(t[method], "paper_") for t in tasks.values())]
             )
-    baselines = {"blind guess": "majority", "task label": "label_only", "raw input": "raw_input"}
+    baselines = {"majority class": "majority", "task label": "label_only", "raw input": "raw_input"}
     for label, column in baselines.items():
         rows.append([label, *(percent(found["standard"][column]) for found in tasks.values())])
     return text_table(["Method", *tasks], rows)

@@ -73,7 +73,7 @@ class Task(ABC):
     # The method whose curve estimates the privacy-utility frontier.
     limit_method: ClassVar[str | None] = None
     # The points of score that a defence may cost by default. With None, the curve's knee is taken.
-    usual_loss: ClassVar[float | None] = 1.0
+    usual_loss: ClassVar[float | None] = 1.25
     most_trials: ClassVar[int] = 7
     # The self-retrieval recall@10 that the default method must reach.
     min_found: ClassVar[float | None] = None

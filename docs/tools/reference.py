@@ -1,4 +1,4 @@
-"""`python -m docs.tools.reference`: writes the reference pages, from the code that they describe."""
+"""`python -m docs.tools.reference`: writes the reference pages from the code."""
 
 import inspect
 import json
@@ -54,7 +54,8 @@ def _commands(group: click.Group, parent: click.Context) -> Iterator[str]:
             yield from _commands(command, context)
             continue
         yield f"## {context.command_path}"
-        yield f"```text\n{' '.join([context.command_path, *command.collect_usage_pieces(context)])}\n```"
+        usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])
+        yield f"```text\n{usage}\n```"
         yield from map(_text, inspect.cleandoc(command.help or "").split("\n\n"))
         records = filter(None, (option.get_help_record(context) for option in command.params))
         yield "\n".join(f"- `{flag}`: {_text(text)}" for flag, text in records)
@@ -86,7 +87,7 @@ def _signature(name: str, thing: Any) -> str:
 def _python() -> Iterator[str]:
     public = {
         f"infocensor.{n}": getattr(infocensor, n)
-        for n in sorted(infocensor.__all__, key=str.swapcase)
+        for n in sorted(vars(infocensor)["__all__"], key=str.swapcase)
     }
     public["infocensor.models.methods.base.Batch"] = Batch
     for name in ("Session", "serve_head", "train_client"):
@@ -197,7 +198,7 @@ def pages() -> dict[str, str]:
     return {
         "reference/commands.md": _page(
             "Commands",
-            "Every command exits with 2 on bad input, with 70 if it crashes, and with 130 on Ctrl-C.",
+            "A command exits with 2 on bad input, with 70 if it crashes, and with 130 on Ctrl-C.",
             _commands(cli, click.Context(cli, info_name="infocensor")),
         ),
         "reference/python.md": _page(

@@ -128,6 +128,17 @@ def test_membership_gate(tmp_path, columns, epochs, verdict):
     assert risk.value == pytest.approx(fitted.report["audit"]["risks"]["membership"]["value"])
 
 
+@pytest.mark.usefixtures("narrow_attackers")
+def test_new_people_with_a_training_rows_inputs_are_not_taken_for_members():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.integers(0, 6, (4000, 5))).add_prefix("x")
+    table["y"], table["s"] = table["x0"] + rng.normal(size=4000) > 2, rng.integers(0, 2, 4000)
+    model = infocensor.fit(table[:3000], target="y", sensitive="s", method="standard", epochs=2)
+    audit = infocensor.audit(table[3000:].drop(columns="s"), model=model)
+    assert "equal inputs" in audit.risks["membership"].not_tested
+    assert "value" in model.report["audit"]["risks"]["membership"]
+
+
 @pytest.mark.parametrize("gate", ["max_text_recovery", "max_matching", "max_membership"])
 def test_a_gate_on_a_risk_that_cannot_be_tested_does_not_pass(gate):
     table = accounts(100, np.random.default_rng(0), leaky=False)

@@ -10,6 +10,9 @@ from infocensor.leakage.certificate import VACUOUS
 from infocensor.risks.results import NotTested, RiskName, RiskResult
 from infocensor.support.statistics import Rate
 
+# Plain accuracy understates a leak if balanced accuracy gains this much more over its baseline.
+UNDERSTATED = 0.02
+
 RISK_NAMES: dict[RiskName, str] = {
     "text": "Recover words",
     "matching": "Match a record",
@@ -53,13 +56,20 @@ def has_result(section: AttributeAudit) -> bool:
 
 
 def deciding_metric(section: AttributeAudit) -> BudgetMetric:
-    """Returns the first metric that has the attribute's verdict.
+    """Returns a metric that has the attribute's verdict.
 
-    With no budget it is accuracy, unless only balanced accuracy shows a leak.
+    Balanced accuracy is preferred if plain accuracy would understate the leak. With no budget it is
+    accuracy, unless only balanced accuracy shows a leak.
     """
     if section.gates:
         deciding = [gate for gate in section.gates if gate.verdict == section.verdict]
-        return (deciding or section.gates)[0].metric
+        metrics = [gate.metric for gate in deciding or section.gates]
+        if metrics[:2] == ["accuracy", "balanced"]:
+            plain, balanced = (
+                section.attack(m).accuracy - section.baseline(m) for m in metrics[:2]
+            )
+            return "balanced" if balanced > max(plain, 0) + UNDERSTATED else "accuracy"
+        return metrics[0]
     is_hidden = section.best_attack.low <= section.majority
     return "balanced" if is_hidden and section.balanced_low > 1 / section.classes else "accuracy"
 

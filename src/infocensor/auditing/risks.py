@@ -32,6 +32,9 @@ LINKABLE = 0.05
 # The attack on the releases, and the same attack on the raw input if the audit has that.
 Attacks = list[Callable[[], RiskResult]]
 
+# Membership is tested only if at most this share of the apparent members may be new people.
+MAX_FALSE_MEMBERS = 0.2
+
 
 def _not_tested(reason: str) -> Attacks:
     return [partial(NotTested, not_tested=reason)]
@@ -133,6 +136,11 @@ class _Risks:
             return _not_tested("we attack only the loss of a model that has a target")
         if self.encoder.seen is None or not self.encoder.seen.any():
             return _not_tested("no row of this table is known to be a training row")
+        if self.encoder.ambiguous_share > MAX_FALSE_MEMBERS * self.encoder.seen.mean():
+            return _not_tested(
+                "many people have equal inputs, so a row that matches a training row may be "
+                "someone else's. The report of `fit` has this risk"
+            )
         return [self._attack_membership]
 
     def _attack_membership(self) -> RiskResult:

@@ -269,7 +269,7 @@ def audit(
     metavar="POINTS",
     type=float,
     help="The accuracy that may be lost against an undefended model, in percentage points. It must "
-    "hold on held-out rows.  [default: the search aims at 1.5]",
+    "hold on held-out rows.  [default: the search aims at 1.25]",
 )
 @click.option(
     "--min-neighbours",

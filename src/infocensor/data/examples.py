@@ -28,7 +28,8 @@ def _adult(file: Path) -> pd.DataFrame:
     one_hot = pd.read_csv(file)
     table = one_hot[_ADULT_NUMBERS].copy()
     for name in _ADULT_CATEGORIES:
-        table[name] = one_hot.filter(regex=f"^{name}_").idxmax(axis=1).str.removeprefix(f"{name}_")
+        hot = one_hot.filter(regex=f"^{name}_").idxmax(axis=1).astype(str)
+        table[name] = hot.str.removeprefix(f"{name}_")
     table = table.rename(columns={"education-num": "education_level", "salary": "income"})
     return table.rename(columns=lambda name: name.replace("-", "_"))
 

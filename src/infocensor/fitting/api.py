@@ -371,7 +371,7 @@ def fit(
         recipe: "authors" trains InfoCensor with their estimator and no warm-up.
         strength: The method's λ. By default it is searched for.
         max_accuracy_loss: The points that may be lost against an undefended model. By default the
-            search aims at 1.5.
+            search aims at 1.25.
         min_neighbours: With no target, the k-NN recall@10 to keep, in percent. By default the knee
             of the privacy-utility curve is taken.
         certified, centroids: With no target, send one of this many centroids, and certify that.
