@@ -1,4 +1,4 @@
-"""A search over each person's own notes, in FAISS. docs/embeddings.md walks through it.
+"""A search over each person's own notes, in FAISS. docs/private-search.md explains it.
 
 INFOCENSOR_NOISE_KEY=… python examples/private_search.py RELEASE notes.csv AUTHOR "a query"
 
@@ -20,10 +20,10 @@ import numpy as np
 
 
 class Server:
-    """It holds turned vectors and their ids, and never a text or a key."""
+    """It holds rotated vectors and their ids, and never a text or a key."""
 
     def __init__(self) -> None:
-        # One for each person: vectors that were turned differently cannot be compared.
+        # One for each person: vectors that were rotated differently cannot be compared.
         self.indexes: dict[str, Any] = {}
 
     def put(self, person: str, ids: list[int], vectors: np.ndarray) -> None:

@@ -35,7 +35,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH")
 
 
 LONGEST = (
-    "cluster pipeline dvc_graph live_runs backbones pipeline_datasets plugins "
+    "cluster pipeline dvc_graph live_runs manual backbones pipeline_datasets plugins "
     "javascript simulated_gpu people "
     "no_target fit inputs tilted comparing jobs training split_learning client_graph verdicts "
     "safe_defaults certificate studies serving transformer"

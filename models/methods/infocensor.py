@@ -46,7 +46,8 @@ class InfoCensorSearch(SearchStrategy):
 
     def at_strength(self, strength: float) -> Spec:
         # κ falls with λ, since it alone could cost more accuracy than the user allows.
-        return InfoCensorConfig.model_validate({"lambda": strength, "kappa": min(strength, 0.5)})
+        config: Spec = self.method.Config(**{"lambda": strength, "kappa": min(strength, 0.5)})
+        return config
 
 
 class InfoCensor(Method[InfoCensorConfig]):
@@ -68,7 +69,9 @@ class InfoCensor(Method[InfoCensorConfig]):
             config.lambda_,
             config.kappa,
             single_output="value",
-            **config.model_dump(exclude={"lambda_", "kappa", "warm_up", "from_standard"}),
+            **config.model_dump(
+                include={"estimator", "compression", "alternations", "temperature"}
+            ),
         )
 
     def start_from(self, censor: Censor, head: Head) -> None:

@@ -19,7 +19,7 @@ from infocensor.jobs.wire import parse_job
 from infocensor.pipelines.plan import project_plan
 from infocensor.pipelines.sweep import read_spec, sweep_plan
 from infocensor.project.folder import Project
-from infocensor.report.summary import attacks_frame
+from infocensor.report.summary import attacks_frame, summary_frame
 from infocensor.stages import preprocess
 from infocensor.support import fingerprints
 
@@ -214,3 +214,16 @@ def test_a_key_covers_what_is_imported_inside_functions_and_the_libraries_versio
     )
     with pytest.raises(infocensor.InputError, match="cannot be found"):
         fingerprints.code_hash(("infocensor.no_such_module",))
+
+
+@pytest.mark.usefixtures("narrow_attackers")
+def test_the_example_that_varies_infocensors_loss_hides_less_with_a_larger_allowance(root):
+    shutil.copy(ROOT / "examples/own_loss.py", root)
+    block = {"class": "own_loss.py:WithAllowance", "estimator": "sampled", "lambda": 3, "kappa": 0}
+    methods = {f"methods.{n}": block | {"allowance": a} for n, a in (("strict", 0), ("lenient", 9))}
+    edit_params(root, methods | {"run.methods": ["strict", "lenient"]})
+    project = Project(root)
+    plan = project_plan(project)
+    ledger = plan.ledger({key: run_job(job, project.store) for key, job in plan.jobs.items()})
+    strict, lenient = summary_frame(ledger)["certified"]
+    assert strict < lenient - 0.05
