@@ -84,6 +84,7 @@ services:
       PGPASSWORD: ${POSTGRES_PASSWORD:?}
       PREFECT_SERVER_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?}
       PREFECT_SERVER_UI_API_URL: /api
+      PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /home/infocensor/ui
     depends_on:
       postgres: {condition: service_healthy}

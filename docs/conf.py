@@ -1,5 +1,8 @@
 """Sphinx's settings. `make docs` builds the site into build/docs."""
 
+import re
+from typing import Any
+
 from infocensor import __version__
 
 project = "InfoCensor"
@@ -11,3 +14,14 @@ html_title = f"InfoCensor {release}"
 html_show_copyright = False
 html_copy_source = False
 exclude_patterns = ["tools"]
+
+
+def _link_to_changelog(*arguments: Any) -> None:
+    """Points links to CHANGELOG.md at its page in the site. The last argument holds the source."""
+    source = arguments[-1]
+    source[0] = re.sub(r"\((\.\./)?CHANGELOG\.md\)", "(/changelog.md)", source[0])
+
+
+def setup(app: Any) -> None:
+    app.connect("source-read", _link_to_changelog)
+    app.connect("include-read", _link_to_changelog)

@@ -36,8 +36,8 @@ class Cluster(ExitStack):
             background(*command, log=log, cwd=cwd or self.folder / name, env=environment)
         )
 
-    def start_prefect(self, *more, wait=True):
-        options = ["--host", self.address, "--port", self.prefect_port, "--no-ui", *more]
+    def start_prefect(self, *more, wait=True, ui="--no-ui"):
+        options = ["--host", self.address, "--port", self.prefect_port, ui, *more]
         eager = {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5"}
         self.prefect = self.start("prefect", "prefect", "server", "start", *options, env=eager)
         if wait:

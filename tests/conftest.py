@@ -152,6 +152,6 @@ def page():
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=program, args=[names, "--no-proxy-server"])
         page = browser.new_page(viewport={"width": 1900, "height": 1000})
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(45_000)
         yield page
         browser.close()

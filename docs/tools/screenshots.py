@@ -32,10 +32,10 @@ def _mlflow(page: Page, project: Path) -> None:
             link = next(
                 found[1] for line in ui.stdout if (found := re.search(r"health_age: (\S+)", line))
             )
-            page.set_viewport_size({"width": 1700, "height": 620})
+            page.set_viewport_size({"width": 1500, "height": 640})
             page.goto(link)
-            page.get_by_role("columnheader", name="majority").first.wait_for()
-            _take(page, "mlflow", 1700, 620)
+            page.get_by_role("columnheader", name="attack").first.wait_for()
+            _take(page, "mlflow", 1500, 640)
         finally:
             ui.terminate()
 

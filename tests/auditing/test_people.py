@@ -487,7 +487,7 @@ def test_fit_follows_the_person_and_every_output_opens_with_its_failure(tmp_path
     assert result.stdout.startswith("FAIL: the fit missed its goal.")
     assert next(iter(stored.values())) == next(iter(stored["audit"].values())) == sentence
     assert card.startswith("# Model card\n\n**FAIL:** the fit missed its goal.")
-    assert "the fit missed its goal." in page.split("<table")[0]
+    assert "The fit missed its goal." in page.split("<table")[0]
     for text in (result.stdout, card, page):
         assert all(f"{step.attack.accuracy:.1%}" in text for step in found.pooled)
         assert all(f"{exposure.found:.1%}" in text for exposure in found.exposure)

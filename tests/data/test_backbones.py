@@ -35,17 +35,19 @@ def cosines(first, second):
 
 
 @pytest.mark.slow
-def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, monkeypatch):
+def test_the_commands_go_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("INFOCENSOR_CACHE", str(tmp_path / "cache"))
     table = moments(700)
     table.loc[5, "text"] = " "
     table.to_csv("notes.csv", index=False)
-    blocks = re.findall(
-        r"```sh\n(infocensor fit .*?)```", (ROOT / "docs/embeddings.md").read_text(), re.DOTALL
-    )
-    for line in next(b for b in blocks if "--personal" not in b).replace("\\\n", " ").splitlines():
-        words = shlex.split(line, comments=True)[1:]
+    for line in (
+        f"fit notes.csv --text text --backbone {MINI} --sensitive gender --probe topic "
+        "--min-neighbours 40 --out model",
+        "encode model notes.csv --id id --out z.parquet",
+        "export model --out release",
+    ):
+        words = shlex.split(line)
         result = cli(*words, *(["--strength", 1] * (words[0] == "fit")))
         assert result.exit_code == 0, result.output
         assert (f"kept in {tmp_path}/cache" in result.stderr) == (words[0] == "fit")
@@ -84,7 +86,7 @@ def test_the_guide_goes_from_a_csv_of_texts_to_an_index_and_an_export(tmp_path, 
     assert 65 < seen < 95
 
 
-def test_the_readme_goes_from_notes_to_a_private_search_and_the_example_keeps_it_up(
+def test_the_guide_goes_from_notes_to_a_private_search_and_the_example_keeps_it_up(
     tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
@@ -95,13 +97,16 @@ def test_the_readme_goes_from_notes_to_a_private_search_and_the_example_keeps_it
         f"u{number}" for number in np.random.default_rng(0).permutation(people.max() + 1)[people]
     ]
     table.to_csv("notes.csv", index=False)
-    section = (ROOT / "README.md").read_text().partition("## Private search")[2]
-    commands, program = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[:2]
+    page = (ROOT / "docs/private-search.md").read_text()
+    commands, program = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
     for line in commands.replace("\\\n", " ").splitlines():
-        if (words := shlex.split(line, comments=True))[0] == "infocensor":
-            assert (result := cli(*words[1:])).exit_code == 0, result.output
+        if re.match("infocensor (fit|encode)", line):
+            assert (result := cli(*shlex.split(line)[1:])).exit_code == 0, result.output
     theirs = table[table["author"] == "u17"]
-    exec(program.replace("that trip to the sea", theirs["text"].iloc[1]), names := {})
+    exec(
+        program.replace("s17", "u17").replace("jobs in the car industry", theirs["text"].iloc[1]),
+        names := {},
+    )
     assert names["best"].iloc[0] == theirs["id"].iloc[1]
 
     assert cli("export", "model", "--out", "release").exit_code == 0

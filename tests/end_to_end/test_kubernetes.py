@@ -147,6 +147,7 @@ def test_a_job_that_cannot_use_its_gpu_fails_and_says_why(cluster, monkeypatch):
 
 def test_warm_workers_in_a_deployment_run_a_sweep_too(cluster):
     """It also prints how long the same work takes either way."""
+    cluster.go_on.write_text("go")
     manifest = read_yaml(ROOT / "deploy/warm-workers.yaml")
     (container,) = manifest["spec"]["template"]["spec"]["containers"]
     container["args"][-1] = "cpu"

@@ -1,4 +1,4 @@
-"""The manual's examples run as they are written, on the real sample data, and print what it shows."""
+"""The manual's examples run as written, on the real sample data, and print what it shows."""
 
 import pandas as pd
 import pytest

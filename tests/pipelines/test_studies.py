@@ -146,14 +146,17 @@ def test_a_figure_is_drawn_from_data_that_names_its_models(project, name):
 def test_the_page_stands_alone_and_traces_each_part_to_its_run(project):
     page = (project.reports / "index.html").read_text()
     assert re.findall(r'src="(.{15})', page) == ["data:image/png;"] * len(FIGURES)
-    assert page.index("<img") < page.index('id="claims"') < page.index('id="table1"')
+    opening = ["Zheng and Li", "On health_gender, ", 'href="#figure9"', 'id="table1"', 'id="terms"']
+    places = [page.index(text) for text in (*opening, "<img", 'id="claims"', 'id="figure9"')]
+    assert places == sorted(places) and page.index("also scored on rows") > places[4]
+    assert set(re.findall(r'href="#(\w+)"', page)) <= set(re.findall(r'id="(\w+)"', page))
     assert read_ledger(project.ledger_file).entries[0].data_sha256 in page
     assert "not from the paper's datasets" in page
     runs = {run.info.run_id: run for run in mlflow_runs(local_uri(project.root))}
     posts = (project.reports / name for name in re.findall(r'href="(mlflow/\w+.html)', page))
     page = "".join(post.read_text().partition("<a")[0] for post in posts)
     linked = [runs[run].data.tags.get("study") for run in re.findall(r"/runs/(\w+)", page)]
-    assert linked == ["frontier", None, "table2", "table3", *FIGURES[:-1]]
+    assert linked == [None, "frontier", "table2", "table3", *FIGURES[:-1]]
     verdicts = data(project, "claims").groupby("source")["verdict"].agg(set)
     assert verdicts["table4"] == {"not run"}
     assert all("not run" not in verdicts[name] for name in FIGURES[:-1])

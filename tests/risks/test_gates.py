@@ -139,6 +139,23 @@ def test_new_people_with_a_training_rows_inputs_are_not_taken_for_members():
     assert "value" in model.report["audit"]["risks"]["membership"]
 
 
+def test_rows_without_a_persons_id_hold_back_a_pass_on_linking():
+    rng = np.random.default_rng(0)
+    nameless = accounts(200, rng).assign(person=None)
+    table = pd.concat([accounts(200, rng, leaky=False), nameless], ignore_index=True)
+    audit = infocensor.audit(table, group="person", max_linking=10)
+    assert (audit.exit_code, [issue.code for issue in audit.issues]) == (3, ["missing_ids"])
+
+
+@pytest.mark.usefixtures("narrow_attackers")
+def test_a_budget_does_not_pass_on_an_assertion_of_unlinked_that_is_disproved():
+    table = accounts(400, rng := np.random.default_rng(0))
+    table["sex"] = rng.integers(0, 2, 400)[table["person"]]
+    options = {"group": "person", "budget": 30, "metric": "accuracy"}
+    assert infocensor.audit(table, "sex", **options).passed
+    assert infocensor.audit(table, "sex", unlinked=True, **options).exit_code == 3
+
+
 @pytest.mark.parametrize("gate", ["max_text_recovery", "max_matching", "max_membership"])
 def test_a_gate_on_a_risk_that_cannot_be_tested_does_not_pass(gate):
     table = accounts(100, np.random.default_rng(0), leaky=False)

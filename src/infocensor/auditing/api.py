@@ -96,8 +96,10 @@ def _load_embeddings(
     """Loads a table of features, or of texts or images to embed, and any reference."""
     backbone = embedding.open(data)
     # Dropped columns, such as ids, show whether the reference's rows are the same.
-    aside = () if reference is None else names_in(table_options.drop)
-    table = table_options.load(data, text=embedding.columns, inputs=embedding.columns, aside=aside)
+    pairing_columns = () if reference is None else names_in(table_options.drop)
+    table = table_options.load(
+        data, text=embedding.columns, inputs=embedding.columns, aside=pairing_columns
+    )
     if reference is not None:
         with flushed_denormals():
             reference = read_reference(reference, table, table_options.decimal)
@@ -303,7 +305,7 @@ def audit(
         metric: "accuracy", "balanced" or "exposure" (TPR − FPR at 1% FPR), to apply the budget to
             that metric alone. By default it must hold in all three.
         releases: How many releases of one record the verdict is for.
-        certified: Let only a certificate pass.
+        certified: Let only a certificate pass the `budget`.
         min_accuracy: The accuracy, in percent, that the task must reach too.
         keyed: Attack keyed noise, with `group` as the id.
         all_new: Assert that the model has seen none of the rows. A bare `Censor` does not know.

@@ -7,6 +7,7 @@ from infocensor.auditing.findings import AttributeAudit
 from infocensor.auditing.sample import AuditSample
 from infocensor.checks.issue import Issue, caveat
 from infocensor.data.membership import RARE
+from infocensor.tables.selection import Selection
 
 # A number of records can be audited if at least this share of the people have so many.
 MIN_SHARE_WITH_RECORDS = 0.05
@@ -30,7 +31,6 @@ def caveats(audit: AttributeAudit, sample: AuditSample, *, is_refuted: bool) -> 
             "Give more, or merge rare classes.",
         )
     yield from _record_caveats(sample)
-    yield from _id_caveats(sample)
 
 
 def _memorisation_caveat(sample: AuditSample) -> Issue:
@@ -67,11 +67,11 @@ def _record_caveats(sample: AuditSample) -> Iterator[Issue]:
         )
 
 
-def _id_caveats(sample: AuditSample) -> Iterator[Issue]:
+def id_caveats(table: Selection) -> Iterator[Issue]:
     """Yields a caveat if many rows have a placeholder for their person's id, or no id."""
-    if (ids := sample.table.groups) is None:
+    if (ids := table.groups) is None:
         return
-    tolerated, placeholders = RARE * len(sample.aggregator.sizes), sample.table.placeholder_ids
+    tolerated, placeholders = RARE * len(set(table.group_numbers())), table.placeholder_ids
     if (unclear := ids.isin(placeholders).sum()) > tolerated:
         yield caveat(
             "placeholder_ids",

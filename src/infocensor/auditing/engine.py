@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from infocensor.auditing.attribute import AuditedAttribute, audit_attribute
+from infocensor.auditing.caveats import id_caveats
 from infocensor.auditing.findings import AttributeAudit, Audit
 from infocensor.auditing.inputs import AuditInput, Options
 from infocensor.auditing.interpretations import (
@@ -162,6 +163,7 @@ def run_audit(
     issues = [*input_issues, *_row_issues(all_rows.table)]
     usable = all_rows.usable()
     table, releases, encoder = usable.table, usable.releases, usable.encoder
+    issues += id_caveats(table)
     utility = measure_utility(usable, options, issues)
     has_caveats = any(issue.severity == "caveat" for issue in issues)
     if utility and has_caveats and utility.verdict == "useful":

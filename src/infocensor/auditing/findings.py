@@ -17,8 +17,8 @@ from infocensor.evaluation.results import (
     PASSES,
     Attack,
     BudgetMetric,
+    ClassRecall,
     Exposure,
-    GroupRecall,
     ValidationScore,
     Verdict,
     chance_level,
@@ -128,7 +128,7 @@ class AttributeAudit(Spec):
     balanced_low: float = 0.0
     balanced_high: float = 1.0
     auc: float | None
-    groups: tuple[GroupRecall, ...]
+    groups: tuple[ClassRecall, ...]
     exposure: tuple[Exposure, ...] = ()
     certified: float | None
     certified_balanced: float | None = None
@@ -149,7 +149,7 @@ class AttributeAudit(Spec):
     gates: tuple[Gate, ...] = ()
     # If the classes are ordered. The verdict is the weakest of these and that of the gates.
     cuts: tuple[CutAudit, ...] = ()
-    # What rules out a pass, and the same as sentences. Before version 4 there were only those.
+    # What rules out a pass. `doubts` has the same as plain text, which is all that version 3 has.
     caveats: tuple[Issue, ...] = ()
     doubts: tuple[str, ...] = ()
     # Why there are too few people to report the attack, if there are.
@@ -407,7 +407,7 @@ def weakest(verdicts: Sequence[Verdict | None]) -> Verdict:
 def overall(gates: Sequence[Gate]) -> Verdict:
     """Returns an attribute's verdict from those of its metrics.
 
-    Beside the accuracies, exposure can prevent a pass, but does not decide which kind a pass is.
+    Exposure can prevent a pass, but it never lowers `certified` to `no_leak_found`.
     """
     decided = [
         gate.verdict for gate in gates if gate.metric != "exposure" or gate.verdict not in PASSES

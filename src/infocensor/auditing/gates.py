@@ -5,12 +5,19 @@ from functools import partial
 from typing import get_args
 
 from infocensor.auditing.certificates import certify
-from infocensor.auditing.findings import AttributeAudit, CutAudit, Gate, overall, verdict, weakest
+from infocensor.auditing.findings import (
+    AttributeAudit,
+    CutAudit,
+    Gate,
+    overall,
+    verdict,
+    weakest,
+)
 from infocensor.auditing.sample import AuditSample
 from infocensor.checks.issue import Issue, warning
 from infocensor.evaluation.cuts import Cut, cuts_of
 from infocensor.evaluation.evaluator import score
-from infocensor.evaluation.results import METRIC_NAMES, Attack, BudgetMetric, chance_level
+from infocensor.evaluation.results import METRIC_NAMES, PASSES, Attack, BudgetMetric, chance_level
 from infocensor.evaluation.scoring import Predictions
 from infocensor.leakage.certificate import Metric, exposure_bound
 from infocensor.support.processes import parallel_map
@@ -40,7 +47,8 @@ def _gate(
         return Gate(metric=metric, limit=1.0, verdict=None)
     if metric == "exposure" and not (options.metric and options.certified):
         bound = None
-    # The classes may be more even by person than by row, and the same bound is then a larger leak.
+    # A certificate counts people. If the majority class is smaller among people than among rows,
+    # the bound is a larger gain than it seems, so it is shifted up by the difference.
     if metric == "accuracy" and bound is not None:
         by_person = sample.aggregator.holding(1).majority
         if by_person < baseline - 1e-9:
@@ -89,12 +97,14 @@ def with_verdict(
 
 def _unrefuted_bounds(
     sample: AuditSample, attacks: dict[BudgetMetric, Attack]
-) -> dict[BudgetMetric, float]:
-    """Returns a cut's certified bounds, without those that its attacks exceed."""
+) -> dict[BudgetMetric, float] | None:
+    """Returns a cut's certified bounds, or None if an attack exceeds one of them."""
     bounds: dict[BudgetMetric, float] = {}
     for metric in get_args(Metric):
         certificate = certify(sample, sample.evaluator.adversary, metric)
-        if certificate and attacks[metric].low <= certificate.upper_bound:
+        if certificate and attacks[metric].low > certificate.upper_bound:
+            return None
+        if certificate:
             bounds[metric] = certificate.upper_bound
     if "balanced" in bounds:
         bounds["exposure"] = exposure_bound(bounds["balanced"], 2)
@@ -112,13 +122,19 @@ def _audit_cut(
         own = evaluator.attack("cut", sample.releases)
         predictions |= sample.aggregator.pooled({f"{name} at the cut": own[name] for name in own})
     attacks = {metric: evaluator.headline(predictions, metric) for metric in get_args(BudgetMetric)}
-    bounds, gates = {}, []
+    bounds: dict[BudgetMetric, float] = {}
+    gates = []
     if sample.options.budget is not None:
-        bounds = _unrefuted_bounds(sample, attacks) if certifiable else {}
+        unrefuted = _unrefuted_bounds(sample, attacks) if certifiable else {}
+        bounds = unrefuted or {}
         gates = [
             _gate(sample, m, chance_level(m, majority, 2), attacks[m], bounds.get(m), warnings=[])
             for m in sample.options.metrics
         ]
+        if unrefuted is None:
+            # A refuted bound casts doubt on what the audit assumes.
+            undecided = {"verdict": "inconclusive"}
+            gates = [g.model_copy(update=undecided) if g.verdict in PASSES else g for g in gates]
     # At an uneven cut the threshold may be 100%, which decides nothing.
     is_decided = bool(gates) and overall(gates) in {gate.verdict for gate in gates}
     return CutAudit(

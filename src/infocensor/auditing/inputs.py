@@ -33,7 +33,7 @@ MAX_COUNT = 1_000_000
 
 MAX_FEATURES = 4096
 # Values further out than this many typical deviations are compressed.
-WILD = 1e3
+OUTLIER_DEVIATIONS = 1e3
 # Its square still fits in float32.
 LARGEST = 1e18
 
@@ -241,8 +241,11 @@ def embeddings(table: Selection) -> AuditInput:
         original[:, position] = values.clip(-LARGEST, LARGEST)
         values = values / 2 - np.median(values / 2)
         sizes = np.abs(values)
-        if sizes.any() and (wild := sizes / WILD > (usual := np.median(sizes[sizes > 0]))).any():
-            edge = WILD * usual
+        if (
+            sizes.any()
+            and (wild := sizes / OUTLIER_DEVIATIONS > (usual := np.median(sizes[sizes > 0]))).any()
+        ):
+            edge = OUTLIER_DEVIATIONS * usual
             values[wild] = np.sign(values[wild]) * edge * (1 + np.log(sizes[wild]) - np.log(edge))
         values /= np.abs(values).max() or 1
         matrix[:, position] = values / (values.std() or 1)

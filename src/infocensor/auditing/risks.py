@@ -10,7 +10,7 @@ import torch
 from infocensor.auditing.findings import verdict
 from infocensor.auditing.inputs import AuditInput, Options
 from infocensor.auditing.model_losses import model_losses, target_labels
-from infocensor.checks.issue import Issue, warning
+from infocensor.checks.issue import Issue, caveat, warning
 from infocensor.data.dataset import AttackRows
 from infocensor.data.raw import texts
 from infocensor.data.splits import MIN_GROUPS, MIN_UNSEEN, audit_rows
@@ -32,6 +32,8 @@ LINKABLE = 0.05
 # The attack on the releases, and the same attack on the raw input if the audit has that.
 Attacks = list[Callable[[], RiskResult]]
 
+# With this gain over chance in linking, the assertion of --unlinked is taken as disproved.
+MOSTLY_LINKABLE = 0.5
 # Membership is tested only if at most this share of the apparent members may be new people.
 MAX_FALSE_MEMBERS = 0.2
 
@@ -216,11 +218,12 @@ def audit_risks(
 
 
 def linking_issues(result: RiskResult, options: Options) -> Iterator[Issue]:
-    """Yields a warning if the releases contradict the assertion of --unlinked."""
+    """Yields an issue if the releases contradict --unlinked: a caveat if most can be linked."""
     if options.unlinked and isinstance(result, Risk) and result.low > result.baseline + LINKABLE:
-        yield warning(
+        issue = caveat if result.low > result.baseline + MOSTLY_LINKABLE else warning
+        yield issue(
             "linkable",
             f"You asserted --unlinked, but a record is linked to its person {result.value:.0%} of "
             f"the time among {result.candidates} people, by its release alone.",
-            "Audit without --unlinked, or set --max-linking.",
+            "Audit without --unlinked.",
         )

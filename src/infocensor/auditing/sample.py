@@ -76,7 +76,7 @@ class AuditSample:
     def maybe_memorised(self) -> bool:
         """Returns whether the model may have trained on the test rows, and so hide them better.
 
-        Where most people share their inputs, a seen row is as good as a new one.
+        It is False if most rows may match a training row by coincidence, since new rows would too.
         """
         if self.encoder is None:
             return False

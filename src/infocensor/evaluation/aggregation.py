@@ -28,8 +28,8 @@ from infocensor.support.randomness import derive_seed
 
 # No one record counts for more than this, in log probability.
 MAX_EVIDENCE = 10.0
-# How much people may differ in their scores, as a share of how much one person's records do.
-SPREADS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
+# The ratios to try of the scores' variance between people to that within a person.
+VARIANCE_RATIOS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
 # So many of the best attackers are also averaged.
 LEADERS = 3
 # An attacker on summaries learns from about this many record sets, if there are fewer people.
@@ -159,7 +159,7 @@ class PersonAggregator:
         """Returns logits from a record set's mean scores, calibrated on the validation people.
 
         It fits a line from class to mean score. A person's records are alike, so many of them may
-        reveal little more than a few, and each of `SPREADS` is tried for how much.
+        reveal little more than a few, and each of `VARIANCE_RATIOS` is tried for how much.
         """
         validation, sizes = (
             self.by_row.rows.validation,
@@ -173,7 +173,7 @@ class PersonAggregator:
         )
         truth = torch.eye(scores.shape[1]).double()[self.by_row.labels.codes[validation]]
         fits = []
-        spreads = SPREADS if len(sizes.unique()) > 1 else SPREADS[:1]
+        spreads = VARIANCE_RATIOS if len(sizes.unique()) > 1 else VARIANCE_RATIOS[:1]
         for spread in spreads:
             precision = 1 / (spread + 1 / sizes.double())
             counted = weights * precision[: len(validation)]

@@ -40,7 +40,7 @@ class ValidationScore(Spec):
     validation_accuracy: float
 
 
-class GroupRecall(Spec):
+class ClassRecall(Spec):
     """How much of one class the balanced attack recognises. `scored_rows` are its test rows."""
 
     label: str

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from infocensor.attacks.attacker import Logits
 from infocensor.data.dataset import AttackRows, Labels
-from infocensor.evaluation.results import Attack, AttackResult, GroupRecall, ValidationScore
+from infocensor.evaluation.results import Attack, AttackResult, ClassRecall, ValidationScore
 from infocensor.evaluation.selection import COMPARISONS, rank_by_validation, select_headline
 from infocensor.leakage.certificate import Metric
 from infocensor.support.statistics import Rate, grouped_interval, weighted_sum, wilson_interval
@@ -179,7 +179,7 @@ class Scorer:
             scores = logits.test.log_softmax(1).nan_to_num()
             auc = float(np.mean([_roc_area(scores[:, c], truth == c, weights) for c in present]))
         groups = (
-            GroupRecall(
+            ClassRecall(
                 label=self.labels.classes[code],
                 rows=int((self.labels.codes == code).sum()),
                 scored_rows=int((truth == code).sum()),

@@ -114,7 +114,9 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def _origin_tags(ledger: Ledger) -> dict[str, str]:
-    return {_ORIGIN_TAGS[name]: value for name, value in ledger.origin.items()}
+    # MLflow's UI shows a commit only beside a source.
+    source = {"mlflow.source.name": "infocensor", "mlflow.source.type": "LOCAL"}
+    return source | {_ORIGIN_TAGS[name]: value for name, value in ledger.origin.items()}
 
 
 def _tags(ledger: Ledger, entry: Entry, result: Result, kind: str) -> dict[str, str]:

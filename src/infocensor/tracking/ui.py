@@ -42,10 +42,14 @@ def serve(uri: str | None, home: Path, port: int, on_ready: Callable[[], None]) 
     """
     # The URI may hold a password, so it stays off the command line. Background jobs serve MLflow's
     # language-model features, and cost several processes.
-    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ}
+    environment = {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "PYTHONWARNINGS": "ignore",
+        **os.environ,
+    }
     environment["MLFLOW_BACKEND_STORE_URI"] = uri or local_uri(home)
     command = [sys.executable, "-m", "mlflow", "server", "--no-serve-artifacts", "--workers", "1"]
-    command += ["--default-artifact-root", local_artifacts(home)]
+    command += ["--default-artifact-root", local_artifacts(home), "--app-name", "infocensor"]
     command += ["--host", HOST, "--port", str(port), "--uvicorn-opts", "--log-level warning"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     server = subprocess.Popen(command, env=environment)
