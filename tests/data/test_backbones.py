@@ -403,4 +403,5 @@ def test_a_static_or_routed_model_opens_by_its_hub_name(tmp_path, monkeypatch, i
         epochs=2,
     )
     assert model.record.inputs.backbone.revision == commit
-    assert len(model.encode(table.head(3))) == 3
+    as_list = model.encode(table["text"].head(3).tolist(), seed=1)
+    np.testing.assert_array_equal(as_list, model.encode(table.head(3), seed=1))

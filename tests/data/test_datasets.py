@@ -21,6 +21,7 @@ from generated import (
 from PIL import Image
 
 from infocensor import InputError
+from infocensor.data import images
 from infocensor.data.datasets import (
     DeclaredImages,
     DeclaredTable,
@@ -280,3 +281,20 @@ def test_declared_datasets_of_each_kind(tmp_path, process):
         (60, 24, 24, 3),
         {"missing_or_unreadable_image": 1},
     )
+
+
+@pytest.mark.parametrize("has_damaged_images", [False, True])
+def test_a_sample_decodes_only_its_images_and_has_the_rows_of_a_full_read(
+    tmp_path, monkeypatch, has_damaged_images
+):
+    write_faces(faces := tmp_path / "faces", count=200)
+    for path in sorted(faces.iterdir())[::2] if has_damaged_images else ():
+        path.write_bytes(path.name.encode())
+    recipe = UtkFace(sample=60, side=16, max_unusable=0.6)
+    whole = recipe.read_images(faces, None).raw
+    decoded, decode = [], images.on_white
+    monkeypatch.setattr(images, "on_white", lambda image: decoded.append(1) or decode(image))
+    sampled = recipe.read(faces).raw
+    rows = recipe.sampled_rows(len(whole))
+    pd.testing.assert_frame_equal(sampled.iloc[rows], whole.iloc[rows])
+    assert has_damaged_images or len(decoded) == 60

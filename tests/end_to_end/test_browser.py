@@ -73,7 +73,9 @@ def test_a_researcher_finds_the_least_leak_with_its_commit_and_its_model(root, l
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=root, text=True)
     page.get_by_text(commit[:7]).first.wait_for()
     assert not page.get_by_text("Judges").count()
-    page.get_by_role("link", name="model", exact=True).first.click()
+    with page.context.expect_page() as opened:
+        page.get_by_role("link", name="model", exact=True).first.click()
+    page = opened.value
     page.get_by_role("button", name="Register model").wait_for()
     assert "/models/m-" in page.url
 
@@ -99,6 +101,7 @@ def test_a_researcher_finds_eight_settings_and_their_logs_in_prefect(tmp_path, p
         cluster.run("infocensor", "sweep", "one.yaml", cwd=root)
         page.goto(cluster.api.removesuffix("api") + "runs")
         page.get_by_role("link", name="lambda", exact=True).first.click()
+        page.get_by_role("tab", name="Subflow Runs").wait_for()
         page.get_by_role("tab", name="Task Runs").click()
         settings = page.get_by_role("link", name=re.compile("basic on gender"))
         page.get_by_placeholder(re.compile("Search")).last.fill("basic on")

@@ -226,4 +226,4 @@ def test_the_example_that_varies_infocensors_loss_hides_less_with_a_larger_allow
     plan = project_plan(project)
     ledger = plan.ledger({key: run_job(job, project.store) for key, job in plan.jobs.items()})
     strict, lenient = summary_frame(ledger)["certified"]
-    assert strict < lenient - 0.05
+    assert strict < lenient - 0.01

@@ -297,6 +297,15 @@ def test_the_table_withdraws_a_certificate_that_an_attack_beats(tmp_path):
     assert len(list(tmp_path.glob("mlartifacts/*/models/**/refuted.json"))) == 1
 
 
+def test_a_model_within_sampling_error_of_the_majority_class_is_not_ok(finished):
+    ledger = finished[2].model_copy(deep=True)
+    assert set(summary_frame(ledger)["status"]) == {"ok"}
+    scores = ledger.results[ledger.entries[0].encoding].summary
+    scores["accuracy"] = scores["task_majority"] + 0.02
+    assert set(summary_frame(ledger)["status"]) == {"uninformative"}
+    assert "- UNINFORMATIVE: " in markdown(summary_frame(ledger))
+
+
 def test_a_project_that_would_give_dvc_the_training_rows_trains_nothing(tmp_path):
     project, plan = planned(tmp_path)
     (tmp_path / ".dvcignore").write_text("mine")

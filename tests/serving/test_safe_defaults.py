@@ -28,7 +28,7 @@ from infocensor.jobs.base import run_job
 from infocensor.models.methods import METHODS
 from infocensor.pipelines.plan import project_plan
 from infocensor.project.folder import Project
-from infocensor.stages import plugins
+from infocensor.stages import plan as plan_stage
 from infocensor.stages import preprocess as preprocess_stage
 from infocensor.support.runtime import wants_float32
 from infocensor.tables.proxies import proxy_columns
@@ -510,13 +510,21 @@ def test_cached_embeddings_follow_the_libraries_and_the_backbone(texts, tmp_path
     assert embedded() == 900
 
 
+@pytest.mark.usefixtures("narrow_attackers")
+def test_a_second_audit_embeds_nothing_again(texts, monkeypatch):
+    monkeypatch.setenv("INFOCENSOR_CACHE", "cache")
+    for budget in (5, 10):
+        infocensor.audit("notes.csv", "sex", text="text", backbone="backbone", budget=budget)
+        assert len(texts) == 300
+
+
 def test_the_users_arithmetic_is_in_every_key_and_binds_the_worker(tmp_path, monkeypatch):
     root = small_project(tmp_path)
     preprocess_stage.run(Project(root), "health")
 
     def planned():
-        plugins.run(Project(root))
-        seen_by_dvc = (root / "artifacts/plugins/vae/arithmetic.txt").read_text()
+        plan_stage.run(project := Project(root), project_plan(project), {})
+        seen_by_dvc = (root / "artifacts/plan/train/health_gender-vae.json").read_text()
         return {*project_plan(Project(root)).jobs, seen_by_dvc}
 
     usual = planned()

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from infocensor.support.errors import InputError
-from infocensor.tables.listing import MANIFESTS, is_local, make_folder
+from infocensor.tables.listing import MANIFESTS, is_local, make_folder, remove_file
 from infocensor.tables.shards import explaining_store_errors, locate, source_name
 
 # On a remote store, a run renews its lease every RENEW_SECONDS. A lease that is unchanged for
@@ -35,11 +35,16 @@ class _Lease:
     the store needs no conditional writes.
     """
 
-    def __init__(self, system: Any, folder: str, out: str) -> None:
-        self._system, self._folder, self._out = system, folder, out
+    def __init__(self, folder: str, out: str) -> None:
+        self._folder, self._out = folder, out
         self._name, self._state = uuid.uuid4().hex, _WAITING
         self._ended, self._lost = threading.Event(), threading.Event()
         self._renewing = threading.Thread(target=self._renew, daemon=True)
+
+    @property
+    def _system(self) -> Any:
+        """The calling thread's own connection, since two threads cannot share one to FTP."""
+        return locate(self._out)[0]
 
     def _read(self, name: str) -> bytes | None:
         self._system.invalidate_cache()
@@ -51,8 +56,7 @@ class _Lease:
         self._system.pipe_file(f"{self._folder}/{self._name}", self._state + uuid.uuid4().bytes)
 
     def _remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            self._system.rm_file(f"{self._folder}/{name}")
+        remove_file(self._system, f"{self._folder}/{name}")
 
     def _renew(self) -> None:
         """Rewrites the lease until it is released, or until another run has removed it."""
@@ -121,7 +125,7 @@ def lock_output_folder(out: str, notify: Callable[[str], None]) -> Iterator[Call
         finally:
             lock.release()
         return
-    lease = _Lease(system, f"{folder}/{MANIFESTS}/runs", out)
+    lease = _Lease(f"{folder}/{MANIFESTS}/runs", out)
     try:
         with explaining_store_errors(out):
             lease.acquire(notify)

@@ -2,12 +2,11 @@
 
 import posixpath
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from infocensor.serving.shard_task import ShardTask, manifest_path, read_manifest, write_file
 from infocensor.support.errors import InputError
-from infocensor.tables.listing import HIDDEN, files_below
+from infocensor.tables.listing import HIDDEN, files_below, remove_file
 from infocensor.tables.shards import UNFINISHED, is_table_name, locate, source_name
 
 # How a message describes each setting that differs from an earlier run's.
@@ -78,8 +77,7 @@ def remove_output(out: str, name: str) -> None:
     """Removes an output and then its manifest, so that a crash leaves no output without one."""
     system, folder = locate(out)
     for path in (f"{folder}/{name}", manifest_path(folder, name)):
-        with suppress(FileNotFoundError):
-            system.rm_file(path)
+        remove_file(system, path)
 
 
 def list_unfinished(out: str, names: Sequence[str]) -> None:
@@ -88,5 +86,4 @@ def list_unfinished(out: str, names: Sequence[str]) -> None:
     if names:
         write_file(system, path, "\n".join(sorted(names)).encode())
     else:
-        with suppress(FileNotFoundError):
-            system.rm_file(path)
+        remove_file(system, path)

@@ -5,6 +5,7 @@ fsspec's own `find`, `walk` and `glob` leave out a folder whose listing fails, w
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,15 @@ def make_folder(system: Any, folder: str) -> None:
     # Whoever may write under a prefix need not be allowed to see or create the bucket.
     with unless_denied():
         system.makedirs(folder, exist_ok=True)
+
+
+def remove_file(system: Any, path: str) -> None:
+    """Deletes a file, if it exists."""
+    system.invalidate_cache()
+    # FTP reports a missing file with an error of its own, so we look first.
+    with suppress(FileNotFoundError):
+        system.info(path)
+        system.rm_file(path)
 
 
 def _matches(name: str, pattern: Sequence[str]) -> bool:

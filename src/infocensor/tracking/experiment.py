@@ -24,6 +24,8 @@ from infocensor.tracking.views import PREFIX, REPORTS, experiment_tags, outdated
 IDENTITY_TAG, MODEL_TAG = "infocensor.id", "model_id"
 # These tags follow the results. Any other is written once, so that a user's edits stay.
 _UPDATED_TAGS = ("mlflow.parentRunId", "base_run")
+# These are added to a run that lacks them. Its commit and the like stay as they were first logged.
+_ADDED_TAGS = ("current", "mlflow.note.content", "best", "chosen")
 
 
 class Experiment:
@@ -129,15 +131,14 @@ class Experiment:
                 self._retire(earlier)
             self.runs[content.identity] = self.runs.pop(content.live_identity)
         run = self._existing(content.identity) or self._create(content.identity, content)
-        tags = {
-            name: value
-            for name, value in content.tags.items()
-            if name not in run.data.tags or name in _UPDATED_TAGS
-        }
-        if tags.keys() - set(_UPDATED_TAGS):
-            # An earlier version logged this run.
-            tags["mlflow.runName"] = content.name
+        tags = {name: content.tags[name] for name in _UPDATED_TAGS if name in content.tags}
+        if "device" in content.tags and "device" not in run.data.tags:
+            # An earlier version logged this run, with fewer tags and a shorter name.
+            tags = content.tags | run.data.tags | tags | {"mlflow.runName": content.name}
             self._log_dataset(run, content)
+        for name in _ADDED_TAGS:
+            if name in content.tags and name not in run.data.tags:
+                tags[name] = content.tags[name]
         if content.tags["kind"] == "model":
             # It may have been logged first as another model's base.
             tags["kind"] = "model"
