@@ -44,8 +44,8 @@ def audited(budget, **options):
     [
         (certified, "PASS, certified", "certified (threshold", "infocensor export"),
         (lambda: audited(12), "PASS, by attack", "pass (threshold", "ship it"),
-        (lambda: audited(5, shift=1), "FAIL", "FAIL (threshold", "infocensor fit --budget 5"),
-        (lambda: audited(2), "CANNOT TELL", "cannot tell (threshold", "rows would settle it"),
+        (lambda: audited(5, shift=1), "FAIL", "FAIL (threshold", "give that --budget 5"),
+        (lambda: audited(2), "CANNOT TELL", "cannot tell (threshold", "rows might settle it"),
         (lambda: audited(None), "NO VERDICT", "no threshold", "--budget"),
     ],
 )

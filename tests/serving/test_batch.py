@@ -118,7 +118,8 @@ def test_force_removes_no_table_of_another_input_or_of_the_user(encode, tmp_path
 def test_equal_weights_or_an_equal_time_do_not_make_a_shard_done(encode, tmp_path):
     encode()
     before, path = (tmp_path / "in/a.parquet").stat(), tmp_path / "in/a.parquet"
-    path.write_bytes(path.read_bytes())
+    # The same size and time, and other bytes.
+    path.write_bytes(path.read_bytes().replace(b"parquet-cpp-arrow", b"parquet-cpp-other"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert "3 of 4 shards were done" in encode().stderr
     model = infocensor.load("model")

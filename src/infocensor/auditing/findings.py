@@ -310,6 +310,8 @@ class Audit(Spec):
     # The accuracy of a model's head on new rows, if the table has its target.
     task_accuracy: Attack | None = None
     risks: dict[RiskName, RiskResult] = {}
+    # Whether the user asserted that the model has seen none of the rows.
+    all_new: bool = False
     # The table's columns that no attack tried to infer.
     other_columns: tuple[str, ...] = ()
 

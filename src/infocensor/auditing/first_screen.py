@@ -128,12 +128,14 @@ def _reason(audit: Audit, rows: list[RiskRow]) -> str:
         return f"this audit cannot show how well a server can {deciding}."
     gated = _actions([row for row in rows if row.verdict in PASSES])
     reason = f"no attacker can {gated} better than the threshold allows."
+    if audit.attributes and "exposure" in audit.metrics and len(audit.metrics) > 1:
+        reason += " Exposure was tested only by our attacks."
     if audit.verdict == "no_leak_found":
         reason = (
             f"our attacks cannot {gated} better than the threshold allows. Better ones may exist."
         )
     if open_risks := [row for row in rows if row.verdict is None and row.is_above_chance]:
-        reason += f" A server can still {_actions(open_risks)}, for which no threshold was set."
+        reason += f" With no threshold set, a server beats chance when it tries to {_actions(open_risks)}."
     return reason
 
 
@@ -143,7 +145,7 @@ def _exposed(audit: Audit) -> Iterator[str]:
         if not has_result(section):
             continue
         if (worst := section.most_exposed()) and worst.low > 0:
-            yield f"For {name}, an attacker identifies {wording.exposure_rates(worst)}."
+            yield f"For {name}, an attacker picks out {wording.exposure_rates(worst)}."
         elif worst:
             yield f"No class of {name} can clearly be singled out."
         if small := wording.small_classes(section):
@@ -153,13 +155,23 @@ def _exposed(audit: Audit) -> Iterator[str]:
             yield f"The leak of {name} shows from {count} of a person."
 
 
-def _assumptions(audit: Audit) -> str:
+def _assumptions(audit: Audit, *, is_fit: bool) -> str:
     sentences = [f"That {wording.assumed(audit)}."]
+    if audit.all_new and not is_fit:
+        sentences.append(
+            "You stated with --all-new that the model never saw these rows, which was not checked."
+        )
     if audit.attributes:
         people = max(map(scored_people, audit.attributes.values()))
         is_known = not audit.group or audit.format_version >= 4
         scored = f", scored on {people:,} {'people' if is_known else 'rows'}"
         sentences.append(f"Attributes are inferred from {wording.coverage(audit)}{scored}.")
+        held = [section.people.records for section in audit.attributes.values() if section.people]
+        if max(held, default=1) > wording.covered_records(audit):
+            sentences.append(
+                "The few people with more records were attacked on all of theirs, but are too few "
+                "for a verdict of their own."
+            )
     if audit.budget is not None:
         metrics = _listed([METRIC_NAMES[metric] for metric in audit.metrics])
         sentences.append(f"The budget is {audit.budget:g} points over chance, in {metrics}.")
@@ -214,13 +226,13 @@ def _next_step(audit: Audit, rows: dict[str, RiskRow], *, is_fit: bool) -> str:
             "Take this model out of use, and check that the audited rows are new and independent."
         )
     if audit.verdict == "inconclusive":
-        return _what_would_settle(audit, rows)
+        return f"Do not ship this yet. {_what_would_settle(audit, rows)}"
     if audit.verdict == "too_inaccurate":
         return "Fit again with a lower --strength, or with --max-accuracy-loss."
     if audit.verdict == "leaks":
         if any(section.verdict == "leaks" for _, section in audit.sections()):
             action = "Fit again" if has_model else "Train an encoder that hides it"
-            return f"Do not ship this. {action} with `infocensor fit --budget {audit.budget:g}`."
+            return f"Do not ship this. {action} with `infocensor fit`, and give that --budget {audit.budget:g}."
         if rows["membership"].verdict == "leaks":
             return "Do not ship this. Fit again on more people, or with fewer --epochs."
         return (
@@ -236,7 +248,7 @@ def _next_step(audit: Audit, rows: dict[str, RiskRow], *, is_fit: bool) -> str:
         step = f"For a verdict, set a threshold in points over chance with {_listed(flags)}."
         return f"{step} To ship it as it is, run `infocensor export`." if is_fit else step
     if has_model:
-        return "If you accept what was not tested, run `infocensor export MODEL --out release`."
+        return "If you accept what was not tested, run `infocensor export` on the model's folder."
     return "If you accept what was not tested, ship it. Audit again when the encoder changes."
 
 
@@ -260,5 +272,9 @@ def first_screen(audit: Audit, fit: FitOutcome | None = None) -> FirstScreen:
         notes.append(("Search", wording.neighbours_line(audit.neighbours)))
     if exposed := " ".join(_exposed(audit)):
         notes.append(("Who can be read", exposed))
-    notes += [("Assumed", _assumptions(audit)), *_not_tested(audit, rows), ("Next", next_step)]
+    notes += [
+        ("Assumed", _assumptions(audit, is_fit=bool(fit))),
+        *_not_tested(audit, rows),
+        ("Next", next_step),
+    ]
     return FirstScreen(kind, outcome, reason, list(map(_cells, rows)), notes)

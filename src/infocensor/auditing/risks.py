@@ -141,7 +141,7 @@ class _Risks:
         if self.encoder.ambiguous_share > MAX_FALSE_MEMBERS * self.encoder.seen.mean():
             return _not_tested(
                 "many people have equal inputs, so a row that matches a training row may be "
-                "someone else's. The report of `fit` has this risk"
+                "someone else's. The model's own audit.html has this measurement"
             )
         return [self._attack_membership]
 

@@ -68,7 +68,7 @@ def advice(gates: list[Gated], people: int, unit: str, flag: str) -> str:
     sentences = []
     if gates and (growth := growth_needed(gates)):
         needed = int(float(f"{growth * people:.2g}"))
-        sentences.append(f"About {needed:,} {unit} would settle it, and the table has {people:,}.")
+        sentences.append(f"About {needed:,} {unit} might settle it, and the table has {people:,}.")
         if (points := passable_budget(gates)) is not None:
             sentences.append(f"As it is, the table passes {flag} {points:g}.")
     elif gates and any(gate.threshold <= gate.baseline for gate in gates):

@@ -91,7 +91,8 @@ TERMS = {
     "conditions. It is vacuous when it is so near 100% that it rules out nothing.",
     "Confidence": "How often an interval or a bound that is computed this way holds, over samples.",
     "New record": "One from the same population as the audited rows, and not used in training.",
-    "Task label alone": "What a perfect prediction would give away. One that errs may leak less.",
+    "Task label alone": "How well the attribute can be guessed from the true target alone. A "
+    "prediction that is sometimes wrong may leak less.",
     "Raw input": "The same attack on the record without any protection, for comparison.",
     "Undefended model": "The same network, trained for the task alone.",
     "Noiseless mean": "An attack on the release without its noise, which many releases approach.",
@@ -172,8 +173,8 @@ def coverage(audit: Audit) -> str:
 
 def exposure_rates(exposure: Exposure) -> str:
     return (
-        f"{rate(exposure.found)} of the class '{exposure.label}' at a false positive rate of "
-        f"{rate(exposure.wrongly_picked)}"
+        f"{rate(exposure.found)} of the class '{exposure.label}', and by mistake "
+        f"{rate(exposure.wrongly_picked)} of the others"
     )
 
 
@@ -206,7 +207,7 @@ def _finding(name: str, section: AttributeAudit, audit: Audit) -> str:
     resent = f", sent {audit.releases:,} times" if audit.releases > 1 else ""
     identified = ""
     if worst := section.most_exposed():
-        identified = f", and identifies {exposure_rates(worst)}"
+        identified = f", and picks out {exposure_rates(worst)}"
     return (
         f"from {records_held(section.people)} of a person{resent}, our best attack infers {name} "
         f"for {rate(section.best_attack.accuracy)} of {unit}, against a majority-class baseline of "
@@ -270,7 +271,11 @@ def overview(audit: Audit) -> str:
     dropped = f" ({count:,} more lacked a label and were dropped)" if count else ""
     certified = any(section.certified is not None for _, section in audit.sections())
     aside = ", which the certificate leaves out" if certified else ""
-    seen = f" The model has seen {audit.seen_rows:,}{aside}." if audit.seen_rows else ""
+    seen = (
+        f" Of all rows, {audit.seen_rows:,} match the model's training data{aside}."
+        if audit.seen_rows
+        else ""
+    )
     if audit.seen_rows is None:
         size = f"of {audit.features:,} features"
     else:
@@ -287,6 +292,8 @@ def overview(audit: Audit) -> str:
 def _people_line(people: People) -> str:
     scored = "" if people.scored is None else f"{people.scored:,} of "
     line = f"{scored}{people.count:,} people, who each count once, from {records_held(people)}"
+    if people.covered_records and people.covered_records < people.records:
+        line += f". The few who have more, up to {people.records:,}, are attacked on all of theirs"
     if people.varying:
         line += (
             f". The class varies within {people.varying:,} of them, so each record's own class is "
@@ -308,8 +315,8 @@ def small_classes(section: AttributeAudit) -> str:
 def _exposure_line(worst: Exposure) -> str:
     """Describes one class's exposure, with that class's own interval."""
     return (
-        f"{rate(worst.advantage)} ({percent(worst.low)} to {percent(worst.high)}): {worst.name} "
-        f"identifies {exposure_rates(worst)}"
+        f"{rate(worst.advantage)} ({percent(worst.low)} to {percent(worst.high)}): the attacker '{worst.name}' "
+        f"picks out {exposure_rates(worst)}"
     )
 
 
@@ -450,9 +457,7 @@ def _reason(section: AttributeAudit) -> str:
         )
     thresholds = [f"{rate(g.limit)} {METRIC_NAMES[g.metric]}" for g in deciding]
     threshold = " and ".join(thresholds) or rate(section.limit)
-    parts = [
-        f"{section.verdict} at the pass threshold of {threshold}: {MEANINGS[section.verdict]}."
-    ]
+    parts = [f"{section.verdict}: {MEANINGS[section.verdict]}. The pass threshold is {threshold}."]
     parts += [
         f"That counts records, not people, at {interval(g.by_record)} {METRIC_NAMES[g.metric]}: "
         "the people who leak send many records."

@@ -203,7 +203,7 @@ def _score_remarks(
     if score <= context.task.useless_below(undefended, truth):
         baseline = context.task.baseline_score(truth)
         majority = f" and the majority class {baseline:.1%}" if baseline else ""
-        hint = " Lower the strength, or allow more leak." if undefended > baseline else ""
+        hint = " Allow more leak, or give a lower --strength." if undefended > baseline else ""
         yield Remark(
             False,
             f"This model is OF NO USE: it scores {score:.1%} in {name}, where an undefended model "
