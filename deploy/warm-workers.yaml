@@ -1,4 +1,5 @@
-# Workers that stay up and take job after job. Each pod holds one GPU, which up to four jobs share.
+# Workers that stay up and take job after job. Each pod holds one GPU. Half of its workers, and
+# at most four, share that GPU, and the others take the jobs that need only a processor.
 # Set the image and the number of replicas. With no GPUs, delete the nvidia.com/gpu limit, and
 # change `cuda` to `cpu`.
 apiVersion: apps/v1

@@ -157,7 +157,7 @@ def deploy(
         watch_for_dead_drivers(client, dead_after)
         _deploy(client, entrypoints.job_flow, pool, pool)
         lines = [_describe(each) for each in pools]
-        lines.append(f"automation  crashes runs that are silent for {dead_after} s")
+        lines.append(f"automation  marks a run as Crashed after {dead_after} s without a heartbeat")
         lines.append(f"deployment  {entrypoints.job_flow.name}/{pool}")
         if sweep is not None:
             parameters = {

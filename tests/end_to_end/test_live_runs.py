@@ -56,6 +56,7 @@ def test_a_run_is_live_through_a_stop_a_kill_and_a_failure_and_ends_as_a_model(t
         assert dvc.wait() != 0
     failed = watched_run(uri)
     assert failed.info.status == "FAILED" and "as asked" in failed.data.tags["error"]
+    assert not compared_runs(uri)
     source = (root / "watched_method.py").read_text().splitlines()
     line = next(number for number, text in enumerate(source, 1) if "as asked" in text)
     assert f"watched_method.py, line {line}, in begin_epoch)\n" in log.read_text()

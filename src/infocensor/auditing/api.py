@@ -384,4 +384,4 @@ def audit(
             return _audit_embeddings(data, reference, table_options, embedding, options)
         result = _audit_model(data, opened, table_options, embedding, model_options, options)
     _report_refutation(result, opened, model)
-    return result
+    return result.model_copy(update={"all_new": all_new})

@@ -225,7 +225,6 @@ def run_audit(
         group=str(table.groups.name) if options.grouped and table.groups is not None else None,
         personal=options.personal,
         known=options.known,
-        all_new=options.all_new,
         risks=risks,
         task_accuracy=task_accuracy(usable, options.confidence),
         other_columns=_other_columns(usable),

@@ -135,7 +135,8 @@ def _reason(audit: Audit, rows: list[RiskRow]) -> str:
             f"our attacks cannot {gated} better than the threshold allows. Better ones may exist."
         )
     if open_risks := [row for row in rows if row.verdict is None and row.is_above_chance]:
-        reason += f" With no threshold set, a server beats chance when it tries to {_actions(open_risks)}."
+        reason += f" A server beats chance when it tries to {_actions(open_risks)}, "
+        reason += "for which no threshold was set."
     return reason
 
 
@@ -155,9 +156,9 @@ def _exposed(audit: Audit) -> Iterator[str]:
             yield f"The leak of {name} shows from {count} of a person."
 
 
-def _assumptions(audit: Audit, *, is_fit: bool) -> str:
+def _assumptions(audit: Audit) -> str:
     sentences = [f"That {wording.assumed(audit)}."]
-    if audit.all_new and not is_fit:
+    if audit.all_new:
         sentences.append(
             "You stated with --all-new that the model never saw these rows, which was not checked."
         )
@@ -232,7 +233,8 @@ def _next_step(audit: Audit, rows: dict[str, RiskRow], *, is_fit: bool) -> str:
     if audit.verdict == "leaks":
         if any(section.verdict == "leaks" for _, section in audit.sections()):
             action = "Fit again" if has_model else "Train an encoder that hides it"
-            return f"Do not ship this. {action} with `infocensor fit`, and give that --budget {audit.budget:g}."
+            budget = f"--budget {audit.budget:g}"
+            return f"Do not ship this. {action} with `infocensor fit`, and give that {budget}."
         if rows["membership"].verdict == "leaks":
             return "Do not ship this. Fit again on more people, or with fewer --epochs."
         return (
@@ -273,7 +275,7 @@ def first_screen(audit: Audit, fit: FitOutcome | None = None) -> FirstScreen:
     if exposed := " ".join(_exposed(audit)):
         notes.append(("Who can be read", exposed))
     notes += [
-        ("Assumed", _assumptions(audit, is_fit=bool(fit))),
+        ("Assumed", _assumptions(audit)),
         *_not_tested(audit, rows),
         ("Next", next_step),
     ]

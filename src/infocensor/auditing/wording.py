@@ -315,8 +315,8 @@ def small_classes(section: AttributeAudit) -> str:
 def _exposure_line(worst: Exposure) -> str:
     """Describes one class's exposure, with that class's own interval."""
     return (
-        f"{rate(worst.advantage)} ({percent(worst.low)} to {percent(worst.high)}): the attacker '{worst.name}' "
-        f"picks out {exposure_rates(worst)}"
+        f"{rate(worst.advantage)} ({percent(worst.low)} to {percent(worst.high)}): the attacker "
+        f"'{worst.name}' picks out {exposure_rates(worst)}"
     )
 
 

@@ -87,7 +87,7 @@ def check_claim(claim: Claim, data: Mapping[str, pd.DataFrame]) -> Verdict:
         except NotRunError:
             continue
         except ModelFailedError:
-            findings[str(task)] = Finding(False, "the model collapsed or diverged")
+            findings[str(task)] = Finding(False, "the model is of no use")
     return Verdict(claim, findings)
 
 
@@ -169,7 +169,8 @@ def _hides_all_at_once(rows: pd.DataFrame) -> Finding:
 
 
 _LEAKS_LEAST_RULE = (
-    "Its better attack is 2 points or more under that on each of the four baselines."
+    "The stronger of the paper's two attacks scores at least 2 points lower on InfoCensor than on "
+    "each of standard, adversarial, tiprdc and vae."
 )
 
 TABLE_CLAIMS = (
@@ -185,13 +186,14 @@ TABLE_CLAIMS = (
     Claim(
         "table1",
         "It leaks as little as the paper reports",
-        "Its better attack is at most 2 points over the paper's.",
+        "The stronger of the two attacks scores at most 2 points more than in the paper.",
         _matches_paper,
     ),
     Claim(
         "table1",
         "The learned baselines hide as much as the paper reports",
-        "The points by which each lowers the attack are at most 2 under the paper's, in brackets.",
+        "Each lowers the attack by at least the paper's amount, which is in brackets, "
+        "less 2 points.",
         _baselines_match_paper,
     ),
     Claim(

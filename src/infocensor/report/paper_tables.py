@@ -229,15 +229,16 @@ def _section(task: object, rows: pd.DataFrame, columns: tuple[str, ...]) -> Sect
     ensemble_note = ""
     if is_ensemble.any():
         ensemble_note = f" {' and '.join(rows['method'][is_ensemble].unique())}: {_ENSEMBLE_NOTE}"
-    label_note = f"from the task label alone {percent(mean['label_only'])}, "
-    task_note = f"Task: majority class {percent(mean['task_majority'])}."
+    label_note = f", one that knows the task's label gets {percent(mean['label_only'])}"
+    task_note = f"On the task, guessing the majority class gets {percent(mean['task_majority'])}."
     if not TASKS[rows["keeps"].iloc[0]].predicts:
         label_note, task_note = "", _NO_TARGET_NOTE
     return Section(
         f"{task} ({sizes} rows{', NOT the published dataset' if differs_from_paper else ''})",
         ["Method", *(_HEADINGS[column] for column in columns)],
         [_row(row, columns) for row in records],
-        f"Attribute: majority class {percent(mean['majority'])}, {label_note}from the raw input "
+        f"For comparison, an attacker that guesses the majority class gets "
+        f"{percent(mean['majority'])}{label_note}, and one with the raw input gets "
         f"{percent(mean['raw_input'])}. {task_note}{_person_level_notes(records[0])}"
         f"{ensemble_note}{''.join(errors)}",
     )
@@ -274,9 +275,10 @@ def column_key(table: pd.DataFrame) -> dict[str, str]:
         "Basic, De-censoring": "how often the paper's two attacks get the attribute right. As in "
         "the paper, each is the best of its settings on the very rows that score it.",
         "Best attack": "the one attacker, of all that we run, that does best on validation rows. "
-        "It is then scored once, so it can be below Basic, which is picked with hindsight.",
-        "Certified": "a bound on any attack on a new record, which does not cover the training "
-        "rows. Where it is empty or vacuous, no bound applies, and that does not mean safe.",
+        "It is then scored once, so it can be below Basic, which is picked with hindsight. An "
+        "attack below the majority class has found nothing, and the gap is its own error.",
+        "Certified": "an upper bound on any attack's accuracy on new records. Training rows are "
+        "not covered. Where it is empty or vacuous, no bound applies, which does not mean safe.",
         "I(ŷ;s), Avg SPD": "how much the predictions depend on the attribute, as mutual "
         "information and as the mean statistical parity difference. Zero is fair.",
     }

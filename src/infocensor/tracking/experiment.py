@@ -122,6 +122,7 @@ class Experiment:
     def stop(self, run: Run, reason: str) -> None:
         """Marks a run as KILLED."""
         self._set_status(run, "KILLED", reason)
+        self.tag(run, {"current": "no"})
 
     def log_finished(self, content: RunContent) -> Run:
         """Returns the finished run with this content, and logs or completes it if necessary."""
@@ -144,6 +145,7 @@ class Experiment:
             tags["kind"] = "model"
         self.tag(run, tags | {IDENTITY_TAG: content.identity})
         if self.status(run) != "FINISHED":
+            self.tag(run, {"current": content.tags["current"]})
             self._log_values(run, content)
             self._set_status(run, "FINISHED", ended=int(content.ended * 1000))
         return run

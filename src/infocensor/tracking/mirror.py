@@ -170,7 +170,9 @@ class Mirror:
                     experiment = self._experiment(experiment_name(entry))
                     content = model_run(ledger, entry).with_tags(self._current_tag)
                     run = experiment.log_unfinished(content, status, error)
-                    experiment.tag(run, {WATCHER_TAG: f"{socket.gethostname()}:{os.getpid()}"})
+                    tags = self._current_tag if status == "RUNNING" else {"current": "no"}
+                    watcher = f"{socket.gethostname()}:{os.getpid()}"
+                    experiment.tag(run, tags | {WATCHER_TAG: watcher})
 
         self._attempt(log, last=False)
 
