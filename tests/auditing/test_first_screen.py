@@ -73,7 +73,9 @@ def test_what_an_inconclusive_audit_suggests_does_settle_it():
     rows, budget = re.search(r"About ([\d,]+) rows.* --budget ([\d.]+)\.", advice).groups()
     assert audited(float(budget)).passed
     assert not audited(float(budget) - 1).passed
-    assert audited(3, rows=int(rows.replace(",", ""))).passed
+    # The number of rows is meant to be enough about nine times in ten.
+    larger = [audited(3, rows=int(rows.replace(",", "")), seed=seed) for seed in range(4)]
+    assert sum(audit.passed for audit in larger) >= 3
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +140,7 @@ def test_an_audit_in_a_notebook(tmp_path):
     with pytest.raises(TypeError, match=r"\.passed"):
         bool(audit)
     row = audit.to_frame().loc["infer <b>"]
-    assert (row["value"], row["verdict"]) == (audit.attributes["<b>"].best_attack.accuracy, "leaks")
+    assert (row["value"], row["verdict"]) == (audit.attributes["<b>"].balanced_accuracy, "leaks")
     assert audit.plot()._repr_png_().startswith(b"\x89PNG")
     (notes := tmp_path / "notes.html").write_text("mine")
     with pytest.raises(infocensor.InputError, match="not an audit report"):

@@ -146,7 +146,13 @@ def test_a_figure_is_drawn_from_data_that_names_its_models(project, name):
 def test_the_page_stands_alone_and_traces_each_part_to_its_run(project):
     page = (project.reports / "index.html").read_text()
     assert re.findall(r'src="(.{15})', page) == ["data:image/png;"] * len(FIGURES)
-    opening = ["Zheng and Li", "On health_gender, ", 'href="#figure9"', 'id="table1"', 'id="terms"']
+    opening = [
+        "Zheng and Li",
+        "<strong>health_gender",
+        'href="#figure9"',
+        'id="table1"',
+        'id="terms"',
+    ]
     places = [page.index(text) for text in (*opening, "<img", 'id="claims"', 'id="figure9"')]
     assert places == sorted(places) and page.index("also scored on rows") > places[4]
     assert set(re.findall(r'href="#(\w+)"', page)) <= set(re.findall(r'id="(\w+)"', page))

@@ -11,6 +11,7 @@ from infocensor.project.folder import Project
 from infocensor.project.profiles import switch_on_studies
 from infocensor.project.scaffold import create_project
 from infocensor.report.figures import DRAWINGS
+from infocensor.report.page import least_leak
 from infocensor.support.errors import InputError
 
 
@@ -62,3 +63,11 @@ def test_only_a_run_of_the_defaults_is_published(tmp_path, change):
     edit_params(tmp_path, change)
     with pytest.raises(InputError, match="not as shipped"):
         results.check_defaults(Project(tmp_path))
+
+
+def test_the_pages_opening_names_the_method_that_leaks_least_and_those_within_its_interval():
+    table = pages.main_tables(pages.read_results(ROOT)["summary"])["table1"]
+    rows = table[table["task"] == "health_age"].copy()
+    assert least_leak(rows).startswith("On health_age, tilted leaks least")
+    rows.loc[rows["method"] == "noise", "attack_low"] = 0
+    assert "noise" in least_leak(rows).partition("overlaps")[2]

@@ -8,8 +8,9 @@ from infocensor.auditing.findings import AttributeAudit
 from infocensor.evaluation.results import chance_level
 from infocensor.support.statistics import Rate
 
-# With just enough people an audit would decide half the time, and with twice as many, four in five.
-SAFETY_FACTOR = 2
+# With just enough people a gate would decide half the time, and with three times as many, nine
+# times in ten.
+SAFETY_FACTOR = 3
 
 
 class Gated(NamedTuple):

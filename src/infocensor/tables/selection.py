@@ -256,8 +256,8 @@ def select_columns(
     kept = labels.notna().all(axis=1)
     if people is not None:
         kept = kept & people.notna()
-    if partial and attributes:
-        kept = labels[attributes].notna().any(axis=1)
+    if partial:
+        kept = labels[attributes].notna().any(axis=1) | (not attributes)
     for name in columns:
         check_classes(labels.loc[kept, name].dropna(), source)
 
