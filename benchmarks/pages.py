@@ -63,7 +63,7 @@ def _headline(data: Data) -> str:
         by_method = _by_method(data["table1"], task)
         pairs = [_figures(by_method[method]) for method in ("standard", "infocensor", "tilted")]
         rows.append([task, *pairs, percent(by_method["standard"]["majority"])])
-    header = ["Task", "Undefended", "InfoCensor's vector", "The tilted class", "Majority class"]
+    header = ["Task", "Undefended", "InfoCensor", "Tilted", "Majority class"]
     return text_table(header, rows)
 
 
