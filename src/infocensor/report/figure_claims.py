@@ -203,7 +203,7 @@ FIGURE_CLAIMS = (
     ),
     Claim(
         "figure9",
-        "A larger budget helps against standard training, but not against InfoCensor",
+        "More rows help the attacker against standard training, but not against InfoCensor",
         "From the least budget to the greatest, the attack on standard gains a point, and that "
         "on InfoCensor does not.",
         _budget_helps_only_against_standard,
