@@ -230,6 +230,8 @@ def test_a_dead_mlflow_is_a_warning_without_secrets(finished, capsys):
 
 
 def test_an_audit_and_the_attack_jobs_give_one_result_for_the_same_releases_and_rows(tmp_path):
+    # Another test in this process may have left classifiers from its own, smaller attackers.
+    _learnt_from_raw.cache_clear()
     changes = {"attack": shipped()["attack"], "train.health.auxiliary": {"weight_decay": 0}}
     changes |= {"methods.infocensor.per_task.health_gender.lambda": 0.01}
     changes |= {"certificate": shipped()["certificate"]}

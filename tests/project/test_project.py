@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 from generated import health_table
-from harness import ROOT, cli, edit_params, small_project
+from harness import ROOT, cli, edit_params, run, small_project
 
 import infocensor
 from infocensor import InputError
@@ -169,6 +169,20 @@ def test_init_and_upgrade_lose_nothing(root):
     assert "mine" in (root / "dvc.yaml.1.old").read_text()
     assert "infocensor.version" in read_yaml(root / "dvc.yaml")["stages"]["fingerprint"]["deps"]
     assert (root / "params.yaml").read_text() == params
+
+
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_added_data_is_pushed_and_stays_out_of_git(root, tmp_path, is_upgraded):
+    if is_upgraded:
+        (root / ".gitignore").write_text((root / ".gitignore").read_text().replace("?*", "*"))
+        cli("upgrade")
+    assert cli("data", "add", "health", "health.csv").exit_code == 0
+    run("dvc", "remote", "add", "--default", "team", tmp_path / "remote", cwd=root)
+    run("dvc", "push", cwd=root)
+    pushed = [path.read_bytes() for path in (tmp_path / "remote").rglob("*") if path.is_file()]
+    assert pushed == [(root / "health.csv").read_bytes()]
+    listed = ["git", "ls-files", "--others", "--exclude-standard", "data"]
+    assert subprocess.check_output(listed, cwd=root, text=True) == "data/raw/health.csv.dvc\n"
 
 
 def test_data_that_fails_its_check_changes_nothing(root, tmp_path):

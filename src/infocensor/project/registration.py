@@ -17,7 +17,6 @@ from infocensor.data.storage import DatasetRecord, read_record
 from infocensor.models.methods import methods_only_for
 from infocensor.project.folder import Project
 from infocensor.project.params import parse_params
-from infocensor.project.provenance import git
 from infocensor.support.errors import InputError
 from infocensor.support.settings import read_yaml, set_key, write_yaml
 from infocensor.support.spec import suggest
@@ -101,8 +100,6 @@ def add_dataset(
     )
     if dvc.returncode:
         raise InputError(f"`dvc add {stored}` failed: {dvc.stderr.strip()}")
-    # `dvc exp run` would remove data whose pointer git does not know.
-    git(project.root, "add", f"{stored}.dvc")
 
     tasks = [task for task, (dataset, _) in params.known_tasks().items() if dataset == name]
     document = read_yaml(project.params_file, editable=True)

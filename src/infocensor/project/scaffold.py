@@ -1,5 +1,6 @@
 """Making a project folder outside the checkout, and keeping its generated files current."""
 
+import re
 import sys
 from itertools import count
 from pathlib import Path
@@ -82,6 +83,13 @@ def _keep_copy(path: Path, content: bytes) -> Path:
     return copy
 
 
+def _repair_gitignore(path: Path) -> None:
+    """Replaces the patterns of earlier versions, which hid the pointers in data/raw from DVC."""
+    before = path.read_bytes() if path.is_file() else b""
+    if (after := re.sub(rb"(?m)^(/data/(?:raw/)?)\*(?=\r?$)", rb"\1?*", before)) != before:
+        write_bytes(path, after)
+
+
 def upgrade_project(project: Project) -> list[Path]:
     """Rewrites the generated files and migrates params.yaml. Returns the backups that it made."""
     root, backups = project.root, []
@@ -96,6 +104,7 @@ def upgrade_project(project: Project) -> list[Path]:
     pipeline = root / "dvc.yaml"
     before = pipeline.read_bytes() if pipeline.is_file() else None
     _write_pipeline(root)
+    _repair_gitignore(root / ".gitignore")
     if before and before != pipeline.read_bytes():
         backups.append(_keep_copy(pipeline, before))
     return backups
