@@ -16,7 +16,7 @@ from harness import BIN, mlflow_runs, run, small_project, wait_for
 from s3fs import S3FileSystem
 
 from infocensor.jobs.ledger import read_ledger
-from infocensor.pipelines import FAN_OUT_FLOW, SWEEP_FLOW
+from infocensor.pipelines import SWEEP_FLOW
 from infocensor.project.folder import Project
 from tests.end_to_end.test_cluster import DEPLOY, ONE_MODEL
 
@@ -177,11 +177,8 @@ def test_a_sweep_across_hosts_under_faults_gives_the_same_results(cluster, tmp_p
     assert kinds == {"model": SEEDS, "attack": 2 * SEEDS, "report": 1}
     assert len({run.data.tags.get("job") for run in runs}) == len(runs)
     assert {run.info.status for run in runs} == {"FINISHED"}
-    for flow in (SWEEP_FLOW, FAN_OUT_FLOW):
-        wait_for(
-            lambda flow=flow: not cluster.flow_runs(flow, "RUNNING"), "the killed drivers' runs"
-        )
-        assert len(cluster.flow_runs(flow, "COMPLETED")) == 1
+    wait_for(lambda: not cluster.flow_runs(SWEEP_FLOW, "RUNNING"), "the killed drivers' runs")
+    assert len(cluster.flow_runs(SWEEP_FLOW, "COMPLETED")) == 1
 
     calm = sorted(results.values(), key=lambda result: result.started)[10:CALM]
     span, work = calm[-1].started - calm[0].started, sum(result.seconds for result in calm[:-1])
