@@ -1,5 +1,6 @@
 """Computing a list of jobs: on this machine's devices, or on a Prefect work pool."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -82,7 +83,7 @@ def execute(
     """Computes these jobs of a plan, on `pool` or else on this machine, and passes on the results.
 
     `name` is that of the Prefect flow run. Jobs that are stored already cost nothing, and if all
-    are, Prefect is not even started. A pool is also sent the jobs in `later`, but this call does
+    are, Prefect is not even started. Idle workers start on the jobs in `later`, but this call does
     not wait for them.
     """
     cached = reusable_results(jobs, project.store)
@@ -97,7 +98,7 @@ def execute(
         slots = None if pool else stack.enter_context(local_workers(project))
         if slots:
             # Prefect and MLflow take a while to start, and the workers need not wait for them.
-            slots.work_ahead(pending)
+            slots.work_ahead([*pending, *later])
         on_results(cached)
         stack.enter_context(monitor)
         stack.enter_context(orchestration(project, pool))
@@ -107,7 +108,8 @@ def execute(
         runner = slots or Pool(str(pool), project.store, compute.threads, compute.start_minutes)
 
         def run_jobs() -> None:
-            runner.work_ahead(later)
+            if pool:
+                runner.work_ahead(later)
             fan_out(
                 pending,
                 runner,
@@ -118,6 +120,22 @@ def execute(
             )
 
         run_in_flow(name, run_jobs)
+
+
+def attack(
+    project: Project, name: str, whole_run: Plan, plan: Plan, jobs: list[Job], on_results: OnResults
+) -> None:
+    """Runs the jobs of the `attack` stage with this name, whose plan is a part of `whole_run`.
+
+    A temporary Prefect server can take longer to start than these jobs take to run. Idle workers
+    use that time for the other `attack` stages' jobs, so those stages may need no server at all.
+    With the user's own server nothing runs ahead, so that it shows every job as a task.
+    """
+    pool, later = project.params.compute.pool, []
+    if not pool and not os.environ.get("PREFECT_API_URL"):
+        stored = reusable_results(whole_run.jobs.values(), project.store)
+        later = [job for key, job in whole_run.jobs.items() if key not in stored]
+    execute(project, pool, name, plan, jobs, on_results, later)
 
 
 def _train_here(slots: Slots, monitor: TrainingMonitor, job: TrainJob) -> None:

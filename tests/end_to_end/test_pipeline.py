@@ -106,6 +106,17 @@ def test_no_process_outlives_its_stage_and_a_later_stage_has_its_model_begun(tmp
     ]
 
 
+def test_idle_workers_begin_the_other_splits_attacks_while_prefect_starts(tmp_path):
+    root = small_project(tmp_path / "project", {"run.methods": ["standard"], "run.baselines": []})
+    run("dvc", "repro", "attack@whole", cwd=root)
+    whole = json.loads((root / "artifacts/attacks/whole.json").read_text())["results"]
+    ahead = {r["key"]: r for r in stored_results(root).values() if r["key"] not in whole}
+    assert ahead and not (root / "artifacts/attacks/train.json").exists()
+    run("dvc", "repro", "attack@train", cwd=root)
+    train = json.loads((root / "artifacts/attacks/train.json").read_text())["results"]
+    assert all(train[key]["started"] == result["started"] for key, result in ahead.items())
+
+
 def test_the_reports_hold_every_attack_result(interrupted):
     root, _, _, output = interrupted
     table, attacks = summary(root), pd.read_parquet(root / "reports/attacks.parquet")

@@ -98,12 +98,12 @@ def train(project: Project, task: str, method: str) -> None:
 @click.pass_obj
 def attack(project: Project, split: str) -> None:
     """Attack and certify every model under the auxiliary split SPLIT."""
-    from infocensor.pipelines.execute import execute
+    from infocensor.pipelines import execute
     from infocensor.pipelines.plan import project_plan
     from infocensor.stages.attack import run
 
-    run_jobs = partial(execute, project, project.params.compute.pool, f"attack@{split}")
-    run(project, project_plan(project), split, run_jobs)
+    whole_run = project_plan(project)
+    run(project, whole_run, split, partial(execute.attack, project, f"attack@{split}", whole_run))
 
 
 @stage.command()
