@@ -10,9 +10,9 @@ from harness import cli
 import infocensor
 from infocensor import InputError
 from infocensor.auditing.engine import run_audit
-from infocensor.auditing.findings import verdict
 from infocensor.auditing.inputs import AuditInput, Encoder, Options
 from infocensor.auditing.render import audit_html, audit_text
+from infocensor.auditing.verdicts import verdict
 from infocensor.data.membership import recognise, row_hashes
 from infocensor.evaluation.results import Attack
 from infocensor.models.release import GaussianRelease

@@ -1,17 +1,17 @@
-"""The results of an audit, and the rules for its verdicts.
+"""The results of an audit.
 
 The classes are its JSON, field by field. A `limit` is a pass threshold: chance plus the budget.
 `exposure` is TPR − FPR at 1% FPR.
 """
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import pandas as pd
 from pydantic import ValidationError
 
+from infocensor.auditing.verdicts import Gate, overall, weakest
 from infocensor.checks.issue import Issue
 from infocensor.evaluation.results import (
     PASSES,
@@ -25,7 +25,7 @@ from infocensor.evaluation.results import (
     exposure_attack,
     most_exposed,
 )
-from infocensor.leakage.certificate import ASSUMPTIONS, VACUOUS
+from infocensor.leakage.certificate import ASSUMPTIONS
 from infocensor.leakage.neighbours import Neighbours
 from infocensor.risks.results import RiskName, RiskResult
 from infocensor.support.errors import InputError
@@ -73,19 +73,6 @@ class People(Spec):
     # cover that number. Before version 4 neither was recorded.
     scored: int | None = None
     covered_records: int | None = None
-
-
-class Gate(Spec):
-    """The pass threshold in one metric, and its verdict.
-
-    A threshold of 100% cannot be exceeded, and so gets no verdict.
-    """
-
-    metric: BudgetMetric
-    limit: float
-    verdict: Verdict | None
-    # An attack that counts records and not people, where only that one exceeds its threshold.
-    by_record: Attack | None = None
 
 
 class CutAudit(Spec):
@@ -386,35 +373,6 @@ class Audit(Spec):
     def to_dict(self) -> dict[str, Any]:
         """Returns the audit as its JSON document."""
         return self.model_dump(mode="json")
-
-
-def verdict(attack: Attack, certified: float | None, limit: float) -> Verdict:
-    """Returns the verdict in one metric, from the attack's interval and any certified bound.
-
-    `limit` is the pass threshold. A bound that the attack has beaten, or a vacuous one, is ignored.
-    """
-    if attack.low > limit:
-        return "leaks"
-    if certified is not None and attack.low <= certified <= limit and certified < VACUOUS:
-        return "certified"
-    return "no_leak_found" if attack.high < limit < 1 else "inconclusive"
-
-
-def weakest(verdicts: Sequence[Verdict | None]) -> Verdict:
-    """Returns the least favourable of these verdicts, or "inconclusive" if there are none."""
-    order: tuple[Verdict, ...] = ("leaks", "inconclusive", "no_leak_found", "certified")
-    return next((candidate for candidate in order if candidate in verdicts), "inconclusive")
-
-
-def overall(gates: Sequence[Gate]) -> Verdict:
-    """Returns an attribute's verdict from those of its metrics.
-
-    Exposure can prevent a pass, but it never lowers `certified` to `no_leak_found`.
-    """
-    decided = [
-        gate.verdict for gate in gates if gate.metric != "exposure" or gate.verdict not in PASSES
-    ]
-    return weakest(decided or [gate.verdict for gate in gates])
 
 
 def read_audit(path: Path) -> Audit:

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from infocensor.auditing import sample_size, wording
+from infocensor.auditing import explanations, listings, sample_size, wording
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.risk_rows import (
     RISK_FLAGS,
@@ -149,7 +149,7 @@ def _exposed(audit: Audit) -> Iterator[str]:
             yield f"For {name}, an attacker picks out {wording.exposure_rates(worst)}."
         elif worst:
             yield f"No class of {name} can clearly be singled out."
-        if small := wording.small_classes(section):
+        if small := listings.small_classes(section):
             yield small
         if (records := wording.first_leak(section)) is not None:
             count = "one record" if records == 1 else f"{records:,} records"
@@ -208,7 +208,7 @@ def _what_would_settle(audit: Audit, rows: dict[str, RiskRow]) -> str:
             return str(issue)
     for _, section in audit.sections():
         if section.verdict == "inconclusive":
-            return wording.what_would_settle(section) or wording.explanation(section)
+            return explanations.what_would_settle(section) or explanations.explanation(section)
     for name, flag in RISK_FLAGS.items():
         row = rows[name]
         if row.verdict != "inconclusive":

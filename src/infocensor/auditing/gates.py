@@ -5,15 +5,9 @@ from functools import partial
 from typing import get_args
 
 from infocensor.auditing.certificates import certify
-from infocensor.auditing.findings import (
-    AttributeAudit,
-    CutAudit,
-    Gate,
-    overall,
-    verdict,
-    weakest,
-)
+from infocensor.auditing.findings import AttributeAudit, CutAudit
 from infocensor.auditing.sample import AuditSample
+from infocensor.auditing.verdicts import Gate, overall, verdict, weakest
 from infocensor.checks.issue import Issue, warning
 from infocensor.evaluation.cuts import Cut, cuts_of
 from infocensor.evaluation.evaluator import score

@@ -12,9 +12,10 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from infocensor.auditing.findings import AttributeAudit, weakest
+from infocensor.auditing.findings import AttributeAudit
 from infocensor.auditing.inputs import AuditInput, Options
 from infocensor.auditing.sample import AuditSample
+from infocensor.auditing.verdicts import weakest
 from infocensor.checks.issue import Issue, caveat
 from infocensor.data.likeness import duplicate_clusters, equal_sets, has_many_repeats
 from infocensor.data.splits import MIN_GROUPS

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from infocensor.auditing import wording
+from infocensor.auditing import explanations, glossary, listings, wording
 from infocensor.auditing.findings import AttributeAudit, Audit
 from infocensor.auditing.first_screen import FirstScreen, first_screen
 from infocensor.auditing.risk_rows import has_result
@@ -30,10 +30,10 @@ def _details(section: AttributeAudit) -> Iterator[tuple[str, str]]:
     ]
     if recalls:
         yield "Recall by class", _by_class(recalls)
-    if exposures := wording.exposure_listing(section).rows:
+    if exposures := listings.exposure_listing(section).rows:
         rates = [f"{label} {tpr} (FPR {fpr})" for label, tpr, fpr, _ in exposures]
         yield "TPR by class", _by_class(rates)
-    for count, attack, balanced, certified in wording.pooled_listing(section).rows:
+    for count, attack, balanced, certified in listings.pooled_listing(section).rows:
         bound = "" if certified == "–" else f", certified {certified}"
         label = "1 record" if count == "1" else f"{count} records"
         yield label, f"{attack}, balanced {balanced}{bound}"
@@ -50,11 +50,11 @@ def _details(section: AttributeAudit) -> Iterator[tuple[str, str]]:
 
 
 def _section_lines(name: str, section: AttributeAudit) -> list[str]:
-    lines = wording.figures(section)
+    lines = listings.figures(section)
     if has_result(section):
         lines += _details(section)
     if section.verdict:
-        lines.append(("Verdict", wording.explanation(section)))
+        lines.append(("Verdict", explanations.explanation(section)))
     return [
         "",
         f"{name} ({section.classes} classes)",
@@ -83,7 +83,7 @@ def details_text(audit: Audit) -> str:
         lines += ["", wording.PROVED_AND_MEASURED]
     for name, section in audit.sections():
         lines += _section_lines(name, section)
-    if risks := [f"{label}: {text}" for label, text in wording.risk_details(audit)]:
+    if risks := [f"{label}: {text}" for label, text in listings.risk_details(audit)]:
         lines += ["", *risks]
     if any(section.certified is not None for _, section in audit.sections()):
         lines += ["", "The certificate assumes:", *(f"  - {line}" for line in audit.assumptions)]
@@ -101,6 +101,9 @@ def audit_html(audit: Audit, screen: FirstScreen | None = None, conclusion: str 
         screen=screen or first_screen(audit),
         conclusion=conclusion,
         wording=wording,
+        listings=listings,
+        explanations=explanations,
+        glossary=glossary,
         has_result=has_result,
         bracket_plot=plots.bracket_plot,
         pooled_plot=plots.pooled_plot,

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from infocensor.auditing.findings import verdict
 from infocensor.auditing.inputs import AuditInput, Options
 from infocensor.auditing.model_losses import model_losses, target_labels
+from infocensor.auditing.verdicts import verdict
 from infocensor.checks.issue import Issue, caveat, warning
 from infocensor.data.dataset import AttackRows
 from infocensor.data.raw import texts

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
-from infocensor.auditing import wording
+from infocensor.auditing import explanations, glossary, listings, wording
 from infocensor.auditing.findings import Audit
 from infocensor.auditing.first_screen import first_screen
 from infocensor.auditing.risk_rows import has_result
@@ -113,20 +113,20 @@ def _audit_paragraphs(audit: Audit | None) -> Iterator[str]:
         yield "An earlier release made this audit, with fewer checks. Audit the model again."
     yield from (f"**ERROR:** {markdown_cell(error)}" for error in audit.errors)
     yield from (f"**Warning:** {markdown_cell(warning)}" for warning in audit.warnings)
-    yield _bullet_list(wording.provenance(audit))
+    yield _bullet_list(listings.provenance(audit))
     yield wording.overview(audit)
     if audit.neighbours:
         yield markdown_cell(wording.neighbours_line(audit.neighbours))
-    if risks := list(wording.risk_details(audit)):
+    if risks := list(listings.risk_details(audit)):
         yield _bullet_list(risks)
     for name, section in audit.sections():
         yield f"### {markdown_cell(name)}"
         if section.verdict:
-            yield f"Verdict: {markdown_cell(wording.explanation(section))}"
-        yield _bullet_list(wording.figures(section))
-        listings = wording.pooled_listing, wording.exposure_listing, wording.repeated_listing
+            yield f"Verdict: {markdown_cell(explanations.explanation(section))}"
+        yield _bullet_list(listings.figures(section))
+        tables = listings.pooled_listing, listings.exposure_listing, listings.repeated_listing
         if has_result(section):
-            for listing in listings:
+            for listing in tables:
                 header, rows = listing(section)
                 if rows:
                     yield text_table(header, rows)
@@ -235,6 +235,6 @@ def model_card(
     parts += _SERVER if model.task.predicts else _INDEX
     if record.personal:
         parts.append(_OWN_INDEX)
-    parts += ["## Terms", _bullet_list(wording.TERMS.items())]
+    parts += ["## Terms", _bullet_list(glossary.TERMS.items())]
     parts += ["## Files", text_table(["File", "SHA-256"], list(hashes.items()), 2)]
     return "\n\n".join(parts) + "\n"

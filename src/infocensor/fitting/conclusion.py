@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from infocensor.auditing.findings import AttributeAudit, Audit, weakest
+from infocensor.auditing.findings import AttributeAudit, Audit
 from infocensor.auditing.risk_rows import has_result
+from infocensor.auditing.verdicts import weakest
 from infocensor.auditing.wording import coverage, mode_of
 from infocensor.evaluation.results import METRIC_NAMES
 from infocensor.fitting.arguments import SearchOptions
