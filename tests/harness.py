@@ -90,6 +90,8 @@ def run(program, *arguments, cwd=None, env=None, status=0):
     output = done.stdout + done.stderr
     assert done.returncode == status, output
     assert "Traceback" not in output, output
+    # A fault in our logging to MLflow is only a warning, and would otherwise pass unseen.
+    assert status or "could not be updated" not in output, output
     return output
 
 

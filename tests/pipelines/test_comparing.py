@@ -208,6 +208,19 @@ def test_folds_give_a_report_about_the_users_dataset_that_says_what_few_people_c
     assert pd.read_csv(io.BytesIO(page["claims.csv"])).empty
 
 
+def test_a_tuned_model_and_its_trials_each_link_to_their_base_in_their_own_experiment(folded):
+    ledger = read_ledger(folded.sweep_ledgers / "example.json")
+    entries = tuple(e for e in ledger.entries if (e.method, e.fold) == ("tilted", 0))
+    folded.mirror.update(ledger.model_copy(update={"entries": entries}))
+    runs = {run.info.run_id: run for run in mlflow_runs(local_uri(folded.home))}
+    models = [run for run in runs.values() if run.data.tags["kind"] == "model"]
+    assert len(models) == 4 and len({run.info.experiment_id for run in models}) == 2
+    for run in models:
+        base = runs[run.data.tags["base_run"]]
+        assert base.data.tags["method"] == "prediction"
+        assert base.info.experiment_id == run.info.experiment_id
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
 def test_the_table_and_the_figure_fit_one_column(folded):
     shutil.copy(ROOT / "examples/paper.tex", folder := folded.reports / "sweeps/example")

@@ -277,9 +277,10 @@ class Mirror:
 
     def _mirror_model(self, ledger: Ledger, entry: Entry, content: RunContent) -> Run:
         """Logs a finished training, and its model."""
-        experiment, tags = self._experiment(experiment_name(entry)), dict(self._current_tag)
+        place = experiment_name(entry)
+        experiment, tags = self._experiment(place), dict(self._current_tag)
         if base_key := next(iter(entry.bases), None):
-            bases = (e for e in with_bases(ledger.entries) if e.task == entry.task)
+            bases = (e for e in with_bases(ledger.entries) if experiment_name(e) == place)
             base = next(other for other in bases if other.model == base_key)
             base_run = experiment.runs[model_run(ledger, base).identity].info.run_id
             link = run_link("", experiment.id, base_run).removeprefix("/")

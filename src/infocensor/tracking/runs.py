@@ -147,16 +147,16 @@ def experiment_name(entry: Entry) -> str:
 def with_bases(entries: Sequence[Entry]) -> list[Entry]:
     """Returns the entries, and one for each model that only serves as another's start.
 
-    Every model comes after those that it starts from.
+    Every model comes after those that it starts from, and has them in its own experiment.
     """
-    listed, bases = {(entry.task, entry.model) for entry in entries}, {}
+    listed, bases = {(experiment_name(entry), entry.model) for entry in entries}, {}
     for entry in entries:
-        chain = list(entry.bases.items())
+        experiment, chain = experiment_name(entry), list(entry.bases.items())
         for depth, (key, method) in enumerate(chain, 1):
-            if (entry.task, key) not in listed:
+            if (experiment, key) not in listed:
                 own = {"model": key, "method": method, "bases": dict(chain[depth:])}
                 unmeasured = {"encoding": "", "splits": {}, "variant": {}}
-                bases[entry.task, key] = entry.model_copy(update=own | unmeasured)
+                bases[experiment, key] = entry.model_copy(update=own | unmeasured)
     return sorted([*entries, *bases.values()], key=lambda entry: len(entry.bases))
 
 
