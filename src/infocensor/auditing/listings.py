@@ -112,7 +112,7 @@ def figures(section: AttributeAudit) -> list[tuple[str, str]]:
     lines.append(("Best attack", f"{interval(section.best_attack)}, by {section.best_attack.name}"))
     lines.append(("Certified at most", _certificate_line(section)))
     if section.raw_input is not None:
-        lines.append(("Raw input", rate(section.raw_input)))
+        lines.append(("Raw input", f"{rate(section.raw_input)} accuracy"))
     auc = "–" if section.auc is None else f"{section.auc:.3f}"
     balanced, chance = interval(section.attack("balanced")), rate(section.baseline("balanced"))
     lines.append(("Balanced accuracy", f"{balanced}, where chance gives {chance}; AUC {auc}"))

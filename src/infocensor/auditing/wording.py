@@ -163,7 +163,9 @@ def assumed(audit: Audit) -> str:
         holds = f"links records by '{audit.group}'"
     elif audit.group:
         holds = (
-            "cannot link a person's records" if audit.attributes else "knows whose some records are"
+            "cannot link a person's records"
+            if audit.attributes
+            else "knows the person behind some records"
         )
     knows = f"{audit.known:,} texts of every account" if audit.known else "nothing else"
     return f"the server {holds} and knows {knows}"
