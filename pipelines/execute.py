@@ -48,6 +48,12 @@ def reusable_results(jobs: Iterable[Job], store: Store) -> dict[str, Result]:
         results = {key: result for key, result in results.items() if key not in dropped}
 
 
+def jobs_to_compute(plan: Plan, store: Store) -> list[Job]:
+    """Returns the plan's jobs that have no reusable result, in the plan's order."""
+    reusable = reusable_results(plan.jobs.values(), store)
+    return [job for key, job in plan.jobs.items() if key not in reusable]
+
+
 @contextmanager
 def orchestration(project: Project, pool: str | None) -> Iterator[None]:
     """Connects to a Prefect server for the block. Without a pool, it may be a temporary one."""
@@ -108,8 +114,7 @@ def execute(
         runner = slots or Pool(str(pool), project.store, compute.threads, compute.start_minutes)
 
         def run_jobs() -> None:
-            if pool:
-                runner.work_ahead(later)
+            runner.work_ahead(later)
             fan_out(
                 pending,
                 runner,
@@ -131,10 +136,9 @@ def attack(
     use that time for the other `attack` stages' jobs, so those stages may need no server at all.
     With the user's own server nothing runs ahead, so that it shows every job as a task.
     """
-    pool, later = project.params.compute.pool, []
-    if not pool and not os.environ.get("PREFECT_API_URL"):
-        stored = reusable_results(whole_run.jobs.values(), project.store)
-        later = [job for key, job in whole_run.jobs.items() if key not in stored]
+    pool = project.params.compute.pool
+    has_own_server = bool(pool or os.environ.get("PREFECT_API_URL"))
+    later = [] if has_own_server else jobs_to_compute(whole_run, project.store)
     execute(project, pool, name, plan, jobs, on_results, later)
 
 

@@ -17,7 +17,13 @@ from infocensor.data.preprocess import describe, locate_source, prepared_files
 from infocensor.jobs.base import with_needs
 from infocensor.jobs.ledger import Ledger, Plan
 from infocensor.jobs.training import TrainJob
-from infocensor.pipelines.execute import execute, local_workers, orchestration, reusable_results
+from infocensor.pipelines.execute import (
+    execute,
+    jobs_to_compute,
+    local_workers,
+    orchestration,
+    reusable_results,
+)
 from infocensor.pipelines.plan import Planned, Source, assemble, plan_models
 from infocensor.pipelines.tuning import Search, Tuning
 from infocensor.project.folder import Project
@@ -288,9 +294,8 @@ def run_sweep(project: Project, spec_file: Path, pool: str | None) -> None:
         if pool is None:
             # The jobs begin now, since Prefect's server takes longer to start than many of them.
             _prepare_store(project, plan, sources)
-            cached = reusable_results(plan.jobs.values(), project.store)
             slots = stack.enter_context(local_workers(project))
-            slots.work_ahead(job for key, job in plan.jobs.items() if key not in cached)
+            slots.work_ahead(jobs_to_compute(plan, project.store))
         stack.enter_context(orchestration(project, pool))
         from infocensor.pipelines.entrypoints import sweep_flow
 

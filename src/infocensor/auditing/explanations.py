@@ -2,10 +2,7 @@
 
 from infocensor.auditing import sample_size
 from infocensor.auditing.findings import AttributeAudit, CutAudit
-from infocensor.auditing.wording import (
-    interval,
-    rate,
-)
+from infocensor.auditing.wording import interval, rate
 from infocensor.evaluation.results import METRIC_NAMES
 
 MEANINGS = {

@@ -20,7 +20,7 @@ from infocensor.auditing.risk_rows import (
 )
 from infocensor.evaluation.results import METRIC_NAMES, PASSES
 from infocensor.support.pages import render_page
-from infocensor.support.text import markdown_cell, percent, printable, text_table
+from infocensor.support.text import markdown_cell, printable, text_table
 
 HEADER = ("Risk", "Raw input", "This release", "Chance", "Status")
 MAX_NAMED_COLUMNS, TERMINAL_WIDTH = 12, 100
@@ -94,8 +94,7 @@ def _status(row: RiskRow) -> str:
 def _cells(row: RiskRow) -> tuple[str, ...]:
     if row.attack is None:
         return row.name, "–", "–", "–", _status(row)
-    value, low, high = row.attack
-    result = f"{wording.rate(value)} ({percent(low)} to {percent(high)})"
+    result = wording.rate_with_interval(*row.attack)
     raw, chance = wording.rate(row.unprotected), wording.rate(row.baseline)
     return f"{row.name} ({row.metric})", raw, result, chance, _status(row)
 

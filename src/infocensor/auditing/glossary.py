@@ -32,8 +32,8 @@ TERMS = {
     "Noiseless mean": "An attack on the release without its noise, which many releases approach.",
     "Neighbours kept": "k-NN recall@10: the share of a record's ten nearest records, by cosine, "
     "that are still its ten nearest once all are released. It falls as the pool of records grows.",
-    "F1": "How well the guessed words match the true ones: the harmonic mean of the share of "
-    "guesses that are right and the share of true words that are found.",
+    "F1": "How well the predicted words match the true ones. It is the harmonic mean of precision "
+    "(the share of predicted words that are right) and recall (the share of true words found).",
     "Top 1 of N": "How often the attacker's first choice among N candidates is the right one.",
     "Recall": "The share of one class that the attacker recognises.",
     "AUC": "How often the attacker ranks a person of one kind above a person of the other. A "

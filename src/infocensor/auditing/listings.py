@@ -11,6 +11,7 @@ from infocensor.auditing.wording import (
     exposure_rates,
     interval,
     rate,
+    rate_with_interval,
     records_held,
 )
 from infocensor.evaluation.results import Exposure
@@ -74,10 +75,8 @@ def small_classes(section: AttributeAudit) -> str:
 
 def _exposure_line(worst: Exposure) -> str:
     """Describes one class's exposure, with that class's own interval."""
-    return (
-        f"{rate(worst.advantage)} ({percent(worst.low)} to {percent(worst.high)}): the attacker "
-        f"'{worst.name}' picks out {exposure_rates(worst)}"
-    )
+    result = rate_with_interval(worst.advantage, worst.low, worst.high)
+    return f"{result}: the attacker '{worst.name}' picks out {exposure_rates(worst)}"
 
 
 def _cut_line(cut: CutAudit) -> str:
@@ -182,9 +181,8 @@ def risk_details(audit: Audit) -> Iterator[tuple[str, str]]:
     for name, risk in audit.risks.items():
         if not isinstance(risk, Risk):
             continue
-        result = f"{rate(risk.value)} ({percent(risk.low)} to {percent(risk.high)})"
         text = _RISK_SENTENCES[name].format(
-            result=result,
+            result=rate_with_interval(risk.value, risk.low, risk.high),
             baseline=rate(risk.baseline),
             candidates=risk.candidates,
             records=risk.records,

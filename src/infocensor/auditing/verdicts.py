@@ -1,4 +1,4 @@
-"""The rules for verdicts: in one metric, for one attribute, and for a whole audit."""
+"""The rules that give a verdict in one metric, and that combine several verdicts into one."""
 
 from collections.abc import Sequence
 

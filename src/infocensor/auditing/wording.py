@@ -58,9 +58,14 @@ def bound(value: float | None) -> str:
     return "none (vacuous)" if value is not None and value >= VACUOUS else rate(value)
 
 
+def rate_with_interval(value: float, low: float, high: float) -> str:
+    """Formats a share and its confidence interval, such as "58.6% (57.0 to 60.2)"."""
+    return f"{rate(value)} ({percent(low)} to {percent(high)})"
+
+
 def interval(attack: Attack) -> str:
     """Formats an attack's result with its confidence interval."""
-    return f"{rate(attack.accuracy)} ({percent(attack.low)} to {percent(attack.high)})"
+    return rate_with_interval(attack.accuracy, attack.low, attack.high)
 
 
 def column_list(names: Sequence[str]) -> str:
@@ -113,6 +118,7 @@ def coverage(audit: Audit) -> str:
 
 
 def exposure_rates(exposure: Exposure) -> str:
+    """Says which share of a class the attacker picks out, and which share of the others."""
     return (
         f"{rate(exposure.found)} of the class '{exposure.label}', and by mistake "
         f"{rate(exposure.wrongly_picked)} of the others"

@@ -277,11 +277,13 @@ class Mirror:
 
     def _mirror_model(self, ledger: Ledger, entry: Entry, content: RunContent) -> Run:
         """Logs a finished training, and its model."""
-        place = experiment_name(entry)
-        experiment, tags = self._experiment(place), dict(self._current_tag)
+        experiment, tags = self._experiment(experiment_name(entry)), dict(self._current_tag)
         if base_key := next(iter(entry.bases), None):
-            bases = (e for e in with_bases(ledger.entries) if experiment_name(e) == place)
-            base = next(other for other in bases if other.model == base_key)
+            base = next(
+                other
+                for other in with_bases(ledger.entries)
+                if other.model == base_key and experiment_name(other) == experiment_name(entry)
+            )
             base_run = experiment.runs[model_run(ledger, base).identity].info.run_id
             link = run_link("", experiment.id, base_run).removeprefix("/")
             tags["base_run"] = base_run

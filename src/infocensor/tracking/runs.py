@@ -147,7 +147,8 @@ def experiment_name(entry: Entry) -> str:
 def with_bases(entries: Sequence[Entry]) -> list[Entry]:
     """Returns the entries, and one for each model that only serves as another's start.
 
-    Every model comes after those that it starts from, and has them in its own experiment.
+    Every model comes after those that it starts from. A base model gets an entry in each experiment
+    that needs it, so that runs link only within an experiment.
     """
     listed, bases = {(experiment_name(entry), entry.model) for entry in entries}, {}
     for entry in entries:
